@@ -1,0 +1,16 @@
+# Turns CUDA on where a compiler is found, and sets WIDELANE_HAS_CUDA.
+set(WIDELANE_HAS_CUDA OFF)
+if(WIDELANE_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(WIDELANE_CUDA AND CMAKE_CUDA_COMPILER)
+  # sm_80 code also runs on sm_86 and sm_89; its PTX covers cards that are not listed.
+  set(CMAKE_CUDA_ARCHITECTURES "80;90-real;100-real;120-real" CACHE STRING "GPUs to build for")
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  set(WIDELANE_HAS_CUDA ON)
+endif()
+message(STATUS "Widelane GPU back end: ${WIDELANE_HAS_CUDA}")

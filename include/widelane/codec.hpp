@@ -1,0 +1,47 @@
+// Choosing how a tensor is coded.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "widelane/tensor.hpp"
+
+namespace widelane {
+
+struct WIDELANE_API Codec {
+  /// The numbers are stored in frames; kAuto never is.
+  enum class Kind : std::uint8_t {
+    kRaw = 0,       ///< The bytes as they are, with checksums.
+    kLossless = 1,  ///< Every bit comes back.
+    kFixed = 2,     ///< Lossy, at `bits` a value, for bfloat16, float16 and float32.
+    kAuto = 255,    ///< The faster of raw and lossless on the link in use; lossless without one.
+  };
+
+  Kind kind = Kind::kLossless;
+  /// 2 to 8 for kFixed, else 0.
+  int bits = 0;
+  /// The axis whose positions have statistics of their own: 1 for NCHW. Negative counts from the end.
+  int channel_axis = -1;
+
+  /// Takes "raw", "lossless", "auto" and "fixed:2" to "fixed:8", in any case.
+  static Codec parse(std::string_view spec, int channel_axis = -1);
+  /// The text that parse() takes.
+  [[nodiscard]] std::string spec() const;
+
+  [[nodiscard]] bool is_lossy() const { return kind == Kind::kFixed; }
+  /// Whether max_frame_bytes() is the exact size of every frame.
+  [[nodiscard]] bool knows_size() const { return kind == Kind::kRaw || kind == Kind::kFixed; }
+  /// Whether encode_into() and decode_into(), and so a CUDA graph, can run it.
+  [[nodiscard]] bool runs_in_graph() const { return kind != Kind::kAuto; }
+  [[nodiscard]] bool takes(DType dtype) const;
+
+  bool operator==(const Codec&) const = default;
+};
+
+/// Threads that the CPU codecs use, the caller's included. The default is WIDELANE_THREADS, or
+/// else every core that the process may run on.
+WIDELANE_API int cpu_threads();
+WIDELANE_API void set_cpu_threads(int count);
+
+}  // namespace widelane

@@ -1,0 +1,22 @@
+// Every failure in Widelane is one of these exceptions. The library never ends the process.
+#pragma once
+
+#include <stdexcept>
+
+#define WIDELANE_API __attribute__((visibility("default")))
+
+namespace widelane {
+
+/// A call that cannot be carried out: a bad argument, a missing GPU, exhausted memory.
+class WIDELANE_API Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// Bytes that are not what they claim to be: a damaged, truncated or foreign frame or file.
+class WIDELANE_API FormatError : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace widelane

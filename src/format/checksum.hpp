@@ -1,0 +1,43 @@
+// The checksum of docs/format.md: a sum of words times keys that depend on the words' places. Its
+// terms can be added in any order, so a warp computes it while it copies.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "core/portable.hpp"
+
+namespace widelane {
+
+/// 16 bytes: the unit in which frames are laid out, copied and summed.
+struct alignas(16) Quad {
+  std::uint32_t x, y, z, w;
+};
+
+/// What the quad at index `place` adds to a checksum.
+WL_INLINE std::uint64_t checksum_term(const Quad& quad, std::uint32_t place) {
+  std::uint32_t key = (place + 1) * 0x9E3779B1U;
+  key = (key ^ (key >> 15)) * 0x85EBCA6BU;
+  key = (key ^ (key >> 13)) | 1U;
+  return std::uint64_t{quad.x} * key + std::uint64_t{quad.y} * (key * 0xC2B2AE35U) +
+         std::uint64_t{quad.z} * (key * 0x27D4EB2FU) + std::uint64_t{quad.w} * (key * 0x165667B1U);
+}
+
+WL_INLINE std::uint64_t scramble(std::uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ULL;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EBULL;
+  return x ^ (x >> 31);
+}
+
+/// Binds a sum of terms to its length, its position among its kind, and what it belongs to.
+WL_INLINE std::uint64_t seal_checksum(std::uint64_t sum, std::uint64_t length, std::uint64_t seed,
+                                      std::uint64_t position) {
+  return sum + scramble(scramble(seed + position + 0x9E3779B97F4A7C15ULL) + length);
+}
+
+/// The checksum of host bytes at any alignment.
+std::uint64_t checksum(std::span<const std::byte> bytes, std::uint64_t seed = 0,
+                       std::uint64_t position = 0);
+
+}  // namespace widelane
