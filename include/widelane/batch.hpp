@@ -31,15 +31,16 @@ WIDELANE_API void check(Status status);
 /// Workspace for either call on these tensors. It depends on their strides and alignment too.
 WIDELANE_API std::size_t workspace_bytes(std::span<const TensorView> tensors, const Codec& codec);
 
-/// Codes tensors[i] into frames[i], which must hold max_frame_bytes(), and leaves the frame's length
-/// in sizes[i].
+/// Codes tensors[i] into frames[i], which must hold max_frame_bytes(), and leaves the frame's
+/// length in sizes[i].
 WIDELANE_API void encode_into(std::span<const TensorView> tensors, const Codec& codec,
                               std::span<const std::span<std::byte>> frames, std::int64_t* sizes,
                               std::span<std::byte> workspace, Stream stream = {});
 
 /// Restores tensors[i] from frames[i], which may be longer than the frame that it holds. `codec` is
 /// the one that wrote them. What cannot be restored is filled with NaN (zero if the dtype has none)
-/// and sets statuses[i]. Success writes nothing there, so a failure stays until the caller clears it.
+/// and sets statuses[i]. Success writes nothing there, so a failure stays until the caller clears
+/// it.
 WIDELANE_API void decode_into(std::span<const std::span<const std::byte>> frames,
                               const Codec& codec, std::span<const TensorView> tensors,
                               Status* statuses, std::span<std::byte> workspace, Stream stream = {});

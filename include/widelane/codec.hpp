@@ -21,7 +21,8 @@ struct WIDELANE_API Codec {
   Kind kind = Kind::kLossless;
   /// 2 to 8 for kFixed, else 0.
   int bits = 0;
-  /// The axis whose positions have statistics of their own: 1 for NCHW. Negative counts from the end.
+  /// The axis whose positions have statistics of their own: 1 for NCHW. Negative counts from the
+  /// end.
   int channel_axis = -1;
 
   /// Takes "raw", "lossless", "auto" and "fixed:2" to "fixed:8", in any case.

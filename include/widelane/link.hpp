@@ -1,8 +1,8 @@
 // Coding a tensor and carrying it between the host and GPUs in one call.
 //
-// Each call starts after the work already queued on the streams that it is given, and what is queued
-// on them later sees its result. Any thread may call. None of these calls can be captured in a CUDA
-// graph: batch.hpp has those that can.
+// Each call starts after the work already queued on the streams that it is given, and what is
+// queued on them later sees its result. Any thread may call. None of these calls can be captured in
+// a CUDA graph: batch.hpp has those that can.
 #pragma once
 
 #include <cstddef>
@@ -14,12 +14,13 @@
 namespace widelane {
 
 /// Codes a tensor where it is, and returns the finished frame on `device`. From a GPU to the host,
-/// coding overlaps copying and the frame lands in pinned memory. `stream` is on the tensor's device.
+/// coding overlaps copying and the frame lands in pinned memory. `stream` is on the tensor's
+/// device.
 WIDELANE_API Frame encode(const TensorView& tensor, const Codec& codec, Device device,
                           Stream stream = {});
 
-/// Restores a frame into `out`, which has its dtype and shape, and returns when every chunk has been
-/// verified. The frame crosses the link coded. `stream` is on the device of `out`.
+/// Restores a frame into `out`, which has its dtype and shape, and returns when every chunk has
+/// been verified. The frame crosses the link coded. `stream` is on the device of `out`.
 WIDELANE_API void decode(const Frame& frame, const TensorView& out, Stream stream = {});
 
 struct MoveOptions {
@@ -56,8 +57,8 @@ struct PinnedMemory {
 };
 
 WIDELANE_API PinnedMemory pinned_memory();
-/// Caps the pool, and frees what is idle above the cap. The default is WIDELANE_PINNED_LIMIT (such as
-/// "8GiB"), or else half of the machine's memory. A call that needs more throws an Error.
+/// Caps the pool, and frees what is idle above the cap. The default is WIDELANE_PINNED_LIMIT (such
+/// as "8GiB"), or else half of the machine's memory. A call that needs more throws an Error.
 WIDELANE_API void set_pinned_limit(std::size_t bytes);
 
 }  // namespace widelane

@@ -23,6 +23,11 @@ using u16 = std::uint16_t;
 using u32 = std::uint32_t;
 using u64 = std::uint64_t;
 
+/// 16 bytes: the unit in which frames are laid out, copied and summed.
+struct alignas(16) Quad {
+  u32 x, y, z, w;
+};
+
 template <class T>
 WL_INLINE constexpr T lesser(T a, T b) {
   return b < a ? b : a;

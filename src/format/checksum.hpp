@@ -10,11 +10,6 @@
 
 namespace widelane {
 
-/// 16 bytes: the unit in which frames are laid out, copied and summed.
-struct alignas(16) Quad {
-  std::uint32_t x, y, z, w;
-};
-
 /// What the quad at index `place` adds to a checksum.
 WL_INLINE std::uint64_t checksum_term(const Quad& quad, std::uint32_t place) {
   std::uint32_t key = (place + 1) * 0x9E3779B1U;

@@ -1,0 +1,15 @@
+// Which vector instructions the CPU kernels use. Every level reads and writes the same bytes.
+#pragma once
+
+#include <cstdint>
+
+namespace widelane {
+
+enum class CpuLevel : std::uint8_t { kBaseline, kAvx2, kAvx512 };
+
+/// The best that this machine has, up to the limit.
+CpuLevel cpu_level();
+/// Lets tests and benchmarks run the lower levels.
+void limit_cpu_level(CpuLevel level);
+
+}  // namespace widelane

@@ -1,0 +1,222 @@
+#include "core/gpu.hpp"
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "core/units.hpp"
+
+namespace widelane {
+namespace {
+
+// Freed device memory up to this size is kept for the next call.
+constexpr std::uint64_t kKeptBytes = 256 << 20;
+
+cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
+cudaEvent_t native(gpu::Event event) { return static_cast<cudaEvent_t>(event.handle); }
+
+// Also clears the error, so that it is not blamed on a later launch.
+bool succeeded(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status == cudaSuccess;
+}
+
+void require(cudaError_t status, std::string_view action) {
+  if (succeeded(status)) return;
+  throw Error("CUDA could not " + std::string(action) + ": " + cudaGetErrorString(status));
+}
+
+// For clean-up, which cannot throw, and which a garbage collector may run during a graph's capture.
+template <class Release>
+void release_on(Device device, Release release) noexcept {
+  int current = 0;
+  if (!succeeded(cudaGetDevice(&current))) return;  // The process is exiting.
+  if (current != device.index) succeeded(cudaSetDevice(device.index));
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
+  release();
+  succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
+  if (current != device.index) succeeded(cudaSetDevice(current));
+}
+
+struct Census {
+  int count = 0;
+  std::string absence;
+};
+
+const Census& census() {
+  static const Census found = [] {
+    Census result;
+    const cudaError_t status = cudaGetDeviceCount(&result.count);
+    if (succeeded(status)) return result;
+    return Census{0, status == cudaErrorInsufficientDriver
+                         ? "no NVIDIA driver for CUDA " + std::to_string(CUDART_VERSION / 1000) +
+                               " is installed"
+                         : cudaGetErrorString(status)};
+  }();
+  return found;
+}
+
+cudaMemPool_t pool_of(Device device) {
+  static std::mutex mutex;
+  static auto& pools = *new std::map<int, cudaMemPool_t>;
+  const std::lock_guard lock(mutex);
+  cudaMemPool_t& pool = pools[device.index];
+  if (pool == nullptr) {
+    cudaMemPoolProps properties{};
+    properties.allocType = cudaMemAllocationTypePinned;
+    properties.location = {cudaMemLocationTypeDevice, device.index};
+    require(cudaMemPoolCreate(&pool, &properties), "create a memory pool");
+    std::uint64_t kept = kKeptBytes;
+    require(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept),
+            "set up a memory pool");
+  }
+  return pool;
+}
+
+}  // namespace
+
+int gpu_count() { return census().count; }
+
+namespace gpu {
+
+Scope::Scope(Device device) {
+  if (!device.is_cuda()) return;
+  if (device.index >= gpu_count()) {
+    throw Error("cannot use " + name_of(device) + ": " +
+                (gpu_count() == 0 ? census().absence
+                                  : "the last GPU is cuda:" + std::to_string(gpu_count() - 1)));
+  }
+  int current = 0;
+  require(cudaGetDevice(&current), "find the current device");
+  if (current == device.index) return;
+  require(cudaSetDevice(device.index), "select the device");
+  previous_ = current;
+}
+
+Scope::~Scope() {
+  if (previous_ >= 0) succeeded(cudaSetDevice(previous_));
+}
+
+Stream create_stream() {
+  int lowest = 0;
+  int highest = 0;
+  require(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "read stream priorities");
+  cudaStream_t stream = nullptr;
+  require(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "create a stream");
+  return {stream};
+}
+
+Event create_event() {
+  cudaEvent_t event = nullptr;
+  require(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  return {event};
+}
+
+void record(Event event, Stream stream) {
+  require(cudaEventRecord(native(event), native(stream)), "record an event");
+}
+
+void wait(Stream stream, Event event) {
+  require(cudaStreamWaitEvent(native(stream), native(event)), "order two streams");
+}
+
+void synchronize(Stream stream) {
+  require(cudaStreamSynchronize(native(stream)), "finish a stream's work");
+}
+
+void synchronize(Event event) {
+  require(cudaEventSynchronize(native(event)), "finish a stream's work");
+}
+
+bool has_passed(Event event) {
+  const cudaError_t status = cudaEventQuery(native(event));
+  if (status != cudaErrorNotReady) require(status, "query an event");
+  return succeeded(status);
+}
+
+bool is_capturing(Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  require(cudaStreamIsCapturing(native(stream), &status), "use the stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+int multiprocessors() {
+  int device = 0;
+  int count = 0;
+  require(cudaGetDevice(&device), "find the current device");
+  require(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "count SMs");
+  return count;
+}
+
+void drain(Device device) noexcept {
+  release_on(device, [] { succeeded(cudaDeviceSynchronize()); });
+}
+
+void check_launch() {
+  const cudaError_t status = cudaGetLastError();
+  require(status, status == cudaErrorNoKernelImageForDevice
+                      ? "start a kernel (Widelane needs compute capability 8.0 or later)"
+                      : "start a kernel");
+}
+
+void copy(void* to, const void* from, std::size_t bytes, Stream stream) {
+  if (bytes == 0) return;
+  require(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "queue a copy");
+}
+
+void copy_peer(void* to, Device target, const void* from, Device source, std::size_t bytes,
+               Stream stream) {
+  require(cudaMemcpyPeerAsync(to, target.index, from, source.index, bytes, native(stream)),
+          "queue a peer copy");
+}
+
+bool enable_peer(Device peer) {
+  int device = 0;
+  int possible = 0;
+  require(cudaGetDevice(&device), "find the current device");
+  require(cudaDeviceCanAccessPeer(&possible, device, peer.index), "query peer access");
+  if (possible == 0) return false;
+  const cudaError_t status = cudaDeviceEnablePeerAccess(peer.index, 0);
+  if (!succeeded(status) && status != cudaErrorPeerAccessAlreadyEnabled) return false;
+  const cudaMemAccessDesc access{{cudaMemLocationTypeDevice, device},
+                                 cudaMemAccessFlagsProtReadWrite};
+  return succeeded(cudaMemPoolSetAccess(pool_of(peer), &access, 1));
+}
+
+void* allocate_pinned(std::size_t bytes) {
+  void* data = nullptr;
+  const cudaError_t status =
+      cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+  if (status != cudaErrorMemoryAllocation) require(status, "pin host memory");
+  return succeeded(status) ? data : nullptr;
+}
+
+void free_pinned(void* data) noexcept { succeeded(cudaFreeHost(data)); }
+
+bool is_pinned(const void* data) {
+  cudaPointerAttributes attributes{};
+  return succeeded(cudaPointerGetAttributes(&attributes, data)) &&
+         attributes.type == cudaMemoryTypeHost && attributes.devicePointer == data;
+}
+
+void Free::operator()(std::byte* data) const noexcept {
+  release_on(device, [&] { succeeded(cudaFreeAsync(data, native(stream))); });
+}
+
+Memory allocate(std::size_t bytes, Device device, Stream stream) {
+  if (bytes == 0) return {};
+  const Scope scope(device);
+  void* data = nullptr;
+  const cudaError_t status = cudaMallocFromPoolAsync(&data, bytes, pool_of(device), native(stream));
+  if (status != cudaSuccess) {
+    require(status, "allocate " + format_bytes(bytes) + " on " + name_of(device));
+  }
+  return {static_cast<std::byte*>(data), Free{device, stream}};
+}
+
+}  // namespace gpu
+}  // namespace widelane

@@ -1,0 +1,66 @@
+// The CUDA runtime as the rest of the library sees it: gpu.cpp, or gpu_absent.cpp in a build
+// without CUDA. Every failure is an Error; the calls that release something never throw.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "widelane/tensor.hpp"
+
+namespace widelane::gpu {
+
+/// Makes a device current on this thread until the scope ends. For the host it does nothing.
+class Scope {
+ public:
+  explicit Scope(Device device);
+  ~Scope();
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+
+ private:
+  int previous_ = -1;
+};
+
+struct Event {
+  void* handle = nullptr;
+};
+
+// On the current device. Streams and events are made once and kept.
+Stream create_stream();
+Event create_event();
+void record(Event event, Stream stream);
+void wait(Stream stream, Event event);
+void synchronize(Stream stream);
+void synchronize(Event event);
+bool has_passed(Event event);
+bool is_capturing(Stream stream);
+int multiprocessors();
+/// Throws if the kernel just launched could not start.
+void check_launch();
+
+/// Waits for everything on a device, whatever state it is in.
+void drain(Device device) noexcept;
+
+/// Between any two of host and device memory.
+void copy(void* to, const void* from, std::size_t bytes, Stream stream);
+void copy_peer(void* to, Device target, const void* from, Device source, std::size_t bytes,
+               Stream stream);
+/// Lets the current device reach the memory of `peer`, if the hardware and driver allow it.
+bool enable_peer(Device peer);
+
+/// Page-locked, and addressable by every device. Null when the system refuses.
+void* allocate_pinned(std::size_t bytes);
+void free_pinned(void* data) noexcept;
+bool is_pinned(const void* data);
+
+struct Free {
+  Device device;
+  Stream stream;
+  void operator()(std::byte* data) const noexcept;
+};
+using Memory = std::unique_ptr<std::byte, Free>;
+
+/// Device memory that is taken, and later given back, in the order of `stream`.
+Memory allocate(std::size_t bytes, Device device, Stream stream);
+
+}  // namespace widelane::gpu

@@ -1,0 +1,44 @@
+// The GPU in a build without CUDA. A Scope refuses every device, so the other calls are never
+// reached.
+#include "core/gpu.hpp"
+#include "core/strided.hpp"
+
+namespace widelane {
+namespace {
+
+[[noreturn]] void refuse() { throw Error("this Widelane was built without CUDA"); }
+
+}  // namespace
+
+int gpu_count() { return 0; }
+void launch_strided_copy(const StridedCopy&, Stream) { refuse(); }
+
+namespace gpu {
+
+Scope::Scope(Device device) {
+  if (!device.is_cuda()) return;
+  throw Error("cannot use " + name_of(device) + ": this Widelane was built without CUDA");
+}
+Scope::~Scope() = default;
+
+Stream create_stream() { refuse(); }
+Event create_event() { refuse(); }
+void record(Event, Stream) { refuse(); }
+void wait(Stream, Event) { refuse(); }
+void synchronize(Stream) { refuse(); }
+void synchronize(Event) { refuse(); }
+bool has_passed(Event) { refuse(); }
+bool is_capturing(Stream) { refuse(); }
+int multiprocessors() { refuse(); }
+void drain(Device) noexcept {}
+void copy(void*, const void*, std::size_t, Stream) { refuse(); }
+void copy_peer(void*, Device, const void*, Device, std::size_t, Stream) { refuse(); }
+bool enable_peer(Device) { refuse(); }
+void* allocate_pinned(std::size_t) { refuse(); }
+void free_pinned(void*) noexcept {}
+bool is_pinned(const void*) { return false; }
+void Free::operator()(std::byte*) const noexcept {}
+Memory allocate(std::size_t, Device, Stream) { refuse(); }
+
+}  // namespace gpu
+}  // namespace widelane

@@ -1,0 +1,70 @@
+#include "widelane/frame.hpp"
+
+#include <string>
+
+#include "core/gpu.hpp"
+#include "format/layout.hpp"
+
+namespace widelane {
+namespace {
+
+// Returns the frame's length according to its index.
+u64 walk_index(const Layout& layout, const std::byte* frame) {
+  u64 start = layout.index_end();
+  for (u32 chunk = 0; chunk < layout.chunks; ++chunk) {
+    const u64 end = load<u64>(frame + layout.header.bytes + u64{chunk} * sizeof(IndexEntry));
+    const u64 length = end - start;
+    const u64 most = layout.max_bytes(chunk, 1);
+    if (layout.knows_size() ? length != most : length > most || length % sizeof(Quad) != 0) {
+      throw FormatError("the frame's index is damaged: chunk " + std::to_string(chunk) +
+                        " has an impossible length");
+    }
+    start = end;
+  }
+  // Nearly every tile holds numbers, and so needs a quad. This bounds what a lying header can make
+  // a reader allocate, to 8,192 times the frame.
+  if ((start - layout.index_end()) / sizeof(Quad) * layout.chunk_bytes < layout.tensor_bytes &&
+      !layout.knows_size()) {
+    throw FormatError("the frame's index is damaged: its chunks are too short for the tensor");
+  }
+  return start;
+}
+
+}  // namespace
+
+Frame Frame::view(std::span<const std::byte> bytes, std::shared_ptr<const void> owner) {
+  FrameInfo info = read_header(bytes);
+  const Layout layout = Layout::of(info);
+  const u64 length =
+      bytes.size() < layout.index_end() ? layout.index_end() : walk_index(layout, bytes.data());
+  if (bytes.size() < length) {
+    throw FormatError("the frame is truncated: " + describe(info.dtype, info.shape) +
+                      " needs at least " + std::to_string(length) + " bytes, and there are " +
+                      std::to_string(bytes.size()));
+  }
+  if (bytes.size() > length) {
+    throw FormatError("the frame is followed by " + std::to_string(bytes.size() - length) +
+                      " bytes that are not part of it");
+  }
+  return {std::move(info), Device::cpu(), bytes, std::move(owner)};
+}
+
+double Frame::ratio() const {
+  return static_cast<double>(size_of(info_.dtype, info_.shape)) / static_cast<double>(size());
+}
+
+void Frame::copy_to(std::span<std::byte> host) const {
+  if (host.size() < size()) {
+    throw Error("a frame of " + std::to_string(size()) + " bytes does not fit in " +
+                std::to_string(host.size()));
+  }
+  if (!device_.is_cuda()) {
+    std::memcpy(host.data(), data(), size());
+    return;
+  }
+  const gpu::Scope scope(device_);
+  gpu::copy(host.data(), data(), size(), {});
+  gpu::synchronize(Stream{});
+}
+
+}  // namespace widelane

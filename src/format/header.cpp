@@ -1,0 +1,119 @@
+#include "format/header.hpp"
+
+#include <array>
+#include <bit>
+#include <string>
+
+#include "core/dtype.hpp"
+#include "format/checksum.hpp"
+
+namespace widelane {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr std::array<u8, 4> kMagic{'W', 'L', 'N', 'F'};
+constexpr u8 kLastAxis = 255;
+enum Field : u8 { kVersion = 4, kQuads, kCodec, kBits, kDType, kRank, kAxis, kShape };
+
+FrameInfo read_fields(std::span<const u8> bytes) {
+  if (bytes[kCodec] > static_cast<u8>(Codec::Kind::kFixed) || !is_dtype(bytes[kDType])) {
+    throw Error("codec number " + std::to_string(bytes[kCodec]) + " with dtype number " +
+                std::to_string(bytes[kDType]) + " is unknown; a newer Widelane may read it");
+  }
+  FrameInfo info{{static_cast<Codec::Kind>(bytes[kCodec]), bytes[kBits],
+                  bytes[kAxis] == kLastAxis ? -1 : bytes[kAxis]},
+                 static_cast<DType>(bytes[kDType]),
+                 Shape(bytes[kRank])};
+  std::size_t at = kShape;
+  for (std::int64_t& size : info.shape) {
+    for (int shift = 0;; shift += 7) {
+      if (at >= bytes.size() || shift > 49) throw Error("its shape runs past its end");
+      size |= std::int64_t{bytes[at] & 0x7F} << shift;
+      if (bytes[at++] < 0x80) break;
+    }
+  }
+  size_of(info.dtype, info.shape);
+  info.codec = settle_codec(info.codec, info.dtype, info.shape);
+  return info;
+}
+
+}  // namespace
+
+Codec settle_codec(Codec codec, DType dtype, const Shape& shape) {
+  if (codec.kind == Codec::Kind::kAuto) codec.kind = Codec::Kind::kLossless;
+  if (codec.kind > Codec::Kind::kFixed) throw Error("unknown kind of codec");
+  if (codec.kind == Codec::Kind::kFixed ? codec.bits < 2 || codec.bits > 8 : codec.bits != 0) {
+    throw Error("only the fixed codec takes bits, and only 2 to 8; got " +
+                std::to_string(codec.bits));
+  }
+  if (!codec.takes(dtype)) {
+    throw Error(codec.spec() + " takes bfloat16, float16 and float32, not " +
+                std::string(name_of(dtype)) + "; use lossless for it");
+  }
+  const int rank = static_cast<int>(shape.size());
+  if (codec.channel_axis == -1) return codec;
+  if (codec.channel_axis < -rank || codec.channel_axis >= rank) {
+    throw Error("channel axis " + std::to_string(codec.channel_axis) + " is not an axis of " +
+                describe(dtype, shape));
+  }
+  if (codec.channel_axis < 0) codec.channel_axis += rank;
+  if (codec.channel_axis == rank - 1 || codec.kind == Codec::Kind::kRaw) codec.channel_axis = -1;
+  return codec;
+}
+
+Header write_header(const FrameInfo& info) {
+  std::array<u8, sizeof(Header::quads)> bytes{kMagic[0], kMagic[1], kMagic[2], kMagic[3]};
+  bytes[kVersion] = kFormatVersion;
+  bytes[kCodec] = static_cast<u8>(info.codec.kind);
+  bytes[kBits] = static_cast<u8>(info.codec.bits);
+  bytes[kDType] = static_cast<u8>(info.dtype);
+  bytes[kRank] = static_cast<u8>(info.shape.size());
+  bytes[kAxis] = static_cast<u8>(info.codec.channel_axis);
+  u32 at = kShape;
+  for (std::int64_t size : info.shape) {
+    for (; size >= 0x80; size >>= 7) bytes[at++] = static_cast<u8>(size | 0x80);
+    bytes[at++] = static_cast<u8>(size);
+  }
+  Header header{};
+  header.bytes = pad16<u32>(at + sizeof(u64));
+  bytes[kQuads] = static_cast<u8>(header.bytes / sizeof(Quad));
+  const std::size_t covered = header.bytes - sizeof(u64);
+  header.checksum = checksum(std::as_bytes(std::span(bytes).first(covered)));
+  store(&bytes[covered], header.checksum);
+  std::memcpy(header.quads, bytes.data(), bytes.size());
+  return header;
+}
+
+FrameInfo read_header(std::span<const std::byte> bytes) {
+  const std::span data(reinterpret_cast<const u8*>(bytes.data()), bytes.size());
+  for (std::size_t i = 0; i < lesser(data.size(), kMagic.size()); ++i) {
+    if (data[i] != kMagic[i])
+      throw FormatError("not a Widelane frame: it does not start with WLNF");
+  }
+  if (data.size() > kVersion && data[kVersion] != kFormatVersion) {
+    throw FormatError("the frame has format version " + std::to_string(data[kVersion]) +
+                      ", and this Widelane reads version " + std::to_string(kFormatVersion));
+  }
+  if (data.size() <= kQuads || data.size() < data[kQuads] * sizeof(Quad)) {
+    throw FormatError("the frame is truncated: its " + std::to_string(data.size()) +
+                      " bytes end inside the header");
+  }
+  const std::size_t length = data[kQuads] * sizeof(Quad);
+  const std::size_t covered = length - sizeof(u64);
+  if (length < 2 * sizeof(Quad) || checksum(bytes.first(covered)) != load<u64>(&data[covered])) {
+    throw FormatError("the frame's header is damaged: its checksum does not match");
+  }
+  try {
+    FrameInfo info = read_fields(data.first(covered));
+    const Header expected = write_header(info);
+    if (expected.bytes != length || std::memcmp(expected.quads, data.data(), length) != 0) {
+      throw Error("it is not in its shortest form");
+    }
+    return info;
+  } catch (const Error& error) {
+    throw FormatError(std::string("the frame's header is invalid: ") + error.what());
+  }
+}
+
+}  // namespace widelane

@@ -1,0 +1,31 @@
+// The first bytes of a frame: what tensor it holds, and how that is coded.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "core/portable.hpp"
+#include "widelane/frame.hpp"
+
+namespace widelane {
+
+inline constexpr u8 kFormatVersion = 1;
+
+struct Header {
+  static constexpr u32 kMaxQuads = 6;  // Enough for any shape within kMaxRank and kMaxElements.
+
+  Quad quads[kMaxQuads];
+  u32 bytes;
+  u64 checksum;  ///< Seeds the checksum of every chunk.
+};
+
+/// The codec as a frame of such a tensor records it: not auto, and with the channel axis counted
+/// from the front unless it is the last. Refuses a codec that cannot take the tensor.
+Codec settle_codec(Codec codec, DType dtype, const Shape& shape);
+
+/// `info` holds a settled codec.
+Header write_header(const FrameInfo& info);
+/// Throws FormatError unless `bytes` start with a header that write_header() could have written.
+FrameInfo read_header(std::span<const std::byte> bytes);
+
+}  // namespace widelane

@@ -1,0 +1,64 @@
+#include "format/layout.hpp"
+
+#include <utility>
+
+#include "format/fixed_chunk.hpp"
+
+namespace widelane {
+namespace {
+
+Tiling tiling_of(const FrameInfo& info, const DTypeTraits& traits) {
+  const std::size_t rank = info.shape.size();
+  const std::size_t channel_axis = info.codec.channel_axis < 0 ? rank - 1 : info.codec.channel_axis;
+  u64 groups = 1;
+  u64 rows = 1;
+  u64 channels = traits.bytes / traits.number_bytes;
+  for (std::size_t axis = 0; axis < rank; ++axis) {
+    const u64 size = info.shape[axis];
+    if (axis == channel_axis) {
+      channels *= size;
+    } else if (axis > channel_axis + 1) {
+      rows *= size;  // All the axes behind a named channel axis are rows: H and W of NCHW.
+    } else {
+      groups *= std::exchange(rows, size);
+    }
+  }
+  return info.codec.kind == Codec::Kind::kFixed ? fixed_tiling(groups, rows, channels)
+                                                : lossless_tiling(groups, rows, channels);
+}
+
+}  // namespace
+
+FrameInfo frame_info(const Codec& codec, DType dtype, const Shape& shape) {
+  size_of(dtype, shape);
+  return {settle_codec(codec, dtype, shape), dtype, shape};
+}
+
+Layout Layout::of(const FrameInfo& info) {
+  const DTypeTraits& traits = traits_of(info.dtype);
+  Layout layout{};
+  layout.header = write_header(info);
+  layout.tensor_bytes = size_of(info.dtype, info.shape);
+  layout.nan = traits.nan;
+  layout.number_bytes = traits.number_bytes;
+  layout.bits = info.codec.bits;
+  layout.number = traits.number;
+  layout.kind = info.codec.kind;
+  if (layout.kind == Codec::Kind::kRaw) {
+    layout.chunks = greater<u64>(ceil_div<u64>(layout.tensor_bytes, kRawChunkBytes), 1);
+    layout.chunk_bytes = kRawChunkBytes;
+    return layout;
+  }
+  layout.tiling = tiling_of(info, traits);
+  layout.chunks = layout.tiling.tiles();
+  layout.chunk_bytes = layout.kind == Codec::Kind::kFixed
+                           ? FixedChunk::of(layout.tiling, layout.number_bytes, layout.bits).bytes
+                           : layout.tiling.band_rows * kTileColumns * layout.number_bytes;
+  return layout;
+}
+
+std::size_t max_frame_bytes(const Codec& codec, DType dtype, const Shape& shape) {
+  return Layout::of(frame_info(codec, dtype, shape)).max_frame_bytes();
+}
+
+}  // namespace widelane

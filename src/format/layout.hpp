@@ -1,0 +1,60 @@
+// All that follows from a frame's codec, dtype and shape: its header, its chunks and their limits.
+#pragma once
+
+#include "core/dtype.hpp"
+#include "format/header.hpp"
+#include "format/tiling.hpp"
+#include "widelane/frame.hpp"
+
+namespace widelane {
+
+inline constexpr u32 kRawChunkBytes = 16 << 10;
+
+struct alignas(16) IndexEntry {
+  u64 end;  ///< The offset at which the chunk ends and the next starts.
+  u64 checksum;
+};
+
+/// Plain data, so that a kernel can take it.
+struct Layout {
+  Header header;
+  Tiling tiling;  ///< Unused by raw.
+  u64 tensor_bytes;
+  u64 nan;
+  u32 chunks;
+  u32 chunk_bytes;  ///< What no chunk exceeds. For raw and fixed, also their spacing.
+  u32 number_bytes;
+  u32 bits;
+  Number number;
+  Codec::Kind kind;
+
+  /// `info` holds a settled codec.
+  static Layout of(const FrameInfo& info);
+
+  [[nodiscard]] WL_INLINE bool knows_size() const { return kind != Codec::Kind::kLossless; }
+  /// Where the first chunk starts.
+  [[nodiscard]] WL_INLINE u64 index_end() const {
+    return header.bytes + u64{chunks} * sizeof(IndexEntry);
+  }
+  /// The most that `count` chunks from `first` take, which is exact if the codec knows its size.
+  [[nodiscard]] WL_INLINE u64 max_bytes(u32 first, u32 count) const {
+    const u64 spaced = u64{count} * chunk_bytes;
+    if (kind == Codec::Kind::kFixed) return spaced;
+    if (kind == Codec::Kind::kRaw) return lesser(spaced, tensor_bytes - u64{first} * chunk_bytes);
+    return lesser(spaced, tensor_bytes + u64{count} * sizeof(Quad));
+  }
+  [[nodiscard]] u64 max_frame_bytes() const { return index_end() + max_bytes(0, chunks); }
+};
+
+/// Validates the shape, and settles the codec.
+FrameInfo frame_info(const Codec& codec, DType dtype, const Shape& shape);
+
+/// The library's way to a Frame whose bytes it has just written.
+struct FrameAccess {
+  static Frame make(FrameInfo info, Device device, std::span<const std::byte> bytes,
+                    std::shared_ptr<const void> owner) {
+    return {std::move(info), device, bytes, std::move(owner)};
+  }
+};
+
+}  // namespace widelane

@@ -1,0 +1,49 @@
+#include "format/tiling.hpp"
+
+namespace widelane {
+namespace {
+
+// How many of the tensor's rows are laid side by side, so that whole strips waste at most 1/32.
+u64 fold_of(u64 channels) {
+  u64 fold = 1;
+  while (32 * (-(channels * fold) % kTileColumns) > channels * fold) fold *= 2;
+  return fold;
+}
+
+Tiling cut(u64 groups, u64 group_numbers, u64 width, bool by_channel) {
+  const u64 rows = ceil_div(group_numbers, width);
+  const u64 bands = greater<u64>(ceil_div<u64>(rows, kMaxTileRows), 1);
+  return {groups,
+          group_numbers,
+          width,
+          static_cast<u32>(ceil_div(rows, bands)),
+          static_cast<u32>(bands),
+          static_cast<u32>(ceil_div<u64>(width, kTileColumns)),
+          by_channel};
+}
+
+Tiling cut_flat(u64 numbers) { return cut(1, numbers, kTileColumns, false); }
+
+}  // namespace
+
+Tiling lossless_tiling(u64 groups, u64 rows, u64 channels) {
+  // With fewer rows, the channels' models cost more than they save.
+  constexpr u64 kLeastRows = 128;
+  const u64 numbers = groups * rows * channels;
+  if (numbers == 0) return cut_flat(0);
+  const u64 fold = fold_of(channels);
+  if (rows >= kLeastRows * fold) return cut(groups, rows * channels, channels * fold, true);
+  if (groups * rows >= kLeastRows * fold) return cut(1, numbers, channels * fold, true);
+  return cut_flat(numbers);
+}
+
+Tiling fixed_tiling(u64 groups, u64 rows, u64 channels) {
+  const u64 numbers = groups * rows * channels;
+  if (numbers == 0) return cut_flat(0);
+  if (rows == 1) return groups == 1 ? cut_flat(numbers) : fixed_tiling(1, groups, channels);
+  const u64 fold = fold_of(channels);
+  if (rows >= 64 && rows >= 32 * fold) return cut(groups, rows * channels, channels * fold, true);
+  return cut_flat(numbers);
+}
+
+}  // namespace widelane
