@@ -1,0 +1,76 @@
+# `widelane_core` is static, for the command, the Python module and the tests, which may use internal
+# headers. `widelane` is the same objects as the shared library that is installed.
+find_package(Threads REQUIRED)
+
+add_library(widelane_settings INTERFACE)
+target_include_directories(widelane_settings INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(widelane_settings INTERFACE Threads::Threads)
+
+add_library(widelane_objects OBJECT
+  codec/batch.cpp
+  codec/job.cpp
+  codec/run_cpu.cpp
+  core/cpu_level.cpp
+  core/dtype.cpp
+  core/strided.cpp
+  core/threads.cpp
+  core/units.cpp
+  format/checksum.cpp
+  format/codec.cpp
+  format/frame.cpp
+  format/header.cpp
+  format/layout.cpp
+  format/tiling.cpp
+  link/between.cpp
+  link/choice.cpp
+  link/frames.cpp
+  link/from_host.cpp
+  link/move.cpp
+  link/pinned_pool.cpp
+  link/port.cpp
+  link/segments.cpp
+  link/survey.cpp
+  link/to_host.cpp
+  link/transit.cpp)
+target_link_libraries(widelane_objects PRIVATE widelane_settings)
+
+if(WIDELANE_HAS_CUDA)
+  target_sources(widelane_objects PRIVATE
+    codec/fixed/kernels.cu
+    codec/lossless/decode.cu
+    codec/lossless/encode.cu
+    codec/raw.cu
+    codec/run_gpu.cu
+    core/gpu.cpp
+    core/strided.cu)
+  target_compile_options(widelane_objects PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+  target_link_libraries(widelane_settings INTERFACE CUDA::cudart_static)
+else()
+  target_sources(widelane_objects PRIVATE codec/run_gpu_absent.cpp core/gpu_absent.cpp)
+endif()
+set(objects $<TARGET_OBJECTS:widelane_objects>)
+
+# The format fixes each rounding of the decoder, so nothing may be fused.
+macro(widelane_cpu_kernels level)
+  add_library(widelane_${level} OBJECT codec/cpu_kernels.cpp)
+  target_compile_definitions(widelane_${level} PRIVATE WL_LEVEL=${level})
+  target_compile_options(widelane_${level} PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi ${ARGN})
+  target_link_libraries(widelane_${level} PRIVATE widelane_settings)
+  list(APPEND objects $<TARGET_OBJECTS:widelane_${level}>)
+endmacro()
+widelane_cpu_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  widelane_cpu_kernels(avx2 -mavx2 -mfma -mbmi2 -mpopcnt)
+  widelane_cpu_kernels(avx512 -mavx512bw -mavx512dq -mavx512vl -mfma -mbmi2 -mpopcnt -mprefer-vector-width=512)
+endif()
+
+add_library(widelane_core STATIC ${objects})
+target_link_libraries(widelane_core PUBLIC widelane_settings)
+
+add_library(widelane SHARED ${objects})
+target_include_directories(widelane PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(widelane PRIVATE $<BUILD_INTERFACE:widelane_settings>)
+# The process may hold another CUDA runtime. Ours must not meet it.
+target_link_options(widelane PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(widelane_core widelane PROPERTIES LINKER_LANGUAGE CXX)

@@ -1,0 +1,61 @@
+// Built once for each CpuLevel, with WL_LEVEL set to its name. The linker keeps one copy of an
+// inline function, so code here may call only what is in that namespace or is always inlined.
+#include "codec/cpu_kernels.hpp"
+
+#include "codec/fixed/decoder.hpp"
+#include "codec/fixed/encoder.hpp"
+#include "codec/lossless/tile_coder.hpp"
+
+namespace widelane::WL_LEVEL {
+namespace {
+
+u32 encode_lossless(const Layout& layout, const Tile& tile, const std::byte* numbers,
+                    std::byte* chunk) {
+  const TileRows rows{const_cast<std::byte*>(numbers), tile, layout.number_bytes};
+  return lossless::with_number(layout.number, [&]<Number kNumber>() {
+    if constexpr (kNumber == Number::kOpaque) {
+      PlaneEncoding room;
+      return encode_tile(rows, PlaneEncoder{&room}, chunk);
+    } else {
+      return encode_tile(rows, FloatEncoder<kNumber>{lossless::kEncodingTables.codes}, chunk);
+    }
+  });
+}
+
+bool decode_lossless(const Layout& layout, const Tile& tile, const Chunk& chunk,
+                     std::byte* numbers) {
+  const TileRows rows{numbers, tile, layout.number_bytes};
+  WordReader words;
+  return lossless::with_number(layout.number, [&]<Number kNumber>() {
+    if constexpr (kNumber == Number::kOpaque) {
+      PlaneDecoding room;
+      return decode_tile(chunk, PlaneDecoder{&room}, words, rows);
+    } else {
+      return decode_tile(chunk, FloatDecoder<kNumber>{lossless::kDecodingTables.slots}, words,
+                         rows);
+    }
+  });
+}
+
+void encode_fixed(const Layout& layout, const Tile& tile, const std::byte* numbers,
+                  std::byte* chunk) {
+  FixedEncoding room;
+  fixed::with_float(layout.number, [&]<class Float>(Float) {
+    FixedEncoder<Float>(layout, tile, numbers, chunk, room)
+        .encode(fixed::kTables.nearest + fixed::nearest_start(layout.bits));
+  });
+}
+
+void decode_fixed(const Layout& layout, const Tile& tile, const std::byte* chunk,
+                  std::byte* numbers) {
+  fixed::with_float(layout.number, [&]<class Float>(Float) {
+    decode_fixed_tile<Float>(layout, tile, chunk,
+                             fixed::kTables.levels + fixed::levels_start(layout.bits), numbers);
+  });
+}
+
+}  // namespace
+
+const CpuKernels kKernels{encode_lossless, decode_lossless, encode_fixed, decode_fixed};
+
+}  // namespace widelane::WL_LEVEL

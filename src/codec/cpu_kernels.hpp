@@ -1,0 +1,27 @@
+// The tile coders, which are compiled once for each CpuLevel into a namespace of that name.
+#pragma once
+
+#include "codec/job.hpp"
+
+namespace widelane {
+
+struct CpuKernels {
+  /// Returns the chunk's length. `chunk` holds lossless::slot_bytes().
+  u32 (*encode_lossless)(const Layout&, const Tile&, const std::byte* numbers, std::byte* chunk);
+  /// False if the chunk breaks the format's rules.
+  bool (*decode_lossless)(const Layout&, const Tile&, const Chunk&, std::byte* numbers);
+  void (*encode_fixed)(const Layout&, const Tile&, const std::byte* numbers, std::byte* chunk);
+  void (*decode_fixed)(const Layout&, const Tile&, const std::byte* chunk, std::byte* numbers);
+};
+
+namespace baseline {
+extern const CpuKernels kKernels;
+}
+namespace avx2 {
+extern const CpuKernels kKernels;
+}
+namespace avx512 {
+extern const CpuKernels kKernels;
+}
+
+}  // namespace widelane

@@ -1,0 +1,198 @@
+// Lanes as native vectors, in the compiler's portable notation wherever that has the operation.
+#pragma once
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include <cstddef>
+
+#include "codec/entropy/code.hpp"
+#include "core/portable.hpp"
+
+namespace widelane::WL_LEVEL {
+
+#if defined(__AVX512F__)
+inline constexpr u32 kWidth = 16;
+#elif defined(__AVX2__)
+inline constexpr u32 kWidth = 8;
+#else
+inline constexpr u32 kWidth = 4;
+#endif
+inline constexpr u32 kLanes = 32;
+inline constexpr u32 kParts = kLanes / kWidth;
+/// Rows that an encoder loads before it needs them. A CPU prefetches instead.
+inline constexpr u32 kBytesAhead = 0;
+
+template <class T>
+using Vector __attribute__((vector_size(sizeof(T) * kWidth))) = T;
+using Part = Vector<u32>;
+
+struct Lanes {
+  Part parts[kParts];
+
+  Lanes() = default;
+  WL_INLINE Lanes(u32 value) {  // NOLINT(google-explicit-constructor): scalars mix with lanes.
+    WL_UNROLL
+    for (u32 p = 0; p < kParts; ++p) parts[p] = Part{} + value;
+  }
+};
+/// All ones in the lanes where it holds.
+using Mask = Lanes;
+
+#define WL_EACH_PART(expression)                                         \
+  Lanes result;                                                          \
+  WL_UNROLL                                                              \
+  for (u32 p = 0; p < kParts; ++p) result.parts[p] = (Part)(expression); \
+  return result
+#define WL_LANES_OPERATOR(op)                                   \
+  WL_INLINE Lanes operator op(const Lanes& a, const Lanes& b) { \
+    WL_EACH_PART(a.parts[p] op b.parts[p]);                     \
+  }
+WL_LANES_OPERATOR(+)
+WL_LANES_OPERATOR(-)
+WL_LANES_OPERATOR(*)
+WL_LANES_OPERATOR(&)
+WL_LANES_OPERATOR(|)
+WL_LANES_OPERATOR(^)
+WL_LANES_OPERATOR(<)
+WL_LANES_OPERATOR(>=)
+WL_LANES_OPERATOR(==)
+WL_LANES_OPERATOR(!=)
+#undef WL_LANES_OPERATOR
+WL_INLINE Lanes operator<<(const Lanes& a, u32 bits) { WL_EACH_PART(a.parts[p] << bits); }
+WL_INLINE Lanes operator>>(const Lanes& a, u32 bits) { WL_EACH_PART(a.parts[p] >> bits); }
+WL_INLINE Mask operator!(const Mask& mask) { WL_EACH_PART(~mask.parts[p]); }
+
+WL_INLINE Mask all_lanes() { return ~0U; }
+
+WL_INLINE Lanes select(const Mask& mask, const Lanes& a, const Lanes& b) {
+  WL_EACH_PART(mask.parts[p] != 0 ? a.parts[p] : b.parts[p]);
+}
+
+WL_INLINE Lanes lane_index() {
+  Lanes result;
+  WL_UNROLL
+  for (u32 lane = 0; lane < kLanes; ++lane) result.parts[lane / kWidth][lane % kWidth] = lane;
+  return result;
+}
+
+/// A bit for each lane in which a mask holds.
+WL_INLINE u32 bits_of(Part mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
+#endif
+}
+
+WL_INLINE Part or_parts(const Lanes& a) {
+  Part merged{};
+  WL_UNROLL
+  for (u32 p = 0; p < kParts; ++p) merged |= a.parts[p];
+  return merged;
+}
+
+WL_INLINE bool any(const Mask& mask) { return bits_of(or_parts(mask)) != 0; }
+
+WL_INLINE u32 or_across(const Lanes& a) {
+  const Part merged = or_parts(a);
+  u32 result = 0;
+  for (u32 i = 0; i < kWidth; ++i) result |= merged[i];
+  return result;
+}
+
+template <u32 kStride>
+WL_INLINE Part gather_part(const void* table, Part index) {
+#if defined(__AVX512F__)
+  return (Part)_mm512_mask_i32gather_epi32(__m512i{}, 0xFFFF, (__m512i)index, table, kStride);
+#elif defined(__AVX2__)
+  return (Part)_mm256_i32gather_epi32(static_cast<const int*>(table), (__m256i)index, kStride);
+#else
+  const auto at = [&](int i) {
+    return load<u32>(static_cast<const std::byte*>(table) + std::size_t{index[i]} * kStride);
+  };
+  return Part{at(0), at(1), at(2), at(3)};
+#endif
+}
+
+WL_INLINE Lanes gather(const u32* table, const Lanes& index) {
+  WL_EACH_PART(gather_part<sizeof(u32)>(table, index.parts[p]));
+}
+
+/// Adds one to table[index] for each of the first `count` lanes.
+WL_INLINE void tally(u32* table, const Lanes& index, u32 count) {
+  u32 values[kLanes];
+  memcpy(values, &index, sizeof values);
+  for (u32 lane = 0; lane < count; ++lane) ++table[values[lane]];
+}
+
+/// Exact while the quotient is below 2^22: the estimate in float is then off by at most one.
+WL_INLINE Part divide_part(Part x, Part divisor) {
+  using Signed = Vector<std::int32_t>;
+  const auto estimate = __builtin_convertvector(x, Vector<float>) /
+                        __builtin_convertvector((Signed)divisor, Vector<float>);
+  const auto quotient = (Part) __builtin_convertvector(estimate, Signed);
+  const auto rest = (Signed)(x - quotient * divisor);
+  return quotient + (Part)(rest >> 31) - (Part)(rest >= (Signed)divisor);
+}
+
+WL_INLINE Lanes divide(const Lanes& x, const Lanes& divisor) {
+  WL_EACH_PART(divide_part(x.parts[p], divisor.parts[p]));
+}
+
+struct Codes {
+  Lanes packed;
+};
+
+WL_INLINE Lanes gather_packed(const Code* table, const Lanes& index) {
+  WL_EACH_PART(gather_part<sizeof(Code)>(table, index.parts[p]));
+}
+WL_INLINE Codes look_up(const Code* table, const Lanes& index) {
+  return {gather_packed(table, index)};
+}
+WL_INLINE Lanes divide(const Lanes& x, const Codes& codes) { return divide(x, codes.packed >> 16); }
+
+template <class T>
+WL_INLINE Lanes load_lanes(const std::byte* from, u32 count = kLanes, u32 stride = sizeof(T)) {
+  T values[kLanes] = {};
+  if (count != kLanes || stride != sizeof(T)) {
+    for (std::size_t lane = 0; lane < count; ++lane) values[lane] = load<T>(from + lane * stride);
+    from = reinterpret_cast<const std::byte*>(values);
+  }
+  const auto part = [from](u32 p) __attribute__((always_inline)) {
+    Vector<T> narrow;
+    memcpy(&narrow, from + p * sizeof narrow, sizeof narrow);
+    return __builtin_convertvector(narrow, Part);
+  };
+  WL_EACH_PART(part(p));
+}
+#undef WL_EACH_PART
+
+template <class T>
+WL_INLINE void store_lanes(std::byte* to, const Lanes& a, u32 count = kLanes,
+                           u32 stride = sizeof(T)) {
+  T values[kLanes];
+  const bool whole = count == kLanes && stride == sizeof(T);
+  std::byte* packed = whole ? to : reinterpret_cast<std::byte*>(values);
+  WL_UNROLL
+  for (u32 p = 0; p < kParts; ++p) {
+    const auto narrow = __builtin_convertvector(a.parts[p], Vector<T>);
+    memcpy(packed + p * sizeof narrow, &narrow, sizeof narrow);
+  }
+  if (whole) return;
+  for (std::size_t lane = 0; lane < count; ++lane) store(to + lane * stride, values[lane]);
+}
+
+WL_INLINE bool can_access(const std::byte* /*address*/, u64 /*stride*/, u32 /*alignment*/) {
+  return true;
+}
+WL_INLINE void prefetch(const std::byte* address, u32 bytes) {
+  for (u32 at = 0; at < bytes; at += 64) __builtin_prefetch(address + at);
+}
+WL_INLINE bool is_leader() { return true; }
+WL_INLINE void sync_lanes() {}
+
+}  // namespace widelane::WL_LEVEL

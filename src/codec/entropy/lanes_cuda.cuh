@@ -1,0 +1,141 @@
+// Lanes as the threads of a warp, all of which must call everything here together.
+#pragma once
+
+#include <cstddef>
+
+#include "codec/entropy/code.hpp"
+#include "format/checksum.hpp"
+
+#define WL_LEVEL warp
+
+namespace widelane::warp {
+
+inline constexpr u32 kLanes = 32;
+inline constexpr u32 kAllLanes = ~0U;
+/// What each lane of an encoder loads before it needs it, to cover the latency of memory.
+inline constexpr u32 kBytesAhead = 32;
+
+using Lanes = u32;
+using Mask = bool;
+
+WL_DEVICE Mask all_lanes() { return true; }
+WL_DEVICE Lanes select(Mask mask, Lanes a, Lanes b) { return mask ? a : b; }
+WL_DEVICE Lanes lane_index() { return threadIdx.x % kLanes; }
+WL_DEVICE bool any(Mask mask) { return __any_sync(kAllLanes, mask) != 0; }
+WL_DEVICE u32 or_across(Lanes a) { return __reduce_or_sync(kAllLanes, a); }
+WL_DEVICE Lanes gather(const u32* table, Lanes index) { return table[index]; }
+WL_DEVICE Lanes divide(Lanes x, Lanes divisor) { return x / divisor; }
+
+WL_DEVICE void tally(u32* table, Lanes index, u32 count) {
+  if (lane_index() < count) atomicAdd(table + index, 1);
+}
+
+using Codes = Code;
+WL_DEVICE Codes look_up(const Code* table, Lanes index) { return table[index]; }
+WL_DEVICE Lanes divide(Lanes x, const Codes& code) {
+  return __funnelshift_r(__umulhi(2 * x, code.reciprocal), 0, code.packed);
+}
+
+template <class T>
+WL_DEVICE Lanes load_lanes(const std::byte* from, u32 count = kLanes, u32 stride = sizeof(T)) {
+  return lane_index() < count ? load<T>(from + lane_index() * stride) : 0;
+}
+
+template <class T>
+WL_DEVICE void store_lanes(std::byte* to, Lanes a, u32 count = kLanes, u32 stride = sizeof(T)) {
+  if (lane_index() < count) store(to + lane_index() * stride, static_cast<T>(a));
+}
+
+WL_DEVICE bool can_access(const std::byte* address, u64 stride, u32 alignment) {
+  return (reinterpret_cast<std::uintptr_t>(address) | stride) % alignment == 0;
+}
+WL_DEVICE void prefetch(const std::byte* /*address*/, u32 /*bytes*/) {}
+WL_DEVICE bool is_leader() { return lane_index() == 0; }
+WL_DEVICE void sync_lanes() { __syncwarp(); }
+
+class WordWriter {
+ public:
+  WL_DEVICE explicit WordWriter(std::byte* words)
+      : words_(reinterpret_cast<u16*>(words)), below_((1U << lane_index()) - 1) {}
+
+  WL_DEVICE void push(Mask chosen, Lanes values) {
+    const u32 votes = __ballot_sync(kAllLanes, chosen);
+    u16* place = words_ + (count_ + __popc(votes & below_));
+    // Predicated by hand: the compiler would branch around the address arithmetic.
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u16 [%0], %1; }" ::"l"(place),
+                 "h"(static_cast<u16>(values)), "r"(static_cast<u32>(chosen)));
+    count_ += __popc(votes);
+  }
+  [[nodiscard]] WL_DEVICE u32 count() const { return count_; }
+
+ private:
+  u16* words_;
+  u32 below_;
+  u32 count_ = 0;
+};
+
+/// Reads the stack downwards through a ring in shared memory, with the next piece always on its way
+/// in registers. It sums the checksum's terms of the quads that pass.
+class WordReader {
+ public:
+  static constexpr u32 kRingQuads = 2 * kLanes;
+
+  WL_DEVICE explicit WordReader(Quad* ring) : ring_(ring), from_me_(~0U << lane_index()) {}
+
+  WL_DEVICE void open(const std::byte* chunk, u32 offset, u32 count) {
+    quads_ = reinterpret_cast<const Quad*>(chunk + offset);
+    first_ = offset / sizeof(Quad);
+    size_ = ceil_div(count, 8U);
+    left_ = static_cast<int>(2 * count);
+    floor_ = static_cast<int>(ceil_div<u32>(left_, kPieceBytes) * kPieceBytes);
+    fetch();
+    top_up();
+    top_up();
+  }
+
+  /// Makes the words for the next eight pops ready.
+  WL_DEVICE void top_up() {
+    if (left_ > floor_ + kPieceBytes) return;
+    __syncwarp();
+    floor_ -= kPieceBytes;
+    const u32 place = floor_ / static_cast<int>(sizeof(Quad)) + lane_index();
+    ring_[place % kRingQuads] = next_;
+    sum_ += checksum_term(next_, first_ + place);
+    fetch();
+    __syncwarp();
+  }
+
+  WL_DEVICE Lanes pop(Mask chosen) {
+    const u32 votes = __ballot_sync(kAllLanes, chosen);
+    const u32 at = (left_ - 2 * __popc(votes & from_me_)) & (kRingQuads * sizeof(Quad) - 2);
+    left_ -= 2 * __popc(votes);
+    return load<u16>(reinterpret_cast<const std::byte*>(ring_) + at);
+  }
+  [[nodiscard]] WL_DEVICE bool is_spent() const { return left_ == 0; }
+
+  /// Once it is spent: this lane's share of the sum over the chunk's quads [first(), end()).
+  [[nodiscard]] WL_DEVICE u64 sum() const { return sum_; }
+  [[nodiscard]] WL_DEVICE u32 first() const { return first_; }
+  [[nodiscard]] WL_DEVICE u32 end() const { return first_ + size_; }
+
+ private:
+  static constexpr int kPieceBytes = kLanes * sizeof(Quad);
+
+  WL_DEVICE void fetch() {
+    const u32 place = (floor_ - kPieceBytes) / static_cast<int>(sizeof(Quad)) + lane_index();
+    next_ = {};
+    if (place < size_) next_ = quads_[place];  // Below the stack, `place` wraps to a huge number.
+  }
+
+  Quad* ring_;
+  u32 from_me_;
+  const Quad* quads_ = nullptr;
+  u32 first_ = 0;
+  u32 size_ = 0;
+  int left_ = 0;   // Bytes not yet popped.
+  int floor_ = 0;  // The lowest byte in the ring.
+  Quad next_{};
+  u64 sum_ = 0;
+};
+
+}  // namespace widelane::warp

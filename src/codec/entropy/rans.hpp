@@ -1,0 +1,95 @@
+// rANS in 32 lanes, each with a 32-bit state, over one stack of 16-bit words.
+//
+// A step takes at most 16 bits from a state, so one word always restores it to 2^16 or more. The
+// encoder runs the decoder's steps backwards. Lanes that are not `active` keep their state.
+#pragma once
+
+#include "codec/entropy/lanes.hpp"
+
+namespace widelane::WL_LEVEL {
+
+inline constexpr u32 kLeastState = 1U << 16;
+
+class RansEncoder {
+ public:
+  WL_DEVICE explicit RansEncoder(std::byte* words) : words_(words) {}
+
+  /// A symbol that owns `slots` of the 2^kPrecision slots, from `first`.
+  template <u32 kPrecision>
+  WL_DEVICE void put_symbol(const Mask& active, const Lanes& first, const Lanes& slots) {
+    spill(active & ((state_ >> (32 - kPrecision)) >= slots));
+    const Lanes grown = state_ + first + divide(state_, slots) * ((1U << kPrecision) - slots);
+    state_ = select(active, grown, state_);
+  }
+
+  /// A symbol from a table, and the 16 - kPrecision plain bits that share its step.
+  template <u32 kPrecision>
+  WL_DEVICE void put_code(const Mask& active, const Codes& code, const Lanes& plain) {
+    const Lanes slots = code.packed >> 16;
+    spill(active & ((state_ | 0xFFFFU) >= code.packed));
+    const Lanes first = (code.packed >> 5) & ((1U << kPrecision) - 1);
+    const Lanes grown = state_ + first + divide(state_, code) * ((1U << kPrecision) - slots);
+    state_ = select(active, (grown << (16 - kPrecision)) + plain, state_);
+  }
+
+  /// `count` is 1 to 16, and `value` fits in it.
+  WL_DEVICE void put_bits(const Mask& active, const Lanes& value, u32 count) {
+    spill(active & (state_ >= (1U << (32 - count))));
+    state_ = select(active, (state_ << count) | value, state_);
+  }
+
+  [[nodiscard]] WL_DEVICE const Lanes& state() const { return state_; }
+  [[nodiscard]] WL_DEVICE u32 words() const { return words_.count(); }
+
+ private:
+  WL_DEVICE void spill(const Mask& full) {
+    words_.push(full, state_);
+    state_ = select(full, state_ >> 16, state_);
+  }
+
+  WordWriter words_;
+  Lanes state_ = kLeastState;
+};
+
+class RansDecoder {
+ public:
+  WL_DEVICE RansDecoder(const WordReader& words, const Lanes& state)
+      : words_(words), state_(state) {}
+
+  /// The next `count` bits after skipping `skip`: a symbol's slot, or the plain bits beside it.
+  [[nodiscard]] WL_DEVICE Lanes peek(u32 count, u32 skip = 0) const {
+    return (state_ >> skip) & ((1U << count) - 1);
+  }
+
+  /// Ends a step that looked at `bits` bits and found the `rank`th of a symbol's `slots`.
+  WL_DEVICE void take_symbol(const Mask& active, u32 bits, const Lanes& slots, const Lanes& rank) {
+    state_ = select(active, slots * (state_ >> bits) + rank, state_);
+    refill();
+  }
+
+  WL_DEVICE Lanes take_bits(const Mask& active, u32 count) {
+    const Lanes value = peek(count);
+    state_ = select(active, state_ >> count, state_);
+    refill();
+    return value;
+  }
+
+  /// Must be called at least once in eight steps.
+  WL_DEVICE void top_up() { words_.top_up(); }
+  /// Whether the stream has come back to where every encoder starts.
+  [[nodiscard]] WL_DEVICE bool is_spent() const {
+    return !any(state_ != kLeastState) && words_.is_spent();
+  }
+  [[nodiscard]] WL_DEVICE const WordReader& words() const { return words_; }
+
+ private:
+  WL_DEVICE void refill() {
+    const Mask low = state_ < kLeastState;
+    state_ = select(low, (state_ << 16) + words_.pop(low), state_);
+  }
+
+  WordReader words_;
+  Lanes state_;
+};
+
+}  // namespace widelane::WL_LEVEL

@@ -1,0 +1,67 @@
+// Decodes a `fixed` chunk. Any bytes are a valid chunk.
+#pragma once
+
+#include "codec/fixed/arithmetic.hpp"
+#include "codec/fixed/tables.hpp"
+#include "codec/fixed/team.hpp"
+#include "format/fixed_chunk.hpp"
+#include "format/layout.hpp"
+
+namespace widelane::WL_LEVEL {
+
+/// A thread's part of the channels' model, as the chunk stores it.
+template <class Float>
+WL_DEVICE void read_channels(const std::byte* chunk, const FixedChunk& parts, Share<float>& means,
+                             Share<float>& gains) {
+  using Bits = typename Float::Bits;
+  const bool stored = parts.scales > 0;
+  WL_EACH_IN_SHARE(i) {
+    const u32 column = first_column() + i;
+    means[i] = stored ? Float::widen(load<Bits>(chunk + column * sizeof(Bits))) : 0.0F;
+    gains[i] = fixed::signed_gain(stored ? load<u8>(chunk + parts.gains + column) : 0, column);
+  }
+}
+
+template <class Float>
+WL_DEVICE void decode_fixed_tile(const Layout& layout, const Tile& tile, const std::byte* chunk,
+                                 const float* levels, std::byte* numbers) {
+  using namespace fixed;
+  using Bits = typename Float::Bits;
+  const u32 bits = layout.bits;
+  const auto nan = static_cast<Bits>(layout.nan);
+  const FixedChunk parts = FixedChunk::of(layout.tiling, sizeof(Bits), bits);
+  Share<float> means;
+  Share<float> gains;
+  read_channels<Float>(chunk, parts, means, gains);
+
+  for (u32 first = 0; first < tile.rows; first += kRowsAtOnce) {
+    const u32 row = lesser(first + row_slot(), tile.rows - 1);
+    const u32 entry = load<u16>(chunk + parts.scales + 2 * row);
+    const bool marks_nan = (entry & kRowMarksNan) != 0;
+    const bool centred = (entry & kRowUncentred) == 0;
+    const float* table = levels + (marks_nan ? 1U << bits : 0);
+    Share<u32> codes;
+    Share<float> values;
+    Share<Bits> out;
+    get_codes(chunk + parts.codes + row * 8 * bits, bits, codes);
+    WL_EACH_IN_SHARE(i) values[i] = table[static_cast<int>(codes[i])];
+    rotate(values);
+    WL_EACH_IN_SHARE(i) {
+      out[i] =
+          saturate<Float>(restore(values[i], gains[i], scale_of(entry), centred ? means[i] : 0));
+    }
+    if (const u32 rank = (entry & kRowScaleMask) - kRowFirstExact; rank <= kRowScaleMask) {
+      const std::byte* exact =
+          chunk + parts.exact + (rank * kTileColumns + first_column()) * sizeof(Bits);
+      WL_EACH_IN_SHARE(i)
+      out[i] = rank < parts.exact_rows ? load<Bits>(exact + i * sizeof(Bits)) : nan;
+    } else if (marks_nan) {
+      WL_EACH_IN_SHARE(i) out[i] = (codes[i] & 1) != 0 ? nan : out[i];
+    }
+    if (row == first + row_slot()) {
+      write_share(numbers + row * tile.stride * sizeof(Bits), tile.columns_in(row), out);
+    }
+  }
+}
+
+}  // namespace widelane::WL_LEVEL

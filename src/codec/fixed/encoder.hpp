@@ -1,0 +1,300 @@
+// Encodes a `fixed` tile in three passes: the rows' sizes, the channels' statistics, and the codes.
+// Values are first scaled by a power of two, so that no square overflows or vanishes.
+#pragma once
+
+#include <cmath>
+
+#include "codec/fixed/decoder.hpp"
+
+namespace widelane::WL_LEVEL {
+
+/// Memory that a team shares.
+struct FixedEncoding {
+  /// The bits of each row's largest finite magnitude, with the sign bit set if any value is not
+  /// finite.
+  u32 sizes[kMaxTileRows];
+  ColumnSums sums, squares;
+  float pivots[kTileColumns], variances[kTileColumns];
+  struct {
+    u32 log_sizes, sized_rows, usual_rows, last_usual, variance, mean;
+    u32 exact[FixedChunk::kMaxExactRows];
+  } totals;
+};
+
+template <class Float>
+class FixedEncoder {
+ public:
+  WL_DEVICE FixedEncoder(const Layout& layout, const Tile& tile, const std::byte* numbers,
+                         std::byte* chunk, FixedEncoding& room)
+      : tile_(tile),
+        parts_(FixedChunk::of(layout.tiling, sizeof(Bits), layout.bits)),
+        bits_(layout.bits),
+        numbers_(numbers),
+        chunk_(chunk),
+        room_(room) {}
+
+  /// `nearest` is that table for these bits. The chunk is complete when the team next meets.
+  WL_DEVICE void encode(const u32* nearest) const {
+    for (u32 at = thread_index() * sizeof(Quad); at < parts_.bytes;
+         at += kTeamThreads * sizeof(Quad)) {
+      store(chunk_ + at, Quad{});
+    }
+    if (thread_index() == 0) room_.totals = {};
+    measure_rows();
+    sync_team();
+    const u32 limit = outlier_limit();
+    keep_exact_rows(limit);
+    if (by_channel()) model_channels(limit);
+    code_rows(nearest);
+  }
+
+ private:
+  using Bits = typename Float::Bits;
+
+  // A power of two near a magnitude, and its inverse.
+  struct Unit {
+    float size, inverse;
+
+    WL_DEVICE static Unit near(u32 magnitude) {
+      const u32 exponent = lesser(greater(magnitude >> 23, 1U), 253U);
+      return {bits_as<float>(exponent << 23), bits_as<float>((254 - exponent) << 23)};
+    }
+  };
+
+  [[nodiscard]] WL_DEVICE bool by_channel() const { return parts_.scales > 0; }
+  [[nodiscard]] WL_DEVICE std::byte* entry_of(u32 row) const {
+    return chunk_ + parts_.scales + 2 * row;
+  }
+  [[nodiscard]] WL_DEVICE bool is_exact(u32 row) const { return load<u16>(entry_of(row)) != 0; }
+  [[nodiscard]] WL_DEVICE const std::byte* row_at(u32 row) const {
+    return numbers_ + row * tile_.stride * sizeof(Bits);
+  }
+  [[nodiscard]] WL_DEVICE static bool is_finite(float value) {
+    return fixed::magnitude_of(value) < fixed::kInfinity;
+  }
+
+  // Calls use(row, values) on every row, with the next one already on its way. Threads that have no
+  // row left get the last one again.
+  template <class Use>
+  WL_DEVICE void each_row(Use use) const {
+    Share<Bits> next;
+    const auto row_from = [&](u32 first) { return lesser(first + row_slot(), tile_.rows - 1); };
+    const auto fetch = [&](u32 row) { read_share(row_at(row), tile_.columns_in(row), next); };
+    if (tile_.rows > 0) fetch(row_from(0));
+    for (u32 first = 0; first < tile_.rows; first += kRowsAtOnce) {
+      Share<float> values;
+      WL_EACH_IN_SHARE(i) values[i] = Float::widen(next[i]);
+      fetch(row_from(first + kRowsAtOnce));
+      use(row_from(first), first + row_slot() < tile_.rows, values);
+    }
+  }
+
+  WL_DEVICE void measure_rows() const {
+    each_row([&](u32 row, bool is_mine, const Share<float>& values) {
+      u32 size = 0;
+      WL_EACH_IN_SHARE(i) size = greater(size, fixed::magnitude_of(values[i]));
+      size = max_of_row(size);
+      if (in_any_row(size >= fixed::kInfinity)) {
+        u32 finite = 0;
+        WL_EACH_IN_SHARE(i)
+        finite = greater(finite, is_finite(values[i]) ? fixed::magnitude_of(values[i]) : 0);
+        size = max_of_row(finite) | (size >= fixed::kInfinity ? fixed::kSignBit : 0);
+      }
+      if (is_mine && first_column() == 0) room_.sizes[row] = size;
+    });
+  }
+
+  // Eight times the geometric mean of the sizes. Rows of zeros are often padding, and do not count.
+  [[nodiscard]] WL_DEVICE u32 outlier_limit() const {
+    u32 logs = 0;
+    u32 rows = 0;
+    for (u32 row = thread_index(); row < tile_.rows; row += kTeamThreads) {
+      if (room_.sizes[row] - 1 >= fixed::kInfinity) continue;
+      logs += room_.sizes[row] >> 15;
+      ++rows;
+    }
+    add_up(room_.totals.log_sizes, logs);
+    add_up(room_.totals.sized_rows, rows);
+    sync_team();
+    const u32 typical = room_.totals.log_sizes / greater(room_.totals.sized_rows, 1U) << 15;
+    return lesser(typical + (3U << 23), fixed::kInfinity);
+  }
+
+  // Attention sinks are a sequence's first four rows in a KV cache, and huge rows anywhere in
+  // hidden states. The first row comes first, then outliers, then the next three, then the largest.
+  [[nodiscard]] WL_DEVICE u32 claim_of(u32 row, u32 limit) const {
+    const u32 size = room_.sizes[row] & ~fixed::kSignBit;
+    const bool leads = by_channel() && tile_.leads && row < 4;
+    const u32 rank = leads && row == 0 ? 4 : size > limit ? 3 : leads ? 2 : 1;
+    return rank << 29 | (rank == 2 ? 0 : size >> 11 << 9) | (kMaxTileRows - 1 - row);
+  }
+
+  WL_DEVICE void keep_exact_rows(u32 limit) const {
+    const u32 count = lesser(parts_.exact_rows, tile_.rows);
+    for (u32 rank = 0, taken = ~0U; rank < count; taken = room_.totals.exact[rank++]) {
+      u32 best = 0;
+      for (u32 row = thread_index(); row < tile_.rows; row += kTeamThreads) {
+        const u32 claim = claim_of(row, limit);
+        best = greater(best, claim < taken ? claim : 0);
+      }
+      raise_to(room_.totals.exact[rank], best);
+      sync_team();
+    }
+    for (u32 rank = row_slot(); rank < count; rank += kRowsAtOnce) {
+      const u32 row = kMaxTileRows - 1 - room_.totals.exact[rank] % kMaxTileRows;
+      Share<Bits> bits;
+      read_share(row_at(row), tile_.columns_in(row), bits);
+      write_share(chunk_ + parts_.exact + rank * kTileColumns * sizeof(Bits), kTileColumns, bits);
+      if (first_column() == 0) store(entry_of(row), static_cast<u16>(fixed::kRowFirstExact + rank));
+    }
+    sync_team();
+  }
+
+  [[nodiscard]] WL_DEVICE bool is_usual(u32 row, u32 limit) const {
+    return room_.sizes[row] - 1 < limit && !is_exact(row) && tile_.columns_in(row) == tile_.columns;
+  }
+
+  // Writes the means and gains of the usual rows. With none of those, they stay 0 and 1.
+  WL_DEVICE void model_channels(u32 limit) const {
+    u32 rows = 0;
+    u32 last = 0;
+    for (u32 row = thread_index(); row < tile_.rows; row += kTeamThreads) {
+      if (!is_usual(row, limit)) continue;
+      ++rows;
+      last = row;
+    }
+    add_up(room_.totals.usual_rows, rows);
+    raise_to(room_.totals.last_usual, last);
+    sync_team();
+    if (room_.totals.usual_rows == 0) return;
+    const Unit unit = Unit::near(limit);
+    sum_usual_rows(limit, unit);
+    sync_team();
+
+    const float weight = 1.0F / static_cast<float>(room_.totals.usual_rows);
+    u32 widest = 0;
+    u32 largest = 0;
+    for (u32 column = thread_index(); column < kTileColumns; column += kTeamThreads) {
+      const float offset = room_.sums.total(column) * weight;
+      const float variance = greater(0.0F, room_.squares.total(column) * weight - offset * offset);
+      const Bits mean = fixed::saturate<Float>((room_.pivots[column] + offset) * unit.size);
+      store(chunk_ + column * sizeof(Bits), mean);
+      room_.variances[column] = variance;
+      widest = greater(widest, bits_as<u32>(variance));
+      largest = greater(largest, fixed::magnitude_of(Float::widen(mean)));
+    }
+    raise_to(room_.totals.variance, widest);
+    raise_to(room_.totals.mean, largest);
+    sync_team();
+    // The square root of the spread is halfway between equal errors and equal relative errors.
+    for (u32 column = thread_index(); column < kTileColumns; column += kTeamThreads) {
+      const u32 below = room_.totals.variance - bits_as<u32>(room_.variances[column]);
+      store(chunk_ + parts_.gains + column,
+            static_cast<u8>(lesser((below / 4 + (1U << 18)) >> 19, 64U)));
+    }
+    sync_team();
+  }
+
+  // Sums are taken about one of the rows, so that a mean far above the spread does not swamp it.
+  WL_DEVICE void sum_usual_rows(u32 limit, Unit unit) const {
+    Share<Bits> bits;
+    Share<float> pivots;
+    Share<float> sums = {};
+    Share<float> squares = {};
+    read_share(row_at(room_.totals.last_usual), tile_.columns, bits);
+    WL_EACH_IN_SHARE(i) pivots[i] = Float::widen(bits[i]) * unit.inverse;
+    each_row([&](u32 row, bool is_mine, const Share<float>& values) {
+      if (!is_mine || !is_usual(row, limit)) return;
+      WL_EACH_IN_SHARE(i) {
+        const float offset = values[i] * unit.inverse - pivots[i];
+        sums[i] += offset;
+        squares[i] += offset * offset;
+      }
+    });
+    sum_columns(sums, room_.sums);
+    sum_columns(squares, room_.squares);
+    if (row_slot() == 0) WL_EACH_IN_SHARE(i) room_.pivots[first_column() + i] = pivots[i];
+  }
+
+  WL_DEVICE void code_rows(const u32* nearest) const {
+    using namespace fixed;
+    const Unit mean_unit = Unit::near(room_.totals.mean);
+    Share<float> means;
+    Share<float> weights;
+    read_channels<Float>(chunk_, parts_, means, weights);
+    WL_EACH_IN_SHARE(i) {
+      means[i] *= mean_unit.inverse;
+      weights[i] = 1.0F / weights[i];
+    }
+    const float mean_energy = sum_of_row(means, means);
+
+    each_row([&](u32 row, bool is_mine, const Share<float>& values) {
+      const bool wanted = is_mine && !is_exact(row);
+      const bool marks_nan = room_.sizes[row] >= kSignBit;
+      const bool has_gaps = marks_nan || tile_.columns_in(row) != tile_.columns;
+      const auto close_gaps = [&](Share<float>& share) {
+        if (!has_gaps) return;
+        WL_EACH_IN_SHARE(i) {
+          share[i] =
+              is_finite(values[i]) && first_column() + i < tile_.columns_in(row) ? share[i] : 0;
+        }
+      };
+      const Unit unit = Unit::near(greater(room_.sizes[row] & ~kSignBit, room_.totals.mean));
+      Share<float> block;
+      WL_EACH_IN_SHARE(i) block[i] = values[i] * unit.inverse;
+      close_gaps(block);
+      // A row that is nearer to zero than to the means is coded from zero, so zeros stay exact.
+      const float mean_scale = mean_unit.size * unit.inverse;
+      const bool centred = 2 * sum_of_row(block, means) >= mean_scale * mean_energy;
+      const float shift = centred ? mean_scale : 0;
+      WL_EACH_IN_SHARE(i) block[i] = (block[i] - shift * means[i]) * weights[i];
+      close_gaps(block);
+
+      Share<u32> codes;
+      const u32 scale = quantise(block, unit, nearest, codes);
+      if (!wanted) return;
+      if (marks_nan)
+        WL_EACH_IN_SHARE(i) codes[i] = (codes[i] & ~1U) | (is_finite(values[i]) ? 0 : 1);
+      put_codes(chunk_ + parts_.codes + row * 8 * bits_, bits_, codes);
+      if (first_column() != 0) return;
+      store(entry_of(row), static_cast<u16>(scale | (marks_nan ? kRowMarksNan : 0) |
+                                            (centred ? 0 : kRowUncentred)));
+    });
+  }
+
+  // Returns the row's scale. The codes are chosen for a normal distribution of the block's energy,
+  // and the scale is then fitted to them, which matters when one value dominates the block.
+  WL_DEVICE u32 quantise(Share<float>& block, Unit unit, const u32* nearest,
+                         Share<u32>& codes) const {
+    using namespace fixed;
+    constexpr float kScaleUnit = 1.0F / (kTileColumns * kLevelUnit);
+    const float planned =
+        scale_of(nearest_scale(sqrtf(sum_of_row(block, block)) * kScaleUnit * unit.size)) *
+        unit.inverse;
+    const float to_index =
+        planned > 0x1p-100F ? static_cast<float>(resolution(bits_)) * kScaleUnit / planned : 0;
+    const auto last = static_cast<float>(nearest_size(bits_) - 1);
+    const u32 sign = 1U << (bits_ - 1);
+    rotate(block);
+    Share<float> levels;
+    WL_EACH_IN_SHARE(i) {
+      // Adding 2^23 leaves the nearest integer in the mantissa.
+      const u32 index = bits_as<u32>(lesser(fabsf(block[i]) * to_index, last) + 0x1p23F) & 0xFFFU;
+      const u32 found = nearest[static_cast<int>(index)];
+      codes[i] = block[i] < 0 ? found | sign : found;
+      levels[i] = bits_as<float>(found);
+      block[i] = fabsf(block[i]);
+    }
+    return nearest_scale(sum_of_row(block, levels) / (sum_of_row(levels, levels) * kTileColumns) *
+                         unit.size);
+  }
+
+  Tile tile_;
+  FixedChunk parts_;
+  u32 bits_;
+  const std::byte* numbers_;
+  std::byte* chunk_;
+  FixedEncoding& room_;
+};
+
+}  // namespace widelane::WL_LEVEL

@@ -1,0 +1,119 @@
+// A team of one thread, which holds whole rows.
+#pragma once
+
+#include <cstddef>
+
+#include "core/portable.hpp"
+#include "format/tiling.hpp"
+
+#define WL_UNROLL_SHARE _Pragma("GCC unroll 1")
+
+namespace widelane::WL_LEVEL {
+
+inline constexpr u32 kShare = kTileColumns;
+inline constexpr u32 kTeamThreads = 1;
+inline constexpr u32 kRowsAtOnce = 1;
+
+template <class T>
+using Share = T[kShare];
+
+WL_INLINE u32 thread_index() { return 0; }
+WL_INLINE u32 row_slot() { return 0; }
+WL_INLINE u32 first_column() { return 0; }
+WL_INLINE void sync_team() {}
+WL_INLINE bool in_any_row(bool condition) { return condition; }
+WL_INLINE void add_up(u32& total, u32 value) { total += value; }
+WL_INLINE void raise_to(u32& most, u32 value) { most = greater(most, value); }
+WL_INLINE u32 max_of_row(u32 value) { return value; }
+
+/// The sum of a[i] * b[i], in an order that vectorises.
+WL_INLINE float sum_of_row(const Share<float>& a, const Share<float>& b) {
+  float sums[16];
+  WL_UNROLL_SHARE
+  for (u32 i = 0; i < 16; ++i) {
+    sums[i] =
+        (a[i] * b[i] + a[i + 16] * b[i + 16]) + (a[i + 32] * b[i + 32] + a[i + 48] * b[i + 48]);
+  }
+  WL_UNROLL_SHARE
+  for (u32 i = 0; i < 4; ++i) sums[i] = (sums[i] + sums[i + 4]) + (sums[i + 8] + sums[i + 12]);
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+struct ColumnSums {
+  float sums[kTileColumns];
+
+  [[nodiscard]] WL_INLINE float total(u32 column) const { return sums[column]; }
+};
+
+WL_INLINE void sum_columns(const Share<float>& values, ColumnSums& out) {
+  memcpy(out.sums, values, sizeof values);
+}
+
+/// Multiplies by Sylvester's Hadamard matrix, in six stages of one shape.
+WL_INLINE void rotate(Share<float>& values) {
+  const auto stage = [](const Share<float>& from, Share<float>& to) __attribute__((always_inline)) {
+    WL_UNROLL_SHARE
+    for (std::size_t i = 0; i < kShare / 2; ++i) {
+      to[i] = from[2 * i] + from[2 * i + 1];
+      to[i + kShare / 2] = from[2 * i] - from[2 * i + 1];
+    }
+  };
+  Share<float> other;
+  WL_UNROLL
+  for (u32 pair = 0; pair < 3; ++pair) {
+    stage(values, other);
+    stage(other, values);
+  }
+}
+
+/// Missing columns read as zero.
+template <class Bits>
+WL_INLINE void read_share(const std::byte* row, u32 columns, Share<Bits>& bits) {
+  if (columns == kShare) {
+    memcpy(bits, row, sizeof bits);
+  } else {
+    memset(bits, 0, sizeof bits);
+    memcpy(bits, row, columns * sizeof(Bits));
+  }
+}
+
+template <class Bits>
+WL_INLINE void write_share(std::byte* row, u32 columns, const Share<Bits>& bits) {
+  if (columns == kShare) {
+    memcpy(row, bits, sizeof bits);
+  } else {
+    memcpy(row, bits, columns * sizeof(Bits));
+  }
+}
+
+WL_INLINE void put_codes(std::byte* row, u32 bits, const Share<u32>& codes) {
+  u8 bytes[kShare];
+  WL_UNROLL_SHARE
+  for (u32 i = 0; i < kShare; ++i) bytes[i] = static_cast<u8>(codes[i]);
+  std::byte packed[kShare + sizeof(u64)];
+  for (std::size_t i = 0; i < 8; ++i) {
+    u64 word = load<u64>(bytes + 8 * i);
+    word = (word & 0x00FF00FF00FF00FF) | (word & 0xFF00FF00FF00FF00) >> (8 - bits);
+    word = (word & 0x0000FFFF0000FFFF) | (word & 0xFFFF0000FFFF0000) >> (16 - 2 * bits);
+    store(packed + i * bits, (word & 0xFFFFFFFF) | (word >> 32) << (4 * bits));
+  }
+  for (std::size_t i = 0; i < bits; ++i) store(row + 8 * i, load<u64>(packed + 8 * i));
+}
+
+WL_INLINE void get_codes(const std::byte* row, u32 bits, Share<u32>& codes) {
+  const u64 fours = (u64{1} << 4 * bits) - 1;
+  const u64 twos = ((u64{1} << 2 * bits) - 1) * 0x0000000100000001;
+  const u64 ones = ((u64{1} << bits) - 1) * 0x0001000100010001;
+  u8 bytes[kShare];
+  for (std::size_t i = 0; i < 8; ++i) {
+    // The word that ends with these codes. A row's codes never start a chunk, so it lies inside.
+    u64 word = load<u64>(row + (i + 1) * bits - 8) >> (64 - 8 * bits);
+    word = (word & fours) | (word >> 4 * bits) << 32;
+    word = (word & twos) | (word >> 2 * bits & twos) << 16;
+    store(bytes + 8 * i, (word & ones) | (word >> bits & ones) << 8);
+  }
+  WL_UNROLL_SHARE
+  for (u32 i = 0; i < kShare; ++i) codes[i] = bytes[i];
+}
+
+}  // namespace widelane::WL_LEVEL

@@ -1,0 +1,148 @@
+// A run of one frame's chunks to encode or decode: the whole frame, or a segment on its way over a
+// link.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "format/checksum.hpp"
+#include "format/layout.hpp"
+#include "widelane/batch.hpp"
+
+namespace widelane {
+
+struct Chunk {
+  std::byte* bytes;
+  u32 length;
+  u64 end;  ///< As the index counts it.
+};
+
+struct Job {
+  Layout layout;
+  std::byte* tensor;  ///< The whole tensor: dense, with its channel axis last.
+  std::byte* header;  ///< Where the header is written or verified, if not null.
+  std::byte* index;   ///< The entry of chunk `first`.
+  std::byte* chunks;  ///< Chunk `first`. If this lies in the tensor, raw copies nothing.
+  u64 begin;          ///< The offset, as the index counts them, of chunk `first`.
+  u64 limit;          ///< The offset past which nothing may be read.
+  /// If not null, this stands in for `chunks` for any chunk that ends more than `room` bytes in.
+  std::byte* overflow;
+  u64 room;
+  std::byte* scratch;
+  std::int64_t* end;  ///< Receives the offset at which the last chunk ends, if not null.
+  Status* status;
+  u32 first;
+  u32 count;
+  u32 ahead;  ///< The chunks of earlier jobs in the same launch.
+
+  /// All of a frame that lies in `frame`.
+  static Job whole(const Layout& layout, void* tensor, const std::byte* frame, u64 frame_bytes);
+
+  /// Below, `i` counts from chunk `first`.
+  [[nodiscard]] WL_INLINE std::byte* entry(u32 i) const { return index + i * sizeof(IndexEntry); }
+  [[nodiscard]] WL_INLINE Tile tile(u32 i) const { return layout.tiling.tile(first + i); }
+  [[nodiscard]] WL_INLINE std::byte* numbers_of(const Tile& tile) const {
+    return tensor + tile.first * layout.number_bytes;
+  }
+  [[nodiscard]] WL_INLINE std::byte* raw_bytes(u32 i) const {
+    return tensor + u64{first + i} * kRawChunkBytes;
+  }
+  [[nodiscard]] WL_INLINE Chunk chunk_at(u64 offset, u32 length) const {
+    std::byte* base = overflow != nullptr && offset + length > room ? overflow : chunks;
+    return {base + offset, length, begin + offset + length};
+  }
+  [[nodiscard]] WL_INLINE u64 seal(u64 sum, u32 i, u32 length) const {
+    return seal_checksum(sum, length, layout.header.checksum, first + i);
+  }
+};
+
+/// Where chunk `i` of a codec that knows its size lies.
+WL_INLINE Chunk spaced_chunk(const Job& job, u32 i) {
+  return job.chunk_at(u64{i} * job.layout.chunk_bytes,
+                      static_cast<u32>(job.layout.max_bytes(job.first + i, 1)));
+}
+
+/// Enters a written chunk in the index. The first also writes the header, and the last the end.
+WL_INLINE void publish_chunk(const Job& job, u32 i, const Chunk& chunk, u64 checksum) {
+  store(job.entry(i), IndexEntry{chunk.end, checksum});
+  if (i == 0 && job.header != nullptr) {
+    for (u32 quad = 0; quad * sizeof(Quad) < job.layout.header.bytes; ++quad) {
+      store(job.header + quad * sizeof(Quad), job.layout.header.quads[quad]);
+    }
+  }
+  if (i + 1 == job.count && job.end != nullptr)
+    store(job.end, static_cast<std::int64_t>(chunk.end));
+}
+
+/// Finds chunk `i` of a frame that cannot be trusted. False if it cannot be where the index says.
+WL_INLINE bool locate_chunk(const Job& job, u32 i, Chunk& chunk) {
+  if (job.limit < job.begin) return false;
+  if (job.layout.knows_size()) {
+    chunk = spaced_chunk(job, i);
+    return chunk.end <= job.limit;
+  }
+  const u64 start = i == 0 ? job.begin : load<u64>(job.entry(i - 1));
+  const u64 end = load<u64>(job.entry(i));
+  if (start < job.begin || end < start || end > job.limit || (start | end) % sizeof(Quad) != 0 ||
+      end - start > job.layout.chunk_bytes) {
+    return false;
+  }
+  chunk = job.chunk_at(start - job.begin, static_cast<u32>(end - start));
+  return true;
+}
+
+WL_INLINE bool header_matches(const Job& job) {
+  if (job.header == nullptr || job.limit < job.layout.header.bytes) return true;
+  u32 differences = 0;
+  for (u32 quad = 0; quad * sizeof(Quad) < job.layout.header.bytes; ++quad) {
+    const auto found = load<Quad>(job.header + quad * sizeof(Quad));
+    const Quad& wanted = job.layout.header.quads[quad];
+    differences |=
+        (found.x ^ wanted.x) | (found.y ^ wanted.y) | (found.z ^ wanted.z) | (found.w ^ wanted.w);
+  }
+  return differences == 0;
+}
+
+/// Judges a located chunk by its entry in the index, and the first chunk by the header too.
+WL_INLINE Status verify_chunk(const Job& job, u32 i, const Chunk& chunk, const IndexEntry& entry,
+                              u64 checksum) {
+  if (i == 0 && !header_matches(job)) return Status::kWrongHeader;
+  if (entry.end != chunk.end) return Status::kBadIndex;
+  return entry.checksum == checksum ? Status::kOk : Status::kBadChecksum;
+}
+
+/// Reports a failed chunk and fills it with NaN. `workers` share the filling.
+WL_INLINE void fail_chunk(const Job& job, u32 i, Status status, u32 worker, u32 workers) {
+  const u32 size = job.layout.number_bytes;
+  if (worker == 0) store(job.status, header_matches(job) ? status : Status::kWrongHeader);
+  const auto fill = [&](std::byte* bytes, u32 length) {
+    for (u32 at = worker; at < length; at += workers) {
+      bytes[at] = static_cast<std::byte>(job.layout.nan >> (at % size * 8));
+    }
+  };
+  if (job.layout.kind == Codec::Kind::kRaw) {
+    return fill(job.raw_bytes(i), spaced_chunk(job, i).length);
+  }
+  const Tile tile = job.tile(i);
+  for (u32 row = 0; row < tile.rows; ++row) {
+    fill(job.numbers_of(tile) + row * tile.stride * size, tile.columns_in(row) * size);
+  }
+}
+
+/// The view whose dense form a settled codec works on.
+TensorView as_coded(const TensorView& view, const Codec& codec);
+
+enum class Direction : u8 { kEncode, kDecode };
+
+/// Device memory that encoding `count` chunks needs at Job::scratch, aligned to 16 bytes.
+u64 scratch_bytes(const Layout& layout, u32 count);
+
+/// Runs jobs of one codec. It may reorder them, and sets their `ahead`.
+void run_on_cpu(std::span<Job> jobs, Direction direction);
+/// Queues them on the current device. More than one need `table`: device memory for a copy of them.
+void run_on_gpu(std::span<Job> jobs, Direction direction, Job* table, Stream stream);
+inline void run_on_gpu(Job job, Direction direction, Stream stream) {
+  run_on_gpu({&job, 1}, direction, nullptr, stream);
+}
+
+}  // namespace widelane

@@ -1,0 +1,94 @@
+// What every codec's kernels share: finding a chunk's job, and copying with a checksum.
+#pragma once
+
+#include "codec/job.hpp"
+#include "core/gpu.hpp"
+
+namespace widelane {
+
+/// The jobs of one launch, whose chunks are numbered through. A lone job needs no table.
+struct Jobs {
+  Job first;
+  const Job* table;
+  u32 count;
+  u32 chunks;
+
+  [[nodiscard]] WL_DEVICE const Job& owner_of(u32 chunk) const {
+    if (count == 1) return first;
+    u32 low = 0;
+    for (u32 high = count; high - low > 1;) {
+      const u32 middle = (low + high) / 2;
+      if (table[middle].ahead <= chunk) {
+        low = middle;
+      } else {
+        high = middle;
+      }
+    }
+    return table[low];
+  }
+};
+
+/// The jobs share their kind of number. `chunk_bytes` is the largest of their layouts'.
+void launch_raw(const Jobs& jobs, Direction direction, cudaStream_t stream);
+void launch_fixed(const Jobs& jobs, u32 chunk_bytes, Direction direction, cudaStream_t stream);
+void launch_lossless_encode(const Jobs& jobs, cudaStream_t stream);
+void launch_lossless_decode(const Jobs& jobs, cudaStream_t stream);
+
+WL_DEVICE u64 sum_over_warp(u64 value) {
+  WL_UNROLL
+  for (int step = 1; step < 32; step *= 2) value += __shfl_xor_sync(~0U, value, step);
+  return value;
+}
+
+/// Every thread gets the sum. It is also a barrier.
+template <u32 kThreads>
+WL_DEVICE u64 sum_over_block(u64 value) {
+  __shared__ u64 parts[kThreads / 32];
+  value = sum_over_warp(value);
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) parts[threadIdx.x / 32] = value;
+  __syncthreads();
+  u64 sum = 0;
+  for (const u64 part : parts) sum += part;
+  return sum;
+}
+
+/// Passes `count` quads from read(place) to write(place, quad), four for each thread at a time.
+/// Returns the sum of their checksum terms.
+template <u32 kThreads, class Read, class Write>
+WL_DEVICE u64 pass_quads(u32 count, Read read, Write write) {
+  constexpr u32 kInFlight = 4;
+  u64 sum = 0;
+  for (u32 first = threadIdx.x; first < count; first += kInFlight * kThreads) {
+    Quad quads[kInFlight];
+    WL_UNROLL
+    for (u32 k = 0; k < kInFlight; ++k) {
+      if (first + k * kThreads < count) quads[k] = read(first + k * kThreads);
+    }
+    WL_UNROLL
+    for (u32 k = 0; k < kInFlight; ++k) {
+      if (first + k * kThreads >= count) break;
+      write(first + k * kThreads, quads[k]);
+      sum += checksum_term(quads[k], first + k * kThreads);
+    }
+  }
+  return sum_over_block<kThreads>(sum);
+}
+
+/// The same between aligned memory, for a multiple of 16 bytes.
+template <u32 kThreads>
+WL_DEVICE u64 copy_summing(std::byte* to, const std::byte* from, u32 bytes) {
+  return pass_quads<kThreads>(
+      bytes / sizeof(Quad), [from](u32 place) { return load<Quad>(from + place * sizeof(Quad)); },
+      [to](u32 place, const Quad& quad) { store(to + place * sizeof(Quad), quad); });
+}
+
+/// Copies a table into shared memory. The caller places the barrier.
+WL_DEVICE void share_table(void* to, const void* from, u32 bytes) {
+#pragma unroll 4
+  for (u32 place = threadIdx.x; place < bytes / sizeof(Quad); place += blockDim.x) {
+    static_cast<Quad*>(to)[place] = static_cast<const Quad*>(from)[place];
+  }
+}
+
+}  // namespace widelane

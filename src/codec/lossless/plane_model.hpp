@@ -1,0 +1,88 @@
+// How one byte plane of a tile (byte k of each number) is coded, and that choice as a chunk stores
+// it. One thread runs these functions.
+#pragma once
+
+#include "codec/entropy/lanes.hpp"
+
+namespace widelane::WL_LEVEL {
+
+inline constexpr u32 kPlanePrecision = 11;
+inline constexpr u32 kPlaneSlots = 1U << kPlanePrecision;
+inline constexpr u32 kBitmapBytes = 32;
+
+enum class PlaneKind : u8 { kConstant, kPlain, kTable, kInvalid };
+
+struct PlaneModel {
+  PlaneKind kind;
+  u32 constant;
+  u32 end;         ///< Where the next plane's model starts.
+  u32 codes[256];  ///< For each byte: slots << 16 | first slot.
+};
+
+/// In 256ths of a bit, within 0.01 bit. Integers keep the choices the same on every machine.
+WL_DEVICE u32 log2_of(u32 value) {
+  const u32 bits = bits_as<u32>(static_cast<float>(value)) >> 15;
+  const u32 fraction = bits & 0xFF;
+  return bits - (127U << 8) + fraction * (256 - fraction) * 88 / 65536;
+}
+
+/// Writes the best model for these counts of `total` bytes. Returns its length.
+WL_DEVICE u32 write_plane_model(const u32* counts, u32 total, u8* out) {
+  // Every byte that occurs gets a slot. The others go to the bytes that deserve more than one.
+  const auto claim = [&](u32 byte) { return greater(counts[byte] * kPlaneSlots, total) - total; };
+  u32 spare = kPlaneSlots;
+  u64 claims = 0;
+  for (u32 byte = 0; byte < 256; ++byte) {
+    if (counts[byte] == total) {
+      out[0] = static_cast<u8>(PlaneKind::kConstant);
+      out[1] = static_cast<u8>(byte);
+      return 2;
+    }
+    spare -= counts[byte] > 0 ? 1 : 0;
+    claims += claim(byte);
+  }
+  const u64 share = ceil_div(u64{spare} << 40, claims);
+  u64 met = 0;
+  u32 given = 0;
+  u32 cost = 0;
+  u32 length = 1 + kBitmapBytes;
+  for (u32 byte = 0; byte < 256; ++byte) {
+    u8& bitmap = out[1 + byte / 8];
+    if (byte % 8 == 0) bitmap = 0;
+    if (counts[byte] == 0) continue;
+    bitmap |= 1U << byte % 8;
+    met += claim(byte) * share;
+    const u32 slots = 1 + static_cast<u32>(met >> 40) - given;
+    given += slots - 1;
+    out[length++] = static_cast<u8>(slots < 0x80 ? slots : slots | 0x80);
+    if (slots >= 0x80) out[length++] = static_cast<u8>(slots >> 7);
+    cost += counts[byte] * ((kPlanePrecision << 8) - log2_of(slots));
+  }
+  const bool pays = cost / (8 * 256) + length < total;
+  out[0] = static_cast<u8>(pays ? PlaneKind::kTable : PlaneKind::kPlain);
+  return pays ? length : 1;
+}
+
+/// Reads the model that starts at `at` in `size` bytes that cannot be trusted.
+WL_DEVICE void read_plane_model(const u8* bytes, u32 at, u32 size, PlaneModel& model) {
+  const auto next = [&]() -> u32 { return at++ < size ? bytes[at - 1] : 0; };
+  model.kind = static_cast<PlaneKind>(lesser(next(), static_cast<u32>(PlaneKind::kInvalid)));
+  if (model.kind == PlaneKind::kConstant) model.constant = next();
+  if (model.kind == PlaneKind::kTable) {
+    const u32 bitmap = at;
+    at += kBitmapBytes;
+    u32 first = 0;
+    for (u32 byte = 0; byte < 256 && at <= size; ++byte) {
+      u32 slots = 0;
+      if ((bytes[bitmap + byte / 8] >> byte % 8 & 1) != 0) slots = next();
+      if (slots >= 0x80) slots = (slots & 0x7F) | next() << 7;
+      model.codes[byte] = slots << 16 | first;
+      first += slots;
+    }
+    if (first != kPlaneSlots) model.kind = PlaneKind::kInvalid;
+  }
+  if (at > size) model.kind = PlaneKind::kInvalid;
+  model.end = at;
+}
+
+}  // namespace widelane::WL_LEVEL

@@ -1,0 +1,67 @@
+// A block for each 16 KiB chunk, with all of it in flight at once. Bound by memory, or by the link
+// when the frame is in pinned memory. A chunk that already lies in the tensor is only summed.
+#include "codec/launch.cuh"
+
+namespace widelane {
+namespace {
+
+constexpr u32 kThreads = 256;
+
+// The tensor may have any alignment, and its last chunk any length.
+WL_DEVICE u64 copy_chunk(std::byte* to, const std::byte* from, u32 length) {
+  const auto is_whole = [length](const std::byte* bytes, u32 at) {
+    return at + sizeof(Quad) <= length &&
+           reinterpret_cast<std::uintptr_t>(bytes) % sizeof(Quad) == 0;
+  };
+  const auto read = [&](u32 place) {
+    const u32 at = place * sizeof(Quad);
+    if (is_whole(from, at)) return load<Quad>(from + at);
+    u32 words[4] = {};
+    WL_UNROLL
+    for (u32 i = 0; i < sizeof(Quad); ++i) {
+      if (at + i < length) words[i / 4] |= u32{load<u8>(from + at + i)} << (i % 4 * 8);
+    }
+    return Quad{words[0], words[1], words[2], words[3]};
+  };
+  const auto write = [&](u32 place, const Quad& quad) {
+    const u32 at = place * sizeof(Quad);
+    if (to == from) return;
+    if (is_whole(to, at)) return store(to + at, quad);
+    const u32 words[4] = {quad.x, quad.y, quad.z, quad.w};
+    WL_UNROLL
+    for (u32 i = 0; i < sizeof(Quad); ++i) {
+      if (at + i < length) store(to + at + i, static_cast<u8>(words[i / 4] >> (i % 4 * 8)));
+    }
+  };
+  return pass_quads<kThreads>(ceil_div<u32>(length, sizeof(Quad)), read, write);
+}
+
+__global__ void __launch_bounds__(kThreads) encode_raw(const __grid_constant__ Jobs jobs) {
+  const Job& job = jobs.owner_of(blockIdx.x);
+  const u32 i = blockIdx.x - job.ahead;
+  const Chunk chunk = spaced_chunk(job, i);
+  const u64 sum = copy_chunk(chunk.bytes, job.raw_bytes(i), chunk.length);
+  if (threadIdx.x == 0) publish_chunk(job, i, chunk, job.seal(sum, i, chunk.length));
+}
+
+__global__ void __launch_bounds__(kThreads) decode_raw(const __grid_constant__ Jobs jobs) {
+  const Job& job = jobs.owner_of(blockIdx.x);
+  const u32 i = blockIdx.x - job.ahead;
+  Chunk chunk{};
+  Status status = Status::kBadIndex;
+  if (locate_chunk(job, i, chunk)) {
+    const auto entry = load<IndexEntry>(job.entry(i));
+    const u64 sum = copy_chunk(job.raw_bytes(i), chunk.bytes, chunk.length);
+    status = verify_chunk(job, i, chunk, entry, job.seal(sum, i, chunk.length));
+  }
+  if (status != Status::kOk) fail_chunk(job, i, status, threadIdx.x, kThreads);
+}
+
+}  // namespace
+
+void launch_raw(const Jobs& jobs, Direction direction, cudaStream_t stream) {
+  const auto kernel = direction == Direction::kEncode ? encode_raw : decode_raw;
+  kernel<<<jobs.chunks, kThreads, 0, stream>>>(jobs);
+}
+
+}  // namespace widelane

@@ -1,0 +1,109 @@
+// Jobs on the CPU: one task for each chunk of every job.
+#include <algorithm>
+#include <atomic>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "codec/cpu_kernels.hpp"
+#include "codec/lossless/scratch.hpp"
+#include "core/cpu_level.hpp"
+#include "core/threads.hpp"
+
+namespace widelane {
+namespace {
+
+const CpuKernels& kernels() {
+#ifdef __x86_64__
+  if (cpu_level() == CpuLevel::kAvx512) return avx512::kKernels;
+  if (cpu_level() == CpuLevel::kAvx2) return avx2::kKernels;
+#endif
+  return baseline::kKernels;
+}
+
+u64 checksum_of(const Job& job, u32 i, const Chunk& chunk) {
+  return checksum({chunk.bytes, chunk.length}, job.layout.header.checksum, job.first + i);
+}
+
+// A lossless chunk's place is known once the one before it has a length. Tasks start in order, so
+// that one is already being coded.
+struct Placement {
+  std::atomic<u32> turn{0};
+  u64 used = 0;
+
+  u64 claim(u32 i, u32 length) {
+    while (turn.load(std::memory_order_acquire) != i) std::this_thread::yield();
+    const u64 offset = std::exchange(used, used + length);
+    turn.store(i + 1, std::memory_order_release);
+    return offset;
+  }
+};
+
+void encode_lossless(const Job& job, u32 i, Placement& placement) {
+  alignas(64) std::byte slot[lossless::kMaxSlotBytes];
+  const Tile tile = job.tile(i);
+  const u32 length = kernels().encode_lossless(job.layout, tile, job.numbers_of(tile), slot);
+  const u64 sum = checksum_of(job, i, {slot, length, 0});
+  const Chunk chunk = job.chunk_at(placement.claim(i, length), length);
+  std::memcpy(chunk.bytes, slot, length);
+  publish_chunk(job, i, chunk, sum);
+}
+
+void encode_spaced(const Job& job, u32 i) {
+  const Chunk chunk = spaced_chunk(job, i);
+  if (job.layout.kind == Codec::Kind::kRaw) {
+    std::copy_n(job.raw_bytes(i), chunk.length, chunk.bytes);
+  } else {
+    const Tile tile = job.tile(i);
+    kernels().encode_fixed(job.layout, tile, job.numbers_of(tile), chunk.bytes);
+  }
+  publish_chunk(job, i, chunk, checksum_of(job, i, chunk));
+}
+
+Status decode_chunk(const Job& job, u32 i) {
+  Chunk chunk{};
+  if (!locate_chunk(job, i, chunk)) return Status::kBadIndex;
+  const Status status =
+      verify_chunk(job, i, chunk, load<IndexEntry>(job.entry(i)), checksum_of(job, i, chunk));
+  if (status != Status::kOk) return status;
+  if (job.layout.kind == Codec::Kind::kRaw) {
+    std::copy_n(chunk.bytes, chunk.length, job.raw_bytes(i));
+    return Status::kOk;
+  }
+  const Tile tile = job.tile(i);
+  if (job.layout.kind == Codec::Kind::kFixed) {
+    kernels().decode_fixed(job.layout, tile, chunk.bytes, job.numbers_of(tile));
+    return Status::kOk;
+  }
+  const bool sound = kernels().decode_lossless(job.layout, tile, chunk, job.numbers_of(tile));
+  return sound ? Status::kOk : Status::kBadChunk;
+}
+
+}  // namespace
+
+void run_on_cpu(std::span<Job> jobs, Direction direction) {
+  u32 chunks = 0;
+  std::size_t bytes = 0;
+  for (Job& job : jobs) {
+    job.ahead = std::exchange(chunks, chunks + job.count);
+    bytes += job.layout.tensor_bytes;
+  }
+  std::vector<Placement> placements(jobs.size());
+  std::atomic_flag reporting;
+  parallel_for(chunks, bytes, [&](std::size_t task) {
+    const auto found = std::ranges::upper_bound(jobs, task, {}, &Job::ahead) - 1;
+    const Job& job = *found;
+    const auto i = static_cast<u32>(task - job.ahead);
+    if (direction == Direction::kEncode) {
+      if (job.layout.knows_size()) return encode_spaced(job, i);
+      return encode_lossless(job, i, placements[found - jobs.begin()]);
+    }
+    if (const Status status = decode_chunk(job, i); status != Status::kOk) {
+      while (reporting.test_and_set(std::memory_order_acquire)) std::this_thread::yield();
+      fail_chunk(job, i, status, 0, 1);
+      reporting.clear(std::memory_order_release);
+    }
+  });
+}
+
+}  // namespace widelane
