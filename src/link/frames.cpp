@@ -1,0 +1,153 @@
+// encode() and decode(): which pipeline serves each pair of places.
+#include <cstdlib>
+
+#include "link/choice.hpp"
+#include "link/dense.hpp"
+#include "link/survey.hpp"
+#include "link/transit.hpp"
+
+namespace widelane {
+namespace {
+
+Frame encode_on_host(FrameInfo info, const Layout& layout, std::byte* tensor) {
+  std::unique_ptr<void, decltype(&std::free)> memory(std::malloc(layout.max_frame_bytes()),
+                                                     &std::free);
+  if (!memory) throw Error("out of memory for a frame of " + describe(info.dtype, info.shape));
+  std::int64_t size = 0;
+  Job job =
+      Job::whole(layout, tensor, static_cast<std::byte*>(memory.get()), layout.max_frame_bytes());
+  job.end = &size;
+  run_on_cpu({&job, 1}, Direction::kEncode);
+  void* whole = memory.release();
+  void* shrunk = std::realloc(whole, size);
+  memory.reset(shrunk != nullptr ? shrunk : whole);
+  const std::span bytes(static_cast<const std::byte*>(memory.get()), size);
+  return FrameAccess::make(std::move(info), Device::cpu(), bytes, std::move(memory));
+}
+
+Frame encode_to_pinned(FrameInfo info, const Layout& layout, const GpuEnd& tensor) {
+  const gpu::Scope scope(tensor.device);
+  auto block = std::make_shared<PinnedBlock>(take_pinned(layout.max_frame_bytes()));
+  const u64 size = encode_to_host(layout, tensor, block->data());
+  block->shrink(size);
+  const std::span bytes(block->data(), size);
+  return FrameAccess::make(std::move(info), Device::cpu(), bytes, std::move(block));
+}
+
+// The work on `memory` is over, and the caller's stream may not last as long as the frame.
+Frame adopt(FrameInfo info, gpu::Memory memory, u64 size, const Port& port) {
+  memory.get_deleter().stream = port.lasting();
+  const std::span bytes(memory.get(), size);
+  return FrameAccess::make(std::move(info), port.device(), bytes, std::move(memory));
+}
+
+Frame encode_on_gpu(FrameInfo info, const Layout& layout, const GpuEnd& tensor) {
+  const gpu::Scope scope(tensor.device);
+  gpu::Memory memory = gpu::allocate(layout.max_frame_bytes(), tensor.device, tensor.stream);
+  gpu::Memory scratch =
+      gpu::allocate(scratch_bytes(layout, layout.chunks), tensor.device, tensor.stream);
+  Port port(tensor.device, tensor.stream);
+  Job job = Job::whole(layout, tensor.data, memory.get(), layout.max_frame_bytes());
+  job.scratch = scratch.get();
+  job.end = port.mailbox().ends;
+  run_on_gpu(job, Direction::kEncode, tensor.stream);
+  scratch.reset();
+  gpu::synchronize(tensor.stream);
+  const u64 size = *job.end;
+  if (size < layout.max_frame_bytes()) {
+    gpu::Memory exact = gpu::allocate(size, tensor.device, tensor.stream);
+    gpu::copy(exact.get(), memory.get(), size, tensor.stream);
+    memory = std::move(exact);
+  }
+  port.finish();
+  return adopt(std::move(info), std::move(memory), size, port);
+}
+
+Frame copy_to_gpu(const Frame& frame, Device device) {
+  const gpu::Scope scope(device);
+  Port port(device, {});
+  port.settle();  // Every copy below is waited for.
+  gpu::Memory memory = gpu::allocate(frame.size(), device, port.lasting());
+  if (frame.device().is_cuda()) {
+    Port origin(frame.device(), {});
+    origin.settle();
+    copy_between(frame.size(),
+                 {const_cast<std::byte*>(frame.data()), frame.device(), origin.lasting()},
+                 {memory.get(), device, port.lasting()}, {uses_peer(frame.device(), device)});
+  } else {
+    gpu::copy(memory.get(), frame.data(), frame.size(), port.lasting());
+    gpu::synchronize(port.lasting());
+  }
+  return adopt(frame.info(), std::move(memory), frame.size(), port);
+}
+
+void decode_on_host(const Layout& layout, const Frame& frame, std::byte* tensor) {
+  std::unique_ptr<std::byte[]> fetched;
+  if (frame.device().is_cuda()) {
+    fetched = std::make_unique_for_overwrite<std::byte[]>(frame.size());
+    frame.copy_to({fetched.get(), frame.size()});
+  }
+  Status status = Status::kOk;
+  Job job = Job::whole(layout, tensor, fetched ? fetched.get() : frame.data(), frame.size());
+  job.status = &status;
+  run_on_cpu({&job, 1}, Direction::kDecode);
+  check(status);
+}
+
+void decode_on_gpu(const Layout& layout, const Frame& frame, const GpuEnd& tensor) {
+  const gpu::Scope scope(tensor.device);
+  Port port(tensor.device, tensor.stream);
+  Job job = Job::whole(layout, tensor.data, frame.data(), frame.size());
+  job.status = &port.mailbox().status;
+  run_on_gpu(job, Direction::kDecode, tensor.stream);
+  port.finish();
+}
+
+}  // namespace
+
+Frame encode(const TensorView& tensor, const Codec& codec, Device device, Stream stream) {
+  validate_source(tensor);
+  FrameInfo info = frame_info(codec, tensor.dtype, tensor.shape);
+  require_live(tensor.device, stream);
+  if (device.is_cuda()) const gpu::Scope usable(device);
+  if (tensor.device.is_cuda() && device != tensor.device) {
+    info.codec = settle_codec(choose_codec(codec, tensor, device), tensor.dtype, tensor.shape);
+  }
+  const Layout layout = Layout::of(info);
+  const Dense dense(as_coded(tensor, info.codec), stream);
+  const GpuEnd source{dense.read(), tensor.device, stream};
+  const Frame frame = !tensor.device.is_cuda()
+                          ? encode_on_host(std::move(info), layout, source.data)
+                      : device.is_cuda() ? encode_on_gpu(std::move(info), layout, source)
+                                         : encode_to_pinned(std::move(info), layout, source);
+  if (!layout.knows_size() && tensor.device.is_cuda()) observe_ratio(layout, frame.ratio());
+  return !device.is_cuda() || frame.device() == device ? frame : copy_to_gpu(frame, device);
+}
+
+void decode(const Frame& frame, const TensorView& out, Stream stream) {
+  validate_target(out);
+  const FrameInfo& info = frame.info();
+  if (out.dtype != info.dtype || out.shape != info.shape) {
+    throw Error("the frame holds " + describe(info.dtype, info.shape) + ", and the output is " +
+                describe(out.dtype, out.shape));
+  }
+  require_live(out.device, stream);
+  const Layout layout = Layout::of(info);
+  const Dense dense(as_coded(out, info.codec), stream);
+  const GpuEnd target{dense.data(), out.device, stream};
+  if (!out.device.is_cuda()) {
+    decode_on_host(layout, frame, target.data);
+  } else if (!frame.device().is_cuda()) {
+    decode_from_host(layout, {frame.data(), frame.size()}, target);
+  } else {
+    decode_on_gpu(layout, frame.device() == out.device ? frame : copy_to_gpu(frame, out.device),
+                  target);
+  }
+  dense.write_back();
+  if (dense.is_copy() && out.device.is_cuda()) {
+    const gpu::Scope scope(out.device);
+    gpu::synchronize(stream);
+  }
+}
+
+}  // namespace widelane

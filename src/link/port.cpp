@@ -1,0 +1,94 @@
+#include "link/port.hpp"
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+namespace widelane {
+namespace {
+
+// Never destroyed: CUDA may be gone before static objects are.
+struct Shelf {
+  std::mutex mutex;
+  std::map<int, std::vector<Port::Kit*>> idle;
+
+  static Shelf& get() {
+    static Shelf& shelf = *new Shelf;
+    return shelf;
+  }
+};
+
+Port::Kit* make_kit() {
+  auto kit = std::make_unique<Port::Kit>();
+  kit->work = gpu::create_stream();
+  kit->copy = gpu::create_stream();
+  kit->mark = gpu::create_event();
+  for (gpu::Event& event : kit->filled) event = gpu::create_event();
+  for (gpu::Event& event : kit->emptied) event = gpu::create_event();
+  kit->mailbox = static_cast<Mailbox*>(gpu::allocate_pinned(sizeof(Mailbox)));
+  if (kit->mailbox == nullptr) throw Error("the system refused to pin any memory");
+  return kit.release();
+}
+
+}  // namespace
+
+void require_live(Device device, Stream stream) {
+  const gpu::Scope scope(device);
+  if (device.is_cuda() && gpu::is_capturing(stream)) {
+    throw Error(
+        "encode, decode and move cannot be captured in a CUDA graph; use encode_into and "
+        "decode_into");
+  }
+}
+
+Port::Port(Device device, Stream caller) : device_(device), caller_(caller) {
+  Shelf& shelf = Shelf::get();
+  {
+    const std::lock_guard lock(shelf.mutex);
+    if (auto& idle = shelf.idle[device.index]; !idle.empty()) {
+      kit_ = idle.back();
+      idle.pop_back();
+    }
+  }
+  if (kit_ == nullptr) {
+    const gpu::Scope scope(device);
+    kit_ = make_kit();
+  }
+  *kit_->mailbox = {};
+}
+
+Port::~Port() {
+  if (!settled_) gpu::drain(device_);
+  Shelf& shelf = Shelf::get();
+  const std::lock_guard lock(shelf.mutex);
+  shelf.idle[device_.index].push_back(kit_);
+}
+
+gpu::Event Port::mark(Stream stream) const {
+  gpu::record(kit_->mark, stream);
+  return kit_->mark;
+}
+
+void Port::fork() {
+  const gpu::Event start = mark(caller_);
+  gpu::wait(kit_->work, start);
+  gpu::wait(kit_->copy, start);
+  forked_ = true;
+}
+
+void Port::join() {
+  if (!forked_) return;
+  gpu::wait(caller_, mark(kit_->work));
+  gpu::wait(caller_, mark(kit_->copy));
+  forked_ = false;
+}
+
+void Port::finish() {
+  join();
+  gpu::synchronize(caller_);
+  settle();
+  check(mailbox().status);
+}
+
+}  // namespace widelane

@@ -1,0 +1,67 @@
+// One GPU's end of a transfer: the streams, events and pinned words that a call borrows.
+#pragma once
+
+#include <cstdint>
+
+#include "core/gpu.hpp"
+#include "link/segments.hpp"
+
+namespace widelane {
+
+/// Where kernels leave what the host reads.
+struct Mailbox {
+  std::int64_t ends[kRingSlots];
+  Status status;
+};
+
+/// Declare it after the memory that its work uses: if a call fails, the destructor waits for that
+/// work.
+class Port {
+ public:
+  Port(Device device, Stream caller);
+  Port(const Port&) = delete;
+  Port& operator=(const Port&) = delete;
+  ~Port();
+
+  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] Stream caller() const { return caller_; }
+  /// For kernels and for copies. Both are the caller's stream, except between fork() and join().
+  [[nodiscard]] Stream work() const { return forked_ ? kit_->work : caller_; }
+  [[nodiscard]] Stream copy() const { return forked_ ? kit_->copy : caller_; }
+  /// A stream that lasts as long as the process.
+  [[nodiscard]] Stream lasting() const { return kit_->work; }
+  [[nodiscard]] Mailbox& mailbox() const { return *kit_->mailbox; }
+
+  /// Two events for each slot of a ring, by the number of the segment in it.
+  [[nodiscard]] gpu::Event filled(u32 k) const { return kit_->filled[k % kRingSlots]; }
+  [[nodiscard]] gpu::Event emptied(u32 k) const { return kit_->emptied[k % kRingSlots]; }
+
+  // The rest need the device to be current.
+
+  /// An event for what is now queued on one of this device's streams. The next call reuses it.
+  [[nodiscard]] gpu::Event mark(Stream stream) const;
+  void fork();
+  void join();
+  /// Waits for the caller's stream, and throws if a kernel reported a failure.
+  void finish();
+  /// Says that the work is known to be over.
+  void settle() { settled_ = true; }
+
+  struct Kit {
+    Stream work, copy;
+    gpu::Event mark, filled[kRingSlots], emptied[kRingSlots];
+    Mailbox* mailbox;
+  };
+
+ private:
+  Device device_;
+  Stream caller_;
+  Kit* kit_ = nullptr;
+  bool forked_ = false;
+  bool settled_ = false;
+};
+
+/// Throws unless the device can be used, and the stream is not being captured.
+void require_live(Device device, Stream stream);
+
+}  // namespace widelane

@@ -1,0 +1,48 @@
+#include "link/segments.hpp"
+
+#include "link/tuning.hpp"
+
+namespace widelane {
+
+Segments::Segments(const Layout& layout, Ends ends, u64 most_bytes) : layout_(layout) {
+  const u64 chunk_bytes =
+      layout.kind == Codec::Kind::kRaw
+          ? kRawChunkBytes
+          : greater<u64>(layout.tiling.band_rows * kTileColumns * layout.number_bytes, 1);
+  const u64 most = greater<u64>(most_bytes / chunk_bytes, 1);
+  const u64 ramps = ends == kBoth ? 2 : 1;
+  std::vector<u32> ramp;
+  u64 left = layout.chunks;
+  for (u64 count = greater<u64>(link_tuning.least_segment / chunk_bytes, 1);
+       count < most && left >= (ramps + 1) * count; count *= link_tuning.growth) {
+    ramp.push_back(static_cast<u32>(count));
+    left -= ramps * count;
+  }
+  const auto add = [&](u64 count) {
+    list_.push_back(
+        {list_.empty() ? 0 : list_.back().first + list_.back().count, static_cast<u32>(count)});
+    most_chunks_ = greater(most_chunks_, list_.back().count);
+  };
+  if ((ends & kStart) != 0) {
+    for (const u32 count : ramp) add(count);
+  }
+  for (u64 parts = ceil_div(left, most); parts > 0; --parts) {
+    add(left / parts);
+    left -= left / parts;
+  }
+  if ((ends & kEnd) != 0) {
+    for (auto count = ramp.rbegin(); count != ramp.rend(); ++count) add(*count);
+  }
+}
+
+Job Segments::job(u32 k, void* tensor) const {
+  Job job{};
+  job.layout = layout_;
+  job.tensor = static_cast<std::byte*>(tensor);
+  job.first = list_[k].first;
+  job.count = list_[k].count;
+  job.limit = layout_.max_bytes(job.first, job.count);
+  return job;
+}
+
+}  // namespace widelane

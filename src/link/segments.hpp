@@ -1,0 +1,44 @@
+// How a frame's chunks are grouped for a pipeline, and the ring of buffers that they pass through.
+#pragma once
+
+#include <vector>
+
+#include "codec/job.hpp"
+
+namespace widelane {
+
+/// Buffers in a ring: one being filled, one being emptied, and one to absorb a delay.
+inline constexpr u32 kRingSlots = 3;
+
+struct Segment {
+  u32 first;
+  u32 count;
+};
+
+class Segments {
+ public:
+  /// Which ends of the pipeline have a codec, and so small segments.
+  enum Ends : u8 { kStart = 1, kEnd = 2, kBoth = 3 };
+
+  /// Segments have about `most_bytes` of the tensor at most, but never less than a chunk.
+  Segments(const Layout& layout, Ends ends, u64 most_bytes);
+
+  [[nodiscard]] u32 size() const { return static_cast<u32>(list_.size()); }
+  [[nodiscard]] const Segment& operator[](u32 k) const { return list_[k]; }
+  [[nodiscard]] u32 most_chunks() const { return most_chunks_; }
+  [[nodiscard]] u32 slots() const { return lesser(size(), kRingSlots); }
+
+  /// The job for segment `k`, with offsets that count from its first chunk. The caller adds where
+  /// its index and chunks lie.
+  [[nodiscard]] Job job(u32 k, void* tensor) const;
+
+ private:
+  Layout layout_;
+  std::vector<Segment> list_;
+  u32 most_chunks_ = 0;
+};
+
+/// Copies are fastest from an address aligned to this.
+inline u64 pad_for_copy(u64 bytes) { return ceil_div<u64>(bytes, 256) * 256; }
+
+}  // namespace widelane
