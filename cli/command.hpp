@@ -1,0 +1,66 @@
+// A subcommand is a description and a function. It needs a file of its own, its function declared
+// at the end of this one, and a place in the list in main.cpp.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "format/files/errors.hpp"
+
+namespace widelane::cli {
+
+/// Ends the program with exit status 2; any other exception, with 1.
+using files::UsageError;
+
+struct Parameter {
+  /// "IN" is positional, and "--codec" is an option.
+  std::string name;
+  std::string help;
+  /// What the help calls an option's value. An option without one is a flag.
+  std::string value{};
+  /// Lets a positional parameter be left out.
+  bool optional = false;
+};
+
+/// What was typed, by parameter name.
+struct Arguments {
+  std::map<std::string, std::string> given;
+
+  [[nodiscard]] bool has(const std::string& name) const { return given.contains(name); }
+  [[nodiscard]] std::string text(const std::string& name, const std::string& fallback = "") const;
+  /// Throws a UsageError unless the value is absent, or a whole number in the range.
+  [[nodiscard]] std::optional<int> integer(const std::string& name, int lowest, int highest) const;
+};
+
+struct Command {
+  std::string name;
+  std::string summary;
+  /// Command lines for the help.
+  std::vector<std::string> examples;
+  /// Every command takes --help and --json besides.
+  std::vector<Parameter> parameters;
+  std::function<void(const Arguments&)> run;
+};
+
+/// For parsing what was typed with the library's own parsers: their Error becomes a UsageError.
+template <class Parse>
+auto as_usage(Parse&& parse) {
+  try {
+    return parse();
+  } catch (const Error& error) {
+    throw UsageError(error.what());
+  }
+}
+
+/// The --threads option, and what acts on it.
+Parameter threads_parameter();
+void apply_threads(const Arguments& arguments);
+
+Command pack_command();
+Command unpack_command();
+Command inspect_command();
+
+}  // namespace widelane::cli

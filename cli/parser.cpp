@@ -1,0 +1,66 @@
+#include "parser.hpp"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <iostream>
+
+namespace widelane::cli {
+namespace {
+
+void add_parameter(CLI::App& app, const Parameter& parameter, Arguments& arguments) {
+  const std::string& name = parameter.name;
+  const bool positional = !name.starts_with('-');
+  if (!positional && parameter.value.empty()) {
+    app.add_flag_callback(
+        name, [&arguments, name] { arguments.given[name]; }, parameter.help);
+    return;
+  }
+  const auto keep = [&arguments, name](const std::string& text) {
+    if (text.empty()) throw UsageError(name + " is empty");
+    arguments.given[name] = text;
+  };
+  app.add_option_function<std::string>(name, keep, parameter.help)
+      ->type_name(parameter.value)
+      ->required(positional && !parameter.optional);
+}
+
+void add_command(CLI::App& root, const Command& command, Arguments& arguments) {
+  CLI::App& app = *root.add_subcommand(command.name, command.summary);
+  for (const Parameter& parameter : command.parameters) add_parameter(app, parameter, arguments);
+  add_parameter(app, {"--json", "Print the result as one JSON object"}, arguments);
+  std::string footer = "Examples:";
+  for (const std::string& example : command.examples) footer += "\n  " + example;
+  app.footer(footer);
+}
+
+}  // namespace
+
+void dispatch(std::span<const Command> commands, int argc, const char* const* argv) {
+  CLI::App root("Widelane compresses tensors, in files and on their way across PCIe.", "widelane");
+  root.set_version_flag("--version", "widelane " WIDELANE_VERSION, "Print the version and exit");
+  root.require_subcommand(0, 1);
+  root.footer("Example:\n  " + commands.front().examples.front() +
+              "\n\nExit status: 0 on success, 1 for bad data or failed I/O, 2 for bad usage.");
+  Arguments arguments;
+  for (const Command& command : commands) add_command(root, command, arguments);
+
+  try {
+    root.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    root.exit(request);
+    return;
+  } catch (const CLI::ParseError& error) {
+    const auto named = root.get_subcommands();
+    throw UsageError(std::string(error.what()) + "; see 'widelane " +
+                     (named.empty() ? "" : named.front()->get_name() + " ") + "--help'");
+  }
+  const auto command = std::ranges::find_if(
+      commands, [&](const Command& each) { return root.got_subcommand(each.name); });
+  if (command == commands.end()) {
+    std::cerr << root.help();
+    throw UsageError("name a subcommand");
+  }
+  command->run(arguments);
+}
+
+}  // namespace widelane::cli

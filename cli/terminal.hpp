@@ -1,0 +1,46 @@
+// Text for people.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <iosfwd>
+#include <string>
+#include <string_view>
+
+#include "format/files/archive.hpp"
+
+namespace widelane::cli {
+
+/// Shows control characters, marks that reorder text, and bytes that are not UTF-8 as \xNN, so that
+/// a name from a file cannot drive the terminal or forge a line.
+std::string printable(std::string_view text);
+
+/// "512 B", "8.44 MiB".
+std::string readable_size(std::uint64_t bytes);
+
+/// A number with two decimals.
+std::string two_decimals(double value);
+
+/// Standard output; or standard error, if standard output is where `output` is being written.
+std::ostream& report_stream(const std::filesystem::path& output);
+
+/// A percentage on standard error, if that is a terminal. The destructor erases it.
+class ProgressLine {
+ public:
+  explicit ProgressLine(std::string label);
+  ProgressLine(const ProgressLine&) = delete;
+  ProgressLine& operator=(const ProgressLine&) = delete;
+  ~ProgressLine();
+
+  /// `share` runs from 0 to 1.
+  void show(double share);
+  /// Calls show(), and must not outlive this object.
+  files::Progress callback();
+
+ private:
+  std::string label_;
+  bool enabled_;
+  int shown_ = -1;
+};
+
+}  // namespace widelane::cli
