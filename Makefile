@@ -1,0 +1,84 @@
+# Each target does the set-up that it needs. docs/building.md has the variables.
+
+PYTHON ?= python3
+CUDA ?= AUTO
+BUILD ?= build/make
+JOBS ?= $(shell nproc)
+
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+CCACHE = $(shell command -v ccache)
+CXX_FOLDERS := include src cli python tests bench examples
+CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+CACHE := build/demo/kv-cache.safetensors
+
+.PHONY: install wheel demo test lint format packages clean
+
+install: wheel
+	$(PIP) install --force-reinstall --no-deps $(BUILD)/dist/widelane-*.whl
+
+# The wheel, the C++ tests and clang-tidy share one build folder, so nothing is compiled twice.
+wheel: .venv/build.installed
+	rm -rf $(BUILD)/dist
+	$(BIN)/python -m build --wheel --no-isolation --skip-dependency-check --outdir $(BUILD)/dist \
+	  -Cbuild-dir=$(BUILD) \
+	  -Ccmake.define.WIDELANE_CUDA=$(CUDA) \
+	  -Ccmake.define.WIDELANE_TESTS=ON \
+	  -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	  -Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) \
+	  -Ccmake.define.CMAKE_CUDA_COMPILER_LAUNCHER=$(CCACHE)
+
+demo: install $(CACHE)
+	$(BIN)/widelane bench $(CACHE)
+
+$(CACHE): examples/save_kv_cache.py | .venv/test.installed
+	$(BIN)/python examples/save_kv_cache.py LICENSE $@
+
+test: install .venv/test.installed
+	$(BIN)/cmake --build $(BUILD)
+	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	WIDELANE_BUILD_DIR=$(BUILD) $(BIN)/python -m pytest
+
+# mypy reads torch's and numpy's types.
+lint: wheel .venv/lint.installed .venv/test.installed
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/python scripts/tidy.py --build $(BUILD) --jobs $(JOBS) $(CXX_FOLDERS)
+
+format: .venv/lint.installed
+	@$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+clean:
+	rm -rf build
+
+packages:
+	@scripts/install-packages
+
+$(BIN)/python: | packages
+	$(PYTHON) -m venv .venv
+
+# Each environment step leaves a file, so that a second run needs no network.
+.venv/pip.installed: | $(BIN)/python
+	$(PIP) install 'pip>=25.1'
+	@touch $@
+
+.venv/build.installed: pyproject.toml | .venv/pip.installed
+	$(PIP) install --group build
+	$(BIN)/python -m scikit_build_core.build requires --mode=wheel \
+	  | $(BIN)/python -c 'import json, sys; print(*json.load(sys.stdin), sep="\n")' > $@.txt
+	$(PIP) install --requirement $@.txt
+	@touch $@
+
+.venv/%.installed: pyproject.toml | .venv/pip.installed
+	$(PIP) install --group $*
+	@touch $@
+
+# Two pips must not write to one environment at once. JOBS sets the compilers' parallelism.
+.NOTPARALLEL:

@@ -1,0 +1,23 @@
+find_package(Python 3.10 REQUIRED
+  COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(widelane_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN widelane
+  native/dlpack.cpp native/module.cpp)
+set_target_properties(widelane_python PROPERTIES OUTPUT_NAME _native)
+target_compile_definitions(widelane_python PRIVATE WIDELANE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(widelane_python PRIVATE widelane_core)
+# The process may hold another CUDA runtime, such as torch's. Ours must not meet it.
+target_link_options(widelane_python PRIVATE LINKER:--exclude-libs,ALL)
+
+if(WIDELANE_HAS_CUDA)
+  target_sources(widelane_python PRIVATE native/gpu_memory_cuda.cpp)
+  target_link_libraries(widelane_python PRIVATE CUDA::cudart_static)
+else()
+  target_sources(widelane_python PRIVATE native/gpu_memory_absent.cpp)
+endif()
+
+install(TARGETS widelane_python DESTINATION widelane COMPONENT wheel EXCLUDE_FROM_ALL)
+if(WIDELANE_CLI)
+  install(TARGETS widelane_cli DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT wheel EXCLUDE_FROM_ALL)
+endif()

@@ -1,0 +1,252 @@
+// The library's calls, one for one. The package checks arguments and allocates outputs; here a
+// device is its index (-1 for the host), a dtype its number, and a stream or address an integer.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "dlpack.hpp"
+#include "view.hpp"
+#include "widelane/widelane.hpp"
+
+namespace nb = nanobind;
+
+namespace widelane::python {
+namespace {
+
+using Address = std::uintptr_t;
+using Views = std::vector<const View*>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+/// Python frees `owner` with the GIL held, which the last copy of a Frame could not promise.
+struct OwnedFrame {
+  Frame frame;
+  nb::object owner{};
+};
+
+void* pointer(Address address) { return reinterpret_cast<void*>(address); }
+
+/// Unlike nanobind's caster, this does not copy a subclass of tuple, which torch.Size is.
+Shape from_tuple(const nb::tuple& tuple) {
+  Shape values;
+  values.reserve(tuple.size());
+  for (const nb::handle value : tuple) values.push_back(nb::cast<std::int64_t>(value));
+  return values;
+}
+
+nb::tuple to_tuple(const Shape& values) {
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(values)));
+  if (!tuple.is_valid()) throw nb::python_error();
+  for (Py_ssize_t i = 0; i < std::ssize(values); ++i) {
+    PyTuple_SetItem(tuple.ptr(), i, nb::int_(values[i]).release().ptr());
+  }
+  return tuple;
+}
+
+std::size_t bytes_in(const View& view) { return size_of(view.tensor.dtype, view.tensor.shape); }
+
+bool is_dense(const View& view) {
+  const TensorView& tensor = view.tensor;
+  if (bytes_in(view) == 0) return true;
+  std::int64_t dense = 1;
+  for (std::size_t axis = tensor.strides.size(); axis-- > 0;) {
+    if (tensor.shape[axis] != 1 && tensor.strides[axis] != dense) return false;
+    dense *= tensor.shape[axis];
+  }
+  return true;
+}
+
+std::span<std::byte> bytes_of(const View& view) {
+  return {static_cast<std::byte*>(view.tensor.data), bytes_in(view)};
+}
+
+template <typename Byte>
+std::vector<std::span<Byte>> bytes_of(const Views& views) {
+  std::vector<std::span<Byte>> spans;
+  spans.reserve(views.size());
+  for (const View* view : views) spans.emplace_back(bytes_of(*view));
+  return spans;
+}
+
+std::vector<TensorView> tensors_of(const Views& views) {
+  std::vector<TensorView> tensors;
+  tensors.reserve(views.size());
+  for (const View* view : views) tensors.push_back(view->tensor);
+  return tensors;
+}
+
+/// `memory` is a contiguous memoryview that nobody else can release, so its bytes stay in place.
+OwnedFrame view_frame(nb::object memory) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(memory.ptr(), &buffer, PyBUF_SIMPLE) != 0) throw nb::python_error();
+  const std::span bytes(static_cast<const std::byte*>(buffer.buf), buffer.len);
+  PyBuffer_Release(&buffer);
+  return {Frame::view(bytes), std::move(memory)};
+}
+
+nb::bytes frame_bytes(const OwnedFrame& self) {
+  const std::size_t size = self.frame.size();
+  auto bytes = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, size));
+  if (!bytes.is_valid()) throw nb::python_error();
+  const std::span host(reinterpret_cast<std::byte*>(PyBytes_AsString(bytes.ptr())), size);
+  {
+    const nb::gil_scoped_release release;
+    self.frame.copy_to(host);
+  }
+  return bytes;
+}
+
+void check_statuses(const View& statuses, Address stream) {
+  std::vector<Status> host(bytes_in(statuses) / sizeof(Status));
+  move(statuses.tensor, {host.data(), DType::kInt32, statuses.tensor.shape},
+       {.codec = {Codec::Kind::kRaw}, .source_stream = {pointer(stream)}});
+  for (std::size_t i = 0; i < host.size(); ++i) {
+    try {
+      check(host[i]);
+    } catch (const FormatError& error) {
+      throw FormatError("frame " + std::to_string(i) + ": " + error.what());
+    }
+  }
+}
+
+void bind_errors(nb::module_& module) {
+  // The later translator is tried first, so the derived class comes second.
+  const nb::exception<Error> error(module, "Error");
+  const nb::exception<FormatError> format_error(module, "FormatError", error);
+  error.attr("__doc__") = "A call that cannot be carried out. Every failure in Widelane is one.";
+  format_error.attr("__doc__") = "Bytes that are a damaged, truncated or foreign frame.";
+  error.attr("__module__") = "widelane";
+  format_error.attr("__module__") = "widelane";
+}
+
+void bind_tensors(nb::module_& module) {
+  nb::class_<View>(module, "View")
+      .def("__init__",
+           [](View* self, Address address, std::uint8_t dtype, const nb::tuple& shape,
+              const nb::tuple& strides, int device, nb::object owner, bool writable) {
+             new (self) View{
+                 {pointer(address), DType{dtype}, from_tuple(shape), {device}, from_tuple(strides)},
+                 std::move(owner),
+                 writable};
+           })
+      .def_prop_ro("dtype", [](const View& self) { return static_cast<int>(self.tensor.dtype); })
+      .def_prop_ro("shape", [](const View& self) { return to_tuple(self.tensor.shape); })
+      .def_prop_ro("device", [](const View& self) { return self.tensor.device.index; })
+      .def_prop_ro("dense", is_dense)
+      .def_ro("writable", &View::writable);
+  module.def("view_capsule",
+             [](nb::handle capsule, int device) { return view_capsule(capsule, {device}); });
+  module.def("empty_array", [](std::uint8_t dtype, const nb::tuple& shape, int device) {
+    return empty_array(DType{dtype}, from_tuple(shape), {device});
+  });
+  module.def("parse_dtype",
+             [](std::string_view name) { return static_cast<int>(parse_dtype(name)); });
+  module.def("dtype_name", [](std::uint8_t dtype) { return name_of(DType{dtype}); });
+  module.def("device_name", [](int device) { return name_of(Device{device}); });
+  module.def("gpu_count", gpu_count, WithoutGil());
+}
+
+void bind_codecs(nb::module_& module) {
+  nb::class_<Codec>(module, "Codec")
+      .def_static("parse", Codec::parse)
+      .def_prop_ro("is_auto", [](const Codec& self) { return self.kind == Codec::Kind::kAuto; })
+      .def_prop_ro("is_raw", [](const Codec& self) { return self.kind == Codec::Kind::kRaw; });
+  module.def("cpu_threads", cpu_threads, WithoutGil());
+  module.def("set_cpu_threads", set_cpu_threads, WithoutGil());
+}
+
+void bind_frames(nb::module_& module) {
+  using Self = const OwnedFrame&;
+  nb::class_<OwnedFrame>(module, "Frame")
+      .def_static("view", view_frame)
+      .def("to_bytes", frame_bytes)
+      .def_prop_ro("nbytes", [](Self self) { return self.frame.size(); })
+      .def_prop_ro("ratio", [](Self self) { return self.frame.ratio(); })
+      .def_prop_ro("shape", [](Self self) { return to_tuple(self.frame.info().shape); })
+      .def_prop_ro("dtype", [](Self self) { return static_cast<int>(self.frame.info().dtype); })
+      .def_prop_ro("codec", [](Self self) { return self.frame.info().codec.spec(); })
+      .def_prop_ro("device", [](Self self) { return self.frame.device().index; });
+}
+
+void bind_link(nb::module_& module) {
+  module.def(
+      "encode",
+      [](const View& view, const Codec& codec, int device, Address stream) {
+        return OwnedFrame{encode(view.tensor, codec, {device}, {pointer(stream)})};
+      },
+      WithoutGil());
+  module.def(
+      "decode",
+      [](const OwnedFrame& owned, Address dense_out, int device, Address stream) {
+        const FrameInfo& info = owned.frame.info();
+        decode(owned.frame, {pointer(dense_out), info.dtype, info.shape, {device}},
+               {pointer(stream)});
+      },
+      WithoutGil());
+  module.def(
+      "move",
+      [](const View& source, const View& target, const Codec& codec, Address source_stream,
+         Address target_stream, bool non_blocking) {
+        move(source.tensor, target.tensor,
+             {codec, {pointer(source_stream)}, {pointer(target_stream)}, non_blocking});
+      },
+      WithoutGil());
+  module.def("synchronize", synchronize, WithoutGil());
+  module.def(
+      "pinned_memory",
+      [] {
+        const PinnedMemory memory = pinned_memory();
+        return std::vector{memory.in_use, memory.reserved, memory.limit};
+      },
+      WithoutGil());
+  module.def("set_pinned_limit", set_pinned_limit, WithoutGil());
+}
+
+void bind_batch(nb::module_& module) {
+  module.def("max_frame_bytes", [](const View& view, const Codec& codec) {
+    return max_frame_bytes(codec, view.tensor.dtype, view.tensor.shape);
+  });
+  module.def("workspace_bytes", [](const Views& tensors, const Codec& codec) {
+    return workspace_bytes(tensors_of(tensors), codec);
+  });
+  module.def(
+      "encode_into",
+      [](const Views& tensors, const Views& frames, const View& sizes, const View& workspace,
+         const Codec& codec, Address stream) {
+        encode_into(tensors_of(tensors), codec, bytes_of<std::byte>(frames),
+                    static_cast<std::int64_t*>(sizes.tensor.data), bytes_of(workspace),
+                    {pointer(stream)});
+      },
+      WithoutGil());
+  module.def(
+      "decode_into",
+      [](const Views& frames, const Views& tensors, const View& statuses, const View& workspace,
+         const Codec& codec, Address stream) {
+        decode_into(bytes_of<const std::byte>(frames), codec, tensors_of(tensors),
+                    static_cast<Status*>(statuses.tensor.data), bytes_of(workspace),
+                    {pointer(stream)});
+      },
+      WithoutGil());
+  module.def("check", check_statuses, WithoutGil());
+}
+
+}  // namespace
+}  // namespace widelane::python
+
+NB_MODULE(_native, module) {
+  // Frames that a daemon thread or a framework still holds at exit are no fault of the user's.
+  nb::set_leak_warnings(false);
+  module.attr("__version__") = WIDELANE_VERSION;
+  widelane::python::bind_errors(module);
+  widelane::python::bind_tensors(module);
+  widelane::python::bind_codecs(module);
+  widelane::python::bind_frames(module);
+  widelane::python::bind_link(module);
+  widelane::python::bind_batch(module);
+}

@@ -1,0 +1,140 @@
+"""The adapter for torch. Each attribute of a tensor costs some 60 ns, so none is read twice."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import _native
+from ._arguments import CPU
+from ._native import Codec, Error, View
+
+NAME = "torch"
+
+_AUTO = Codec.parse("auto", -1)
+
+
+def _known_dtypes() -> dict[torch.dtype, int]:
+    known = {}
+    for dtype in {value for value in vars(torch).values() if isinstance(value, torch.dtype)}:
+        try:
+            known[dtype] = _native.parse_dtype(str(dtype).removeprefix("torch."))
+        except Error:
+            continue
+    return known
+
+
+_NUMBERS = _known_dtypes()
+_DTYPES = {number: dtype for dtype, number in _NUMBERS.items()}
+
+# The public way builds a Stream object, which takes longer than a small transfer.
+_raw_stream: Callable[[int], int] = getattr(
+    torch._C,
+    "_cuda_getCurrentRawStream",
+    lambda device: torch.cuda.current_stream(device).cuda_stream,
+)
+
+# GPUs that have had a non-blocking plain copy, of which the library knows nothing.
+_copying: set[int] = set()
+
+
+@functools.cache
+def _torch_device(device: int) -> torch.device:
+    return torch.device(_native.device_name(device))
+
+
+def device_of(array: torch.Tensor) -> int:
+    if array.layout is torch.strided and array.dtype in _NUMBERS and not array.is_nested:
+        if array.is_cuda:
+            return array.get_device()
+        if array.is_cpu:
+            return CPU
+        raise Error(f"the tensor is on the {array.device.type} device, not the CPU or a CUDA GPU")
+    if array.is_nested:
+        raise Error("nested tensors are not supported: pass their parts, from .unbind()")
+    if array.layout is not torch.strided:
+        raise Error(f"{array.layout} tensors are not supported: call .to_dense() first")
+    if array.is_quantized:
+        raise Error("quantized tensors are not supported: pass .int_repr() or .dequantize()")
+    raise Error(f"unsupported dtype {array.dtype}: view it as an integer type of the same size")
+
+
+def current_stream(device: int) -> int:
+    return 0 if device == CPU else _raw_stream(device)
+
+
+def is_pinned(array: torch.Tensor) -> bool:
+    return array.is_pinned()
+
+
+def view(array: torch.Tensor, device: int, stream: int, may_copy: bool) -> View:
+    if array.is_conj() or array.is_neg():
+        if not may_copy:
+            raise Error("a lazily conjugated or negated tensor needs .resolve_conj().resolve_neg()")
+        array = array.detach().resolve_conj().resolve_neg()
+    address = array.data_ptr()
+    if not address and array.numel():
+        raise Error(f"this {type(array).__name__} has no memory of its own to read or write")
+    return View(address, _NUMBERS[array.dtype], array.shape, array.stride(), device, array, True)
+
+
+def empty(dtype: int, shape: tuple[int, ...], device: int) -> tuple[torch.Tensor, int]:
+    if dtype not in _DTYPES:
+        raise Error(f"torch {torch.__version__} has no {_native.dtype_name(dtype)}")
+    # By keyword, torch parses the size a microsecond sooner.
+    array = torch.empty(size=shape, dtype=_DTYPES[dtype], device=_torch_device(device))
+    return array, array.data_ptr()
+
+
+def move(array: torch.Tensor, target: int, codec: Codec, non_blocking: bool) -> torch.Tensor:
+    source = device_of(array)
+    if source == target and codec.is_auto:
+        return array
+    if array.requires_grad and torch.is_grad_enabled():
+        tracked: torch.Tensor = _Move.apply(array, source, target, codec, non_blocking)  # type: ignore[no-untyped-call]
+        return tracked
+
+    pinned = target == CPU and source != CPU
+    result = torch.empty_like(array, device=_torch_device(target), pin_memory=pinned)
+    if (source == CPU) != (target == CPU) and (codec.is_auto or codec.is_raw):
+        # The CPU codes more slowly than the link carries, so nothing beats a plain copy.
+        if non_blocking:
+            _copying.add(max(source, target))
+        return result.copy_(array, non_blocking)
+
+    source_stream, target_stream = current_stream(source), current_stream(target)
+    _native.move(
+        view(array, source, source_stream, True),
+        view(result, target, target_stream, False),
+        codec,
+        source_stream,
+        target_stream,
+        non_blocking,
+    )
+    if non_blocking and source != CPU:
+        # The source may have been allocated on another stream, which would reuse it too early.
+        array.record_stream(torch.cuda.current_stream(source))
+    return result
+
+
+def wait_for_copies() -> None:
+    for device in tuple(_copying):
+        torch.cuda.synchronize(device)
+
+
+class _Move(torch.autograd.Function):
+    """The gradient goes back exactly, whatever the codec did on the way out."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, array: torch.Tensor, source: int, target: int, codec: Codec, non_blocking: bool
+    ) -> torch.Tensor:
+        ctx.source = source
+        return move(array, target, codec, non_blocking)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if gradient.layout is not torch.strided:
+            return gradient.to(_torch_device(ctx.source)), None, None, None, None
+        return move(gradient, ctx.source, _AUTO, False), None, None, None, None

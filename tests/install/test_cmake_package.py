@@ -1,0 +1,21 @@
+import shutil
+
+
+def test_the_example_builds_against_an_installed_tree(
+    run, cmake, build, checkout, tmp_path, foreign_libraries
+):
+    run(cmake, "--install", build, "--prefix", tmp_path / "staged")
+    prefix = (tmp_path / "staged").rename(tmp_path / "moved tree")
+
+    # Nothing may lead a consumer to the checkout, or ask it for a CUDA toolkit.
+    for config in prefix.rglob("*.cmake"):
+        assert str(checkout) not in config.read_text()
+        assert "cuda" not in config.read_text().lower()
+    (library,) = prefix.rglob("libwidelane.so")
+    assert foreign_libraries(library) == set()
+
+    shutil.copytree(checkout / "examples/round_trip", tmp_path / "example")
+    run(cmake, "-S", "example", "-B", "out", f"-DCMAKE_PREFIX_PATH={prefix}")
+    run(cmake, "--build", "out")
+    assert run(tmp_path / "out/round_trip").endswith(", exact\n")
+    assert "pack" in run(prefix / "bin/widelane", "--help")

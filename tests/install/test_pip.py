@@ -1,0 +1,76 @@
+"""The package installs into an empty environment, and works there without torch or numpy."""
+
+import json
+import shutil
+import struct
+import sys
+
+import pytest
+
+VALUES = list(range(1000))
+
+USE = f"""
+import importlib.util, sys, widelane as wl
+assert not any(map(importlib.util.find_spec, ["torch", "numpy"]))
+assert wl.__file__.startswith(sys.prefix)
+array = wl.decode(open("frame", "rb").read())
+frame = wl.encode(wl.move(array, "cpu", "lossless"))
+print(memoryview(wl.decode(frame)).tolist() == {VALUES})
+"""
+
+
+@pytest.fixture
+def environment(run, tmp_path):
+    run(sys.executable, "-m", "venv", "environment")
+    return tmp_path / "environment"
+
+
+@pytest.fixture
+def assert_works(run, tmp_path, environment):
+    def check():
+        make_frame = f"import numpy, widelane as wl; frame = wl.encode(numpy.array({VALUES}))"
+        run(sys.executable, "-c", f"{make_frame}; open('frame', 'wb').write(bytes(frame))")
+        assert run(environment / "bin/python", "-c", USE) == "True\n"
+
+        header = json.dumps({"t": {"dtype": "I16", "shape": [1000], "data_offsets": [0, 2000]}})
+        original = struct.pack(f"<Q{len(header)}s1000h", len(header), header.encode(), *VALUES)
+        (tmp_path / "in.safetensors").write_bytes(original)
+        run(environment / "bin/widelane", "pack", "in.safetensors", "packed")
+        run(environment / "bin/widelane", "unpack", "packed", "out.safetensors")
+        assert (tmp_path / "out.safetensors").read_bytes() == original
+
+    return check
+
+
+def test_the_built_wheel(run, build, environment, assert_works, foreign_libraries):
+    (wheel,) = (build / "dist").glob("*.whl")
+    assert ("-cp312-abi3-" in wheel.name) == (sys.version_info >= (3, 12))
+    run(environment / "bin/pip", "install", "--no-index", wheel)
+    assert_works()
+    (extension,) = environment.glob("lib/*/site-packages/widelane/_native*.so")
+    assert foreign_libraries(extension) == set()
+    assert foreign_libraries(environment / "bin/widelane") == set()
+
+
+def test_a_git_url_without_cuda(run, checkout, tmp_path, environment, assert_works):
+    # A repository of the working tree, so that uncommitted changes are what is tested.
+    source = tmp_path / "source"
+    shutil.copytree(
+        checkout,
+        source,
+        ignore=lambda folder, names: [
+            name for name in names if folder == str(checkout) and name.startswith((".", "build"))
+        ],
+    )
+    shutil.copy(checkout / ".gitignore", source)
+    git = ["git", "-C", source, "-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+    run(*git, "init")
+    run(*git, "add", "--all")
+    run(*git, "commit", "--no-gpg-sign", "--no-verify", "--message=Working tree")
+
+    without_cuda = "--config-settings=cmake.define.WIDELANE_CUDA=OFF"
+    run(environment / "bin/pip", "install", without_cuda, f"git+{source.as_uri()}")
+    assert_works()
+    assert (
+        run(environment / "bin/python", "-c", "import widelane as w; print(w.gpu_count())") == "0\n"
+    )
