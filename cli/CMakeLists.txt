@@ -1,8 +1,11 @@
 find_package(CLI11 2.1 REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 add_subdirectory(${PROJECT_SOURCE_DIR}/src/format/files files)
+add_subdirectory(${PROJECT_SOURCE_DIR}/bench/kit kit)
 
 add_executable(widelane_cli
+  bench.cpp
+  bench_report.cpp
   command.cpp
   inspect.cpp
   main.cpp
@@ -19,7 +22,7 @@ set_target_properties(widelane_cli PROPERTIES
 set_source_files_properties(parser.cpp PROPERTIES
   COMPILE_DEFINITIONS WIDELANE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(widelane_cli
-  PRIVATE widelane_files widelane_core CLI11::CLI11 nlohmann_json::nlohmann_json)
+  PRIVATE widelane_bench_kit widelane_files widelane_core CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 if(WIDELANE_TESTS)
   enable_testing()

@@ -62,5 +62,6 @@ void apply_threads(const Arguments& arguments);
 Command pack_command();
 Command unpack_command();
 Command inspect_command();
+Command bench_command();
 
 }  // namespace widelane::cli

@@ -26,6 +26,7 @@ int run(int argc, const char* const* argv) {
         pack_command(),
         unpack_command(),
         inspect_command(),
+        bench_command(),
     };
     dispatch(commands, argc, argv);
     if (!std::cout.flush()) throw Error("cannot write to standard output");

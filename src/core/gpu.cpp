@@ -101,6 +101,13 @@ Scope::~Scope() {
   if (previous_ >= 0) succeeded(cudaSetDevice(previous_));
 }
 
+std::string model_of(Device device) {
+  const Scope scope(device);
+  cudaDeviceProp properties{};
+  require(cudaGetDeviceProperties(&properties, device.index), "describe the device");
+  return properties.name;
+}
+
 Stream create_stream() {
   int lowest = 0;
   int highest = 0;

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 
 #include "widelane/tensor.hpp"
 
@@ -20,6 +21,9 @@ class Scope {
  private:
   int previous_ = -1;
 };
+
+/// Such as "NVIDIA GeForce RTX 4090".
+std::string model_of(Device device);
 
 struct Event {
   void* handle = nullptr;

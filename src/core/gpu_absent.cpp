@@ -21,6 +21,7 @@ Scope::Scope(Device device) {
 }
 Scope::~Scope() = default;
 
+std::string model_of(Device) { refuse(); }
 Stream create_stream() { refuse(); }
 Event create_event() { refuse(); }
 void record(Event, Stream) { refuse(); }

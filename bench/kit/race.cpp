@@ -1,0 +1,30 @@
+#include "kit/race.hpp"
+
+#include <algorithm>
+#include <chrono>
+
+namespace widelane::bench {
+
+std::vector<double> race(const std::vector<Runner>& runners, std::size_t bytes) {
+  constexpr std::size_t kWarmUps = 2;
+  const std::size_t rounds = std::clamp<std::size_t>((std::size_t{256} << 20) / bytes, 7, 201);
+  std::vector<std::vector<double>> times(runners.size());
+  for (std::size_t round = 0; round < kWarmUps + rounds; ++round) {
+    for (std::size_t i = 0; i < runners.size(); ++i) {
+      runners[i].prepare();
+      const auto start = std::chrono::steady_clock::now();
+      runners[i].run();
+      const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+      runners[i].check();
+      if (round >= kWarmUps) times[i].push_back(taken.count());
+    }
+  }
+  std::vector<double> medians;
+  for (std::vector<double>& own : times) {
+    std::ranges::sort(own);
+    medians.push_back(own[own.size() / 2]);
+  }
+  return medians;
+}
+
+}  // namespace widelane::bench

@@ -1,0 +1,21 @@
+// Timing rivals in turn, so that whatever else the machine does falls on all of them alike.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+namespace widelane::bench {
+
+struct Runner {
+  /// Spoils the last result, so that a run which does nothing cannot pass.
+  std::function<void()> prepare;
+  /// Only this is timed, by the host's clock. It returns when its work is complete.
+  std::function<void()> run;
+  /// Throws if the result is wrong.
+  std::function<void()> check;
+};
+
+/// Each runner's median seconds, after two rounds to warm up. Small sizes get more rounds.
+std::vector<double> race(const std::vector<Runner>& runners, std::size_t bytes);
+
+}  // namespace widelane::bench

@@ -1,0 +1,138 @@
+#include "kit/rig.hpp"
+
+#include <cstring>
+
+namespace widelane::bench {
+namespace {
+
+// Above what fixed:2 loses of any data.
+constexpr double kMostError = 0.9;
+
+Buffer host_buffer(Device device, std::size_t bytes) {
+  const gpu::Scope scope(device);
+  return device.is_cuda() ? Buffer::pinned(bytes) : Buffer(Device::cpu(), bytes);
+}
+
+}  // namespace
+
+Rig::Rig(Sample sample, Device device)
+    : sample_(std::move(sample)),
+      device_(device),
+      source_(device, sample_.bytes),
+      output_(device, bytes()),
+      host_(host_buffer(device, bytes())) {}
+
+const std::vector<std::byte>& Rig::expected(const std::optional<Codec>& codec) {
+  if (!codec || !codec->is_lossy()) return sample_.bytes;
+  std::vector<std::byte>& restored = lossy_[codec->spec()];
+  if (restored.empty()) {
+    restored.resize(bytes());
+    decode(encode(source_.like(sample_.view()), *codec, Device::cpu()),
+           {restored.data(), sample_.dtype, sample_.shape});
+    RelativeError error;
+    error.add(sample_, restored);
+    if (!(error.value() < kMostError)) throw Error(codec->spec() + " did not restore the sample");
+  }
+  return restored;
+}
+
+void Rig::spoil(const Buffer& buffer) const {
+  std::memset(host_.data(), 0xA5, bytes());
+  if (buffer.data() != host_.data())
+    buffer.write(host_.span().first(std::min(bytes(), buffer.span().size())));
+}
+
+void Rig::require_restored(const Buffer& buffer, const std::optional<Codec>& codec) {
+  if (buffer.data() != host_.data()) buffer.read(host_.span());
+  if (std::memcmp(host_.data(), expected(codec).data(), bytes()) == 0) return;
+  throw Error((codec ? codec->spec() : "a plain copy") + " gave wrong bytes");
+}
+
+void Rig::require_restored(const Frame& frame, const Codec& codec) {
+  spoil(host_);
+  decode(frame, host_.like(sample_.view()));
+  require_restored(host_, codec);
+}
+
+Runner Rig::filling(const Buffer& output, const std::optional<Codec>& codec,
+                    std::function<void()> run) {
+  return {[=, this] { spoil(output); }, std::move(run),
+          [=, this] { require_restored(output, codec); }};
+}
+
+Runner Rig::encoder(const Codec& codec) {
+  const TensorView tensor = source_.like(sample_.view());
+  const Buffer frame(device_, max_frame_bytes(codec, tensor.dtype, tensor.shape));
+  const Buffer workspace(device_, workspace_bytes({&tensor, 1}, codec));
+  const Buffer size(device_, sizeof(std::int64_t));
+  return {[=, this] { spoil(frame); },
+          [=] {
+            const std::span<std::byte> out = frame.span();
+            encode_into({&tensor, 1}, codec, {&out, 1},
+                        reinterpret_cast<std::int64_t*>(size.data()), workspace.span());
+            frame.wait();
+          },
+          [=, this] {
+            std::int64_t length = 0;
+            size.read(std::as_writable_bytes(std::span(&length, 1)));
+            std::vector<std::byte> bytes(length);
+            frame.read(bytes);
+            require_restored(Frame::view(bytes), codec);
+          }};
+}
+
+Runner Rig::decoder(const Codec& codec) {
+  const TensorView tensor = output_.like(sample_.view());
+  const Frame frame = encode(source_.like(tensor), codec, device_);
+  const Buffer workspace(device_, workspace_bytes({&tensor, 1}, codec));
+  const Buffer status(device_, sizeof(Status));
+  return filling(output_, codec, [=] {
+    const std::span in(frame.data(), frame.size());
+    decode_into({&in, 1}, codec, {&tensor, 1}, reinterpret_cast<Status*>(status.data()),
+                workspace.span());
+    status.wait();
+  });
+}
+
+Runner Rig::local_copy() {
+  return filling(output_, {}, [this] { output_.write(source_.span()); });
+}
+
+Runner Rig::to_host(const std::optional<Codec>& codec) {
+  if (!codec) return filling(host_, {}, [this] { source_.read(host_.span()); });
+  const auto frame = std::make_shared<std::optional<Frame>>();
+  return {[this] { spoil(host_); },
+          [=, this, tensor = source_.like(sample_.view())] {
+            *frame = encode(tensor, *codec, Device::cpu());
+          },
+          [=, this] {
+            const Frame landed = std::exchange(*frame, std::nullopt).value();
+            require_restored(landed, *codec);
+            std::memset(const_cast<std::byte*>(landed.data()), 0xA5,
+                        landed.size());  // The pool will reuse it.
+          }};
+}
+
+Runner Rig::from_host(const std::optional<Codec>& codec) {
+  if (!codec) {
+    const Buffer pinned = host_buffer(device_, bytes());
+    source_.read(pinned.span());
+    return filling(output_, {}, [=, this] { output_.write(pinned.span()); });
+  }
+  const TensorView tensor = output_.like(sample_.view());
+  const Frame frame = encode(source_.like(tensor), *codec, Device::cpu());
+  return filling(output_, codec, [=] { decode(frame, tensor); });
+}
+
+Runner Rig::to_gpu(const std::optional<Codec>& codec, Device target, bool non_blocking) {
+  const Buffer output = target == device_ ? output_ : Buffer(target, bytes());
+  const MoveOptions options{.codec = codec.value_or(Codec{Codec::Kind::kRaw}),
+                            .non_blocking = non_blocking};
+  return filling(output, codec,
+                 [=, from = source_.like(sample_.view()), to = output.like(sample_.view())] {
+                   move(from, to, options);
+                   if (non_blocking) synchronize();
+                 });
+}
+
+}  // namespace widelane::bench

@@ -1,0 +1,52 @@
+// The runners that `widelane bench` and the programs in bench/ time.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "kit/buffer.hpp"
+#include "kit/race.hpp"
+#include "kit/sample.hpp"
+#include "widelane/widelane.hpp"
+
+namespace widelane::bench {
+
+/// A sample on one device. Runners refer to it, and check every byte against the sample or, under a
+/// lossy codec, against what the CPU decodes from this device's frame. No codec means a plain copy.
+class Rig {
+ public:
+  Rig(Sample sample, Device device);
+
+  [[nodiscard]] const Sample& sample() const { return sample_; }
+  [[nodiscard]] std::size_t bytes() const { return sample_.bytes.size(); }
+  [[nodiscard]] double gigabytes_per_second(double seconds) const {
+    return static_cast<double>(bytes()) / seconds / 1e9;
+  }
+
+  /// encode_into() and decode_into() on the device itself.
+  Runner encoder(const Codec& codec);
+  Runner decoder(const Codec& codec);
+  Runner local_copy();
+
+  /// encode() to pinned memory, decode() from it, and move() to a GPU, which may be the same.
+  Runner to_host(const std::optional<Codec>& codec);
+  Runner from_host(const std::optional<Codec>& codec);
+  Runner to_gpu(const std::optional<Codec>& codec, Device target, bool non_blocking = false);
+
+ private:
+  const std::vector<std::byte>& expected(const std::optional<Codec>& codec);
+  void spoil(const Buffer& buffer) const;
+  void require_restored(const Buffer& buffer, const std::optional<Codec>& codec);
+  void require_restored(const Frame& frame, const Codec& codec);
+  /// Fills an output by `run`.
+  Runner filling(const Buffer& output, const std::optional<Codec>& codec,
+                 std::function<void()> run);
+
+  Sample sample_;
+  Device device_;
+  Buffer source_, output_, host_;
+  std::map<std::string, std::vector<std::byte>> lossy_;
+};
+
+}  // namespace widelane::bench

@@ -1,0 +1,92 @@
+#include "kit/sample.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <random>
+#include <tuple>
+
+#include "codec/fixed/arithmetic.hpp"
+
+namespace widelane::bench {
+namespace {
+
+auto kind_of(const files::TensorInfo& tensor) {
+  const auto from_end = [&](std::size_t k) {
+    return k <= tensor.shape.size() ? tensor.shape[tensor.shape.size() - k] : 1;
+  };
+  return std::tuple(tensor.dtype, from_end(2), from_end(1));
+}
+
+}  // namespace
+
+Sample stack_commonest(files::TensorFile& file, std::size_t enough) {
+  std::map<std::tuple<DType, std::int64_t, std::int64_t>, std::size_t> totals;
+  for (const auto& tensor : file.tensors())
+    totals[kind_of(tensor)] += size_of(tensor.dtype, tensor.shape);
+  const auto most =
+      std::ranges::max_element(totals, {}, [](const auto& total) { return total.second; });
+  if (most == totals.end() || most->second == 0) throw Error("the file holds no values to measure");
+  const auto [dtype, rows, channels] = most->first;
+  Sample stack{dtype, {0, rows, channels}, {}};
+  for (std::size_t i = 0; i < file.tensors().size() && stack.bytes.size() < enough; ++i) {
+    if (kind_of(file.tensors()[i]) != most->first) continue;
+    const std::vector<std::byte> bytes = file.read(i);
+    stack.bytes.insert(stack.bytes.end(), bytes.begin(), bytes.end());
+  }
+  stack.shape[0] = static_cast<std::int64_t>(stack.bytes.size() / size_of(dtype, {rows, channels}));
+  return stack;
+}
+
+Sample synthetic_sample() {
+  constexpr std::int64_t kHeads = 32;
+  constexpr std::int64_t kTokens = 512;
+  constexpr std::int64_t kChannels = 128;
+  Sample sample{DType::kBFloat16, {kHeads, kTokens, kChannels}, {}};
+  sample.bytes.resize(size_of(sample.dtype, sample.shape));
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): every run gets the same data.
+  std::normal_distribution<float> normal;
+  for (std::int64_t channel = 0; channel < kHeads * kChannels; ++channel) {
+    const float spread = std::exp(0.5F * normal(random));
+    const float mean = 0.7F * spread * normal(random);
+    for (std::int64_t token = 0; token < kTokens; ++token) {
+      const std::int64_t at =
+          (channel / kChannels * kTokens + token) * kChannels + channel % kChannels;
+      store(&sample.bytes[2 * at], fixed::BFloat16::narrow(mean + spread * normal(random)));
+    }
+  }
+  return sample;
+}
+
+Sample tiled(const Sample& stack, std::size_t bytes) {
+  const std::int64_t rows = stack.shape[1];
+  const std::int64_t channels = stack.shape[2];
+  const auto numbers = std::max<std::int64_t>(bytes / size_of(stack.dtype), 1);
+  Sample sample{stack.dtype, {numbers}, {}};
+  if (numbers >= channels) sample.shape = {numbers / channels, channels};
+  if (numbers >= rows * channels)
+    sample.shape = {(numbers + rows * channels / 2) / (rows * channels), rows, channels};
+  sample.bytes.resize(size_of(sample.dtype, sample.shape));
+  for (std::size_t at = 0; at < sample.bytes.size(); at += stack.bytes.size()) {
+    std::copy_n(stack.bytes.begin(), std::min(stack.bytes.size(), sample.bytes.size() - at),
+                &sample.bytes[at]);
+  }
+  return sample;
+}
+
+void RelativeError::add(const Sample& original, std::span<const std::byte> restored) {
+  fixed::with_float(traits_of(original.dtype).number, [&]<class Float>(Float) {
+    using Bits = typename Float::Bits;
+    for (std::size_t at = 0; at < restored.size(); at += sizeof(Bits)) {
+      const double value = Float::widen(load<Bits>(&original.bytes[at]));
+      if (!std::isfinite(value)) continue;
+      const double difference = Float::widen(load<Bits>(&restored[at])) - value;
+      error_ += difference * difference;
+      energy_ += value * value;
+    }
+  });
+}
+
+double RelativeError::value() const { return error_ == 0 ? 0 : std::sqrt(error_ / energy_); }
+
+}  // namespace widelane::bench

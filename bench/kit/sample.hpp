@@ -1,0 +1,46 @@
+// The data that benchmarks run on.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "format/files/tensor_file.hpp"
+#include "widelane/tensor.hpp"
+
+namespace widelane::bench {
+
+/// A dense tensor on the host.
+struct Sample {
+  DType dtype = DType::kBFloat16;
+  Shape shape;
+  std::vector<std::byte> bytes;
+
+  [[nodiscard]] TensorView view() const {
+    return {const_cast<std::byte*>(bytes.data()), dtype, shape};
+  }
+};
+
+/// The file's tensors of the dtype and last two dimensions that hold most of its bytes, stacked
+/// into [matrices, rows, channels]. It stops reading once it has `enough` bytes.
+Sample stack_commonest(files::TensorFile& file, std::size_t enough);
+
+/// Normal bfloat16 values with a mean and a spread for each channel, in the shape of a KV cache.
+Sample synthetic_sample();
+
+/// A stack's matrices repeated, or its first rows, to make about `bytes`.
+Sample tiled(const Sample& stack, std::size_t bytes);
+
+/// The root of the squared differences over the squared values, where those are finite.
+class RelativeError {
+ public:
+  /// For a dtype that `fixed` takes.
+  void add(const Sample& original, std::span<const std::byte> restored);
+  [[nodiscard]] double value() const;
+
+ private:
+  double error_ = 0;
+  double energy_ = 0;
+};
+
+}  // namespace widelane::bench
