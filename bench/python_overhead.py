@@ -23,7 +23,7 @@ Calls = dict[str, Callable[[], object]]
 
 
 def sample(path: Path | None) -> torch.Tensor:
-    """Rows of channels: a file's, or else normal values whose channels differ in mean and spread."""
+    """Rows of channels: a file's, or normal values whose channels differ in mean and spread."""
     if path is None:
         generator = torch.Generator().manual_seed(0)
         mean, spread = torch.randn(2, 64, generator=generator)

@@ -10,13 +10,6 @@ target_link_libraries(widelane_python PRIVATE widelane_core)
 # The process may hold another CUDA runtime, such as torch's. Ours must not meet it.
 target_link_options(widelane_python PRIVATE LINKER:--exclude-libs,ALL)
 
-if(WIDELANE_HAS_CUDA)
-  target_sources(widelane_python PRIVATE native/gpu_memory_cuda.cpp)
-  target_link_libraries(widelane_python PRIVATE CUDA::cudart_static)
-else()
-  target_sources(widelane_python PRIVATE native/gpu_memory_absent.cpp)
-endif()
-
 install(TARGETS widelane_python DESTINATION widelane COMPONENT wheel EXCLUDE_FROM_ALL)
 if(WIDELANE_CLI)
   install(TARGETS widelane_cli DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT wheel EXCLUDE_FROM_ALL)

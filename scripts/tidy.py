@@ -21,7 +21,7 @@ def for_clang(entry: dict[str, str]) -> dict[str, object]:
             arguments += [word, following]
         elif word.startswith("-isystem="):
             arguments += word.split("=", 1)
-        elif word.startswith(("-I", "-D")):
+        elif word.startswith(("-I", "-D", "-m")):
             arguments.append(word)
     if entry["file"].endswith(".cu"):
         # The host pass parses the kernels too.
@@ -39,20 +39,20 @@ def main() -> int:
     arguments = parser.parse_args()
 
     entries = json.loads((arguments.build / "compile_commands.json").read_text())
-    # A source that two targets compile is checked once.
-    commands = {Path(entry["file"]).resolve(): for_clang(entry) for entry in entries}
-    with_cuda = any(source.suffix == ".cu" for source in commands)
+    built = {Path(entry["file"]).resolve() for entry in entries}
+    with_cuda = any(source.suffix == ".cu" for source in built)
     # A CUDA build leaves out the files for its absence; clang-tidy gives them a neighbour's flags.
     sources = [
         source.resolve()
         for path in arguments.paths
         for source in ([path] if path.is_file() else path.rglob("*"))
-        if source.resolve() in commands or (with_cuda and source.suffix == ".cpp")
+        if source.resolve() in built or (with_cuda and source.suffix == ".cpp")
     ]
     sources.sort(key=lambda source: source.stat().st_size, reverse=True)
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(arguments.jobs) as pool:
-        Path(folder, "compile_commands.json").write_text(json.dumps(list(commands.values())))
+        # The CPU kernels have one command for each instruction set, and clang-tidy runs them all.
+        Path(folder, "compile_commands.json").write_text(json.dumps(list(map(for_clang, entries))))
 
         def passes(source: Path) -> bool:
             command = [CLANG_TIDY, "--quiet", "-p", folder, source]

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "gpu_memory.hpp"
+#include "core/gpu.hpp"
 
 namespace nb = nanobind;
 
@@ -82,6 +82,16 @@ std::shared_ptr<void> allocate_on_host(std::size_t bytes) {
   static constexpr std::align_val_t kAlignment{256};
   return {::operator new(bytes, kAlignment),
           [](void* data) { ::operator delete(data, kAlignment); }};
+}
+
+// No framework's allocator knows which streams a consumer has used, so freeing waits for them all.
+std::shared_ptr<void> allocate_on_gpu(std::size_t bytes, Device device) {
+  gpu::Memory memory = gpu::allocate(bytes, device, {});
+  const gpu::Free free = memory.get_deleter();
+  return std::shared_ptr<std::byte>(memory.release(), [free](std::byte* data) {
+    gpu::drain(free.device);
+    free(data);
+  });
 }
 
 }  // namespace

@@ -13,7 +13,8 @@ namespace widelane::python {
 /// Consumes what `__dlpack__` returned.
 View view_capsule(nanobind::handle capsule, Device device);
 
-/// A new dense array with `__dlpack__`, and its address.
+/// A new dense array with `__dlpack__`, and its address. On a GPU, it is ready for use on the
+/// default stream.
 std::pair<nanobind::object, std::uintptr_t> empty_array(DType dtype, const Shape& shape,
                                                         Device device);
 

@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "core/gpu.hpp"
 #include "dlpack.hpp"
 #include "view.hpp"
 #include "widelane/widelane.hpp"
@@ -115,6 +116,11 @@ void check_statuses(const View& statuses, Address stream) {
   }
 }
 
+void require_gpu(int index) {
+  // A Scope says why a GPU is missing. On one that exists, it would create a context.
+  if (index >= gpu_count()) const gpu::Scope refusal(Device::cuda(index));
+}
+
 void bind_errors(nb::module_& module) {
   // The later translator is tried first, so the derived class comes second.
   const nb::exception<Error> error(module, "Error");
@@ -149,7 +155,7 @@ void bind_tensors(nb::module_& module) {
              [](std::string_view name) { return static_cast<int>(parse_dtype(name)); });
   module.def("dtype_name", [](std::uint8_t dtype) { return name_of(DType{dtype}); });
   module.def("device_name", [](int device) { return name_of(Device{device}); });
-  module.def("gpu_count", gpu_count, WithoutGil());
+  module.def("require_gpu", require_gpu, WithoutGil());
 }
 
 void bind_codecs(nb::module_& module) {
@@ -157,8 +163,6 @@ void bind_codecs(nb::module_& module) {
       .def_static("parse", Codec::parse)
       .def_prop_ro("is_auto", [](const Codec& self) { return self.kind == Codec::Kind::kAuto; })
       .def_prop_ro("is_raw", [](const Codec& self) { return self.kind == Codec::Kind::kRaw; });
-  module.def("cpu_threads", cpu_threads, WithoutGil());
-  module.def("set_cpu_threads", set_cpu_threads, WithoutGil());
 }
 
 void bind_frames(nb::module_& module) {
@@ -198,14 +202,6 @@ void bind_link(nb::module_& module) {
       },
       WithoutGil());
   module.def("synchronize", synchronize, WithoutGil());
-  module.def(
-      "pinned_memory",
-      [] {
-        const PinnedMemory memory = pinned_memory();
-        return std::vector{memory.in_use, memory.reserved, memory.limit};
-      },
-      WithoutGil());
-  module.def("set_pinned_limit", set_pinned_limit, WithoutGil());
 }
 
 void bind_batch(nb::module_& module) {

@@ -1,4 +1,4 @@
-"""Reads the codecs, devices, streams and numbers that callers write.
+"""Reads the codecs, devices and streams that callers write.
 
 Codecs and devices are remembered, because a small transfer has only microseconds to spend.
 """
@@ -24,16 +24,6 @@ _codecs: dict[tuple[str, int], Codec] = {}
 _devices: dict[object, int] = {}
 
 
-def parse_integer(name: str, value: Any, lowest: int, highest: int) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise wrong_type(name, "an integer", value) from None
-    if not lowest <= number <= highest:
-        raise Error(f"{name} must be from {lowest} to {highest}, not {number}")
-    return number
-
-
 def parse_codec(spec: str, channel_axis: int) -> Codec:
     try:
         return _codecs[spec, channel_axis]
@@ -41,7 +31,7 @@ def parse_codec(spec: str, channel_axis: int) -> Codec:
         pass
     if not isinstance(spec, str):
         raise wrong_type("codec", 'a string such as "lossless" or "fixed:4"', spec)
-    axis = parse_integer("channel_axis", channel_axis, -64, 63)
+    axis = _parse_integer("channel_axis", channel_axis, -64, 63)
     codec = _codecs[spec, axis] = Codec.parse(spec, axis)
     return codec
 
@@ -61,17 +51,6 @@ def parse_device(device: Device) -> int:
     return torch._C._cuda_getDevice() if torch and torch.cuda.is_initialized() else 0
 
 
-def require_gpu(index: int) -> None:
-    count = _native.gpu_count()
-    if count == 0:
-        raise Error(
-            f"cuda:{index} is not available: Widelane finds no GPU (there is none, its driver is "
-            "missing or too old, or this build has no CUDA)"
-        )
-    if index >= count:
-        raise Error(f"cuda:{index} is not available: the last GPU is cuda:{count - 1}")
-
-
 def parse_stream(stream: Any) -> int:
     """Takes a cudaStream_t as an integer, or a stream of torch, CuPy or cuda.core."""
     if hasattr(stream, "cuda_stream"):
@@ -82,7 +61,17 @@ def parse_stream(stream: Any) -> int:
         stream = stream.ptr
     elif not isinstance(stream, int):
         raise wrong_type("stream", "a CUDA stream or its handle", stream)
-    return parse_integer("stream", stream, 0, 2**64 - 1)
+    return _parse_integer("stream", stream, 0, 2**64 - 1)
+
+
+def _parse_integer(name: str, value: Any, lowest: int, highest: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise wrong_type(name, "an integer", value) from None
+    if not lowest <= number <= highest:
+        raise Error(f"{name} must be from {lowest} to {highest}, not {number}")
+    return number
 
 
 def _read_device(device: object) -> int:
@@ -93,13 +82,13 @@ def _read_device(device: object) -> int:
         name = f"cuda:{operator.index(device)}"
     else:
         raise _not_a_device(device)
-    match = re.fullmatch(r"(cpu|cuda)(?::([0-9]+))?", name.lower())
+    match = re.fullmatch(r"(cpu|cuda)(?::([0-9]{1,9}))?", name.lower())
     if not match:
         raise Error(f'unknown device {name!r}: expected "cpu", "cuda" or "cuda:N"')
     kind, number = match.groups()
     if kind == "cpu":
         return CPU
-    require_gpu(int(number or 0))
+    _native.require_gpu(int(number or 0))
     return int(number) if number else _CURRENT_GPU
 
 

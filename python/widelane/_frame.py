@@ -25,7 +25,7 @@ class Frame:
         try:
             memory = memoryview(data)
         except TypeError:
-            raise wrong_type("a frame", "a Frame, bytes or another buffer", data) from None
+            raise wrong_type("a frame's data", "bytes or another buffer", data) from None
         if not memory.c_contiguous:
             memory = memoryview(memory.tobytes())
         self._coded = _native.Frame.view(memory.cast("B") if memory.nbytes else memoryview(b""))

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from . import _frameworks, _native
-from ._arguments import CPU, Device, parse_codec, parse_device, require_gpu
+from ._arguments import CPU, Device, parse_codec, parse_device
 from ._errors import raises_error
 from ._frame import Frame
 
@@ -50,7 +50,7 @@ def decode(
         target = CPU
     else:
         target = frame._origin
-        require_gpu(target)  # The frame may have been pickled on another machine.
+        _native.require_gpu(target)  # The frame may have been pickled on another machine.
     if framework is None and (target == CPU or frame._framework != "numpy"):
         framework = frame._framework
     adapter = (

@@ -13,6 +13,7 @@ from ._native import Codec, Error, View
 NAME = "torch"
 
 _AUTO = Codec.parse("auto", -1)
+_HOST = torch.device("cpu")
 
 
 def _known_dtypes() -> dict[torch.dtype, int]:
@@ -74,7 +75,8 @@ def view(array: torch.Tensor, device: int, stream: int, may_copy: bool) -> View:
             raise Error("a lazily conjugated or negated tensor needs .resolve_conj().resolve_neg()")
         array = array.detach().resolve_conj().resolve_neg()
     address = array.data_ptr()
-    if not address and array.numel():
+    # A storage that was freed, as FSDP does, leaves its views at their offsets from null.
+    if address in (0, array.storage_offset() * array.itemsize) and array.numel():
         raise Error(f"this {type(array).__name__} has no memory of its own to read or write")
     return View(address, _NUMBERS[array.dtype], array.shape, array.stride(), device, array, True)
 
@@ -95,14 +97,16 @@ def move(array: torch.Tensor, target: int, codec: Codec, non_blocking: bool) -> 
         tracked: torch.Tensor = _Move.apply(array, source, target, codec, non_blocking)  # type: ignore[no-untyped-call]
         return tracked
 
-    pinned = target == CPU and source != CPU
-    result = torch.empty_like(array, device=_torch_device(target), pin_memory=pinned)
     if (source == CPU) != (target == CPU) and (codec.is_auto or codec.is_raw):
         # The CPU codes more slowly than the link carries, so nothing beats a plain copy.
         if non_blocking:
             _copying.add(max(source, target))
-        return result.copy_(array, non_blocking)
+        if source == CPU:
+            return array.to(_torch_device(target), non_blocking=non_blocking)
+        return torch.empty_like(array, device=_HOST, pin_memory=True).copy_(array, non_blocking)
 
+    pinned = target == CPU and source != CPU
+    result = torch.empty_like(array, device=_torch_device(target), pin_memory=pinned)
     source_stream, target_stream = current_stream(source), current_stream(target)
     _native.move(
         view(array, source, source_stream, True),

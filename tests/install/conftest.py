@@ -22,7 +22,7 @@ def build(checkout):
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs a command outside the checkout, where no setting leads back to it, and returns stdout."""
+    """Runs a command outside the checkout, with no setting that leads back, and returns stdout."""
     unset = ("PYTHONPATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV")
     environment = {name: value for name, value in os.environ.items() if name not in unset}
 
@@ -39,7 +39,7 @@ def run(tmp_path):
 @pytest.fixture
 def foreign_libraries(run):
     """The shared libraries that a binary needs beyond those of any Linux with Python."""
-    system = {"c", "m", "dl", "rt", "pthread", "stdc++", "gcc_s", "z"}
+    system = {"c", "m", "dl", "rt", "pthread", "stdc++", "gcc_s"}
 
     def of(binary):
         lines = [line.split() for line in run("objdump", "-p", binary).splitlines()]

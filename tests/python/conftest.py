@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import textwrap
@@ -37,10 +38,11 @@ def target(request):
 def run_python():
     """Runs a script in a new interpreter, in which the `hidden` modules cannot be imported."""
 
-    def run(script, hidden=()):
+    def run(script, hidden=(), **environment):
         prelude = f"import sys\nsys.modules.update(dict.fromkeys({list(hidden)}))\n"
         result = subprocess.run(
             [sys.executable, "-c", prelude + textwrap.dedent(script)],
+            env=os.environ | environment,
             capture_output=True,
             text=True,
             timeout=300,

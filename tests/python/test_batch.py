@@ -174,7 +174,7 @@ MISTAKES = [
     (encode, "codec", lambda c: "auto", "auto"),
     (decode, "statuses", lambda s: s.long(), "statuses must be int32, not int64"),
     (decode, "statuses", lambda s: s[:0], "statuses has 0 elements"),
-    (decode, "outputs", lambda t: first(t, t[0][:1].expand(3, -1, -1)), "overlap|stride"),
+    (decode, "outputs", lambda t: [t[0], t[1][:1].expand(33, -1), *t[2:]], "overlap|stride"),
 ]
 
 

@@ -19,7 +19,7 @@ FRAME = wl.encode(T)
         (lambda: wl.encode([1.0, 2.0]), "must be a torch tensor.*not list"),
         (lambda: wl.encode(None), "not NoneType"),
         (lambda: wl.encode(torch.Tensor), "must be a torch tensor"),
-        (lambda: wl.encode(), "missing 1 required"),
+        (wl.encode, "missing 1 required"),
         (lambda: wl.encode(T, "zstd"), "zstd"),
         (lambda: wl.encode(T, "fixed:9"), "fixed"),
         (lambda: wl.encode(T, 4), "codec must be a string.*not int"),
@@ -32,8 +32,8 @@ FRAME = wl.encode(T)
         (lambda: wl.encode(T, device=torch.device("meta")), "unknown device 'meta'"),
         (lambda: wl.encode(T, device=-1), "unknown device"),
         (lambda: wl.encode(T, device=["cpu"]), "device must be.*not list"),
-        (lambda: wl.encode(T, device="cuda:99"), "cuda:99 is not available"),
-        (lambda: wl.decode("frame"), "must be a Frame, bytes.*not str"),
+        (lambda: wl.encode(T, device="cuda:99"), "cannot use cuda:99: "),
+        (lambda: wl.decode("frame"), "must be bytes or another buffer, not str"),
         (lambda: wl.decode(T), "not Tensor"),
         (lambda: wl.decode(FRAME, framework="jax"), "unknown framework 'jax'"),
         (lambda: wl.decode(FRAME, framework=[]), "unknown framework"),
@@ -43,9 +43,6 @@ FRAME = wl.encode(T)
         (lambda: wl.move(T.int(), "cpu", "fixed:4"), "int32"),
         (lambda: wl.encode_into([T], [], None, None, stream="main"), "stream must be"),
         (lambda: wl.check(np.zeros(2)), "statuses must be int32"),
-        (lambda: wl.set_cpu_threads(0), "threads must be from 1"),
-        (lambda: wl.set_cpu_threads(1.5), "must be an integer"),
-        (lambda: wl.set_pinned_limit(-1), "limit in bytes must be from 0"),
     ],
 )
 def test_bad_arguments(call, message):
@@ -60,8 +57,8 @@ def test_bad_arguments(call, message):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: T.to_sparse(), "sparse_coo.*to_dense"),
-        (lambda: T[0].to_sparse_csr(), "sparse_csr.*to_dense"),
+        (T.to_sparse, "sparse_coo.*to_dense"),
+        (T[0].to_sparse_csr, "sparse_csr.*to_dense"),
         (lambda: T.to("meta"), "meta device"),
         (lambda: torch.quantize_per_tensor(T.float(), 0.1, 0, torch.qint8), "quantized"),
         (lambda: torch.nested.nested_tensor([T[0], T[1, :5]]), "nested"),
@@ -85,22 +82,23 @@ def test_a_tensor_whose_storage_was_freed(device):
 
 
 def test_asking_for_a_gpu_that_is_not_there(run_python):
-    result = run_python("""
-        import os
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    result = run_python(
+        """
         import numpy, widelane as wl
         try:
             wl.move(numpy.zeros(3), "cuda")
         except wl.Error as error:
-            print(wl.gpu_count(), error)
-    """)
-    assert result.stdout.startswith("0 cuda:0 is not available: Widelane finds no GPU")
+            print(error)
+    """,
+        CUDA_VISIBLE_DEVICES="",
+    )
+    assert result.stdout.startswith("cannot use cuda:0: ")
 
 
 def test_running_out_of_host_memory(run_python):
-    result = run_python("""
+    result = run_python(
+        """
         import resource, numpy, torch, widelane as wl
-        wl.set_cpu_threads(1)
         frame = wl.encode(numpy.zeros(2**27, numpy.uint8), "raw")
         wl.decode(wl.encode(torch.zeros(3)))
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
@@ -116,7 +114,9 @@ def test_running_out_of_host_memory(run_python):
                 call()
             except wl.Error as error:
                 print("memory" in str(error))
-    """)
+    """,
+        WIDELANE_THREADS="1",
+    )
     assert result.stdout.split() == ["True"] * 5
 
 

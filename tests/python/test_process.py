@@ -57,9 +57,9 @@ def test_numpy_without_ml_dtypes_is_told_what_to_do(run_python):
 
 
 def test_a_forked_child_works_after_the_parent_has(run_python, device):
-    result = run_python(f"""
+    result = run_python(
+        f"""
         import os, signal, numpy, widelane as wl
-        wl.set_cpu_threads(4)
         array = numpy.linspace(0, 1, 2**22, dtype="float32")
         frame = wl.encode(array)
         if os.fork() == 0:
@@ -67,7 +67,9 @@ def test_a_forked_child_works_after_the_parent_has(run_python, device):
             again = wl.encode(wl.decode(frame, "{device}", "dlpack"), device="cpu")
             os._exit(0 if (wl.decode(again, framework="numpy") == array).all() else 1)
         print(os.wait()[1], (wl.decode(frame) == array).all())
-    """)
+    """,
+        WIDELANE_THREADS="4",
+    )
     assert result.stdout.split() == ["0", "True"]
 
 
@@ -121,46 +123,30 @@ def test_other_threads_run_during_a_call(call):
         other.join()
 
 
-def test_the_thread_count_does_not_change_a_frame():
-    t = activations((8, 2048, 64))
-    original = wl.set_cpu_threads(1)
-    try:
-        alone = bytes(wl.encode(t))
-        assert wl.set_cpu_threads(3) == 1
-        assert bytes(wl.encode(t)) == alone
-    finally:
-        wl.set_cpu_threads(original)
+def test_the_thread_count_does_not_change_a_frame(run_python):
+    script = """
+        import hashlib, numpy, widelane as wl
+        array = numpy.random.default_rng(0).standard_normal((8, 2048, 64), "float32")
+        print(hashlib.sha256(bytes(wl.encode(array))).hexdigest())
+    """
+    alone, together = (run_python(script, WIDELANE_THREADS=count).stdout for count in "13")
+    assert alone == together != ""
 
 
-def test_the_pinned_limit_can_be_set_without_a_gpu():
-    original = wl.pinned_memory().limit
-    try:
-        wl.set_pinned_limit(2**33)
-        assert wl.pinned_memory().limit == 2**33
-    finally:
-        wl.set_pinned_limit(original)
-
-
-def test_host_frames_hold_pinned_memory_under_the_limit(cuda):
-    t = activations((64, 4096, 64), device=cuda)
-    before = wl.pinned_memory()
-    frame = wl.encode(t, device="cpu")
-    held = wl.pinned_memory().in_use
-    assert held >= frame.nbytes
-    size = frame.nbytes
-    del frame
-    assert wl.pinned_memory().in_use <= held - size
-    try:
-        wl.set_pinned_limit(wl.pinned_memory().in_use + 2**20)
-        with pytest.raises(wl.Error, match="pinned"):
-            wl.encode(t, device="cpu")
-    finally:
-        wl.set_pinned_limit(before.limit)
-    assert_identical(wl.decode(wl.encode(t, device="cpu")), t)
-
-
-def test_gpu_count_agrees_with_torch():
-    assert wl.gpu_count() == torch.cuda.device_count()
+def test_host_frames_hold_pinned_memory_until_they_are_dropped(run_python, cuda):
+    script = """
+        import numpy, widelane as wl
+        array = wl.move(numpy.zeros(40 << 20, "uint8"), "cuda")
+        frame = wl.encode(array, "raw", "cpu")
+        try:
+            wl.encode(array, "raw", "cpu")
+        except wl.Error as error:
+            print("pinned" in str(error))
+        del frame
+        print(wl.encode(array, "raw", "cpu").shape == (40 << 20,))
+    """
+    result = run_python(script, ["torch"], WIDELANE_PINNED_LIMIT="72MiB")
+    assert result.stdout.split() == ["True", "True"]
 
 
 def test_the_package_has_its_version_and_types():
