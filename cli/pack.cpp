@@ -42,7 +42,7 @@ void run(const Arguments& arguments) {
       files::pack(arguments.text("IN"), output, options, ProgressLine("packing").callback());
 
   for (const std::string& warning : report.warnings) {
-    std::cerr << "widelane: warning: " << warning << '\n';
+    std::cerr << "widelane: warning: " << printable(warning) << '\n';
   }
   if (arguments.has("--json")) return print_json(out, report, {});
   out << printable(output) << ": " << count_of(tensor_count(report), "tensor") << ", "

@@ -20,7 +20,7 @@ void on_signal(int signal) {
 
 void unwind_on_signals() {
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
-    struct sigaction action {};
+    struct sigaction action{};
     sigaction(signal, nullptr, &action);
     if (action.sa_handler == SIG_IGN) continue;  // As nohup asks.
     // Without SA_RESTART, a write that is blocked on a pipe returns and sees the interrupt.

@@ -29,6 +29,8 @@ struct Member {
   /// How a zip file holds the member, and whether it marks the name as UTF-8.
   bool deflated = false;
   bool utf8_name = false;
+  /// What the member takes in the zip file that is being read; 0 anywhere else.
+  std::uint64_t zipped_bytes = 0;
 };
 
 /// What the members came from.

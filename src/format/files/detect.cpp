@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 using namespace std::string_view_literals;
 
 constexpr std::uint64_t kProbeBytes = 4096;
-constexpr std::string_view kFrameMagic = "WLFR";
+constexpr std::string_view kFrameMagic = "WLNF";
 
 bool opens_json_object(std::string_view text) {
   if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
@@ -39,6 +39,8 @@ FileKind kind_of(std::string_view start) {
   if (start.size() >= 8 && start.substr(4, 4) == "\0\0\0\0"sv) return FileKind::kSafetensors;
   if (start.starts_with("PK\3\4")) return FileKind::kNpz;
   if (opens_json_object(start)) return FileKind::kShardIndex;
+  // An index with something in front of it, which the JSON parser will point to.
+  if (start.find("\"weight_map\"") != std::string_view::npos) return FileKind::kShardIndex;
   // Its length is absurd, which the reader will say.
   if (start.size() > 8 && start[8] == '{') return FileKind::kSafetensors;
 
@@ -53,13 +55,23 @@ FileKind kind_of(std::string_view start) {
   throw FormatError("this is not a safetensors, npy or npz file, a shard index, a pack or a frame");
 }
 
+/// An index that was found by its name may be anything, such as a Git LFS pointer.
+fs::path index_in(const fs::path& folder) {
+  fs::path index = find_shard_index(folder);
+  within(in_quotes(index.filename().native()), [&] {
+    if (detect(index) != FileKind::kShardIndex) throw FormatError("this is not a shard index");
+  });
+  return index;
+}
+
 std::unique_ptr<Archive> open_shards(const fs::path& index) {
   std::vector<fs::path> paths = shards_of(index);
   for (const fs::path& shard : paths) {
     within(in_quotes(shard.filename().native()), [&] {
-      if (fs::is_directory(shard) || detect(shard) != FileKind::kSafetensors) {
-        throw FormatError("a shard must be a safetensors file");
-      }
+      const FileKind kind = detect(shard);
+      // The reader knows a shard of pytorch_model.bin by its first member, and says what to do.
+      if (kind == FileKind::kNpz) ZipReader(shard).next();
+      if (kind != FileKind::kSafetensors) throw FormatError("a shard must be a safetensors file");
     });
   }
   require_plain_name(index.filename().native());
@@ -84,7 +96,7 @@ std::unique_ptr<Archive> open_archive(const fs::path& path) {
     case FileKind::kNpz:
       return std::make_unique<ZipReader>(path);
     case FileKind::kShardIndex:
-      return open_shards(fs::is_directory(path) ? find_shard_index(path) : path);
+      return open_shards(fs::is_directory(path) ? index_in(path) : path);
     case FileKind::kPack:
       return std::make_unique<PackReader>(path);
     case FileKind::kFrame:

@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <system_error>
 
@@ -46,6 +47,8 @@ void OutputFolder::commit() {
     return;
   }
   // A rename replaces a symbolic link instead of following it, so nothing lands outside.
+  // The first file is the index, which must not appear before the shards that it names.
+  std::ranges::reverse(names_);
   for (const std::string& name : names_) {
     const fs::path target = path_ / name;
     if (std::rename((staging_ / name).c_str(), target.c_str()) != 0) fail_io("write", target);

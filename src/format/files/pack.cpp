@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <set>
+#include <system_error>
 #include <utility>
 
 #include "format/files/detect.hpp"
@@ -59,6 +61,25 @@ void warn_of_idle_options(const PackOptions& options, Report& report) {
   }
 }
 
+/// Someone who packs a model's folder may go on to delete it, with its config and tokenizer.
+void warn_of_files_left_out(const std::filesystem::path& folder,
+                            const std::filesystem::path& output, Report& report) {
+  std::set<std::string> left_out;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename();
+    if (!name.starts_with('.') && !std::filesystem::equivalent(entry, output, ignored)) {
+      left_out.insert(name);
+    }
+  }
+  for (const MemberReport& member : report.members) left_out.erase(member.name);
+  if (left_out.empty()) return;
+  const std::size_t others = left_out.size() - 1;
+  report.warnings.push_back("a pack holds only the index and its shards, so it leaves out " +
+                            in_quotes(*left_out.begin()) +
+                            (others > 0 ? " and " + std::to_string(others) + " more" : ""));
+}
+
 Report pack_archive(Archive& archive, const std::filesystem::path& path, const Codec& codec) {
   refuse_to_overwrite(archive.paths(), path);
   OutputFile output(path);
@@ -96,6 +117,7 @@ Report pack(const std::filesystem::path& input, const std::filesystem::path& out
     archive->report_to(progress);
     Report report = pack_archive(*archive, output, codec);
     warn_of_idle_options(options, report);
+    if (std::filesystem::is_directory(input)) warn_of_files_left_out(input, output, report);
     return report;
   });
 }

@@ -44,6 +44,10 @@ void PackWriter::begin_member(const Member& member, std::span<const std::byte> h
                                                (member.utf8_name ? kZipUtf8Name : 0));
   write_record({.type = RecordType::kMember, .flags = flags},
                FieldWriter().u64(member.size).text(member.name).bytes());
+  const bool shrank = member.deflated && member.zipped_bytes < member.size;
+  input_share_ = shrank && codec_.kind != Codec::Kind::kRaw
+                     ? static_cast<double>(member.zipped_bytes) / static_cast<double>(member.size)
+                     : 1;
   // Apart from the pool, so that no tensor is charged for it.
   for (std::size_t at = 0; at < header.size(); at += kBlockBytes) {
     write_block(header.subspan(at, std::min(kBlockBytes, header.size() - at)), true);
@@ -89,8 +93,11 @@ bool PackWriter::try_frame(std::span<std::byte> bytes, const Shape& shape,
   const Codec codec = codec_for(tensor, shape);
   const Frame frame =
       encode(view_of(bytes, tensor.dtype, shape, tensor.fortran_order), codec, Device::cpu());
+  // Deflate finds repeats and the codecs do not, so a compressed npz may be the smaller. The pool
+  // then deflates the piece again.
+  const auto before = static_cast<std::size_t>(input_share_ * static_cast<double>(bytes.size()));
+  const std::size_t allowed = before + (codec.is_lossy() ? 0 : before / kGrowthDivisor);
   // A frame costs its own head, and one more for cutting the pool in two.
-  const std::size_t allowed = bytes.size() + (codec.is_lossy() ? 0 : bytes.size() / kGrowthDivisor);
   if (frame.size() + 2 * kHeadBytes > allowed) return false;
 
   flush_pool();

@@ -38,6 +38,8 @@ class PackWriter {
   OutputFile& output_;
   Codec codec_;
   HeadChain chain_;
+  /// The share of its size that the current member took in the input.
+  double input_share_ = 1;
   /// Small pieces wait here to share one record, and its head.
   std::vector<std::byte> pool_;
   std::vector<Extent> extents_;

@@ -37,7 +37,7 @@ struct Report {
   std::uint64_t original_bytes = 0;
   std::uint64_t packed_bytes = 0;
   std::vector<MemberReport> members{};
-  /// Options that turned out to have no effect.
+  /// Options that turned out to have no effect, and files that were left out.
   std::vector<std::string> warnings{};
 };
 

@@ -122,6 +122,7 @@ std::optional<ZipEntry> ZipDirectory::next() {
     check_supported(entry, flags, method);
     locate_data(entry, local_offset);
   });
+  entry.member.zipped_bytes = entry.data_bytes;
   return entry;
 }
 
