@@ -1,0 +1,121 @@
+import json
+
+import numpy as np
+import pytest
+from cli_inputs import INDEX, LFS_POINTER, flipped, normal, zip_of
+from cli_runner import contents
+from safetensors.numpy import load, save
+
+FIRST = "model-00001-of-00002.safetensors"
+SECOND = "model-00002-of-00002.safetensors"
+TEXT = json.dumps(
+    {"metadata": {"total_size": 1}, "weight_map": {"c": SECOND, "a": FIRST, "ids": FIRST}}, indent=2
+)
+
+
+@pytest.fixture
+def model(cli):
+    cli.write(f"model/{FIRST}", save({"a": normal(100, 64), "ids": np.arange(999)}))
+    cli.write(f"model/{SECOND}", save({"c": normal(50, 64)}))
+    return cli.write(f"model/{INDEX}", TEXT.encode()).parent
+
+
+def assert_restores(cli, model, source):
+    report = cli.json("pack", source, "packed")
+    cli.run("unpack", "packed", "restored/")
+    assert contents(cli.folder / "restored") == contents(model)
+    return report
+
+
+@pytest.mark.parametrize("source", ["model", "model/", f"model/{INDEX}"])
+def test_shards_come_back(cli, model, source):
+    report = assert_restores(cli, model, source)
+    assert report["members"] == [INDEX, FIRST, SECOND]
+    assert {t["name"]: t["member"] for t in report["tensors"]} == json.loads(TEXT)["weight_map"]
+    assert report["bytes"] == sum(map(len, contents(model).values()))
+
+
+def test_an_index_saved_on_windows_under_another_name(cli, model):
+    (model / INDEX).unlink()
+    text = "\ufeff\r\n" + TEXT.replace("\n", "\r\n")
+    cli.write("model/diffusion_pytorch_model.safetensors.index.json", text.encode())
+    assert len(assert_restores(cli, model, "model")["tensors"]) == 3
+
+
+def test_files_may_be_links_as_in_a_download_cache(cli, model):
+    for number, path in enumerate(list(model.iterdir())):
+        path.symlink_to(path.rename(cli.folder / f"blob{number}"))
+    assert assert_restores(cli, model, "model")["members"] == [INDEX, FIRST, SECOND]
+
+
+@pytest.mark.usefixtures("model")
+def test_integers_stay_exact(cli):
+    cli.run("pack", "model", "packed", "--codec", "fixed:2")
+    cli.run("unpack", "packed", "restored")
+    np.testing.assert_array_equal(load(cli.read(f"restored/{FIRST}"))["ids"], np.arange(999))
+
+
+@pytest.mark.usefixtures("model")
+def test_files_left_out_of_a_folder_are_mentioned(cli):
+    assert cli.run("pack", "model", "model/packed").stderr == ""
+    cli.write("model/config.json", b"{}")
+    cli.write("model/tokenizer.json", b"{}")
+    assert "leaves out 'config.json' and 1 more" in cli.run("pack", "model", "model/packed").stderr
+
+
+def test_an_existing_folder_changes_only_once_all_is_well(cli, model):
+    cli.run("pack", "model", "packed")
+    cli.write("out/config.json", b"{}")
+    cli.write(f"out/{FIRST}", b"an earlier shard")
+    cli.write("damaged", flipped(cli.read("packed"), -100))
+    cli.fails("unpack", "damaged", "out", cause="checksum")
+    cli.fails("unpack", "damaged", "new", cause="checksum")
+    cli.run("unpack", "packed", "out")
+    assert contents(cli.folder / "out") == {**contents(model), "config.json": b"{}"}
+
+
+@pytest.mark.usefixtures("model")
+def test_outputs_that_cannot_be_used(cli):
+    cli.fails("pack", "model", f"model/{SECOND}", cause="same file", status=2)
+    cli.run("pack", "model", "packed")
+    cli.fails("unpack", "packed", f"model/{INDEX}", cause="into a folder", status=2)
+    cli.write(f"out/{SECOND}/file", b"")
+    cli.fails("unpack", "packed", "out", cause="not a regular file")
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (LFS_POINTER, "this is a Git LFS pointer"),
+        (save({"c": normal(9)})[:-1], "the file is truncated"),
+        (zip_of({"model/data.pkl": b""}), "this is a pickle"),
+        (b"{}", "a shard must be a safetensors file"),
+    ],
+    ids=["LFS pointer", "cut", "pickle", "JSON"],
+)
+def test_a_broken_shard_is_named(cli, model, data, cause):
+    (model / SECOND).write_bytes(data)
+    cli.fails("pack", "model", "packed", cause=f"'{SECOND}': {cause}")
+
+
+BROKEN = {
+    "missing shard": (TEXT.replace(SECOND, "absent").encode(), "absent: No such file"),
+    "parent": (TEXT.replace(SECOND, f"../model/{SECOND}").encode(), "not a plain file name"),
+    "no name": (b'{"weight_map": {"a": 1}}', "no file name for 'a'"),
+    "config": (b'{"hidden_size": 576}', "no weight_map"),
+    "cut": (TEXT[:-3].encode(), "bad JSON"),
+    "comment": (f"// ours\n{TEXT}".encode(), "bad JSON at byte 1"),
+    "UTF-16": (TEXT.encode("utf-16"), "UTF-16"),
+    "LFS pointer": (LFS_POINTER, f"'{INDEX}': this is a Git LFS pointer"),
+}
+
+
+@pytest.mark.parametrize(("data", "cause"), BROKEN.values(), ids=BROKEN)
+def test_a_broken_index_is_refused(cli, model, data, cause):
+    (model / INDEX).write_bytes(data)
+    cli.fails("pack", "model", "packed", cause=cause)
+
+
+def test_a_folder_needs_an_index(cli, model):
+    (model / INDEX).unlink()
+    cli.fails("pack", "model", "packed", cause=f"has no {INDEX}", status=2)
