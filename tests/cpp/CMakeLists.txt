@@ -1,0 +1,30 @@
+find_package(GTest REQUIRED)
+
+add_executable(widelane_test
+  batch_test.cpp
+  choice_test.cpp
+  conformance_test.cpp
+  damage_test.cpp
+  fixed_test.cpp
+  link_test.cpp
+  names_test.cpp
+  samples.cpp)
+if(WIDELANE_HAS_CUDA)
+  target_sources(widelane_test PRIVATE streams_test.cpp)
+endif()
+set_target_properties(widelane_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+target_compile_options(widelane_test PRIVATE -O1) # Halves the time to compile.
+target_include_directories(widelane_test PRIVATE ${PROJECT_SOURCE_DIR}/bench)
+target_link_libraries(widelane_test PRIVATE widelane_core GTest::gtest_main)
+
+# Every test that needs a GPU has that word in its name, and shows as skipped without one.
+add_test(NAME cpu COMMAND widelane_test --gtest_filter=-*Gpu*)
+add_test(NAME gpu COMMAND widelane_test --gtest_filter=*Gpu*)
+set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests.\n\\[  SKIPPED")
+
+foreach(level IN ITEMS avx2 avx512)
+  if(TARGET widelane_${level})
+    add_test(NAME ${level}_keeps_to_itself
+      COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.sh ${CMAKE_NM} ${level} $<TARGET_OBJECTS:widelane_${level}>)
+  endif()
+endforeach()

@@ -1,0 +1,68 @@
+// Many tensors in one call, in the caller's memory.
+#include "staged_batch.hpp"
+
+namespace widelane::test {
+namespace {
+
+using Batch = Everywhere;
+
+TEST_P(Batch, GivesTheFramesOfSingleCalls) {
+  for (const char* spec : {"raw", "lossless", "fixed:5"}) {
+    const Codec codec = Codec::parse(spec, 0);
+    std::vector<Sample> samples;
+    for (unsigned i = 0; i < 210; ++i) {
+      const DType dtype =
+          std::array{DType::kBFloat16, DType::kFloat32, DType::kBFloat16, DType::kInt16}[i % 4];
+      if (codec.takes(dtype))
+        samples.push_back(make_sample(dtype, {i % 7 * 50, i}, Pattern::kChannels, i));
+    }
+    // Enough chunks that a block of the packing kernel takes several, from this job and from the
+    // next.
+    samples.insert(samples.begin() + 2, make_sample(DType::kBFloat16, {1100 * 64, 128}));
+    const StagedBatch batch(device(), samples, codec);
+    batch.encode();
+    batch.decode();
+    const std::vector<std::int64_t> sizes = batch.sizes();
+    for (std::size_t i = 0; i < samples.size(); ++i) {
+      Bytes frame = batch.frames[i].read();
+      frame.resize(sizes[i]);
+      ASSERT_TRUE(frame == encode_on(device(), samples[i], codec)) << spec << " " << i;
+      ASSERT_TRUE(batch.outputs[i].read() == decode_on(device(), frame)) << spec << " " << i;
+    }
+    EXPECT_EQ(batch.statuses(), std::vector(samples.size(), Status::kOk));
+  }
+}
+
+TEST_P(Batch, AFailureStaysUntilItIsCleared) {
+  const StagedBatch batch(device(), {2, make_sample(DType::kFloat16, {200, 64})}, {});
+  batch.encode();
+  batch.frames[1].write(Bytes(4));
+  batch.decode();
+  batch.encode();
+  batch.decode();
+  EXPECT_EQ(batch.statuses(), (std::vector{Status::kOk, Status::kWrongHeader}));
+  EXPECT_TRUE(refuses<FormatError>("header", [&] { check(batch.statuses()[1]); }));
+}
+
+TEST_P(Batch, RefusesWhatItCannotUse) {
+  const Buffer memory(device(), 1 << 20);
+  const TensorView tensor{memory.data(), DType::kFloat32, {100, 50}, device(), {1, 100}};
+  const std::span<std::byte> roomy = memory.span().subspan(1 << 16, 1 << 16);
+  const std::span<std::byte> tight = roomy.first(100);
+  const std::span<std::byte> workspace = memory.span().subspan(1 << 18);
+  auto* size = reinterpret_cast<std::int64_t*>(memory.data() + (1 << 17));
+  EXPECT_TRUE(refuses("has room for 100",
+                      [&] { encode_into({&tensor, 1}, {}, {&tight, 1}, size, workspace); }));
+  EXPECT_TRUE(refuses("workspace", [&] { encode_into({&tensor, 1}, {}, {&roomy, 1}, size, {}); }));
+  EXPECT_TRUE(
+      refuses("with 0 frames", [&] { encode_into({&tensor, 1}, {}, {}, size, workspace); }));
+  EXPECT_TRUE(
+      refuses("null", [&] { encode_into({&tensor, 1}, {}, {&roomy, 1}, nullptr, workspace); }));
+  EXPECT_TRUE(refuses("'auto'", [&] { workspace_bytes({&tensor, 1}, Codec::parse("auto")); }));
+  EXPECT_NO_THROW(encode_into({}, {}, {}, nullptr, {}));
+}
+
+WL_RUN_EVERYWHERE(Batch);
+
+}  // namespace
+}  // namespace widelane::test

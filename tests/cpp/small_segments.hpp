@@ -1,0 +1,26 @@
+#pragma once
+
+#include "link/tuning.hpp"
+#include "samples.hpp"
+
+namespace widelane::test {
+
+/// A megabyte then goes round every ring several times.
+class SmallSegments : public OnGpu {
+ protected:
+  SmallSegments() {
+    link_tuning = {.least_segment = 16 << 10,
+                   .most_segment = 256 << 10,
+                   .piece = 40 << 10,
+                   .direct_write = 32 << 10,
+                   .direct_read = 32 << 10};
+  }
+  ~SmallSegments() override { link_tuning = {}; }
+
+  /// What a codec makes of the sample, with no link between its two halves.
+  static Bytes through(const Codec& codec, const Sample& sample) {
+    return decode_on(kGpu, encode_on(kGpu, sample, codec));
+  }
+};
+
+}  // namespace widelane::test
