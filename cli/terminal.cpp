@@ -5,6 +5,7 @@
 
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstdio>
 #include <iostream>
 #include <utility>
@@ -55,10 +56,8 @@ std::string printable(std::string_view text) {
 std::string readable_size(std::uint64_t bytes) {
   constexpr std::array kUnits{" KiB", " MiB", " GiB", " TiB", " PiB", " EiB"};
   if (bytes < 1024) return std::to_string(bytes) + " B";
-  double size = static_cast<double>(bytes) / 1024;
-  std::size_t unit = 0;
-  for (; size >= 1024; size /= 1024) ++unit;
-  return two_decimals(size) + kUnits.at(unit);
+  const auto power = static_cast<int>(std::bit_width(bytes) - 1) / 10;
+  return two_decimals(std::ldexp(static_cast<double>(bytes), -10 * power)) + kUnits.at(power - 1);
 }
 
 std::string two_decimals(double value) {

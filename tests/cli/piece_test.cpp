@@ -46,7 +46,7 @@ TEST(Piece, CutsKeepGroupsOfRowsWhole) {
 }
 
 TEST(Piece, RandomShapesAreTiledInEitherOrder) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   for (int round = 0; round < 2000; ++round) {
     Shape shape(1 + random() % 4);
     for (std::int64_t& size : shape) size = std::uniform_int_distribution(1, 12)(random);

@@ -99,7 +99,10 @@ def test_a_broken_file_is_refused(cli, data, cause):
     ("bits", "dtype"), [(bits, dtype) for bits, dtypes in BITS.items() for dtype in dtypes]
 )
 def test_every_dtype_is_compressed_and_only_three_with_loss(cli, bits, dtype):
-    data = (60 + (normal(96 * 64 * bits // 8) > 0)).astype(np.uint8).tobytes()
+    if dtype == "F64":
+        data = normal(96, 64, dtype=np.float64).tobytes()
+    else:
+        data = (normal(96 * 64 * bits // 8) + 60).astype(np.uint8).tobytes()
     file = safetensors_of({"a": entry(0, len(data), dtype, [96, 64])}, data)
     assert cli.restores(file)["ratio"] > 1.1
     cli.restores(file, "--codec", "raw")

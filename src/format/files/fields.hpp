@@ -46,7 +46,8 @@ class FieldReader {
   template <class T>
   T number() {
     T value = 0;
-    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    const std::string_view field = take(sizeof value);
+    std::memcpy(&value, field.data(), field.size());
     return value;
   }
 

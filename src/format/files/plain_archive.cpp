@@ -21,6 +21,7 @@ std::optional<Member> PlainArchive::next() {
 }
 
 void PlainArchive::read(std::span<std::byte> into) {
+  if (!file_) throw Error("no member is open");
   file_->read(offset_, into);
   skip(into.size());
 }
