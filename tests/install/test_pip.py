@@ -18,6 +18,14 @@ frame = wl.encode(wl.move(array, "cpu", "lossless"))
 print(memoryview(wl.decode(frame)).tolist() == {VALUES})
 """
 
+ASK_FOR_A_GPU = """
+import widelane as wl
+try:
+    wl.decode(open("frame", "rb").read(), "cuda")
+except wl.Error as error:
+    print(error)
+"""
+
 
 @pytest.fixture
 def environment(run, tmp_path):
@@ -71,6 +79,4 @@ def test_a_git_url_without_cuda(run, checkout, tmp_path, environment, assert_wor
     without_cuda = "--config-settings=cmake.define.WIDELANE_CUDA=OFF"
     run(environment / "bin/pip", "install", without_cuda, f"git+{source.as_uri()}")
     assert_works()
-    assert (
-        run(environment / "bin/python", "-c", "import widelane as w; print(w.gpu_count())") == "0\n"
-    )
+    assert "built without CUDA" in run(environment / "bin/python", "-c", ASK_FOR_A_GPU)
