@@ -69,11 +69,13 @@ void run(const std::vector<std::string>& words) {
   if (words.empty()) throw Error("usage: bench_link FILE [SIZE | SETTING=SIZE | only=NAME]...");
   files::TensorFile file(words[0]);
   const Sample stack = stack_commonest(file, std::size_t{1} << 30);
-  const std::map<std::string, u64*> settings{{"least_segment", &link_tuning.least_segment},
-                                             {"most_segment", &link_tuning.most_segment},
-                                             {"piece", &link_tuning.piece},
-                                             {"direct_write", &link_tuning.direct_write},
-                                             {"direct_read", &link_tuning.direct_read}};
+  const std::map<std::string, u64*> settings{
+      {"least_segment", &link_tuning.least_segment},
+      {"most_segment", &link_tuning.most_segment},
+      {"least_lossless_segment", &link_tuning.least_lossless_segment},
+      {"copy_gap", &link_tuning.copy_gap},
+      {"direct_write", &link_tuning.direct_write},
+      {"direct_read", &link_tuning.direct_read}};
   std::printf("%s on %s\n", words[0].c_str(), gpu::model_of(Device::cuda()).c_str());
   std::string only;
   bool sized = false;

@@ -45,6 +45,8 @@ if(WIDELANE_HAS_CUDA)
     core/strided.cu)
   target_compile_options(widelane_objects PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+  # Only the encoder divides or takes roots, and it need not be exact.
+  set_source_files_properties(codec/fixed/kernels.cu PROPERTIES COMPILE_OPTIONS "--prec-div=false;--prec-sqrt=false")
   target_link_libraries(widelane_settings INTERFACE CUDA::cudart_static)
 else()
   target_sources(widelane_objects PRIVATE codec/run_gpu_absent.cpp core/gpu_absent.cpp)

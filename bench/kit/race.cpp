@@ -6,11 +6,12 @@
 namespace widelane::bench {
 
 std::vector<double> race(const std::vector<Runner>& runners, std::size_t bytes) {
-  constexpr std::size_t kWarmUps = 2;
+  constexpr std::size_t kWarmUps = 1;
   const std::size_t rounds = std::clamp<std::size_t>((std::size_t{256} << 20) / bytes, 7, 201);
   std::vector<std::vector<double>> times(runners.size());
   for (std::size_t round = 0; round < kWarmUps + rounds; ++round) {
     for (std::size_t i = 0; i < runners.size(); ++i) {
+      runners[i].run();  // The last check has pushed this code out of the caches.
       runners[i].prepare();
       const auto start = std::chrono::steady_clock::now();
       runners[i].run();

@@ -15,7 +15,7 @@ struct Runner {
   std::function<void()> check;
 };
 
-/// Each runner's median seconds, after two rounds to warm up. Small sizes get more rounds.
+/// Each runner's median seconds, after a round to warm up. Small sizes get more rounds.
 std::vector<double> race(const std::vector<Runner>& runners, std::size_t bytes);
 
 }  // namespace widelane::bench

@@ -20,7 +20,8 @@ Rig::Rig(Sample sample, Device device)
       device_(device),
       source_(device, sample_.bytes),
       output_(device, bytes()),
-      host_(host_buffer(device, bytes())) {}
+      host_(host_buffer(device, bytes())),
+      rubbish_(device, std::vector(bytes(), std::byte{0xA5})) {}
 
 const std::vector<std::byte>& Rig::expected(const std::optional<Codec>& codec) {
   if (!codec || !codec->is_lossy()) return sample_.bytes;
@@ -36,10 +37,14 @@ const std::vector<std::byte>& Rig::expected(const std::optional<Codec>& codec) {
   return restored;
 }
 
-void Rig::spoil(const Buffer& buffer) const {
-  std::memset(host_.data(), 0xA5, bytes());
-  if (buffer.data() != host_.data())
-    buffer.write(host_.span().first(std::min(bytes(), buffer.span().size())));
+// By the device, because a copy into lines that the CPU has just written is far slower.
+void Rig::spoil(std::span<const std::byte> memory) const {
+  auto* to = const_cast<std::byte*>(memory.data());
+  const std::size_t size = std::min(bytes(), memory.size());
+  if (!device_.is_cuda()) return rubbish_.read({to, size});
+  const gpu::Scope scope(device_);
+  gpu::copy(to, rubbish_.data(), size, {});
+  rubbish_.wait();
 }
 
 void Rig::require_restored(const Buffer& buffer, const std::optional<Codec>& codec) {
@@ -49,14 +54,14 @@ void Rig::require_restored(const Buffer& buffer, const std::optional<Codec>& cod
 }
 
 void Rig::require_restored(const Frame& frame, const Codec& codec) {
-  spoil(host_);
+  spoil(host_.span());
   decode(frame, host_.like(sample_.view()));
   require_restored(host_, codec);
 }
 
 Runner Rig::filling(const Buffer& output, const std::optional<Codec>& codec,
                     std::function<void()> run) {
-  return {[=, this] { spoil(output); }, std::move(run),
+  return {[=, this] { spoil(output.span()); }, std::move(run),
           [=, this] { require_restored(output, codec); }};
 }
 
@@ -65,7 +70,7 @@ Runner Rig::encoder(const Codec& codec) {
   const Buffer frame(device_, max_frame_bytes(codec, tensor.dtype, tensor.shape));
   const Buffer workspace(device_, workspace_bytes({&tensor, 1}, codec));
   const Buffer size(device_, sizeof(std::int64_t));
-  return {[=, this] { spoil(frame); },
+  return {[=, this] { spoil(frame.span()); },
           [=] {
             const std::span<std::byte> out = frame.span();
             encode_into({&tensor, 1}, codec, {&out, 1},
@@ -101,16 +106,16 @@ Runner Rig::local_copy() {
 Runner Rig::to_host(const std::optional<Codec>& codec) {
   if (!codec) return filling(host_, {}, [this] { source_.read(host_.span()); });
   const auto frame = std::make_shared<std::optional<Frame>>();
-  return {[this] { spoil(host_); },
-          [=, this, tensor = source_.like(sample_.view())] {
+  const auto release = [frame] { return std::exchange(*frame, std::nullopt).value(); };
+  // The pool gives the next frame the same memory.
+  return {[=, this] {
+            const Frame last = release();
+            spoil({last.data(), last.size()});
+          },
+          [=, tensor = source_.like(sample_.view())] {
             *frame = encode(tensor, *codec, Device::cpu());
           },
-          [=, this] {
-            const Frame landed = std::exchange(*frame, std::nullopt).value();
-            require_restored(landed, *codec);
-            std::memset(const_cast<std::byte*>(landed.data()), 0xA5,
-                        landed.size());  // The pool will reuse it.
-          }};
+          [=, this] { require_restored(release(), *codec); }};
 }
 
 Runner Rig::from_host(const std::optional<Codec>& codec) {

@@ -36,7 +36,7 @@ class Rig {
 
  private:
   const std::vector<std::byte>& expected(const std::optional<Codec>& codec);
-  void spoil(const Buffer& buffer) const;
+  void spoil(std::span<const std::byte> memory) const;
   void require_restored(const Buffer& buffer, const std::optional<Codec>& codec);
   void require_restored(const Frame& frame, const Codec& codec);
   /// Fills an output by `run`.
@@ -45,7 +45,7 @@ class Rig {
 
   Sample sample_;
   Device device_;
-  Buffer source_, output_, host_;
+  Buffer source_, output_, host_, rubbish_;
   std::map<std::string, std::vector<std::byte>> lossy_;
 };
 

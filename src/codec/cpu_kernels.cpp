@@ -41,8 +41,9 @@ void encode_fixed(const Layout& layout, const Tile& tile, const std::byte* numbe
                   std::byte* chunk) {
   FixedEncoding room;
   fixed::with_float(layout.number, [&]<class Float>(Float) {
-    FixedEncoder<Float>(layout, tile, numbers, chunk, room)
-        .encode(fixed::kTables.nearest + fixed::nearest_start(layout.bits));
+    encode_fixed_tile<Float>(layout, tile, numbers,
+                             fixed::kTables.nearest + fixed::nearest_start(layout.bits), chunk,
+                             room);
   });
 }
 

@@ -17,6 +17,12 @@ struct Chunk {
   u64 end;  ///< As the index counts it.
 };
 
+/// Lets the host see a raw or fixed kernel finish some microseconds before its stream would say so.
+struct Signal {
+  u32* count;  ///< On the device: zero, and zero again afterwards.
+  u32* done;   ///< In pinned memory.
+};
+
 struct Job {
   Layout layout;
   std::byte* tensor;  ///< The whole tensor: dense, with its channel axis last.
@@ -31,6 +37,7 @@ struct Job {
   std::byte* scratch;
   std::int64_t* end;  ///< Receives the offset at which the last chunk ends, if not null.
   Status* status;
+  Signal signal;
   u32 first;
   u32 count;
   u32 ahead;  ///< The chunks of earlier jobs in the same launch.

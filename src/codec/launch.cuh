@@ -34,6 +34,21 @@ void launch_fixed(const Jobs& jobs, u32 chunk_bytes, Direction direction, cudaSt
 void launch_lossless_encode(const Jobs& jobs, cudaStream_t stream);
 void launch_lossless_decode(const Jobs& jobs, cudaStream_t stream);
 
+/// The same in all of a warp's threads in a way that the compiler can see, which spares it checks
+/// for divergence around every vote.
+WL_DEVICE u32 warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
+
+/// Ends a block that had one chunk. The last one tells a host that is watching.
+WL_DEVICE void sign_off(const Job& job) {
+  if (job.signal.done == nullptr) return;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  __threadfence_system();
+  if (job.count > 1 && atomicInc(job.signal.count, job.count - 1) != job.count - 1) return;
+  if (job.count > 1) __threadfence();
+  *static_cast<volatile u32*>(job.signal.done) = 1;
+}
+
 WL_DEVICE u64 sum_over_warp(u64 value) {
   WL_UNROLL
   for (int step = 1; step < 32; step *= 2) value += __shfl_xor_sync(~0U, value, step);

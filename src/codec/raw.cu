@@ -42,6 +42,7 @@ __global__ void __launch_bounds__(kThreads) encode_raw(const __grid_constant__ J
   const Chunk chunk = spaced_chunk(job, i);
   const u64 sum = copy_chunk(chunk.bytes, job.raw_bytes(i), chunk.length);
   if (threadIdx.x == 0) publish_chunk(job, i, chunk, job.seal(sum, i, chunk.length));
+  sign_off(job);
 }
 
 __global__ void __launch_bounds__(kThreads) decode_raw(const __grid_constant__ Jobs jobs) {
@@ -55,6 +56,7 @@ __global__ void __launch_bounds__(kThreads) decode_raw(const __grid_constant__ J
     status = verify_chunk(job, i, chunk, entry, job.seal(sum, i, chunk.length));
   }
   if (status != Status::kOk) fail_chunk(job, i, status, threadIdx.x, kThreads);
+  sign_off(job);
 }
 
 }  // namespace

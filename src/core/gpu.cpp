@@ -204,12 +204,6 @@ void* allocate_pinned(std::size_t bytes) {
 
 void free_pinned(void* data) noexcept { succeeded(cudaFreeHost(data)); }
 
-bool is_pinned(const void* data) {
-  cudaPointerAttributes attributes{};
-  return succeeded(cudaPointerGetAttributes(&attributes, data)) &&
-         attributes.type == cudaMemoryTypeHost && attributes.devicePointer == data;
-}
-
 void Free::operator()(std::byte* data) const noexcept {
   release_on(device, [&] { succeeded(cudaFreeAsync(data, native(stream))); });
 }

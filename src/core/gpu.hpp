@@ -55,7 +55,6 @@ bool enable_peer(Device peer);
 /// Page-locked, and addressable by every device. Null when the system refuses.
 void* allocate_pinned(std::size_t bytes);
 void free_pinned(void* data) noexcept;
-bool is_pinned(const void* data);
 
 struct Free {
   Device device;

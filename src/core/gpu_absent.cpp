@@ -37,7 +37,6 @@ void copy_peer(void*, Device, const void*, Device, std::size_t, Stream) { refuse
 bool enable_peer(Device) { refuse(); }
 void* allocate_pinned(std::size_t) { refuse(); }
 void free_pinned(void*) noexcept {}
-bool is_pinned(const void*) { return false; }
 void Free::operator()(std::byte*) const noexcept {}
 Memory allocate(std::size_t, Device, Stream) { refuse(); }
 

@@ -32,6 +32,9 @@ class CodedMove {
         crossing_(crossing),
         guesses_(!layout.knows_size() && !crossing.wait),
         expected_share_(guesses_ ? kMargin / expected_ratio(layout) : 1),
+        piece_(piece_for(layout.knows_size()
+                             ? layout.max_frame_bytes()
+                             : static_cast<u64>(layout.tensor_bytes / expected_ratio(layout)))),
         segments_(layout, Segments::kBoth, most_for_a_slot(link_tuning.most_segment)),
         // The overflow area is a chunk further on, so that the copy cannot touch it.
         slot_bytes_(pad_for_copy(segments_.most_chunks() * sizeof(IndexEntry) +
@@ -45,7 +48,7 @@ class CodedMove {
                                            target)) {}
 
   void run() {
-    if (segments_.size() > 1 || slot_bytes_ > link_tuning.piece) fork_ports(*transit_);
+    if (segments_.size() > 1 || 2 * slot_bytes_ > 3 * piece_) fork_ports(*transit_);
     for (u32 k = 0, queued = 0; k < segments_.size(); ++k) {
       for (; queued < lesser(k + kRingSlots - 1, segments_.size()); ++queued) encode(queued);
       carry(k);
@@ -103,7 +106,7 @@ class CodedMove {
     }
     transit_->carry(received_.get() + slot_of(k),
                     crossing_.by_peer ? nullptr : transit_->pinned.data() + slot_of(k), job.index,
-                    job.chunks - job.index + length);
+                    job.chunks - job.index + length, piece_);
   }
 
   void decode(u32 k) {
@@ -132,6 +135,7 @@ class CodedMove {
   Crossing crossing_;
   bool guesses_;
   double expected_share_;
+  u64 piece_;
   Segments segments_;
   u64 slot_bytes_, ring_bytes_;
   gpu::Memory sent_, received_;
@@ -142,11 +146,11 @@ class CodedMove {
 
 void copy_between(u64 bytes, const GpuEnd& source, const GpuEnd& target, Crossing crossing) {
   if (bytes == 0) return;
-  const u64 slot_bytes =
-      crossing.by_peer ? bytes : greater<u64>(most_for_a_slot(4 * link_tuning.piece), 1);
+  const u64 piece = piece_for(bytes);
+  const u64 slot_bytes = crossing.by_peer ? bytes : greater<u64>(most_for_a_slot(2 * piece), 1);
   auto transit = std::make_unique<Transit>(
       crossing.by_peer ? 0 : lesser(bytes, kRingSlots * slot_bytes), source, target);
-  if (bytes > link_tuning.piece) fork_ports(*transit);
+  if (2 * bytes > 3 * piece) fork_ports(*transit);
   for (u32 k = 0; k * slot_bytes < bytes; ++k) {
     if (k >= kRingSlots) {
       const gpu::Scope scope(source.device);
@@ -155,7 +159,7 @@ void copy_between(u64 bytes, const GpuEnd& source, const GpuEnd& target, Crossin
     const u64 at = k * slot_bytes;
     std::byte* via =
         crossing.by_peer ? nullptr : transit->pinned.data() + k % kRingSlots * slot_bytes;
-    transit->carry(target.data + at, via, source.data + at, lesser(slot_bytes, bytes - at));
+    transit->carry(target.data + at, via, source.data + at, lesser(slot_bytes, bytes - at), piece);
     if (at + kRingSlots * slot_bytes < bytes) {
       const gpu::Scope scope(target.device);
       gpu::record(transit->target.emptied(k), transit->target.copy());

@@ -27,10 +27,10 @@ Frame encode_on_host(FrameInfo info, const Layout& layout, std::byte* tensor) {
 
 Frame encode_to_pinned(FrameInfo info, const Layout& layout, const GpuEnd& tensor) {
   const gpu::Scope scope(tensor.device);
-  auto block = std::make_shared<PinnedBlock>(take_pinned(layout.max_frame_bytes()));
-  const u64 size = encode_to_host(layout, tensor, block->data());
-  block->shrink(size);
-  const std::span bytes(block->data(), size);
+  const u64 lead = -layout.index_end() % kCopyAlignment;  // Aligns the chunks.
+  auto block = std::make_shared<PinnedBlock>(take_pinned(lead + layout.max_frame_bytes()));
+  const std::span bytes(block->data() + lead, encode_to_host(layout, tensor, block->data() + lead));
+  block->shrink(lead + bytes.size());
   return FrameAccess::make(std::move(info), Device::cpu(), bytes, std::move(block));
 }
 
@@ -97,10 +97,7 @@ void decode_on_host(const Layout& layout, const Frame& frame, std::byte* tensor)
 void decode_on_gpu(const Layout& layout, const Frame& frame, const GpuEnd& tensor) {
   const gpu::Scope scope(tensor.device);
   Port port(tensor.device, tensor.stream);
-  Job job = Job::whole(layout, tensor.data, frame.data(), frame.size());
-  job.status = &port.mailbox().status;
-  run_on_gpu(job, Direction::kDecode, tensor.stream);
-  port.finish();
+  port.finish_with(Job::whole(layout, tensor.data, frame.data(), frame.size()), Direction::kDecode);
 }
 
 }  // namespace

@@ -7,30 +7,28 @@
 namespace widelane {
 namespace {
 
-// A lossless chunk is read a little at a time, which would wait on the link at every step.
-bool can_read_directly(const Layout& layout, std::span<const std::byte> frame) {
-  return layout.knows_size() && frame.size() <= link_tuning.direct_read &&
-         reinterpret_cast<std::uintptr_t>(frame.data()) % sizeof(Quad) == 0 &&
-         gpu::is_pinned(frame.data()) && gpu::is_pinned(&frame.back());
-}
+// Each block's read of its entry crosses the link, which for many takes longer than one more copy.
+constexpr u32 kMostChunksIndexedRemotely = 1024;
 
+// Kernels read the frame's first `fetched` bytes from a copy, or if that is 0, all from pinned
+// memory. With `in_place`, the copy engine takes raw's chunks to the tensor.
 void decode_at_once(const Layout& layout, std::span<const std::byte> frame, const GpuEnd& tensor,
-                    bool direct) {
-  const gpu::Memory staging =
-      gpu::allocate(direct ? 0 : frame.size(), tensor.device, tensor.stream);
+                    u64 fetched, bool in_place) {
+  const gpu::Memory staging = gpu::allocate(fetched, tensor.device, tensor.stream);
   Port port(tensor.device, tensor.stream);
-  if (!direct) gpu::copy(staging.get(), frame.data(), frame.size(), port.work());
-  Job job = Job::whole(layout, tensor.data, direct ? frame.data() : staging.get(), frame.size());
+  gpu::copy(staging.get(), frame.data(), fetched, tensor.stream);
+  Job job = Job::whole(layout, tensor.data, staging ? staging.get() : frame.data(), frame.size());
   job.header = nullptr;  // The layout was read from it.
-  job.status = &port.mailbox().status;
-  run_on_gpu(job, Direction::kDecode, port.work());
-  port.finish();
+  if (in_place) {
+    gpu::copy(tensor.data, frame.data() + job.begin, layout.tensor_bytes, tensor.stream);
+    job.chunks = tensor.data;
+  }
+  port.finish_with(job, Direction::kDecode);
 }
 
 void decode_in_segments(const Layout& layout, const Segments& segments,
                         std::span<const std::byte> frame, const GpuEnd& tensor) {
-  const bool in_place = layout.kind == Codec::Kind::kRaw;
-  const u64 slot_bytes = in_place ? 0 : pad_for_copy(layout.max_bytes(0, segments.most_chunks()));
+  const u64 slot_bytes = kCopyAlignment + pad_for_copy(layout.max_bytes(0, segments.most_chunks()));
   const u64 ring_bytes = segments.slots() * slot_bytes;
   const auto index = frame.first(layout.index_end()).subspan(layout.header.bytes);
   const gpu::Memory staging =
@@ -46,12 +44,15 @@ void decode_in_segments(const Layout& layout, const Segments& segments,
     // Frame::view has walked the index, but the bytes are the caller's and may have changed since.
     if (end < offset || end > frame.size() || end - offset > job.limit) check(Status::kBadIndex);
     job.index = staging.get() + ring_bytes + u64{job.first} * sizeof(IndexEntry);
-    job.chunks = in_place ? job.raw_bytes(0) : staging.get() + k % kRingSlots * slot_bytes;
+    // The copy starts early, at an aligned address.
+    const u64 skew = skew_of(frame.data() + offset);
+    const u64 early = skew <= offset && skew % sizeof(Quad) == 0 ? skew : 0;
+    job.chunks = staging.get() + k % kRingSlots * slot_bytes + early;
     job.begin = offset;
     job.limit = end;
     job.status = &port.mailbox().status;
-    if (k >= kRingSlots && !in_place) gpu::wait(port.copy(), port.emptied(k));
-    gpu::copy(job.chunks, frame.data() + offset, end - offset, port.copy());
+    if (k >= kRingSlots) gpu::wait(port.copy(), port.emptied(k));
+    gpu::copy(job.chunks - early, frame.data() + offset - early, end - offset + early, port.copy());
     gpu::wait(port.work(), port.mark(port.copy()));
     run_on_gpu(job, Direction::kDecode, port.work());
     gpu::record(port.emptied(k), port.work());
@@ -65,9 +66,21 @@ void decode_in_segments(const Layout& layout, const Segments& segments,
 void decode_from_host(const Layout& layout, std::span<const std::byte> frame,
                       const GpuEnd& tensor) {
   const gpu::Scope scope(tensor.device);
-  if (can_read_directly(layout, frame)) return decode_at_once(layout, frame, tensor, true);
+  const bool addressable =
+      pinned_pool_holds(frame.data()) && skew_of(frame.data()) % sizeof(Quad) == 0;
+  // A lossless chunk is read a little at a time, which would wait on the link at every step.
+  if (addressable && layout.knows_size() && frame.size() <= link_tuning.direct_read)
+    return decode_at_once(layout, frame, tensor, 0, false);
+  if (layout.kind == Codec::Kind::kRaw) {
+    const bool small = frame.size() <= link_tuning.direct_read;
+    const u64 fetched = small ? frame.size()
+                        : addressable && layout.chunks <= kMostChunksIndexedRemotely
+                            ? 0
+                            : layout.index_end();
+    return decode_at_once(layout, frame, tensor, fetched, !small);
+  }
   const Segments segments(layout, Segments::kEnd, link_tuning.most_segment);
-  if (segments.size() == 1) return decode_at_once(layout, frame, tensor, false);
+  if (segments.size() == 1) return decode_at_once(layout, frame, tensor, frame.size(), false);
   decode_in_segments(layout, segments, frame, tensor);
 }
 

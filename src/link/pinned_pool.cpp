@@ -68,6 +68,12 @@ class Pool {
     return best_gap(bytes) != gaps_.end() || state_.reserved + bytes <= state_.limit;
   }
 
+  bool holds(const std::byte* address) {
+    const std::lock_guard lock(mutex_);
+    const auto next = slabs_.upper_bound(address);
+    return next != slabs_.begin() && address < std::prev(next)->first + std::prev(next)->second;
+  }
+
   PinnedMemory state() {
     const std::lock_guard lock(mutex_);
     return state_;
@@ -80,7 +86,7 @@ class Pool {
   }
 
  private:
-  using Ranges = std::map<std::byte*, std::size_t>;
+  using Ranges = std::map<std::byte*, std::size_t, std::less<>>;
 
   Ranges::iterator best_gap(std::size_t bytes) {
     auto best = gaps_.end();
@@ -155,6 +161,7 @@ void PinnedBlock::shrink(std::size_t bytes) noexcept {
   size_ = kept;
 }
 
+bool pinned_pool_holds(const std::byte* address) { return Pool::get().holds(address); }
 bool pinned_pool_has_room(std::size_t bytes) { return Pool::get().has_room(rounded(bytes)); }
 PinnedMemory pinned_memory() { return Pool::get().state(); }
 void set_pinned_limit(std::size_t bytes) { Pool::get().set_limit(bytes); }

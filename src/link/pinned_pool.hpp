@@ -33,6 +33,7 @@ class PinnedBlock {
   std::size_t size_ = 0;
 };
 
+bool pinned_pool_holds(const std::byte* address);
 /// Whether a block of this size can be had without passing the cap.
 bool pinned_pool_has_room(std::size_t bytes);
 

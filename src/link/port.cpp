@@ -1,5 +1,7 @@
 #include "link/port.hpp"
 
+#include <atomic>
+#include <chrono>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -19,7 +21,8 @@ struct Shelf {
   }
 };
 
-Port::Kit* make_kit() {
+Port::Kit* make_kit(Device device) {
+  const gpu::Scope scope(device);
   auto kit = std::make_unique<Port::Kit>();
   kit->work = gpu::create_stream();
   kit->copy = gpu::create_stream();
@@ -28,7 +31,23 @@ Port::Kit* make_kit() {
   for (gpu::Event& event : kit->emptied) event = gpu::create_event();
   kit->mailbox = static_cast<Mailbox*>(gpu::allocate_pinned(sizeof(Mailbox)));
   if (kit->mailbox == nullptr) throw Error("the system refused to pin any memory");
+  *kit->mailbox = {};
+  kit->count = reinterpret_cast<u32*>(gpu::allocate(sizeof(u32), device, kit->work).release());
+  gpu::copy(kit->count, &kit->mailbox->done, sizeof(u32), kit->work);
+  gpu::synchronize(kit->work);
   return kit.release();
+}
+
+// Past this, the microseconds that a signal saves do not show.
+constexpr u64 kMostWatchedBytes = 16 << 20;
+
+// A kernel that has failed, or waits behind other work, is left to the stream.
+bool appears_soon(u32& flag) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(400);
+  for (u32 looks = 1; std::atomic_ref(flag).load(std::memory_order_acquire) == 0; ++looks) {
+    if (looks % 4096 == 0 && std::chrono::steady_clock::now() > deadline) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -51,10 +70,7 @@ Port::Port(Device device, Stream caller) : device_(device), caller_(caller) {
       idle.pop_back();
     }
   }
-  if (kit_ == nullptr) {
-    const gpu::Scope scope(device);
-    kit_ = make_kit();
-  }
+  if (kit_ == nullptr) kit_ = make_kit(device);
   *kit_->mailbox = {};
 }
 
@@ -87,6 +103,17 @@ void Port::join() {
 void Port::finish() {
   join();
   gpu::synchronize(caller_);
+  settle();
+  check(mailbox().status);
+}
+
+void Port::finish_with(Job job, Direction direction) {
+  job.end = mailbox().ends;
+  job.status = &mailbox().status;
+  if (job.layout.knows_size() && job.layout.tensor_bytes <= kMostWatchedBytes)
+    job.signal = {kit_->count, &mailbox().done};
+  run_on_gpu(job, direction, caller_);
+  if (job.signal.done == nullptr || !appears_soon(mailbox().done)) return finish();
   settle();
   check(mailbox().status);
 }

@@ -12,6 +12,7 @@ namespace widelane {
 struct Mailbox {
   std::int64_t ends[kRingSlots];
   Status status;
+  u32 done;
 };
 
 /// Declare it after the memory that its work uses: if a call fails, the destructor waits for that
@@ -44,6 +45,8 @@ class Port {
   void join();
   /// Waits for the caller's stream, and throws if a kernel reported a failure.
   void finish();
+  /// Runs a call's last job on the caller's stream, and finishes.
+  void finish_with(Job job, Direction direction);
   /// Says that the work is known to be over.
   void settle() { settled_ = true; }
 
@@ -51,6 +54,7 @@ class Port {
     Stream work, copy;
     gpu::Event mark, filled[kRingSlots], emptied[kRingSlots];
     Mailbox* mailbox;
+    u32* count;
   };
 
  private:

@@ -5,16 +5,16 @@
 namespace widelane {
 
 Segments::Segments(const Layout& layout, Ends ends, u64 most_bytes) : layout_(layout) {
-  const u64 chunk_bytes =
-      layout.kind == Codec::Kind::kRaw
-          ? kRawChunkBytes
-          : greater<u64>(layout.tiling.band_rows * kTileColumns * layout.number_bytes, 1);
-  const u64 most = greater<u64>(most_bytes / chunk_bytes, 1);
+  const u64 tile_bytes =
+      greater<u64>(layout.tiling.band_rows * kTileColumns * layout.number_bytes, 1);
+  const u64 most = greater<u64>(most_bytes / tile_bytes, 1);
+  const u64 least =
+      layout.knows_size() ? link_tuning.least_segment : link_tuning.least_lossless_segment;
   const u64 ramps = ends == kBoth ? 2 : 1;
   std::vector<u32> ramp;
   u64 left = layout.chunks;
-  for (u64 count = greater<u64>(link_tuning.least_segment / chunk_bytes, 1);
-       count < most && left >= (ramps + 1) * count; count *= link_tuning.growth) {
+  for (u64 count = greater<u64>(least / tile_bytes, 1); count < most && left >= (ramps + 1) * count;
+       count *= 2) {
     ramp.push_back(static_cast<u32>(count));
     left -= ramps * count;
   }

@@ -38,7 +38,12 @@ class Segments {
   u32 most_chunks_ = 0;
 };
 
-/// Copies are fastest from an address aligned to this.
-inline u64 pad_for_copy(u64 bytes) { return ceil_div<u64>(bytes, 256) * 256; }
+/// A copy is up to a tenth slower unless its host address is aligned to this.
+inline constexpr u64 kCopyAlignment = 256;
+
+inline u64 pad_for_copy(u64 bytes) { return ceil_div(bytes, kCopyAlignment) * kCopyAlignment; }
+inline u64 skew_of(const std::byte* address) {
+  return reinterpret_cast<std::uintptr_t>(address) % kCopyAlignment;
+}
 
 }  // namespace widelane

@@ -1,6 +1,8 @@
 // GPU to host. Kernels write the index straight into the frame, and the copy engine brings the
 // chunks. It needs their length on the host, so for lossless the host reads each segment's as it is
 // coded.
+#include <utility>
+
 #include "link/pipelines.hpp"
 #include "link/port.hpp"
 #include "link/tuning.hpp"
@@ -14,14 +16,15 @@ u64 encode_at_once(const Layout& layout, const GpuEnd& tensor, std::byte* frame)
   Port port(tensor.device, tensor.stream);
   Job job = Job::whole(layout, tensor.data, frame, layout.max_frame_bytes());
   job.scratch = scratch.get();
-  job.end = port.mailbox().ends;
   if (layout.kind == Codec::Kind::kRaw && layout.tensor_bytes > link_tuning.direct_write) {
     port.fork();
-    gpu::copy(job.chunks, tensor.data, layout.tensor_bytes, port.copy());
-    job.chunks = tensor.data;
+    gpu::copy(std::exchange(job.chunks, tensor.data), tensor.data, layout.tensor_bytes,
+              port.copy());
+    run_on_gpu(job, Direction::kEncode, port.work());
+    port.finish();
+    return layout.max_frame_bytes();
   }
-  run_on_gpu(job, Direction::kEncode, port.work());
-  port.finish();
+  port.finish_with(job, Direction::kEncode);
   return port.mailbox().ends[0];
 }
 
@@ -52,7 +55,9 @@ u64 encode_in_segments(const Layout& layout, const GpuEnd& tensor, std::byte* fr
     const Job job = job_of(k);
     gpu::synchronize(port.filled(k));
     const u64 length = *job.end;
-    gpu::copy(frame + offset, job.chunks, length, port.copy());
+    const u64 head = lesser(length, -skew_of(frame + offset) % kCopyAlignment);
+    gpu::copy(frame + offset, job.chunks, head, port.copy());
+    gpu::copy(frame + offset + head, job.chunks + head, length - head, port.copy());
     gpu::record(port.emptied(k), port.copy());
     for (u32 i = 0; i < job.count; ++i) store(job.entry(i), load<u64>(job.entry(i)) + offset);
     offset += length;

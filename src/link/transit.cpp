@@ -1,5 +1,6 @@
 #include "link/transit.hpp"
 
+#include <cmath>
 #include <exception>
 #include <list>
 #include <mutex>
@@ -89,7 +90,8 @@ Transit::Transit(u64 pinned_bytes, const GpuEnd& from, const GpuEnd& to)
       source(from.device, from.stream),
       target(to.device, to.stream) {}
 
-void Transit::carry(std::byte* to, std::byte* via, const std::byte* from, u64 bytes) const {
+void Transit::carry(std::byte* to, std::byte* via, const std::byte* from, u64 bytes,
+                    u64 piece) const {
   if (via == nullptr) {
     const gpu::Event ready = [&] {
       const gpu::Scope scope(source.device());
@@ -104,7 +106,7 @@ void Transit::carry(std::byte* to, std::byte* via, const std::byte* from, u64 by
     const gpu::Scope scope(source.device());
     return gpu::wait(source.copy(), read);
   }
-  const u64 piece = pad_for_copy(ceil_div(bytes, ceil_div(bytes, link_tuning.piece)));
+  piece = pad_for_copy(ceil_div(bytes, greater<u64>((bytes + piece / 2) / piece, 1)));
   for (u64 at = 0; at < bytes; at += piece) {
     const u64 length = lesser(piece, bytes - at);
     const gpu::Event landed = [&] {
@@ -116,6 +118,11 @@ void Transit::carry(std::byte* to, std::byte* via, const std::byte* from, u64 by
     gpu::wait(target.copy(), landed);
     gpu::copy(to + at, via + at, length, target.copy());
   }
+}
+
+u64 piece_for(u64 bytes) {
+  return pad_for_copy(1 + static_cast<u64>(std::sqrt(static_cast<double>(bytes) *
+                                                     static_cast<double>(link_tuning.copy_gap))));
 }
 
 void conclude(std::unique_ptr<Transit> transit, bool wait) {

@@ -22,8 +22,12 @@ struct Transit {
 
   /// Queues a copy from the source's memory to the target's, on the ports' copy streams. It passes
   /// through `via` a piece at a time, or, if that is null, takes the peer path.
-  void carry(std::byte* to, std::byte* via, const std::byte* from, u64 bytes) const;
+  void carry(std::byte* to, std::byte* via, const std::byte* from, u64 bytes, u64 piece) const;
 };
+
+/// The piece for a move of `bytes`. The second hop trails the first by a piece, and each costs a
+/// gap.
+u64 piece_for(u64 bytes);
 
 /// Joins the ports. Then waits for the move and throws its failure, or leaves that to a later call.
 void conclude(std::unique_ptr<Transit> transit, bool wait);

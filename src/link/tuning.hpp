@@ -6,16 +6,17 @@
 namespace widelane {
 
 struct LinkTuning {
-  /// Tensor bytes coded at a time. Segments grow from the least by `growth`, so that the link
-  /// starts early, and shrink again where the last one's decoding would show.
+  /// Tensor bytes coded at a time. Segments double from the least, so that the link starts early,
+  /// and halve again where the last one's decoding would show.
   u64 least_segment = 4 << 20;
   u64 most_segment = 32 << 20;
-  u32 growth = 4;
-  /// Coded bytes in one copy between GPUs. The second hop trails the first by this much.
-  u64 piece = 2 << 20;
+  /// Lossless takes as long over one tile as over this much.
+  u64 least_lossless_segment = 12 << 20;
+  /// What a link could have carried in the gap between two copies.
+  u64 copy_gap = 200 << 10;
   /// Frames up to these sizes are written to, or read from, pinned memory by the kernel itself.
-  u64 direct_write = 4 << 20;
-  u64 direct_read = 2 << 20;
+  u64 direct_write = 5 << 20;
+  u64 direct_read = 5 << 20;
   /// Treats a card as its own peer, which is the only way to run that path on one.
   bool self_peer = false;
 };

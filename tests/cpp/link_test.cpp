@@ -30,7 +30,7 @@ TEST_F(GpuLink, ToTheHostAndBack) {
   each_case([](const Sample& sample, const Codec& codec) {
     const Buffer source(kGpu, sample.bytes);
     const Frame frame = encode(source.like(sample.view()), codec, Device::cpu());
-    EXPECT_TRUE(gpu::is_pinned(frame.data()));
+    EXPECT_TRUE(pinned_pool_holds(frame.data()));
     EXPECT_TRUE(bytes_of(frame) == encode_on(kGpu, sample, codec));
     const Buffer out(kGpu, Bytes(sample.bytes.size()));
     decode(frame, out.like(sample.view()));

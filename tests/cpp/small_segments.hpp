@@ -11,7 +11,8 @@ class SmallSegments : public OnGpu {
   SmallSegments() {
     link_tuning = {.least_segment = 16 << 10,
                    .most_segment = 256 << 10,
-                   .piece = 40 << 10,
+                   .least_lossless_segment = 32 << 10,
+                   .copy_gap = 2 << 10,
                    .direct_write = 32 << 10,
                    .direct_read = 32 << 10};
   }

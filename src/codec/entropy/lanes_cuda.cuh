@@ -96,13 +96,14 @@ class WordReader {
   /// Makes the words for the next eight pops ready.
   WL_DEVICE void top_up() {
     if (left_ > floor_ + kPieceBytes) return;
-    __syncwarp();
     floor_ -= kPieceBytes;
     const u32 place = floor_ / static_cast<int>(sizeof(Quad)) + lane_index();
-    ring_[place % kRingQuads] = next_;
-    sum_ += checksum_term(next_, first_ + place);
-    fetch();
     __syncwarp();
+    ring_[place % kRingQuads] = next_;
+    __syncwarp();
+    fetch();
+    // Read back, so that nothing keeps the fetch from landing in the registers of the last one.
+    if (place < size_) sum_ += checksum_term(ring_[place % kRingQuads], first_ + place);
   }
 
   WL_DEVICE Lanes pop(Mask chosen) {
@@ -123,8 +124,8 @@ class WordReader {
 
   WL_DEVICE void fetch() {
     const u32 place = (floor_ - kPieceBytes) / static_cast<int>(sizeof(Quad)) + lane_index();
-    next_ = {};
-    if (place < size_) next_ = quads_[place];  // Below the stack, `place` wraps to a huge number.
+    // Below the stack, `place` wraps to a huge number. A chunk's states follow even an empty stack.
+    next_ = quads_[place < size_ ? place : 0];
   }
 
   Quad* ring_;

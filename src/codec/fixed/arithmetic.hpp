@@ -86,6 +86,15 @@ WL_INLINE typename Float::Bits saturate(float value) {
 #endif
 }
 
+/// For a value that is not negative. On a GPU it is part of the step before.
+WL_INLINE float at_most_one(float value) {
+#ifdef __CUDA_ARCH__
+  return __saturatef(value);
+#else
+  return value < 1 ? value : 1;
+#endif
+}
+
 /// Three roundings. The host's code is compiled without contraction.
 WL_INLINE float restore(float rotated, float gain, float scale, float mean) {
 #ifdef __CUDA_ARCH__

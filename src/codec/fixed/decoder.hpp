@@ -15,15 +15,15 @@ WL_DEVICE void read_channels(const std::byte* chunk, const FixedChunk& parts, Sh
                              Share<float>& gains) {
   using Bits = typename Float::Bits;
   const bool stored = parts.scales > 0;
-  WL_EACH_IN_SHARE(i) {
-    const u32 column = first_column() + i;
+  WL_EACH_IN_SHARE (i) {
+    const u32 column = column_of(i);
     means[i] = stored ? Float::widen(load<Bits>(chunk + column * sizeof(Bits))) : 0.0F;
     gains[i] = fixed::signed_gain(stored ? load<u8>(chunk + parts.gains + column) : 0, column);
   }
 }
 
-template <class Float>
-WL_DEVICE void decode_fixed_tile(const Layout& layout, const Tile& tile, const std::byte* chunk,
+template <class Float, bool kWhole>
+WL_DEVICE void decode_fixed_rows(const Layout& layout, const Tile& tile, const std::byte* chunk,
                                  const float* levels, std::byte* numbers) {
   using namespace fixed;
   using Bits = typename Float::Bits;
@@ -44,24 +44,31 @@ WL_DEVICE void decode_fixed_tile(const Layout& layout, const Tile& tile, const s
     Share<float> values;
     Share<Bits> out;
     get_codes(chunk + parts.codes + row * 8 * bits, bits, codes);
-    WL_EACH_IN_SHARE(i) values[i] = table[static_cast<int>(codes[i])];
+    WL_EACH_IN_SHARE (i) values[i] = table[static_cast<int>(codes[i])];
     rotate(values);
-    WL_EACH_IN_SHARE(i) {
+    WL_EACH_IN_SHARE (i) {
       out[i] =
           saturate<Float>(restore(values[i], gains[i], scale_of(entry), centred ? means[i] : 0));
     }
     if (const u32 rank = (entry & kRowScaleMask) - kRowFirstExact; rank <= kRowScaleMask) {
-      const std::byte* exact =
-          chunk + parts.exact + (rank * kTileColumns + first_column()) * sizeof(Bits);
-      WL_EACH_IN_SHARE(i)
-      out[i] = rank < parts.exact_rows ? load<Bits>(exact + i * sizeof(Bits)) : nan;
+      const std::byte* exact = chunk + parts.exact + rank * kTileColumns * sizeof(Bits);
+      WL_EACH_IN_SHARE (i)
+        out[i] = rank < parts.exact_rows ? load<Bits>(exact + column_of(i) * sizeof(Bits)) : nan;
     } else if (marks_nan) {
-      WL_EACH_IN_SHARE(i) out[i] = (codes[i] & 1) != 0 ? nan : out[i];
+      WL_EACH_IN_SHARE (i) out[i] = (codes[i] & 1) != 0 ? nan : out[i];
     }
     if (row == first + row_slot()) {
-      write_share(numbers + row * tile.stride * sizeof(Bits), tile.columns_in(row), out);
+      write_share<kWhole>(numbers + row * tile.stride * sizeof(Bits), tile.columns_in(row), out);
     }
   }
+}
+
+template <class Float>
+WL_DEVICE void decode_fixed_tile(const Layout& layout, const Tile& tile, const std::byte* chunk,
+                                 const float* levels, std::byte* numbers) {
+  if (is_whole(tile, numbers, layout.number_bytes))
+    return decode_fixed_rows<Float, true>(layout, tile, chunk, levels, numbers);
+  decode_fixed_rows<Float, false>(layout, tile, chunk, levels, numbers);
 }
 
 }  // namespace widelane::WL_LEVEL

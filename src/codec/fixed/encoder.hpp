@@ -21,7 +21,7 @@ struct FixedEncoding {
   } totals;
 };
 
-template <class Float>
+template <class Float, bool kWhole>
 class FixedEncoder {
  public:
   WL_DEVICE FixedEncoder(const Layout& layout, const Tile& tile, const std::byte* numbers,
@@ -33,7 +33,6 @@ class FixedEncoder {
         chunk_(chunk),
         room_(room) {}
 
-  /// `nearest` is that table for these bits. The chunk is complete when the team next meets.
   WL_DEVICE void encode(const u32* nearest) const {
     for (u32 at = thread_index() * sizeof(Quad); at < parts_.bytes;
          at += kTeamThreads * sizeof(Quad)) {
@@ -66,6 +65,9 @@ class FixedEncoder {
     return chunk_ + parts_.scales + 2 * row;
   }
   [[nodiscard]] WL_DEVICE bool is_exact(u32 row) const { return load<u16>(entry_of(row)) != 0; }
+  [[nodiscard]] WL_DEVICE bool is_short(u32 row) const {
+    return !kWhole && tile_.columns_in(row) != tile_.columns;
+  }
   [[nodiscard]] WL_DEVICE const std::byte* row_at(u32 row) const {
     return numbers_ + row * tile_.stride * sizeof(Bits);
   }
@@ -77,13 +79,15 @@ class FixedEncoder {
   // row left get the last one again.
   template <class Use>
   WL_DEVICE void each_row(Use use) const {
-    Share<Bits> next;
+    Stored<Bits> next;
     const auto row_from = [&](u32 first) { return lesser(first + row_slot(), tile_.rows - 1); };
-    const auto fetch = [&](u32 row) { read_share(row_at(row), tile_.columns_in(row), next); };
+    const auto fetch = [&](u32 row) {
+      read_share<kWhole>(row_at(row), tile_.columns_in(row), next);
+    };
     if (tile_.rows > 0) fetch(row_from(0));
     for (u32 first = 0; first < tile_.rows; first += kRowsAtOnce) {
       Share<float> values;
-      WL_EACH_IN_SHARE(i) values[i] = Float::widen(next[i]);
+      WL_EACH_IN_SHARE (i) values[i] = Float::widen(next.get(i));
       fetch(row_from(first + kRowsAtOnce));
       use(row_from(first), first + row_slot() < tile_.rows, values);
     }
@@ -92,15 +96,15 @@ class FixedEncoder {
   WL_DEVICE void measure_rows() const {
     each_row([&](u32 row, bool is_mine, const Share<float>& values) {
       u32 size = 0;
-      WL_EACH_IN_SHARE(i) size = greater(size, fixed::magnitude_of(values[i]));
+      WL_EACH_IN_SHARE (i) size = greater(size, fixed::magnitude_of(values[i]));
       size = max_of_row(size);
       if (in_any_row(size >= fixed::kInfinity)) {
         u32 finite = 0;
-        WL_EACH_IN_SHARE(i)
-        finite = greater(finite, is_finite(values[i]) ? fixed::magnitude_of(values[i]) : 0);
+        WL_EACH_IN_SHARE (i)
+          finite = greater(finite, is_finite(values[i]) ? fixed::magnitude_of(values[i]) : 0);
         size = max_of_row(finite) | (size >= fixed::kInfinity ? fixed::kSignBit : 0);
       }
-      if (is_mine && first_column() == 0) room_.sizes[row] = size;
+      if (is_mine && leads_row()) room_.sizes[row] = size;
     });
   }
 
@@ -142,16 +146,19 @@ class FixedEncoder {
     }
     for (u32 rank = row_slot(); rank < count; rank += kRowsAtOnce) {
       const u32 row = kMaxTileRows - 1 - room_.totals.exact[rank] % kMaxTileRows;
+      Stored<Bits> stored;
+      read_share<kWhole>(row_at(row), tile_.columns_in(row), stored);
       Share<Bits> bits;
-      read_share(row_at(row), tile_.columns_in(row), bits);
-      write_share(chunk_ + parts_.exact + rank * kTileColumns * sizeof(Bits), kTileColumns, bits);
-      if (first_column() == 0) store(entry_of(row), static_cast<u16>(fixed::kRowFirstExact + rank));
+      WL_EACH_IN_SHARE (i) bits[i] = stored.get(i);
+      write_share<true>(chunk_ + parts_.exact + rank * kTileColumns * sizeof(Bits), kTileColumns,
+                        bits);
+      if (leads_row()) store(entry_of(row), static_cast<u16>(fixed::kRowFirstExact + rank));
     }
     sync_team();
   }
 
   [[nodiscard]] WL_DEVICE bool is_usual(u32 row, u32 limit) const {
-    return room_.sizes[row] - 1 < limit && !is_exact(row) && tile_.columns_in(row) == tile_.columns;
+    return room_.sizes[row] - 1 < limit && !is_exact(row) && !is_short(row);
   }
 
   // Writes the means and gains of the usual rows. With none of those, they stay 0 and 1.
@@ -197,15 +204,15 @@ class FixedEncoder {
 
   // Sums are taken about one of the rows, so that a mean far above the spread does not swamp it.
   WL_DEVICE void sum_usual_rows(u32 limit, Unit unit) const {
-    Share<Bits> bits;
+    Stored<Bits> stored;
     Share<float> pivots;
     Share<float> sums = {};
     Share<float> squares = {};
-    read_share(row_at(room_.totals.last_usual), tile_.columns, bits);
-    WL_EACH_IN_SHARE(i) pivots[i] = Float::widen(bits[i]) * unit.inverse;
+    read_share<kWhole>(row_at(room_.totals.last_usual), tile_.columns, stored);
+    WL_EACH_IN_SHARE (i) pivots[i] = Float::widen(stored.get(i)) * unit.inverse;
     each_row([&](u32 row, bool is_mine, const Share<float>& values) {
       if (!is_mine || !is_usual(row, limit)) return;
-      WL_EACH_IN_SHARE(i) {
+      WL_EACH_IN_SHARE (i) {
         const float offset = values[i] * unit.inverse - pivots[i];
         sums[i] += offset;
         squares[i] += offset * offset;
@@ -213,7 +220,8 @@ class FixedEncoder {
     });
     sum_columns(sums, room_.sums);
     sum_columns(squares, room_.squares);
-    if (row_slot() == 0) WL_EACH_IN_SHARE(i) room_.pivots[first_column() + i] = pivots[i];
+    if (row_slot() == 0)
+      WL_EACH_IN_SHARE (i) room_.pivots[column_of(i)] = pivots[i];
   }
 
   WL_DEVICE void code_rows(const u32* nearest) const {
@@ -222,7 +230,7 @@ class FixedEncoder {
     Share<float> means;
     Share<float> weights;
     read_channels<Float>(chunk_, parts_, means, weights);
-    WL_EACH_IN_SHARE(i) {
+    WL_EACH_IN_SHARE (i) {
       means[i] *= mean_unit.inverse;
       weights[i] = 1.0F / weights[i];
     }
@@ -231,32 +239,31 @@ class FixedEncoder {
     each_row([&](u32 row, bool is_mine, const Share<float>& values) {
       const bool wanted = is_mine && !is_exact(row);
       const bool marks_nan = room_.sizes[row] >= kSignBit;
-      const bool has_gaps = marks_nan || tile_.columns_in(row) != tile_.columns;
+      const bool has_gaps = marks_nan || is_short(row);
       const auto close_gaps = [&](Share<float>& share) {
         if (!has_gaps) return;
-        WL_EACH_IN_SHARE(i) {
-          share[i] =
-              is_finite(values[i]) && first_column() + i < tile_.columns_in(row) ? share[i] : 0;
+        WL_EACH_IN_SHARE (i) {
+          share[i] = is_finite(values[i]) && column_of(i) < tile_.columns_in(row) ? share[i] : 0;
         }
       };
       const Unit unit = Unit::near(greater(room_.sizes[row] & ~kSignBit, room_.totals.mean));
       Share<float> block;
-      WL_EACH_IN_SHARE(i) block[i] = values[i] * unit.inverse;
+      WL_EACH_IN_SHARE (i) block[i] = values[i] * unit.inverse;
       close_gaps(block);
       // A row that is nearer to zero than to the means is coded from zero, so zeros stay exact.
       const float mean_scale = mean_unit.size * unit.inverse;
       const bool centred = 2 * sum_of_row(block, means) >= mean_scale * mean_energy;
       const float shift = centred ? mean_scale : 0;
-      WL_EACH_IN_SHARE(i) block[i] = (block[i] - shift * means[i]) * weights[i];
+      WL_EACH_IN_SHARE (i) block[i] = (block[i] - shift * means[i]) * weights[i];
       close_gaps(block);
 
       Share<u32> codes;
       const u32 scale = quantise(block, unit, nearest, codes);
       if (!wanted) return;
       if (marks_nan)
-        WL_EACH_IN_SHARE(i) codes[i] = (codes[i] & ~1U) | (is_finite(values[i]) ? 0 : 1);
+        WL_EACH_IN_SHARE (i) codes[i] = (codes[i] & ~1U) | (is_finite(values[i]) ? 0 : 1);
       put_codes(chunk_ + parts_.codes + row * 8 * bits_, bits_, codes);
-      if (first_column() != 0) return;
+      if (!leads_row()) return;
       store(entry_of(row), static_cast<u16>(scale | (marks_nan ? kRowMarksNan : 0) |
                                             (centred ? 0 : kRowUncentred)));
     });
@@ -271,17 +278,19 @@ class FixedEncoder {
     const float planned =
         scale_of(nearest_scale(sqrtf(sum_of_row(block, block)) * kScaleUnit * unit.size)) *
         unit.inverse;
-    const float to_index =
-        planned > 0x1p-100F ? static_cast<float>(resolution(bits_)) * kScaleUnit / planned : 0;
     const auto last = static_cast<float>(nearest_size(bits_) - 1);
+    const float to_fraction =
+        planned > 0x1p-100F ? static_cast<float>(resolution(bits_)) * kScaleUnit / (planned * last)
+                            : 0;
     const u32 sign = 1U << (bits_ - 1);
     rotate(block);
     Share<float> levels;
-    WL_EACH_IN_SHARE(i) {
+    WL_EACH_IN_SHARE (i) {
       // Adding 2^23 leaves the nearest integer in the mantissa.
-      const u32 index = bits_as<u32>(lesser(fabsf(block[i]) * to_index, last) + 0x1p23F) & 0xFFFU;
+      const u32 index = bits_as<u32>(at_most_one(fabsf(block[i]) * to_fraction) * last + 0x1p23F) -
+                        bits_as<u32>(0x1p23F);
       const u32 found = nearest[static_cast<int>(index)];
-      codes[i] = block[i] < 0 ? found | sign : found;
+      codes[i] = found | (bits_as<u32>(block[i]) >> (32 - bits_) & sign);
       levels[i] = bits_as<float>(found);
       block[i] = fabsf(block[i]);
     }
@@ -296,5 +305,14 @@ class FixedEncoder {
   std::byte* chunk_;
   FixedEncoding& room_;
 };
+
+/// `nearest` is that table for these bits. The chunk is complete when the team next meets.
+template <class Float>
+WL_DEVICE void encode_fixed_tile(const Layout& layout, const Tile& tile, const std::byte* numbers,
+                                 const u32* nearest, std::byte* chunk, FixedEncoding& room) {
+  if (is_whole(tile, numbers, layout.number_bytes))
+    return FixedEncoder<Float, true>(layout, tile, numbers, chunk, room).encode(nearest);
+  FixedEncoder<Float, false>(layout, tile, numbers, chunk, room).encode(nearest);
+}
 
 }  // namespace widelane::WL_LEVEL

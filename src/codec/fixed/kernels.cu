@@ -11,26 +11,39 @@ __device__ const fixed::Tables kTables = fixed::make_tables();
 // Shared memory holds the chunk and then a table, into which get_codes() may read.
 extern __shared__ Quad shared[];
 
+// The first pass does too little with a row to hide the wait for the next.
+WL_DEVICE void prefetch_tile(const Job& job, const Tile& tile) {
+  const u32 size = job.layout.number_bytes;
+  for (u32 row = threadIdx.x; row < tile.rows; row += kTeamThreads) {
+    for (u32 at = 0; at < tile.columns_in(row) * size; at += 64) {
+      asm volatile(
+          "prefetch.global.L2 [%0];" ::"l"(job.numbers_of(tile) + row * tile.stride * size + at));
+    }
+  }
+}
+
 template <class Float>
-__global__ void __launch_bounds__(kTeamThreads, 3) encode_fixed(const __grid_constant__ Jobs jobs) {
+__global__ void __launch_bounds__(kTeamThreads, 4) encode_fixed(const __grid_constant__ Jobs jobs) {
   __shared__ FixedEncoding room;
   const Job& job = jobs.owner_of(blockIdx.x);
   const u32 i = blockIdx.x - job.ahead;
   const u32 bits = job.layout.bits;
   const Tile tile = job.tile(i);
   auto* staged = reinterpret_cast<std::byte*>(shared);
+  prefetch_tile(job, tile);
   auto* nearest = reinterpret_cast<u32*>(staged + job.layout.chunk_bytes);
   share_table(nearest, kTables.nearest + fixed::nearest_start(bits),
               fixed::nearest_size(bits) * sizeof(u32));
-  FixedEncoder<Float>(job.layout, tile, job.numbers_of(tile), staged, room).encode(nearest);
+  encode_fixed_tile<Float>(job.layout, tile, job.numbers_of(tile), nearest, staged, room);
   __syncthreads();
   const Chunk chunk = spaced_chunk(job, i);
   const u64 sum = copy_summing<kTeamThreads>(chunk.bytes, staged, chunk.length);
   if (threadIdx.x == 0) publish_chunk(job, i, chunk, job.seal(sum, i, chunk.length));
+  sign_off(job);
 }
 
 template <class Float>
-__global__ void __launch_bounds__(kTeamThreads, 4) decode_fixed(const __grid_constant__ Jobs jobs) {
+__global__ void __launch_bounds__(kTeamThreads, 5) decode_fixed(const __grid_constant__ Jobs jobs) {
   const Job& job = jobs.owner_of(blockIdx.x);
   const u32 i = blockIdx.x - job.ahead;
   const u32 bits = job.layout.bits;
@@ -45,9 +58,13 @@ __global__ void __launch_bounds__(kTeamThreads, 4) decode_fixed(const __grid_con
     const u64 sum = copy_summing<kTeamThreads>(staged, chunk.bytes, chunk.length);
     status = verify_chunk(job, i, chunk, entry, job.seal(sum, i, chunk.length));
   }
-  if (status != Status::kOk) return fail_chunk(job, i, status, threadIdx.x, kTeamThreads);
-  const Tile tile = job.tile(i);
-  decode_fixed_tile<Float>(job.layout, tile, staged, levels, job.numbers_of(tile));
+  if (status == Status::kOk) {
+    const Tile tile = job.tile(i);
+    decode_fixed_tile<Float>(job.layout, tile, staged, levels, job.numbers_of(tile));
+  } else {
+    fail_chunk(job, i, status, threadIdx.x, kTeamThreads);
+  }
+  sign_off(job);
 }
 
 }  // namespace

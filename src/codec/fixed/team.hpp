@@ -1,8 +1,8 @@
-// The threads that code one `fixed` tile together: a block on the GPU, where eight threads share a
+// The threads that code one `fixed` tile together: a block on the GPU, where four threads share a
 // row, and a single thread on the CPU, whose loops over a row the compiler vectorises. The codec is
 // written once, over what both headers below define:
 //
-//   Share<T>, first_column()                       a thread's part of a row
+//   Share<T>, Stored, column_of()                  a thread's part of a row
 //   thread_index(), row_slot(), sync_team()        its place in the team
 //   sum_of_row(), max_of_row(), rotate()           across a row
 //   sum_columns(), add_up(), raise_to()            across the team

@@ -19,7 +19,8 @@ using Share = T[kShare];
 
 WL_INLINE u32 thread_index() { return 0; }
 WL_INLINE u32 row_slot() { return 0; }
-WL_INLINE u32 first_column() { return 0; }
+WL_INLINE u32 column_of(u32 i) { return i; }
+WL_INLINE bool leads_row() { return true; }
 WL_INLINE void sync_team() {}
 WL_INLINE bool in_any_row(bool condition) { return condition; }
 WL_INLINE void add_up(u32& total, u32 value) { total += value; }
@@ -66,18 +67,32 @@ WL_INLINE void rotate(Share<float>& values) {
   }
 }
 
-/// Missing columns read as zero.
+/// A share as it lies in memory.
 template <class Bits>
-WL_INLINE void read_share(const std::byte* row, u32 columns, Share<Bits>& bits) {
+struct Stored {
+  Share<Bits> bits;
+
+  [[nodiscard]] WL_INLINE Bits get(u32 i) const { return bits[i]; }
+};
+
+/// No tile needs code of its own here.
+WL_INLINE constexpr bool is_whole(const Tile& /*tile*/, const std::byte* /*numbers*/,
+                                  u32 /*size*/) {
+  return false;
+}
+
+/// Missing columns read as zero.
+template <bool kWhole, class Bits>
+WL_INLINE void read_share(const std::byte* row, u32 columns, Stored<Bits>& share) {
   if (columns == kShare) {
-    memcpy(bits, row, sizeof bits);
+    memcpy(&share, row, sizeof share);
   } else {
-    memset(bits, 0, sizeof bits);
-    memcpy(bits, row, columns * sizeof(Bits));
+    share = {};
+    memcpy(&share, row, columns * sizeof(Bits));
   }
 }
 
-template <class Bits>
+template <bool kWhole, class Bits>
 WL_INLINE void write_share(std::byte* row, u32 columns, const Share<Bits>& bits) {
   if (columns == kShare) {
     memcpy(row, bits, sizeof bits);

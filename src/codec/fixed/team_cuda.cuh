@@ -1,5 +1,5 @@
-// A team as a block, in which each thread holds eight neighbouring columns: 16 bytes of a 16-bit
-// float. The chunk lies in shared memory.
+// A team as a block. A thread holds two runs of eight columns, 32 apart, so that the four threads
+// of a row move 16-bit floats as neighbouring quads. The chunk lies in shared memory.
 #pragma once
 
 #include <cstddef>
@@ -12,8 +12,9 @@
 
 namespace widelane::block {
 
-inline constexpr u32 kShare = 8;
-inline constexpr u32 kTeamThreads = 256;
+inline constexpr u32 kShare = 16;
+inline constexpr u32 kRun = 8;
+inline constexpr u32 kTeamThreads = 128;
 inline constexpr u32 kRowThreads = kTileColumns / kShare;
 inline constexpr u32 kRowsAtOnce = kTeamThreads / kRowThreads;
 inline constexpr u32 kWarp = 32;
@@ -24,7 +25,10 @@ using Share = T[kShare];
 
 WL_DEVICE u32 thread_index() { return threadIdx.x; }
 WL_DEVICE u32 row_slot() { return threadIdx.x / kRowThreads; }
-WL_DEVICE u32 first_column() { return threadIdx.x % kRowThreads * kShare; }
+WL_DEVICE u32 column_of(u32 i) {
+  return threadIdx.x % kRowThreads * kRun + i / kRun * 32 + i % kRun;
+}
+WL_DEVICE bool leads_row() { return threadIdx.x % kRowThreads == 0; }
 WL_DEVICE void sync_team() { __syncthreads(); }
 WL_DEVICE bool in_any_row(bool condition) { return __any_sync(kWholeWarp, condition) != 0; }
 
@@ -48,9 +52,10 @@ WL_DEVICE u32 max_of_row(u32 value) {
 
 /// The sum of a[i] * b[i].
 WL_DEVICE float sum_of_row(const Share<float>& a, const Share<float>& b) {
-  float sum = 0;
+  float halves[2] = {a[0] * b[0], a[1] * b[1]};
   WL_UNROLL
-  for (u32 i = 0; i < kShare; ++i) sum += a[i] * b[i];
+  for (u32 i = 2; i < kShare; ++i) halves[i % 2] += a[i] * b[i];
+  float sum = halves[0] + halves[1];
   WL_UNROLL
   for (int step = 1; step < kRowThreads; step *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, step);
   return sum;
@@ -75,11 +80,11 @@ WL_DEVICE void sum_columns(const Share<float>& values, ColumnSums& out) {
     for (int step = kRowThreads; step < kWarp; step *= 2) {
       sum += __shfl_xor_sync(kWholeWarp, sum, step);
     }
-    if (threadIdx.x % kWarp < kRowThreads) out.sums[threadIdx.x / kWarp][first_column() + i] = sum;
+    if (threadIdx.x % kWarp < kRowThreads) out.sums[threadIdx.x / kWarp][column_of(i)] = sum;
   }
 }
 
-/// Multiplies by Sylvester's Hadamard matrix: three stages in registers, three between threads.
+/// Multiplies by Sylvester's Hadamard matrix: four stages in registers, two between threads.
 WL_DEVICE void rotate(Share<float>& values) {
   WL_UNROLL
   for (u32 step = 1; step < kShare; step *= 2) {
@@ -99,84 +104,107 @@ WL_DEVICE void rotate(Share<float>& values) {
   }
 }
 
-WL_DEVICE bool moves_as_quads(const std::byte* at, u32 columns) {
-  return first_column() + kShare <= columns &&
-         reinterpret_cast<std::uintptr_t>(at) % sizeof(Quad) == 0;
+/// A share as it lies in memory.
+template <class Bits>
+struct Stored {
+  static constexpr u32 kInWord = sizeof(u32) / sizeof(Bits);
+  u32 words[kShare / kInWord];
+
+  [[nodiscard]] WL_DEVICE Bits get(u32 i) const {
+    return static_cast<Bits>(words[i / kInWord] >> (i % kInWord * 16));
+  }
+};
+
+/// Whether every row has all its columns and can be moved in quads, which kWhole below promises.
+WL_DEVICE bool is_whole(const Tile& tile, const std::byte* numbers, u32 size) {
+  return tile.last_columns == kTileColumns &&
+         (reinterpret_cast<std::uintptr_t>(numbers) | tile.stride * size) % sizeof(Quad) == 0;
+}
+
+template <bool kWhole>
+WL_DEVICE bool moves_as_quads(const std::byte* row, u32 columns) {
+  return kWhole ||
+         (columns == kTileColumns && reinterpret_cast<std::uintptr_t>(row) % sizeof(Quad) == 0);
 }
 
 /// Missing columns read as zero.
-template <class Bits>
-WL_DEVICE void read_share(const std::byte* row, u32 columns, Share<Bits>& bits) {
-  const std::byte* at = row + first_column() * sizeof(Bits);
-  u32 words[sizeof bits / sizeof(u32)] = {};
-  if (moves_as_quads(at, columns)) {
+template <bool kWhole, class Bits>
+WL_DEVICE void read_share(const std::byte* row, u32 columns, Stored<Bits>& share) {
+  constexpr u32 kInWord = Stored<Bits>::kInWord;
+  if (moves_as_quads<kWhole>(row, columns)) {
     WL_UNROLL
-    for (u32 i = 0; i < sizeof bits / sizeof(Quad); ++i) {
-      const auto quad = load<Quad>(at + i * sizeof(Quad));
-      memcpy(words + 4 * i, &quad, sizeof quad);
+    for (u32 i = 0; i < kShare; i += 4 * kInWord) {
+      const uint4 quad = __ldg(reinterpret_cast<const uint4*>(row + column_of(i) * sizeof(Bits)));
+      memcpy(share.words + i / kInWord, &quad, sizeof quad);
     }
-  } else {
-    WL_UNROLL
-    for (u32 i = 0; i < kShare; ++i) {
-      if (first_column() + i >= columns) break;
-      words[i * sizeof(Bits) / 4] |= u32{load<Bits>(at + i * sizeof(Bits))}
-                                     << (i * sizeof(Bits) % 4 * 8);
-    }
+    return;
   }
+  share = {};
   WL_UNROLL
   for (u32 i = 0; i < kShare; ++i) {
-    bits[i] = static_cast<Bits>(words[i * sizeof(Bits) / 4] >> (i * sizeof(Bits) % 4 * 8));
+    const u32 bits = column_of(i) < columns ? load<Bits>(row + column_of(i) * sizeof(Bits)) : 0;
+    share.words[i / kInWord] |= bits << (i % kInWord * 16);
   }
 }
 
-template <class Bits>
+template <bool kWhole, class Bits>
 WL_DEVICE void write_share(std::byte* row, u32 columns, const Share<Bits>& bits) {
-  std::byte* at = row + first_column() * sizeof(Bits);
-  if (moves_as_quads(at, columns)) {
-    const auto word = [&](u32 i) -> u32 {
-      return sizeof(Bits) == 4
-                 ? bits[i]
-                 : __byte_perm(bits[2 * i % kShare], bits[(2 * i + 1) % kShare], 0x5410);
-    };
+  constexpr u32 kInWord = Stored<Bits>::kInWord;
+  if (moves_as_quads<kWhole>(row, columns)) {
     WL_UNROLL
-    for (u32 i = 0; i < sizeof bits / sizeof(u32); i += 4) {
-      store(at + 4 * i, Quad{word(i), word(i + 1), word(i + 2), word(i + 3)});
+    for (u32 i = 0; i < kShare; i += 4 * kInWord) {
+      const auto word = [&](u32 k) -> u32 {
+        const Bits* first = bits + i + k * kInWord;
+        return kInWord == 1 ? first[0] : __byte_perm(first[0], first[kInWord - 1], 0x5410);
+      };
+      *reinterpret_cast<uint4*>(row + column_of(i) * sizeof(Bits)) = {word(0), word(1), word(2),
+                                                                      word(3)};
     }
     return;
   }
   WL_UNROLL
   for (u32 i = 0; i < kShare; ++i) {
-    if (first_column() + i < columns) store(at + i * sizeof(Bits), bits[i]);
+    if (column_of(i) < columns) store(row + column_of(i) * sizeof(Bits), bits[i]);
   }
 }
 
-/// A thread's eight codes are `bits` bytes. Only the low byte of a code counts.
+/// A run's eight codes are `bits` bytes. Only the low byte of a code counts.
 WL_DEVICE void put_codes(std::byte* row, u32 bits, const Share<u32>& codes) {
   const auto four = [&](u32 i) {
     const u32 even = __byte_perm(codes[i], codes[i + 2], 0x0400) & 0x00FF00FFU;
     const u32 odd = __byte_perm(codes[i + 1], codes[i + 3], 0x0400) & 0x00FF00FFU;
-    const u32 pairs = even + (odd << bits);
-    return (pairs & 0xFFFFU) + ((pairs >> 16) << (2 * bits));
+    const u32 pairs = even + odd * (1U << bits);
+    return (pairs & 0xFFFFU) + (pairs >> 16) * (1U << 2 * bits);
   };
-  const u64 word = four(0) | u64{four(4)} << (4 * bits);
-  std::byte* at = row + threadIdx.x % kRowThreads * bits;
-  if (bits == 4) return store(at, static_cast<u32>(word));
-  if (bits == 8) return store(at, word);
   WL_UNROLL
-  for (u32 i = 0; i < 7; ++i) {
-    if (i < bits) store(at + i, static_cast<u8>(word >> 8 * i));
+  for (u32 run = 0; run < kShare; run += kRun) {
+    const u64 word = four(run) | u64{four(run + 4)} << (4 * bits);
+    std::byte* at = row + column_of(run) / kRun * bits;
+    if (bits == 4) {
+      store(at, static_cast<u32>(word));
+    } else if (bits == 8) {
+      store(at, word);
+    } else {
+      WL_UNROLL
+      for (u32 i = 0; i < 7; ++i) {
+        if (i < bits) store(at + i, static_cast<u8>(word >> 8 * i));
+      }
+    }
   }
 }
 
-/// Reads up to 12 bytes from the word in which the thread's codes start.
+/// Reads 12 bytes from the word in which a run's codes start.
 WL_DEVICE void get_codes(const std::byte* row, u32 bits, Share<u32>& codes) {
-  const u32 at = threadIdx.x % kRowThreads * bits;
-  const auto* words = reinterpret_cast<const u32*>(row) + at / 4;
-  const u32 low = __funnelshift_r(words[0], words[1], 8 * at);
-  const u32 high = __funnelshift_rc(low, __funnelshift_r(words[1], words[2], 8 * at), 4 * bits);
   WL_UNROLL
-  for (u32 i = 0; i < kShare; ++i)
-    codes[i] = (i < 4 ? low : high) >> (i % 4 * bits) & ((1U << bits) - 1);
+  for (u32 run = 0; run < kShare; run += kRun) {
+    const u32 at = column_of(run) / kRun * bits;
+    const auto* words = reinterpret_cast<const u32*>(row) + at / 4;
+    const u32 low = __funnelshift_r(words[0], words[1], 8 * at);
+    const u32 high = __funnelshift_rc(low, __funnelshift_r(words[1], words[2], 8 * at), 4 * bits);
+    WL_UNROLL
+    for (u32 i = 0; i < kRun; ++i)
+      codes[run + i] = (i < 4 ? low : high) >> (i % 4 * bits) & ((1U << bits) - 1);
+  }
 }
 
 }  // namespace widelane::block

@@ -52,7 +52,7 @@ WL_DEVICE Status decode_chunk(const Job& job, u32 i, const Decoder& decoder, Qua
 
 template <class Decoder>
 WL_DEVICE void decode_own_tile(const Jobs& jobs, const Decoder& decoder, Quad* ring) {
-  const u32 task = blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes;
+  const u32 task = blockIdx.x * (blockDim.x / kLanes) + warp_index();
   if (task >= jobs.chunks) return;
   const Job& job = jobs.owner_of(task);
   const Status status = decode_chunk(job, task - job.ahead, decoder, ring);
@@ -65,7 +65,7 @@ template <Number kNumber>
 __global__ void __launch_bounds__(Room<kNumber>::kMostWarps* kLanes)
     decode_tiles(const __grid_constant__ Jobs jobs) {
   extern __shared__ Quad shared[];
-  const u32 warp = threadIdx.x / kLanes;
+  const u32 warp = warp_index();
   Quad* ring = shared + warp * WordReader::kRingQuads;
   Quad* tables = shared + blockDim.x / kLanes * WordReader::kRingQuads;
   if constexpr (Room<kNumber>::kPlanes) {

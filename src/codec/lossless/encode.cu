@@ -17,7 +17,7 @@ __device__ const lossless::EncodingTables kTables = lossless::make_encoding_tabl
 
 template <class Encoder>
 WL_DEVICE void encode_own_tile(const Jobs& jobs, const Encoder& encoder) {
-  const u32 task = blockIdx.x * kWarps + threadIdx.x / kLanes;
+  const u32 task = blockIdx.x * kWarps + warp_index();
   if (task >= jobs.chunks) return;
   const Job& job = jobs.owner_of(task);
   const u32 i = task - job.ahead;
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kWarps* kLanes, 8)
     encode_tiles(const __grid_constant__ Jobs jobs) {
   if constexpr (kNumber == Number::kOpaque) {
     __shared__ PlaneEncoding rooms[kWarps];
-    encode_own_tile(jobs, PlaneEncoder{rooms + threadIdx.x / kLanes});
+    encode_own_tile(jobs, PlaneEncoder{rooms + warp_index()});
   } else {
     __shared__ lossless::EncodingTables tables;
     share_table(&tables, &kTables, sizeof tables);
