@@ -4,6 +4,12 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(widelane_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN widelane
   native/dlpack.cpp native/module.cpp)
+# nanobind's own sources are compiled here too, and are not ours to keep free of warnings.
+foreach(runtime IN ITEMS nanobind-static nanobind-static-abi3)
+  if(TARGET ${runtime})
+    target_compile_options(${runtime} PRIVATE -w)
+  endif()
+endforeach()
 set_target_properties(widelane_python PROPERTIES OUTPUT_NAME _native)
 target_compile_definitions(widelane_python PRIVATE WIDELANE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(widelane_python PRIVATE widelane_core)
