@@ -95,7 +95,9 @@ def main() -> None:
         table, flip, exponent = classify(bits[1::3])
         cells = table * SYMBOLS + symbols(bits, flip, exponent)
         counts += np.bincount(cells[(bits & 0x7FFF) != 0], minlength=counts.size)
-    print("// The slots of each symbol in each table of the float coder, from tools/train_tables.py.")
+    print(
+        "// The slots of each symbol in each table of the float coder, from tools/train_tables.py."
+    )
     print("// They are part of the frame format.\n#pragma once\n")
     print('#include "core/portable.hpp"\n\nnamespace widelane::lossless {\n\n// clang-format off')
     print(f"inline constexpr u16 kFrequencies[{TABLES}][{SYMBOLS}] = {{")

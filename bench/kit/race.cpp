@@ -7,7 +7,7 @@ namespace widelane::bench {
 
 std::vector<double> race(const std::vector<Runner>& runners, std::size_t bytes) {
   constexpr std::size_t kWarmUps = 1;
-  const std::size_t rounds = std::clamp<std::size_t>((std::size_t{256} << 20) / bytes, 7, 201);
+  const std::size_t rounds = std::clamp<std::size_t>((std::size_t{256} << 20) / bytes, 15, 201);
   std::vector<std::vector<double>> times(runners.size());
   for (std::size_t round = 0; round < kWarmUps + rounds; ++round) {
     for (std::size_t i = 0; i < runners.size(); ++i) {

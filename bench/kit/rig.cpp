@@ -1,12 +1,27 @@
 #include "kit/rig.hpp"
 
+#include <atomic>
 #include <cstring>
+
+#include "core/portable.hpp"
+#include "core/threads.hpp"
 
 namespace widelane::bench {
 namespace {
 
 // Above what fixed:2 loses of any data.
 constexpr double kMostError = 0.9;
+
+bool are_equal(const std::byte* found, const std::vector<std::byte>& wanted) {
+  constexpr std::size_t kPiece = 8 << 20;
+  std::atomic<bool> equal = true;
+  parallel_for(ceil_div(wanted.size(), kPiece), wanted.size(), [&](std::size_t piece) {
+    const std::size_t at = piece * kPiece;
+    if (std::memcmp(found + at, &wanted[at], std::min(kPiece, wanted.size() - at)) != 0)
+      equal = false;
+  });
+  return equal;
+}
 
 Buffer host_buffer(Device device, std::size_t bytes) {
   const gpu::Scope scope(device);
@@ -49,7 +64,7 @@ void Rig::spoil(std::span<const std::byte> memory) const {
 
 void Rig::require_restored(const Buffer& buffer, const std::optional<Codec>& codec) {
   if (buffer.data() != host_.data()) buffer.read(host_.span());
-  if (std::memcmp(host_.data(), expected(codec).data(), bytes()) == 0) return;
+  if (are_equal(host_.data(), expected(codec))) return;
   throw Error((codec ? codec->spec() : "a plain copy") + " gave wrong bytes");
 }
 

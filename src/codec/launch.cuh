@@ -38,14 +38,17 @@ void launch_lossless_decode(const Jobs& jobs, cudaStream_t stream);
 /// for divergence around every vote.
 WL_DEVICE u32 warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
 
-/// Ends a block that had one chunk. The last one tells a host that is watching.
-WL_DEVICE void sign_off(const Job& job) {
+/// Ends a block that had one chunk. The last one tells a host that is watching. Only what was
+/// written `for_host` has to cross the link before that.
+WL_DEVICE void sign_off(const Job& job, bool for_host) {
   if (job.signal.done == nullptr) return;
   __syncthreads();
   if (threadIdx.x != 0) return;
-  __threadfence_system();
-  if (job.count > 1 && atomicInc(job.signal.count, job.count - 1) != job.count - 1) return;
-  if (job.count > 1) __threadfence();
+  for_host ? __threadfence_system() : __threadfence();
+  if (job.count > 1) {
+    if (atomicInc(job.signal.count, job.count - 1) != job.count - 1) return;
+    __threadfence();
+  }
   *static_cast<volatile u32*>(job.signal.done) = 1;
 }
 
@@ -96,6 +99,22 @@ WL_DEVICE u64 copy_summing(std::byte* to, const std::byte* from, u32 bytes) {
   return pass_quads<kThreads>(
       bytes / sizeof(Quad), [from](u32 place) { return load<Quad>(from + place * sizeof(Quad)); },
       [to](u32 place, const Quad& quad) { store(to + place * sizeof(Quad), quad); });
+}
+
+/// Finds chunk `i`, has `read` return the sum of its checksum's terms, and judges it. The index may
+/// be across the link, so one thread reads it.
+template <class Read>
+WL_DEVICE Status read_chunk(const Job& job, u32 i, Read read) {
+  __shared__ Status verdict;
+  Chunk chunk{};
+  if (!locate_chunk(job, i, chunk)) return Status::kBadIndex;
+  IndexEntry entry{};
+  if (threadIdx.x == 0) entry = load<IndexEntry>(job.entry(i));
+  const u64 sum = read(chunk);
+  if (threadIdx.x == 0)
+    verdict = verify_chunk(job, i, chunk, entry, job.seal(sum, i, chunk.length));
+  __syncthreads();
+  return verdict;
 }
 
 /// Copies a table into shared memory. The caller places the barrier.

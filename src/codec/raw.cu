@@ -8,7 +8,7 @@ namespace {
 constexpr u32 kThreads = 256;
 
 // The tensor may have any alignment, and its last chunk any length.
-WL_DEVICE u64 copy_chunk(std::byte* to, const std::byte* from, u32 length) {
+__device__ __noinline__ u64 copy_ragged(std::byte* to, const std::byte* from, u32 length) {
   const auto is_whole = [length](const std::byte* bytes, u32 at) {
     return at + sizeof(Quad) <= length &&
            reinterpret_cast<std::uintptr_t>(bytes) % sizeof(Quad) == 0;
@@ -36,27 +36,36 @@ WL_DEVICE u64 copy_chunk(std::byte* to, const std::byte* from, u32 length) {
   return pass_quads<kThreads>(ceil_div<u32>(length, sizeof(Quad)), read, write);
 }
 
+// A small frame's time is mostly the fetching of instructions, so the usual case has few.
+WL_DEVICE u64 copy_chunk(std::byte* to, const std::byte* from, u32 length) {
+  if ((reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from) | length) %
+          sizeof(Quad) !=
+      0)
+    return copy_ragged(to, from, length);
+  return pass_quads<kThreads>(
+      length / sizeof(Quad), [from](u32 place) { return load<Quad>(from + place * sizeof(Quad)); },
+      [=](u32 place, const Quad& quad) {
+        if (to != from) store(to + place * sizeof(Quad), quad);
+      });
+}
+
 __global__ void __launch_bounds__(kThreads) encode_raw(const __grid_constant__ Jobs jobs) {
   const Job& job = jobs.owner_of(blockIdx.x);
   const u32 i = blockIdx.x - job.ahead;
   const Chunk chunk = spaced_chunk(job, i);
   const u64 sum = copy_chunk(chunk.bytes, job.raw_bytes(i), chunk.length);
   if (threadIdx.x == 0) publish_chunk(job, i, chunk, job.seal(sum, i, chunk.length));
-  sign_off(job);
+  sign_off(job, true);
 }
 
 __global__ void __launch_bounds__(kThreads) decode_raw(const __grid_constant__ Jobs jobs) {
   const Job& job = jobs.owner_of(blockIdx.x);
   const u32 i = blockIdx.x - job.ahead;
-  Chunk chunk{};
-  Status status = Status::kBadIndex;
-  if (locate_chunk(job, i, chunk)) {
-    const auto entry = load<IndexEntry>(job.entry(i));
-    const u64 sum = copy_chunk(job.raw_bytes(i), chunk.bytes, chunk.length);
-    status = verify_chunk(job, i, chunk, entry, job.seal(sum, i, chunk.length));
-  }
+  const Status status = read_chunk(job, i, [&](const Chunk& chunk) {
+    return copy_chunk(job.raw_bytes(i), chunk.bytes, chunk.length);
+  });
   if (status != Status::kOk) fail_chunk(job, i, status, threadIdx.x, kThreads);
-  sign_off(job);
+  sign_off(job, status != Status::kOk);
 }
 
 }  // namespace

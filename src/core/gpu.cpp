@@ -29,17 +29,40 @@ void require(cudaError_t status, std::string_view action) {
   throw Error("CUDA could not " + std::string(action) + ": " + cudaGetErrorString(status));
 }
 
+// Restoring a device through the runtime would create a context on it, at hundreds of megabytes, in
+// a thread that had none. The driver can restore no context.
+struct Contexts {
+  int (*get)(void**) = nullptr;
+  int (*set)(void*) = nullptr;
+};
+
+const Contexts& contexts() {
+  static const Contexts found = [] {
+    Contexts calls;
+    const auto find = [](const char* name, auto& call) {
+      require(cudaGetDriverEntryPointByVersion(name, reinterpret_cast<void**>(&call), 12000,
+                                               cudaEnableDefault),
+              "find the driver's calls");
+    };
+    find("cuCtxGetCurrent", calls.get);
+    find("cuCtxSetCurrent", calls.set);
+    return calls;
+  }();
+  return found;
+}
+
 // For clean-up, which cannot throw, and which a garbage collector may run during a graph's capture.
 template <class Release>
 void release_on(Device device, Release release) noexcept {
-  int current = 0;
-  if (!succeeded(cudaGetDevice(&current))) return;  // The process is exiting.
-  if (current != device.index) succeeded(cudaSetDevice(device.index));
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
-  release();
-  succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
-  if (current != device.index) succeeded(cudaSetDevice(current));
+  try {
+    const gpu::Scope scope(device);
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
+    release();
+    succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
+  } catch (const Error&) {
+    return;  // The process is exiting, or the device is lost with all that was on it.
+  }
 }
 
 struct Census {
@@ -90,15 +113,16 @@ Scope::Scope(Device device) {
                 (gpu_count() == 0 ? census().absence
                                   : "the last GPU is cuda:" + std::to_string(gpu_count() - 1)));
   }
-  int current = 0;
-  require(cudaGetDevice(&current), "find the current device");
+  contexts().get(&previous_);
+  int current = -1;
+  if (previous_ != nullptr) require(cudaGetDevice(&current), "find the current device");
   if (current == device.index) return;
   require(cudaSetDevice(device.index), "select the device");
-  previous_ = current;
+  switched_ = true;
 }
 
 Scope::~Scope() {
-  if (previous_ >= 0) succeeded(cudaSetDevice(previous_));
+  if (switched_) contexts().set(previous_);
 }
 
 std::string model_of(Device device) {
@@ -213,9 +237,11 @@ Memory allocate(std::size_t bytes, Device device, Stream stream) {
   const Scope scope(device);
   void* data = nullptr;
   const cudaError_t status = cudaMallocFromPoolAsync(&data, bytes, pool_of(device), native(stream));
-  if (status != cudaSuccess) {
-    require(status, "allocate " + format_bytes(bytes) + " on " + name_of(device));
+  if (!succeeded(status) && status == cudaErrorMemoryAllocation) {
+    throw OutOfMemory(name_of(device) + " is out of memory: " + format_bytes(bytes) +
+                      " more are needed");
   }
+  require(status, "allocate memory");
   return {static_cast<std::byte*>(data), Free{device, stream}};
 }
 

@@ -14,12 +14,13 @@ namespace widelane::gpu {
 class Scope {
  public:
   explicit Scope(Device device);
-  ~Scope();
+  ~Scope();  // NOLINT(performance-trivially-destructible): only without CUDA.
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;
 
  private:
-  int previous_ = -1;
+  bool switched_ = false;
+  void* previous_ = nullptr;  // The thread's context, if it had one.
 };
 
 /// Such as "NVIDIA GeForce RTX 4090".
@@ -55,6 +56,11 @@ bool enable_peer(Device peer);
 /// Page-locked, and addressable by every device. Null when the system refuses.
 void* allocate_pinned(std::size_t bytes);
 void free_pinned(void* data) noexcept;
+
+class OutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
 
 struct Free {
   Device device;

@@ -35,7 +35,7 @@ void decode_in_segments(const Layout& layout, const Segments& segments,
       gpu::allocate(ring_bytes + index.size(), tensor.device, tensor.stream);
   Port port(tensor.device, tensor.stream);
 
-  port.fork();
+  port.fork(segments.slots());
   gpu::copy(staging.get() + ring_bytes, index.data(), index.size(), port.copy());
   u64 offset = layout.index_end();
   for (u32 k = 0; k < segments.size(); ++k) {
@@ -53,9 +53,9 @@ void decode_in_segments(const Layout& layout, const Segments& segments,
     job.status = &port.mailbox().status;
     if (k >= kRingSlots) gpu::wait(port.copy(), port.emptied(k));
     gpu::copy(job.chunks - early, frame.data() + offset - early, end - offset + early, port.copy());
-    gpu::wait(port.work(), port.mark(port.copy()));
-    run_on_gpu(job, Direction::kDecode, port.work());
-    gpu::record(port.emptied(k), port.work());
+    gpu::wait(port.work(k), port.mark(port.copy()));
+    run_on_gpu(job, Direction::kDecode, port.work(k));
+    gpu::record(port.emptied(k), port.work(k));
     offset = end;
   }
   port.finish();
@@ -79,9 +79,11 @@ void decode_from_host(const Layout& layout, std::span<const std::byte> frame,
                             : layout.index_end();
     return decode_at_once(layout, frame, tensor, fetched, !small);
   }
-  const Segments segments(layout, Segments::kEnd, link_tuning.most_segment);
-  if (segments.size() == 1) return decode_at_once(layout, frame, tensor, frame.size(), false);
-  decode_in_segments(layout, segments, frame, tensor);
+  fit_in_memory([&](u64 most_segment) {
+    const Segments segments(layout, Segments::kEnd, most_segment);
+    if (segments.size() == 1) return decode_at_once(layout, frame, tensor, frame.size(), false);
+    decode_in_segments(layout, segments, frame, tensor);
+  });
 }
 
 }  // namespace widelane

@@ -24,17 +24,18 @@ struct Shelf {
 Port::Kit* make_kit(Device device) {
   const gpu::Scope scope(device);
   auto kit = std::make_unique<Port::Kit>();
-  kit->work = gpu::create_stream();
+  for (Stream& stream : kit->work) stream = gpu::create_stream();
   kit->copy = gpu::create_stream();
   kit->mark = gpu::create_event();
   for (gpu::Event& event : kit->filled) event = gpu::create_event();
   for (gpu::Event& event : kit->emptied) event = gpu::create_event();
+  for (gpu::Event& event : kit->passed) event = gpu::create_event();
   kit->mailbox = static_cast<Mailbox*>(gpu::allocate_pinned(sizeof(Mailbox)));
   if (kit->mailbox == nullptr) throw Error("the system refused to pin any memory");
   *kit->mailbox = {};
-  kit->count = reinterpret_cast<u32*>(gpu::allocate(sizeof(u32), device, kit->work).release());
-  gpu::copy(kit->count, &kit->mailbox->done, sizeof(u32), kit->work);
-  gpu::synchronize(kit->work);
+  kit->count = reinterpret_cast<u32*>(gpu::allocate(sizeof(u32), device, kit->copy).release());
+  gpu::copy(kit->count, &kit->mailbox->done, sizeof(u32), kit->copy);
+  gpu::synchronize(kit->copy);
   return kit.release();
 }
 
@@ -86,16 +87,17 @@ gpu::Event Port::mark(Stream stream) const {
   return kit_->mark;
 }
 
-void Port::fork() {
+void Port::fork(u32 slots) {
   const gpu::Event start = mark(caller_);
-  gpu::wait(kit_->work, start);
+  for (u32 k = 0; k < slots; ++k) gpu::wait(kit_->work[k], start);
   gpu::wait(kit_->copy, start);
   forked_ = true;
+  slots_ = slots;
 }
 
 void Port::join() {
   if (!forked_) return;
-  gpu::wait(caller_, mark(kit_->work));
+  for (u32 k = 0; k < slots_; ++k) gpu::wait(caller_, mark(kit_->work[k]));
   gpu::wait(caller_, mark(kit_->copy));
   forked_ = false;
 }

@@ -26,22 +26,27 @@ class Port {
 
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] Stream caller() const { return caller_; }
-  /// For kernels and for copies. Both are the caller's stream, except between fork() and join().
-  [[nodiscard]] Stream work() const { return forked_ ? kit_->work : caller_; }
+  /// For segment k's kernels, and for copies. Both are the caller's stream, except between fork()
+  /// and join(). Each slot has a stream, so that a GPU which others keep full takes a whole ring at
+  /// its first pause.
+  [[nodiscard]] Stream work(u32 k) const { return forked_ ? kit_->work[k % kRingSlots] : caller_; }
   [[nodiscard]] Stream copy() const { return forked_ ? kit_->copy : caller_; }
   /// A stream that lasts as long as the process.
-  [[nodiscard]] Stream lasting() const { return kit_->work; }
+  [[nodiscard]] Stream lasting() const { return kit_->copy; }
   [[nodiscard]] Mailbox& mailbox() const { return *kit_->mailbox; }
 
   /// Two events for each slot of a ring, by the number of the segment in it.
   [[nodiscard]] gpu::Event filled(u32 k) const { return kit_->filled[k % kRingSlots]; }
   [[nodiscard]] gpu::Event emptied(u32 k) const { return kit_->emptied[k % kRingSlots]; }
+  /// The same for a ring of pieces in pinned memory.
+  [[nodiscard]] gpu::Event passed(u32 k) const { return kit_->passed[k % kRingSlots]; }
 
   // The rest need the device to be current.
 
   /// An event for what is now queued on one of this device's streams. The next call reuses it.
   [[nodiscard]] gpu::Event mark(Stream stream) const;
-  void fork();
+  /// `slots` work streams will be used.
+  void fork(u32 slots);
   void join();
   /// Waits for the caller's stream, and throws if a kernel reported a failure.
   void finish();
@@ -51,8 +56,8 @@ class Port {
   void settle() { settled_ = true; }
 
   struct Kit {
-    Stream work, copy;
-    gpu::Event mark, filled[kRingSlots], emptied[kRingSlots];
+    Stream work[kRingSlots], copy;
+    gpu::Event mark, filled[kRingSlots], emptied[kRingSlots], passed[kRingSlots];
     Mailbox* mailbox;
     u32* count;
   };
@@ -62,6 +67,7 @@ class Port {
   Stream caller_;
   Kit* kit_ = nullptr;
   bool forked_ = false;
+  u32 slots_ = 0;
   bool settled_ = false;
 };
 

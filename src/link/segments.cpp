@@ -1,20 +1,32 @@
 #include "link/segments.hpp"
 
+#include "core/gpu.hpp"
 #include "link/tuning.hpp"
 
 namespace widelane {
 
+namespace {
+
+// Chunks of one size keep their copies aligned if there are a multiple of this.
+constexpr u64 kAlignedChunks = kCopyAlignment / sizeof(Quad);
+
+u64 rounded_down(u64 chunks) {
+  return chunks < kAlignedChunks ? greater<u64>(chunks, 1) : chunks - chunks % kAlignedChunks;
+}
+
+}  // namespace
+
 Segments::Segments(const Layout& layout, Ends ends, u64 most_bytes) : layout_(layout) {
   const u64 tile_bytes =
       greater<u64>(layout.tiling.band_rows * kTileColumns * layout.number_bytes, 1);
-  const u64 most = greater<u64>(most_bytes / tile_bytes, 1);
+  const u64 most = rounded_down(most_bytes / greater(layout.chunk_bytes, 1U));
   const u64 least =
       layout.knows_size() ? link_tuning.least_segment : link_tuning.least_lossless_segment;
   const u64 ramps = ends == kBoth ? 2 : 1;
   std::vector<u32> ramp;
   u64 left = layout.chunks;
-  for (u64 count = greater<u64>(least / tile_bytes, 1); count < most && left >= (ramps + 1) * count;
-       count *= 2) {
+  for (u64 count = rounded_down(least / tile_bytes); count < most && left >= (ramps + 1) * count;
+       count *= 3) {
     ramp.push_back(static_cast<u32>(count));
     left -= ramps * count;
   }
@@ -26,12 +38,24 @@ Segments::Segments(const Layout& layout, Ends ends, u64 most_bytes) : layout_(la
   if ((ends & kStart) != 0) {
     for (const u32 count : ramp) add(count);
   }
-  for (u64 parts = ceil_div(left, most); parts > 0; --parts) {
-    add(left / parts);
-    left -= left / parts;
+  for (u64 parts = ceil_div(left, most); left > 0; --parts) {
+    const u64 even = ceil_div(left, parts);
+    const u64 count = lesser(left, lesser(most, ceil_div(even, kAlignedChunks) * kAlignedChunks));
+    add(count);
+    left -= count;
   }
   if ((ends & kEnd) != 0) {
     for (auto count = ramp.rbegin(); count != ramp.rend(); ++count) add(*count);
+  }
+}
+
+void fit_in_memory(const std::function<void(u64)>& pipeline) {
+  for (u64 most = link_tuning.most_segment;; most /= 4) {
+    try {
+      return pipeline(most);
+    } catch (const gpu::OutOfMemory&) {
+      if (most <= 1 << 20) throw;
+    }
   }
 }
 

@@ -1,6 +1,7 @@
 // How a frame's chunks are grouped for a pipeline, and the ring of buffers that they pass through.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "codec/job.hpp"
@@ -20,13 +21,16 @@ class Segments {
   /// Which ends of the pipeline have a codec, and so small segments.
   enum Ends : u8 { kStart = 1, kEnd = 2, kBoth = 3 };
 
-  /// Segments have about `most_bytes` of the tensor at most, but never less than a chunk.
+  /// A segment's chunks take at most `most_bytes`, or it is one chunk.
   Segments(const Layout& layout, Ends ends, u64 most_bytes);
 
   [[nodiscard]] u32 size() const { return static_cast<u32>(list_.size()); }
   [[nodiscard]] const Segment& operator[](u32 k) const { return list_[k]; }
   [[nodiscard]] u32 most_chunks() const { return most_chunks_; }
   [[nodiscard]] u32 slots() const { return lesser(size(), kRingSlots); }
+
+  /// What encoding any one segment needs.
+  [[nodiscard]] u64 scratch_bytes() const { return widelane::scratch_bytes(layout_, most_chunks_); }
 
   /// The job for segment `k`, with offsets that count from its first chunk. The caller adds where
   /// its index and chunks lie.
@@ -38,8 +42,12 @@ class Segments {
   u32 most_chunks_ = 0;
 };
 
+/// Calls `pipeline` with the most bytes for a segment, and again with fewer if the GPU has no room
+/// for its buffers. It must allocate them before it queues any work.
+void fit_in_memory(const std::function<void(u64)>& pipeline);
+
 /// A copy is up to a tenth slower unless its host address is aligned to this.
-inline constexpr u64 kCopyAlignment = 256;
+inline constexpr u64 kCopyAlignment = 128;
 
 inline u64 pad_for_copy(u64 bytes) { return ceil_div(bytes, kCopyAlignment) * kCopyAlignment; }
 inline u64 skew_of(const std::byte* address) {

@@ -20,9 +20,9 @@ struct Queued {
 
   void await() const {
     gpu::synchronize(done);
-    transit->source.settle();
-    transit->target.settle();
-    check(transit->target.mailbox().status);
+    transit->source().settle();
+    transit->target().settle();
+    check(transit->target().mailbox().status);
     if (transit->on_arrival) transit->on_arrival();
   }
 };
@@ -69,6 +69,13 @@ class UnderWay {
   std::exception_ptr failure_;
 };
 
+// The second hop trails the first by a piece, and each piece costs a gap.
+u64 piece_for(u64 bytes) {
+  const auto best = static_cast<u64>(
+      std::sqrt(static_cast<double>(bytes) * static_cast<double>(link_tuning.copy_gap)));
+  return pad_for_copy(1 + lesser(2 * best > bytes ? bytes : best, most_for_a_pinned_slot()));
+}
+
 PinnedBlock admit(u64 pinned_bytes, Device device) {
   UnderWay::get().retire([](std::size_t count) { return count >= kMostUnderWay; });
   UnderWay::get().throw_failure();
@@ -78,6 +85,8 @@ PinnedBlock admit(u64 pinned_bytes, Device device) {
 
 }  // namespace
 
+u64 most_for_a_pinned_slot() { return pinned_memory().limit / (4 * kRingSlots); }
+
 PinnedBlock take_pinned(u64 bytes) {
   if (!pinned_pool_has_room(bytes)) {
     UnderWay::get().retire([bytes](std::size_t) { return !pinned_pool_has_room(bytes); });
@@ -85,54 +94,64 @@ PinnedBlock take_pinned(u64 bytes) {
   return PinnedBlock(bytes);
 }
 
-Transit::Transit(u64 pinned_bytes, const GpuEnd& from, const GpuEnd& to)
-    : pinned(admit(pinned_bytes, from.device)),
-      source(from.device, from.stream),
-      target(to.device, to.stream) {}
+// The ring is a few pieces, so that it stays in the host's cache between the two hops.
+Transit::Transit(const GpuEnd& from, const GpuEnd& to, bool by_peer, u64 bytes, u64 overflow_bytes)
+    : by_peer_(by_peer),
+      piece_(piece_for(bytes)),
+      ring_bytes_(by_peer ? 0 : kRingSlots * piece_),
+      pinned_(admit(ring_bytes_ + overflow_bytes, from.device)),
+      source_(from.device, from.stream),
+      target_(to.device, to.stream),
+      is_long_(bytes > piece_) {}
 
-void Transit::carry(std::byte* to, std::byte* via, const std::byte* from, u64 bytes,
-                    u64 piece) const {
-  if (via == nullptr) {
-    const gpu::Event ready = [&] {
-      const gpu::Scope scope(source.device());
-      return source.mark(source.copy());
-    }();
-    const gpu::Event read = [&] {
-      const gpu::Scope scope(target.device());
-      gpu::wait(target.copy(), ready);
-      gpu::copy_peer(to, target.device(), from, source.device(), bytes, target.copy());
-      return target.mark(target.copy());
-    }();
-    const gpu::Scope scope(source.device());
-    return gpu::wait(source.copy(), read);
-  }
-  piece = pad_for_copy(ceil_div(bytes, greater<u64>((bytes + piece / 2) / piece, 1)));
-  for (u64 at = 0; at < bytes; at += piece) {
-    const u64 length = lesser(piece, bytes - at);
-    const gpu::Event landed = [&] {
-      const gpu::Scope scope(source.device());
-      gpu::copy(via + at, from + at, length, source.copy());
-      return source.mark(source.copy());
-    }();
-    const gpu::Scope scope(target.device());
-    gpu::wait(target.copy(), landed);
-    gpu::copy(to + at, via + at, length, target.copy());
+void Transit::open(u32 slots) {
+  if (slots <= 1 && !is_long_) return;
+  for (Port* port : {&source_, &target_}) {
+    const gpu::Scope scope(port->device());
+    port->fork(slots);
   }
 }
 
-u64 piece_for(u64 bytes) {
-  return pad_for_copy(1 + static_cast<u64>(std::sqrt(static_cast<double>(bytes) *
-                                                     static_cast<double>(link_tuning.copy_gap))));
+void Transit::carry(std::byte* to, const std::byte* from, u64 bytes) {
+  if (by_peer_) return carry_by_peer(to, from, bytes);
+  const u64 even = pad_for_copy(ceil_div(bytes, ceil_div(bytes, piece_)));
+  for (u64 at = 0; at < bytes; at += even)
+    carry_piece(to + at, from + at, lesser(even, bytes - at));
+}
+
+void Transit::carry_piece(std::byte* to, const std::byte* from, u64 bytes) {
+  const u32 k = pieces_++;
+  std::byte* via = pinned_.data() + k % kRingSlots * piece_;
+  const gpu::Scope at_source(source_.device());
+  if (k >= kRingSlots) gpu::wait(source_.copy(), target_.passed(k));
+  gpu::copy(via, from, bytes, source_.copy());
+  const gpu::Event landed = source_.mark(source_.copy());
+  const gpu::Scope at_target(target_.device());
+  gpu::wait(target_.copy(), landed);
+  gpu::copy(to, via, bytes, target_.copy());
+  gpu::record(target_.passed(k), target_.copy());
+}
+
+void Transit::carry_by_peer(std::byte* to, const std::byte* from, u64 bytes) {
+  const gpu::Scope at_source(source_.device());
+  const gpu::Event ready = source_.mark(source_.copy());
+  {
+    const gpu::Scope at_target(target_.device());
+    gpu::wait(target_.copy(), ready);
+    gpu::copy_peer(to, target_.device(), from, source_.device(), bytes, target_.copy());
+    gpu::record(target_.passed(0), target_.copy());
+  }
+  gpu::wait(source_.copy(), target_.passed(0));
 }
 
 void conclude(std::unique_ptr<Transit> transit, bool wait) {
   {
-    const gpu::Scope scope(transit->source.device());
-    transit->source.join();
+    const gpu::Scope scope(transit->source().device());
+    transit->source().join();
   }
-  const gpu::Scope scope(transit->target.device());
-  transit->target.join();
-  const gpu::Event done = transit->target.mark(transit->target.caller());
+  const gpu::Scope scope(transit->target().device());
+  transit->target().join();
+  const gpu::Event done = transit->target().mark(transit->target().caller());
   Queued move{std::move(transit), done};
   if (wait) return move.await();
   UnderWay::get().add(std::move(move));

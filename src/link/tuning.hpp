@@ -6,12 +6,13 @@
 namespace widelane {
 
 struct LinkTuning {
-  /// Tensor bytes coded at a time. Segments double from the least, so that the link starts early,
-  /// and halve again where the last one's decoding would show.
+  /// Tensor bytes in the first segment. Segments triple from there, so that the link starts early,
+  /// and shrink again where the last one's decoding would show.
   u64 least_segment = 4 << 20;
-  u64 most_segment = 32 << 20;
   /// Lossless takes as long over one tile as over this much.
-  u64 least_lossless_segment = 12 << 20;
+  u64 least_lossless_segment = 10 << 20;
+  /// The most coded bytes in a segment.
+  u64 most_segment = 24 << 20;
   /// What a link could have carried in the gap between two copies.
   u64 copy_gap = 200 << 10;
   /// Frames up to these sizes are written to, or read from, pinned memory by the kernel itself.

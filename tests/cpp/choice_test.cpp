@@ -3,6 +3,7 @@
 
 #include "link/segments.hpp"
 #include "link/survey.hpp"
+#include "link/tuning.hpp"
 #include "samples.hpp"
 
 namespace widelane::test {
@@ -45,6 +46,20 @@ TEST(Segments, CoverEveryChunkOnceWithinTheLimit) {
       EXPECT_LE(layout.max_bytes(0, segments.most_chunks()), kMost);
     }
   }
+}
+
+TEST(Segments, ShrinkUntilTheyFitInMemory) {
+  const auto with_room_for = [](u64 room) {
+    u64 used = 0;
+    fit_in_memory([&](u64 most) {
+      if (most > room) throw gpu::OutOfMemory("out of memory");
+      used = most;
+    });
+    return used;
+  };
+  EXPECT_EQ(with_room_for(1 << 30), link_tuning.most_segment);
+  EXPECT_GT(with_room_for(2 << 20), 0);
+  EXPECT_TRUE(refuses("out of memory", [&] { with_room_for(0); }));
 }
 
 Trial path(double seconds, const std::function<void(std::span<std::byte>)>& harm = {}) {

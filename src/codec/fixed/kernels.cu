@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kTeamThreads, 4) encode_fixed(const __grid_con
   const Chunk chunk = spaced_chunk(job, i);
   const u64 sum = copy_summing<kTeamThreads>(chunk.bytes, staged, chunk.length);
   if (threadIdx.x == 0) publish_chunk(job, i, chunk, job.seal(sum, i, chunk.length));
-  sign_off(job);
+  sign_off(job, true);
 }
 
 template <class Float>
@@ -49,22 +49,18 @@ __global__ void __launch_bounds__(kTeamThreads, 5) decode_fixed(const __grid_con
   const u32 bits = job.layout.bits;
   auto* staged = reinterpret_cast<std::byte*>(shared);
   auto* levels = reinterpret_cast<float*>(staged + job.layout.chunk_bytes);
-  Chunk chunk{};
-  Status status = Status::kBadIndex;
-  if (locate_chunk(job, i, chunk)) {
-    const auto entry = load<IndexEntry>(job.entry(i));
-    share_table(levels, kTables.levels + fixed::levels_start(bits),
-                fixed::levels_size(bits) * sizeof(float));
-    const u64 sum = copy_summing<kTeamThreads>(staged, chunk.bytes, chunk.length);
-    status = verify_chunk(job, i, chunk, entry, job.seal(sum, i, chunk.length));
-  }
+  share_table(levels, kTables.levels + fixed::levels_start(bits),
+              fixed::levels_size(bits) * sizeof(float));
+  const Status status = read_chunk(job, i, [&](const Chunk& chunk) {
+    return copy_summing<kTeamThreads>(staged, chunk.bytes, chunk.length);
+  });
   if (status == Status::kOk) {
     const Tile tile = job.tile(i);
     decode_fixed_tile<Float>(job.layout, tile, staged, levels, job.numbers_of(tile));
   } else {
     fail_chunk(job, i, status, threadIdx.x, kTeamThreads);
   }
-  sign_off(job);
+  sign_off(job, status != Status::kOk);
 }
 
 }  // namespace
