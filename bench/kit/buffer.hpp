@@ -15,7 +15,7 @@ class Buffer {
  public:
   Buffer(Device device, std::size_t size) : device_(device), size_(size) {
     if (device.is_cuda()) {
-      memory_ = gpu::allocate(size, device, {});
+      memory_ = gpu::allocate(size, device, {}, gpu::Lifetime::kLasting);
       wait();
     } else {
       memory_ =

@@ -86,7 +86,7 @@ std::shared_ptr<void> allocate_on_host(std::size_t bytes) {
 
 // No framework's allocator knows which streams a consumer has used, so freeing waits for them all.
 std::shared_ptr<void> allocate_on_gpu(std::size_t bytes, Device device) {
-  gpu::Memory memory = gpu::allocate(bytes, device, {});
+  gpu::Memory memory = gpu::allocate(bytes, device, {}, gpu::Lifetime::kLasting);
   const gpu::Free free = memory.get_deleter();
   return std::shared_ptr<std::byte>(memory.release(), [free](std::byte* data) {
     gpu::drain(free.device);

@@ -12,9 +12,6 @@
 namespace widelane {
 namespace {
 
-// Freed device memory up to this size is kept for the next call.
-constexpr std::uint64_t kKeptBytes = 256 << 20;
-
 cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 cudaEvent_t native(gpu::Event event) { return static_cast<cudaEvent_t>(event.handle); }
 
@@ -83,17 +80,17 @@ const Census& census() {
   return found;
 }
 
-cudaMemPool_t pool_of(Device device) {
+cudaMemPool_t pool_of(Device device, gpu::Lifetime lifetime) {
   static std::mutex mutex;
-  static auto& pools = *new std::map<int, cudaMemPool_t>;
+  static auto& pools = *new std::map<std::pair<int, gpu::Lifetime>, cudaMemPool_t>;
   const std::lock_guard lock(mutex);
-  cudaMemPool_t& pool = pools[device.index];
+  cudaMemPool_t& pool = pools[{device.index, lifetime}];
   if (pool == nullptr) {
     cudaMemPoolProps properties{};
     properties.allocType = cudaMemAllocationTypePinned;
     properties.location = {cudaMemLocationTypeDevice, device.index};
     require(cudaMemPoolCreate(&pool, &properties), "create a memory pool");
-    std::uint64_t kept = kKeptBytes;
+    std::uint64_t kept = lifetime == gpu::Lifetime::kCall ? 256 << 20 : 64 << 20;
     require(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept),
             "set up a memory pool");
   }
@@ -215,7 +212,8 @@ bool enable_peer(Device peer) {
   if (!succeeded(status) && status != cudaErrorPeerAccessAlreadyEnabled) return false;
   const cudaMemAccessDesc access{{cudaMemLocationTypeDevice, device},
                                  cudaMemAccessFlagsProtReadWrite};
-  return succeeded(cudaMemPoolSetAccess(pool_of(peer), &access, 1));
+  return succeeded(cudaMemPoolSetAccess(pool_of(peer, Lifetime::kCall), &access, 1)) &&
+         succeeded(cudaMemPoolSetAccess(pool_of(peer, Lifetime::kLasting), &access, 1));
 }
 
 void* allocate_pinned(std::size_t bytes) {
@@ -232,11 +230,12 @@ void Free::operator()(std::byte* data) const noexcept {
   release_on(device, [&] { succeeded(cudaFreeAsync(data, native(stream))); });
 }
 
-Memory allocate(std::size_t bytes, Device device, Stream stream) {
+Memory allocate(std::size_t bytes, Device device, Stream stream, Lifetime lifetime) {
   if (bytes == 0) return {};
   const Scope scope(device);
   void* data = nullptr;
-  const cudaError_t status = cudaMallocFromPoolAsync(&data, bytes, pool_of(device), native(stream));
+  const cudaError_t status =
+      cudaMallocFromPoolAsync(&data, bytes, pool_of(device, lifetime), native(stream));
   if (!succeeded(status) && status == cudaErrorMemoryAllocation) {
     throw OutOfMemory(name_of(device) + " is out of memory: " + format_bytes(bytes) +
                       " more are needed");

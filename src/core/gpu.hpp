@@ -69,7 +69,13 @@ struct Free {
 };
 using Memory = std::unique_ptr<std::byte, Free>;
 
+/// A pool that holds more than its quota frees all that is idle whenever a stream is waited for.
+/// What outlasts a call has its own, so that it does not push out the buffers that every call
+/// reuses.
+enum class Lifetime : bool { kCall, kLasting };
+
 /// Device memory that is taken, and later given back, in the order of `stream`.
-Memory allocate(std::size_t bytes, Device device, Stream stream);
+Memory allocate(std::size_t bytes, Device device, Stream stream,
+                Lifetime lifetime = Lifetime::kCall);
 
 }  // namespace widelane::gpu

@@ -38,7 +38,7 @@ bool enable_peer(Device) { refuse(); }
 void* allocate_pinned(std::size_t) { refuse(); }
 void free_pinned(void*) noexcept {}
 void Free::operator()(std::byte*) const noexcept {}
-Memory allocate(std::size_t, Device, Stream) { refuse(); }
+Memory allocate(std::size_t, Device, Stream, Lifetime) { refuse(); }
 
 }  // namespace gpu
 }  // namespace widelane

@@ -32,10 +32,9 @@ struct Layout {
   static Layout of(const FrameInfo& info);
 
   [[nodiscard]] WL_INLINE bool knows_size() const { return kind != Codec::Kind::kLossless; }
+  [[nodiscard]] WL_INLINE u64 index_bytes() const { return u64{chunks} * sizeof(IndexEntry); }
   /// Where the first chunk starts.
-  [[nodiscard]] WL_INLINE u64 index_end() const {
-    return header.bytes + u64{chunks} * sizeof(IndexEntry);
-  }
+  [[nodiscard]] WL_INLINE u64 index_end() const { return header.bytes + index_bytes(); }
   /// The most that `count` chunks from `first` take, which is exact if the codec knows its size.
   [[nodiscard]] WL_INLINE u64 max_bytes(u32 first, u32 count) const {
     const u64 spaced = u64{count} * chunk_bytes;

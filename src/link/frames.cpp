@@ -43,7 +43,9 @@ Frame adopt(FrameInfo info, gpu::Memory memory, u64 size, const Port& port) {
 
 Frame encode_on_gpu(FrameInfo info, const Layout& layout, const GpuEnd& tensor) {
   const gpu::Scope scope(tensor.device);
-  gpu::Memory memory = gpu::allocate(layout.max_frame_bytes(), tensor.device, tensor.stream);
+  gpu::Memory memory =
+      gpu::allocate(layout.max_frame_bytes(), tensor.device, tensor.stream,
+                    layout.knows_size() ? gpu::Lifetime::kLasting : gpu::Lifetime::kCall);
   gpu::Memory scratch =
       gpu::allocate(scratch_bytes(layout, layout.chunks), tensor.device, tensor.stream);
   Port port(tensor.device, tensor.stream);
@@ -54,8 +56,8 @@ Frame encode_on_gpu(FrameInfo info, const Layout& layout, const GpuEnd& tensor) 
   scratch.reset();
   gpu::synchronize(tensor.stream);
   const u64 size = *job.end;
-  if (size < layout.max_frame_bytes()) {
-    gpu::Memory exact = gpu::allocate(size, tensor.device, tensor.stream);
+  if (!layout.knows_size()) {
+    gpu::Memory exact = gpu::allocate(size, tensor.device, tensor.stream, gpu::Lifetime::kLasting);
     gpu::copy(exact.get(), memory.get(), size, tensor.stream);
     memory = std::move(exact);
   }
@@ -67,7 +69,7 @@ Frame copy_to_gpu(const Frame& frame, Device device) {
   const gpu::Scope scope(device);
   Port port(device, {});
   port.settle();  // Every copy below is waited for.
-  gpu::Memory memory = gpu::allocate(frame.size(), device, port.lasting());
+  gpu::Memory memory = gpu::allocate(frame.size(), device, port.lasting(), gpu::Lifetime::kLasting);
   if (frame.device().is_cuda()) {
     Port origin(frame.device(), {});
     origin.settle();

@@ -33,7 +33,8 @@ Port::Kit* make_kit(Device device) {
   kit->mailbox = static_cast<Mailbox*>(gpu::allocate_pinned(sizeof(Mailbox)));
   if (kit->mailbox == nullptr) throw Error("the system refused to pin any memory");
   *kit->mailbox = {};
-  kit->count = reinterpret_cast<u32*>(gpu::allocate(sizeof(u32), device, kit->copy).release());
+  kit->count = reinterpret_cast<u32*>(
+      gpu::allocate(sizeof(u32), device, kit->copy, gpu::Lifetime::kLasting).release());
   gpu::copy(kit->count, &kit->mailbox->done, sizeof(u32), kit->copy);
   gpu::synchronize(kit->copy);
   return kit.release();

@@ -38,7 +38,7 @@ class Port {
   /// Two events for each slot of a ring, by the number of the segment in it.
   [[nodiscard]] gpu::Event filled(u32 k) const { return kit_->filled[k % kRingSlots]; }
   [[nodiscard]] gpu::Event emptied(u32 k) const { return kit_->emptied[k % kRingSlots]; }
-  /// The same for a ring of pieces in pinned memory.
+  /// One for each slot of a ring of pieces in pinned memory.
   [[nodiscard]] gpu::Event passed(u32 k) const { return kit_->passed[k % kRingSlots]; }
 
   // The rest need the device to be current.
