@@ -74,6 +74,7 @@ void run(const std::vector<std::string>& words) {
       {"most_segment", &link_tuning.most_segment},
       {"least_lossless_segment", &link_tuning.least_lossless_segment},
       {"copy_gap", &link_tuning.copy_gap},
+      {"most_piece", &link_tuning.most_piece},
       {"direct_write", &link_tuning.direct_write},
       {"direct_read", &link_tuning.direct_read}};
   std::printf("%s on %s\n", words[0].c_str(), gpu::model_of(Device::cuda()).c_str());

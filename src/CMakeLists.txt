@@ -57,7 +57,8 @@ set(objects $<TARGET_OBJECTS:widelane_objects>)
 macro(widelane_cpu_kernels level)
   add_library(widelane_${level} OBJECT codec/cpu_kernels.cpp)
   target_compile_definitions(widelane_${level} PRIVATE WL_LEVEL=${level})
-  target_compile_options(widelane_${level} PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi ${ARGN})
+  target_compile_options(widelane_${level} PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi ${ARGN}
+    $<$<CXX_COMPILER_ID:GNU>:-fschedule-insns -fsched-pressure>) # Lanes outnumber the registers.
   target_link_libraries(widelane_${level} PRIVATE widelane_settings)
   list(APPEND objects $<TARGET_OBJECTS:widelane_${level}>)
 endmacro()

@@ -1,7 +1,7 @@
 """Trains the 16 tables of the lossless codec, and prints src/codec/lossless/frequencies.hpp.
 
 The tables are part of the frame format: changing them needs a new format version. The classes here
-mirror choose_model() in src/codec/lossless/float_model.hpp.
+mirror choose_shape() in src/codec/lossless/float_model.hpp.
 
     python tools/train_tables.py calibration.txt
 """

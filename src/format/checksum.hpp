@@ -10,13 +10,17 @@
 
 namespace widelane {
 
-/// What the quad at index `place` adds to a checksum.
-WL_INLINE std::uint64_t checksum_term(const Quad& quad, std::uint32_t place) {
+/// What the four words of the quad at index `place` are multiplied by.
+WL_INLINE constexpr Quad checksum_keys(std::uint32_t place) {
   std::uint32_t key = (place + 1) * 0x9E3779B1U;
   key = (key ^ (key >> 15)) * 0x85EBCA6BU;
   key = (key ^ (key >> 13)) | 1U;
-  return std::uint64_t{quad.x} * key + std::uint64_t{quad.y} * (key * 0xC2B2AE35U) +
-         std::uint64_t{quad.z} * (key * 0x27D4EB2FU) + std::uint64_t{quad.w} * (key * 0x165667B1U);
+  return {key, key * 0xC2B2AE35U, key * 0x27D4EB2FU, key * 0x165667B1U};
+}
+
+WL_INLINE std::uint64_t checksum_term(const Quad& quad, std::uint32_t place) {
+  const Quad keys = checksum_keys(place);
+  return u64{quad.x} * keys.x + u64{quad.y} * keys.y + u64{quad.z} * keys.z + u64{quad.w} * keys.w;
 }
 
 WL_INLINE std::uint64_t scramble(std::uint64_t x) {

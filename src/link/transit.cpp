@@ -1,5 +1,6 @@
 #include "link/transit.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <exception>
 #include <list>
@@ -73,7 +74,8 @@ class UnderWay {
 u64 piece_for(u64 bytes) {
   const auto best = static_cast<u64>(
       std::sqrt(static_cast<double>(bytes) * static_cast<double>(link_tuning.copy_gap)));
-  return pad_for_copy(1 + lesser(2 * best > bytes ? bytes : best, most_for_a_pinned_slot()));
+  return pad_for_copy(1 + std::min({2 * best > bytes ? bytes : best, link_tuning.most_piece,
+                                    most_for_a_pinned_slot()}));
 }
 
 PinnedBlock admit(u64 pinned_bytes, Device device) {

@@ -15,6 +15,8 @@ struct LinkTuning {
   u64 most_segment = 24 << 20;
   /// What a link could have carried in the gap between two copies.
   u64 copy_gap = 200 << 10;
+  /// A ring of longer pieces between GPUs falls out of the host's cache.
+  u64 most_piece = 4 << 20;
   /// Frames up to these sizes are written to, or read from, pinned memory by the kernel itself.
   u64 direct_write = 5 << 20;
   u64 direct_read = 5 << 20;

@@ -243,7 +243,9 @@ class FixedEncoder {
       const auto close_gaps = [&](Share<float>& share) {
         if (!has_gaps) return;
         WL_EACH_IN_SHARE (i) {
-          share[i] = is_finite(values[i]) && column_of(i) < tile_.columns_in(row) ? share[i] : 0;
+          share[i] = is_finite(values[i]) && (kWhole || column_of(i) < tile_.columns_in(row))
+                         ? share[i]
+                         : 0;
         }
       };
       const Unit unit = Unit::near(greater(room_.sizes[row] & ~kSignBit, room_.totals.mean));

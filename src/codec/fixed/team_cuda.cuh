@@ -25,9 +25,8 @@ using Share = T[kShare];
 
 WL_DEVICE u32 thread_index() { return threadIdx.x; }
 WL_DEVICE u32 row_slot() { return threadIdx.x / kRowThreads; }
-WL_DEVICE u32 column_of(u32 i) {
-  return threadIdx.x % kRowThreads * kRun + i / kRun * 32 + i % kRun;
-}
+WL_DEVICE u32 step_to(u32 i) { return i / kRun * 32 + i % kRun; }
+WL_DEVICE u32 column_of(u32 i) { return threadIdx.x % kRowThreads * kRun + step_to(i); }
 WL_DEVICE bool leads_row() { return threadIdx.x % kRowThreads == 0; }
 WL_DEVICE void sync_team() { __syncthreads(); }
 WL_DEVICE bool in_any_row(bool condition) { return __any_sync(kWholeWarp, condition) != 0; }
@@ -134,7 +133,8 @@ WL_DEVICE void read_share(const std::byte* row, u32 columns, Stored<Bits>& share
   if (moves_as_quads<kWhole>(row, columns)) {
     WL_UNROLL
     for (u32 i = 0; i < kShare; i += 4 * kInWord) {
-      const uint4 quad = __ldg(reinterpret_cast<const uint4*>(row + column_of(i) * sizeof(Bits)));
+      const uint4 quad = __ldg(reinterpret_cast<const uint4*>(row + column_of(0) * sizeof(Bits) +
+                                                              step_to(i) * sizeof(Bits)));
       memcpy(share.words + i / kInWord, &quad, sizeof quad);
     }
     return;
@@ -157,8 +157,8 @@ WL_DEVICE void write_share(std::byte* row, u32 columns, const Share<Bits>& bits)
         const Bits* first = bits + i + k * kInWord;
         return kInWord == 1 ? first[0] : __byte_perm(first[0], first[kInWord - 1], 0x5410);
       };
-      *reinterpret_cast<uint4*>(row + column_of(i) * sizeof(Bits)) = {word(0), word(1), word(2),
-                                                                      word(3)};
+      *reinterpret_cast<uint4*>(row + column_of(0) * sizeof(Bits) + step_to(i) * sizeof(Bits)) = {
+          word(0), word(1), word(2), word(3)};
     }
     return;
   }

@@ -27,10 +27,12 @@ class FloatDecoder {
         sparse ? load_lanes<u16>(chunk + sizeof head + float_model_bytes(false)) : Lanes(0U);
     const Model models[2] = {Model::of(shapes & 0xFFFFU, zeros & 0xFFU),
                              Model::of(shapes >> 16, zeros >> 8)};
-    if (rows.is_whole() && !sparse) {
-      decode_rows<true>(head, models, decoder, rows);
+    if (!rows.is_whole()) {
+      decode_rows<Rows::kAny>(head, models, decoder, rows);
+    } else if (sparse) {
+      decode_rows<Rows::kSparse>(head, models, decoder, rows);
     } else {
-      decode_rows<false>(head, models, decoder, rows);
+      decode_rows<Rows::kDense>(head, models, decoder, rows);
     }
     return true;
   }
@@ -40,21 +42,21 @@ class FloatDecoder {
   using Row = FloatRow<kNumber>;
   using Model = ColumnModel<kNumber>;
 
-  // kPlain: the tile is whole and not sparse, so that every lane takes every step.
-  template <bool kPlain>
+  template <Rows kRows>
   WL_DEVICE void decode_rows(const ChunkHead& head, const Model (&models)[2], RansDecoder& decoder,
                              const TileRows& rows) const {
+    constexpr bool kWhole = kRows != Rows::kAny;
     const bool aligned = rows.is_aligned();
     const u64 pitch = rows.pitch();
     std::byte* at = rows.numbers;
     const auto next_row = [&](u32 index) {
-      const u32 columns = kPlain ? kTileColumns : rows.tile.columns_in(index);
-      decode_row<kPlain>(columns, head, models, decoder)
-          .write(at, columns, kPlain || (aligned && columns == kTileColumns));
+      const u32 columns = kWhole ? kTileColumns : rows.tile.columns_in(index);
+      decode_row<kRows>(columns, head, models, decoder)
+          .write(at, columns, kWhole || (aligned && columns == kTileColumns));
       at += pitch;
     };
     u32 index = 0;
-    if constexpr (kPlain && Format::kPieces == 0) {
+    if constexpr (kRows == Rows::kDense && Format::kPieces == 0) {
       for (; index + 2 <= rows.tile.rows; index += 2) {  // Such a row has at most four steps.
         decoder.top_up();
         next_row(index);
@@ -67,11 +69,12 @@ class FloatDecoder {
     }
   }
 
-  template <bool kPlain>
+  template <Rows kRows>
   WL_DEVICE Row decode_row(u32 columns, const ChunkHead& head, const Model (&models)[2],
                            RansDecoder& decoder) const {
     using namespace lossless;
-    const bool sparse = !kPlain && head.mode == ChunkMode::kSparseFloats;
+    const bool sparse =
+        kRows == Rows::kAny ? head.mode == ChunkMode::kSparseFloats : kRows == Rows::kSparse;
     Mask coded[2];
     Lanes entries[2];
     Lanes heads[2];
@@ -79,7 +82,8 @@ class FloatDecoder {
     WL_UNROLL
     for (u32 side = 0; side < 2; ++side) {
       const Model& model = models[side];
-      coded[side] = kPlain ? all_lanes() : lane_index() < lanes_on<Format::kPaired>(side, columns);
+      coded[side] = kRows != Rows::kAny ? all_lanes()
+                                        : lane_index() < lanes_on<Format::kPaired>(side, columns);
       if (sparse) {
         const Lanes slot = decoder.peek(kPrecision);
         const Mask zero = slot < model.zero_slots;
@@ -108,6 +112,14 @@ class FloatDecoder {
       }
     }
     if (Format::kDouble) decoder.top_up();
+    if (Format::kSharesTail && !sparse) {
+      const u32 count = Format::kTailBits - head.dropped[0];
+      const Lanes tails = count == 0 ? Lanes(0U) : decoder.take_bits(coded[0], 2 * count);
+      return Row::of(
+          {(heads[0] << Format::kTailBits) | ((tails & ((1U << count) - 1)) << head.dropped[0]),
+           (heads[1] << Format::kTailBits) | ((tails >> count) << head.dropped[0])},
+          {0U, 0U});
+    }
     Lanes leading[2];
     Lanes trailing[2] = {0U, 0U};
     WL_UNROLL

@@ -105,30 +105,34 @@ class FloatEncoder {
       store_lanes<u16>(chunk + sizeof head + float_model_bytes(false), zeros[0] | (zeros[1] << 8));
     }
     const Model models[2] = {Model::of(shapes[0], zeros[0]), Model::of(shapes[1], zeros[1])};
-    if (kWhole && !sparse) return encode_rows<true>(rows, head, models, chunk);
-    return encode_rows<false>(rows, head, models, chunk);
+    if constexpr (kWhole) {
+      return sparse ? encode_rows<Rows::kSparse>(rows, head, models, chunk)
+                    : encode_rows<Rows::kDense>(rows, head, models, chunk);
+    } else {
+      return encode_rows<Rows::kAny>(rows, head, models, chunk);
+    }
   }
 
-  // kPlain: the tile is whole and not sparse, so that every lane takes every step.
-  template <bool kPlain>
+  template <Rows kRows>
   WL_DEVICE u32 encode_rows(const TileRows& rows, const ChunkHead& head, const Model (&models)[2],
                             std::byte* chunk) const {
     RansEncoder encoder(chunk + head.words_at());
     const u32 most_words = rows.stored_bytes() / 2;
-    const bool fits = each_row<kNumber, kPlain>(
+    const bool fits = each_row<kNumber, kRows != Rows::kAny>(
         rows, rows.tile.rows - 1, -1, rows.tile.rows, [&](const Row& row, u32 columns) {
-          encode_row<kPlain>(row, columns, head, models, encoder);
+          encode_row<kRows>(row, columns, head, models, encoder);
           return encoder.words() < most_words;
         });
     return fits ? close_chunk(chunk, head, encoder) : kGaveUp;
   }
 
-  template <bool kPlain>
+  template <Rows kRows>
   WL_DEVICE void encode_row(const Row& row, u32 columns, const ChunkHead& head,
                             const Model (&models)[2], RansEncoder& encoder) const {
     using namespace lossless;
     constexpr u32 kTopBits = Format::kHeadBits - kPlainBits;
-    const bool sparse = !kPlain && head.mode == ChunkMode::kSparseFloats;
+    constexpr bool kWhole = kRows != Rows::kAny;
+    const bool sparse = kWhole ? kRows == Rows::kSparse : head.mode == ChunkMode::kSparseFloats;
     Lanes heads[2];
     Codes codes[2];
     Mask coded[2];
@@ -141,7 +145,7 @@ class FloatEncoder {
       const Lanes symbol =
           select(step < kEscape, step, kEscape) + ((distance >> (kTopBits - 6)) & 32U);
       codes[side] = look_up(codes_, models[side].table * kSymbols + symbol);
-      coded[side] = present<kPlain>(side, columns);
+      coded[side] = present<kWhole>(side, columns);
       if (sparse) {
         const Mask bare = row.trailing(side) == 0U;
         negative_zero[side] =
@@ -149,8 +153,15 @@ class FloatEncoder {
         coded[side] = coded[side] & !(negative_zero[side] | (bare & (row.leading(side) == 0U)));
       }
     }
-    encode_tail(row, 1, coded[1], head, encoder);
-    encode_tail(row, 0, coded[0], head, encoder);
+    if (!Format::kSharesTail || sparse) {
+      encode_tail(row, 1, coded[1], head, encoder);
+      encode_tail(row, 0, coded[0], head, encoder);
+    } else if (const u32 count = Format::kTailBits - head.dropped[0]; count > 0) {
+      const auto tail = [&](u32 side) {
+        return (row.leading(side) >> head.dropped[0]) & ((1U << count) - 1);
+      };
+      encoder.put_bits(coded[0], tail(0) | (tail(1) << count), 2 * count);
+    }
     if (any(((codes[0].packed | codes[1].packed) & kCodeEscapes) != 0U)) {
       WL_UNROLL
       for (int side = 1; side >= 0; --side) {
@@ -164,12 +175,12 @@ class FloatEncoder {
                                    heads[side] & ((1U << kPlainBits) - 1));
       if (!sparse) continue;
       const Model& model = models[side];
-      const Mask other = coded[side] | !present<kPlain>(side, columns);
+      const Mask other = coded[side] | !present<kWhole>(side, columns);
       const Lanes first =
           select(other, model.zero_slots, select(negative_zero[side], 0U, model.negative_slots));
       const Lanes end = select(other, kSlots,
                                select(negative_zero[side], model.negative_slots, model.zero_slots));
-      encoder.put_symbol<kPrecision>(present<kPlain>(side, columns), first, end - first);
+      encoder.put_symbol<kPrecision>(present<kWhole>(side, columns), first, end - first);
     }
   }
 

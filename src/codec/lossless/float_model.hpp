@@ -7,6 +7,9 @@
 
 namespace widelane::WL_LEVEL {
 
+/// What a loop over rows may take for granted. Dense and sparse tiles are whole.
+enum class Rows : u8 { kDense, kSparse, kAny };
+
 /// The two fields that a chunk stores for a column, unpacked.
 template <Number kNumber>
 struct ColumnModel {

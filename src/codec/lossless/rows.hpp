@@ -45,6 +45,8 @@ struct FloatFormat {
   /// The tail travels in pieces: what is left of the leading word, then a double's other two
   /// halves.
   static constexpr u32 kPieces = kDouble ? 3 : kTailBits > 0 ? 1 : 0;
+  /// Whether both sides' tails take one step, unless the tile is sparse.
+  static constexpr bool kSharesTail = kNumber == Number::kFloat16;
 
   WL_INLINE static constexpr u32 piece_bits(u32 piece) { return piece == 0 ? kTailBits : 16; }
 };
