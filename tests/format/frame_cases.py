@@ -1,0 +1,122 @@
+"""Small tensors that between them reach every part of the frame format.
+
+`python frame_cases.py FOLDER` writes them as golden frames. Those in tests/golden/frames stand for
+frames that users have stored, so add to them and never replace them.
+"""
+
+import hashlib
+import json
+import struct
+import sys
+from pathlib import Path
+
+import torch
+from reference_decoder import checksum
+
+import widelane as wl
+
+
+def cases(seed):
+    """Returns, by name: a tensor, a codec and a channel axis."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*shape):
+        values, spread, mean = (
+            torch.randn(s, generator=generator, dtype=torch.float64)
+            for s in (shape, shape[-1], shape[-1])
+        )
+        return (values + mean) * (spread / 2).exp()
+
+    def spoilt(t):
+        specials = torch.tensor([float("nan"), float("inf"), -0.0, 1e-39, -3e4], dtype=t.dtype)
+        t.view(-1)[-500::100] = specials
+        return t
+
+    zero_signs = normal(20, 64).half()
+    lossless = {
+        "bfloat16": spoilt(normal(130, 64).bfloat16()),
+        "float16": spoilt(normal(1001).half()),
+        "float32": spoilt(normal(9, 64).float()),
+        "float64": spoilt(normal(1500)),
+        "dropped-bits": normal(700).half().double(),
+        "float16-dropped-bits": normal(900).bfloat16().half(),
+        "sparse": normal(1500).relu().bfloat16(),
+        "sparse-negative-zeros": zero_signs * (zero_signs.abs() > 1),
+        "complex": torch.view_as_complex(normal(500, 2).float()),
+        "planes": (normal(600) * 300).int().abs(),
+        "float8": normal(3000).to(torch.float8_e4m3fn),
+        "constant-bands-and-groups": torch.arange(2.0).view(2, 1, 1).expand(2, 600, 128) + 0.5,
+        "merged-groups-and-fold": (normal(8, 65, 3) > 2).repeat(1, 17, 1),
+        "scalar": torch.tensor(7),
+        "empty": torch.zeros(3, 0),
+    }
+    made = {f"lossless-{name}": (t, "lossless", -1) for name, t in lossless.items()}
+    made["lossless-channel-axis"] = (
+        normal(1, 12, 12, 64).relu().bfloat16().movedim(-1, 1),
+        "lossless",
+        1,
+    )
+    made["raw"] = (torch.arange(16391).to(torch.uint8), "raw", -1)
+    made["fixed-by-channel"] = (spoilt(normal(2, 65, 64).bfloat16()), "fixed:4", -1)
+    made["fixed-one-row-each"] = (normal(70, 1, 63).half(), "fixed:3", -1)
+    made["fixed-channel-axis"] = (normal(1, 64, 8, 9).float(), "fixed:2", 1)
+    for bits in range(2, 9):
+        dtype = (torch.float32, torch.float16, torch.bfloat16)[bits % 3]
+        made[f"fixed-{bits}"] = (
+            spoilt(normal(2100 if bits == 2 else 600).to(dtype)),
+            f"fixed:{bits}",
+            -1,
+        )
+    return made
+
+
+def bytes_of(t):
+    return t.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+def refused(frame):
+    """Returns, by a word that the error must contain, variants of a frame of one coded chunk."""
+
+    def changed(at, byte, resealed=False):
+        data = bytearray(frame)
+        data[at] = byte
+        if resealed:
+            seed = checksum(bytes(data[:24]), 0, 0)
+            struct.pack_into("<Q", data, 24, seed)
+            struct.pack_into("<Q", data, 40, checksum(bytes(data[48:]), seed, 0))
+        return bytes(data)
+
+    return {
+        "WLNF": changed(0, 0),
+        "version": changed(4, 255, True),
+        "unknown": changed(6, 200, True),
+        "shortest": changed(20, 1, True),
+        "header": changed(11, 3),
+        "index": changed(32, frame[32] ^ 1),
+        "checksum": changed(100, frame[100] ^ 1),
+        "rules": changed(48, 9, True),
+        "truncated": frame[:-16],
+        "followed": frame + b"\0",
+    }
+
+
+def write(folder):
+    (folder / "refused").mkdir(parents=True)
+    expected = {}
+    for name, (t, codec, axis) in cases(0).items():
+        frame = wl.encode(t, codec, channel_axis=axis)
+        (folder / f"{name}.wlf").write_bytes(bytes(frame))
+        digest = hashlib.sha256(bytes_of(wl.decode(frame) if "fixed" in codec else t)).hexdigest()
+        expected[name] = {
+            "dtype": str(t.dtype).removeprefix("torch."),
+            "shape": t.shape,
+            "sha256": digest,
+        }
+    lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in expected.items())
+    (folder / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    for word, data in refused((folder / "lossless-float16.wlf").read_bytes()).items():
+        (folder / "refused" / f"{word}.wlf").write_bytes(data)
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))

@@ -1,0 +1,293 @@
+"""A slow decoder that follows docs/format.md, and reads its tables from there.
+
+It shares nothing with the library, so it shows that the page is complete. It expects sound frames.
+"""
+
+import itertools
+import math
+import re
+import struct
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+PAGE = (Path(__file__).parents[2] / "docs/format.md").read_text()
+ELEMENT_BYTES = [1, 1, 1, 2, 2, 4, 4, 8, 8, 1, 1, 2, 2, 4, 8, 4, 8, 16, 1, 1, 1, 1]
+# By dtype: the type of a number, the bits of its head, and those of its tail's pieces.
+HALF, SINGLE, DOUBLE = (np.float16, 13, [3]), (np.float32, 16, [16]), (np.float64, 19, [13, 16, 16])
+FLOATS = {
+    11: HALF,
+    12: (ml_dtypes.bfloat16, 16, []),
+    13: SINGLE,
+    14: DOUBLE,
+    15: HALF,
+    16: SINGLE,
+    17: DOUBLE,
+}
+
+
+def listed(name):
+    block = re.search(f"```{name}\n(.*?)```", PAGE, re.DOTALL)[1]
+    parts = re.split(r"(\d+):", block)[1:]
+    return {
+        int(key): list(map(int, text.split()))
+        for key, text in zip(parts[::2], parts[1::2], strict=True)
+    }
+
+
+TABLES, LEVELS = listed("tables"), listed("levels")
+
+
+def pad16(n):
+    return -(-n // 16) * 16
+
+
+def checksum(data, seed, position):
+    def mix(x):
+        x %= 2**64
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    total = 0
+    for q, words in enumerate(struct.iter_unpack("<4I", data.ljust(pad16(len(data)), b"\0"))):
+        k = (q + 1) * 0x9E3779B1 % 2**32
+        k = (k ^ k >> 15) * 0x85EBCA6B % 2**32
+        k = (k ^ k >> 13) | 1
+        factors = (1, 0xC2B2AE35, 0x27D4EB2F, 0x165667B1)
+        total += sum(word * (k * f % 2**32) for word, f in zip(words, factors, strict=True))
+    return (total + mix(mix(seed + position + 0x9E3779B97F4A7C15) + len(data))) % 2**64
+
+
+class Stream:
+    """Each step takes, and returns, a dictionary by lane."""
+
+    def __init__(self, data, words):
+        self.stack = list(struct.unpack_from(f"<{words}H", data))
+        self.x = list(struct.unpack("<32I", data[pad16(2 * words) :]))
+
+    def refill(self):
+        for lane in reversed(range(32)):
+            if self.x[lane] < 2**16:
+                self.x[lane] = self.x[lane] << 16 | self.stack.pop()
+
+    def bits(self, lanes, n):
+        found = {}
+        for lane in lanes:
+            self.x[lane], found[lane] = divmod(self.x[lane], 2**n)
+        self.refill()
+        return found
+
+    def symbol(self, tables, p, n):
+        found = {}
+        for lane, table in tables.items():
+            x = self.x[lane]
+            s, rank = 0, (x >> n) % 2**p
+            while rank >= table[s]:
+                s, rank = s + 1, rank - table[s]
+            found[lane] = s, x % 2**n
+            self.x[lane] = table[s] * (x >> p + n) + rank
+        self.refill()
+        return found
+
+
+def float_row(stream, model, dropped, dtype, lanes):
+    """`lanes` has the lanes that are present on each side. Returns each side's numbers."""
+    _, head_bits, pieces = FLOATS[dtype]
+    sparse = len(model) == 192
+    shapes = struct.unpack_from("<64H", model)
+    zeros, symbols, numbers = [{}, {}], [], [{}, {}]
+    for side in (0, 1):
+        if sparse:
+            tables = {}
+            for lane in lanes[side]:
+                z = model[128 + 2 * lane + side]
+                both = 0 if z < 2 else 8 * (z >> 1) + 7
+                negative = both >> 1 if z % 2 else 0
+                tables[lane] = [negative, both - negative, 1024 - both]
+            for lane, (s, _) in stream.symbol(tables, 10, 0).items():
+                if s < 2:
+                    zeros[side][lane] = (1 - s) << head_bits + sum(pieces) - 1
+        coded = [lane for lane in lanes[side] if lane not in zeros[side]]
+        symbols.append(stream.symbol({j: TABLES[shapes[2 * j + side] >> 12] for j in coded}, 10, 6))
+        for lane, (s, low) in symbols[side].items():
+            shape = shapes[2 * lane + side]
+            sign = (s >> 5) + (shape >> 11 & 1) << head_bits - 1
+            numbers[side][lane] = (sign + s % 32 * 64 + low + shape % 2048 * 128) % 2**head_bits
+    for side in (0, 1):
+        escaped = [lane for lane, (s, _) in symbols[side].items() if s == 31]
+        for lane, top in stream.bits(escaped, head_bits - 6).items():
+            numbers[side][lane] = top * 64 + symbols[side][lane][1]
+    shared = stream.bits(lanes[0], 2 * (3 - dropped[0])) if pieces == [3] and not sparse else None
+    for side in (0, 1):
+        for width, drop in zip(pieces, dropped, strict=False):
+            n = width - drop
+            if shared is None:
+                tails = stream.bits(numbers[side], n)
+            else:
+                tails = {lane: (both >> n * side) % 2**n for lane, both in shared.items()}
+            numbers[side] = {j: x << width | tails[j] << drop for j, x in numbers[side].items()}
+    return [numbers[side] | zeros[side] for side in (0, 1)]
+
+
+def plane_step(stream, model):
+    """Reads one plane's entry from the iterator `model`. Returns what decodes a side of a row."""
+    kind = next(model)
+    if kind == 0:
+        byte = next(model)
+        return lambda lanes: dict.fromkeys(lanes, byte)
+    if kind == 1:
+        return lambda lanes: stream.bits(lanes, 8)
+    bitmap = int.from_bytes(bytes(itertools.islice(model, 32)), "little")
+    table = []
+    for value in range(256):
+        slots = next(model) if bitmap >> value & 1 else 0
+        table.append(slots if slots < 128 else slots % 128 + 128 * next(model))
+    return lambda lanes: {
+        j: s for j, (s, _) in stream.symbol(dict.fromkeys(lanes, table), 11, 0).items()
+    }
+
+
+def lossless_tile(chunk, present, dtype, unsigned):
+    tile = np.zeros(present.shape, unsigned)
+    if len(chunk) == pad16(present.sum() * unsigned.itemsize):
+        tile[present] = np.frombuffer(chunk, unsigned, present.sum())
+        return tile
+    mode, dropped, words, value = struct.unpack_from("<B3sIQ", chunk)
+    if mode == 0:
+        return tile + np.frombuffer(chunk, unsigned, 1, 8)
+    model, stream = chunk[16 : 16 + value], Stream(chunk[16 + value :], words)
+    paired = mode != 3 and unsigned.itemsize == 2
+    sides = [slice(0, 64, 2), slice(1, 64, 2)] if paired else [slice(0, 32), slice(32, 64)]
+    rows = [[np.flatnonzero(row[side]).tolist() for side in sides] for row in present]
+    entries = iter(model)
+    for plane in range(unsigned.itemsize if mode == 3 else 1):
+        step = plane_step(stream, entries) if mode == 3 else None
+        for row, lanes in zip(tile, rows, strict=True):
+            found = map(step, lanes) if step else float_row(stream, model, dropped, dtype, lanes)
+            for side, numbers in zip(sides, found, strict=True):
+                for lane, number in numbers.items():
+                    row[side][lane] |= unsigned.type(number << 8 * plane)
+    assert not stream.stack
+    assert set(stream.x) == {2**16}
+    return tile
+
+
+def fixed_tile(chunk, band_rows, by_channel, bits, dtype, unsigned):
+    number = FLOATS[dtype][0]
+    exact_rows = (
+        min(band_rows // 16, 4 + band_rows // 320) if by_channel else (band_rows + 32) // 64
+    )
+    size = unsigned.itemsize
+    lengths = [
+        64 * size * by_channel,
+        64 * by_channel,
+        pad16(2 * band_rows),
+        64 * size * exact_rows,
+    ]
+    means, gains, entries, exact, codes = np.split(
+        np.frombuffer(chunk, np.uint8), np.cumsum(lengths)
+    )
+    means = means.view(number).astype(np.float32) if by_channel else np.float32(0)
+    gains = (0x3F800000 - ((gains if by_channel else np.zeros(64)).astype(np.uint32) << 19)).view(
+        np.float32
+    )
+    gains = gains * np.float32([1 - 2 * (0xB7E151628AED2A6A >> i & 1) for i in range(64)])
+    codes = np.unpackbits(codes, bitorder="little")[: band_rows * 64 * bits]
+    codes = codes.reshape(-1, 64, bits) @ (1 << np.arange(bits))
+    hadamard = np.array([[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)])
+    levels = np.array(LEVELS[bits])
+    nan = {11: 0x7E00, 12: 0x7FC0, 13: 0x7FC00000}[dtype]
+    largest = np.float32(ml_dtypes.finfo(number).max)
+
+    tile = np.zeros((band_rows, 64), unsigned)
+    for row, e, code in zip(tile, entries.view("<u2").tolist(), codes, strict=False):
+        f, marks_nan = e % 2**14, e >> 15
+        if f >= 0x3FC0:
+            rank = f - 0x3FC0
+            row[:] = exact.view(unsigned).reshape(-1, 64)[rank] if rank < exact_rows else nan
+            continue
+        index = code % len(levels)
+        level = (levels[index] + levels[index ^ 1]) // 2 if marks_nan else levels[index]
+        h = (hadamard @ np.where(code >= len(levels), -level, level)).astype(np.float32)
+        with np.errstate(all="ignore"):
+            v = h * gains * np.uint32(f << 17).view(np.float32) + (
+                np.float32(0) if e >> 14 & 1 else means
+            )
+        row[:] = np.fmax(np.fmin(v, largest), -largest).astype(number).view(unsigned)
+        row[(code & marks_nan) == 1] = nan
+    return tile
+
+
+def grouping(codec, g, r, c):
+    """Returns the groups, their width, and whether they are by channel."""
+    if g * r * c == 0:
+        return 1, 64, False
+    fold = next(2**k for k in range(7) if 32 * (-c * 2**k % 64) <= c * 2**k)
+    if codec == 2 and r == 1:
+        g, r = r, g
+    if r >= (128 * fold if codec == 1 else max(64, 32 * fold)):
+        return g, c * fold, True
+    if codec == 1 and g * r >= 128 * fold:
+        return 1, c * fold, True
+    return 1, 64, False
+
+
+def read_shape(header, rank):
+    shape, data = [], iter(header[11:])
+    for _ in range(rank):
+        digits = [next(data)]
+        while digits[-1] >= 128:
+            digits.append(next(data))
+        shape.append(sum(digit % 128 << 7 * i for i, digit in enumerate(digits)))
+    return shape
+
+
+def read_chunks(frame, count):
+    length = 16 * frame[5]
+    seed = checksum(frame[: length - 8], 0, 0)
+    assert frame[length - 8 : length] == struct.pack("<Q", seed)
+    start = length + 16 * count
+    for position, (end, wanted) in enumerate(struct.iter_unpack("<QQ", frame[length:start])):
+        assert checksum(frame[start:end], seed, position) == wanted
+        yield frame[start:end]
+        start = end
+    assert start == len(frame)
+
+
+def decode(frame):
+    """Returns the tensor's bytes."""
+    magic, version, _, codec, bits, dtype, rank, axis = struct.unpack_from("<4s7B", frame)
+    assert (magic, version) == (b"WLNF", 1)
+    shape = read_shape(frame, rank)
+    if codec == 0:
+        count = max(1, math.ceil(math.prod(shape) * ELEMENT_BYTES[dtype] / 16384))
+        return b"".join(read_chunks(frame, count))
+
+    parts = 2 if 15 <= dtype <= 17 else 1
+    unsigned = np.dtype(f"<u{ELEMENT_BYTES[dtype] // parts}")
+    shape = shape or [1]
+    axis = len(shape) - 1 if axis == 255 else axis
+    before, after = shape[:axis], shape[axis + 1 :]
+    outer, inner = (before, after) if after else (before[:-1], before[-1:])
+    groups, width, by_channel = grouping(
+        codec, math.prod(outer), math.prod(inner), shape[axis] * parts
+    )
+    length = math.prod(shape) * parts // groups
+    bands = max(1, math.ceil(length / width / 512))
+    band_rows = math.ceil(math.ceil(length / width) / bands)
+    places = list(itertools.product(range(groups), range(bands), range(0, width, 64)))
+
+    numbers = np.zeros((groups, length), unsigned)
+    for (group, band, left), chunk in zip(places, read_chunks(frame, len(places)), strict=True):
+        columns = left + np.arange(64)
+        index = (band * band_rows + np.arange(band_rows))[:, None] * width + columns
+        present = (index < length) & (columns < width)
+        if codec == 1:
+            tile = lossless_tile(chunk, present, dtype, unsigned)
+        else:
+            tile = fixed_tile(chunk, band_rows, by_channel, bits, dtype, unsigned)
+        numbers[group, index[present]] = tile[present]
+    moved = numbers.reshape(*before, *after, shape[axis], parts)
+    return np.moveaxis(moved, -2, axis).tobytes()

@@ -1,0 +1,54 @@
+import hashlib
+import json
+from pathlib import Path
+
+import pytest
+import reference_decoder
+import torch
+from frame_cases import bytes_of, cases
+
+import widelane as wl
+
+GOLDEN = Path(__file__).parents[1] / "golden/frames"
+EXPECTED = json.loads((GOLDEN / "expected.json").read_text())
+FRESH = cases(1)
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+everywhere = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+
+
+def digest(data):
+    return hashlib.sha256(data).hexdigest()
+
+
+@everywhere
+@pytest.mark.parametrize("name", EXPECTED)
+def test_stored_frames_decode_to_the_same_bits(name, device):
+    t = wl.decode((GOLDEN / f"{name}.wlf").read_bytes(), device)
+    found = {
+        "dtype": str(t.dtype).removeprefix("torch."),
+        "shape": list(t.shape),
+        "sha256": digest(bytes_of(t)),
+    }
+    assert found == EXPECTED[name]
+
+
+@everywhere
+@pytest.mark.parametrize("path", sorted(GOLDEN.glob("refused/*.wlf")), ids=lambda path: path.stem)
+def test_stored_faults_are_refused_by_name(path, device):
+    with pytest.raises(wl.FormatError, match=path.stem):
+        wl.decode(path.read_bytes(), device)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_the_page_describes_stored_frames(name):
+    frame = (GOLDEN / f"{name}.wlf").read_bytes()
+    assert digest(reference_decoder.decode(frame)) == EXPECTED[name]["sha256"]
+
+
+@everywhere
+@pytest.mark.parametrize("name", FRESH)
+def test_the_page_describes_new_frames(name, device):
+    t, codec, axis = FRESH[name]
+    frame = wl.encode(t.to(device), codec, channel_axis=axis)
+    assert reference_decoder.decode(bytes(frame)) == bytes_of(wl.decode(frame))
