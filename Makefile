@@ -15,7 +15,7 @@ CXX_FOLDERS := include src cli python tests bench examples
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 CACHE := build/demo/kv-cache.safetensors
 
-.PHONY: install wheel demo test lint format packages clean
+.PHONY: install wheel demo test sanitize-gpu lint format packages clean
 
 install: wheel
 	$(PIP) install --force-reinstall --no-deps $(BUILD)/dist/widelane-*.whl
@@ -41,6 +41,15 @@ test: install .venv/test.installed
 	$(BIN)/cmake --build $(BUILD)
 	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	WIDELANE_BUILD_DIR=$(BUILD) $(BIN)/python -m pytest
+
+# Needs a GPU, and compute-sanitizer from a CUDA toolkit. The sanitizer makes launches wait, which
+# one test forbids, and is too slow for 4 GiB.
+sanitize-gpu: wheel
+	$(BIN)/cmake --build $(BUILD) --target widelane_test
+	for tool in memcheck racecheck synccheck; do \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/bin/widelane_test \
+	    --gtest_filter='*Gpu*-*Huge*:*NeitherWait*' || exit; \
+	done
 
 # mypy reads torch's and numpy's types.
 lint: wheel .venv/lint.installed .venv/test.installed

@@ -44,7 +44,7 @@ Sample synthetic_sample() {
   constexpr std::int64_t kChannels = 128;
   Sample sample{DType::kBFloat16, {kHeads, kTokens, kChannels}, {}};
   sample.bytes.resize(size_of(sample.dtype, sample.shape));
-  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): every run gets the same data.
+  std::mt19937 random(1);
   std::normal_distribution<float> normal;
   for (std::int64_t channel = 0; channel < kHeads * kChannels; ++channel) {
     const float spread = std::exp(0.5F * normal(random));

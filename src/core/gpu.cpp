@@ -115,11 +115,11 @@ Scope::Scope(Device device) {
   if (previous_ != nullptr) require(cudaGetDevice(&current), "find the current device");
   if (current == device.index) return;
   require(cudaSetDevice(device.index), "select the device");
-  switched_ = true;
+  restore_ = contexts().set;
 }
 
 Scope::~Scope() {
-  if (switched_) contexts().set(previous_);
+  if (restore_ != nullptr) restore_(previous_);
 }
 
 std::string model_of(Device device) {

@@ -19,7 +19,7 @@ class Scope {
   Scope& operator=(const Scope&) = delete;
 
  private:
-  bool switched_ = false;
+  int (*restore_)(void*) = nullptr;
   void* previous_ = nullptr;  // The thread's context, if it had one.
 };
 

@@ -14,15 +14,16 @@ namespace {
 // measurement.
 constexpr u64 kLeastBytes = 256 << 10;
 
-// By Number: a cautious ratio before any has been seen, a tile's latency, and the speed of one SM.
+// By Number: a cautious ratio before any has been seen, then a pipeline's latency and the speed of
+// one SM, rounded from bench_link on an H100.
 struct Habits {
   double ratio, idle_seconds, bytes_per_second;
 };
-constexpr std::array<Habits, 5> kHabits{{{1.0, 1500e-6, 0.4e9},
+constexpr std::array<Habits, 5> kHabits{{{1.0, 1300e-6, 0.4e9},
                                          {1.15, 200e-6, 3e9},
                                          {1.45, 200e-6, 3e9},
                                          {1.15, 300e-6, 3e9},
-                                         {1.1, 600e-6, 2e9}}};
+                                         {1.1, 400e-6, 2e9}}};
 
 const Habits& habits_of(Number number) { return kHabits[static_cast<u8>(number)]; }
 
@@ -51,7 +52,7 @@ bool Prospect::favours_lossless() const {
   const double raw = tensor_bytes / link_bytes_per_second;
   const double coding = tensor_bytes / codec_bytes_per_second;
   // Either it gains with a wide margin, or it cannot lose much even if nothing shrinks.
-  return std::max(raw / ratio, coding) + 1.5 * idle_seconds < raw ||
+  return std::max(raw / ratio, coding) + 1.25 * idle_seconds < raw ||
          std::max(raw, coding) + idle_seconds < 1.04 * raw;
 }
 

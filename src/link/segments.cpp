@@ -45,7 +45,7 @@ Segments::Segments(const Layout& layout, Ends ends, u64 most_bytes) : layout_(la
     left -= count;
   }
   if ((ends & kEnd) != 0) {
-    for (auto count = ramp.rbegin(); count != ramp.rend(); ++count) add(*count);
+    for (; !ramp.empty(); ramp.pop_back()) add(ramp.back());
   }
 }
 

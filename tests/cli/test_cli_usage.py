@@ -15,7 +15,7 @@ def _files(cli):
     cli.run("pack", "in", "packed")
 
 
-@pytest.mark.parametrize("command", ["pack", "unpack", "inspect"])
+@pytest.mark.parametrize("command", ["pack", "unpack", "inspect", "bench"])
 def test_help_has_an_example_and_json(cli, command):
     assert command in cli.run("--help").stdout
     text = cli.run(command, "--help").stdout

@@ -94,6 +94,7 @@ TEST_F(GpuLink, DamageInAnySegmentIsReported) {
 
 TEST_F(GpuLink, ThreadsShareTheLink) {
   std::vector<std::jthread> threads;
+  threads.reserve(4);
   for (unsigned seed = 0; seed < 4; ++seed) {
     threads.emplace_back([seed] {
       const Sample sample = make_sample(DType::kBFloat16, {30, 300, 64}, Pattern::kChannels, seed);

@@ -16,7 +16,7 @@ class SmallSegments : public OnGpu {
                    .direct_write = 32 << 10,
                    .direct_read = 32 << 10};
   }
-  ~SmallSegments() override { link_tuning = {}; }
+  void TearDown() override { link_tuning = {}; }
 
   /// What a codec makes of the sample, with no link between its two halves.
   static Bytes through(const Codec& codec, const Sample& sample) {

@@ -13,6 +13,7 @@ struct FixedEncoding {
   /// The bits of each row's largest finite magnitude, with the sign bit set if any value is not
   /// finite.
   u32 sizes[kMaxTileRows];
+  bool is_exact[kMaxTileRows];
   ColumnSums sums, squares;
   float pivots[kTileColumns], variances[kTileColumns];
   struct {
@@ -64,7 +65,7 @@ class FixedEncoder {
   [[nodiscard]] WL_DEVICE std::byte* entry_of(u32 row) const {
     return chunk_ + parts_.scales + 2 * row;
   }
-  [[nodiscard]] WL_DEVICE bool is_exact(u32 row) const { return load<u16>(entry_of(row)) != 0; }
+  [[nodiscard]] WL_DEVICE bool is_exact(u32 row) const { return room_.is_exact[row]; }
   [[nodiscard]] WL_DEVICE bool is_short(u32 row) const {
     return !kWhole && tile_.columns_in(row) != tile_.columns;
   }
@@ -104,7 +105,9 @@ class FixedEncoder {
           finite = greater(finite, is_finite(values[i]) ? fixed::magnitude_of(values[i]) : 0);
         size = max_of_row(finite) | (size >= fixed::kInfinity ? fixed::kSignBit : 0);
       }
-      if (is_mine && leads_row()) room_.sizes[row] = size;
+      if (!is_mine || !leads_row()) return;
+      room_.sizes[row] = size;
+      room_.is_exact[row] = false;
     });
   }
 
@@ -152,7 +155,9 @@ class FixedEncoder {
       WL_EACH_IN_SHARE (i) bits[i] = stored.get(i);
       write_share<true>(chunk_ + parts_.exact + rank * kTileColumns * sizeof(Bits), kTileColumns,
                         bits);
-      if (leads_row()) store(entry_of(row), static_cast<u16>(fixed::kRowFirstExact + rank));
+      if (!leads_row()) continue;
+      store(entry_of(row), static_cast<u16>(fixed::kRowFirstExact + rank));
+      room_.is_exact[row] = true;
     }
     sync_team();
   }

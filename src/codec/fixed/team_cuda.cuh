@@ -106,7 +106,7 @@ WL_DEVICE void rotate(Share<float>& values) {
 /// A share as it lies in memory.
 template <class Bits>
 struct Stored {
-  static constexpr u32 kInWord = sizeof(u32) / sizeof(Bits);
+  static constexpr u32 kInWord = 4 / sizeof(Bits);
   u32 words[kShare / kInWord];
 
   [[nodiscard]] WL_DEVICE Bits get(u32 i) const {
