@@ -1,6 +1,8 @@
 // What every codec's kernels share: finding a chunk's job, and copying with a checksum.
 #pragma once
 
+#include <cuda_pipeline_primitives.h>
+
 #include "codec/job.hpp"
 #include "core/gpu.hpp"
 
@@ -102,15 +104,17 @@ WL_DEVICE u64 copy_summing(std::byte* to, const std::byte* from, u32 bytes) {
 }
 
 /// Finds chunk `i`, has `read` return the sum of its checksum's terms, and judges it. The index may
-/// be across the link, so one thread reads it.
+/// be across the link, so one thread reads it, in the background.
 template <class Read>
 WL_DEVICE Status read_chunk(const Job& job, u32 i, Read read) {
+  __shared__ IndexEntry entry;
   __shared__ Status verdict;
   Chunk chunk{};
   if (!locate_chunk(job, i, chunk)) return Status::kBadIndex;
-  IndexEntry entry{};
-  if (threadIdx.x == 0) entry = load<IndexEntry>(job.entry(i));
+  if (threadIdx.x == 0) __pipeline_memcpy_async(&entry, job.entry(i), sizeof entry);
+  __pipeline_commit();
   const u64 sum = read(chunk);
+  __pipeline_wait_prior(0);
   if (threadIdx.x == 0)
     verdict = verify_chunk(job, i, chunk, entry, job.seal(sum, i, chunk.length));
   __syncthreads();

@@ -10,6 +10,8 @@ struct FixedChunk {
   static constexpr u32 kMaxExactRows = 8;
 
   u32 exact_rows;
+  u32 code_bytes;  ///< In a row.
+  u32 rest_bytes;  ///< Of an exact row, whose first bytes take the place of its codes.
   // Offsets in bytes. The channels' means are at 0; a tiling not by channel has no means or gains.
   u32 gains, scales, exact, codes, bytes;
 
@@ -18,12 +20,20 @@ struct FixedChunk {
     const u32 channels = tiling.by_channel ? kTileColumns : 0;
     FixedChunk chunk{};
     chunk.exact_rows = tiling.by_channel ? lesser(rows / 16, 4 + rows / 320) : (rows + 32) / 64;
+    chunk.code_bytes = kTileColumns * bits / 8;
+    chunk.rest_bytes = kTileColumns * number_bytes - chunk.code_bytes;
     chunk.gains = channels * number_bytes;
     chunk.scales = chunk.gains + channels;
     chunk.exact = chunk.scales + pad16(2 * rows);
-    chunk.codes = chunk.exact + chunk.exact_rows * kTileColumns * number_bytes;
-    chunk.bytes = chunk.codes + pad16(rows * 8 * bits);
+    chunk.codes = chunk.exact + pad16(chunk.exact_rows * chunk.rest_bytes);
+    chunk.bytes = chunk.codes + pad16(rows * chunk.code_bytes);
     return chunk;
+  }
+
+  [[nodiscard]] WL_INLINE u32 codes_of(u32 row) const { return codes + row * code_bytes; }
+  /// Where byte `at` lies of the row that has this rank among the exact ones.
+  [[nodiscard]] WL_INLINE u32 exact_byte(u32 row, u32 rank, u32 at) const {
+    return at < code_bytes ? codes_of(row) + at : exact + rank * rest_bytes + at - code_bytes;
   }
 };
 

@@ -33,7 +33,7 @@ class CodedMove {
                                            layout.max_frame_bytes(), guesses_ ? ring_bytes_ : 0)) {}
 
   void run() {
-    transit_->open(segments_.slots());
+    transit_->open(segments_.size());
     for (u32 k = 0, queued = 0; k < segments_.size(); ++k) {
       for (; queued < lesser(k + kRingSlots, segments_.size()); ++queued) encode(queued);
       carry(k);
@@ -67,7 +67,7 @@ class CodedMove {
 
   // A slot's buffers are all free once its last segment has been decoded.
   void encode(u32 k) {
-    const Port& port = transit_->source();
+    Port& port = transit_->source();
     const gpu::Scope scope(port.device());
     Job job = job_of(k, source_.data, sent_.get());
     job.scratch = sent_.get() + ring_bytes_ + k % kRingSlots * segments_.scratch_bytes();
@@ -78,7 +78,7 @@ class CodedMove {
   }
 
   void carry(u32 k) {
-    const Port& port = transit_->source();
+    Port& port = transit_->source();
     const Job job = job_of(k, source_.data, sent_.get());
     u64 length = job.room;
     if (layout_.knows_size() || guesses_) {
@@ -92,7 +92,7 @@ class CodedMove {
   }
 
   void decode(u32 k) {
-    const Port& port = transit_->target();
+    Port& port = transit_->target();
     const gpu::Scope scope(port.device());
     Job job = job_of(k, target_.data, received_.get());
     job.status = &port.mailbox().status;
@@ -128,7 +128,7 @@ class CodedMove {
 void copy_between(u64 bytes, const GpuEnd& source, const GpuEnd& target, Crossing crossing) {
   if (bytes == 0) return;
   auto transit = std::make_unique<Transit>(source, target, crossing.by_peer, bytes, 0);
-  transit->open(0);
+  transit->open(1);
   transit->carry(target.data, source.data, bytes);
   conclude(std::move(transit), crossing.wait);
 }

@@ -35,7 +35,7 @@ void decode_in_segments(const Layout& layout, const Segments& segments,
       gpu::allocate(ring_bytes + index.size(), tensor.device, tensor.stream);
   Port port(tensor.device, tensor.stream);
 
-  port.fork(segments.slots());
+  port.fork();
   gpu::copy(staging.get() + ring_bytes, index.data(), index.size(), port.copy());
   u64 offset = layout.index_end();
   for (u32 k = 0; k < segments.size(); ++k) {

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 namespace widelane {
@@ -24,8 +25,8 @@ struct Shelf {
 Port::Kit* make_kit(Device device) {
   const gpu::Scope scope(device);
   auto kit = std::make_unique<Port::Kit>();
-  for (Stream& stream : kit->work) stream = gpu::create_stream();
-  kit->copy = gpu::create_stream();
+  for (Stream& stream : kit->streams) stream = gpu::create_stream();
+  kit->start = gpu::create_event();
   kit->mark = gpu::create_event();
   for (gpu::Event& event : kit->filled) event = gpu::create_event();
   for (gpu::Event& event : kit->emptied) event = gpu::create_event();
@@ -34,9 +35,9 @@ Port::Kit* make_kit(Device device) {
   if (kit->mailbox == nullptr) throw Error("the system refused to pin any memory");
   *kit->mailbox = {};
   kit->count = reinterpret_cast<u32*>(
-      gpu::allocate(sizeof(u32), device, kit->copy, gpu::Lifetime::kLasting).release());
-  gpu::copy(kit->count, &kit->mailbox->done, sizeof(u32), kit->copy);
-  gpu::synchronize(kit->copy);
+      gpu::allocate(sizeof(u32), device, kit->streams[0], gpu::Lifetime::kLasting).release());
+  gpu::copy(kit->count, &kit->mailbox->done, sizeof(u32), kit->streams[0]);
+  gpu::synchronize(kit->streams[0]);
   return kit.release();
 }
 
@@ -88,24 +89,32 @@ gpu::Event Port::mark(Stream stream) const {
   return kit_->mark;
 }
 
-void Port::fork(u32 slots) {
-  const gpu::Event start = mark(caller_);
-  for (u32 k = 0; k < slots; ++k) gpu::wait(kit_->work[k], start);
-  gpu::wait(kit_->copy, start);
+void Port::fork() {
+  gpu::record(kit_->start, caller_);
   forked_ = true;
-  slots_ = slots;
+}
+
+Stream Port::own(u32 index) {
+  if (!forked_) return caller_;
+  if (!std::exchange(used_[index], true)) gpu::wait(kit_->streams[index], kit_->start);
+  return kit_->streams[index];
+}
+
+template <class Use>
+void Port::each_used(Use use) const {
+  for (u32 index = 0; index < std::size(used_); ++index) {
+    if (used_[index]) use(kit_->streams[index]);
+  }
 }
 
 void Port::join() {
-  if (!forked_) return;
-  for (u32 k = 0; k < slots_; ++k) gpu::wait(caller_, mark(kit_->work[k]));
-  gpu::wait(caller_, mark(kit_->copy));
-  forked_ = false;
+  each_used([&](Stream stream) { gpu::wait(caller_, mark(stream)); });
 }
 
+// Its own streams started after the caller's, and waiting for them is sooner than a join.
 void Port::finish() {
-  join();
-  gpu::synchronize(caller_);
+  if (!forked_) gpu::synchronize(caller_);
+  each_used([](Stream stream) { gpu::synchronize(stream); });
   settle();
   check(mailbox().status);
 }

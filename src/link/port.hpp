@@ -26,13 +26,12 @@ class Port {
 
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] Stream caller() const { return caller_; }
-  /// For segment k's kernels, and for copies. Both are the caller's stream, except between fork()
-  /// and join(). Each slot has a stream, so that a GPU which others keep full takes a whole ring at
-  /// its first pause.
-  [[nodiscard]] Stream work(u32 k) const { return forked_ ? kit_->work[k % kRingSlots] : caller_; }
-  [[nodiscard]] Stream copy() const { return forked_ ? kit_->copy : caller_; }
+  /// For segment k's kernels, and for copies. Both are the caller's stream, until fork(). Each slot
+  /// has a stream, so that a GPU which others keep full takes a whole ring at its first pause.
+  [[nodiscard]] Stream work(u32 k) { return own(1 + k % kRingSlots); }
+  [[nodiscard]] Stream copy() { return own(0); }
   /// A stream that lasts as long as the process.
-  [[nodiscard]] Stream lasting() const { return kit_->copy; }
+  [[nodiscard]] Stream lasting() const { return kit_->streams[0]; }
   [[nodiscard]] Mailbox& mailbox() const { return *kit_->mailbox; }
 
   /// Two events for each slot of a ring, by the number of the segment in it.
@@ -45,10 +44,9 @@ class Port {
 
   /// An event for what is now queued on one of this device's streams. The next call reuses it.
   [[nodiscard]] gpu::Event mark(Stream stream) const;
-  /// `slots` work streams will be used.
-  void fork(u32 slots);
+  void fork();
   void join();
-  /// Waits for the caller's stream, and throws if a kernel reported a failure.
+  /// Waits for all the work, and throws if a kernel reported a failure.
   void finish();
   /// Runs a call's last job on the caller's stream, and finishes.
   void finish_with(Job job, Direction direction);
@@ -56,18 +54,24 @@ class Port {
   void settle() { settled_ = true; }
 
   struct Kit {
-    Stream work[kRingSlots], copy;
-    gpu::Event mark, filled[kRingSlots], emptied[kRingSlots], passed[kRingSlots];
+    Stream streams[1 + kRingSlots];
+    gpu::Event start, mark, filled[kRingSlots], emptied[kRingSlots], passed[kRingSlots];
     Mailbox* mailbox;
     u32* count;
   };
 
  private:
+  /// A stream waits for the caller's when first used, which keeps that from delaying the first
+  /// kernel.
+  Stream own(u32 index);
+  template <class Use>
+  void each_used(Use use) const;
+
   Device device_;
   Stream caller_;
   Kit* kit_ = nullptr;
   bool forked_ = false;
-  u32 slots_ = 0;
+  bool used_[1 + kRingSlots] = {};
   bool settled_ = false;
 };
 

@@ -22,7 +22,7 @@ u64 write_directly(const Layout& layout, const GpuEnd& tensor, std::byte* frame)
 u64 copy_raw(const Layout& layout, const GpuEnd& tensor, std::byte* frame) {
   const gpu::Memory index = gpu::allocate(layout.index_bytes(), tensor.device, tensor.stream);
   Port port(tensor.device, tensor.stream);
-  port.fork(1);
+  port.fork();
   gpu::copy(frame + layout.index_end(), tensor.data, layout.tensor_bytes, port.copy());
   Job job = Job::whole(layout, tensor.data, frame, layout.max_frame_bytes());
   job.header = nullptr;
@@ -54,7 +54,7 @@ u64 encode_in_segments(const Layout& layout, const GpuEnd& tensor, std::byte* fr
     return job;
   };
 
-  port.fork(segments.slots());
+  port.fork();
   std::byte* entry = frame + layout.header.bytes;
   std::vector<u64> starts{layout.index_end()};
   for (u32 k = 0, queued = 0; k < segments.size(); ++k) {

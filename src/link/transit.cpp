@@ -24,7 +24,7 @@ struct Queued {
     transit->source().settle();
     transit->target().settle();
     check(transit->target().mailbox().status);
-    if (transit->on_arrival) transit->on_arrival();
+    transit->on_arrival();
   }
 };
 
@@ -106,11 +106,11 @@ Transit::Transit(const GpuEnd& from, const GpuEnd& to, bool by_peer, u64 bytes, 
       target_(to.device, to.stream),
       is_long_(bytes > piece_) {}
 
-void Transit::open(u32 slots) {
-  if (slots <= 1 && !is_long_) return;
+void Transit::open(u32 segments) {
+  if (segments <= 1 && !is_long_) return;
   for (Port* port : {&source_, &target_}) {
     const gpu::Scope scope(port->device());
-    port->fork(slots);
+    port->fork();
   }
 }
 
@@ -147,16 +147,14 @@ void Transit::carry_by_peer(std::byte* to, const std::byte* from, u64 bytes) {
 }
 
 void conclude(std::unique_ptr<Transit> transit, bool wait) {
-  {
-    const gpu::Scope scope(transit->source().device());
-    transit->source().join();
+  for (Port* port : {&transit->source(), &transit->target()}) {
+    const gpu::Scope scope(port->device());
+    wait ? port->finish() : port->join();
   }
+  if (wait) return transit->on_arrival();
   const gpu::Scope scope(transit->target().device());
-  transit->target().join();
   const gpu::Event done = transit->target().mark(transit->target().caller());
-  Queued move{std::move(transit), done};
-  if (wait) return move.await();
-  UnderWay::get().add(std::move(move));
+  UnderWay::get().add({std::move(transit), done});
 }
 
 void synchronize() {

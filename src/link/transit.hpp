@@ -22,12 +22,12 @@ class Transit {
   [[nodiscard]] std::byte* overflow() const { return pinned_.data() + ring_bytes_; }
 
   /// Forks the ports, unless the move is one segment in one piece.
-  void open(u32 slots);
+  void open(u32 segments);
   /// Queues a copy from the source's memory to the target's, on the ports' copy streams.
   void carry(std::byte* to, const std::byte* from, u64 bytes);
 
   /// Run once the move is over and has succeeded.
-  std::function<void()> on_arrival;
+  std::function<void()> on_arrival = [] {};
 
  private:
   void carry_piece(std::byte* to, const std::byte* from, u64 bytes);
@@ -42,7 +42,7 @@ class Transit {
   bool is_long_;
 };
 
-/// Joins the ports. Then waits for the move and throws its failure, or leaves that to a later call.
+/// Waits for the move and throws its failure, or joins the ports and leaves that to a later call.
 void conclude(std::unique_ptr<Transit> transit, bool wait);
 
 /// What keeps a ring within a quarter of the pool's cap.

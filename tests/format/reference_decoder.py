@@ -180,13 +180,14 @@ def fixed_tile(chunk, band_rows, by_channel, bits, dtype, unsigned):
         min(band_rows // 16, 4 + band_rows // 320) if by_channel else (band_rows + 32) // 64
     )
     size = unsigned.itemsize
+    rest = 64 * size - 8 * bits
     lengths = [
         64 * size * by_channel,
         64 * by_channel,
         pad16(2 * band_rows),
-        64 * size * exact_rows,
+        pad16(rest * exact_rows),
     ]
-    means, gains, entries, exact, codes = np.split(
+    means, gains, entries, exact, packed = np.split(
         np.frombuffer(chunk, np.uint8), np.cumsum(lengths)
     )
     means = means.view(number).astype(np.float32) if by_channel else np.float32(0)
@@ -194,7 +195,7 @@ def fixed_tile(chunk, band_rows, by_channel, bits, dtype, unsigned):
         np.float32
     )
     gains = gains * np.float32([1 - 2 * (0xB7E151628AED2A6A >> i & 1) for i in range(64)])
-    codes = np.unpackbits(codes, bitorder="little")[: band_rows * 64 * bits]
+    codes = np.unpackbits(packed, bitorder="little")[: band_rows * 64 * bits]
     codes = codes.reshape(-1, 64, bits) @ (1 << np.arange(bits))
     hadamard = np.array([[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)])
     levels = np.array(LEVELS[bits])
@@ -202,11 +203,15 @@ def fixed_tile(chunk, band_rows, by_channel, bits, dtype, unsigned):
     largest = np.float32(ml_dtypes.finfo(number).max)
 
     tile = np.zeros((band_rows, 64), unsigned)
-    for row, e, code in zip(tile, entries.view("<u2").tolist(), codes, strict=False):
+    for i, (row, code) in enumerate(zip(tile, codes, strict=True)):
+        e = int(entries.view("<u2")[i])
         f, marks_nan = e % 2**14, e >> 15
         if f >= 0x3FC0:
             rank = f - 0x3FC0
-            row[:] = exact.view(unsigned).reshape(-1, 64)[rank] if rank < exact_rows else nan
+            whole = np.concatenate(
+                [packed[i * 8 * bits :][: 8 * bits], exact[rank * rest :][:rest]]
+            )
+            row[:] = whole.view(unsigned) if rank < exact_rows else nan
             continue
         index = code % len(levels)
         level = (levels[index] + levels[index ^ 1]) // 2 if marks_nan else levels[index]

@@ -43,7 +43,7 @@ WL_DEVICE void decode_fixed_rows(const Layout& layout, const Tile& tile, const s
     Share<u32> codes;
     Share<float> values;
     Share<Bits> out;
-    get_codes(chunk + parts.codes + row * 8 * bits, bits, codes);
+    get_codes(chunk + parts.codes_of(row), bits, codes);
     WL_EACH_IN_SHARE (i) values[i] = table[static_cast<int>(codes[i])];
     rotate(values);
     WL_EACH_IN_SHARE (i) {
@@ -51,9 +51,10 @@ WL_DEVICE void decode_fixed_rows(const Layout& layout, const Tile& tile, const s
           saturate<Float>(restore(values[i], gains[i], scale_of(entry), centred ? means[i] : 0));
     }
     if (const u32 rank = (entry & kRowScaleMask) - kRowFirstExact; rank <= kRowScaleMask) {
-      const std::byte* exact = chunk + parts.exact + rank * kTileColumns * sizeof(Bits);
       WL_EACH_IN_SHARE (i)
-        out[i] = rank < parts.exact_rows ? load<Bits>(exact + column_of(i) * sizeof(Bits)) : nan;
+        out[i] = rank < parts.exact_rows
+                     ? load<Bits>(chunk + parts.exact_byte(row, rank, column_of(i) * sizeof(Bits)))
+                     : nan;
     } else if (marks_nan) {
       WL_EACH_IN_SHARE (i) out[i] = (codes[i] & 1) != 0 ? nan : out[i];
     }

@@ -151,10 +151,8 @@ class FixedEncoder {
       const u32 row = kMaxTileRows - 1 - room_.totals.exact[rank] % kMaxTileRows;
       Stored<Bits> stored;
       read_share<kWhole>(row_at(row), tile_.columns_in(row), stored);
-      Share<Bits> bits;
-      WL_EACH_IN_SHARE (i) bits[i] = stored.get(i);
-      write_share<true>(chunk_ + parts_.exact + rank * kTileColumns * sizeof(Bits), kTileColumns,
-                        bits);
+      WL_EACH_IN_SHARE (i)
+        store(chunk_ + parts_.exact_byte(row, rank, column_of(i) * sizeof(Bits)), stored.get(i));
       if (!leads_row()) continue;
       store(entry_of(row), static_cast<u16>(fixed::kRowFirstExact + rank));
       room_.is_exact[row] = true;
@@ -269,7 +267,7 @@ class FixedEncoder {
       if (!wanted) return;
       if (marks_nan)
         WL_EACH_IN_SHARE (i) codes[i] = (codes[i] & ~1U) | (is_finite(values[i]) ? 0 : 1);
-      put_codes(chunk_ + parts_.codes + row * 8 * bits_, bits_, codes);
+      put_codes(chunk_ + parts_.codes_of(row), bits_, codes);
       if (!leads_row()) return;
       store(entry_of(row), static_cast<u16>(scale | (marks_nan ? kRowMarksNan : 0) |
                                             (centred ? 0 : kRowUncentred)));
