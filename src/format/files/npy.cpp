@@ -100,7 +100,7 @@ void set_type(TensorEntry& tensor, const Literal& descr, std::optional<DType> op
   const auto* known = std::ranges::find(kDTypes, code, [](const auto& row) { return row.first; });
   if (known != kDTypes.end()) {
     tensor.dtype = known->second;
-  } else if (opaque_dtype && code == "V" + std::to_string(size_of(*opaque_dtype))) {
+  } else if (opaque_dtype && code == 'V' + std::to_string(size_of(*opaque_dtype))) {
     tensor.dtype = *opaque_dtype;
   } else {
     tensor.foreign_type = code;
