@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/gpu.hpp"
+#include "core/strided.hpp"
 #include "dlpack.hpp"
 #include "view.hpp"
 #include "widelane/widelane.hpp"
@@ -51,17 +52,6 @@ nb::tuple to_tuple(const Shape& values) {
 }
 
 std::size_t bytes_in(const View& view) { return size_of(view.tensor.dtype, view.tensor.shape); }
-
-bool is_dense(const View& view) {
-  const TensorView& tensor = view.tensor;
-  if (bytes_in(view) == 0) return true;
-  std::int64_t dense = 1;
-  for (std::size_t axis = tensor.strides.size(); axis-- > 0;) {
-    if (tensor.shape[axis] != 1 && tensor.strides[axis] != dense) return false;
-    dense *= tensor.shape[axis];
-  }
-  return true;
-}
 
 std::span<std::byte> bytes_of(const View& view) {
   return {static_cast<std::byte*>(view.tensor.data), bytes_in(view)};
@@ -144,7 +134,9 @@ void bind_tensors(nb::module_& module) {
       .def_prop_ro("dtype", [](const View& self) { return static_cast<int>(self.tensor.dtype); })
       .def_prop_ro("shape", [](const View& self) { return to_tuple(self.tensor.shape); })
       .def_prop_ro("device", [](const View& self) { return self.tensor.device.index; })
-      .def_prop_ro("dense", is_dense)
+      .def_prop_ro(
+          "dense",
+          [](const View& self) { return bytes_in(self) == 0 || has_dense_strides(self.tensor); })
       .def_ro("writable", &View::writable);
   module.def("view_capsule",
              [](nb::handle capsule, int device) { return view_capsule(capsule, {device}); });

@@ -98,18 +98,22 @@ std::size_t validate_target(const TensorView& view) {
   return bytes;
 }
 
-bool is_dense(const TensorView& view) {
-  if (std::ranges::find(view.shape, 0) != view.shape.end()) return true;
-  if (view.device.is_cuda() &&
-      reinterpret_cast<std::uintptr_t>(view.data) % traits_of(view.dtype).number_bytes != 0) {
-    return false;
-  }
+bool has_dense_strides(const TensorView& view) {
   std::int64_t expected = 1;
   for (std::size_t axis = view.strides.size(); axis-- > 0;) {
     if (view.shape[axis] != 1 && view.strides[axis] != expected) return false;
     expected *= view.shape[axis];
   }
   return true;
+}
+
+bool is_dense(const TensorView& view) {
+  if (std::ranges::find(view.shape, 0) != view.shape.end()) return true;
+  if (view.device.is_cuda() &&
+      reinterpret_cast<std::uintptr_t>(view.data) % traits_of(view.dtype).number_bytes != 0) {
+    return false;
+  }
+  return has_dense_strides(view);
 }
 
 TensorView with_axis_last(const TensorView& view, std::size_t axis) {

@@ -13,6 +13,8 @@ std::size_t validate_source(const TensorView& view);
 /// Also refuses a view that repeats its elements.
 std::size_t validate_target(const TensorView& view);
 
+/// Whether the strides are those of a row-major array.
+bool has_dense_strides(const TensorView& view);
 /// Whether code on the view's device can read it in place as a row-major array.
 bool is_dense(const TensorView& view);
 /// The same elements with `axis` moved to the end.
