@@ -1,30 +1,46 @@
 # `widelane_core` is static, for the command, the Python module and the tests, which may use internal
 # headers. `widelane` is the same objects as the shared library that is installed.
 find_package(Threads REQUIRED)
+find_package(nlohmann_json 3.10 REQUIRED)
 
 add_library(widelane_settings INTERFACE)
 target_include_directories(widelane_settings INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(widelane_settings INTERFACE Threads::Threads)
+target_link_libraries(widelane_settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(widelane_objects OBJECT
   codec/batch.cpp
+  codec/calibrated/binding.cpp
+  codec/calibrated/blas.cpp
+  codec/calibrated/on_cpu.cpp
+  codec/calibrated/rate.cpp
+  codec/calibrated/residence.cpp
+  codec/calibrated/tables.cpp
   codec/job.cpp
   codec/run_cpu.cpp
   core/cpu_level.cpp
   core/dtype.cpp
+  core/shared_library.cpp
   core/strided.cpp
   core/threads.cpp
   core/units.cpp
   format/checksum.cpp
   format/codec.cpp
+  format/files/errors.cpp
+  format/files/json_values.cpp
+  format/files/safetensors_header.cpp
+  format/files/tensor_entry.cpp
   format/frame.cpp
   format/header.cpp
+  format/kv_frame.cpp
   format/layout.cpp
+  format/profile.cpp
   format/tiling.cpp
   link/between.cpp
   link/choice.cpp
   link/frames.cpp
   link/from_host.cpp
+  link/kv.cpp
+  link/kv_gpu.cpp
   link/move.cpp
   link/pinned_pool.cpp
   link/port.cpp
@@ -32,10 +48,12 @@ add_library(widelane_objects OBJECT
   link/survey.cpp
   link/to_host.cpp
   link/transit.cpp)
-target_link_libraries(widelane_objects PRIVATE widelane_settings)
+target_link_libraries(widelane_objects PRIVATE widelane_settings nlohmann_json::nlohmann_json)
 
 if(WIDELANE_HAS_CUDA)
   target_sources(widelane_objects PRIVATE
+    codec/calibrated/cublas.cpp
+    codec/calibrated/kernels.cu
     codec/fixed/kernels.cu
     codec/lossless/decode.cu
     codec/lossless/encode.cu
@@ -46,10 +64,10 @@ if(WIDELANE_HAS_CUDA)
   target_compile_options(widelane_objects PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
   # Only the encoder divides or takes roots, and it need not be exact.
-  set_source_files_properties(codec/fixed/kernels.cu PROPERTIES COMPILE_OPTIONS "--prec-div=false;--prec-sqrt=false")
+  set_source_files_properties(codec/calibrated/kernels.cu codec/fixed/kernels.cu PROPERTIES COMPILE_OPTIONS "--prec-div=false;--prec-sqrt=false")
   target_link_libraries(widelane_settings INTERFACE CUDA::cudart_static)
 else()
-  target_sources(widelane_objects PRIVATE codec/run_gpu_absent.cpp core/gpu_absent.cpp)
+  target_sources(widelane_objects PRIVATE codec/calibrated/kernels_absent.cpp codec/run_gpu_absent.cpp core/gpu_absent.cpp)
 endif()
 set(objects $<TARGET_OBJECTS:widelane_objects>)
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "widelane/batch.hpp"
+#include "widelane/calibrated.hpp"
 #include "widelane/codec.hpp"
 #include "widelane/error.hpp"
 #include "widelane/frame.hpp"

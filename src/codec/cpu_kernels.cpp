@@ -2,6 +2,7 @@
 // inline function, so code here may call only what is in that namespace or is always inlined.
 #include "codec/cpu_kernels.hpp"
 
+#include "codec/calibrated/coder.hpp"
 #include "codec/fixed/decoder.hpp"
 #include "codec/fixed/encoder.hpp"
 #include "codec/lossless/tile_coder.hpp"
@@ -55,8 +56,25 @@ void decode_fixed(const Layout& layout, const Tile& tile, const std::byte* chunk
   });
 }
 
+u32 encode_calibrated(const calibrated::Section& section, u32 i, std::byte* chunk) {
+  return encode_coefficients<float>(section, i, section.tables->codes, chunk);
+}
+
+bool decode_calibrated(const calibrated::Section& section, u32 i, const Chunk& chunk) {
+  WordReader words;
+  return decode_coefficients(
+      section, i, chunk, section.tables->slots, words, [&](u32 token, u32 k, const Lanes& values) {
+        std::int32_t integers[kLanes];
+        memcpy(integers, &values, sizeof integers);
+        float* to = section.coefficients<float>(token) + k;
+        for (u32 lane = 0; lane < kLanes; ++lane) {
+          to[lane] = static_cast<float>(integers[lane]) * section.step_of(k + lane);
+        }
+      });
+}
+
 }  // namespace
 
-const CpuKernels kKernels{encode_lossless, decode_lossless, encode_fixed, decode_fixed};
+const CpuKernels kKernels{encode_lossless, decode_lossless, encode_fixed, decode_fixed, encode_calibrated, decode_calibrated};
 
 }  // namespace widelane::WL_LEVEL

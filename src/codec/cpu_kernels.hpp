@@ -1,6 +1,7 @@
 // The tile coders, which are compiled once for each CpuLevel into a namespace of that name.
 #pragma once
 
+#include "codec/calibrated/section.hpp"
 #include "codec/job.hpp"
 
 namespace widelane {
@@ -12,7 +13,13 @@ struct CpuKernels {
   bool (*decode_lossless)(const Layout&, const Tile&, const Chunk&, std::byte* numbers);
   void (*encode_fixed)(const Layout&, const Tile&, const std::byte* numbers, std::byte* chunk);
   void (*decode_fixed)(const Layout&, const Tile&, const std::byte* chunk, std::byte* numbers);
+  /// Chunk `i` of a section. `chunk` holds its slot_bytes().
+  u32 (*encode_calibrated)(const calibrated::Section&, u32 i, std::byte* chunk);
+  bool (*decode_calibrated)(const calibrated::Section&, u32 i, const Chunk&);
 };
+
+/// Those of cpu_level().
+const CpuKernels& cpu_kernels();
 
 namespace baseline {
 extern const CpuKernels kKernels;

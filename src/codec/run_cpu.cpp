@@ -13,14 +13,6 @@
 namespace widelane {
 namespace {
 
-const CpuKernels& kernels() {
-#ifdef __x86_64__
-  if (cpu_level() == CpuLevel::kAvx512) return avx512::kKernels;
-  if (cpu_level() == CpuLevel::kAvx2) return avx2::kKernels;
-#endif
-  return baseline::kKernels;
-}
-
 u64 checksum_of(const Job& job, u32 i, const Chunk& chunk) {
   return checksum({chunk.bytes, chunk.length}, job.layout.header.checksum, job.first + i);
 }
@@ -42,7 +34,7 @@ struct Placement {
 void encode_lossless(const Job& job, u32 i, Placement& placement) {
   alignas(64) std::byte slot[lossless::kMaxSlotBytes];
   const Tile tile = job.tile(i);
-  const u32 length = kernels().encode_lossless(job.layout, tile, job.numbers_of(tile), slot);
+  const u32 length = cpu_kernels().encode_lossless(job.layout, tile, job.numbers_of(tile), slot);
   const u64 sum = checksum_of(job, i, {slot, length, 0});
   const Chunk chunk = job.chunk_at(placement.claim(i, length), length);
   std::memcpy(chunk.bytes, slot, length);
@@ -55,7 +47,7 @@ void encode_spaced(const Job& job, u32 i) {
     std::copy_n(job.raw_bytes(i), chunk.length, chunk.bytes);
   } else {
     const Tile tile = job.tile(i);
-    kernels().encode_fixed(job.layout, tile, job.numbers_of(tile), chunk.bytes);
+    cpu_kernels().encode_fixed(job.layout, tile, job.numbers_of(tile), chunk.bytes);
   }
   publish_chunk(job, i, chunk, checksum_of(job, i, chunk));
 }
@@ -72,14 +64,22 @@ Status decode_chunk(const Job& job, u32 i) {
   }
   const Tile tile = job.tile(i);
   if (job.layout.kind == Codec::Kind::kFixed) {
-    kernels().decode_fixed(job.layout, tile, chunk.bytes, job.numbers_of(tile));
+    cpu_kernels().decode_fixed(job.layout, tile, chunk.bytes, job.numbers_of(tile));
     return Status::kOk;
   }
-  const bool sound = kernels().decode_lossless(job.layout, tile, chunk, job.numbers_of(tile));
+  const bool sound = cpu_kernels().decode_lossless(job.layout, tile, chunk, job.numbers_of(tile));
   return sound ? Status::kOk : Status::kBadChunk;
 }
 
 }  // namespace
+
+const CpuKernels& cpu_kernels() {
+#ifdef __x86_64__
+  if (cpu_level() == CpuLevel::kAvx512) return avx512::kKernels;
+  if (cpu_level() == CpuLevel::kAvx2) return avx2::kKernels;
+#endif
+  return baseline::kKernels;
+}
 
 void run_on_cpu(std::span<Job> jobs, Direction direction) {
   u32 chunks = 0;

@@ -87,7 +87,17 @@ Header write_header(const FrameInfo& info) {
 
 FrameInfo read_header(std::span<const std::byte> bytes) {
   const std::span data(reinterpret_cast<const u8*>(bytes.data()), bytes.size());
-  for (std::size_t i = 0; i < lesser(data.size(), kMagic.size()); ++i) {
+  const std::string_view magic(reinterpret_cast<const char*>(data.data()),
+                               lesser(data.size(), kMagic.size()));
+  if (magic == "WLNK") {
+    throw FormatError("this is a calibrated frame: decode_kv restores it, given its profile");
+  }
+  if (magic == "WLNC") {
+    throw FormatError(
+        "this is a dumped cache: widelane.transformers.load_cache restores it, given its model and "
+        "any profile that it was coded with");
+  }
+  for (std::size_t i = 0; i < magic.size(); ++i) {
     if (data[i] != kMagic[i])
       throw FormatError("not a Widelane frame: it does not start with WLNF");
   }

@@ -1,5 +1,5 @@
-# Tensor files and packs. Only the command uses them, so the library needs neither JSON nor zlib.
-find_package(nlohmann_json 3.10 REQUIRED)
+# Tensor files and packs. Only the command uses them, so the library needs no zlib. What reads a
+# safetensors header is built into the library, for profiles.
 # Static, because the command ships in a wheel that may rely on nothing else being installed.
 find_path(WIDELANE_ZLIB_INCLUDE zlib.h REQUIRED)
 find_library(WIDELANE_ZLIB libz.a REQUIRED)
@@ -7,11 +7,9 @@ find_library(WIDELANE_ZLIB libz.a REQUIRED)
 add_library(widelane_files STATIC
   archive.cpp
   detect.cpp
-  errors.cpp
   input_file.cpp
   inspect.cpp
   interrupt.cpp
-  json_values.cpp
   layout.cpp
   npy.cpp
   output_file.cpp
@@ -35,4 +33,4 @@ target_compile_definitions(widelane_files PRIVATE ZLIB_CONST)
 target_include_directories(widelane_files SYSTEM PRIVATE ${WIDELANE_ZLIB_INCLUDE})
 target_link_libraries(widelane_files
   PUBLIC widelane_core
-  PRIVATE nlohmann_json::nlohmann_json ${WIDELANE_ZLIB})
+  PRIVATE ${WIDELANE_ZLIB})

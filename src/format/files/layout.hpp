@@ -7,27 +7,9 @@
 #include <vector>
 
 #include "format/files/archive.hpp"
-#include "widelane/tensor.hpp"
+#include "format/files/tensor_entry.hpp"
 
 namespace widelane::files {
-
-struct TensorEntry {
-  std::string name{};
-  /// The file's own name for a type that Widelane does not model; otherwise empty.
-  std::string foreign_type{};
-  Shape shape{};
-  /// From the start of the member.
-  std::uint64_t offset = 0;
-  std::uint64_t bytes = 0;
-  /// For a foreign type, only what its bytes are best coded as.
-  DType dtype = DType::kUInt8;
-  bool big_endian = false;
-  bool fortran_order = false;
-
-  [[nodiscard]] std::string type_name() const;
-  /// The shape in units of `dtype`: `shape`, unless a foreign item has another size.
-  [[nodiscard]] Shape coded_shape() const;
-};
 
 struct Layout {
   /// The member's first bytes, as written.
@@ -36,9 +18,6 @@ struct Layout {
   /// end.
   std::vector<TensorEntry> tensors;
 };
-
-/// Elements in a shape read from a file. Throws a FormatError if it is past the library's limits.
-std::uint64_t element_count(const Shape& shape);
 
 /// Goes through an archive, reading and checking each member's header.
 class Scanner {

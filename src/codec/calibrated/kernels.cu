@@ -1,0 +1,204 @@
+// All but the products, which take most of the time. The entropy coders give a warp to each chunk
+// and are bound by the latency of one state's steps, so they crowd onto a few SMs and leave the rest
+// to other sections' products. The other kernels are bound by memory.
+#include "codec/calibrated/arithmetic.hpp"
+#include "codec/calibrated/coder.hpp"
+#include "codec/calibrated/kernels.hpp"
+#include "codec/calibrated/products.hpp"
+#include "codec/launch.cuh"
+
+namespace widelane::calibrated {
+namespace {
+
+using Half = fixed::Float16;
+using warp::kLanes;
+
+constexpr u32 kThreads = 128;
+constexpr u32 kCoderWarps = 16;
+constexpr u32 kRingBytes = warp::WordReader::kRingQuads * sizeof(Quad);
+constexpr u32 kDecoderBytes = sizeof(Tables::slots) + kCoderWarps * kRingBytes;
+static_assert(kDecoderBytes <= 99 << 10);
+
+// A thread for each run of pairs, token and plane. It takes its sines once, for all heads.
+template <class Float, u32 kRun, Direction kDirection>
+__global__ void __launch_bounds__(kThreads) turn(const __grid_constant__ Section section) {
+  const u32 runs = section.head_size / 2 / kRun;
+  const u32 task = blockIdx.x * kThreads + threadIdx.x;
+  if (task / runs >= section.tokens) return;
+  const PairRun<Float, Half, kRun> run(section, task / runs, blockIdx.y, task % runs * kRun);
+  kDirection == Direction::kEncode ? run.to_rows() : run.to_cache();
+}
+
+__global__ void look_up_features(const __grid_constant__ Section section) {
+  const u32 runs = section.features / kWideRun;
+  const u32 task = blockIdx.x * kThreads + threadIdx.x;
+  const u32 token = task / runs;
+  if (token >= section.tokens) return;
+  const u32 at = task % runs * kWideRun;
+  const auto features = load<Several<std::int8_t, kWideRun>>(
+      section.token_features + u64{section.ids[section.first_token + token]} * section.features + at);
+  Several<u16, kWideRun> halves;
+  WL_UNROLL
+  for (u32 i = 0; i < kWideRun; ++i) halves.at[i] = Half::narrow(features.at[i] * kFeatureUnit);
+  store(section.coefficients<u16>(token) - section.features + at, halves);
+}
+
+// A block for each token, which reads its row twice.
+__global__ void __launch_bounds__(kThreads) quantise_tokens(const __grid_constant__ Section section) {
+  __shared__ float energies[kThreads / kLanes];
+  u16* row = section.coefficients<u16>(blockIdx.x);
+  const auto each_coefficient = [&](bool rewrite, auto use) {
+    for (u32 at = threadIdx.x * kWideRun; at < section.rank; at += kThreads * kWideRun) {
+      auto halves = load<Several<u16, kWideRun>>(row + at);
+      const auto spreads = load<Several<float, kWideRun>>(section.spreads + at);
+      WL_UNROLL
+      for (u32 i = 0; i < kWideRun; ++i) use(halves.at[i], spreads.at[i]);
+      if (rewrite) store(row + at, halves);
+    }
+  };
+  float energy = 0;
+  each_coefficient(false, [&](u16 half, float spread) {
+    energy += energy_of(Half::widen(half), spread, section.step_at(spread));
+  });
+  for (u32 step = 1; step < kLanes; step *= 2) energy += __shfl_xor_sync(~0U, energy, step);
+  if (warp::is_leader()) energies[threadIdx.x / kLanes] = energy;
+  __syncthreads();
+  energy = 0;
+  for (const float part : energies) energy += part;
+  const bool coded = fits(section, blockIdx.x, energy);
+  each_coefficient(true, [&](u16& half, float spread) {
+    half = coded ? quantise(Half::widen(half), section.step_at(spread)) : 0;
+  });
+  if (threadIdx.x == 0) judge(section, blockIdx.x, energy);
+}
+
+WL_DEVICE std::byte* slot_of(const Section& section, u32 i) {
+  return static_cast<std::byte*>(section.rows) + u64{i} * section.slot_bytes();
+}
+
+__global__ void __launch_bounds__(kCoderWarps* kLanes)
+    encode_chunks(const __grid_constant__ Section section, u32* lengths) {
+  __shared__ Quad codes[sizeof(Tables::codes) / sizeof(Quad)];
+  share_table(codes, section.tables->codes, sizeof codes);
+  __syncthreads();
+  const u32 i = blockIdx.x * kCoderWarps + warp_index();
+  if (i >= section.chunks()) return;
+  const u32 length = warp::encode_coefficients<u16>(section, i, reinterpret_cast<const u32*>(codes),
+                                                    slot_of(section, i));
+  if (warp::is_leader()) lengths[i] = length;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    pack_chunks(const __grid_constant__ Section section, const u32* lengths, Packed packed) {
+  const u32 i = blockIdx.x;
+  u64 start = 0;
+  for (u32 before = threadIdx.x; before < i; before += kThreads) start += lengths[before];
+  start = sum_over_block<kThreads>(start);
+  const u64 sum = copy_summing<kThreads>(packed.bytes + start, slot_of(section, i), lengths[i]);
+  if (threadIdx.x != 0) return;
+  packed.index[i] = {start + lengths[i],
+                     seal_checksum(sum, lengths[i], packed.seed, section.first_chunk + i)};
+}
+
+__global__ void __launch_bounds__(kCoderWarps* kLanes)
+    decode_chunks(const __grid_constant__ Section section, Packed packed, Status* status) {
+  extern __shared__ Quad shared[];
+  Quad* slots = shared + kCoderWarps * warp::WordReader::kRingQuads;
+  share_table(slots, section.tables->slots, sizeof(Tables::slots));
+  __syncthreads();
+  const u32 i = blockIdx.x * kCoderWarps + warp_index();
+  if (i >= section.chunks()) return;
+  const u32 lane = warp::lane_index();
+  const IndexEntry entry = packed.index[i];
+  const u64 start = i == 0 ? packed.begin : packed.index[i - 1].end;
+  const Chunk chunk{packed.bytes + (start - packed.begin), static_cast<u32>(entry.end - start), 0};
+
+  u64 sum = 0;
+#pragma unroll 4
+  for (u32 place = lane; place < chunk.length / sizeof(Quad); place += kLanes) {
+    sum += checksum_term(load<Quad>(chunk.bytes + place * sizeof(Quad)), place);
+  }
+  const bool intact = entry.checksum == seal_checksum(sum_over_warp(sum), chunk.length, packed.seed,
+                                                      section.first_chunk + i);
+  warp::WordReader words(shared + warp_index() * warp::WordReader::kRingQuads);
+  const auto emit = [&](u32 token, u32 k, u32 value) {
+    section.coefficients<u16>(token)[k + lane] =
+        Half::narrow(static_cast<float>(static_cast<int>(value)) * section.step_of(k + lane));
+  };
+  if (__all_sync(~0U, intact) &&
+      warp::decode_coefficients(section, i, chunk, reinterpret_cast<const u32*>(slots), words, emit)) {
+    return;
+  }
+  *status = intact ? Status::kBadChunk : Status::kBadChecksum;
+  const warp::CoefficientChunk parts(section, i);
+  for (u32 token = parts.first; token < parts.first + parts.tokens; ++token) {
+    for (u32 k = lane; k < section.rank; k += kLanes) {
+      section.coefficients<u16>(token)[k] = Half::narrow(NAN);
+    }
+  }
+}
+
+template <class Bits>
+__global__ void copy_exact(const __grid_constant__ Section section, const u32* tokens, Bits* rows,
+                           Direction direction) {
+  const u32 column = blockIdx.y * kThreads + threadIdx.x;
+  if (column >= section.values()) return;
+  Bits& cached = *reinterpret_cast<Bits*>(place_of(section, tokens[blockIdx.x], column));
+  Bits& stored = rows[u64{blockIdx.x} * section.values() + column];
+  direction == Direction::kEncode ? stored = cached : cached = stored;
+}
+
+cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
+
+template <Direction kDirection>
+void queue_turn(const Section& section, Stream stream) {
+  const dim3 grid(ceil_div(section.tokens * (section.head_size / 2 / section.run), kThreads),
+                  2 * section.layers);
+  fixed::with_float(section.number, [&]<class Float>(Float) {
+    const auto kernel =
+        section.run == 1 ? turn<Float, 1, kDirection> : turn<Float, kWideRun, kDirection>;
+    kernel<<<grid, kThreads, 0, native(stream)>>>(section);
+  });
+  gpu::check_launch();
+}
+
+void queue_features(const Section& section, Stream stream) {
+  if (section.features == 0) return;
+  look_up_features<<<ceil_div(section.tokens * (section.features / kWideRun), kThreads), kThreads, 0,
+                     native(stream)>>>(section);
+}
+
+}  // namespace
+
+void queue_encoding(const Section& section, u32* lengths, const Packed& packed, Stream stream) {
+  queue_features(section, stream);
+  queue_turn<Direction::kEncode>(section, stream);
+  analyse<u16>(section, [&](const Product& product) { multiply_on_gpu(product, stream); });
+  quantise_tokens<<<section.tokens, kThreads, 0, native(stream)>>>(section);
+  encode_chunks<<<ceil_div(section.chunks(), kCoderWarps), kCoderWarps * kLanes, 0,
+                  native(stream)>>>(section, lengths);
+  pack_chunks<<<section.chunks(), kThreads, 0, native(stream)>>>(section, lengths, packed);
+  gpu::check_launch();
+}
+
+void queue_decoding(const Section& section, const Packed& packed, Status* status, Stream stream) {
+  queue_features(section, stream);
+  cudaFuncSetAttribute(decode_chunks, cudaFuncAttributeMaxDynamicSharedMemorySize, kDecoderBytes);
+  decode_chunks<<<ceil_div(section.chunks(), kCoderWarps), kCoderWarps * kLanes, kDecoderBytes,
+                  native(stream)>>>(section, packed, status);
+  gpu::check_launch();
+  multiply_on_gpu(synthesis(section), stream);
+  queue_turn<Direction::kDecode>(section, stream);
+}
+
+void queue_exact(const Section& section, const u32* tokens, u32 count, std::byte* rows,
+                 Direction direction, Stream stream) {
+  if (count == 0) return;
+  fixed::with_float(section.number, [&]<class Float>(Float) {
+    copy_exact<<<dim3(count, ceil_div(section.values(), kThreads)), kThreads, 0, native(stream)>>>(
+        section, tokens, reinterpret_cast<typename Float::Bits*>(rows), direction);
+  });
+  gpu::check_launch();
+}
+
+}  // namespace widelane::calibrated

@@ -1,0 +1,27 @@
+// A section's work on the current GPU: kernels.cu, or kernels_absent.cpp in a build without CUDA.
+#pragma once
+
+#include "codec/calibrated/section.hpp"
+#include "codec/job.hpp"
+
+namespace widelane::calibrated {
+
+/// A section's chunks, side by side in device memory.
+struct Packed {
+  std::byte* bytes;
+  /// The entry of its first chunk. An encoder counts their ends from `bytes`.
+  IndexEntry* index;
+  u64 begin;  ///< For a decoder, the offset in the frame of `bytes`.
+  u64 seed;
+};
+
+/// The chunks are made in `rows`, and their lengths kept in `lengths`. `packed` may be `weighted`.
+/// Both hold slot_bytes() for each chunk.
+void queue_encoding(const Section& section, u32* lengths, const Packed& packed, Stream stream);
+/// The index has been checked. A failed chunk sets `status`.
+void queue_decoding(const Section& section, const Packed& packed, Status* status, Stream stream);
+/// Between the cache and `count` dense rows.
+void queue_exact(const Section& section, const u32* tokens, u32 count, std::byte* rows,
+                 Direction direction, Stream stream);
+
+}  // namespace widelane::calibrated

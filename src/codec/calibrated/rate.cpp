@@ -1,0 +1,48 @@
+#include "codec/calibrated/rate.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+
+#include "codec/calibrated/section.hpp"
+#include "widelane/calibrated.hpp"
+
+namespace widelane::calibrated {
+
+float step_for(const ProfileContents& profile, double bits, DType dtype) {
+  if (!(bits >= kLeastCalibratedBits && bits <= kMostCalibratedBits)) {
+    throw Error("calibrated takes 0.1 to 8 bits, not " + std::to_string(bits));
+  }
+  constexpr double kReferenceTokens = 768;
+  const double sinks = 8.0 * kSinkTokens * static_cast<double>(size_of(dtype)) / kReferenceTokens;
+  const double rate = std::max(bits - sinks, bits / 2);
+  const std::size_t above = std::ranges::upper_bound(profile.rates, rate) - profile.rates.begin();
+  if (above == 0) return profile.steps.front();
+  if (above == profile.rates.size()) return profile.steps.back();
+  const double share =
+      (rate - profile.rates[above - 1]) / (profile.rates[above] - profile.rates[above - 1]);
+  const double coarser = profile.steps[above - 1];
+  return static_cast<float>(coarser * std::pow(profile.steps[above] / coarser, share));
+}
+
+u32 rank_for(const ProfileGroup& group, float step) {
+  // Coding the components below this would lower the damage by no more than spending their bits on
+  // the others does, and the products' time grows with the rank.
+  constexpr float kLeastSpread = 0.6F;
+  const float least = kLeastSpread * step * group.gain;
+  const u32 kept = std::ranges::partition_point(group.spreads, [&](float s) { return s > least; }) -
+                   group.spreads.begin();
+  return greater(1U, (kept + kComponentBlock / 2) / kComponentBlock) * kComponentBlock;
+}
+
+std::vector<u8> levels_for(const ProfileGroup& group, float step, u32 rank) {
+  constexpr u32 kLevelZero = 123 * 2;  // The top bits of a square of 1/16.
+  std::vector<u8> levels(rank);
+  for (u32 k = 0; k < rank; ++k) {
+    const float ratio = lesser(kFinestStep, group.spreads[k] / (step * group.gain));
+    levels[k] = static_cast<u8>(greater(bits_as<u32>(ratio * ratio) >> 22, kLevelZero) - kLevelZero);
+  }
+  return levels;
+}
+
+}  // namespace widelane::calibrated

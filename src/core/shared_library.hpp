@@ -1,0 +1,28 @@
+// A library that is loaded on first use, so that programs which never need it run without it.
+#pragma once
+
+#include <string>
+
+namespace widelane {
+
+/// Stays loaded for the life of the process.
+class SharedLibrary {
+ public:
+  enum class If : bool { kFound, kAlreadyLoaded };
+
+  explicit SharedLibrary(const std::string& name, If condition = If::kFound);
+
+  /// Null if the library, or the function, is not there.
+  template <class Function>
+  bool find(const char* name, Function*& function) const {
+    function = reinterpret_cast<Function*>(address_of(name));
+    return function != nullptr;
+  }
+
+ private:
+  [[nodiscard]] void* address_of(const char* name) const;
+
+  void* handle_;
+};
+
+}  // namespace widelane

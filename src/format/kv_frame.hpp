@@ -1,0 +1,90 @@
+// The frame of the `calibrated` codec, up to its chunks' insides. docs/kv-formats.md describes it.
+#pragma once
+
+#include <vector>
+
+#include "format/layout.hpp"
+#include "format/profile.hpp"
+#include "widelane/calibrated.hpp"
+
+namespace widelane {
+
+/// Also the limit on positions, which a float then holds exactly.
+inline constexpr u32 kMaxKvTokens = 1 << 24;
+
+/// The most tokens, as a power of two, that keep a chunk within 32,768 coefficients.
+WL_INLINE u32 tokens_in_chunk(u32 rank) {
+  u32 tokens = 1;
+  while (2 * tokens * rank <= kMaxGroupValues) tokens *= 2;
+  return tokens;
+}
+
+struct KvHeader {
+  struct Group {
+    u32 index;  ///< In the profile.
+    u32 rank;   ///< The components that are coded.
+  };
+
+  DType dtype = DType::kBFloat16;
+  u64 profile = 0;
+  float step = 0;
+  std::vector<Group> groups{};
+  std::vector<u32> ids{};
+  std::vector<u32> positions{};
+
+  [[nodiscard]] u32 tokens() const { return static_cast<u32>(ids.size()); }
+  /// The number of each group's first chunk, and last that of the chunk of exact tokens.
+  [[nodiscard]] std::vector<u32> first_chunks() const;
+  /// It ends in its checksum, which seeds those of the chunks.
+  [[nodiscard]] std::vector<std::byte> write() const;
+};
+
+/// Where the parts of a frame lie, given its header.
+struct KvLayout {
+  u64 header_bytes = 0;
+  u64 seed = 0;
+  std::vector<u32> first_chunks{};
+
+  static KvLayout of(const KvHeader& header, std::span<const std::byte> written);
+  [[nodiscard]] u32 exact_chunk() const { return first_chunks.back(); }
+  [[nodiscard]] u64 entry_at(u32 chunk) const {
+    return header_bytes + u64{chunk} * sizeof(IndexEntry);
+  }
+  [[nodiscard]] u64 index_end() const { return entry_at(exact_chunk() + 1); }
+};
+
+struct KvFrame::State {
+  KvHeader header;
+  KvLayout layout;
+  std::span<const std::byte> bytes;
+  std::shared_ptr<const void> owner;
+
+  [[nodiscard]] IndexEntry entry(u32 chunk) const {
+    return load<IndexEntry>(bytes.data() + layout.entry_at(chunk));
+  }
+  /// The offset at which a chunk starts.
+  [[nodiscard]] u64 start_of(u32 chunk) const {
+    return chunk == 0 ? layout.index_end() : entry(chunk - 1).end;
+  }
+  [[nodiscard]] std::span<const std::byte> chunk(u32 number) const {
+    return bytes.subspan(start_of(number), entry(number).end - start_of(number));
+  }
+  [[nodiscard]] bool is_intact(u32 number) const;
+};
+
+/// The last chunk: a count, that many rising token numbers, and each group's rows of those tokens.
+struct ExactTokens {
+  std::vector<u32> tokens{};
+
+  /// Verifies the chunk, whose rows are `row_bytes` long over all groups.
+  static ExactTokens read(const KvFrame::State& frame, u64 row_bytes);
+  [[nodiscard]] u64 rows_at() const { return pad16<u64>(sizeof(u32) * (1 + tokens.size())); }
+  [[nodiscard]] u64 bytes(u64 row_bytes) const {
+    return pad16<u64>(rows_at() + tokens.size() * row_bytes);
+  }
+  void write_list(std::byte* chunk) const;
+  /// Completes a frame that lacks only the padding of this chunk, and the last entry of its index.
+  void seal(std::span<std::byte> frame, const KvLayout& layout, u64 row_bytes) const;
+};
+
+}  // namespace widelane

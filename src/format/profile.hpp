@@ -1,0 +1,65 @@
+// What a profile file holds, checked. docs/kv-formats.md describes it.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/portable.hpp"
+
+namespace widelane {
+
+inline constexpr u32 kProfileVersion = 1;
+/// Ranks and feature counts are multiples of this.
+inline constexpr u32 kComponentBlock = 32;
+inline constexpr u32 kMaxGroupValues = 1 << 15;
+inline constexpr u32 kMaxGroups = 1 << 12;
+inline constexpr u32 kProfileTables = 16;
+inline constexpr u32 kProfileSymbols = 64;
+inline constexpr u32 kProfilePrecision = 10;
+
+/// Some heads of some layers. A token's values are ordered by layer, keys before values, head and
+/// channel. The spans point into the file.
+struct ProfileGroup {
+  std::span<const std::int32_t> layers;
+  u32 first_head = 0;
+  u32 heads = 0;
+  u32 head_size = 0;
+  /// [layers, 2, head size / 2]: the channels that RoPE turns together.
+  std::span<const std::int32_t> pairs;
+  std::span<const float> frequencies;  ///< [layers, head size / 2]
+  std::span<const float> mean;
+  std::span<const float> scale;
+  std::span<const u16> fisher;  ///< float16 [values / head size, head size, head size]
+  std::span<const u16> basis;   ///< float16 [features + components, values]
+  std::span<const float> spreads;
+  float gain = 1;  ///< What a frame's step is multiplied by in this group.
+
+  [[nodiscard]] u32 values() const { return static_cast<u32>(mean.size()); }
+  [[nodiscard]] u32 components() const { return static_cast<u32>(spreads.size()); }
+};
+
+struct ProfileContents {
+  u64 fingerprint = 0;
+  std::string_view notes;
+  u32 vocabulary = 0;
+  u32 features = 0;
+  std::span<const std::int8_t> token_features;  ///< [vocabulary, features]
+  std::span<const std::int32_t> slots;          ///< [tables, symbols]
+  /// Falling steps, and the rising bits a value that each took on held-out text.
+  std::span<const float> steps;
+  std::span<const float> rates;
+  std::vector<ProfileGroup> groups;
+};
+
+/// `file` is aligned to 8 bytes. Throws FormatError unless every index and size in it can be used.
+ProfileContents read_profile(std::span<const std::byte> file);
+/// Throws as read_profile() would if a file of this size cannot start with these bytes.
+void screen_profile(std::span<const std::byte> start, u64 size);
+
+/// A fingerprint as messages show it.
+std::string in_hex(u64 fingerprint);
+
+}  // namespace widelane
