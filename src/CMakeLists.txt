@@ -20,6 +20,7 @@ add_library(widelane_objects OBJECT
   format/frame.cpp
   format/header.cpp
   format/layout.cpp
+  format/panels.cpp
   format/tiling.cpp
   link/between.cpp
   link/choice.cpp
@@ -36,6 +37,8 @@ target_link_libraries(widelane_objects PRIVATE widelane_settings)
 
 if(WIDELANE_HAS_CUDA)
   target_sources(widelane_objects PRIVATE
+    codec/bounded/decode.cu
+    codec/bounded/encode.cu
     codec/fixed/kernels.cu
     codec/lossless/decode.cu
     codec/lossless/encode.cu
@@ -55,7 +58,7 @@ set(objects $<TARGET_OBJECTS:widelane_objects>)
 
 # The format fixes each rounding of the decoder, so nothing may be fused.
 macro(widelane_cpu_kernels level)
-  add_library(widelane_${level} OBJECT codec/cpu_kernels.cpp)
+  add_library(widelane_${level} OBJECT codec/cpu_kernels.cpp codec/bounded/cpu.cpp)
   target_compile_definitions(widelane_${level} PRIVATE WL_LEVEL=${level})
   target_compile_options(widelane_${level} PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi ${ARGN}
     $<$<CXX_COMPILER_ID:GNU>:-fschedule-insns -fsched-pressure>) # Lanes outnumber the registers.

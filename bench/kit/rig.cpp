@@ -47,7 +47,9 @@ const std::vector<std::byte>& Rig::expected(const std::optional<Codec>& codec) {
            {restored.data(), sample_.dtype, sample_.shape});
     RelativeError error;
     error.add(sample_, restored);
-    if (!(error.value() < kMostError)) throw Error(codec->spec() + " did not restore the sample");
+    const bool close = codec->kind == Codec::Kind::kBounded ? error.largest() <= codec->bound
+                                                            : error.value() < kMostError;
+    if (!close) throw Error(codec->spec() + " did not restore the sample");
   }
   return restored;
 }

@@ -15,6 +15,7 @@ struct WIDELANE_API Codec {
     kRaw = 0,       ///< The bytes as they are, with checksums.
     kLossless = 1,  ///< Every bit comes back.
     kFixed = 2,     ///< Lossy, at `bits` a value, for bfloat16, float16 and float32.
+    kBounded = 3,   ///< No value moves by more than `bound`, for integers and real floats.
     kAuto = 255,    ///< The faster of raw and lossless on the link in use; lossless without one.
   };
 
@@ -24,13 +25,16 @@ struct WIDELANE_API Codec {
   /// The axis whose positions have statistics of their own: 1 for NCHW. Negative counts from the
   /// end.
   int channel_axis = -1;
+  /// For kBounded, finite and not negative; at 0 every bit comes back. Else 0.
+  double bound = 0;
 
-  /// Takes "raw", "lossless", "auto" and "fixed:2" to "fixed:8", in any case.
+  /// Takes "raw", "lossless", "auto", "fixed:2" to "fixed:8" and the likes of "bounded:0.01", in
+  /// any case.
   static Codec parse(std::string_view spec, int channel_axis = -1);
   /// The text that parse() takes.
   [[nodiscard]] std::string spec() const;
 
-  [[nodiscard]] bool is_lossy() const { return kind == Kind::kFixed; }
+  [[nodiscard]] bool is_lossy() const { return kind == Kind::kFixed || bound > 0; }
   /// Whether max_frame_bytes() is the exact size of every frame.
   [[nodiscard]] bool knows_size() const { return kind == Kind::kRaw || kind == Kind::kFixed; }
   /// Whether encode_into() and decode_into(), and so a CUDA graph, can run it.

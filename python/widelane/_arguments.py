@@ -19,6 +19,7 @@ Device: TypeAlias = "str | int | torch.device"
 
 CPU = -1
 _CURRENT_GPU = -2
+_MOST_CODECS = 1024  # A caller may work out a new bound for every tensor.
 
 _codecs: dict[tuple[str, int], Codec] = {}
 _devices: dict[object, int] = {}
@@ -32,6 +33,8 @@ def parse_codec(spec: str, channel_axis: int) -> Codec:
     if not isinstance(spec, str):
         raise wrong_type("codec", 'a string such as "lossless" or "fixed:4"', spec)
     axis = _parse_integer("channel_axis", channel_axis, -64, 63)
+    if len(_codecs) >= _MOST_CODECS:
+        _codecs.clear()
     codec = _codecs[spec, axis] = Codec.parse(spec, axis)
     return codec
 

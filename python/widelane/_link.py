@@ -15,9 +15,9 @@ def encode(
 ) -> Frame:
     """Codes a torch tensor, numpy array or DLPack array, and returns the finished frame.
 
-    `codec` is "lossless", "fixed:2" to "fixed:8", "raw" or "auto". The frame lands on `device`, by
-    default the tensor's own; from a GPU, "cpu" means pinned memory. Each position along
-    `channel_axis` has statistics of its own: pass 1 for NCHW.
+    `codec` is "lossless", "fixed:2" to "fixed:8", "bounded:ERR", "raw" or "auto". The frame lands
+    on `device`, by default the tensor's own; from a GPU, "cpu" means pinned memory. Each position
+    along `channel_axis` has statistics of its own: pass 1 for NCHW.
     """
     framework = _frameworks.of(t)
     source = framework.device_of(t)

@@ -2,6 +2,7 @@
 // inline function, so code here may call only what is in that namespace or is always inlined.
 #include "codec/cpu_kernels.hpp"
 
+#include "codec/bounded/cpu.hpp"
 #include "codec/fixed/decoder.hpp"
 #include "codec/fixed/encoder.hpp"
 #include "codec/lossless/tile_coder.hpp"
@@ -57,6 +58,7 @@ void decode_fixed(const Layout& layout, const Tile& tile, const std::byte* chunk
 
 }  // namespace
 
-const CpuKernels kKernels{encode_lossless, decode_lossless, encode_fixed, decode_fixed};
+const CpuKernels kKernels{encode_lossless, decode_lossless, encode_panels,
+                          decode_panels,   encode_fixed,    decode_fixed};
 
 }  // namespace widelane::WL_LEVEL

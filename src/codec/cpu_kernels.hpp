@@ -10,6 +10,9 @@ struct CpuKernels {
   u32 (*encode_lossless)(const Layout&, const Tile&, const std::byte* numbers, std::byte* chunk);
   /// False if the chunk breaks the format's rules.
   bool (*decode_lossless)(const Layout&, const Tile&, const Chunk&, std::byte* numbers);
+  /// The same for a tile of panels, by its number.
+  u32 (*encode_panels)(const Layout&, u32 tile, const std::byte* tensor, std::byte* chunk);
+  bool (*decode_panels)(const Layout&, u32 tile, const Chunk&, std::byte* tensor);
   void (*encode_fixed)(const Layout&, const Tile&, const std::byte* numbers, std::byte* chunk);
   void (*decode_fixed)(const Layout&, const Tile&, const std::byte* chunk, std::byte* numbers);
 };

@@ -130,6 +130,18 @@ WL_INLINE void fail_chunk(const Job& job, u32 i, Status status, u32 worker, u32 
   if (job.layout.kind == Codec::Kind::kRaw) {
     return fill(job.raw_bytes(i), spaced_chunk(job, i).length);
   }
+  if (job.layout.in_panels) {
+    const Paneling& cut = job.layout.paneling;
+    for (u32 k = 0; k < cut.panels_in(job.first + i); ++k) {
+      const Panel panel = cut.panel(job.first + i, k);
+      for (u32 at = worker; at < panel.numbers(); at += workers) {
+        std::byte* number = job.tensor + cut.index_of(panel, at) * size;
+        for (u32 byte = 0; byte < size; ++byte)
+          number[byte] = static_cast<std::byte>(job.layout.nan >> (byte * 8));
+      }
+    }
+    return;
+  }
   const Tile tile = job.tile(i);
   for (u32 row = 0; row < tile.rows; ++row) {
     fill(job.numbers_of(tile) + row * tile.stride * size, tile.columns_in(row) * size);

@@ -35,6 +35,10 @@ void launch_raw(const Jobs& jobs, Direction direction, cudaStream_t stream);
 void launch_fixed(const Jobs& jobs, u32 chunk_bytes, Direction direction, cudaStream_t stream);
 void launch_lossless_encode(const Jobs& jobs, cudaStream_t stream);
 void launch_lossless_decode(const Jobs& jobs, cudaStream_t stream);
+void launch_panels_encode(const Jobs& jobs, cudaStream_t stream);
+void launch_panels_decode(const Jobs& jobs, cudaStream_t stream);
+/// Moves chunks from their slots in the scratch to their frames, and enters them in the index.
+void launch_chunk_packing(const Jobs& jobs, cudaStream_t stream);
 
 /// The same in all of a warp's threads in a way that the compiler can see, which spares it checks
 /// for divergence around every vote.

@@ -25,8 +25,8 @@ u64 checksum_of(const Job& job, u32 i, const Chunk& chunk) {
   return checksum({chunk.bytes, chunk.length}, job.layout.header.checksum, job.first + i);
 }
 
-// A lossless chunk's place is known once the one before it has a length. Tasks start in order, so
-// that one is already being coded.
+// A lossless or bounded chunk's place is known once the one before it has a length. Tasks start in
+// order, so that one is already being coded.
 struct Placement {
   std::atomic<u32> turn{0};
   u64 used = 0;
@@ -39,10 +39,16 @@ struct Placement {
   }
 };
 
-void encode_lossless(const Job& job, u32 i, Placement& placement) {
-  alignas(64) std::byte slot[lossless::kMaxSlotBytes];
+u32 encode_in_slot(const Job& job, u32 i, std::byte* slot) {
+  if (job.layout.in_panels)
+    return kernels().encode_panels(job.layout, job.first + i, job.tensor, slot);
   const Tile tile = job.tile(i);
-  const u32 length = kernels().encode_lossless(job.layout, tile, job.numbers_of(tile), slot);
+  return kernels().encode_lossless(job.layout, tile, job.numbers_of(tile), slot);
+}
+
+void encode_and_place(const Job& job, u32 i, Placement& placement) {
+  alignas(64) std::byte slot[lossless::kMaxSlotBytes];
+  const u32 length = encode_in_slot(job, i, slot);
   const u64 sum = checksum_of(job, i, {slot, length, 0});
   const Chunk chunk = job.chunk_at(placement.claim(i, length), length);
   std::memcpy(chunk.bytes, slot, length);
@@ -70,6 +76,10 @@ Status decode_chunk(const Job& job, u32 i) {
     std::copy_n(chunk.bytes, chunk.length, job.raw_bytes(i));
     return Status::kOk;
   }
+  if (job.layout.in_panels) {
+    const bool sound = kernels().decode_panels(job.layout, job.first + i, chunk, job.tensor);
+    return sound ? Status::kOk : Status::kBadChunk;
+  }
   const Tile tile = job.tile(i);
   if (job.layout.kind == Codec::Kind::kFixed) {
     kernels().decode_fixed(job.layout, tile, chunk.bytes, job.numbers_of(tile));
@@ -96,7 +106,7 @@ void run_on_cpu(std::span<Job> jobs, Direction direction) {
     const auto i = static_cast<u32>(task - job.ahead);
     if (direction == Direction::kEncode) {
       if (job.layout.knows_size()) return encode_spaced(job, i);
-      return encode_lossless(job, i, placements[found - jobs.begin()]);
+      return encode_and_place(job, i, placements[found - jobs.begin()]);
     }
     if (const Status status = decode_chunk(job, i); status != Status::kOk) {
       while (reporting.test_and_set(std::memory_order_acquire)) std::this_thread::yield();

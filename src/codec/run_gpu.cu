@@ -1,6 +1,7 @@
 // Jobs on the GPU: one launch for each kind of number among them. Their table arrives as a kernel's
 // argument, which a CUDA graph keeps and which needs no host memory to stay alive.
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "codec/launch.cuh"
@@ -39,6 +40,8 @@ void launch(std::span<Job> alike, Direction direction, Job* table, cudaStream_t 
     launch_raw(jobs, direction, stream);
   } else if (jobs.first.layout.kind == Codec::Kind::kFixed) {
     launch_fixed(jobs, chunk_bytes, direction, stream);
+  } else if (jobs.first.layout.in_panels) {
+    (direction == Direction::kEncode ? launch_panels_encode : launch_panels_decode)(jobs, stream);
   } else if (direction == Direction::kEncode) {
     launch_lossless_encode(jobs, stream);
   } else {
@@ -47,8 +50,11 @@ void launch(std::span<Job> alike, Direction direction, Job* table, cudaStream_t 
   gpu::check_launch();
 }
 
-Number kernel_of(const Job& job) {
-  return job.layout.kind == Codec::Kind::kRaw ? Number::kOpaque : job.layout.number;
+// Jobs with equal results can share a launch.
+std::tuple<Number, u32, bool> kernel_of(const Job& job) {
+  const Layout& layout = job.layout;
+  if (layout.in_panels) return {Number::kOpaque, layout.number_bytes, layout.encoding.is_float()};
+  return {layout.kind == Codec::Kind::kRaw ? Number::kOpaque : layout.number, 0, false};
 }
 
 }  // namespace
@@ -56,9 +62,9 @@ Number kernel_of(const Job& job) {
 void run_on_gpu(std::span<Job> jobs, Direction direction, Job* table, Stream stream) {
   // Launches on one stream take turns, so they can all use the same table.
   for (auto first = jobs.begin(); first != jobs.end();) {
-    const Number number = kernel_of(*first);
+    const auto kernel = kernel_of(*first);
     const auto last =
-        std::partition(first, jobs.end(), [&](const Job& job) { return kernel_of(job) == number; });
+        std::partition(first, jobs.end(), [&](const Job& job) { return kernel_of(job) == kernel; });
     launch({first, last}, direction, table, static_cast<cudaStream_t>(stream.handle));
     first = last;
   }

@@ -54,6 +54,40 @@ const DTypeTraits& traits_of(DType dtype) {
   return kTraits[code];
 }
 
+std::optional<Encoding> encoding_of(DType dtype) {
+  switch (dtype) {
+    case DType::kUInt8:
+    case DType::kUInt16:
+    case DType::kUInt32:
+    case DType::kUInt64:
+      return Encoding{0, false};
+    case DType::kInt8:
+    case DType::kInt16:
+    case DType::kInt32:
+    case DType::kInt64:
+      return Encoding{0, true};
+    case DType::kFloat8E4M3:
+      return Encoding{3, true};
+    case DType::kFloat8E5M2:
+      return Encoding{2, true};
+    case DType::kFloat16:
+      return Encoding{10, true};
+    case DType::kBFloat16:
+      return Encoding{7, true};
+    case DType::kFloat32:
+      return Encoding{23, true};
+    case DType::kFloat64:
+      return Encoding{52, true};
+    default:
+      return std::nullopt;
+  }
+}
+
+bool is_integer(DType dtype) {
+  const std::optional<Encoding> encoding = encoding_of(dtype);
+  return encoding && !encoding->is_float();
+}
+
 std::size_t size_of(DType dtype) { return traits_of(dtype).bytes; }
 
 std::string_view name_of(DType dtype) { return traits_of(dtype).name; }

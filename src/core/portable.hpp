@@ -9,10 +9,12 @@
 #ifdef __CUDACC__
 #define WL_INLINE __host__ __device__ __forceinline__
 #define WL_DEVICE __device__ __forceinline__
+#define WL_LAMBDA
 #define WL_UNROLL _Pragma("unroll")
 #else
 #define WL_INLINE inline __attribute__((always_inline))
 #define WL_DEVICE WL_INLINE
+#define WL_LAMBDA __attribute__((always_inline))
 #define WL_UNROLL _Pragma("GCC unroll 16")
 #endif
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <cmath>
 #include <string>
 
 #include "core/dtype.hpp"
@@ -14,10 +15,11 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr std::array<u8, 4> kMagic{'W', 'L', 'N', 'F'};
 constexpr u8 kLastAxis = 255;
+constexpr u8 kPredicted = 1;  // In place of the bits, for lossless.
 enum Field : u8 { kVersion = 4, kQuads, kCodec, kBits, kDType, kRank, kAxis, kShape };
 
 FrameInfo read_fields(std::span<const u8> bytes) {
-  if (bytes[kCodec] > static_cast<u8>(Codec::Kind::kFixed) || !is_dtype(bytes[kDType])) {
+  if (bytes[kCodec] > static_cast<u8>(Codec::Kind::kBounded) || !is_dtype(bytes[kDType])) {
     throw Error("codec number " + std::to_string(bytes[kCodec]) + " with dtype number " +
                 std::to_string(bytes[kDType]) + " is unknown; a newer Widelane may read it");
   }
@@ -33,6 +35,14 @@ FrameInfo read_fields(std::span<const u8> bytes) {
       if (bytes[at++] < 0x80) break;
     }
   }
+  if (info.codec.kind == Codec::Kind::kBounded) {
+    if (at + sizeof(double) > bytes.size()) throw Error("its bound runs past its end");
+    info.codec.bound = load<double>(&bytes[at]);
+  }
+  if (info.codec.kind == Codec::Kind::kLossless && is_integer(info.dtype)) {
+    info.unpredicted = bytes[kBits] == 0;
+    if (bytes[kBits] == kPredicted) info.codec.bits = 0;
+  }
   size_of(info.dtype, info.shape);
   info.codec = settle_codec(info.codec, info.dtype, info.shape);
   return info;
@@ -42,14 +52,21 @@ FrameInfo read_fields(std::span<const u8> bytes) {
 
 Codec settle_codec(Codec codec, DType dtype, const Shape& shape) {
   if (codec.kind == Codec::Kind::kAuto) codec.kind = Codec::Kind::kLossless;
-  if (codec.kind > Codec::Kind::kFixed) throw Error("unknown kind of codec");
+  if (codec.kind > Codec::Kind::kBounded) throw Error("unknown kind of codec");
   if (codec.kind == Codec::Kind::kFixed ? codec.bits < 2 || codec.bits > 8 : codec.bits != 0) {
     throw Error("only the fixed codec takes bits, and only 2 to 8; got " +
                 std::to_string(codec.bits));
   }
+  const bool bounded = codec.kind == Codec::Kind::kBounded;
+  if (bounded && !(codec.bound >= 0 && std::isfinite(codec.bound))) {
+    throw Error("codec '" + codec.spec() + "' needs a bound that is finite and not negative");
+  }
+  if (!bounded && codec.bound != 0) throw Error("only the bounded codec takes a bound");
+  codec.bound = std::abs(codec.bound);  // -0
   if (!codec.takes(dtype)) {
-    throw Error(codec.spec() + " takes bfloat16, float16 and float32, not " +
-                std::string(name_of(dtype)) + "; use lossless for it");
+    throw Error(codec.spec() + " takes " +
+                (bounded ? "integers and real floats" : "bfloat16, float16 and float32") +
+                ", not " + std::string(name_of(dtype)) + "; use lossless for it");
   }
   const int rank = static_cast<int>(shape.size());
   if (codec.channel_axis == -1) return codec;
@@ -58,8 +75,14 @@ Codec settle_codec(Codec codec, DType dtype, const Shape& shape) {
                 describe(dtype, shape));
   }
   if (codec.channel_axis < 0) codec.channel_axis += rank;
-  if (codec.channel_axis == rank - 1 || codec.kind == Codec::Kind::kRaw) codec.channel_axis = -1;
+  if (codec.channel_axis == rank - 1 || codec.kind == Codec::Kind::kRaw || bounded)
+    codec.channel_axis = -1;
   return codec;
+}
+
+bool is_in_panels(const FrameInfo& info) {
+  if (info.codec.kind == Codec::Kind::kBounded) return true;
+  return info.codec.kind == Codec::Kind::kLossless && is_integer(info.dtype) && !info.unpredicted;
 }
 
 Header write_header(const FrameInfo& info) {
@@ -67,6 +90,7 @@ Header write_header(const FrameInfo& info) {
   bytes[kVersion] = kFormatVersion;
   bytes[kCodec] = static_cast<u8>(info.codec.kind);
   bytes[kBits] = static_cast<u8>(info.codec.bits);
+  if (info.codec.kind == Codec::Kind::kLossless && is_in_panels(info)) bytes[kBits] = kPredicted;
   bytes[kDType] = static_cast<u8>(info.dtype);
   bytes[kRank] = static_cast<u8>(info.shape.size());
   bytes[kAxis] = static_cast<u8>(info.codec.channel_axis);
@@ -74,6 +98,10 @@ Header write_header(const FrameInfo& info) {
   for (std::int64_t size : info.shape) {
     for (; size >= 0x80; size >>= 7) bytes[at++] = static_cast<u8>(size | 0x80);
     bytes[at++] = static_cast<u8>(size);
+  }
+  if (info.codec.kind == Codec::Kind::kBounded) {
+    store(&bytes[at], info.codec.bound);
+    at += sizeof(double);
   }
   Header header{};
   header.bytes = pad16<u32>(at + sizeof(u64));

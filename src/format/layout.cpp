@@ -1,5 +1,6 @@
 #include "format/layout.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "format/fixed_chunk.hpp"
@@ -27,6 +28,15 @@ Tiling tiling_of(const FrameInfo& info, const DTypeTraits& traits) {
                                                 : lossless_tiling(groups, rows, channels);
 }
 
+Shape coded_shape(const FrameInfo& info) {
+  Shape shape = info.shape;
+  if (info.codec.channel_axis >= 0) {
+    const auto axis = shape.begin() + info.codec.channel_axis;
+    std::rotate(axis, axis + 1, shape.end());
+  }
+  return shape;
+}
+
 }  // namespace
 
 FrameInfo frame_info(const Codec& codec, DType dtype, const Shape& shape) {
@@ -47,6 +57,15 @@ Layout Layout::of(const FrameInfo& info) {
   if (layout.kind == Codec::Kind::kRaw) {
     layout.chunks = greater<u64>(ceil_div<u64>(layout.tensor_bytes, kRawChunkBytes), 1);
     layout.chunk_bytes = kRawChunkBytes;
+    return layout;
+  }
+  if (const auto encoding = encoding_of(info.dtype); encoding && is_in_panels(info)) {
+    layout.in_panels = true;
+    layout.encoding = *encoding;
+    layout.bound = info.codec.bound;
+    layout.paneling = Paneling::of(coded_shape(info));
+    layout.chunks = layout.paneling.tiles();
+    layout.chunk_bytes = pad16(layout.paneling.most_tile_numbers() * layout.number_bytes);
     return layout;
   }
   layout.tiling = tiling_of(info, traits);

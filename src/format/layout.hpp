@@ -3,6 +3,7 @@
 
 #include "core/dtype.hpp"
 #include "format/header.hpp"
+#include "format/panels.hpp"
 #include "format/tiling.hpp"
 #include "widelane/frame.hpp"
 
@@ -18,7 +19,9 @@ struct alignas(16) IndexEntry {
 /// Plain data, so that a kernel can take it.
 struct Layout {
   Header header;
-  Tiling tiling;  ///< Unused by raw.
+  Tiling tiling;      ///< Unused by raw, and if `in_panels`.
+  Paneling paneling;  ///< Only if `in_panels`, as are `bound` and `encoding`.
+  double bound;
   u64 tensor_bytes;
   u64 nan;
   u32 chunks;
@@ -27,11 +30,15 @@ struct Layout {
   u32 bits;
   Number number;
   Codec::Kind kind;
+  Encoding encoding;
+  bool in_panels;
 
   /// `info` holds a settled codec.
   static Layout of(const FrameInfo& info);
 
-  [[nodiscard]] WL_INLINE bool knows_size() const { return kind != Codec::Kind::kLossless; }
+  [[nodiscard]] WL_INLINE bool knows_size() const {
+    return kind == Codec::Kind::kRaw || kind == Codec::Kind::kFixed;
+  }
   [[nodiscard]] WL_INLINE u64 index_bytes() const { return u64{chunks} * sizeof(IndexEntry); }
   /// Where the first chunk starts.
   [[nodiscard]] WL_INLINE u64 index_end() const { return header.bytes + index_bytes(); }

@@ -27,25 +27,26 @@ constexpr std::array<Habits, 5> kHabits{{{1.0, 1300e-6, 0.4e9},
 
 const Habits& habits_of(Number number) { return kHabits[static_cast<u8>(number)]; }
 
-std::atomic<double>& observed(Number number) {
-  static std::array<std::atomic<double>, kHabits.size()> ratios{};
-  return ratios[static_cast<u8>(number)];
+// Bounded's ratios are kept apart, because they say nothing of what `auto` would gain.
+std::atomic<double>& observed(Number number, Codec::Kind kind = Codec::Kind::kLossless) {
+  static std::array<std::array<std::atomic<double>, kHabits.size()>, 2> ratios{};
+  return ratios[kind == Codec::Kind::kBounded ? 1 : 0][static_cast<u8>(number)];
 }
 
-double expected_ratio(Number number) {
-  const double seen = observed(number);
+double expected_ratio(Number number, Codec::Kind kind = Codec::Kind::kLossless) {
+  const double seen = observed(number, kind);
   return seen > 0 ? seen : habits_of(number).ratio;
 }
 
 }  // namespace
 
-double expected_ratio(const Layout& layout) { return expected_ratio(layout.number); }
+double expected_ratio(const Layout& layout) { return expected_ratio(layout.number, layout.kind); }
 
 void observe_ratio(const Layout& layout, double ratio) {
   if (layout.tensor_bytes < kLeastBytes) return;
   // Too high a hope costs more than too low a one, so it falls at once and rises by halves.
   const double expected = expected_ratio(layout);
-  observed(layout.number) = std::min(ratio, 2 / (1 / ratio + 1 / expected));
+  observed(layout.number, layout.kind) = std::min(ratio, 2 / (1 / ratio + 1 / expected));
 }
 
 bool Prospect::favours_lossless() const {

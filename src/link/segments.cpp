@@ -17,8 +17,9 @@ u64 rounded_down(u64 chunks) {
 }  // namespace
 
 Segments::Segments(const Layout& layout, Ends ends, u64 most_bytes) : layout_(layout) {
-  const u64 tile_bytes =
-      greater<u64>(layout.tiling.band_rows * kTileColumns * layout.number_bytes, 1);
+  const u32 tile_numbers = layout.in_panels ? layout.paneling.most_tile_numbers()
+                                            : layout.tiling.band_rows * kTileColumns;
+  const u64 tile_bytes = greater<u64>(tile_numbers * layout.number_bytes, 1);
   const u64 most = rounded_down(most_bytes / greater(layout.chunk_bytes, 1U));
   const u64 least =
       layout.knows_size() ? link_tuning.least_segment : link_tuning.least_lossless_segment;

@@ -25,6 +25,7 @@ set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests
 foreach(level IN ITEMS avx2 avx512)
   if(TARGET widelane_${level})
     add_test(NAME ${level}_keeps_to_itself
-      COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.sh ${CMAKE_NM} ${level} $<TARGET_OBJECTS:widelane_${level}>)
+      COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.sh ${CMAKE_NM} ${level} $<TARGET_OBJECTS:widelane_${level}>
+      COMMAND_EXPAND_LISTS)
   endif()
 endforeach()

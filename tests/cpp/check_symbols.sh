@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Fails if an object built for one instruction set defines a function that the linker could choose for
-# callers outside it. Usage: check_symbols.sh NM LEVEL OBJECT
+# Fails if objects built for one instruction set define a function that the linker could choose for
+# callers outside it. Usage: check_symbols.sh NM LEVEL OBJECT...
 set -euo pipefail
-symbols=$("$1" --demangle --defined-only --extern-only "$3")
+symbols=$("$1" --demangle --defined-only --extern-only "${@:3}")
 grep -q "widelane::$2::kKernels" <<<"$symbols"
 ! grep -E ' [TW] ' <<<"$symbols" | grep -v "widelane::$2::"

@@ -4,6 +4,9 @@
 //   Lanes, Mask                   with the usual operators; select(), any(), or_across()
 //   gather(), tally(), look_up()  tables indexed by lane; divide()
 //   load_lanes(), store_lanes()   the first `count` lanes, `stride` bytes apart
+//   load_mapped(), store_mapped() the same, through a function of one number
+//   shift_lanes(), running_sum()  and other moves between lanes
+//   erased(), WL_STAGE            for a loop that a GPU inlines for each caller, and a CPU has once
 //   is_leader(), sync_lanes()     for the steps that one thread does alone
 //   WordWriter, WordReader        a stack of 16-bit words that all lanes share
 #pragma once

@@ -6,9 +6,13 @@
 #endif
 
 #include <cstddef>
+#include <utility>
 
 #include "codec/entropy/code.hpp"
 #include "core/portable.hpp"
+
+#define WL_STAGE inline __attribute__((noinline))
+#define WL_UNROLL_ON_GPU _Pragma("GCC unroll 1")
 
 namespace widelane::WL_LEVEL {
 
@@ -55,6 +59,8 @@ WL_LANES_OPERATOR(*)
 WL_LANES_OPERATOR(&)
 WL_LANES_OPERATOR(|)
 WL_LANES_OPERATOR(^)
+WL_LANES_OPERATOR(<<)
+WL_LANES_OPERATOR(>>)
 WL_LANES_OPERATOR(<)
 WL_LANES_OPERATOR(>=)
 WL_LANES_OPERATOR(==)
@@ -68,6 +74,69 @@ WL_INLINE Mask all_lanes() { return ~0U; }
 
 WL_INLINE Lanes select(const Mask& mask, const Lanes& a, const Lanes& b) {
   WL_EACH_PART(mask.parts[p] != 0 ? a.parts[p] : b.parts[p]);
+}
+
+WL_INLINE Lanes least(const Lanes& a, const Lanes& b) {
+  WL_EACH_PART(a.parts[p] < b.parts[p] ? a.parts[p] : b.parts[p]);
+}
+WL_INLINE Lanes greatest(const Lanes& a, const Lanes& b) {
+  WL_EACH_PART(a.parts[p] < b.parts[p] ? b.parts[p] : a.parts[p]);
+}
+WL_INLINE Lanes shift_signed(const Lanes& a, u32 bits) {
+  WL_EACH_PART((Vector<std::int32_t>)a.parts[p] >> bits);
+}
+/// The bits of the float nearest to each lane, taken as signed.
+WL_INLINE Lanes float_bits(const Lanes& a) {
+  WL_EACH_PART(__builtin_convertvector((Vector<std::int32_t>)a.parts[p], Vector<float>));
+}
+
+WL_INLINE u32 lane_value(const Lanes& a, u32 lane) { return a.parts[lane / kWidth][lane % kWidth]; }
+
+WL_INLINE u32 sum_across(const Lanes& a) {
+  u32 sum = 0;
+  for (u32 lane = 0; lane < kLanes; ++lane) sum += lane_value(a, lane);
+  return sum;
+}
+
+WL_INLINE u32 max_across(const Lanes& a) {
+  u32 most = 0;
+  for (u32 lane = 0; lane < kLanes; ++lane) most = greater(most, lane_value(a, lane));
+  return most;
+}
+
+/// The lanes from `kFirst` on of two parts side by side.
+template <u32 kFirst>
+WL_INLINE Part window(Part low, Part high) {
+  return [&]<u32... kLane>(std::integer_sequence<u32, kLane...>) __attribute__((always_inline)) {
+#if __has_builtin(__builtin_shufflevector)
+    return __builtin_shufflevector(low, high, (kFirst + kLane)...);
+#else
+    return __builtin_shuffle(low, high, Part{(kFirst + kLane)...});
+#endif
+  }(std::make_integer_sequence<u32, kWidth>{});
+}
+
+/// Each lane takes the value `kBy` lanes below it, and the first ones the last of `before`.
+template <u32 kBy>
+WL_INLINE Lanes shift_lanes(const Lanes& a, const Lanes& before) {
+  WL_EACH_PART(
+      window<kWidth - kBy>(p == 0 ? before.parts[kParts - 1] : a.parts[p - 1], a.parts[p]));
+}
+
+/// A lane at the end is its own neighbour.
+WL_INLINE Lanes left_neighbour(const Lanes& a) { return shift_lanes<1>(a, lane_value(a, 0)); }
+WL_INLINE Lanes right_neighbour(const Lanes& a) {
+  WL_EACH_PART(
+      window<1>(a.parts[p], p + 1 == kParts ? Part{} + a.parts[p][kWidth - 1] : a.parts[p + 1]));
+}
+
+template <u32 kStep = 1>
+WL_INLINE Part running_sum(Part a) {
+  if constexpr (kStep < kWidth) a = running_sum<2 * kStep>(a + window<kWidth - kStep>(Part{}, a));
+  return a;
+}
+WL_INLINE Lanes running_sum(const Lanes& a) {
+  WL_EACH_PART(running_sum(a.parts[p]) + (p == 0 ? 0 : result.parts[p - 1][kWidth - 1]));
 }
 
 WL_INLINE Lanes lane_index() {
@@ -165,6 +234,8 @@ WL_INLINE Codes look_up(const Code* table, const Lanes& index) {
   return {gather_packed(table, index)};
 }
 WL_INLINE Lanes divide(const Lanes& x, const Codes& codes) { return divide(x, codes.packed >> 16); }
+/// For a code whose reciprocal is (2^32 - 1) / slots, which serves any `x`.
+WL_INLINE Lanes divide_any(const Lanes& x, const Codes& codes) { return divide(x, codes); }
 
 template <class T>
 WL_INLINE Lanes load_lanes(const std::byte* from, u32 count = kLanes, u32 stride = sizeof(T)) {
@@ -195,6 +266,62 @@ WL_INLINE void store_lanes(std::byte* to, const Lanes& a, u32 count = kLanes,
   }
   if (whole) return;
   for (std::size_t lane = 0; lane < count; ++lane) store(to + lane * stride, values[lane]);
+}
+
+template <class T>
+WL_INLINE void copy_lanes(std::byte* to, u32 to_stride, const std::byte* from, u32 from_stride,
+                          u32 count) {
+  if (count == kLanes && to_stride == sizeof(T) && from_stride == sizeof(T)) {
+    memcpy(to, from, kLanes * sizeof(T));
+    return;
+  }
+  for (std::size_t lane = 0; lane < count; ++lane)
+    store(to + lane * to_stride, load<T>(from + lane * from_stride));
+}
+
+/// Lanes past `count` get map(0).
+template <class T, class Map>
+WL_INLINE Lanes load_mapped(const std::byte* from, u32 count, u32 stride, Map map) {
+  T values[kLanes] = {};
+  copy_lanes<T>(reinterpret_cast<std::byte*>(values), sizeof(T), from, stride, count);
+  u32 mapped[kLanes];
+  for (u32 lane = 0; lane < kLanes; ++lane) mapped[lane] = map(values[lane]);
+  return load<Lanes>(mapped);
+}
+
+/// Stores map(lane's value, what was there), where the latter is 0 unless it `updates`.
+template <class T, class Map>
+WL_INLINE void store_mapped(std::byte* to, const Lanes& a, u32 count, u32 stride, bool updates,
+                            Map map) {
+  T values[kLanes] = {};
+  auto* bytes = reinterpret_cast<std::byte*>(values);
+  if (updates) copy_lanes<T>(bytes, sizeof(T), to, stride, count);
+  u32 words[kLanes];
+  memcpy(words, &a, sizeof words);
+  for (u32 lane = 0; lane < kLanes; ++lane) values[lane] = map(words[lane], values[lane]);
+  copy_lanes<T>(to, stride, bytes, sizeof(T), count);
+}
+
+/// Refers to a function object without its type.
+template <class Signature>
+struct Erased;
+template <class... Arguments>
+struct Erased<void(Arguments...)> {
+  template <class Function>
+  WL_INLINE explicit Erased(const Function* function)
+      : function_(function), call_([](const void* self, Arguments... arguments) {
+          (*static_cast<const Function*>(self))(arguments...);
+        }) {}
+  WL_INLINE void operator()(Arguments... arguments) const { call_(function_, arguments...); }
+
+ private:
+  const void* function_;
+  void (*call_)(const void*, Arguments...);
+};
+
+template <class Signature, class Function>
+WL_INLINE Erased<Signature> erased(const Function& function) {
+  return Erased<Signature>(&function);
 }
 
 WL_INLINE bool can_access(const std::byte* /*address*/, u64 /*stride*/, u32 /*alignment*/) {

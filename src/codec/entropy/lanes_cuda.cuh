@@ -7,6 +7,8 @@
 #include "format/checksum.hpp"
 
 #define WL_LEVEL warp
+#define WL_STAGE WL_DEVICE
+#define WL_UNROLL_ON_GPU WL_UNROLL
 
 namespace widelane::warp {
 
@@ -26,6 +28,34 @@ WL_DEVICE u32 or_across(Lanes a) { return __reduce_or_sync(kAllLanes, a); }
 WL_DEVICE Lanes gather(const u32* table, Lanes index) { return table[index]; }
 WL_DEVICE Lanes divide(Lanes x, Lanes divisor) { return x / divisor; }
 
+WL_DEVICE Lanes least(Lanes a, Lanes b) { return min(a, b); }
+WL_DEVICE Lanes greatest(Lanes a, Lanes b) { return max(a, b); }
+WL_DEVICE Lanes shift_signed(Lanes a, u32 bits) { return static_cast<int>(a) >> bits; }
+WL_DEVICE Lanes float_bits(Lanes a) { return __float_as_uint(__int2float_rn(a)); }
+
+WL_DEVICE u32 sum_across(Lanes a) { return __reduce_add_sync(kAllLanes, a); }
+WL_DEVICE u32 max_across(Lanes a) { return __reduce_max_sync(kAllLanes, a); }
+WL_DEVICE u32 lane_value(Lanes a, u32 lane) { return __shfl_sync(kAllLanes, a, lane); }
+WL_DEVICE Lanes left_neighbour(Lanes a) { return __shfl_up_sync(kAllLanes, a, 1); }
+WL_DEVICE Lanes right_neighbour(Lanes a) { return __shfl_down_sync(kAllLanes, a, 1); }
+
+template <u32 kBy>
+WL_DEVICE Lanes shift_lanes(Lanes a, Lanes before) {
+  return __shfl_sync(kAllLanes, lane_index() < kLanes - kBy ? a : before, lane_index() - kBy);
+}
+
+WL_DEVICE Lanes running_sum(Lanes a) {
+  WL_UNROLL
+  for (u32 step = 1; step < kLanes; step *= 2) {
+    // The shuffle itself says whether there is such a lane, which spares a comparison.
+    asm volatile(
+        "{ .reg .pred p; .reg .u32 t; shfl.sync.up.b32 t|p, %0, %1, 0, -1; @p add.u32 %0, %0, t; }"
+        : "+r"(a)
+        : "r"(step));
+  }
+  return a;
+}
+
 WL_DEVICE void tally(u32* table, Lanes index, u32 count) {
   if (lane_index() < count) atomicAdd(table + index, 1);
 }
@@ -36,6 +66,12 @@ WL_DEVICE Lanes divide(Lanes x, const Codes& code) {
   return __funnelshift_r(__umulhi(2 * x, code.reciprocal), 0, code.packed);
 }
 
+WL_DEVICE Lanes divide_any(Lanes x, const Codes& code) {
+  const u32 slots = code.packed >> 16;
+  const u32 quotient = __umulhi(x, code.reciprocal);
+  return quotient + (x - quotient * slots >= slots ? 1 : 0);
+}
+
 template <class T>
 WL_DEVICE Lanes load_lanes(const std::byte* from, u32 count = kLanes, u32 stride = sizeof(T)) {
   return lane_index() < count ? load<T>(from + lane_index() * stride) : 0;
@@ -44,6 +80,30 @@ WL_DEVICE Lanes load_lanes(const std::byte* from, u32 count = kLanes, u32 stride
 template <class T>
 WL_DEVICE void store_lanes(std::byte* to, Lanes a, u32 count = kLanes, u32 stride = sizeof(T)) {
   if (lane_index() < count) store(to + lane_index() * stride, static_cast<T>(a));
+}
+
+template <class T, class Map>
+WL_DEVICE Lanes load_mapped(const std::byte* from, u32 count, u32 stride, Map map) {
+  return map(lane_index() < count ? load<T>(from + lane_index() * stride) : T{0});
+}
+
+template <class T, class Map>
+WL_DEVICE void store_mapped(std::byte* to, Lanes a, u32 count, u32 stride, bool updates, Map map) {
+  to += lane_index() * stride;
+  const T value = map(a, updates && lane_index() < count ? load<T>(to) : T{0});
+  if (lane_index() < count) store(to, value);
+}
+
+template <class T>
+WL_DEVICE void copy_lanes(std::byte* to, u32 to_stride, const std::byte* from, u32 from_stride,
+                          u32 count) {
+  const u32 lane = lane_index();
+  if (lane < count) store(to + lane * to_stride, load<T>(from + lane * from_stride));
+}
+
+template <class Signature, class Function>
+WL_DEVICE const Function& erased(const Function& function) {
+  return function;
 }
 
 WL_DEVICE bool can_access(const std::byte* address, u64 stride, u32 alignment) {

@@ -32,6 +32,23 @@ class RansEncoder {
     state_ = select(active, (grown << (16 - kPrecision)) + plain, state_);
   }
 
+  /// The same with `count` plain bits, which is at most that many, and a code for divide_any().
+  template <u32 kPrecision>
+  WL_DEVICE void put_code_and_bits(const Mask& active, const Codes& code, const Lanes& plain,
+                                   const Lanes& count) {
+    const Lanes slots = code.packed >> 16;
+    spill(active & ((state_ >> ((32 - kPrecision) - count)) >= slots));
+    const Lanes first = code.packed & ((1U << kPrecision) - 1);
+    const Lanes grown = state_ + first + divide_any(state_, code) * ((1U << kPrecision) - slots);
+    state_ = select(active, (grown << count) + plain, state_);
+  }
+
+  /// Each lane has its own `count`, from 0 to 16.
+  WL_DEVICE void put_lane_bits(const Lanes& value, const Lanes& count) {
+    spill(((state_ >> 16) >> (16U - count)) != 0U);
+    state_ = (state_ << count) | value;
+  }
+
   /// `count` is 1 to 16, and `value` fits in it.
   WL_DEVICE void put_bits(const Mask& active, const Lanes& value, u32 count) {
     spill(active & (state_ >= (1U << (32 - count))));
@@ -62,7 +79,8 @@ class RansDecoder {
   }
 
   /// Ends a step that looked at `bits` bits and found the `rank`th of a symbol's `slots`.
-  WL_DEVICE void take_symbol(const Mask& active, u32 bits, const Lanes& slots, const Lanes& rank) {
+  template <class Bits>
+  WL_DEVICE void take_symbol(const Mask& active, Bits bits, const Lanes& slots, const Lanes& rank) {
     state_ = select(active, slots * (state_ >> bits) + rank, state_);
     refill();
   }
@@ -74,6 +92,14 @@ class RansDecoder {
     return value;
   }
 
+  WL_DEVICE Lanes take_lane_bits(const Lanes& count) {
+    const Lanes value = state_ - ((state_ >> count) << count);
+    state_ = state_ >> count;
+    refill();
+    return value;
+  }
+
+  [[nodiscard]] WL_DEVICE const Lanes& state() const { return state_; }
   /// Must be called at least once in eight steps.
   WL_DEVICE void top_up() { words_.top_up(); }
   /// Whether the stream has come back to where every encoder starts.

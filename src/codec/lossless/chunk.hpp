@@ -6,7 +6,7 @@
 
 namespace widelane::WL_LEVEL {
 
-enum class ChunkMode : u8 { kConstant, kFloats, kSparseFloats, kPlanes };
+enum class ChunkMode : u8 { kConstant, kFloats, kSparseFloats, kPlanes, kLevels, kWideLevels };
 
 struct alignas(16) ChunkHead {
   ChunkMode mode;

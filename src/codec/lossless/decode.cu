@@ -1,8 +1,7 @@
-// A warp for each tile, with the tables and a ring of words for each warp in shared memory. The
-// words are summed as they are read, so the checksum costs no second pass. Bound by instruction
-// issue once an SM has about 20 warps, and by the latency of one state's steps below that.
-#include "codec/launch.cuh"
-#include "codec/lossless/tile_coder.hpp"
+// A warp for each tile, with the tables and a ring of words for each warp in shared memory. Bound
+// by instruction issue once an SM has about 20 warps, and by the latency of one state's steps below
+// that.
+#include "codec/lossless/warp_decoder.cuh"
 
 namespace widelane::warp {
 namespace {
@@ -25,40 +24,15 @@ struct Room {
   static_assert(kMostWarps * kRingBytes + sizeof(lossless::DecodingTables) <= 99 << 10);
 };
 
-WL_DEVICE u64 sum_quads(const Chunk& chunk, u32 first, u32 end) {
-  u64 sum = 0;
-#pragma unroll 4
-  for (u32 place = first + lane_index(); place < end; place += kLanes) {
-    sum += checksum_term(load<Quad>(chunk.bytes + place * sizeof(Quad)), place);
-  }
-  return sum;
-}
-
-template <class Decoder>
-WL_DEVICE Status decode_chunk(const Job& job, u32 i, const Decoder& decoder, Quad* ring) {
-  Chunk chunk{};
-  if (!locate_chunk(job, i, chunk)) return Status::kBadIndex;
-  const Tile tile = job.tile(i);
-  WordReader words(ring);
-  const bool sound =
-      decode_tile(chunk, decoder, words, {job.numbers_of(tile), tile, job.layout.number_bytes});
-  if (!sound) words = WordReader(ring);  // Its sum may be incomplete.
-  const u64 sum = words.sum() + sum_quads(chunk, 0, words.first()) +
-                  sum_quads(chunk, words.end(), chunk.length / sizeof(Quad));
-  const Status status = verify_chunk(job, i, chunk, load<IndexEntry>(job.entry(i)),
-                                     job.seal(sum_over_warp(sum), i, chunk.length));
-  return status == Status::kOk && !sound ? Status::kBadChunk : status;
-}
-
 template <class Decoder>
 WL_DEVICE void decode_own_tile(const Jobs& jobs, const Decoder& decoder, Quad* ring) {
   const u32 task = blockIdx.x * (blockDim.x / kLanes) + warp_index();
   if (task >= jobs.chunks) return;
   const Job& job = jobs.owner_of(task);
-  const Status status = decode_chunk(job, task - job.ahead, decoder, ring);
-  if (status == Status::kOk) return;
-  sync_lanes();
-  fail_chunk(job, task - job.ahead, status, lane_index(), kLanes);
+  const u32 i = task - job.ahead;
+  const Tile tile = job.tile(i);
+  decode_or_fail(job, i, TileRows{job.numbers_of(tile), tile, job.layout.number_bytes}, decoder,
+                 ring);
 }
 
 template <Number kNumber>

@@ -22,8 +22,8 @@ WL_DEVICE void encode_own_tile(const Jobs& jobs, const Encoder& encoder) {
   const Job& job = jobs.owner_of(task);
   const u32 i = task - job.ahead;
   const Tile tile = job.tile(i);
-  const u32 length = encode_tile({job.numbers_of(tile), tile, job.layout.number_bytes}, encoder,
-                                 Scratch::slot(job.scratch, job.layout, i));
+  const u32 length = encode_tile(TileRows{job.numbers_of(tile), tile, job.layout.number_bytes},
+                                 encoder, Scratch::slot(job.scratch, job.layout, i));
   if (is_leader()) Scratch::lengths(job.scratch, job.layout, job.count)[i] = length;
 }
 
@@ -70,6 +70,11 @@ void launch_lossless_encode(const Jobs& jobs, cudaStream_t stream) {
   lossless::with_number(jobs.first.layout.number, [&]<Number kNumber>() {
     encode_tiles<kNumber><<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, stream>>>(jobs);
   });
+  launch_chunk_packing(jobs, stream);
+}
+
+void launch_chunk_packing(const Jobs& jobs, cudaStream_t stream) {
+  using namespace warp;
   pack_chunks<<<lesser(jobs.chunks, kPackBlocks), kPackThreads, 0, stream>>>(jobs);
 }
 

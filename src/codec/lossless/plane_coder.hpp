@@ -19,21 +19,53 @@ struct PlaneDecoding {
   u32 slots[kPlaneSlots];  ///< rank << 20 | slots << 8 | byte
 };
 
-/// The bytes of one plane on one side of a row.
-struct PlaneSide {
-  std::byte* bytes;
-  u32 count;
-  u32 stride;
+/// The bytes of one plane in each run of a row.
+template <class Row>
+struct PlaneBytes {
+  Lanes runs[Row::kRuns];
 
-  WL_DEVICE PlaneSide(const TileRows& rows, u32 plane, u32 row, u32 side)
-      : bytes(rows.row(row) + side * kLanes * rows.number_bytes + plane),
-        count(lanes_on<false>(side, rows.tile.columns_in(row))),
-        stride(rows.number_bytes) {}
-
-  [[nodiscard]] WL_DEVICE Mask present() const { return lane_index() < count; }
-  [[nodiscard]] WL_DEVICE Lanes read() const { return load_lanes<u8>(bytes, count, stride); }
-  WL_DEVICE void write(const Lanes& values) const { store_lanes<u8>(bytes, values, count, stride); }
+  WL_DEVICE PlaneBytes(const Row& row, u32 plane) {
+    WL_UNROLL
+    for (u32 k = 0; k < Row::kRuns; ++k) {
+      const Run run = row.run(k);
+      runs[k] = load_lanes<u8>(run.bytes + plane, run.count, run.stride);
+    }
+  }
 };
+
+WL_DEVICE void clear_counts(PlaneEncoding& room) {
+  sync_lanes();
+  for (u32 byte = 0; byte < 256; byte += kLanes) {
+    store_lanes<u32>(reinterpret_cast<std::byte*>(room.counts + byte), 0U);
+  }
+  sync_lanes();
+}
+
+template <class Row>
+WL_DEVICE void count_bytes(const Row& row, u32 plane, PlaneEncoding& room) {
+  const PlaneBytes bytes(row, plane);
+  WL_UNROLL
+  for (u32 k = 0; k < Row::kRuns; ++k) tally(room.counts, bytes.runs[k], row.run(k).count);
+}
+
+/// About what a plane of `total` bytes takes with its model, from the counts of some or all of
+/// them.
+WL_DEVICE u32 estimate_plane(const u32* counts, u32 total) {
+  Lanes counted = 0U;
+  Lanes distinct = 0U;
+  Lanes logs = 0U;
+  for (u32 byte = 0; byte < 256; byte += kLanes) {
+    const Lanes count = gather(counts, lane_index() + byte);
+    counted = counted + count;
+    distinct = distinct + least(count, 1U);
+    logs = logs + count * log2_from(float_bits(greatest(count, 1U)));
+  }
+  const u32 seen = sum_across(counted);
+  const u32 symbols = sum_across(distinct);
+  if (symbols == 1) return 0;
+  const u64 cost = seen * log2_of(seen) - sum_across(logs);
+  return lesser(static_cast<u32>(cost * total / seen / (8 * 256)) + kBitmapBytes + symbols, total);
+}
 
 WL_DEVICE void share_plane_model(const std::byte* chunk, const ChunkHead& head, u32 at,
                                  PlaneModel& model) {
@@ -50,7 +82,8 @@ class PlaneEncoder {
   WL_DEVICE explicit PlaneEncoder(PlaneEncoding* room) : room_(*room) {}
 
   /// Returns the chunk's length, or kGaveUp.
-  WL_DEVICE u32 encode(const TileRows& rows, std::byte* chunk) const {
+  template <class AnyRows>
+  WL_DEVICE u32 encode(const AnyRows& rows, std::byte* chunk) const {
     auto* models = reinterpret_cast<u8*>(chunk + sizeof(ChunkHead));
     if (is_leader()) room_.starts[0] = 0;
     for (u32 plane = 0; plane < rows.number_bytes; ++plane) model_plane(rows, plane, models);
@@ -75,45 +108,40 @@ class PlaneEncoder {
   }
 
  private:
-  WL_DEVICE void model_plane(const TileRows& rows, u32 plane, u8* models) const {
-    for (u32 byte = 0; byte < 256; byte += kLanes) {
-      store_lanes<u32>(reinterpret_cast<std::byte*>(room_.counts + byte), 0U);
-    }
-    sync_lanes();
-    for (u32 row = 0; row < rows.tile.rows; ++row) {
-      const PlaneSide sides[2] = {{rows, plane, row, 0}, {rows, plane, row, 1}};
-      const Lanes bytes[2] = {sides[0].read(), sides[1].read()};
-      tally(room_.counts, bytes[0], sides[0].count);
-      tally(room_.counts, bytes[1], sides[1].count);
-    }
+  template <class AnyRows>
+  WL_DEVICE void model_plane(const AnyRows& rows, u32 plane, u8* models) const {
+    clear_counts(room_);
+    rows.each_row([&](const auto& row) WL_LAMBDA { count_bytes(row, plane, room_); });
     sync_lanes();
     if (is_leader()) {
       const u32 start = room_.starts[plane];
       room_.starts[plane + 1] =
-          start + write_plane_model(room_.counts, rows.tile.numbers(), models + start);
+          start + write_plane_model(room_.counts, rows.count(), models + start);
     }
     sync_lanes();
   }
 
-  WL_DEVICE bool encode_plane(const TileRows& rows, u32 plane, RansEncoder& encoder) const {
+  template <class AnyRows>
+  WL_DEVICE bool encode_plane(const AnyRows& rows, u32 plane, RansEncoder& encoder) const {
     const PlaneKind kind = room_.model.kind;
     if (kind == PlaneKind::kConstant) return true;
     const u32 most_words = rows.stored_bytes() / 2;
-    for (u32 row = rows.tile.rows; row-- > 0 && encoder.words() < most_words;) {
-      const PlaneSide sides[2] = {{rows, plane, row, 0}, {rows, plane, row, 1}};
-      const Lanes bytes[2] = {sides[0].read(), sides[1].read()};
+    rows.each_row_backwards([&]<class Row>(const Row& row) WL_LAMBDA {
+      const PlaneBytes bytes(row, plane);
       WL_UNROLL
-      for (int side = 1; side >= 0; --side) {
-        const Mask present = sides[side].present();
+      for (int k = Row::kRuns - 1; k >= 0; --k) {
+        if (row.run(k).count == 0) continue;
+        const Mask present = lane_index() < row.run(k).count;
         if (kind == PlaneKind::kPlain) {
-          encoder.put_bits(present, bytes[side], 8);
+          encoder.put_bits(present, bytes.runs[k], 8);
         } else {
           const Lanes code =
-              select(present, gather(room_.model.codes, bytes[side]), kPlaneSlots << 16);
+              select(present, gather(room_.model.codes, bytes.runs[k]), kPlaneSlots << 16);
           encoder.put_symbol<kPlanePrecision>(present, code & 0xFFFFU, code >> 16);
         }
       }
-    }
+      return encoder.words() < most_words;
+    });
     return encoder.words() < most_words;
   }
 
@@ -125,22 +153,25 @@ class PlaneDecoder {
   WL_DEVICE explicit PlaneDecoder(PlaneDecoding* room) : room_(*room) {}
 
   /// False if the head or a model is not that of a chunk of planes.
+  template <class AnyRows>
   WL_DEVICE bool decode(const std::byte* chunk, const ChunkHead& head, RansDecoder& decoder,
-                        const TileRows& rows) const {
+                        const AnyRows& rows) const {
     if (head.mode != ChunkMode::kPlanes) return false;
     for (u32 plane = 0, at = 0; plane < rows.number_bytes; ++plane, at = room_.model.end) {
       share_plane_model(chunk, head, at, room_.model);
       const PlaneKind kind = room_.model.kind;
       if (kind == PlaneKind::kInvalid) return false;
       if (kind == PlaneKind::kTable) spread_slots();
-      for (u32 row = 0; row < rows.tile.rows; ++row) {
+      rows.each_row([&]<class Row>(const Row& row) WL_LAMBDA {
         decoder.top_up();
         WL_UNROLL
-        for (u32 side = 0; side < 2; ++side) {
-          const PlaneSide bytes(rows, plane, row, side);
-          bytes.write(next_bytes(kind, bytes.present(), decoder));
+        for (u32 k = 0; k < Row::kRuns; ++k) {
+          const Run run = row.run(k);
+          if (run.count == 0) break;
+          store_lanes<u8>(run.bytes + plane, next_bytes(kind, lane_index() < run.count, decoder),
+                          run.count, run.stride);
         }
-      }
+      });
     }
     return true;
   }

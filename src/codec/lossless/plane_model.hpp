@@ -20,11 +20,12 @@ struct PlaneModel {
 };
 
 /// In 256ths of a bit, within 0.01 bit. Integers keep the choices the same on every machine.
-WL_DEVICE u32 log2_of(u32 value) {
-  const u32 bits = bits_as<u32>(static_cast<float>(value)) >> 15;
-  const u32 fraction = bits & 0xFF;
-  return bits - (127U << 8) + fraction * (256 - fraction) * 88 / 65536;
+template <class Bits>
+WL_DEVICE Bits log2_from(const Bits& float_bits) {
+  const Bits fraction = (float_bits >> 15) & 0xFFU;
+  return (float_bits >> 15) - (127U << 8) + ((fraction * (256U - fraction) * 88U) >> 16);
 }
+WL_DEVICE u32 log2_of(u32 value) { return log2_from(bits_as<u32>(static_cast<float>(value))); }
 
 /// Writes the best model for these counts of `total` bytes. Returns its length.
 WL_DEVICE u32 write_plane_model(const u32* counts, u32 total, u8* out) {

@@ -8,6 +8,33 @@
 
 namespace widelane::WL_LEVEL {
 
+/// The lanes that have a column on one side, in a row of `columns`.
+template <bool kPaired>
+WL_DEVICE u32 lanes_on(u32 side, u32 columns) {
+  if (kPaired) return (columns + 1 - side) / 2;
+  return side == 0 ? lesser(columns, +kLanes) : greater(columns, +kLanes) - kLanes;
+}
+
+/// Numbers for the first `count` lanes, `stride` bytes apart.
+struct Run {
+  std::byte* bytes;
+  u32 count;
+  u32 stride;
+};
+
+/// A row whose sides are not paired, as two runs.
+struct TileRow {
+  static constexpr u32 kRuns = 2;
+
+  std::byte* bytes;
+  u32 columns;
+  u32 stride;
+
+  [[nodiscard]] WL_DEVICE Run run(u32 side) const {
+    return {bytes + side * kLanes * stride, lanes_on<false>(side, columns), stride};
+  }
+};
+
 struct TileRows {
   std::byte* numbers;
   Tile tile;
@@ -15,20 +42,26 @@ struct TileRows {
 
   [[nodiscard]] WL_DEVICE u64 pitch() const { return tile.stride * number_bytes; }
   [[nodiscard]] WL_DEVICE std::byte* row(u32 index) const { return numbers + index * pitch(); }
-  [[nodiscard]] WL_DEVICE u32 stored_bytes() const { return pad16(tile.numbers() * number_bytes); }
+  [[nodiscard]] WL_DEVICE u32 count() const { return tile.numbers(); }
+  [[nodiscard]] WL_DEVICE u32 stored_bytes() const { return pad16(count() * number_bytes); }
   [[nodiscard]] WL_DEVICE bool is_aligned() const { return can_access(numbers, pitch(), 4); }
   /// Whether every row has all 64 columns, and can be moved 32 bits at a time.
   [[nodiscard]] WL_DEVICE bool is_whole() const {
     return tile.last_columns == kTileColumns && is_aligned();
   }
-};
 
-/// The lanes that have a column on one side, in a row of `columns`.
-template <bool kPaired>
-WL_DEVICE u32 lanes_on(u32 side, u32 columns) {
-  if (kPaired) return (columns + 1 - side) / 2;
-  return side == 0 ? lesser(columns, +kLanes) : greater(columns, +kLanes) - kLanes;
-}
+  template <class Use>
+  WL_DEVICE void each_row(Use use) const {
+    for (u32 i = 0; i < tile.rows; ++i) use(TileRow{row(i), tile.columns_in(i), number_bytes});
+  }
+  /// Stops when `use` returns false.
+  template <class Use>
+  WL_DEVICE void each_row_backwards(Use use) const {
+    for (u32 i = tile.rows; i-- > 0;) {
+      if (!use(TileRow{row(i), tile.columns_in(i), number_bytes})) return;
+    }
+  }
+};
 
 /// A float's leading word splits into a head (sign, exponent and seven bits of mantissa) and a
 /// tail.

@@ -10,6 +10,7 @@ namespace widelane::lossless {
 /// An encoder gives up once it passes the tile's own size, and has written at most this much more.
 inline constexpr u32 kOvershootBytes = 4096;
 inline constexpr u32 kMaxSlotBytes = kMaxTileRows * kTileColumns * 8 + kOvershootBytes;
+static_assert(kMaxTileNumbers <= kMaxTileRows * kTileColumns);
 
 WL_INLINE u32 slot_bytes(const Layout& layout) { return layout.chunk_bytes + kOvershootBytes; }
 

@@ -1,5 +1,6 @@
 // One tile to one lossless chunk and back, on either kind of lanes. A chunk as long as the tile's
-// padded bytes is those bytes; a shorter one starts with a ChunkHead.
+// padded bytes is those bytes; a shorter one starts with a ChunkHead. The rows are TileRows or
+// PanelRows.
 #pragma once
 
 #include "codec/job.hpp"
@@ -31,16 +32,25 @@ WL_DEVICE void each_stored_row(const TileRows& rows, Use use) {
   }
 }
 
+WL_DEVICE void write_stored(const TileRows& rows, std::byte* chunk) {
+  each_stored_row(
+      rows, [&](const std::byte* row, u32 at, u32 bytes) { copy_bytes(chunk + at, row, bytes); });
+}
+
+WL_DEVICE void read_stored(const TileRows& rows, const std::byte* chunk) {
+  each_stored_row(rows,
+                  [&](std::byte* row, u32 at, u32 bytes) { copy_bytes(row, chunk + at, bytes); });
+}
+
 /// Returns the chunk's length. `chunk` holds lossless::slot_bytes().
-template <class Encoder>
-WL_DEVICE u32 encode_tile(const TileRows& rows, const Encoder& encoder, std::byte* chunk) {
+template <class AnyRows, class Encoder>
+WL_DEVICE u32 encode_tile(const AnyRows& rows, const Encoder& encoder, std::byte* chunk) {
   const u32 stored = rows.stored_bytes();
   const u32 length = stored > sizeof(ChunkHead) ? encoder.encode(rows, chunk) : kGaveUp;
   if (length < stored) return length;
   sync_lanes();
-  each_stored_row(
-      rows, [&](const std::byte* row, u32 at, u32 bytes) { copy_bytes(chunk + at, row, bytes); });
-  pad_chunk(chunk, rows.tile.numbers() * rows.number_bytes);
+  write_stored(rows, chunk);
+  pad_chunk(chunk, rows.count() * rows.number_bytes);
   return stored;
 }
 
@@ -65,12 +75,11 @@ WL_DEVICE void fill_tile(const TileRows& rows, u64 value) {
 
 /// Safe on any bytes. False if they break the format's rules. `words` is left as the stream left
 /// it.
-template <class Decoder>
+template <class Decoder, class AnyRows>
 WL_DEVICE bool decode_tile(const Chunk& chunk, const Decoder& decoder, WordReader& words,
-                           const TileRows& rows) {
+                           const AnyRows& rows) {
   if (chunk.length == rows.stored_bytes()) {
-    each_stored_row(
-        rows, [&](std::byte* row, u32 at, u32 bytes) { copy_bytes(row, chunk.bytes + at, bytes); });
+    read_stored(rows, chunk.bytes);
     return true;
   }
   if (chunk.length < sizeof(ChunkHead) || chunk.length > rows.stored_bytes()) return false;

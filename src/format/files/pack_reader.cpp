@@ -3,6 +3,8 @@
 #include <zlib.h>
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <new>
 
 #include "format/checksum.hpp"
@@ -18,6 +20,8 @@ namespace {
 
 bool is_stored_codec(const Codec& codec) {
   if (codec.kind == Codec::Kind::kFixed) return codec.bits >= 2 && codec.bits <= 8;
+  if (codec.kind == Codec::Kind::kBounded)
+    return codec.bits == 0 && std::isfinite(codec.bound) && !std::signbit(codec.bound);
   return codec.kind <= Codec::Kind::kLossless && codec.bits == 0;
 }
 
@@ -94,6 +98,7 @@ void PackReader::read_start() {
   const std::uint8_t dtype = fields.u8();
   if (dtype != kNoDType) origin_.opaque_dtype = static_cast<DType>(dtype);
   origin_.bytes = fields.u64();
+  if (codec_.kind == Codec::Kind::kBounded) codec_.bound = std::bit_cast<double>(fields.u64());
   if (origin_.container > Container::kShards || !is_stored_codec(codec_) ||
       origin_.opaque_dtype > DType::kFloat4E2M1x2 || !fields.rest().empty()) {
     throw FormatError("it names a container, codec or dtype that this Widelane does not know");

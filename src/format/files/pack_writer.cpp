@@ -3,6 +3,7 @@
 #include <zlib.h>
 
 #include <algorithm>
+#include <bit>
 #include <new>
 #include <utility>
 
@@ -36,7 +37,9 @@ PackWriter::PackWriter(OutputFile& output, const Origin& origin, const Codec& co
   fields.u8(static_cast<std::uint8_t>(origin.container));
   fields.u8(static_cast<std::uint8_t>(codec.kind)).u8(codec.bits);
   fields.u8(origin.opaque_dtype ? static_cast<std::uint8_t>(*origin.opaque_dtype) : kNoDType);
-  write_record({.type = RecordType::kStart}, fields.u64(origin.bytes).bytes());
+  fields.u64(origin.bytes);
+  if (codec.kind == Codec::Kind::kBounded) fields.u64(std::bit_cast<std::uint64_t>(codec.bound));
+  write_record({.type = RecordType::kStart}, fields.bytes());
 }
 
 void PackWriter::begin_member(const Member& member, std::span<const std::byte> header) {
@@ -81,7 +84,10 @@ std::vector<Extent> PackWriter::end_member() {
 void PackWriter::finish() { write_record({.type = RecordType::kEnd}, {}); }
 
 Codec PackWriter::codec_for(const TensorEntry& tensor, const Shape& shape) const {
-  Codec codec = codec_.takes(tensor.dtype) ? codec_ : Codec{};
+  // A foreign type's dtype only says how its bytes are best coded, not what they mean.
+  const bool applies = codec_.takes(tensor.dtype) &&
+                       (tensor.foreign_type.empty() || codec_.kind != Codec::Kind::kBounded);
+  Codec codec = applies ? codec_ : Codec{};
   const bool axis_applies = has_axis(shape, codec_.channel_axis) &&
                             (tensor.foreign_type.empty() || tensor.coded_shape() == tensor.shape);
   codec.channel_axis = axis_applies ? codec_.channel_axis : -1;

@@ -1,0 +1,50 @@
+// A warp codes a tile of panels into its slot in the scratch, with the last four rows in registers.
+// It is bound by instruction issue. The chunks are then moved together as lossless ones are.
+#include "codec/bounded/encoder.hpp"
+#include "codec/launch.cuh"
+#include "codec/lossless/scratch.hpp"
+#include "codec/lossless/tile_coder.hpp"
+
+namespace widelane::warp {
+namespace {
+
+using lossless::Scratch;
+
+constexpr u32 kWarps = 4;
+
+__device__ const bounded::EncodingTables kTables = bounded::make_encoding_tables();
+
+// Wider numbers make fewer tiles, and so leave each warp more registers.
+template <class Levels>
+__global__ void __launch_bounds__(kWarps* kLanes, sizeof(typename Levels::Bits) < 4 ? 6 : 4)
+    encode_panels(const __grid_constant__ Jobs jobs) {
+  __shared__ bounded::EncodingTables tables;
+  __shared__ PlaneEncoding rooms[kWarps];
+  share_table(&tables, &kTables, sizeof tables);
+  __syncthreads();
+  const u32 task = blockIdx.x * kWarps + warp_index();
+  if (task >= jobs.chunks) return;
+  const Job& job = jobs.owner_of(task);
+  const u32 i = task - job.ahead;
+  const u32 length =
+      encode_tile(PanelRows(job.layout, job.tensor, job.first + i),
+                  PanelEncoder<Levels>(job.layout, tables.codes, rooms + warp_index()),
+                  Scratch::slot(job.scratch, job.layout, i));
+  if (is_leader()) Scratch::lengths(job.scratch, job.layout, job.count)[i] = length;
+}
+
+}  // namespace
+}  // namespace widelane::warp
+
+namespace widelane {
+
+void launch_panels_encode(const Jobs& jobs, cudaStream_t stream) {
+  using namespace warp;
+  const Layout& layout = jobs.first.layout;
+  with_levels(layout.number_bytes, layout.encoding, [&]<class Levels>() {
+    encode_panels<Levels><<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, stream>>>(jobs);
+  });
+  launch_chunk_packing(jobs, stream);
+}
+
+}  // namespace widelane

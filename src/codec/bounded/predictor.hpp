@@ -1,0 +1,71 @@
+// Prediction along a panel's three axes, on the 32-bit words of levels. It takes differences along
+// the row, then subtracts part of those above, and then part of what is left in the plane before.
+// A decoder undoes the first with a running sum, so it restores a whole run at once.
+#pragma once
+
+#include "codec/bounded/rows.hpp"
+
+namespace widelane::WL_LEVEL {
+
+/// Weights count quarters.
+inline constexpr u32 kWholeWeight = 4;
+
+struct Predictor {
+  u32 order = 0;  ///< How many times differences are taken along the row: 0 to 2.
+  u32 above = 0;
+  u32 beside[kRowRuns] = {};  ///< For each run, of the run before it.
+  u32 spread = 0;             ///< The bits in a typical residual, which stands in above a panel.
+
+  [[nodiscard]] WL_DEVICE u16 packed() const {
+    return static_cast<u16>(order | above << 2 | beside[1] << 5 | beside[2] << 8 | beside[3] << 11);
+  }
+  WL_DEVICE static Predictor of(u32 packed, u32 spread) {
+    return {packed & 3,
+            packed >> 2 & 7,
+            {0, packed >> 5 & 7, packed >> 8 & 7, packed >> 11 & 7},
+            spread};
+  }
+};
+
+/// Written so that a whole weight is exact whatever wraps.
+WL_DEVICE Lanes weigh(const Lanes& value, const Lanes& weight) {
+  return value - shift_signed(value * (kWholeWeight - weight) + 1U, 2);
+}
+
+/// What joins a run to the numbers on its left.
+struct Joints {
+  bool is_flat;
+  bool is_series;
+
+  WL_DEVICE explicit Joints(const PanelRows& rows)
+      : is_flat(rows.is_flat()), is_series(rows.is_series()) {}
+
+  /// The run that run `k` of `row` continues, or zeros.
+  [[nodiscard]] WL_DEVICE Lanes before(const RowLanes& row, const RowLanes& above, u32 k) const {
+    if (is_flat && k > 0) return row.runs[(k + kRowRuns - 1) % kRowRuns];
+    if (!is_series) return 0U;
+    return is_flat ? above.runs[kRowRuns - 1] : above.runs[k];
+  }
+
+  /// The weight of the row above. Lanes with nothing on their left rely on it alone.
+  [[nodiscard]] WL_DEVICE Lanes above_weight(u32 order, u32 weight, u32 k) const {
+    const bool continues = is_series || (is_flat && k > 0);
+    return select(lane_index() < (continues ? 0 : order), kWholeWeight, weight);
+  }
+};
+
+WL_DEVICE Lanes differences(const Lanes& run, const Lanes& before, u32 order) {
+  if (order == 0) return run;
+  const Lanes left = shift_lanes<1>(run, before);
+  return order == 1 ? run - left : run - left - left + shift_lanes<2>(run, before);
+}
+
+/// Undoes differences().
+WL_DEVICE Lanes sums(Lanes run, const Lanes& before, u32 order) {
+  if (order == 0) return run;
+  const u32 last = lane_value(before, kLanes - 1);
+  if (order == 2) run = running_sum(run) + (last - lane_value(before, kLanes - 2));
+  return running_sum(run) + last;
+}
+
+}  // namespace widelane::WL_LEVEL

@@ -1,0 +1,86 @@
+// How a tensor is cut for prediction: into panels, a few of which make the tile of one chunk.
+//
+// A panel is a stack of rows. A row has up to four runs, and a run up to 32 numbers that are
+// neighbours along one axis. The runs of a row either continue one another, or lie in parallel in
+// neighbouring planes: the colours of a picture, or the slices of a volume.
+#pragma once
+
+#include "core/portable.hpp"
+#include "widelane/tensor.hpp"
+
+namespace widelane {
+
+inline constexpr u32 kRunNumbers = 32;
+inline constexpr u32 kRowRuns = 4;
+inline constexpr u32 kMaxTileNumbers = 32768;
+
+struct Panel {
+  u64 first;  ///< The index of its first number.
+  u32 rows;
+  u32 planes;
+  u32 columns;
+  u32 last_columns;  ///< In its last row.
+
+  [[nodiscard]] WL_INLINE u32 columns_in(u32 row) const {
+    return row + 1 == rows ? last_columns : columns;
+  }
+  [[nodiscard]] WL_INLINE u32 numbers() const {
+    return ((rows - 1) * columns + last_columns) * planes;
+  }
+};
+
+/// Strides count numbers.
+struct Paneling {
+  u64 planes;
+  u64 plane_stride;
+  u64 rows;
+  u64 row_stride;
+  u64 length;  ///< Of a row of the tensor, or of a whole series.
+  u64 panels;
+  u32 column_stride;
+  u32 columns;  ///< Of a panel, as are `depth` planes and `band_rows` rows.
+  u32 depth;
+  u32 band_rows;
+  u32 tile_panels;
+  bool is_series;  ///< Whether each row continues the one before it.
+
+  /// `shape` has the channel axis last.
+  static Paneling of(const Shape& shape);
+
+  /// Whether the runs of a row continue one another.
+  [[nodiscard]] WL_INLINE bool is_flat() const { return planes == 1; }
+  [[nodiscard]] WL_INLINE u32 tiles() const {
+    return static_cast<u32>(greater<u64>(ceil_div<u64>(panels, tile_panels), 1));
+  }
+  [[nodiscard]] WL_INLINE u32 most_tile_numbers() const {
+    return tile_panels * band_rows * depth * columns;
+  }
+  [[nodiscard]] WL_INLINE u32 panels_in(u32 tile) const {
+    return static_cast<u32>(lesser<u64>(tile_panels, panels - u64{tile} * tile_panels));
+  }
+
+  [[nodiscard]] WL_INLINE Panel panel(u32 tile, u32 i) const {
+    const u64 index = u64{tile} * tile_panels + i;
+    const u64 strips = is_series ? 1 : ceil_div<u64>(length, columns);
+    const u64 groups = ceil_div<u64>(planes, depth);
+    const u64 left = index % strips * columns;
+    const u64 front = index / strips % groups * depth;
+    const u64 top = index / strips / groups * band_rows;
+    Panel panel{front * plane_stride + top * row_stride + left * column_stride,
+                static_cast<u32>(lesser<u64>(band_rows, rows - top)),
+                static_cast<u32>(lesser<u64>(depth, planes - front)),
+                static_cast<u32>(lesser<u64>(columns, length - left)), 0};
+    const u64 before = is_series ? (top + panel.rows - 1) * columns : left;
+    panel.last_columns = static_cast<u32>(lesser<u64>(columns, length - before));
+    return panel;
+  }
+
+  /// Where a panel's numbers lie, for `n` from 0 to their count.
+  [[nodiscard]] WL_INLINE u64 index_of(const Panel& panel, u32 n) const {
+    const u32 place = n / panel.planes;
+    return panel.first + n % panel.planes * plane_stride + place / panel.columns * row_stride +
+           place % panel.columns * column_stride;
+  }
+};
+
+}  // namespace widelane
