@@ -33,6 +33,7 @@ add_library(widelane_objects OBJECT
   format/header.cpp
   format/kv_frame.cpp
   format/layout.cpp
+  format/panels.cpp
   format/profile.cpp
   format/tiling.cpp
   link/between.cpp
@@ -52,6 +53,8 @@ target_link_libraries(widelane_objects PRIVATE widelane_settings nlohmann_json::
 
 if(WIDELANE_HAS_CUDA)
   target_sources(widelane_objects PRIVATE
+    codec/bounded/decode.cu
+    codec/bounded/encode.cu
     codec/calibrated/cublas.cpp
     codec/calibrated/kernels.cu
     codec/fixed/kernels.cu
@@ -73,7 +76,7 @@ set(objects $<TARGET_OBJECTS:widelane_objects>)
 
 # The format fixes each rounding of the decoder, so nothing may be fused.
 macro(widelane_cpu_kernels level)
-  add_library(widelane_${level} OBJECT codec/cpu_kernels.cpp)
+  add_library(widelane_${level} OBJECT codec/cpu_kernels.cpp codec/bounded/cpu.cpp)
   target_compile_definitions(widelane_${level} PRIVATE WL_LEVEL=${level})
   target_compile_options(widelane_${level} PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi ${ARGN}
     $<$<CXX_COMPILER_ID:GNU>:-fschedule-insns -fsched-pressure>) # Lanes outnumber the registers.

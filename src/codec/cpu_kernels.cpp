@@ -2,6 +2,7 @@
 // inline function, so code here may call only what is in that namespace or is always inlined.
 #include "codec/cpu_kernels.hpp"
 
+#include "codec/bounded/cpu.hpp"
 #include "codec/calibrated/coder.hpp"
 #include "codec/fixed/decoder.hpp"
 #include "codec/fixed/encoder.hpp"
@@ -75,6 +76,7 @@ bool decode_calibrated(const calibrated::Section& section, u32 i, const Chunk& c
 
 }  // namespace
 
-const CpuKernels kKernels{encode_lossless, decode_lossless, encode_fixed, decode_fixed, encode_calibrated, decode_calibrated};
+const CpuKernels kKernels{encode_lossless, decode_lossless, encode_panels,
+                          decode_panels,   encode_fixed,    decode_fixed, encode_calibrated, decode_calibrated};
 
 }  // namespace widelane::WL_LEVEL
