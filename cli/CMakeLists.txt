@@ -7,8 +7,10 @@ add_executable(widelane_cli
   bench.cpp
   bench_report.cpp
   command.cpp
+  hand_over.cpp
   inspect.cpp
   main.cpp
+  model_commands.cpp
   pack.cpp
   parser.cpp
   report_json.cpp

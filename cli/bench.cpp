@@ -7,6 +7,7 @@
 #include "command.hpp"
 #include "core/dtype.hpp"
 #include "core/units.hpp"
+#include "format/header.hpp"
 #include "kit/rig.hpp"
 #include "report.hpp"
 #include "terminal.hpp"
@@ -48,7 +49,7 @@ std::vector<BenchRow> rows_of(const Arguments& arguments) {
   std::vector<BenchRow> rows(1);
   for (const std::string& spec :
        split(arguments.text("--codec", "lossless,fixed:8,fixed:6,fixed:4"))) {
-    const Codec codec = as_usage([&] { return Codec::parse(spec); });
+    const Codec codec = as_usage([&] { return for_lone_tensors(Codec::parse(spec)); });
     if (!codec.runs_in_graph())
       throw UsageError("auto is raw or lossless; name those to measure them");
     rows.push_back({codec});

@@ -7,12 +7,12 @@
 namespace widelane::cli {
 
 std::string Arguments::text(const std::string& name, const std::string& fallback) const {
-  return has(name) ? given.at(name) : fallback;
+  return has(name) ? given.find(name)->second : fallback;
 }
 
 std::optional<int> Arguments::integer(const std::string& name, int lowest, int highest) const {
   if (!has(name)) return std::nullopt;
-  const std::string& digits = given.at(name);
+  const std::string digits = text(name);
   int value = 0;
   const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
   if (error != std::errc{} || end != digits.data() + digits.size() || value < lowest ||

@@ -23,11 +23,15 @@ struct Parameter {
   std::string value{};
   /// Lets a positional parameter be left out.
   bool optional = false;
+  /// Makes an option compulsory.
+  bool required = false;
+  /// Lets an option take several values, and be repeated.
+  bool many = false;
 };
 
 /// What was typed, by parameter name.
 struct Arguments {
-  std::map<std::string, std::string> given;
+  std::multimap<std::string, std::string> given;
 
   [[nodiscard]] bool has(const std::string& name) const { return given.contains(name); }
   [[nodiscard]] std::string text(const std::string& name, const std::string& fallback = "") const;
@@ -63,5 +67,7 @@ Command pack_command();
 Command unpack_command();
 Command inspect_command();
 Command bench_command();
+Command calibrate_command();
+Command evaluate_command();
 
 }  // namespace widelane::cli

@@ -27,6 +27,8 @@ int run(int argc, const char* const* argv) {
         unpack_command(),
         inspect_command(),
         bench_command(),
+        calibrate_command(),
+        evaluate_command(),
     };
     dispatch(commands, argc, argv);
     if (!std::cout.flush()) throw Error("cannot write to standard output");

@@ -2,6 +2,7 @@
 
 #include "command.hpp"
 #include "format/files/packing.hpp"
+#include "format/header.hpp"
 #include "report.hpp"
 #include "signals.hpp"
 #include "terminal.hpp"
@@ -13,7 +14,7 @@ files::PackOptions options_of(const Arguments& arguments) {
   constexpr int kRank = kMaxRank;
   const int axis = arguments.integer("--channel-axis", -kRank, kRank - 1).value_or(-1);
   return as_usage([&] {
-    files::PackOptions options{.codec = Codec::parse(arguments.text("--codec", "lossless"), axis)};
+    files::PackOptions options{.codec = for_lone_tensors(Codec::parse(arguments.text("--codec", "lossless"), axis))};
     if (arguments.has("--dtype")) options.opaque_dtype = parse_dtype(arguments.text("--dtype"));
     return options;
   });

@@ -11,16 +11,19 @@ void add_parameter(CLI::App& app, const Parameter& parameter, Arguments& argumen
   const std::string& name = parameter.name;
   const bool positional = !name.starts_with('-');
   if (!positional && parameter.value.empty()) {
-    app.add_flag_callback(name, [&arguments, name] { arguments.given[name]; }, parameter.help);
+    app.add_flag_callback(name, [&arguments, name] { arguments.given.emplace(name, ""); }, parameter.help);
     return;
   }
   const auto keep = [&arguments, name](const std::string& text) {
     if (text.empty()) throw UsageError(name + " is empty");
-    arguments.given[name] = text;
+    arguments.given.emplace(name, text);
   };
-  app.add_option_function<std::string>(name, keep, parameter.help)
+  using Texts = std::vector<std::string>;
+  const auto keep_all = [keep](const Texts& texts) { std::ranges::for_each(texts, keep); };
+  (parameter.many ? app.add_option_function<Texts>(name, keep_all, parameter.help)
+                  : app.add_option_function<std::string>(name, keep, parameter.help))
       ->type_name(parameter.value)
-      ->required(positional && !parameter.optional);
+      ->required(positional ? !parameter.optional : parameter.required);
 }
 
 void add_command(CLI::App& root, const Command& command, Arguments& arguments) {

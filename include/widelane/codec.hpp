@@ -16,6 +16,7 @@ struct WIDELANE_API Codec {
     kLossless = 1,  ///< Every bit comes back.
     kFixed = 2,     ///< Lossy, at `bits` a value, for bfloat16, float16 and float32.
     kBounded = 3,   ///< No value moves by more than `bound`, for integers and real floats.
+    kCalibrated = 4,  ///< Lossy, at about `rate` bits a value, for KV caches: see calibrated.hpp.
     kAuto = 255,    ///< The faster of raw and lossless on the link in use; lossless without one.
   };
 
@@ -27,18 +28,23 @@ struct WIDELANE_API Codec {
   int channel_axis = -1;
   /// For kBounded, finite and not negative; at 0 every bit comes back. Else 0.
   double bound = 0;
+  /// For kCalibrated, 0.1 to 8. Else 0.
+  double rate = 0;
 
-  /// Takes "raw", "lossless", "auto", "fixed:2" to "fixed:8" and the likes of "bounded:0.01", in
-  /// any case.
+  /// Takes "raw", "lossless", "auto", "fixed:2" to "fixed:8" and the likes of "bounded:0.01" and
+  /// "calibrated:1.5", in any case.
   static Codec parse(std::string_view spec, int channel_axis = -1);
   /// The text that parse() takes.
   [[nodiscard]] std::string spec() const;
 
-  [[nodiscard]] bool is_lossy() const { return kind == Kind::kFixed || bound > 0; }
+  [[nodiscard]] bool is_lossy() const { return kind == Kind::kFixed || needs_context() || bound > 0; }
+  /// Whether it needs a profile, token ids and whole groups of layers. Calls that take a lone
+  /// tensor refuse it.
+  [[nodiscard]] bool needs_context() const { return kind == Kind::kCalibrated; }
   /// Whether max_frame_bytes() is the exact size of every frame.
   [[nodiscard]] bool knows_size() const { return kind == Kind::kRaw || kind == Kind::kFixed; }
   /// Whether encode_into() and decode_into(), and so a CUDA graph, can run it.
-  [[nodiscard]] bool runs_in_graph() const { return kind != Kind::kAuto; }
+  [[nodiscard]] bool runs_in_graph() const { return kind != Kind::kAuto && !needs_context(); }
   [[nodiscard]] bool takes(DType dtype) const;
 
   bool operator==(const Codec&) const = default;

@@ -13,6 +13,7 @@
 
 #include "core/gpu.hpp"
 #include "core/strided.hpp"
+#include "calibrated.hpp"
 #include "dlpack.hpp"
 #include "view.hpp"
 #include "widelane/widelane.hpp"
@@ -22,17 +23,13 @@ namespace nb = nanobind;
 namespace widelane::python {
 namespace {
 
-using Address = std::uintptr_t;
 using Views = std::vector<const View*>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 /// Python frees `owner` with the GIL held, which the last copy of a Frame could not promise.
 struct OwnedFrame {
   Frame frame;
   nb::object owner{};
 };
-
-void* pointer(Address address) { return reinterpret_cast<void*>(address); }
 
 /// Unlike nanobind's caster, this does not copy a subclass of tuple, which torch.Size is.
 Shape from_tuple(const nb::tuple& tuple) {
@@ -72,13 +69,8 @@ std::vector<TensorView> tensors_of(const Views& views) {
   return tensors;
 }
 
-/// `memory` is a contiguous memoryview that nobody else can release, so its bytes stay in place.
 OwnedFrame view_frame(nb::object memory) {
-  Py_buffer buffer;
-  if (PyObject_GetBuffer(memory.ptr(), &buffer, PyBUF_SIMPLE) != 0) throw nb::python_error();
-  const std::span bytes(static_cast<const std::byte*>(buffer.buf), buffer.len);
-  PyBuffer_Release(&buffer);
-  return {Frame::view(bytes), std::move(memory)};
+  return {Frame::view(bytes_in_buffer(memory)), std::move(memory)};
 }
 
 nb::bytes frame_bytes(const OwnedFrame& self) {
@@ -153,6 +145,10 @@ void bind_tensors(nb::module_& module) {
 void bind_codecs(nb::module_& module) {
   nb::class_<Codec>(module, "Codec")
       .def_static("parse", Codec::parse)
+      .def_prop_ro("spec", &Codec::spec)
+      .def_prop_ro("is_lossy", &Codec::is_lossy)
+      .def_prop_ro("is_calibrated", &Codec::needs_context)
+      .def_ro("rate", &Codec::rate)
       .def_prop_ro("is_auto", [](const Codec& self) { return self.kind == Codec::Kind::kAuto; })
       .def_prop_ro("is_raw", [](const Codec& self) { return self.kind == Codec::Kind::kRaw; });
 }
@@ -162,6 +158,10 @@ void bind_frames(nb::module_& module) {
   nb::class_<OwnedFrame>(module, "Frame")
       .def_static("view", view_frame)
       .def("to_bytes", frame_bytes)
+      .def("borrow", [](Self self) {
+        if (self.frame.device().is_cuda()) throw Error("the frame is not in host memory");
+        return memoryview_of({self.frame.data(), self.frame.size()});
+      })
       .def_prop_ro("nbytes", [](Self self) { return self.frame.size(); })
       .def_prop_ro("ratio", [](Self self) { return self.frame.ratio(); })
       .def_prop_ro("shape", [](Self self) { return to_tuple(self.frame.info().shape); })
@@ -237,4 +237,5 @@ NB_MODULE(_native, module) {
   widelane::python::bind_frames(module);
   widelane::python::bind_link(module);
   widelane::python::bind_batch(module);
+  widelane::python::bind_calibrated(module);
 }

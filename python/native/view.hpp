@@ -3,6 +3,10 @@
 
 #include <nanobind/nanobind.h>
 
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
 #include "widelane/tensor.hpp"
 
 namespace widelane::python {
@@ -13,5 +17,27 @@ struct View {
   nanobind::object owner;
   bool writable = true;
 };
+
+using Address = std::uintptr_t;
+using WithoutGil = nanobind::call_guard<nanobind::gil_scoped_release>;
+
+inline void* pointer(Address address) { return reinterpret_cast<void*>(address); }
+
+/// `memory` is a contiguous memoryview that nobody else can release, so its bytes stay in place.
+inline std::span<std::byte> bytes_in_buffer(nanobind::handle memory) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(memory.ptr(), &buffer, PyBUF_SIMPLE) != 0) throw nanobind::python_error();
+  const std::span bytes(static_cast<std::byte*>(buffer.buf), buffer.len);
+  PyBuffer_Release(&buffer);
+  return bytes;
+}
+
+/// Good only while `bytes` are.
+inline nanobind::object memoryview_of(std::span<const std::byte> bytes) {
+  auto* data = reinterpret_cast<char*>(const_cast<std::byte*>(bytes.data()));
+  auto memory = nanobind::steal(PyMemoryView_FromMemory(data, std::ssize(bytes), PyBUF_READ));
+  if (!memory.is_valid()) throw nanobind::python_error();
+  return memory;
+}
 
 }  // namespace widelane::python

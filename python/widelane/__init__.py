@@ -7,11 +7,13 @@ from ._batch import check, decode_into, encode_into, max_frame_bytes, workspace_
 from ._frame import Frame
 from ._link import decode, encode, move, synchronize
 from ._native import Error, FormatError, __version__
+from ._profile import Profile
 
 __all__ = [
     "Error",
     "FormatError",
     "Frame",
+    "Profile",
     "__version__",
     "check",
     "decode",

@@ -32,7 +32,7 @@ def parse_codec(spec: str, channel_axis: int) -> Codec:
         pass
     if not isinstance(spec, str):
         raise wrong_type("codec", 'a string such as "lossless" or "fixed:4"', spec)
-    axis = _parse_integer("channel_axis", channel_axis, -64, 63)
+    axis = parse_integer("channel_axis", channel_axis, -64, 63)
     if len(_codecs) >= _MOST_CODECS:
         _codecs.clear()
     codec = _codecs[spec, axis] = Codec.parse(spec, axis)
@@ -64,10 +64,21 @@ def parse_stream(stream: Any) -> int:
         stream = stream.ptr
     elif not isinstance(stream, int):
         raise wrong_type("stream", "a CUDA stream or its handle", stream)
-    return _parse_integer("stream", stream, 0, 2**64 - 1)
+    return parse_integer("stream", stream, 0, 2**64 - 1)
 
 
-def _parse_integer(name: str, value: Any, lowest: int, highest: int) -> int:
+def parse_buffer(name: str, data: Any) -> memoryview:
+    """Any buffer as contiguous bytes, without a copy if it is that already."""
+    try:
+        memory = memoryview(data)
+    except TypeError:
+        raise wrong_type(name, "bytes or another buffer", data) from None
+    if not memory.c_contiguous:
+        memory = memoryview(memory.tobytes())
+    return memory.cast("B") if memory.nbytes else memoryview(b"")
+
+
+def parse_integer(name: str, value: Any, lowest: int, highest: int) -> int:
     try:
         number = operator.index(value)
     except TypeError:

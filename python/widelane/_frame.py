@@ -3,8 +3,8 @@
 from typing import Any
 
 from . import _native
-from ._arguments import CPU
-from ._errors import raises_error, wrong_type
+from ._arguments import CPU, parse_buffer
+from ._errors import raises_error
 
 
 class Frame:
@@ -22,13 +22,7 @@ class Frame:
 
     @raises_error
     def __init__(self, data: Any) -> None:
-        try:
-            memory = memoryview(data)
-        except TypeError:
-            raise wrong_type("a frame's data", "bytes or another buffer", data) from None
-        if not memory.c_contiguous:
-            memory = memoryview(memory.tobytes())
-        self._coded = _native.Frame.view(memory.cast("B") if memory.nbytes else memoryview(b""))
+        self._coded = _native.Frame.view(parse_buffer("a frame's data", data))
         self._framework = None
         self._origin = CPU
 

@@ -6,6 +6,7 @@
 
 #include "core/dtype.hpp"
 #include "core/units.hpp"
+#include "widelane/calibrated.hpp"
 
 namespace widelane {
 namespace {
@@ -26,6 +27,22 @@ double parse_bound(std::string_view text, std::string_view spec) {
               "; give the largest error to allow, as in bounded:0.01");
 }
 
+double parse_rate(std::string_view text, std::string_view spec) {
+  double rate = 0;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, rate).ptr == end && rate >= kLeastCalibratedBits &&
+      rate <= kMostCalibratedBits) {
+    return rate;
+  }
+  throw Error("codec '" + std::string(spec) + "' needs 0.1 to 8 bits, as in calibrated:1.5");
+}
+
+/// The fewest that read back as the same double.
+std::string digits_of(double number) {
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), number).ptr};
+}
+
 }  // namespace
 
 Codec Codec::parse(std::string_view spec, int channel_axis) {
@@ -34,37 +51,31 @@ Codec Codec::parse(std::string_view spec, int channel_axis) {
   if (text == "lossless") return {Kind::kLossless, 0, channel_axis};
   if (text == "auto") return {Kind::kAuto, 0, channel_axis};
   const std::size_t colon = text.find(':');
-  if (fold_case(text.substr(0, colon)) == "fixed") {
-    const std::string bits = colon == std::string::npos ? "" : fold_case(text.substr(colon + 1));
-    if (bits.size() == 1 && bits[0] >= '2' && bits[0] <= '8') {
-      return {Kind::kFixed, bits[0] - '0', channel_axis};
+  const std::string name = fold_case(text.substr(0, colon));
+  const std::string amount = colon == std::string::npos ? "" : fold_case(text.substr(colon + 1));
+  if (name == "fixed") {
+    if (amount.size() == 1 && amount[0] >= '2' && amount[0] <= '8') {
+      return {Kind::kFixed, amount[0] - '0', channel_axis};
     }
     throw Error("codec '" + std::string(spec) + "' needs 2 to 8 bits, as in fixed:4");
   }
-  if (fold_case(text.substr(0, colon)) == "bounded") {
-    const std::string bound = colon == std::string::npos ? "" : fold_case(text.substr(colon + 1));
-    return {Kind::kBounded, 0, channel_axis, parse_bound(bound, spec)};
-  }
+  if (name == "bounded") return {Kind::kBounded, 0, channel_axis, parse_bound(amount, spec)};
+  if (name == "calibrated") return {Kind::kCalibrated, 0, channel_axis, 0, parse_rate(amount, spec)};
   throw Error("unknown codec '" + std::string(spec) +
-              "'; the codecs are lossless, fixed:2 to fixed:8, bounded:ERR, raw and auto");
+              "'; the codecs are lossless, fixed:2 to fixed:8, bounded:ERR, calibrated:BITS, raw and auto");
 }
 
 std::string Codec::spec() const {
   if (kind == Kind::kFixed) return "fixed:" + std::to_string(bits);
-  if (kind == Kind::kBounded) {
-    // The shortest digits that read back as the same double.
-    std::array<char, 32> digits{};
-    return "bounded:" +
-           std::string(digits.data(),
-                       std::to_chars(digits.data(), digits.data() + digits.size(), bound).ptr);
-  }
+  if (kind == Kind::kBounded) return "bounded:" + digits_of(bound);
+  if (kind == Kind::kCalibrated) return "calibrated:" + digits_of(rate);
   if (kind == Kind::kRaw) return "raw";
   return kind == Kind::kAuto ? "auto" : "lossless";
 }
 
 bool Codec::takes(DType dtype) const {
   if (kind == Kind::kBounded) return encoding_of(dtype).has_value();
-  return kind != Kind::kFixed || dtype == DType::kBFloat16 || dtype == DType::kFloat16 ||
+  return !is_lossy() || dtype == DType::kBFloat16 || dtype == DType::kFloat16 ||
          dtype == DType::kFloat32;
 }
 

@@ -50,7 +50,15 @@ FrameInfo read_fields(std::span<const u8> bytes) {
 
 }  // namespace
 
+Codec for_lone_tensors(Codec codec) {
+  if (!codec.needs_context()) return codec;
+  throw Error(codec.spec() +
+              " codes a model's KV cache, and needs its profile and token ids: use dump_cache in "
+              "widelane.transformers, or encode_kv in C++");
+}
+
 Codec settle_codec(Codec codec, DType dtype, const Shape& shape) {
+  codec = for_lone_tensors(codec);
   if (codec.kind == Codec::Kind::kAuto) codec.kind = Codec::Kind::kLossless;
   if (codec.kind > Codec::Kind::kBounded) throw Error("unknown kind of codec");
   if (codec.kind == Codec::Kind::kFixed ? codec.bits < 2 || codec.bits > 8 : codec.bits != 0) {
@@ -61,6 +69,7 @@ Codec settle_codec(Codec codec, DType dtype, const Shape& shape) {
   if (bounded && !(codec.bound >= 0 && std::isfinite(codec.bound))) {
     throw Error("codec '" + codec.spec() + "' needs a bound that is finite and not negative");
   }
+  if (codec.rate != 0) throw Error("only the calibrated codec takes a rate");
   if (!bounded && codec.bound != 0) throw Error("only the bounded codec takes a bound");
   codec.bound = std::abs(codec.bound);  // -0
   if (!codec.takes(dtype)) {

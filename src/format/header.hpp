@@ -19,6 +19,8 @@ struct Header {
   u64 checksum;  ///< Seeds the checksum of every chunk.
 };
 
+/// Returns the codec, unless it needs context.
+Codec for_lone_tensors(Codec codec);
 /// The codec as a frame of such a tensor records it: not auto, and with the channel axis counted
 /// from the front unless it is the last. Refuses a codec that cannot take the tensor.
 Codec settle_codec(Codec codec, DType dtype, const Shape& shape);

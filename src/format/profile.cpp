@@ -166,19 +166,19 @@ void read_contents(const Tensors& tensors, ProfileContents& profile) {
 
 }  // namespace
 
-void screen_profile(std::span<const std::byte> start, u64 size) {
+void screen_profile(std::span<const std::byte> start) {
   const std::string_view text = text_of(start);
   if (text.starts_with("version https://git-lfs")) {
     throw FormatError("this is a Git LFS pointer, not the profile: run git lfs pull");
   }
-  if (size < files::kLengthBytes + kOpening.size() ||
+  if (text.size() < files::kLengthBytes + kOpening.size() ||
       !text.substr(files::kLengthBytes).starts_with(kOpening)) {
     throw FormatError("not a Widelane profile, or one that is damaged at its start");
   }
 }
 
 ProfileContents read_profile(std::span<const std::byte> file) {
-  screen_profile(file, file.size());
+  screen_profile(file);
   ProfileContents profile;
   profile.fingerprint = load<u64>(file.last(sizeof(u64)).data());
   if (checksum(file.first(file.size() - sizeof(u64))) != profile.fingerprint) {

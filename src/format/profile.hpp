@@ -56,8 +56,8 @@ struct ProfileContents {
 
 /// `file` is aligned to 8 bytes. Throws FormatError unless every index and size in it can be used.
 ProfileContents read_profile(std::span<const std::byte> file);
-/// Throws as read_profile() would if a file of this size cannot start with these bytes.
-void screen_profile(std::span<const std::byte> start, u64 size);
+/// Throws as read_profile() would if these are not a profile's first bytes, 64 or more of them.
+void screen_profile(std::span<const std::byte> start);
 
 /// A fingerprint as messages show it.
 std::string in_hex(u64 fingerprint);

@@ -67,9 +67,8 @@ WL_DEVICE void put_coefficient(RansEncoder& stream, const u32* codes, const Coef
                                        select(top < calibrated::kEscape, top, calibrated::kEscape));
   const Mask escaped = (code & 1U) != 0U;
   const Lanes count = select(escaped, 16U, model.plain);
-  if (const Mask more = count != 0U; any(more)) {
-    stream.put_bits(more, select(escaped, bits, lifted) & ((Lanes(1U) << count) - 1U),
-                    select(more, count, 1U));
+  if (any(count != 0U)) {
+    stream.put_lane_bits(select(escaped, bits, lifted) & ((Lanes(1U) << count) - 1U), count);
   }
   stream.put_symbol<kProfilePrecision>(all_lanes(), (code & 0xFFFFU) >> 1U, code >> 16U);
 }
@@ -127,7 +126,7 @@ WL_DEVICE Lanes take_coefficient(RansDecoder& stream, const u32* slots,
   const Lanes count = select(escaped, 16U, model.plain);
   const Lanes value = (symbol << model.plain) - model.lift();
   if (!any(count != 0U)) return value;
-  const Lanes bits = stream.take_bits(all_lanes(), count);
+  const Lanes bits = stream.take_lane_bits(count);
   return select(escaped, from_int16(bits), value + bits);
 }
 

@@ -105,19 +105,17 @@ Profile Profile::load(const std::filesystem::path& path) {
   const u64 size = std::filesystem::file_size(path, failure);
   if (failure) throw Error("cannot read the profile " + path.string() + ": " + failure.message());
   std::ifstream file(path, std::ios::binary);
-  std::vector<std::byte> bytes;
-  const auto read_up_to = [&](u64 end) {
-    const u64 start = bytes.size();
-    bytes.resize(end);
-    if (!file.read(reinterpret_cast<char*>(bytes.data() + start), end - start)) {
+  const auto first = [&](u64 count) {
+    std::vector<std::byte> bytes(count);
+    if (!file.seekg(0).read(reinterpret_cast<char*>(bytes.data()), count)) {
       files::fail_io("read the profile", path);
     }
+    return bytes;
   };
   return files::within(path.string(), [&] {
-    read_up_to(lesser<u64>(size, 256));
-    screen_profile(bytes, size);  // Before a model's weights, named by mistake, are read whole.
-    read_up_to(size);
-    return Profile(std::move(bytes));
+    // Before a model's weights, named by mistake, are read whole.
+    screen_profile(first(lesser<u64>(size, 256)));
+    return Profile(first(size));
   });
 }
 

@@ -1,0 +1,14 @@
+// The commands that need torch are carried out by the Python package.
+#pragma once
+
+#include <string>
+
+#include "command.hpp"
+
+namespace widelane::cli {
+
+/// Becomes the Python that WIDELANE_PYTHON names, or else the one beside this program, or else
+/// the one on PATH.
+[[noreturn]] void hand_over(const std::string& command, const Arguments& arguments);
+
+}  // namespace widelane::cli

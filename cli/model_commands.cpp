@@ -1,0 +1,84 @@
+// calibrate and evaluate. What was typed is checked here, as importing torch takes seconds.
+#include <climits>
+
+#include "command.hpp"
+#include "hand_over.hpp"
+#include "widelane/codec.hpp"
+
+namespace widelane::cli {
+namespace {
+
+std::vector<Parameter> with_model(const std::vector<Parameter>& own) {
+  std::vector<Parameter> all{
+      {.name = "--model", .help = "A model's name on the Hugging Face Hub, or its folder", .value = "NAME_OR_DIR", .required = true},
+      {.name = "--text", .help = "A UTF-8 text like those that the model will read", .value = "FILE", .required = true}};
+  all.insert(all.end(), own.begin(), own.end());
+  all.push_back({"--device-map", "auto, cpu or cuda:N (default: the GPUs, if any)", "PLACE"});
+  all.push_back({"--dtype", "What the model computes in (default: float32 on the CPU)", "TYPE"});
+  return all;
+}
+
+struct Range {
+  const char* name;
+  int lowest;
+  int highest;
+};
+
+[[noreturn]] void check_and_hand_over(const std::string& command, Arguments arguments,
+                                      std::initializer_list<Range> ranges) {
+  for (const Range& range : ranges) (void)arguments.integer(range.name, range.lowest, range.highest);
+  if (const auto given = arguments.given.find("--dtype"); given != arguments.given.end()) {
+    const DType dtype = as_usage([&] { return parse_dtype(given->second); });
+    if (!Codec{Codec::Kind::kCalibrated}.takes(dtype)) {
+      throw UsageError("--dtype takes bfloat16, float16 or float32");
+    }
+    given->second = name_of(dtype);
+  }
+  hand_over(command, arguments);
+}
+
+}  // namespace
+
+Command calibrate_command() {
+  return {
+      .name = "calibrate",
+      .summary = "Make the profile with which calibrated:BITS codes a model's KV caches",
+      .examples = {"widelane calibrate --model HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt "
+                   "--out smollm2.profile"},
+      .parameters = with_model(
+          {{.name = "--out", .help = "The profile to write", .value = "PROFILE", .required = true},
+           {"--tokens", "Tokens to calibrate on (default: 40,960, or more for a large model)", "N"},
+           {"--tp", "Tensor-parallel ranks that groups must not span (default: 1)", "N"},
+           {"--pp", "Pipeline stages that groups must not span (default: 1)", "N"},
+           {"--force", "Replace PROFILE, though what was coded with it needs it"}}),
+      .run = [](const Arguments& arguments) {
+        check_and_hand_over("calibrate", arguments,
+                            {{"--tokens", 256, INT_MAX}, {"--tp", 1, 4096}, {"--pp", 1, 4096}});
+      }};
+}
+
+Command evaluate_command() {
+  return {
+      .name = "evaluate",
+      .summary = "Measure what codecs do to a model's predictions, beside fp8 and int4",
+      .examples = {"widelane evaluate --model HuggingFaceTB/SmolLM2-135M-Instruct --text other.txt "
+                   "--codec fixed:4 calibrated:1.5 --profile smollm2.profile --plot damage.svg",
+                   "widelane evaluate --model openai-community/gpt2 --text other.txt --codec "
+                   "fixed:4 --split 6"},
+      .parameters = with_model(
+          {{.name = "--codec", .help = "The codecs to try", .value = "SPEC", .required = true, .many = true},
+           {"--profile", "The model's profile, for calibrated:BITS", "PROFILE"},
+           {"--split", "Code the hidden state that enters this layer or module, not the KV cache", "LAYER"},
+           {"--windows", "Windows of the text (default: 16)", "N"},
+           {"--prefix", "Tokens that are coded in each (default: 768)", "N"},
+           {"--tail", "Tokens that are judged after them (default: 128)", "N"},
+           {"--facts", "Facts to plant and ask for (default: 200)", "N"},
+           {"--plot", "Draw damage against bits: an .svg, .png or .pdf file", "FILE"}}),
+      .run = [](const Arguments& arguments) {
+        check_and_hand_over("evaluate", arguments,
+                            {{"--windows", 1, 1 << 20}, {"--prefix", 1, 1 << 24},
+                             {"--tail", 2, 1 << 24}, {"--facts", 0, 1 << 20}});
+      }};
+}
+
+}  // namespace widelane::cli

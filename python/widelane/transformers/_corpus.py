@@ -1,0 +1,104 @@
+"""Windows of tokens from all over a text, which is never in memory whole."""
+
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO, TypeAlias
+
+import torch
+
+from .._errors import wrong_type
+from .._native import Error
+
+#: The text itself, the Path of a UTF-8 file, or token ids.
+Text: TypeAlias = "str | os.PathLike[str] | torch.Tensor"
+
+_BLOCK_CHARACTERS = 1 << 16
+
+
+class Corpus:
+    #: Exact for token ids and short texts, else an estimate.
+    tokens: int
+
+    def __init__(self, text: Text, tokenizer: Any, vocabulary: int) -> None:
+        self.tokenizer = tokenizer
+        self._text = text
+        self._vocabulary = vocabulary
+        self._ids: torch.Tensor | None = None
+        if isinstance(text, torch.Tensor):
+            if text.is_floating_point():
+                raise Error(f"token ids must be integers, not {text.dtype}")
+            self._ids = text.flatten().cpu().long()
+        elif not isinstance(text, (str, os.PathLike)):
+            raise wrong_type("text", "a string, a Path or a tensor of token ids", text)
+        elif tokenizer is None:
+            raise Error("a text needs the model's tokenizer; or pass token ids in its place")
+        else:
+            self._characters = sum(len(block) for block in self._blocks())
+            if self._characters <= 4 * _BLOCK_CHARACTERS:
+                self._ids = self.encode("".join(self._blocks()), opens=True)
+        if self._ids is not None:
+            self.tokens = len(self._ids)
+            return
+        samples = list(self._pieces(8, 1 << 13, 1 << 13))
+        tokens = sum(len(self.encode(sample)) for sample in samples)
+        self.tokens = self._characters * tokens // sum(map(len, samples))
+
+    def encode(self, text: str, opens: bool = False) -> torch.Tensor:
+        ids = self.tokenizer(text, add_special_tokens=opens, verbose=False)["input_ids"]
+        return torch.tensor(ids, dtype=torch.int64)
+
+    def windows(self, count: int, length: int) -> Iterator[torch.Tensor]:
+        """Evenly spread. Each starts as the tokenizer starts a text."""
+        for window in self._cut(count, length):
+            if len(wrong := window[(window < 0) | (window >= self._vocabulary)]):
+                raise Error(f"the token id {int(wrong[0])} is not in the model's vocabulary")
+            yield window
+
+    def _cut(self, count: int, length: int) -> Iterator[torch.Tensor]:
+        if self._ids is None:
+            span = min(length * self._characters * 5 // (4 * self.tokens), self._characters)
+            for piece in self._pieces(count, span, 4 * span):
+                ids = self.encode(piece, opens=True)
+                # The end of a text may have fewer tokens than its characters promised.
+                yield ids.repeat(-(-length // len(ids)))[:length]
+            return
+        opening = self._ids[:0]
+        if self.tokenizer is not None and self._ids[0] == self.tokenizer.bos_token_id:
+            opening = self._ids[:1]
+        for start in _spread(count, self.tokens - length):
+            yield torch.cat([opening, self._ids[start + len(opening) : start + length]])
+
+    def _pieces(self, count: int, span: int, length: int) -> Iterator[str]:
+        """The last one starts `span` characters before the end."""
+        blocks = self._blocks()
+        held, held_from = "", 0
+        for start in _spread(count, self._characters - span):
+            while held_from + len(held) < start + length and (block := next(blocks, "")):
+                gone = min(start - held_from, len(held))
+                held, held_from = held[gone:] + block, held_from + gone
+            yield held[start - held_from : start - held_from + length]
+
+    def _blocks(self) -> Iterator[str]:
+        try:
+            with self._open() as file:
+                while block := file.read(_BLOCK_CHARACTERS):
+                    yield block
+        except OSError as cause:
+            raise Error(f"cannot read the text {self._text}: {cause.strerror}") from cause
+        except UnicodeDecodeError as cause:
+            raise Error(f"the text {self._text} is not UTF-8: {cause.reason}") from cause
+
+    def _open(self) -> TextIO:
+        if isinstance(self._text, str):
+            return io.StringIO(self._text.removeprefix("\ufeff"), newline=None)
+        assert isinstance(self._text, os.PathLike)
+        path = Path(self._text)
+        if path.exists() and not path.is_file():
+            raise Error(f"the text {path} is not a regular file, and has to be read more than once")
+        return path.open(encoding="utf-8-sig")
+
+
+def _spread(count: int, last: int) -> list[int]:
+    return [i * last // max(count - 1, 1) for i in range(count)]

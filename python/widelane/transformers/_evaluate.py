@@ -1,0 +1,146 @@
+"""Measures what codecs do to a model's predictions."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._arguments import parse_codec, parse_integer
+from .._errors import raises_error
+from .._native import Error
+from .._profile import ProfileLike, as_profile
+from ._baselines import BASELINES
+from ._corpus import Corpus, Text
+from ._facts import make_quiz, most_facts
+from ._model import Model, check_model, context_of, evaluating
+from ._progress import progress
+from ._sites import CacheSite, Outcome, SplitSite
+
+
+@dataclass(frozen=True)
+class Damage:
+    """One codec's result, against the model with nothing coded."""
+
+    codec: str
+    #: For each value, with every header counted.
+    bits: float
+    #: The mean divergence of the next token's distribution, in nats.
+    kl: float
+    #: The share of places where the likeliest next token stays the same.
+    top1: float
+    #: Relative: 0.01 is one percent higher.
+    perplexity_change: float
+    #: The share of planted facts that the model repeats exactly. None if none were planted.
+    recall: float | None
+
+
+@raises_error
+def evaluate(
+    model: Model,
+    text: Text,
+    codecs: Sequence[str],
+    tokenizer: Any = None,
+    *,
+    profile: "ProfileLike | None" = None,
+    split: str | int | None = None,
+    windows: int = 16,
+    prefix: int = 768,
+    tail: int = 128,
+    facts: int = 200,
+) -> list[Damage]:
+    """Returns the damage of "raw", the baselines "fp8" and "int4", and each of `codecs`.
+
+    In each of `windows` windows of `text`, the cache of `prefix` tokens is coded, and the `tail`
+    tokens after it are judged. With `split`, a layer's number or a module's name, the hidden state
+    that enters there is coded instead. Planting `facts` needs the tokenizer.
+    """
+    check_model(model)
+    names = read_codecs(codecs, has_profile=profile is not None, at_split=split is not None)
+    windows = parse_integer("windows", windows, 1, 1 << 20)
+    prefix = parse_integer("prefix", prefix, 1, 1 << 24)
+    tail = parse_integer("tail", tail, 2, 1 << 24)
+    facts = parse_integer("facts", facts, 0, 1 << 20) if tokenizer is not None else 0
+    if prefix + tail > context_of(model):
+        raise Error(f"prefix and tail exceed the model's context of {context_of(model)} tokens")
+    corpus = Corpus(text, tokenizer, len(model.get_input_embeddings().weight))
+    if corpus.tokens < prefix + tail:
+        raise Error(
+            f"the text is too short: it has {corpus.tokens} tokens, and a window takes {prefix + tail}"
+        )
+    in_a_quiz = most_facts(prefix, context_of(model) - prefix)
+    if facts and not in_a_quiz:
+        raise Error("the prefix, or the context after it, is too short to plant facts in; ask for 0")
+    quizzes = math.ceil(facts / in_a_quiz) if facts else 0
+    loaded = None if profile is None else as_profile(profile)
+    site = CacheSite(model, loaded) if split is None else SplitSite(model, split)
+
+    tallies = {name: _Tally() for name in names}
+    steps = (windows + quizzes) * len(names)
+    with torch.no_grad(), evaluating(model), progress("Evaluating", steps) as advance:
+        for window in corpus.windows(windows, prefix + tail):
+            trial = site.prepare(window[:prefix], window[prefix:])
+            reference = trial("raw")
+            for name, tally in tallies.items():
+                tally.compare(reference if name == "raw" else trial(name), reference, window)
+                advance()
+        choose = random.Random(1)
+        for number, window in enumerate(corpus.windows(quizzes, prefix)):
+            count = (number + 1) * facts // quizzes - number * facts // quizzes
+            quiz = make_quiz(corpus, window, count, choose)
+            trial = site.prepare(quiz.prefix, quiz.tail)
+            for name, tally in tallies.items():
+                tally.recalled += quiz.recalled(trial(name).predicted[-len(quiz.tail) :])
+                advance()
+    return [tally.damage(name, facts) for name, tally in tallies.items()]
+
+
+def read_codecs(codecs: Sequence[str], has_profile: bool, at_split: bool) -> list[str]:
+    """Their usual spellings, after "raw" and the baselines."""
+    names = ["raw", *BASELINES]
+    for spec in [codecs] if isinstance(codecs, str) else codecs:
+        if str(spec).strip().lower() in BASELINES:
+            continue
+        codec = parse_codec(spec, -1)
+        if codec.is_calibrated and at_split:
+            raise Error(f"{codec.spec} codes KV caches, not the hidden state at a split")
+        if codec.is_calibrated and not has_profile:
+            raise Error(f"{codec.spec} needs a profile: make one with `widelane calibrate`")
+        names.append(codec.spec)
+    return list(dict.fromkeys(names))
+
+
+@dataclass
+class _Tally:
+    nbytes: int = 0
+    values: int = 0
+    places: int = 0
+    divergence: float = 0
+    agreed: int = 0
+    labels: int = 0
+    added_loss: float = 0
+    recalled: int = 0
+
+    def compare(self, outcome: Outcome, reference: Outcome, window: torch.Tensor) -> None:
+        p, q = reference.predicted, outcome.predicted
+        self.nbytes += outcome.nbytes
+        self.values += outcome.values
+        self.places += len(p)
+        # A token that the model rules out has no say.
+        self.divergence += float((p.exp() * (p - q)).masked_fill_(p.isinf(), 0).sum())
+        self.agreed += int((p.argmax(1) == q.argmax(1)).sum())
+        labels = window[1 - len(p) :, None].to(p.device)
+        self.labels += len(labels)
+        self.added_loss += float((p.gather(1, labels) - q.gather(1, labels)).sum())
+
+    def damage(self, codec: str, facts: int) -> Damage:
+        return Damage(
+            codec,
+            bits=8 * self.nbytes / self.values,
+            kl=self.divergence / self.places,
+            top1=self.agreed / self.places,
+            perplexity_change=math.expm1(self.added_loss / self.labels),
+            recall=self.recalled / facts if facts else None,
+        )

@@ -1,0 +1,40 @@
+"""The `calibrated` codec on torch tensors."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+
+from .. import _native, _torch
+from .._profile import Profile
+
+#: By layer: keys and values of [heads, tokens, head size], all on one device.
+KvLayers: TypeAlias = dict[int, tuple[torch.Tensor, torch.Tensor]]
+
+
+def encode_kv(
+    profile: Profile,
+    rate: float,
+    layers: KvLayers,
+    ids: torch.Tensor,
+    positions: torch.Tensor,
+    opens_sequence: bool = True,
+    encoder: Callable[..., _native.KvFrame] = _native.encode_kv,
+) -> _native.KvFrame:
+    """`rate` is in bits, or is the step if the encoder is `encode_kv_at`."""
+    views, stream = _views(layers)
+    integers = (_view(t.to("cpu", torch.int64).contiguous()) for t in (ids, positions))
+    return encoder(profile._loaded, rate, views, *integers, opens_sequence, stream)
+
+
+def decode_kv(profile: Profile, frame: memoryview, layers: KvLayers) -> None:
+    _native.decode_kv(profile._loaded, frame, *_views(layers))
+
+
+def _view(tensor: torch.Tensor) -> _native.View:
+    return _torch.view(tensor, _torch.device_of(tensor), 0, False)
+
+
+def _views(layers: KvLayers) -> tuple[list[tuple[int, _native.View, _native.View]], int]:
+    views = [(index, _view(keys), _view(values)) for index, (keys, values) in layers.items()]
+    return views, _torch.current_stream(views[0][1].device)

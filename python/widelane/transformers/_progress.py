@@ -1,0 +1,13 @@
+"""A progress bar, where there is a terminal to show it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from tqdm.auto import tqdm  # type: ignore[import-untyped]
+
+
+@contextlib.contextmanager
+def progress(title: str, steps: int) -> Iterator[Callable[[], object]]:
+    """Gives the function that counts a step."""
+    with tqdm(desc=title, total=steps, disable=None, leave=False) as bar:
+        yield bar.update

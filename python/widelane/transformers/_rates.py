@@ -1,0 +1,60 @@
+"""What each step takes on held-out text, measured with the codec itself."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+
+from .. import _native
+from .._profile import Profile
+from ._groups import Group
+from ._kv import KvLayers, encode_kv
+from ._profile_file import ProfileParts
+from ._statistics import SINKS
+
+#: Bits a value that the steps are aimed at. The codec interpolates between them.
+AIMS = (0.01, 0.05, 0.12, 0.25, 0.45, 0.7, 1.0, 1.4, 2.0, 3.0, 5.0, 8.2)
+
+
+def likely_steps(parts: ProfileParts) -> list[float]:
+    """By reverse water-filling, which comes within a few percent of the codec."""
+    spreads = torch.cat([group["spreads"] / group["gain"] for group in parts.groups]).double()
+    octaves = spreads.clamp_min(1e-15).log2()
+    aims = torch.tensor(AIMS, dtype=torch.float64)
+    low, high = torch.full_like(aims, -60), torch.full_like(aims, 60)
+    for _ in range(30):
+        middle = (low + high) / 2
+        above = octaves - middle[:, None]
+        too_fine = torch.where(above > -0.75, above + 2.05, 0).mean(1) > aims
+        low, high = torch.where(too_fine, middle, low), torch.where(too_fine, high, middle)
+    return [2**octave for octave in high.tolist()]
+
+
+def measure_rates(
+    parts: ProfileParts,
+    groups: list[Group],
+    held_out: list[tuple[torch.Tensor, KvLayers]],
+    advance: Callable[[], object],
+) -> Profile:
+    steps = likely_steps(parts)
+    draft = parts.assemble(steps, list(AIMS))
+    devices = {index: group.device for group in groups for index in group.layers}
+    rates = []
+    for step in steps:
+        size = values = 0
+        for (ids, kv), device in itertools.product(held_out, set(devices.values())):
+            layers = {
+                index: (pair[0][:, SINKS:].to(device), pair[1][:, SINKS:].to(device))
+                for index, pair in kv.items()
+                if devices[index] == device
+            }
+            positions = torch.arange(SINKS, len(ids))
+            frame = encode_kv(
+                draft, step, layers, ids[SINKS:], positions, False, _native.encode_kv_at
+            )
+            size += frame.borrow().nbytes
+            values += sum(2 * keys.numel() for keys, _ in layers.values())
+        rates.append(8 * size / values)
+        advance()
+    del draft
+    return parts.assemble(steps, list(itertools.accumulate(rates, max)))

@@ -1,0 +1,74 @@
+"""Which columns of a padded batch hold each row's tokens."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._errors import wrong_type
+from .._native import Error
+
+
+@dataclass(frozen=True)
+class Row:
+    index: int
+    #: Runs of columns, as (start, stop), out of `columns`.
+    runs: list[tuple[int, int]]
+    columns: int
+
+    def count(self, held: int) -> int:
+        """Its tokens among the last `held` columns, which are all that a sliding layer has."""
+        return sum(stop - start for start, stop in self._within(held))
+
+    def take(self, tensor: torch.Tensor, axis: int = 2) -> torch.Tensor:
+        """Its tokens, out of a tensor of the batch. It is a view if they are in one run."""
+        own = tensor[self.index]
+        runs = self._within(tensor.shape[axis]) or [(0, 0)]
+        parts = [own.narrow(axis - 1, start, stop - start) for start, stop in runs]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, axis - 1)
+
+    def put(self, tensor: torch.Tensor, tokens: torch.Tensor) -> None:
+        """Undoes `take`, for keys or values."""
+        runs = self._within(tensor.shape[2])
+        if len(runs) == 1 and tokens.data_ptr() == self.take(tensor).data_ptr():
+            return
+        parts = tokens.split([stop - start for start, stop in runs], 1)  # type: ignore[no-untyped-call]
+        for (start, stop), part in zip(runs, parts, strict=True):
+            tensor[self.index, :, start:stop] = part
+
+    def _within(self, held: int) -> list[tuple[int, int]]:
+        gone = self.columns - held
+        return [(max(start - gone, 0), stop - gone) for start, stop in self.runs if stop > gone]
+
+
+def by_token(name: str, value: Any, batch: int, tokens: int) -> torch.Tensor:
+    """Reads [batch, tokens] integers onto the CPU.
+
+    One more column is left out: `generate` returns a last token that the cache has not seen.
+    """
+    try:
+        tensor = torch.as_tensor(value).cpu()
+    except (TypeError, ValueError, RuntimeError):
+        raise wrong_type(name, "a [batch, tokens] tensor", value) from None
+    if tensor.is_floating_point() and name != "attention_mask":
+        raise Error(f"{name} must be integers, not {tensor.dtype}")
+    if tensor.dim() == 1 or (name == "position_ids" and tensor.shape[:-1] == (1,)):
+        tensor = tensor.expand(batch if name == "position_ids" else 1, -1)
+    if tensor.shape not in ((batch, tokens), (batch, tokens + 1)):
+        raise Error(
+            f"{name} has the shape {list(tensor.shape)}, and the cache holds a batch of {batch} "
+            f"with {tokens} tokens"
+        )
+    return tensor[:, :tokens].long()
+
+
+def rows_of(mask: torch.Tensor | None, batch: int, tokens: int) -> list[Row]:
+    if mask is None:
+        return [Row(index, [(0, tokens)], tokens) for index in range(batch)]
+    if ((mask != 0) & (mask != 1)).any():
+        raise Error("attention_mask must hold only 0 and 1")
+    edges = torch.nn.functional.pad(mask, (1, 1)).diff() != 0
+    return [
+        Row(index, [(start, stop) for start, stop in row.nonzero().view(-1, 2).tolist()], tokens)
+        for index, row in enumerate(edges)
+    ]

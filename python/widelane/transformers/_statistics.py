@@ -1,0 +1,84 @@
+"""Sums over a stream of windows: all that calibration keeps of the text."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from ._groups import Group, forgetless_cache
+from ._kv import KvLayers
+from ._layers import take_apart
+from ._model import Model, predict, prefill
+
+#: The codec keeps so many first tokens exact, so they stay out of the statistics.
+SINKS = 4
+
+
+class GroupSums:
+    """Its values are summed as differences from the first window's mean, which keeps their digits."""
+
+    def __init__(self, group: Group, features: int, probes: int) -> None:
+        def zeros(*shape: int) -> torch.Tensor:
+            return torch.zeros(shape, dtype=torch.float32, device=group.device)
+
+        self.group = group
+        self.origin: torch.Tensor | None = None
+        self.squares = zeros(group.values, group.values)
+        #: With the features, and last with the constant one.
+        self.products = zeros(features + 1, group.values)
+        size = group.head_size
+        self.fisher = zeros(probes, group.values // size, size, size)
+
+    def add(self, kv: KvLayers, features: torch.Tensor) -> None:
+        rows = self.group.rows(kv)[SINKS:]
+        if self.origin is None:
+            self.origin = rows.mean(0)
+        rows -= self.origin
+        self.squares.addmm_(rows.T, rows)
+        self.products.addmm_(features.to(rows.device).T, rows)
+
+    def add_gradients(self, gradients: KvLayers, probe: int) -> None:
+        rows = self.group.rows(gradients)[SINKS:]
+        heads = rows.view(len(rows), -1, self.group.head_size).transpose(0, 1)
+        # A sliding layer's sensitivity falls on only the tokens that it holds.
+        held = min(len(rows), self.group.window or len(rows))
+        self.fisher[probe].baddbmm_(heads.mT, heads, alpha=1 / held)
+
+
+def prefix_of(model: Model, ids: torch.Tensor, layers: set[int]) -> tuple[Any, KvLayers]:
+    cache = prefill(model, ids, forgetless_cache(model))
+    return cache, {i: (cache.layers[i].keys[0], cache.layers[i].values[0]) for i in sorted(layers)}
+
+
+def gradients_of(
+    model: Model, cache: Any, kv: KvLayers, tail: torch.Tensor, generator: torch.Generator
+) -> KvLayers:
+    """Of the log-likelihood of labels that are drawn from the model itself. It uses up `cache`."""
+    leaves = [t.detach().requires_grad_() for pair in kv.values() for t in pair]
+    for index, keys, values in zip(kv, leaves[::2], leaves[1::2], strict=True):
+        cache.layers[index].keys, cache.layers[index].values = keys[None], values[None]
+    with torch.enable_grad(), _keeping_states(cache):  # type: ignore[no-untyped-call]
+        predicted = predict(model, tail, cache)
+        draws = torch.rand(len(tail), 1, generator=generator).to(predicted.device)
+        labels = torch.searchsorted(predicted.detach().exp().cumsum(1), draws)
+        likelihood = predicted.gather(1, labels.clamp_max(predicted.shape[1] - 1)).sum()
+        found = torch.autograd.grad(likelihood, leaves, materialize_grads=True)
+    # A float16 model's gradients can overflow.
+    found = tuple(gradient.nan_to_num(0, 0, 0) for gradient in found)
+    return dict(zip(kv, zip(found[::2], found[1::2], strict=True), strict=True))
+
+
+def _keeping_states(cache: Any) -> contextlib.AbstractContextManager[Any]:
+    """Recurrent layers overwrite their states, which the backward pass still needs."""
+    states = {
+        tensor.untyped_storage().data_ptr()
+        for layer in take_apart(cache)
+        for name, tensor in layer.tensors.items()
+        if "states" in name
+    }
+    if not states:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t.detach().clone() if t.untyped_storage().data_ptr() in states else t.detach(),
+        lambda t: t,
+    )

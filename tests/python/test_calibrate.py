@@ -1,0 +1,125 @@
+"""Calibration itself: layouts, texts, and what it leaves behind."""
+
+import pytest
+import safetensors.torch
+import torch
+from tiny_models import MODELLED, cache_of, make_model, profile_of, random_ids, relative_error
+
+import widelane as wl
+import widelane.transformers as wt
+from widelane.transformers._corpus import Corpus
+
+pytestmark = pytest.mark.filterwarnings("ignore:the text is too short")
+
+
+class Letters:
+    """A tokenizer with a token for each character."""
+
+    bos_token_id = 1
+
+    def __call__(self, text, add_special_tokens, verbose):
+        return {"input_ids": [1] * add_special_tokens + [2 + ord(c) % 190 for c in text]}
+
+    def decode(self, token):
+        return chr(97 + int(token) % 26)
+
+
+def prose(lines):
+    return "".join(f"línea {i * i % 9973} of {i}\n" for i in range(lines))
+
+
+def groups_in(profile):
+    tensors = safetensors.torch.load(bytes(profile))
+    count = sum(name.endswith(".layers") for name in tensors)
+    return [(tensors[f"{i}.layers"].tolist(), tensors[f"{i}.heads"].tolist()) for i in range(count)]
+
+
+@pytest.mark.parametrize("name", [name for name in MODELLED if name != "wide-embedding"])
+def test_rope_is_undone_so_that_tokens_predict_the_first_layer(name):
+    model = make_model(name, num_hidden_layers=1, layer_types=["full_attention"])
+    if name == "gpt2":
+        model.transformer.wpe.weight.data.zero_()
+    ids = random_ids(1, 100)
+    profile = wt.calibrate(model, random_ids(8000))
+    cache = cache_of(model, ids)
+    data = wt.dump_cache(cache, model, ids, "calibrated:0.1", profile=profile)
+    assert relative_error(wt.load_cache(data, model, profile=profile), cache) < 0.15
+
+
+def test_groups_keep_within_a_rank():
+    assert groups_in(profile_of("llama-3.1", tp=2, pp=3)) == [
+        (layers, [head, 1]) for layers in ([0], [1, 2], [3]) for head in (0, 1)
+    ]
+    assert groups_in(profile_of("llama-3.1", tp=4)) == groups_in(profile_of("llama-3.1", tp=2))
+    model, ids, profile = make_model("llama-3.1"), random_ids(1, 99), profile_of("llama-3.1", tp=2, pp=3)
+    cache = cache_of(model, ids)
+    data = wt.dump_cache(cache, model, ids, "calibrated:6", profile=profile)
+    assert relative_error(wt.load_cache(data, model, profile=profile), cache) < 0.03
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_model_calibrates_where_it_is(dtype, device):
+    model, ids = make_model("gemma3").to(device, dtype), random_ids(1, 99)
+    profile = wt.calibrate(model, random_ids(8000))
+    cache = cache_of(model, ids)
+    data = wt.dump_cache(cache, model, ids, "calibrated:3", profile=profile)
+    assert relative_error(wt.load_cache(data, model, profile=profile), cache) < 0.06
+
+
+def test_it_leaves_the_model_and_the_random_state_as_they_were():
+    model = make_model("gpt2").train()
+    state = torch.get_rng_state()
+    with torch.inference_mode():
+        profile = wt.calibrate(model, random_ids(4000, seed=2))
+    assert profile.fingerprint == profile_of("gpt2").fingerprint
+    assert all(module.training for module in model.modules())
+    assert all(weight.grad is None and weight.requires_grad for weight in model.parameters())
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("lines", [300, 30_000])
+def test_a_bom_and_crlf_change_nothing(lines, tmp_path):
+    path = tmp_path / "texte é.txt"
+    path.write_bytes(prose(lines).replace("\n", "\r\n").encode("utf-8-sig"))
+    model = make_model("llama-3.1")
+    a, b = (wt.calibrate(model, text, Letters(), tokens=3000) for text in (path, prose(lines)))
+    assert a.fingerprint == b.fingerprint
+
+
+def test_a_long_text_is_sampled_from_end_to_end_in_small_pieces():
+    longest = 0
+
+    class Watched(Letters):
+        def __call__(self, text, **options):
+            nonlocal longest
+            longest = max(longest, len(text))
+            return super().__call__(text, **options)
+
+    corpus = Corpus("a" * 3_000_000 + "b" * 3_000_000 + "c" * 3_000_000, Watched(), 200)
+    windows = torch.stack(list(corpus.windows(3, 500)))
+    assert windows[:, 0].tolist() == [1, 1, 1]
+    assert windows[:, 1:].unique(dim=1).flatten().tolist() == [99, 100, 101]
+    assert longest < 10_000
+
+
+def test_a_short_text_gets_a_warning():
+    with pytest.warns(UserWarning, match="too short.*needs 2560"):
+        wt.calibrate(make_model("llama-3.1"), random_ids(256))
+
+
+def test_wrong_arguments_are_named(tmp_path):
+    model, ids = make_model("llama-3.1"), random_ids(2000)
+    (tmp_path / "latin").write_bytes("é".encode("latin-1") * 999)
+    for arguments, keywords, message in [
+        (("book.txt", Letters()), {}, r"too short.*pathlib\.Path"),
+        ((prose(99),), {}, "tokenizer"),
+        ((tmp_path / "latin", Letters()), {}, "not UTF-8"),
+        ((tmp_path / "none", Letters()), {}, "No such file"),
+        ((tmp_path, Letters()), {}, "not a regular file"),
+        ((ids + 100,), {}, "not in the model's vocabulary"),
+        ((ids,), {"tp": 3}, "2 KV heads"),
+        ((ids,), {"pp": 5}, "only 4 layers"),
+        ((ids,), {"tp": 0}, "tp must be"),
+    ]:
+        with pytest.raises(wl.Error, match=message):
+            wt.calibrate(model, *arguments, **keywords)
