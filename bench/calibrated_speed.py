@@ -14,6 +14,7 @@ from transformers import LlamaForCausalLM
 
 import widelane as wl
 from widelane.transformers._features import UNIT
+from widelane.transformers._fit import join_basis
 from widelane.transformers._kv import KvLayers, decode_kv, encode_kv
 from widelane.transformers._profile_file import ProfileParts
 from widelane.transformers._rope import Rotation
@@ -34,7 +35,9 @@ def synthetic(like: Path, ids: torch.Tensor, rotation: Rotation) -> tuple[wl.Pro
     groups, cache = [], {}
     for first in range(0, CONFIG.num_hidden_layers, LAYERS):
         components = torch.linalg.qr(torch.randn(VALUES, VALUES, device="cuda")).Q
-        basis = torch.cat([torch.randn(FEATURES, VALUES, device="cuda") / 16, components]).half()
+        fisher = torch.eye(SIZE).expand(VALUES // SIZE, -1, -1).half()
+        predicted = torch.randn(FEATURES, VALUES, device="cuda") / 16
+        basis = join_basis(predicted, components, fisher.cuda())
         groups.append(
             {
                 "layers": torch.arange(first, first + LAYERS, dtype=torch.int32),
@@ -44,18 +47,18 @@ def synthetic(like: Path, ids: torch.Tensor, rotation: Rotation) -> tuple[wl.Pro
                 "mean": torch.zeros(VALUES),
                 "scale": torch.ones(VALUES),
                 "gain": gain,
-                "fisher": torch.eye(SIZE).expand(VALUES // SIZE, -1, -1).half(),
+                "fisher": fisher,
                 "spreads": spectrum * gain,
                 "basis": basis.cpu(),
             }
         )
         drawn = torch.randn(len(ids), VALUES, device="cuda") * (spectrum * gain).cuda()
-        rows = torch.cat([features[ids].cuda() * UNIT, drawn], 1) @ basis.float()
+        rows = torch.cat([features[ids].cuda() * UNIT, drawn], 1) @ basis[:, :VALUES].float()
         planes = rows.view(len(ids), LAYERS, 2, HEADS, SIZE).permute(1, 2, 3, 0, 4)
         for index, (keys, values) in enumerate(planes, first):
             turned = rotation.undo(keys, -torch.arange(len(ids)))
             cache[index] = turned.bfloat16().contiguous(), values.bfloat16().contiguous()
-    return ProfileParts({}, features, groups).assemble(steps, rates), cache
+    return ProfileParts({}, features, torch.ones(len(features)), groups).assemble(steps, rates), cache
 
 
 def measure(profile: wl.Profile, cache: KvLayers, ids: torch.Tensor, bits: float) -> None:

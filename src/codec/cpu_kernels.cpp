@@ -63,15 +63,16 @@ u32 encode_calibrated(const calibrated::Section& section, u32 i, std::byte* chun
 
 bool decode_calibrated(const calibrated::Section& section, u32 i, const Chunk& chunk) {
   WordReader words;
-  return decode_coefficients(
-      section, i, chunk, section.tables->slots, words, [&](u32 token, u32 k, const Lanes& values) {
-        std::int32_t integers[kLanes];
-        memcpy(integers, &values, sizeof integers);
-        float* to = section.coefficients<float>(token) + k;
-        for (u32 lane = 0; lane < kLanes; ++lane) {
-          to[lane] = static_cast<float>(integers[lane]) * section.step_of(k + lane);
-        }
-      });
+  const auto emit = [&](float* to, const Lanes& values, const Lanes& spread_bits) {
+    std::int32_t integers[kLanes];
+    float spreads[kLanes];
+    memcpy(integers, &values, sizeof integers);
+    memcpy(spreads, &spread_bits, sizeof spreads);
+    for (u32 lane = 0; lane < kLanes; ++lane) {
+      to[lane] = static_cast<float>(integers[lane]) * section.step_at(spreads[lane]);
+    }
+  };
+  return decode_coefficients<float>(section, i, chunk, section.tables->slots, words, emit);
 }
 
 }  // namespace

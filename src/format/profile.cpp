@@ -119,7 +119,7 @@ ProfileGroup read_group(const Tensors& tensors, const std::string& prefix, u32 f
               group.spreads.size() <= kMaxGroupValues && group.spreads.back() >= 0 &&
               std::ranges::is_sorted(group.spreads, std::greater()),
           prefix + "spreads must fall, and number a multiple of 32");
-  group.basis = tensors.halves(prefix + "basis", {features + group.components(), values});
+  group.basis = tensors.halves(prefix + "basis", {features + group.components(), values + features});
   return group;
 }
 
@@ -150,6 +150,7 @@ void read_contents(const Tensors& tensors, ProfileContents& profile) {
   profile.features = tensors.size("features", 1);
   require(profile.features % kComponentBlock == 0 && profile.features <= kMaxGroupValues,
           "the features must number a multiple of 32, up to 32,768");
+  profile.emphasis = tensors.floats("emphasis", {profile.vocabulary}, is_positive);
   profile.slots = tensors.integers("tables", {kProfileTables, kProfileSymbols});
   check_slots(profile.slots);
   profile.steps = tensors.floats("steps", {kAny}, is_positive);

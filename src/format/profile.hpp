@@ -33,7 +33,7 @@ struct ProfileGroup {
   std::span<const float> mean;
   std::span<const float> scale;
   std::span<const u16> fisher;  ///< float16 [values / head size, head size, head size]
-  std::span<const u16> basis;   ///< float16 [features + components, values]
+  std::span<const u16> basis;   ///< float16 [features + components, values + features]
   std::span<const float> spreads;
   float gain = 1;  ///< What a frame's step is multiplied by in this group.
 
@@ -47,6 +47,7 @@ struct ProfileContents {
   u32 vocabulary = 0;
   u32 features = 0;
   std::span<const std::int8_t> token_features;  ///< [vocabulary, features]
+  std::span<const float> emphasis;  ///< [vocabulary]: how many times finer its steps are.
   std::span<const std::int32_t> slots;          ///< [tables, symbols]
   /// Falling steps, and the rising bits a value that each took on held-out text.
   std::span<const float> steps;

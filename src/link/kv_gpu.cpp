@@ -110,7 +110,7 @@ class Workspace {
       for (const Section& s : cut(group.whole, link_tuning.kv_section)) {
         u64 rows = u64{s.tokens} * s.values() * sizeof(u16);
         if (frame == nullptr) rows = greater(rows, u64{s.chunks()} * s.slot_bytes());
-        const u64 packed = frame == nullptr ? rows
+        const u64 packed = frame == nullptr ? greater(rows, u64{s.tokens} * s.basis_columns() * sizeof(u16))
                                             : frame->start_of(s.first_chunk + s.chunks()) -
                                                   frame->start_of(s.first_chunk);
         most = {greater(most.rows, rows), greater(most.packed, packed),

@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 
 add_executable(widelane_test
   batch_test.cpp
+  calibrated_test.cpp
   choice_test.cpp
   conformance_test.cpp
   damage_test.cpp
@@ -18,8 +19,9 @@ target_include_directories(widelane_test PRIVATE ${PROJECT_SOURCE_DIR}/bench)
 target_link_libraries(widelane_test PRIVATE widelane_core GTest::gtest_main)
 
 # Every test that needs a GPU has that word in its name, and shows as skipped without one.
-add_test(NAME cpu COMMAND widelane_test --gtest_filter=-*Gpu*)
-add_test(NAME gpu COMMAND widelane_test --gtest_filter=*Gpu*)
+# Golden files are found from the root of the project.
+add_test(NAME cpu COMMAND widelane_test --gtest_filter=-*Gpu* WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+add_test(NAME gpu COMMAND widelane_test --gtest_filter=*Gpu* WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests.\n\\[  SKIPPED")
 
 foreach(level IN ITEMS avx2 avx512)

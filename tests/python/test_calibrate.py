@@ -3,25 +3,13 @@
 import pytest
 import safetensors.torch
 import torch
-from tiny_models import MODELLED, cache_of, make_model, profile_of, random_ids, relative_error
+from tiny_models import Letters, MODELLED, cache_of, make_model, profile_of, random_ids, relative_error
 
 import widelane as wl
 import widelane.transformers as wt
 from widelane.transformers._corpus import Corpus
 
 pytestmark = pytest.mark.filterwarnings("ignore:the text is too short")
-
-
-class Letters:
-    """A tokenizer with a token for each character."""
-
-    bos_token_id = 1
-
-    def __call__(self, text, add_special_tokens, verbose):
-        return {"input_ids": [1] * add_special_tokens + [2 + ord(c) % 190 for c in text]}
-
-    def decode(self, token):
-        return chr(97 + int(token) % 26)
 
 
 def prose(lines):

@@ -87,6 +87,18 @@ PARTLY_MODELLED = ["mla", "gated-delta", "convolution"]
 MODELLED = [name for name in CONFIGS if name not in PARTLY_MODELLED]
 
 
+class Letters:
+    """A tokenizer with a token for each character."""
+
+    bos_token_id = 1
+
+    def __call__(self, text, add_special_tokens, verbose):
+        return {"input_ids": [1] * add_special_tokens + [2 + ord(c) % 190 for c in text]}
+
+    def decode(self, token):
+        return chr(97 + int(token) % 26)
+
+
 def make_model(name, seed=0, **changes):
     config, own = CONFIGS[name]
     torch.manual_seed(seed)

@@ -13,8 +13,9 @@ from .._errors import raises_error
 from .._native import Error
 from .._profile import Profile
 from ._corpus import Corpus, Text
+from ._emphasis import EmphasisSums
 from ._features import UNIT, token_features
-from ._fit import Regression, fit_group, weigh_probes
+from ._fit import Regression, fit_group
 from ._groups import Group, plan_groups
 from ._identity import fingerprint
 from ._kv import KvLayers
@@ -24,7 +25,7 @@ from ._profile_file import ProfileParts
 from ._progress import progress
 from ._rates import AIMS, measure_rates
 from ._rope import steady_positions
-from ._statistics import SINKS, GroupSums, gradients_of, prefix_of
+from ._statistics import SINKS, GroupSums, gradients_of, prefix_of, sensitivities, tempering
 
 _PREFIX, _TAIL = 1024, 128
 _LEAST_TOKENS, _USUAL_TOKENS = 256, 40 << 10
@@ -89,7 +90,8 @@ def calibrate_with(
             "steady_positions": steady_positions(model),
             "tokens": 0,
         }
-        parts = ProfileParts(notes, torch.zeros(len(embedding), 0, dtype=torch.int8), [])
+        no_features = torch.zeros(len(embedding), 0, dtype=torch.int8)
+        parts = ProfileParts(notes, no_features, torch.ones(len(embedding), dtype=torch.float32), [])
         if not groups:
             return parts.assemble([1.0], [1.0])
         schedule = _schedule(model, corpus, groups, tokens)
@@ -150,11 +152,11 @@ class _Run:
         with progress("Reading the text", schedule.windows) as advance:
             sums, regression = self._read(corpus, schedule, advance)
         with progress("Fitting", len(sums) + len(AIMS)) as advance:
-            for own, fisher in zip(sums, weigh_probes(sums), strict=True):
+            for own in sums:
                 held_out = (
                     (own.group.rows(kv)[SINKS:], self._features(ids)) for ids, kv in self.held_out
                 )
-                self.parts.groups.append(fit_group(own, fisher, regression, held_out))
+                self.parts.groups.append(fit_group(own, regression, held_out))
                 advance()
             del sums
             return measure_rates(self.parts, self.groups, self.held_out, advance)
@@ -165,7 +167,8 @@ class _Run:
         probes = Probes(corpus).all
         generator = torch.Generator().manual_seed(0)
         width = self.parts.features.shape[1]
-        sums = [GroupSums(group, width, len(probes)) for group in self.groups]
+        sums = [GroupSums(group, width) for group in self.groups]
+        emphasis = EmphasisSums(len(self.parts.features))
         squares = torch.zeros(width + 1, width + 1, dtype=torch.float64)
         for number, window in enumerate(corpus.windows(schedule.windows, schedule.length)):
             ids, rest = window[: schedule.prefix], window[schedule.prefix :]
@@ -173,8 +176,7 @@ class _Run:
                 self.held_out.append((ids, prefix_of(self.model, ids, self.layers)[1]))
                 advance()
                 continue
-            probe = (number - len(self.held_out)) % len(probes)
-            ids, tail = probes[probe](ids, rest)
+            ids, tail = probes[(number - len(self.held_out)) % len(probes)](ids, rest)
             cache, kv = prefix_of(self.model, ids, self.layers)
             features = self._features(ids)
             squares += features.double().T @ features.double()
@@ -182,9 +184,13 @@ class _Run:
                 own.add(kv, features)
             if self.method.weighting:
                 gradients = gradients_of(self.model, cache, kv, tail, generator)
+                sensitivity = sensitivities(gradients)
+                emphasis.add(ids[SINKS:], sensitivity)
                 for own in sums:
-                    own.add_gradients(gradients, probe)
+                    own.add_gradients(gradients, tempering(sensitivity))
             advance()
+        if self.method.weighting:
+            self.parts.emphasis = emphasis.fit(self.parts.features)
         return sums, Regression(squares)
 
     def _features(self, ids: torch.Tensor) -> torch.Tensor:

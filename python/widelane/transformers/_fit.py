@@ -8,12 +8,15 @@ import torch
 from .._native import Error
 from ._statistics import GroupSums
 
-# The share of its diagonal that is added to a Fisher matrix, as it comes from few samples.
-_DAMPING = 0.05
+# The share of its diagonal that is added to a Fisher matrix.
+_DAMPING = 0.2
+# A head that seems 16 times as sensitive as another is taken to be 8 times.
+_HEAD_POWER = 0.75
 # The regression's penalty, in tokens.
 _RIDGE = 100
 # The sizes that keep the codec's float16 sums far from both overflow and underflow.
 _LARGEST_SPREAD, _LARGEST_CHANNEL = 16, 64
+_LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 @dataclass(frozen=True)
@@ -27,33 +30,16 @@ class Regression:
     def tokens(self) -> float:
         return float(self.squares[-1, -1])
 
-    def solve(self, products: torch.Tensor) -> torch.Tensor:
+    def solve(self, products: torch.Tensor, ridge: float = _RIDGE) -> torch.Tensor:
         squares = self.squares.to(products.device)
-        penalty = squares.diagonal() * (_RIDGE / self.tokens) + 1e-6
+        penalty = squares.diagonal() * (ridge / self.tokens) + 1e-6
         penalty[-1] = 0
         solved: torch.Tensor = torch.linalg.solve(squares + penalty.diag(), products.double())
         return solved.float()
 
 
-def weigh_probes(sums: list[GroupSums]) -> list[torch.Tensor]:
-    """Each group's Fisher matrices, with every kind of probe counting alike over the model."""
-    diagonals = [s.fisher.diagonal(dim1=-2, dim2=-1).flatten(1).double().cpu() for s in sums]
-    means = torch.cat(diagonals, 1).mean(1)
-    shares = torch.where(means > 0, 1 / means, 0)
-    weighed = []
-    for own in sums:
-        device = own.fisher.device
-        fisher = torch.einsum("p,phij->hij", shares.to(device), own.fisher.double())
-        diagonal = fisher.diagonal(dim1=-2, dim2=-1)
-        # No channel is ignored merely because the text never leaned on it.
-        diagonal += _DAMPING * diagonal + 1e-4 * diagonal.mean(1, keepdim=True) + 1e-9
-        weighed.append(fisher)
-    return weighed
-
-
 def fit_group(
     sums: GroupSums,
-    fisher: torch.Tensor,
     regression: Regression,
     held_out: Iterable[tuple[torch.Tensor, torch.Tensor]],
 ) -> dict[str, torch.Tensor]:
@@ -61,17 +47,19 @@ def fit_group(
     group, device = sums.group, sums.squares.device
     if sums.origin is None or not sums.squares.isfinite().all():
         raise Error(f"layers {group.layers} hold values that are not finite; try another dtype")
+    prediction = regression.solve(sums.products)
+    channel_spreads = (sums.squares.diagonal() / regression.tokens).sqrt()
+    explained = sums.products - regression.squares.to(device).float() @ prediction
+    covariance = sums.squares.addmm_(sums.products.T, prediction, alpha=-1)
+    covariance.addmm_(prediction.T, explained, alpha=-1).div_(regression.tokens)
+
+    fisher = _steadied(sums.fisher.double(), channel_spreads.double().view(-1, group.head_size))
     roots = fisher.diagonal(dim1=-2, dim2=-1).sqrt()
     fisher = (fisher / roots[:, :, None] / roots[:, None, :]).half()
     strengths, axes = torch.linalg.eigh(fisher.double())
     whiten, restore = ((axes * strengths[:, None] ** p @ axes.mT).float() for p in (0.5, -0.5))
     roots = roots.flatten().float()
-
-    prediction = regression.solve(sums.products)
-    largest_channel = (sums.squares.diagonal() / regression.tokens).sqrt().mul(roots).max()
-    explained = sums.products - regression.squares.to(device).float() @ prediction
-    covariance = sums.squares.addmm_(sums.products.T, prediction, alpha=-1)
-    covariance.addmm_(prediction.T, explained, alpha=-1).div_(regression.tokens)
+    largest_channel = (channel_spreads * roots).max()
     covariance = _by_head(_by_head(covariance.mul_(roots).mul_(roots[:, None]), whiten).T, whiten)
     variances, components = torch.linalg.eigh(covariance)
     del covariance, sums.squares
@@ -86,8 +74,8 @@ def fit_group(
     spreads, order = variances.sqrt().sort(descending=True)
 
     gain = 1 / max(float(spreads[0]) / _LARGEST_SPREAD, float(largest_channel) / _LARGEST_CHANNEL, 1e-12)
-    predicted = (prediction[:-1] * roots * gain).clamp(-6e4, 6e4)
-    basis = torch.cat([predicted.half(), _by_head(components.T[order], restore).half()])
+    predicted = (prediction[:-1] * roots * gain).clamp(-_LARGEST_HALF, _LARGEST_HALF)
+    basis = join_basis(predicted, _by_head(components.T[order], restore), fisher)
     padding = -group.values % 32
     tensors = {
         "layers": torch.tensor(group.layers, dtype=torch.int32),
@@ -104,7 +92,30 @@ def fit_group(
     return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
+def _steadied(fisher: torch.Tensor, spreads: torch.Tensor) -> torch.Tensor:
+    """Draws Fisher matrices, which come from few samples, towards their diagonals and each other."""
+    diagonal = fisher.diagonal(dim1=-2, dim2=-1)
+    if not diagonal.any():
+        return torch.diag_embed(torch.ones_like(diagonal))
+    # No channel is ignored merely because the text never leaned on it.
+    diagonal += _DAMPING * diagonal + 1e-4 * diagonal.mean(1, keepdim=True) + 1e-9 * diagonal.mean()
+    stakes = (diagonal * spreads.square()).mean(1).clamp_min(1e-20)
+    return fisher * stakes[:, None, None] ** (_HEAD_POWER - 1)
+
+
+def join_basis(predicted: torch.Tensor, components: torch.Tensor, fisher: torch.Tensor) -> torch.Tensor:
+    """The columns that an encoder needs are worked out from the rows as they are stored."""
+    predicted, components = predicted.half(), components.half()
+    taken_off = components.float() @ _by_head(predicted.float(), fisher.float()).T
+    return torch.cat(
+        [
+            torch.nn.functional.pad(predicted, (0, len(predicted))),
+            torch.cat([components, taken_off.neg_().clamp_(-_LARGEST_HALF, _LARGEST_HALF).half()], 1),
+        ]
+    )
+
+
 def _by_head(rows: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
     """Multiplies by the matrix that has `blocks` on its diagonal."""
-    heads = rows.reshape(len(rows), len(blocks), -1)
+    heads = rows.unflatten(1, blocks.shape[:2])
     return torch.einsum("thi,hij->thj", heads, blocks).flatten(1)

@@ -36,7 +36,10 @@ def load_cache(data: Any, model: Model, *, profile: "ProfileLike | None" = None)
                 f"{name_of(model)!r} has other weights or settings"
             )
         restorer = _Restorer(description, frames, model)
-        if calibrated := description["calibrated"]:
+        calibrated = description["calibrated"]
+        if restorer.unfilled != {i for part in calibrated.get("parts", ()) for i in part["layers"]}:
+            raise FormatError("the dump's description is invalid: a layer has no frame, or two")
+        if calibrated:
             restorer.decode_parts(calibrated["parts"], _checked(profile, description))
         if description["model_dtype"] != dtype_name(model.dtype):
             restorer.convert(description["model_dtype"], model.dtype)
@@ -72,9 +75,13 @@ class _Restorer:
         self.values_left = _MOST_VALUES_A_BYTE * sum(frame.nbytes for frame in frames)
         devices, default = layer_devices(model), input_device(model)
         self.layers = []
+        #: The layers that wait for a calibrated part.
+        self.unfilled = set()
         for index, fields in enumerate(description["layers"]):
             device = devices.get(index, default)
             tensors = {name: self._tensor(how, device) for name, how in fields["tensors"].items()}
+            if any(isinstance(how, dict) and "rows" not in how for how in fields["tensors"].values()):
+                self.unfilled.add(index)
             self.layers.append(Layer(**fields | {"tensors": tensors}))
 
     def decode_parts(self, parts: list[dict[str, Any]], profile: Profile) -> None:
@@ -104,7 +111,8 @@ class _Restorer:
             return whole
         shape = how["shape"]
         self.values_left -= math.prod(shape)
-        if self.values_left < 0 or min(shape) < 0 or shape[0] != len(self.rows):
+        fits = min(shape) >= 0 and shape[0] == len(self.rows) and shape[2] <= self.rows[0].columns
+        if self.values_left < 0 or not fits:
             raise FormatError(f"the dump's description is invalid: it has no room for {shape}")
         padded = any(row.count(shape[2]) < shape[2] for row in self.rows)
         dtype = vars(torch)[how["dtype"]]

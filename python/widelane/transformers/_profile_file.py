@@ -25,6 +25,7 @@ _SLOTS = 1024
 class ProfileParts:
     notes: dict[str, Any]
     features: torch.Tensor
+    emphasis: torch.Tensor
     groups: list[dict[str, torch.Tensor]]
 
     def assemble(self, steps: list[float], rates: list[float]) -> Profile:
@@ -32,6 +33,7 @@ class ProfileParts:
             "version": torch.tensor([_VERSION], dtype=torch.int32),
             "notes": torch.tensor(list(json.dumps(self.notes).encode()), dtype=torch.uint8),
             "features": self.features,
+            "emphasis": self.emphasis,
             "tables": _tables(),
             "steps": torch.tensor(steps, dtype=torch.float32),
             "rates": torch.tensor(rates, dtype=torch.float32),

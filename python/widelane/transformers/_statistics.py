@@ -17,7 +17,7 @@ SINKS = 4
 class GroupSums:
     """Its values are summed as differences from the first window's mean, which keeps their digits."""
 
-    def __init__(self, group: Group, features: int, probes: int) -> None:
+    def __init__(self, group: Group, features: int) -> None:
         def zeros(*shape: int) -> torch.Tensor:
             return torch.zeros(shape, dtype=torch.float32, device=group.device)
 
@@ -27,7 +27,7 @@ class GroupSums:
         #: With the features, and last with the constant one.
         self.products = zeros(features + 1, group.values)
         size = group.head_size
-        self.fisher = zeros(probes, group.values // size, size, size)
+        self.fisher = zeros(group.values // size, size, size)
 
     def add(self, kv: KvLayers, features: torch.Tensor) -> None:
         rows = self.group.rows(kv)[SINKS:]
@@ -37,12 +37,29 @@ class GroupSums:
         self.squares.addmm_(rows.T, rows)
         self.products.addmm_(features.to(rows.device).T, rows)
 
-    def add_gradients(self, gradients: KvLayers, probe: int) -> None:
-        rows = self.group.rows(gradients)[SINKS:]
+    def add_gradients(self, gradients: KvLayers, weights: torch.Tensor) -> None:
+        rows = self.group.rows(gradients)[SINKS:] * weights.to(self.group.device)[:, None]
         heads = rows.view(len(rows), -1, self.group.head_size).transpose(0, 1)
         # A sliding layer's sensitivity falls on only the tokens that it holds.
         held = min(len(rows), self.group.window or len(rows))
-        self.fisher[probe].baddbmm_(heads.mT, heads, alpha=1 / held)
+        self.fisher.baddbmm_(heads.mT, heads, alpha=len(rows) / held)
+
+
+def sensitivities(gradients: KvLayers) -> torch.Tensor:
+    """Each token's squared gradient, float64 on the CPU."""
+    norms = (
+        torch.linalg.vector_norm(gradient[:, SINKS:], dim=(0, 2), dtype=torch.float64).cpu()
+        for pair in gradients.values()
+        for gradient in pair
+    )
+    return torch.stack(list(norms)).square().sum(0).clamp_min(1e-60)
+
+
+def tempering(sensitivity: torch.Tensor) -> torch.Tensor:
+    """Weights for the tokens' gradients, under which none counts for more than the average did,
+    and every window counts alike. Left alone, a few tokens would make up the whole sum."""
+    capped = sensitivity.clamp_max(sensitivity.mean())
+    return (capped / capped.sum() / sensitivity).sqrt().float()
 
 
 def prefix_of(model: Model, ids: torch.Tensor, layers: set[int]) -> tuple[Any, KvLayers]:

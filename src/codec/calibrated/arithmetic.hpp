@@ -25,7 +25,7 @@ template <class Float, class Work, u32 kRun>
 class PairRun {
  public:
   WL_INLINE PairRun(const Section& section, u32 token, u32 plane, u32 pair)
-      : section_(section), plane_(section.planes[plane]) {
+      : section_(section), plane_(section.planes[plane]), emphasis_(section.emphasis_of(token)) {
     const u32 half = section.head_size / 2;
     const u32 layer = plane / 2;
     column_ = plane * section.heads * section.head_size;
@@ -57,7 +57,7 @@ class PairRun {
         for (u32 i = 0; i < kRun; ++i) {
           const float other = Float::widen(cached[1 - side].at[i]) * (side == 0 ? sin_[i] : -sin_[i]);
           const float value =
-              (Float::widen(cached[side].at[i]) * cos_[i] + other - mean.at[i]) / scale.at[i];
+              (Float::widen(cached[side].at[i]) * cos_[i] + other - mean.at[i]) / scale.at[i] * emphasis_;
           out.at[i] = Work::narrow(fabsf(value) <= kMostValue ? value : NAN);
         }
         store(row_ + at, out);
@@ -67,6 +67,7 @@ class PairRun {
 
   /// The way back. NaN stays, and all else saturates.
   WL_INLINE void to_cache() const {
+    const float back = 1 / emphasis_;
     for (u32 head = 0; head < section_.heads; ++head) {
       Floats plain[2];
       WL_UNROLL
@@ -77,7 +78,7 @@ class PairRun {
         const auto scale = load<Floats>(section_.scale + at);
         WL_UNROLL
         for (u32 i = 0; i < kRun; ++i) {
-          plain[side].at[i] = Work::widen(worked.at[i]) * scale.at[i] + mean.at[i];
+          plain[side].at[i] = Work::widen(worked.at[i]) * back * scale.at[i] + mean.at[i];
         }
       }
       WL_UNROLL
@@ -109,6 +110,7 @@ class PairRun {
 
   const Section& section_;
   Plane plane_;
+  float emphasis_;
   typename Work::Bits* row_;
   u32 column_;
   u32 channels_[2];
@@ -139,8 +141,9 @@ WL_INLINE int quantise(float coefficient, float step) {
 
 /// Takes the sum of a token's energies. False if the token is to be kept exact, and so coded as 0.
 WL_INLINE bool fits(const Section& section, u32 token, float energy) {
+  const float emphasis = section.emphasis_of(token);
   return section.sinks[section.first_token + token] == 0 &&
-         energy <= kMostEnergy * static_cast<float>(section.rank);
+         energy <= kMostEnergy * emphasis * emphasis * static_cast<float>(section.rank);
 }
 
 /// Records a token's level, or that it is to be kept exact.

@@ -1,4 +1,5 @@
-// A chunk's integer coefficients through rANS: each lane takes every 32nd component of a token.
+// A chunk's integer coefficients through rANS: each lane takes one component of every token, and
+// then the 32nd after it.
 //
 // A coefficient's level is its component's plus its token's, and rises by four for each doubling of
 // the expected size. The low levels each have a table. Higher ones use the top four tables, and
@@ -31,20 +32,20 @@ struct CoefficientChunk {
   [[nodiscard]] WL_DEVICE u32 length(u32 words) const { return states_at(words) + 4 * kLanes; }
 };
 
+/// Levels are added with this much to spare, so that the sum is never negative.
+inline constexpr u32 kLevelBias = 128;
+
 struct CoefficientModel {
   Lanes table;
   Lanes plain;  ///< The bits that are sent beside the symbol.
 
-  /// Takes any bytes.
+  /// Takes any bytes. `components` are levels with the bias.
   WL_DEVICE CoefficientModel(const Lanes& components, std::int8_t token) {
-    constexpr u32 kBias = 128;
-    constexpr u32 kMostLevel = 55;
-    constexpr u32 kFirstShared = kProfileTables - 4;
-    const Lanes biased = components + static_cast<u32>(token + static_cast<int>(kBias));
-    const Lanes raised = select(biased < kBias, 0U, biased - kBias);
-    const Lanes level = select(raised < kMostLevel, raised, kMostLevel);
-    plain = select(level < kFirstShared, 0U, (level - kFirstShared) >> 2U);
-    table = level - (plain << 2U);
+    constexpr u32 kMostLevel = kLevelBias + 55;
+    constexpr u32 kFirstShared = kLevelBias + kProfileTables - 4;
+    const Lanes level = least(greatest(components + static_cast<u32>(token), kLevelBias), kMostLevel);
+    plain = (greatest(level, kFirstShared) - kFirstShared) >> 2U;
+    table = level - (plain << 2U) - kLevelBias;
   }
 
   /// What a coefficient is raised by, so that its top bits are its symbol.
@@ -56,49 +57,69 @@ struct CoefficientModel {
 WL_DEVICE Lanes from_int16(const Lanes& bits) { return (bits ^ 0x8000U) - 0x8000U; }
 
 WL_DEVICE Lanes levels_at(const calibrated::Section& section, u32 component) {
-  return load_lanes<u8>(reinterpret_cast<const std::byte*>(section.levels + component));
+  return load_lanes<u8>(reinterpret_cast<const std::byte*>(section.levels + component)) + kLevelBias;
 }
 
-WL_DEVICE void put_coefficient(RansEncoder& stream, const u32* codes, const CoefficientModel& model,
+WL_DEVICE void put_coefficient(RansEncoder& stream, const Code* codes, const CoefficientModel& model,
                                const Lanes& bits) {
   const Lanes lifted = from_int16(bits) + model.lift();
-  const Lanes top = lifted >> model.plain;
-  const Lanes code = gather(codes, model.table * kProfileSymbols +
-                                       select(top < calibrated::kEscape, top, calibrated::kEscape));
-  const Mask escaped = (code & 1U) != 0U;
-  const Lanes count = select(escaped, 16U, model.plain);
-  if (any(count != 0U)) {
-    stream.put_lane_bits(select(escaped, bits, lifted) & ((Lanes(1U) << count) - 1U), count);
+  const Codes code = look_up(codes, model.table * kProfileSymbols +
+                                        least(lifted >> model.plain, calibrated::kEscape));
+  const Lanes escapes = code.packed & calibrated::kEscapeFlag;
+  if (any((escapes | model.plain) != 0U)) {
+    const Lanes count = select(escapes != 0U, 16U, model.plain);
+    stream.put_lane_bits(select(escapes != 0U, bits, lifted) & ((Lanes(1U) << count) - 1U), count);
   }
-  stream.put_symbol<kProfilePrecision>(all_lanes(), (code & 0xFFFFU) >> 1U, code >> 16U);
+  stream.put_code_and_bits<kProfilePrecision>(all_lanes(), code, 0U, 0U);
 }
 
 /// Returns the chunk's length. `Number` is the type of the section's matrices.
 template <class Number>
-WL_DEVICE u32 encode_coefficients(const calibrated::Section& section, u32 i, const u32* codes,
+WL_DEVICE u32 encode_coefficients(const calibrated::Section& section, u32 i, const Code* codes,
                                   std::byte* chunk) {
   using Integer = std::conditional_t<sizeof(Number) == sizeof(u16), u16, u32>;
-  // So many steps' inputs are loaded at once, to pay for one trip to memory.
-  constexpr u32 kBatch = kBytesAhead == 0 ? 1 : 8;
+  // A GPU loads so many steps' inputs while it codes the ones before, to cover the trip to memory.
+  constexpr u32 kBatch = kBytesAhead == 0 ? 1 : 4;
+  struct Batch {
+    Lanes bits[kBatch];
+    std::int8_t tokens[kBatch];
+    Lanes components;
+  };
   const CoefficientChunk parts(section, i);
+  const Integer* first = section.coefficients<Integer>(parts.first);
+  const std::int8_t* token_levels = section.token_levels + parts.first;
+  const u32 width = section.width();
+  // The last of the first `left` tokens, in the components from `k`.
+  const auto fetch = [&](u32 k, u32 left) __attribute__((always_inline)) {
+    Batch batch;
+    WL_UNROLL
+    for (u32 j = 0; j < kBatch; ++j) {
+      const u32 token = left - lesser(j + 1, left);
+      batch.bits[j] = load_lanes<Integer>(reinterpret_cast<const std::byte*>(first + (token * width + k)));
+      batch.tokens[j] = token_levels[token];
+    }
+    batch.components = levels_at(section, k);
+    return batch;
+  };
+
   RansEncoder stream(chunk + parts.words_at());
-  for (u32 token = parts.first + parts.tokens; token-- > parts.first;) {
-    const Integer* row = section.coefficients<Integer>(token);
-    const std::int8_t level = section.token_levels[token];
-    for (u32 left = section.rank / kLanes; left > 0; left -= lesser(left, kBatch)) {
-      Lanes bits[kBatch];
-      Lanes levels[kBatch];
-      WL_UNROLL
-      for (u32 k = 0; k < kBatch; ++k) {
-        const u32 at = (left - lesser(k + 1, left)) * kLanes;
-        bits[k] = load_lanes<Integer>(reinterpret_cast<const std::byte*>(row + at));
-        levels[k] = levels_at(section, at);
-      }
-      WL_UNROLL
-      for (u32 k = 0; k < kBatch; ++k) {
-        if (k < left) put_coefficient(stream, codes, {levels[k], level}, bits[k] & 0xFFFFU);
+  u32 k = section.rank - kLanes;
+  u32 left = parts.tokens;
+  for (Batch batch = fetch(k, left); left > 0;) {
+    const u32 count = lesser(left, kBatch);
+    left -= count;
+    if (left == 0 && k > 0) {
+      k -= kLanes;
+      left = parts.tokens;
+    }
+    const Batch next = fetch(k, left);
+    WL_UNROLL
+    for (u32 j = 0; j < kBatch; ++j) {
+      if (j < count) {
+        put_coefficient(stream, codes, {batch.components, batch.tokens[j]}, batch.bits[j] & 0xFFFFU);
       }
     }
+    batch = next;
   }
   const u32 words = stream.words();
   if (is_leader()) {
@@ -123,16 +144,14 @@ WL_DEVICE Lanes take_coefficient(RansDecoder& stream, const u32* slots,
   stream.take_symbol(all_lanes(), kProfilePrecision, slot >> 16U, (slot & 0xFFFFU) >> 6U);
   const Lanes symbol = slot & 63U;
   const Mask escaped = symbol == calibrated::kEscape;
-  const Lanes count = select(escaped, 16U, model.plain);
-  const Lanes value = (symbol << model.plain) - model.lift();
-  if (!any(count != 0U)) return value;
-  const Lanes bits = stream.take_lane_bits(count);
-  return select(escaped, from_int16(bits), value + bits);
+  if (!any(escaped | (model.plain != 0U))) return symbol - calibrated::kZeroSymbol;
+  const Lanes bits = stream.take_lane_bits(select(escaped, 16U, model.plain));
+  return select(escaped, from_int16(bits), (symbol << model.plain) + bits - model.lift());
 }
 
-/// Calls emit(token, first component, 32 signed integers). Safe on any bytes; false if they break
-/// the format's rules. `words` is left as the stream left it.
-template <class Emit>
+/// Calls emit(where, 32 signed integers, the bits of their spreads). Safe on any bytes; false if they
+/// break the format's rules. `words` is left as the stream left it.
+template <class Number, class Emit>
 WL_DEVICE bool decode_coefficients(const calibrated::Section& section, u32 i, const Chunk& chunk,
                                    const u32* slots, WordReader& words, Emit emit) {
   const CoefficientChunk parts(section, i);
@@ -142,14 +161,26 @@ WL_DEVICE bool decode_coefficients(const calibrated::Section& section, u32 i, co
   if (any(state < kLeastState)) return false;
   words.open(chunk.bytes, parts.words_at(), count);
   RansDecoder stream(words, state);
-  for (u32 token = 0; token < parts.tokens; ++token) {
-    const auto level = load<std::int8_t>(chunk.bytes + parts.kLevelsAt + token);
-    Lanes levels = levels_at(section, 0);
-    for (u32 k = 0; k < section.rank; k += kLanes) {
-      const CoefficientModel model(levels, level);
-      levels = levels_at(section, lesser(k + kLanes, section.rank - kLanes));
+  const auto* spreads = reinterpret_cast<const std::byte*>(section.spreads);
+  // Each is loaded a turn early, as a GPU would otherwise wait for it.
+  Lanes next_levels = levels_at(section, 0);
+  Lanes next_spreads = load_lanes<u32>(spreads);
+  for (u32 k = 0; k < section.rank; k += kLanes) {
+    const Lanes levels = next_levels;
+    const Lanes own_spreads = next_spreads;
+    const u32 next = lesser(k + kLanes, section.rank - kLanes);
+    next_levels = levels_at(section, next);
+    next_spreads = load_lanes<u32>(spreads + next * sizeof(float));
+    Number* to = section.coefficients<Number>(parts.first) + k;
+    for (u32 token = 0; token < parts.tokens; token += sizeof(u32)) {
+      const u32 four = load<u32>(chunk.bytes + parts.kLevelsAt + token);
       stream.top_up();
-      emit(parts.first + token, k, take_coefficient(stream, slots, model));
+      WL_UNROLL
+      for (u32 j = 0; j < sizeof(u32); ++j, to += section.width()) {
+        if (token + j == parts.tokens) break;
+        const CoefficientModel model(levels, static_cast<std::int8_t>(four >> (8 * j)));
+        emit(to, take_coefficient(stream, slots, model), own_spreads);
+      }
     }
   }
   words = stream.words();

@@ -103,8 +103,8 @@ void multiply_on_gpu(const Product& p, Stream stream) {
   const Descriptor b = p.b_is_transposed ? layout_of(p.b, p.columns, p.depth, p.batch)
                                          : layout_of(p.b, p.depth, p.columns, p.batch);
   const Descriptor c = layout_of(p.c, p.rows, p.columns, p.batch);
-  require(calls().matmul(handle_of_current_device(), made, &p.alpha, p.b.data, b.get(), p.a.data,
-                         a.get(), &p.beta, p.c.data, c.get(), const_cast<void*>(p.c.data), c.get(),
+  require(calls().matmul(handle_of_current_device(), made, &kOne, p.b.data, b.get(), p.a.data,
+                         a.get(), &kZero, p.c.data, c.get(), const_cast<void*>(p.c.data), c.get(),
                          nullptr, nullptr, 0, stream.handle));
 }
 

@@ -14,6 +14,7 @@ using Half = fixed::Float16;
 using warp::kLanes;
 
 constexpr u32 kThreads = 128;
+constexpr u32 kFeatureRun = 4;  // What divides the length of every row.
 constexpr u32 kCoderWarps = 16;
 constexpr u32 kRingBytes = warp::WordReader::kRingQuads * sizeof(Quad);
 constexpr u32 kDecoderBytes = sizeof(Tables::slots) + kCoderWarps * kRingBytes;
@@ -29,18 +30,19 @@ __global__ void __launch_bounds__(kThreads) turn(const __grid_constant__ Section
   kDirection == Direction::kEncode ? run.to_rows() : run.to_cache();
 }
 
-__global__ void look_up_features(const __grid_constant__ Section section) {
-  const u32 runs = section.features / kWideRun;
+__global__ void look_up_features(const __grid_constant__ Section section, Direction direction) {
+  const u32 runs = section.features / kFeatureRun;
   const u32 task = blockIdx.x * kThreads + threadIdx.x;
   const u32 token = task / runs;
   if (token >= section.tokens) return;
-  const u32 at = task % runs * kWideRun;
-  const auto features = load<Several<std::int8_t, kWideRun>>(
+  const u32 at = task % runs * kFeatureRun;
+  const auto features = load<Several<std::int8_t, kFeatureRun>>(
       section.token_features + u64{section.ids[section.first_token + token]} * section.features + at);
-  Several<u16, kWideRun> halves;
+  const float unit = kFeatureUnit * section.emphasis_of(token);
+  Several<u16, kFeatureRun> halves;
   WL_UNROLL
-  for (u32 i = 0; i < kWideRun; ++i) halves.at[i] = Half::narrow(features.at[i] * kFeatureUnit);
-  store(section.coefficients<u16>(token) - section.features + at, halves);
+  for (u32 i = 0; i < kFeatureRun; ++i) halves.at[i] = Half::narrow(features.at[i] * unit);
+  store(section.features_for<u16>(direction, token) + at, halves);
 }
 
 // A block for each token, which reads its row twice.
@@ -83,7 +85,7 @@ __global__ void __launch_bounds__(kCoderWarps* kLanes)
   __syncthreads();
   const u32 i = blockIdx.x * kCoderWarps + warp_index();
   if (i >= section.chunks()) return;
-  const u32 length = warp::encode_coefficients<u16>(section, i, reinterpret_cast<const u32*>(codes),
+  const u32 length = warp::encode_coefficients<u16>(section, i, reinterpret_cast<const Code*>(codes),
                                                     slot_of(section, i));
   if (warp::is_leader()) lengths[i] = length;
 }
@@ -121,12 +123,11 @@ __global__ void __launch_bounds__(kCoderWarps* kLanes)
   const bool intact = entry.checksum == seal_checksum(sum_over_warp(sum), chunk.length, packed.seed,
                                                       section.first_chunk + i);
   warp::WordReader words(shared + warp_index() * warp::WordReader::kRingQuads);
-  const auto emit = [&](u32 token, u32 k, u32 value) {
-    section.coefficients<u16>(token)[k + lane] =
-        Half::narrow(static_cast<float>(static_cast<int>(value)) * section.step_of(k + lane));
+  const auto emit = [&](u16* to, int value, u32 spread) {
+    to[lane] = Half::narrow(static_cast<float>(value) * section.step_at(bits_as<float>(spread)));
   };
   if (__all_sync(~0U, intact) &&
-      warp::decode_coefficients(section, i, chunk, reinterpret_cast<const u32*>(slots), words, emit)) {
+      warp::decode_coefficients<u16>(section, i, chunk, reinterpret_cast<const u32*>(slots), words, emit)) {
     return;
   }
   *status = intact ? Status::kBadChunk : Status::kBadChecksum;
@@ -162,16 +163,16 @@ void queue_turn(const Section& section, Stream stream) {
   gpu::check_launch();
 }
 
-void queue_features(const Section& section, Stream stream) {
+void queue_features(const Section& section, Direction direction, Stream stream) {
   if (section.features == 0) return;
-  look_up_features<<<ceil_div(section.tokens * (section.features / kWideRun), kThreads), kThreads, 0,
-                     native(stream)>>>(section);
+  look_up_features<<<ceil_div(section.tokens * (section.features / kFeatureRun), kThreads), kThreads, 0,
+                     native(stream)>>>(section, direction);
 }
 
 }  // namespace
 
 void queue_encoding(const Section& section, u32* lengths, const Packed& packed, Stream stream) {
-  queue_features(section, stream);
+  queue_features(section, Direction::kEncode, stream);
   queue_turn<Direction::kEncode>(section, stream);
   analyse<u16>(section, [&](const Product& product) { multiply_on_gpu(product, stream); });
   quantise_tokens<<<section.tokens, kThreads, 0, native(stream)>>>(section);
@@ -182,7 +183,7 @@ void queue_encoding(const Section& section, u32* lengths, const Packed& packed, 
 }
 
 void queue_decoding(const Section& section, const Packed& packed, Status* status, Stream stream) {
-  queue_features(section, stream);
+  queue_features(section, Direction::kDecode, stream);
   cudaFuncSetAttribute(decode_chunks, cudaFuncAttributeMaxDynamicSharedMemorySize, kDecoderBytes);
   decode_chunks<<<ceil_div(section.chunks(), kCoderWarps), kCoderWarps * kLanes, kDecoderBytes,
                   native(stream)>>>(section, packed, status);

@@ -31,7 +31,8 @@ class Workbench {
     const u64 tokens = cut(whole, kSectionValues).front().tokens;
     const u64 values = tokens * whole.values();
     const u64 factors = tokens * whole.width();
-    room_.reset(new float[factors + values * (direction == Direction::kEncode ? 2 : 1)]);
+    const u64 weighted = direction == Direction::kEncode ? tokens * whole.basis_columns() : 0;
+    room_.reset(new float[factors + values + weighted]);
     token_levels_.resize(tokens);
     whole.factors = room_.get();
     whole.rows = room_.get() + factors;
@@ -70,13 +71,14 @@ void turn(const Section& section, Direction direction) {
   });
 }
 
-void look_up_features(const Section& section) {
+void look_up_features(const Section& section, Direction direction) {
   for (u32 token = 0; token < section.tokens; ++token) {
     const std::int8_t* from =
         section.token_features + u64{section.ids[section.first_token + token]} * section.features;
+    const float unit = kFeatureUnit * section.emphasis_of(token);
     std::transform(from, from + section.features,
-                   section.coefficients<float>(token) - section.features,
-                   [](std::int8_t feature) { return static_cast<float>(feature) * kFeatureUnit; });
+                   section.features_for<float>(direction, token),
+                   [unit](std::int8_t feature) { return static_cast<float>(feature) * unit; });
   }
 }
 
@@ -94,7 +96,7 @@ void quantise_token(const Section& section, u32 token) {
 }
 
 void encode_section(const Section& section, const KvLayout& layout, std::vector<std::byte>& frame) {
-  look_up_features(section);
+  look_up_features(section, Direction::kEncode);
   turn(section, Direction::kEncode);
   analyse<float>(section, multiply_on_cpu);
   each_of(section.tokens, section, [&](u32 token) { quantise_token(section, token); });
@@ -116,7 +118,7 @@ void encode_section(const Section& section, const KvLayout& layout, std::vector<
 
 Status decode_section(const Section& section, const KvFrame::State& frame) {
   std::atomic<Status> status = Status::kOk;
-  look_up_features(section);
+  look_up_features(section, Direction::kDecode);
   each_of(section.chunks(), section, [&](u32 i) {
     const auto bytes = frame.chunk(section.first_chunk + i);
     const Chunk chunk{const_cast<std::byte*>(bytes.data()), static_cast<u32>(bytes.size()), 0};

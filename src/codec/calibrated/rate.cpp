@@ -32,7 +32,7 @@ u32 rank_for(const ProfileGroup& group, float step) {
   const float least = kLeastSpread * step * group.gain;
   const u32 kept = std::ranges::partition_point(group.spreads, [&](float s) { return s > least; }) -
                    group.spreads.begin();
-  return greater(1U, (kept + kComponentBlock / 2) / kComponentBlock) * kComponentBlock;
+  return greater(1U, ceil_div(kept, kComponentBlock)) * kComponentBlock;
 }
 
 std::vector<u8> levels_for(const ProfileGroup& group, float step, u32 rank) {

@@ -57,6 +57,7 @@ std::shared_ptr<const void> Profile::State::place(u32 index, Device device, Stre
     auto arrays = std::make_shared<Arrays>(device, stream);
     arrays->section.tables = arrays->add(std::span(&tables_, 1));
     arrays->section.token_features = arrays->add(contents.token_features);
+    arrays->section.emphasis = arrays->add(contents.emphasis);
     shared = std::move(arrays);
   }
   auto& own = placed_[{device.index, index}];
@@ -72,12 +73,13 @@ std::shared_ptr<const void> Profile::State::place(u32 index, Device device, Stre
     made.spreads = arrays->add(group.spreads);
     made.fisher = arrays->add_matrix(group.fisher);
     made.basis = arrays->add_matrix(
-        group.basis.first(u64{contents.features + section.rank} * group.values()));
+        group.basis.first(u64{contents.features + section.rank} * (group.values() + contents.features)));
     made.rank = section.rank;
     own = std::move(arrays);
   }
   section.tables = shared->section.tables;
   section.token_features = shared->section.token_features;
+  section.emphasis = shared->section.emphasis;
   section.pairs = own->section.pairs;
   section.frequencies = own->section.frequencies;
   section.mean = own->section.mean;

@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "codec/calibrated/tables.hpp"
+#include "codec/job.hpp"
 #include "core/dtype.hpp"
 #include "format/kv_frame.hpp"
 
@@ -29,6 +30,7 @@ struct Section {
   // The profile's. See ProfileGroup.
   const Tables* tables;
   const std::int8_t* token_features;
+  const float* emphasis;
   const std::int32_t* pairs;
   const float* frequencies;
   const float* mean;
@@ -58,13 +60,14 @@ struct Section {
   u32 tokens;
   u32 first_chunk;
   void* rows;      ///< [tokens, values]
-  void* weighted;  ///< The same, for an encoder.
+  void* weighted;  ///< [tokens, values + features], for an encoder.
   /// [tokens, features + rank]. An encoder overwrites each coefficient with an integer as wide.
   void* factors;
   std::int8_t* token_levels;  ///< [tokens], for an encoder.
 
   [[nodiscard]] WL_INLINE u32 values() const { return layers * 2 * heads * head_size; }
   [[nodiscard]] WL_INLINE u32 width() const { return features + rank; }
+  [[nodiscard]] WL_INLINE u32 basis_columns() const { return values() + features; }
   [[nodiscard]] WL_INLINE u32 chunks() const { return ceil_div(tokens, tokens_in_chunk(rank)); }
   /// A coefficient takes at most 26 bits, and the CPU's coder writes whole vectors.
   [[nodiscard]] WL_INLINE u32 slot_bytes() const {
@@ -74,9 +77,19 @@ struct Section {
     return greater(step, spread * (1 / kFinestStep));
   }
   [[nodiscard]] WL_INLINE float step_of(u32 component) const { return step_at(spreads[component]); }
+  /// What a token's row and features are multiplied by, all through the products.
+  [[nodiscard]] WL_INLINE float emphasis_of(u32 token) const {
+    return emphasis[ids[first_token + token]];
+  }
   template <class T>
   [[nodiscard]] WL_INLINE T* coefficients(u32 token) const {
     return static_cast<T*>(factors) + u64{token} * width() + features;
+  }
+  /// Where the product that comes next reads a token's features.
+  template <class T>
+  [[nodiscard]] WL_INLINE T* features_for(Direction direction, u32 token) const {
+    if (direction == Direction::kDecode) return coefficients<T>(token) - features;
+    return static_cast<T*>(weighted) + u64{token} * basis_columns() + values();
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "codec/entropy/code.hpp"
 #include "format/profile.hpp"
 
 namespace widelane::calibrated {
@@ -10,10 +11,11 @@ namespace widelane::calibrated {
 /// Symbol s stands for s - kZeroSymbol, but for the last, after which 16 plain bits give the value.
 inline constexpr u32 kZeroSymbol = 31;
 inline constexpr u32 kEscape = kProfileSymbols - 1;
+inline constexpr u32 kEscapeFlag = 1 << 15;
 
 struct alignas(16) Tables {
-  /// By table and symbol: slots << 16 | first slot << 1, or the escape's with 1 added.
-  u32 codes[kProfileTables * kProfileSymbols];
+  /// By table and symbol. One with no slots has the escape's code, which carries the flag.
+  Code codes[kProfileTables * kProfileSymbols];
   /// By table and slot: its symbol's slots << 16 | its rank among them << 6 | the symbol.
   u32 slots[kProfileTables << kProfilePrecision];
 

@@ -15,6 +15,11 @@ struct alignas(8) Code {
     return {slots << 16 | first << 5 | shift,
             static_cast<u32>(((u64{1} << (31 + shift)) + slots - 1) / slots)};
   }
+
+  /// For divide_any(), which takes all 32 bits of a state. `packed` is slots << 16 | first slot.
+  static constexpr Code for_any_state(u32 first, u32 slots) {
+    return {slots << 16 | first, ~0U / slots};
+  }
 };
 
 }  // namespace widelane

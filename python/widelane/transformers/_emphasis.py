@@ -1,0 +1,43 @@
+"""Which tokens later predictions lean on. The codec spends more bits on those."""
+
+import torch
+
+from ._fit import Regression
+
+# A token's own record outweighs what its embedding suggests once it has been seen so often.
+_PRIOR_TOKENS = 20
+_LEAST, _MOST = 0.5, 3
+_ROWS_AT_ONCE = 4096
+
+
+class EmphasisSums:
+    """By token id: sums of sensitivity, where a window's average is 1."""
+
+    def __init__(self, vocabulary: int) -> None:
+        self.counts, self.logs, self.sums = torch.zeros(3, vocabulary, dtype=torch.float64)
+
+    def add(self, ids: torch.Tensor, sensitivity: torch.Tensor) -> None:
+        # The last tokens matter for being last, whatever they are.
+        early = len(ids) * 15 // 16
+        ids, relative = ids[:early], sensitivity[:early] / sensitivity[:early].mean()
+        self.counts.index_add_(0, ids, torch.ones_like(relative))
+        self.logs.index_add_(0, ids, (relative + 0.1).log())
+        self.sums.index_add_(0, ids, relative.clamp_max(30))
+
+    def fit(self, features: torch.Tensor) -> torch.Tensor:
+        """Steps in inverse proportion to the root of the sensitivity give the least damage."""
+
+        def with_constant(rows: torch.Tensor) -> torch.Tensor:
+            return torch.nn.functional.pad(rows.double(), (0, 1), value=1)
+
+        seen = self.counts > 0
+        known = with_constant(features[seen])
+        regression = Regression(known.T @ (known * self.counts[seen, None]))
+        slopes = regression.solve(known.T @ self.logs[seen, None], ridge=300).double()[:, 0]
+        blocks = features.split(_ROWS_AT_ONCE)  # type: ignore[no-untyped-call]
+        suggested = torch.cat([with_constant(rows) @ slopes for rows in blocks]).exp()
+        ratios = self.sums / suggested
+        ratios *= self.counts.sum() / ratios.sum()
+        logs = (suggested * (ratios + _PRIOR_TOKENS) / (self.counts + _PRIOR_TOKENS)).log()
+        logs -= logs @ self.counts / self.counts.sum()
+        return (logs / 2).exp().clamp(_LEAST, _MOST).float()

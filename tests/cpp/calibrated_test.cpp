@@ -1,0 +1,269 @@
+// The calibrated codec through its C++ interface. The golden profile has a group for each of two
+// heads over layers 0 and 1, and a golden frame supplies values that suit it.
+#include <algorithm>
+#include <cmath>
+#include <fstream>
+#include <future>
+#include <iterator>
+
+#include "format/checksum.hpp"
+#include "format/kv_frame.hpp"
+#include "link/tuning.hpp"
+#include "samples.hpp"
+
+namespace widelane::test {
+namespace {
+
+constexpr std::int64_t kHeads = 2;
+constexpr std::int64_t kSize = 16;
+constexpr std::int64_t kPlanes = 4;
+constexpr std::int64_t kTokens = 1500;
+
+const Profile& profile() {
+  static const Profile loaded = Profile::load("tests/golden/kv/v1.profile");
+  return loaded;
+}
+
+/// Floats in the order [planes, tokens, heads, size], so that the codec sees them through strides.
+class Cache {
+ public:
+  /// `skew` floats come first, which can spoil the alignment.
+  Cache(Device device, const std::vector<float>& values, std::int64_t skew = 0)
+      : device_(device),
+        tokens_(std::ssize(values) / (kPlanes * kHeads * kSize)),
+        skew_(skew),
+        memory_(device, (values.size() + skew + 1) * sizeof(float)) {
+    std::vector<float> skewed(skew);
+    skewed.insert(skewed.end(), values.begin(), values.end());
+    if (!skewed.empty()) memory_.write(std::as_bytes(std::span(skewed)));
+  }
+
+  [[nodiscard]] std::vector<KvLayer> layers(int first_head = 0, std::int64_t heads = kHeads) const {
+    const auto plane = [&](int number) {
+      return TensorView{reinterpret_cast<float*>(memory_.data()) + skew_ +
+                            (number * tokens_ * kHeads + first_head) * kSize,
+                        DType::kFloat32,
+                        {heads, tokens_, kSize},
+                        device_,
+                        {kSize, kHeads * kSize, 1}};
+    };
+    return {{0, plane(0), plane(1), first_head}, {1, plane(2), plane(3), first_head}};
+  }
+  [[nodiscard]] std::vector<float> values() const {
+    const std::vector<float> all = to_floats(DType::kFloat32, memory_.read());
+    return {all.begin() + skew_, all.end() - 1};
+  }
+
+ private:
+  Device device_;
+  std::int64_t tokens_;
+  std::int64_t skew_;
+  Buffer memory_;
+};
+
+std::vector<float> zeros(std::int64_t tokens) {
+  return std::vector<float>(kPlanes * tokens * kHeads * kSize);
+}
+
+std::vector<float> restore(Device device, const KvFrame& frame, std::int64_t skew = 0) {
+  const Cache cache(device, zeros(frame.tokens()), skew);
+  decode_kv(profile(), frame, cache.layers());
+  return cache.values();
+}
+
+/// The golden tokens in order, and then at random from those that are no sinks.
+struct Text {
+  std::vector<std::int64_t> ids, positions;
+  std::vector<float> values = zeros(kTokens);
+
+  Text() {
+    std::ifstream file("tests/golden/kv/v1-calibrated-7.dump", std::ios::binary);
+    const std::string dump(std::istreambuf_iterator<char>(file), {});
+    const std::size_t start = dump.find("WLNK");
+    const KvFrame frame = KvFrame::view(
+        std::as_bytes(std::span(dump)).subspan(start, dump.find("WLNK", start + 1) - start));
+    const std::vector<float> golden = restore(Device::cpu(), frame);
+    std::mt19937 random(1);
+    constexpr std::int64_t kRow = kHeads * kSize;
+    for (std::int64_t token = 0; token < kTokens; ++token) {
+      const std::int64_t from = token < frame.tokens() ? token : 10 + random() % 14;
+      ids.push_back(frame.state().header.ids[from]);
+      positions.push_back(from);
+      for (std::int64_t plane = 0; plane < kPlanes; ++plane) {
+        std::copy_n(&golden[(plane * frame.tokens() + from) * kRow], kRow,
+                    &values[(plane * kTokens + token) * kRow]);
+      }
+    }
+  }
+
+  [[nodiscard]] KvFrame encode(Device device, double bits, std::int64_t skew = 0) const {
+    return encode_kv(profile(), bits, Cache(device, values, skew).layers(), {ids, positions});
+  }
+};
+
+double relative_error(const std::vector<float>& found, const std::vector<float>& wanted) {
+  double error = 0;
+  double size = 0;
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    error += std::pow(found.at(i) - wanted[i], 2);
+    size += std::pow(wanted[i], 2);
+  }
+  return std::sqrt(error / size);
+}
+
+Bytes copy_of(const KvFrame& frame) { return {frame.bytes().begin(), frame.bytes().end()}; }
+
+/// Makes every checksum right for the bytes as they now are.
+void reseal(Bytes& bytes, const KvFrame::State& original) {
+  const u64 covered = original.layout.header_bytes - sizeof(u64);
+  const u64 seed = checksum(std::span(bytes).first(covered));
+  store(&bytes[covered], seed);
+  for (u32 i = 0; i <= original.layout.exact_chunk(); ++i) {
+    const auto chunk = std::span(bytes).subspan(original.start_of(i), original.chunk(i).size());
+    store(&bytes[original.layout.entry_at(i) + sizeof(u64)], checksum(chunk, seed, i));
+  }
+}
+
+class Calibrated : public Everywhere {
+ protected:
+  void TearDown() override {
+    link_tuning = {};
+    Everywhere::TearDown();
+  }
+
+  Text text_;
+};
+
+TEST_P(Calibrated, MoreBitsGiveLessErrorAndEveryPlaceReadsTheFrame) {
+  double last_error = 1;
+  std::size_t last_size = 0;
+  for (const double bits : {0.5, 2.0, 4.0, 6.0}) {
+    const KvFrame frame = text_.encode(device(), bits);
+    const std::vector<float> restored = restore(device(), frame);
+    const double error = relative_error(restored, text_.values);
+    EXPECT_LT(error, last_error / 2) << bits;
+    EXPECT_GT(frame.bytes().size(), last_size);
+    EXPECT_LT(relative_error(restored, on_baseline([&] { return restore(Device::cpu(), frame); })),
+              1e-3);
+    last_error = error;
+    last_size = frame.bytes().size();
+  }
+}
+
+TEST_P(Calibrated, NeitherAlignmentNorSectionsChangeTheResult) {
+  const KvFrame frame = text_.encode(device(), 3);
+  const std::vector<float> restored = restore(device(), frame);
+  link_tuning.kv_section = 1;
+  EXPECT_LT(relative_error(restore(device(), frame, 1), restored), 1e-3);
+  EXPECT_LT(relative_error(restore(device(), text_.encode(device(), 3, 1)), restored), 5e-3);
+}
+
+TEST_P(Calibrated, ARankCodesAndRestoresOnlyItsOwnHeads) {
+  const Cache source(device(), text_.values);
+  const KvFrame whole = text_.encode(device(), 3);
+  const KvFrame second = encode_kv(profile(), 3, source.layers(1, 1), {text_.ids, text_.positions});
+  std::vector<float> expected = restore(device(), whole);
+  for (std::size_t i = 0; i < expected.size(); i += kHeads * kSize) std::fill_n(&expected[i], kSize, 0);
+  for (const KvFrame& frame : {whole, second}) {
+    const Cache target(device(), zeros(kTokens));
+    decode_kv(profile(), frame, target.layers(1, 1));
+    EXPECT_EQ(target.values(), expected);
+  }
+  EXPECT_TRUE(refuses("does not hold head 0", [&] { restore(device(), second); }));
+}
+
+TEST_P(Calibrated, ValuesThatNoCalibrationSawAreAllKeptExact) {
+  for (float& value : text_.values) value *= 1e6F;
+  link_tuning.kv_section = 1;
+  EXPECT_EQ(restore(device(), text_.encode(device(), 0.5)), text_.values);
+}
+
+TEST_P(Calibrated, TakesNoTokens) {
+  const KvFrame frame = encode_kv(profile(), 2, Cache(device(), {}).layers(), {});
+  EXPECT_EQ(frame.tokens(), 0);
+  EXPECT_EQ(frame.profile(), profile().fingerprint());
+  EXPECT_TRUE(restore(device(), frame).empty());
+}
+
+TEST_P(Calibrated, ThreadsShareAProfileWhileItGrowsOnTheDevice) {
+  const Profile fresh(Bytes(profile().bytes().begin(), profile().bytes().end()));
+  const Cache source(device(), text_.values);
+  std::vector<std::future<KvFrame>> frames;
+  for (int bits = 1; bits <= 4; ++bits) {
+    frames.push_back(std::async(std::launch::async, [&, bits] {
+      return encode_kv(fresh, bits, source.layers(), {text_.ids, text_.positions});
+    }));
+  }
+  for (int bits = 1; bits <= 4; ++bits) {
+    const Bytes found = copy_of(frames[bits - 1].get());
+    EXPECT_EQ(found, copy_of(text_.encode(device(), bits)));
+  }
+  EXPECT_GT(fresh.resident_bytes(device()), 0);
+}
+
+TEST_P(Calibrated, ADamagedChunkIsReportedAndItsTokensAreNan) {
+  const KvFrame frame = text_.encode(device(), 3);
+  Bytes bytes = copy_of(frame);
+  bytes[frame.state().start_of(1) + 700] ^= std::byte{4};
+  const Cache target(device(), zeros(kTokens));
+  EXPECT_TRUE(refuses<FormatError>(
+      "checksum", [&] { decode_kv(profile(), KvFrame::view(bytes), target.layers()); }));
+  const std::int64_t span = tokens_in_chunk(frame.state().header.groups[0].rank);
+  EXPECT_EQ(std::ranges::count_if(target.values(), [](float value) { return std::isnan(value); }),
+            std::min(span, kTokens - span) * kPlanes * kSize);
+}
+
+TEST_P(Calibrated, AnyBytesWithSoundChecksumsGiveACacheOrAnError) {
+  const KvFrame frame = text_.encode(device(), 5);
+  const KvFrame::State& parts = frame.state();
+  const Cache target(device(), zeros(kTokens));
+  std::mt19937 random(2);
+  int refused = 0;
+  for (int round = 0; round < 400; ++round) {
+    Bytes bytes = copy_of(frame);
+    const u64 starts[] = {0, parts.layout.entry_at(0), parts.start_of(random() % 4),
+                          parts.start_of(parts.layout.exact_chunk())};
+    const u64 at = round % 2 == 0 ? starts[random() % 4] + random() % 64 : random() % bytes.size();
+    bytes[at] ^= static_cast<std::byte>(1 + random() % 255);
+    reseal(bytes, parts);
+    try {
+      decode_kv(profile(), KvFrame::view(bytes), target.layers());
+    } catch (const Error&) {
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 200);
+  EXPECT_LT(relative_error(restore(device(), frame), text_.values), 0.05);
+}
+
+TEST_P(Calibrated, NamesWhatDoesNotFit) {
+  const Cache cache(device(), text_.values);
+  const KvTokens tokens{text_.ids, text_.positions};
+  const auto refused = [&](const char* words, const std::vector<KvLayer>& layers,
+                           const KvTokens& given, double bits = 2) {
+    return refuses(words, [&] { encode_kv(profile(), bits, layers, given); });
+  };
+  std::vector<KvLayer> layers = cache.layers();
+  EXPECT_TRUE(refused("parallel layout", {layers[0]}, tokens));
+  EXPECT_TRUE(refused("given twice", {layers[0], layers[0]}, tokens));
+  EXPECT_TRUE(refused("no layers", {}, tokens));
+  EXPECT_TRUE(refused("token id for each", layers, {{}, text_.positions}));
+  EXPECT_TRUE(refused("position for each", layers, {text_.ids, {}}));
+  EXPECT_TRUE(refused("0.1 to 8", layers, tokens, NAN));
+  const KvFrame frame = text_.encode(device(), 2);
+  EXPECT_TRUE(refuses("holds 1500 tokens",
+                      [&] { decode_kv(profile(), frame, Cache(device(), zeros(7)).layers()); }));
+  Bytes foreign = copy_of(frame);
+  foreign[8] ^= std::byte{1};
+  reseal(foreign, frame.state());
+  EXPECT_TRUE(refuses("needs the profile", [&] { restore(device(), KvFrame::view(foreign)); }));
+  text_.ids[5] = 64;
+  EXPECT_TRUE(refused("token id 64", layers, tokens));
+  for (KvLayer& layer : layers) layer.keys.shape[2] = layer.values.shape[2] = 8;
+  EXPECT_TRUE(refused("another model", layers, tokens));
+}
+
+WL_RUN_EVERYWHERE(Calibrated);
+
+}  // namespace
+}  // namespace widelane::test

@@ -1,0 +1,52 @@
+"""Writes a model, its profile and its dumps into the folder that is named. Run it once a version."""
+
+import sys
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import transformers as tf
+
+import widelane.transformers as wt
+
+
+def main(folder):
+    torch.manual_seed(0)
+    config = tf.Qwen3Config(
+        vocab_size=64,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=3,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        head_dim=16,
+        use_sliding_window=True,
+        sliding_window=16,
+        layer_types=["full_attention", "full_attention", "sliding_attention"],
+        initializer_range=0.1,
+        tie_word_embeddings=True,
+    )
+    model = tf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.save_pretrained(folder / "model")
+    (folder / "model/generation_config.json").unlink()
+    model = tf.AutoModelForCausalLM.from_pretrained(folder / "model", dtype=torch.float32)
+    profile = wt.calibrate(model, torch.randint(64, (8000,)), tp=2)
+    profile.save(folder / "v1.profile")
+
+    ids, mask = torch.randint(64, (2, 24)), torch.ones(2, 24, dtype=torch.int64)
+    mask[1, :13] = 0
+    with torch.no_grad():
+        cache = model(ids, attention_mask=mask).past_key_values
+    cache.layers[1].values[0, 1, 9] += 0.5  # Far enough out to need escapes.
+    restored = {}
+    for codec in ("lossless", "fixed:4", "calibrated:2", "calibrated:7"):
+        data = wt.dump_cache(cache, model, ids, codec, profile=profile, attention_mask=mask)
+        name = codec.replace(":", "-")
+        (folder / f"v1-{name}.dump").write_bytes(data)
+        layers = wt.load_cache(data, model, profile=profile).layers
+        restored[f"v1-{name}"] = torch.cat([t.flatten() for x in layers for t in (x.keys, x.values)])
+    safetensors.torch.save_file(restored, folder / "v1-restored.safetensors")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
