@@ -31,9 +31,6 @@ Sample synthetic_sample();
 /// A stack's matrices repeated, or its first rows, to make about `bytes`.
 Sample tiled(const Sample& stack, std::size_t bytes);
 
-/// Exact, for a dtype that a lossy codec takes.
-long double value_of(DType dtype, const std::byte* number);
-
 /// The root of the squared differences over the squared values, where those are finite.
 class RelativeError {
  public:

@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 
 add_executable(widelane_test
   batch_test.cpp
+  bounded_test.cpp
   choice_test.cpp
   conformance_test.cpp
   damage_test.cpp

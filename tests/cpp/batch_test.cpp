@@ -7,7 +7,7 @@ namespace {
 using Batch = Everywhere;
 
 TEST_P(Batch, GivesTheFramesOfSingleCalls) {
-  for (const char* spec : {"raw", "lossless", "fixed:5"}) {
+  for (const char* spec : {"raw", "lossless", "fixed:5", "bounded:1"}) {
     const Codec codec = Codec::parse(spec, 0);
     std::vector<Sample> samples;
     for (unsigned i = 0; i < 210; ++i) {

@@ -24,12 +24,17 @@ class Conformance : public Everywhere {
       EXPECT_TRUE(restored == on_baseline([&] { return decode_on(Device::cpu(), frame); }));
     } else {
       EXPECT_TRUE(restored == sample.bytes);
+    }
+    if (codec.kind == Codec::Kind::kBounded) {
+      EXPECT_TRUE(is_within(codec.bound, sample, restored));
+    }
+    if (codec.kind != Codec::Kind::kFixed) {
       EXPECT_TRUE(frame == on_baseline([&] { return encode_on(Device::cpu(), sample, codec); }));
     }
   }
 
   static void expect_all_conform(const Sample& sample) {
-    for (const char* spec : {"raw", "lossless", "fixed:3", "fixed:8"}) {
+    for (const char* spec : {"raw", "lossless", "fixed:3", "fixed:8", "bounded:0", "bounded:0.003", "bounded:2"}) {
       if (const Codec codec = Codec::parse(spec); codec.takes(sample.dtype))
         expect_conforms(sample, codec);
     }
@@ -94,12 +99,31 @@ TEST_P(Conformance, SeededRandomTensors) {
   }
 }
 
+TEST_P(Conformance, SeededRandomPanels) {
+  for (unsigned seed = 0; seed < 400; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    Shape shape(1 + random() % 4);
+    std::int64_t room = 1 << 17;
+    for (std::int64_t& size : shape) {
+      size = 1 + static_cast<std::int64_t>(random() % std::min<std::int64_t>(room, 4 << random() % 8));
+      room /= size;
+    }
+    const auto dtype = static_cast<DType>(1 + random() % 14);
+    const Codec codec{.kind = Codec::Kind::kBounded, .bound = std::ldexp(1.3, 6 - static_cast<int>(random() % 50))};
+    const auto pattern = seed % 2 == 0 ? Pattern::kSmooth : static_cast<Pattern>(random() % kPatterns);
+    expect_conforms(make_sample(dtype, shape, pattern, seed), codec);
+  }
+}
+
 TEST_P(Conformance, AnyAlignment) {
   for (const auto& [spec, dtype] : {std::pair("raw", DType::kFloat16),
                                     {"lossless", DType::kBFloat16},
                                     {"lossless", DType::kFloat64},
                                     {"lossless", DType::kInt8},
-                                    {"fixed:4", DType::kBFloat16},
+                                    {"bounded:1", DType::kInt16},
+{"bounded:1e-12", DType::kFloat64},
+{"fixed:4", DType::kBFloat16},
                                     {"fixed:5", DType::kFloat32}}) {
     const Codec codec = Codec::parse(spec);
     const Sample sample = make_sample(dtype, {200, 128});
@@ -172,10 +196,10 @@ TEST_P(Conformance, ANamedChannelAxisFindsTheChannels) {
 TEST_P(Conformance, RandomBytesGrowByUnderOnePercent) {
   constexpr std::size_t kFixedHeader = 64;
   for (const Shape& shape :
-       {Shape{5}, {1000}, {100001}, {128, 64}, {40, 128, 63}, {128, 2049}, {513, 65}, {8193, 1}}) {
+       {Shape{5}, {1000}, {100001}, {128, 64}, {40, 128, 63}, {128, 2049}, {513, 65}, {8193, 1}, {5, 17, 33}, {300, 13}}) {
     for (const DType dtype : {DType::kUInt8, DType::kBFloat16, DType::kFloat64}) {
       const Sample sample = make_sample(dtype, shape, Pattern::kRandomBytes);
-      for (const char* spec : {"raw", "lossless"}) {
+      for (const char* spec : {"raw", "lossless", "bounded:0"}) {
         EXPECT_LE(encode_on(device(), sample, Codec::parse(spec)).size(),
                   sample.bytes.size() * 101 / 100 + kFixedHeader)
             << spec << " " << describe(dtype, shape);
@@ -201,9 +225,9 @@ TEST_P(Conformance, LosslessFindsWhatThereIsToFind) {
 WL_RUN_EVERYWHERE(Conformance);
 
 // Zeros, with real values at both ends. Untouched pages of zeros take no memory.
-void expect_round_trip_past_4_gib(Device device) {
+void expect_round_trip_past_4_gib(Device device, DType dtype) {
   const Shape shape{66000, 512, 64};
-  const Sample end = make_sample(DType::kBFloat16, {3, 512, 64});
+  const Sample end = make_sample(dtype, {3, 512, 64});
   const std::size_t bytes = size_of(end.dtype, shape);
   const std::size_t last = bytes - end.bytes.size();
   const std::unique_ptr<std::byte, decltype(&std::free)> host(
@@ -227,8 +251,9 @@ void expect_round_trip_past_4_gib(Device device) {
   EXPECT_EQ(std::memcmp(zeros, zeros + 1, last - end.bytes.size() - 1), 0);
 }
 
-TEST(Huge, OnTheHost) { expect_round_trip_past_4_gib(Device::cpu()); }
-TEST_F(OnGpu, Huge) { expect_round_trip_past_4_gib(kGpu); }
+TEST(Huge, OnTheHost) { expect_round_trip_past_4_gib(Device::cpu(), DType::kBFloat16); }
+TEST_F(OnGpu, Huge) { expect_round_trip_past_4_gib(kGpu, DType::kBFloat16); }
+TEST_F(OnGpu, HugeInPanels) { expect_round_trip_past_4_gib(kGpu, DType::kInt16); }
 
 }  // namespace
 }  // namespace widelane::test

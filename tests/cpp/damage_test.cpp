@@ -31,6 +31,13 @@ std::vector<Case> small_cases() {
   add("lossless", DType::kInt32, {300}, Pattern::kSparse);
   add("lossless", DType::kFloat16, {100}, Pattern::kRandomBytes);
   add("lossless", DType::kBFloat16, {128, 128}, Pattern::kConstant);
+  add("lossless", DType::kInt16, {20, 20, 3}, Pattern::kSmooth);
+  add("lossless", DType::kUInt8, {20, 40}, Pattern::kCoarse);
+  add("bounded:3", DType::kInt64, {500}, Pattern::kSpecials);
+  add("bounded:0.01", DType::kFloat16, {5, 16, 18}, Pattern::kSmooth);
+  add("bounded:0.01", DType::kFloat32, {100, 5}, Pattern::kSpecials);
+  add("bounded:1e-12", DType::kFloat64, {300}, Pattern::kSmooth);
+  add("bounded:1000", DType::kFloat32, {40, 40}, Pattern::kChannels);
   add("fixed:3", DType::kFloat32, {130}, Pattern::kSpecials);
   add("fixed:2", DType::kFloat16, {64, 64}, Pattern::kChannels);
   return cases;
@@ -151,6 +158,29 @@ TEST_P(Damage, AFailedChunkIsNanAndSparesTheOthers) {
   }
 }
 
+TEST_P(Damage, AFailedTileOfPanelsIsNanAndSparesTheOthers) {
+  for (const Shape& shape : {Shape{100001}, {30001, 3}, {300, 333}, {200, 170, 3}, {30, 50, 70}}) {
+    Case original{Codec::parse("bounded:0.1"), make_sample(DType::kFloat32, shape), {}};
+    original.frame = encode_on(device(), original.sample, original.codec);
+    const Layout layout = Layout::of(Frame::view(original.frame).info());
+    const std::vector<float> whole = to_floats(DType::kFloat32, decode_on(device(), original.frame));
+    std::vector<int> failures(whole.size());
+    for (u32 chunk = 0; chunk < layout.chunks; ++chunk) {
+      Bytes damaged = original.frame;
+      damaged[load<u64>(&damaged[layout.header.bytes + chunk * sizeof(IndexEntry)]) - 200] ^= std::byte{4};
+      const Outcome outcome = decode_all(device(), original, {damaged});
+      EXPECT_EQ(outcome.statuses[0], Status::kBadChecksum);
+      const std::vector<float> values = to_floats(DType::kFloat32, outcome.tensors);
+      for (std::size_t i = 0; i < values.size(); ++i) {
+        ASSERT_TRUE(std::isnan(values[i]) || values[i] == whole[i]) << i;
+        failures[i] += std::isnan(values[i]) ? 1 : 0;
+      }
+    }
+    EXPECT_GT(layout.chunks, 2);
+    EXPECT_EQ(std::ranges::count(failures, 1), std::ssize(failures));
+  }
+}
+
 TEST_P(Damage, AChunkCannotChangePlaceOrFrame) {
   const Codec raw = Codec::parse("raw");
   const Sample sample = make_sample(DType::kUInt8, {2, kRawChunkBytes});
@@ -170,11 +200,20 @@ TEST_P(Damage, AChunkCannotChangePlaceOrFrame) {
 WL_RUN_EVERYWHERE(Damage);
 
 TEST(Header, ALieAboutTheShapeIsRefusedBeforeAnyAllocation) {
-  for (const char* spec : {"raw", "lossless", "fixed:2"}) {
+  for (const char* spec : {"raw", "lossless", "fixed:2", "bounded:1"}) {
     const Header header = write_header({Codec::parse(spec), DType::kFloat32, {1 << 20, 1 << 20}});
     Bytes frame(4096);
     std::memcpy(frame.data(), header.quads, header.bytes);
     EXPECT_TRUE(refuses<FormatError>("truncated", [&] { Frame::view(frame); }));
+  }
+}
+
+TEST(Header, RefusesABoundThatNoEncoderTakes) {
+  Bytes frame = encode_on(Device::cpu(), make_sample(DType::kFloat32, {9}), Codec::parse("bounded:1"));
+  for (const double bound : {-1.0, -0.0, double{NAN}, double{INFINITY}}) {
+    store(&frame[12], bound);
+    store(&frame[24], checksum(std::span(frame).first(24)));
+    EXPECT_TRUE(refuses<FormatError>("header is invalid", [&] { Frame::view(frame); })) << bound;
   }
 }
 

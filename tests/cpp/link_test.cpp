@@ -17,7 +17,7 @@ void each_case(const std::function<void(const Sample&, const Codec&)>& test) {
        {Shape{0}, {777}, {3, 200, 64}, {41, 300, 64}, {5000, 250}, {1000003}}) {
     for (const Pattern pattern : {Pattern::kChannels, Pattern::kSparse, Pattern::kRandomBytes}) {
       const Sample sample = make_sample(DType::kBFloat16, shape, pattern, ++turn);
-      for (const char* spec : {"raw", "lossless", "fixed:4"}) {
+      for (const char* spec : {"raw", "lossless", "fixed:4", "bounded:0.05"}) {
         SCOPED_TRACE(spec + (" " + describe(sample.dtype, shape)) + " turn " +
                      std::to_string(turn));
         test(sample, Codec::parse(spec));
@@ -81,7 +81,7 @@ TEST_F(GpuLink, EveryPairOfPlacesWithStridedEnds) {
 
 TEST_F(GpuLink, DamageInAnySegmentIsReported) {
   const Sample sample = make_sample(DType::kBFloat16, {41, 300, 64});
-  for (const char* spec : {"raw", "lossless", "fixed:4"}) {
+  for (const char* spec : {"raw", "lossless", "fixed:4", "bounded:0.05"}) {
     Bytes frame = encode_on(kGpu, sample, Codec::parse(spec));
     for (const std::size_t at : {frame.size() / 20, frame.size() / 2, frame.size() - 1}) {
       frame[at] ^= std::byte{1};

@@ -16,6 +16,24 @@ TEST(Names, CodecsInAnyCase) {
   EXPECT_FALSE(Codec{}.is_lossy());
 }
 
+TEST(Names, BoundsReadBackExactly) {
+  EXPECT_EQ(Codec::parse("Bounded: 2").spec(), "bounded:2");
+  EXPECT_EQ(Codec::parse("bounded:1E-3").spec(), "bounded:0.001");
+  EXPECT_EQ(Codec::parse("bounded:+.5").bound, 0.5);
+  EXPECT_EQ(Codec::parse("bounded:-0").spec(), "bounded:0");
+  EXPECT_FALSE(Codec::parse("bounded:0").is_lossy());
+  for (const double bound : {0.1, 1.0 / 3, 5e-324, 1.7976931348623157e308}) {
+    const Codec codec{.kind = Codec::Kind::kBounded, .bound = bound};
+    EXPECT_EQ(Codec::parse(codec.spec()), codec);
+    EXPECT_TRUE(codec.is_lossy());
+  }
+  for (const auto& fault : {std::pair("bounded", "missing"), {"bounded: ", "missing"}, {"bounded:-1", "negative"},
+        {"bounded:nan", "not a number"}, {"bounded:0,5", "not a number"}, {"bounded:1%", "not a number"},
+        {"bounded:inf", "infinite"}, {"bounded:1e999", "range"}}) {
+    EXPECT_TRUE(refuses(fault.second, [&] { Codec::parse(fault.first); })) << fault.first;
+  }
+}
+
 TEST(Names, Dtypes) {
   EXPECT_EQ(parse_dtype("BF16"), DType::kBFloat16);
   EXPECT_EQ(parse_dtype(name_of(DType::kFloat8E4M3)), DType::kFloat8E4M3);

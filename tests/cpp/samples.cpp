@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "codec/fixed/arithmetic.hpp"
+#include "kit/value.hpp"
 
 namespace widelane::test {
 namespace {
@@ -22,6 +23,19 @@ u64 special(const DTypeTraits& traits, std::mt19937_64& random) {
   const u64 choices[] = {traits.nan | 5, u64{1} << (8 * traits.number_bytes - 1), 1, ~u64{0},
                          random()};
   return choices[random() % std::size(choices)];
+}
+
+// A slow wave along each axis, with a little noise.
+std::vector<float> smooth_values(const Shape& shape, unsigned seed) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> noise(0, 0.25F);
+  std::vector<float> values(size_of(DType::kUInt8, shape));
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    values[i] = noise(random);
+    for (std::size_t axis = shape.size(), rest = i; axis-- > 0; rest /= shape[axis])
+      values[i] += 100 * std::sin(0.02F * static_cast<float>(rest % shape[axis]) + axis);
+  }
+  return values;
 }
 
 }  // namespace
@@ -45,7 +59,7 @@ Sample make_sample(DType dtype, const Shape& shape, Pattern pattern, unsigned se
   Sample sample{dtype, shape, Bytes(size_of(dtype, shape))};
   Shape numbers = shape.empty() ? Shape{1} : shape;
   numbers.back() *= traits.bytes / traits.number_bytes;
-  const std::vector<float> values = channel_values(numbers, seed);
+  const std::vector<float> values = (pattern == Pattern::kSmooth ? smooth_values : channel_values)(numbers, seed);
   std::mt19937_64 random(seed);
   for (std::size_t i = 0; i < values.size(); ++i) {
     u64 bits = bits_for(
@@ -87,6 +101,20 @@ std::vector<float> to_floats(DType dtype, const Bytes& bytes) {
       values[i] = Float::widen(load<Bits>(&bytes[i * sizeof(Bits)]));
   });
   return values;
+}
+
+testing::AssertionResult is_within(double bound, const Sample& original, const Bytes& restored) {
+  const std::size_t size = size_of(original.dtype);
+  for (std::size_t at = 0; at < restored.size(); at += size) {
+    if (std::memcmp(&original.bytes[at], &restored[at], size) == 0) continue;
+    const long double before = bench::value_of(original.dtype, &original.bytes[at]);
+    const long double after = bench::value_of(original.dtype, &restored[at]);
+    if (bound == 0 || !(std::abs(after - before) <= bound)) {
+      return testing::AssertionFailure()
+             << "value " << at / size << " went from " << before << " to " << after;
+    }
+  }
+  return testing::AssertionSuccess();
 }
 
 Bytes bytes_of(const Frame& frame) {

@@ -27,6 +27,7 @@ enum class Pattern {
   kConstant,
   kSpecials,
   kCoarse,
+  kSmooth,
   kCount
 };
 
@@ -37,6 +38,9 @@ Sample from_floats(DType dtype, const Shape& shape, const std::vector<float>& va
 std::vector<float> to_floats(DType dtype, const Bytes& bytes);
 /// Normal values, with a mean and a spread for each position along the last axis.
 std::vector<float> channel_values(const Shape& shape, unsigned seed = 1);
+
+/// Whether finite values are within `bound`, and all others, or all at 0, have the same bits.
+testing::AssertionResult is_within(double bound, const Sample& original, const Bytes& restored);
 
 Bytes bytes_of(const Frame& frame);
 Bytes encode_on(Device device, const Sample& sample, const Codec& codec);

@@ -23,7 +23,7 @@ class GpuStreams : public SmallSegments {
   // Runs `test` with a tensor of one segment and of many, under each codec.
   static void each_case(const std::function<void(const Sample&, const Codec&)>& test) {
     for (const std::int64_t heads : {1, 40}) {
-      for (const char* spec : {"raw", "lossless", "fixed:4"}) {
+      for (const char* spec : {"raw", "lossless", "fixed:4", "bounded:0.05"}) {
         SCOPED_TRACE(spec + std::to_string(heads));
         test(make_sample(DType::kBFloat16, {heads, 128, 64}), Codec::parse(spec));
       }
@@ -127,7 +127,7 @@ TEST_F(GpuStreams, QueuedMovesNeitherWaitNorShareBuffers) {
 
 TEST_F(GpuStreams, AGraphReplaysBatchCallsOnNewValues) {
   const Stream stream = gpu::create_stream();
-  for (const char* spec : {"raw", "lossless", "fixed:4"}) {
+  for (const char* spec : {"raw", "lossless", "fixed:4", "bounded:0.05"}) {
     const Codec codec = Codec::parse(spec);
     const auto samples = [](unsigned seed) {
       return std::vector{make_sample(DType::kBFloat16, {3, 200, 64}, Pattern::kChannels, seed),
