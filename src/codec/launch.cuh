@@ -44,6 +44,16 @@ void launch_chunk_packing(const Jobs& jobs, cudaStream_t stream);
 /// for divergence around every vote.
 WL_DEVICE u32 warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
 
+/// Copies the job of a warp's chunk to shared memory. What is read from there is, as the compiler
+/// can see, the same in all its threads.
+WL_DEVICE void share_job(const Jobs& jobs, u32 chunk, Job& job) {
+  const auto* from = reinterpret_cast<const Quad*>(&jobs.owner_of(chunk));
+  static_assert(sizeof job <= 32 * sizeof(Quad));
+  const u32 place = threadIdx.x % 32;
+  if (place < sizeof job / sizeof(Quad)) reinterpret_cast<Quad*>(&job)[place] = from[place];
+  __syncwarp();
+}
+
 /// Ends a block that had one chunk. The last one tells a host that is watching. Only what was
 /// written `for_host` has to cross the link before that.
 WL_DEVICE void sign_off(const Job& job, bool for_host) {

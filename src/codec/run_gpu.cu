@@ -1,7 +1,6 @@
 // Jobs on the GPU: one launch for each kind of number among them. Their table arrives as a kernel's
 // argument, which a CUDA graph keeps and which needs no host memory to stay alive.
 #include <algorithm>
-#include <tuple>
 #include <utility>
 
 #include "codec/launch.cuh"
@@ -51,10 +50,9 @@ void launch(std::span<Job> alike, Direction direction, Job* table, cudaStream_t 
 }
 
 // Jobs with equal results can share a launch.
-std::tuple<Number, u32, bool> kernel_of(const Job& job) {
-  const Layout& layout = job.layout;
-  if (layout.in_panels) return {Number::kOpaque, layout.number_bytes, layout.encoding.is_float()};
-  return {layout.kind == Codec::Kind::kRaw ? Number::kOpaque : layout.number, 0, false};
+std::pair<Number, bool> kernel_of(const Job& job) {
+  const bool any_number = job.layout.in_panels || job.layout.kind == Codec::Kind::kRaw;
+  return {any_number ? Number::kOpaque : job.layout.number, job.layout.in_panels};
 }
 
 }  // namespace

@@ -54,8 +54,10 @@ Paneling Paneling::of(const Shape& shape) {
   }
   const u32 most_rows = kMaxTileNumbers / (cut.depth * cut.columns);
   cut.band_rows = even_part(cut.rows, most_rows);
-  cut.panels = ceil_div<u64>(cut.rows, cut.band_rows) * ceil_div<u64>(cut.planes, cut.depth) *
-               (cut.is_series ? 1 : ceil_div<u64>(width, cut.columns));
+  // Where there are many panels they average over 512 numbers, so these counts fit.
+  cut.groups = ceil_div<u64>(cut.planes, cut.depth);
+  cut.strips = cut.is_series ? 1 : ceil_div<u64>(width, cut.columns);
+  cut.panels = ceil_div<u64>(cut.rows, cut.band_rows) * cut.groups * cut.strips;
   cut.tile_panels = even_part(cut.panels, most_rows / cut.band_rows);
   return cut;
 }

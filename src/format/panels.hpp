@@ -36,7 +36,9 @@ struct Paneling {
   u64 rows;
   u64 row_stride;
   u64 length;  ///< Of a row of the tensor, or of a whole series.
-  u64 panels;
+  u32 panels;  ///< By band, then by group of planes, then by strip of columns.
+  u32 groups;
+  u32 strips;
   u32 column_stride;
   u32 columns;  ///< Of a panel, as are `depth` planes and `band_rows` rows.
   u32 depth;
@@ -49,23 +51,19 @@ struct Paneling {
 
   /// Whether the runs of a row continue one another.
   [[nodiscard]] WL_INLINE bool is_flat() const { return planes == 1; }
-  [[nodiscard]] WL_INLINE u32 tiles() const {
-    return static_cast<u32>(greater<u64>(ceil_div<u64>(panels, tile_panels), 1));
-  }
+  [[nodiscard]] WL_INLINE u32 tiles() const { return greater(ceil_div(panels, tile_panels), 1U); }
   [[nodiscard]] WL_INLINE u32 most_tile_numbers() const {
     return tile_panels * band_rows * depth * columns;
   }
   [[nodiscard]] WL_INLINE u32 panels_in(u32 tile) const {
-    return static_cast<u32>(lesser<u64>(tile_panels, panels - u64{tile} * tile_panels));
+    return lesser(tile_panels, panels - tile * tile_panels);
   }
 
   [[nodiscard]] WL_INLINE Panel panel(u32 tile, u32 i) const {
-    const u64 index = u64{tile} * tile_panels + i;
-    const u64 strips = is_series ? 1 : ceil_div<u64>(length, columns);
-    const u64 groups = ceil_div<u64>(planes, depth);
-    const u64 left = index % strips * columns;
-    const u64 front = index / strips % groups * depth;
-    const u64 top = index / strips / groups * band_rows;
+    const u32 index = tile * tile_panels + i;
+    const u64 left = u64{index % strips} * columns;
+    const u64 front = u64{index / strips % groups} * depth;
+    const u64 top = u64{index / strips / groups} * band_rows;
     Panel panel{front * plane_stride + top * row_stride + left * column_stride,
                 static_cast<u32>(lesser<u64>(band_rows, rows - top)),
                 static_cast<u32>(lesser<u64>(depth, planes - front)),

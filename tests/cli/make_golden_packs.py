@@ -20,6 +20,8 @@ from pack_records import read_records as read
 from pack_records import write_records as write
 from safetensors.numpy import save
 
+CODECS = {"raw": "raw", "fixed": "fixed:4", "bounded": "bounded:0.05"}
+
 
 def write_good(cli):
     ids = np.arange(5)
@@ -28,6 +30,7 @@ def write_good(cli):
     cli.write("lossless.safetensors", save({"x": few_values, "ids": ids}, {"format": "pt"}))
     cli.write("raw.safetensors", save({"ids": ids, "none": normal(0, 3), "one": normal()}))
     cli.write("fixed.safetensors", save({"x": normal(24, 64), "ids": ids}))
+    cli.write("bounded.npy", npy_of(normal(24, 40).cumsum(1)))
     cli.write("fortran.npy", npy_of(np.asfortranarray(sevens.astype(">i4"))))
     cli.write("npz.npz", zip_of({"é.npy": npy_of(ids), "note": b"hi"}, zipfile.ZIP_DEFLATED))
     cli.write("shards/1.safetensors", save({"a": ids, "b": normal(3)}))
@@ -35,8 +38,9 @@ def write_good(cli):
     weight_map = {"a": "1.safetensors", "b": "1.safetensors", "c": "2.safetensors"}
     cli.write(f"shards/{INDEX}", json.dumps({"weight_map": weight_map}).encode() + b"\n")
     for source in list(cli.folder.iterdir()):
-        codec = {"raw": "raw", "fixed": "fixed:4"}.get(source.stem, "lossless")
+        codec = CODECS.get(source.stem, "lossless")
         cli.run("pack", source.name, f"{source.stem}.wl", "--codec", codec)
+    cli.run("unpack", "bounded.wl", "bounded.npy")
     cli.run("unpack", "fixed.wl", "fixed.safetensors")
 
 

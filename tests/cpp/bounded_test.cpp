@@ -58,8 +58,8 @@ TEST_P(Bounded, HoldsAtEveryScaleOfValueAndBound) {
   std::uniform_real_distribution<double> unit;
   for (unsigned trial = 0; trial < 600; ++trial) {
     const bool single = trial % 2 == 0;
-    const int exponent = single ? static_cast<int>(random() % 280) - 152
-                                : static_cast<int>(random() % 2100) - 1076;
+    const int exponent =
+        single ? static_cast<int>(random() % 280) - 152 : static_cast<int>(random() % 2100) - 1076;
     const double grain = trial % 3 == 0 ? std::ldexp(1.0, -static_cast<int>(random() % 20)) : 0;
     const auto value = [&](std::size_t i) {
       const double wave = std::sin(0.01 * i) + 0.001 * unit(random);
@@ -139,7 +139,8 @@ TEST(BoundedCodec, RefusesWhatItCannotPromise) {
     EXPECT_TRUE(refuses("integers and real", [&] { max_frame_bytes(bounded(1), dtype, {4}); }));
   for (const double bound : {-1.0, double{NAN}, double{INFINITY}})
     EXPECT_TRUE(refuses("finite", [&] { max_frame_bytes(bounded(bound), DType::kInt8, {4}); }));
-  EXPECT_TRUE(refuses("only the bounded", [] { max_frame_bytes({.bound = 1}, DType::kInt8, {4}); }));
+  EXPECT_TRUE(
+      refuses("only the bounded", [] { max_frame_bytes({.bound = 1}, DType::kInt8, {4}); }));
 }
 
 TEST(BoundedCodec, TheLongestHeaderHoldsItsBound) {

@@ -34,7 +34,8 @@ class Conformance : public Everywhere {
   }
 
   static void expect_all_conform(const Sample& sample) {
-    for (const char* spec : {"raw", "lossless", "fixed:3", "fixed:8", "bounded:0", "bounded:0.003", "bounded:2"}) {
+    for (const char* spec :
+         {"raw", "lossless", "fixed:3", "fixed:8", "bounded:0", "bounded:0.003", "bounded:2"}) {
       if (const Codec codec = Codec::parse(spec); codec.takes(sample.dtype))
         expect_conforms(sample, codec);
     }
@@ -106,12 +107,15 @@ TEST_P(Conformance, SeededRandomPanels) {
     Shape shape(1 + random() % 4);
     std::int64_t room = 1 << 17;
     for (std::int64_t& size : shape) {
-      size = 1 + static_cast<std::int64_t>(random() % std::min<std::int64_t>(room, 4 << random() % 8));
+      size =
+          1 + static_cast<std::int64_t>(random() % std::min<std::int64_t>(room, 4 << random() % 8));
       room /= size;
     }
     const auto dtype = static_cast<DType>(1 + random() % 14);
-    const Codec codec{.kind = Codec::Kind::kBounded, .bound = std::ldexp(1.3, 6 - static_cast<int>(random() % 50))};
-    const auto pattern = seed % 2 == 0 ? Pattern::kSmooth : static_cast<Pattern>(random() % kPatterns);
+    const Codec codec{.kind = Codec::Kind::kBounded,
+                      .bound = std::ldexp(1.3, 6 - static_cast<int>(random() % 50))};
+    const auto pattern =
+        seed % 2 == 0 ? Pattern::kSmooth : static_cast<Pattern>(random() % kPatterns);
     expect_conforms(make_sample(dtype, shape, pattern, seed), codec);
   }
 }
@@ -122,8 +126,8 @@ TEST_P(Conformance, AnyAlignment) {
                                     {"lossless", DType::kFloat64},
                                     {"lossless", DType::kInt8},
                                     {"bounded:1", DType::kInt16},
-{"bounded:1e-12", DType::kFloat64},
-{"fixed:4", DType::kBFloat16},
+                                    {"bounded:1e-12", DType::kFloat64},
+                                    {"fixed:4", DType::kBFloat16},
                                     {"fixed:5", DType::kFloat32}}) {
     const Codec codec = Codec::parse(spec);
     const Sample sample = make_sample(dtype, {200, 128});
@@ -195,8 +199,16 @@ TEST_P(Conformance, ANamedChannelAxisFindsTheChannels) {
 
 TEST_P(Conformance, RandomBytesGrowByUnderOnePercent) {
   constexpr std::size_t kFixedHeader = 64;
-  for (const Shape& shape :
-       {Shape{5}, {1000}, {100001}, {128, 64}, {40, 128, 63}, {128, 2049}, {513, 65}, {8193, 1}, {5, 17, 33}, {300, 13}}) {
+  for (const Shape& shape : {Shape{5},
+                             {1000},
+                             {100001},
+                             {128, 64},
+                             {40, 128, 63},
+                             {128, 2049},
+                             {513, 65},
+                             {8193, 1},
+                             {5, 17, 33},
+                             {300, 13}}) {
     for (const DType dtype : {DType::kUInt8, DType::kBFloat16, DType::kFloat64}) {
       const Sample sample = make_sample(dtype, shape, Pattern::kRandomBytes);
       for (const char* spec : {"raw", "lossless", "bounded:0"}) {

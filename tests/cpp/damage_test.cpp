@@ -163,11 +163,13 @@ TEST_P(Damage, AFailedTileOfPanelsIsNanAndSparesTheOthers) {
     Case original{Codec::parse("bounded:0.1"), make_sample(DType::kFloat32, shape), {}};
     original.frame = encode_on(device(), original.sample, original.codec);
     const Layout layout = Layout::of(Frame::view(original.frame).info());
-    const std::vector<float> whole = to_floats(DType::kFloat32, decode_on(device(), original.frame));
+    const std::vector<float> whole =
+        to_floats(DType::kFloat32, decode_on(device(), original.frame));
     std::vector<int> failures(whole.size());
     for (u32 chunk = 0; chunk < layout.chunks; ++chunk) {
       Bytes damaged = original.frame;
-      damaged[load<u64>(&damaged[layout.header.bytes + chunk * sizeof(IndexEntry)]) - 200] ^= std::byte{4};
+      damaged[load<u64>(&damaged[layout.header.bytes + chunk * sizeof(IndexEntry)]) - 200] ^=
+          std::byte{4};
       const Outcome outcome = decode_all(device(), original, {damaged});
       EXPECT_EQ(outcome.statuses[0], Status::kBadChecksum);
       const std::vector<float> values = to_floats(DType::kFloat32, outcome.tensors);
@@ -209,7 +211,8 @@ TEST(Header, ALieAboutTheShapeIsRefusedBeforeAnyAllocation) {
 }
 
 TEST(Header, RefusesABoundThatNoEncoderTakes) {
-  Bytes frame = encode_on(Device::cpu(), make_sample(DType::kFloat32, {9}), Codec::parse("bounded:1"));
+  Bytes frame =
+      encode_on(Device::cpu(), make_sample(DType::kFloat32, {9}), Codec::parse("bounded:1"));
   for (const double bound : {-1.0, -0.0, double{NAN}, double{INFINITY}}) {
     store(&frame[12], bound);
     store(&frame[24], checksum(std::span(frame).first(24)));

@@ -27,9 +27,14 @@ TEST(Names, BoundsReadBackExactly) {
     EXPECT_EQ(Codec::parse(codec.spec()), codec);
     EXPECT_TRUE(codec.is_lossy());
   }
-  for (const auto& fault : {std::pair("bounded", "missing"), {"bounded: ", "missing"}, {"bounded:-1", "negative"},
-        {"bounded:nan", "not a number"}, {"bounded:0,5", "not a number"}, {"bounded:1%", "not a number"},
-        {"bounded:inf", "infinite"}, {"bounded:1e999", "range"}}) {
+  for (const auto& fault : {std::pair("bounded", "missing"),
+                            {"bounded: ", "missing"},
+                            {"bounded:-1", "negative"},
+                            {"bounded:nan", "not a number"},
+                            {"bounded:0,5", "not a number"},
+                            {"bounded:1%", "not a number"},
+                            {"bounded:inf", "infinite"},
+                            {"bounded:1e999", "range"}}) {
     EXPECT_TRUE(refuses(fault.second, [&] { Codec::parse(fault.first); })) << fault.first;
   }
 }

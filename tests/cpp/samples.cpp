@@ -59,7 +59,8 @@ Sample make_sample(DType dtype, const Shape& shape, Pattern pattern, unsigned se
   Sample sample{dtype, shape, Bytes(size_of(dtype, shape))};
   Shape numbers = shape.empty() ? Shape{1} : shape;
   numbers.back() *= traits.bytes / traits.number_bytes;
-  const std::vector<float> values = (pattern == Pattern::kSmooth ? smooth_values : channel_values)(numbers, seed);
+  const std::vector<float> values =
+      (pattern == Pattern::kSmooth ? smooth_values : channel_values)(numbers, seed);
   std::mt19937_64 random(seed);
   for (std::size_t i = 0; i < values.size(); ++i) {
     u64 bits = bits_for(

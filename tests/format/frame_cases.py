@@ -67,7 +67,49 @@ def cases(seed):
             f"fixed:{bits}",
             -1,
         )
-    return made
+    return made | panel_cases(generator)
+
+
+def panel_cases(generator):
+    def noise(*shape):
+        return torch.randn(shape, generator=generator, dtype=torch.float64)
+
+    def field(*shape):
+        values = noise(*shape)
+        for axis in range(len(shape)):
+            values = values.cumsum(axis)
+        return values
+
+    gaps = field(20, 70).float()
+    gaps[3, 5:9], gaps[7, 7], gaps[9, 1], gaps[11, 2] = torch.nan, -torch.inf, -1e30, 3e20
+    ends = torch.tensor([-(2**63), 2**63 - 1]).repeat_interleave(300)
+    slopes = torch.arange(40.0)[:, None] * torch.arange(900.0)
+    lossless = {
+        "picture": (field(20, 40, 1) + noise(20, 40, 3) + 128).clamp(0, 255).byte(),
+        "tiles": slopes.int(),
+        "stored": (noise(17, 18, 2) * 1e9).long().to(torch.uint8),
+        "byte-planes": (noise(20, 50) > 0).short() * 21845,
+        "timestamps": (field(700) * 1e3).long() + 10**10 * torch.arange(700),
+    }
+    bounded = {
+        "series": (field(1000).cumsum(0), 1e-3),
+        "columns": ((field(150, 1) + noise(150, 7) / 9).float(), 0.01),
+        "volume": ((field(6, 16, 35) * 9).short(), 3),
+        "gaps": (gaps, 0.05),
+        "float16": (field(30, 30).half(), 0.004),
+        "bfloat16": (field(2, 3, 16, 16).bfloat16(), 0.3),
+        "float8": (field(900).to(torch.float8_e4m3fn), 1),
+        "wide": (field(600), 1e-14),
+        "exact": (field(900).cumsum(0).float(), 0),
+        "whole-numbers": (field(25, 25).round().float(), 1),
+        "ends": (ends - ends.sign() * (noise(600).abs() * 50).long(), 20),
+        "clamped": ((noise(40, 40) * 200).clamp(0, 255).byte(), 50),
+        "constant": (noise(40, 40).float(), 100),
+        "empty": (torch.zeros(0, 4), 1),
+    }
+    made = {f"lossless-panels-{name}": (t, "lossless", -1) for name, t in lossless.items()}
+    made["lossless-panels-channel-axis"] = (field(3, 20, 20).to(torch.int8), "lossless", 0)
+    return made | {f"bounded-{name}": (t, f"bounded:{e}", -1) for name, (t, e) in bounded.items()}
 
 
 def bytes_of(t):
@@ -106,7 +148,7 @@ def write(folder):
     for name, (t, codec, axis) in cases(0).items():
         frame = wl.encode(t, codec, channel_axis=axis)
         (folder / f"{name}.wlf").write_bytes(bytes(frame))
-        digest = hashlib.sha256(bytes_of(wl.decode(frame) if "fixed" in codec else t)).hexdigest()
+        digest = hashlib.sha256(bytes_of(wl.decode(frame) if ":" in codec else t)).hexdigest()
         expected[name] = {
             "dtype": str(t.dtype).removeprefix("torch."),
             "shape": t.shape,

@@ -5,14 +5,13 @@ It shares nothing with the library, so it shows that the page is complete. It ex
 
 import itertools
 import math
-import re
 import struct
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import reference_panels
+from reference_stream import Stream, listed, pad16, plane_step
 
-PAGE = (Path(__file__).parents[2] / "docs/format.md").read_text()
 ELEMENT_BYTES = [1, 1, 1, 2, 2, 4, 4, 8, 8, 1, 1, 2, 2, 4, 8, 4, 8, 16, 1, 1, 1, 1]
 # By dtype: the type of a number, the bits of its head, and those of its tail's pieces.
 HALF, SINGLE, DOUBLE = (np.float16, 13, [3]), (np.float32, 16, [16]), (np.float64, 19, [13, 16, 16])
@@ -27,20 +26,7 @@ FLOATS = {
 }
 
 
-def listed(name):
-    block = re.search(f"```{name}\n(.*?)```", PAGE, re.DOTALL)[1]
-    parts = re.split(r"(\d+):", block)[1:]
-    return {
-        int(key): list(map(int, text.split()))
-        for key, text in zip(parts[::2], parts[1::2], strict=True)
-    }
-
-
 TABLES, LEVELS = listed("tables"), listed("levels")
-
-
-def pad16(n):
-    return -(-n // 16) * 16
 
 
 def checksum(data, seed, position):
@@ -58,38 +44,6 @@ def checksum(data, seed, position):
         factors = (1, 0xC2B2AE35, 0x27D4EB2F, 0x165667B1)
         total += sum(word * (k * f % 2**32) for word, f in zip(words, factors, strict=True))
     return (total + mix(mix(seed + position + 0x9E3779B97F4A7C15) + len(data))) % 2**64
-
-
-class Stream:
-    """Each step takes, and returns, a dictionary by lane."""
-
-    def __init__(self, data, words):
-        self.stack = list(struct.unpack_from(f"<{words}H", data))
-        self.x = list(struct.unpack("<32I", data[pad16(2 * words) :]))
-
-    def refill(self):
-        for lane in reversed(range(32)):
-            if self.x[lane] < 2**16:
-                self.x[lane] = self.x[lane] << 16 | self.stack.pop()
-
-    def bits(self, lanes, n):
-        found = {}
-        for lane in lanes:
-            self.x[lane], found[lane] = divmod(self.x[lane], 2**n)
-        self.refill()
-        return found
-
-    def symbol(self, tables, p, n):
-        found = {}
-        for lane, table in tables.items():
-            x = self.x[lane]
-            s, rank = 0, (x >> n) % 2**p
-            while rank >= table[s]:
-                s, rank = s + 1, rank - table[s]
-            found[lane] = s, x % 2**n
-            self.x[lane] = table[s] * (x >> p + n) + rank
-        self.refill()
-        return found
 
 
 def float_row(stream, model, dropped, dtype, lanes):
@@ -129,24 +83,6 @@ def float_row(stream, model, dropped, dtype, lanes):
                 tails = {lane: (both >> n * side) % 2**n for lane, both in shared.items()}
             numbers[side] = {j: x << width | tails[j] << drop for j, x in numbers[side].items()}
     return [numbers[side] | zeros[side] for side in (0, 1)]
-
-
-def plane_step(stream, model):
-    """Reads one plane's entry from the iterator `model`. Returns what decodes a side of a row."""
-    kind = next(model)
-    if kind == 0:
-        byte = next(model)
-        return lambda lanes: dict.fromkeys(lanes, byte)
-    if kind == 1:
-        return lambda lanes: stream.bits(lanes, 8)
-    bitmap = int.from_bytes(bytes(itertools.islice(model, 32)), "little")
-    table = []
-    for value in range(256):
-        slots = next(model) if bitmap >> value & 1 else 0
-        table.append(slots if slots < 128 else slots % 128 + 128 * next(model))
-    return lambda lanes: {
-        j: s for j, (s, _) in stream.symbol(dict.fromkeys(lanes, table), 11, 0).items()
-    }
 
 
 def lossless_tile(chunk, present, dtype, unsigned):
@@ -275,6 +211,13 @@ def decode(frame):
     shape = shape or [1]
     axis = len(shape) - 1 if axis == 255 else axis
     before, after = shape[:axis], shape[axis + 1 :]
+    if codec == 3 or (codec, bits) == (1, 1):
+        moved = np.zeros([*before, *after, shape[axis]], unsigned)
+        tiles = reference_panels.tiles_of(moved.shape)
+        for tile, chunk in zip(tiles, read_chunks(frame, len(tiles)), strict=True):
+            reference_panels.decode_tile(chunk, tile, dtype, moved.reshape(-1))
+        return np.moveaxis(moved, -1, axis).tobytes()
+
     outer, inner = (before, after) if after else (before[:-1], before[-1:])
     groups, width, by_channel = grouping(
         codec, math.prod(outer), math.prod(inner), shape[axis] * parts

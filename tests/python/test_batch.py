@@ -9,7 +9,8 @@ from samples import Foreign, activations, assert_identical
 
 import widelane as wl
 
-CODECS = ["lossless", "raw", "fixed:4"]
+CODECS = ["lossless", "raw", "fixed:4", "bounded:0.25"]
+TOLERANCES = {"fixed:4": 3, "bounded:0.25": 0.25}
 
 
 def make_batch(device, codec="lossless", **placement):
@@ -49,7 +50,7 @@ def assert_restored(b):
     wl.check(b.statuses)
     for t, frame, size, output in zip(b.tensors, b.frames, b.sizes, b.outputs, strict=True):
         assert_identical(output, wl.decode(frame[: int(size)].cpu().numpy()))
-        torch.testing.assert_close(output, t, rtol=0, atol=3 if b.codec == "fixed:4" else 0)
+        torch.testing.assert_close(output, t, rtol=0, atol=TOLERANCES.get(b.codec, 0))
 
 
 @pytest.mark.parametrize("codec", CODECS)

@@ -3,11 +3,15 @@
 #pragma once
 
 #include "codec/bounded/words.hpp"
+#include "codec/lossless/plane_model.hpp"
 
 namespace widelane::WL_LEVEL {
 
 /// One row in this many is sampled. It is odd, so as not to keep step with the data.
-WL_DEVICE u32 sample_spacing(const PanelRows& rows) { return rows.rows() / 16 | 1; }
+WL_DEVICE u32 sample_spacing(const PanelRows& rows) {
+  // For one-byte numbers, the choice is a large part of the time.
+  return rows.rows() / (rows.number_bytes == 1 ? 8 : 12) | 1;
+}
 
 /// In eighths of a bit: nothing for 0, 3 bits for 1 and -1, and one more for each doubling.
 WL_DEVICE Lanes cost_of(const Mask& present, const Lanes& residual) {
@@ -21,43 +25,53 @@ struct Choice {
 };
 
 /// A row of the sample with the one above it.
-struct SampledRow {
-  PanelRow place;
-  RowLanes words;
-  RowLanes above = row_of(0);
-
-  template <class Read>
-  WL_DEVICE SampledRow(const PanelRows& rows, const Panel& panel, u32 index, const Read& read)
-      : place(rows.row(panel, index)) {
-    read(place, words);
-    if (index > 0) read(rows.row(panel, index - 1), above);
+class SampledRow {
+ public:
+  WL_DEVICE SampledRow(const PanelRows& rows, const PanelRow& row, u32 index,
+                       const Wording& wording, ReadStage& stage)
+      : shape_(row.shape), joints_{rows.is_flat(), rows.is_series()} {
+    PanelRow first = row;
+    if (index > 0) first.bytes -= row.pitch;
+    read_words(wording, first, index > 0 ? 2 : 1, stage);
+    words_ = stage.row(index > 0 ? 1 : 0, shape_);
+    above_ = index > 0 ? stage.row(0, shape_) : row_of(0);
   }
 
-  [[nodiscard]] WL_DEVICE Lanes left_over(const Joints& joints, u32 k, u32 order,
-                                          u32 weight) const {
-    // In a series this lacks the row before `above`, which misjudges one lane or two.
-    const Lanes upper = differences(above.runs[k], joints.before(above, row_of(0), k), order);
-    return differences(words.runs[k], joints.before(words, above, k), order) -
-           weigh(upper, joints.above_weight(order, weight, k));
+  /// In a series, the first two lanes of a run would need a third row.
+  [[nodiscard]] WL_DEVICE Mask counts(u32 k) const {
+    return shape_.present(k) & (lane_index() >= (joints_.is_series ? 2U : 0U));
   }
+
+  [[nodiscard]] WL_DEVICE Lanes left_over(u32 k, u32 order, u32 weight) const {
+    const Lanes here = differences(words_.runs[k], joints_.before(words_, above_, k), order);
+    const Lanes upper = differences(above_.runs[k], joints_.before(above_, above_, k), order);
+    return here - weigh(upper, joints_.above_shortfall(order, weight, k));
+  }
+
+ private:
+  RowShape shape_;
+  Joints joints_;
+  RowLanes words_;
+  RowLanes above_;
 };
 
 /// Sets the weights between planes, and returns the sample's cost with them.
-template <class Read>
-WL_DEVICE u32 choose_between_planes(const PanelRows& rows, const Read& read, Predictor& predictor) {
+WL_DEVICE u32 choose_between_planes(const PanelRows& rows, const Wording& wording, ReadStage& stage,
+                                    Predictor& predictor) {
   constexpr u32 kWeights[] = {0, 2, 3, 4};
-  const Joints joints(rows);
   RowLanes costs[] = {row_of(0), row_of(0), row_of(0), row_of(0)};
-  rows.each_sample(sample_spacing(rows), [&](const Panel& panel, u32 index) {
-    const SampledRow row(rows, panel, index, read);
+  rows.each_sample(sample_spacing(rows), [&](const PanelRow& place, u32 index) {
+    const SampledRow row(rows, place, index, wording, stage);
     Lanes beside = 0U;
     WL_UNROLL
     for (u32 k = 0; k < kRowRuns; ++k) {
-      const Lanes left_over = row.left_over(joints, k, predictor.order, predictor.above);
+      if (k == place.shape.runs) break;
+      const Lanes left_over = row.left_over(k, predictor.order, predictor.above);
       WL_UNROLL
       for (u32 i = 0; i < 4; ++i) {
-        costs[i].runs[k] = costs[i].runs[k] +
-                           cost_of(row.place.present(k), left_over - weigh(beside, kWeights[i]));
+        costs[i].runs[k] =
+            costs[i].runs[k] +
+            cost_of(row.counts(k), left_over - weigh(beside, kWholeWeight - kWeights[i]));
       }
       beside = left_over;
     }
@@ -77,25 +91,22 @@ WL_DEVICE u32 choose_between_planes(const PanelRows& rows, const Read& read, Pre
   return total;
 }
 
-template <class Read>
-WL_STAGE Choice choose_predictor(const PanelRows& rows, const Read& read) {
+WL_DEVICE Choice choose_predictor(const PanelRows& rows, const Wording& wording, ReadStage& stage) {
   // The first wins a tie, as when the sample is flat and the rest may be anything.
   constexpr u32 kCandidates = 8;
-  constexpr u32 kOrders[kCandidates] = {1, 1, 0, 0, 1, 1, 2, 2};
-  constexpr u32 kWeights[kCandidates] = {0, 4, 0, 4, 2, 3, 0, 4};
-  const Joints joints(rows);
+  constexpr u32 kOrders[kCandidates] = {1, 2, 1, 0, 0, 1, 1, 2};
+  constexpr u32 kWeights[kCandidates] = {0, 0, 4, 0, 4, 2, 3, 4};
   Lanes costs[kCandidates] = {0U, 0U, 0U, 0U, 0U, 0U, 0U, 0U};
   u32 sampled = 0;
-  rows.each_sample(sample_spacing(rows), [&](const Panel& panel, u32 index) {
-    const SampledRow row(rows, panel, index, read);
+  rows.each_sample(sample_spacing(rows), [&](const PanelRow& place, u32 index) {
+    const SampledRow row(rows, place, index, wording, stage);
     WL_UNROLL
     for (u32 k = 0; k < kRowRuns; ++k) {
-      if (row.place.counts[k] == 0) break;
-      sampled += row.place.counts[k];
+      if (k == place.shape.runs) break;
+      sampled += place.shape.count(k);
       WL_UNROLL
       for (u32 i = 0; i < kCandidates; ++i) {
-        costs[i] = costs[i] +
-                   cost_of(row.place.present(k), row.left_over(joints, k, kOrders[i], kWeights[i]));
+        costs[i] = costs[i] + cost_of(row.counts(k), row.left_over(k, kOrders[i], kWeights[i]));
       }
     }
   });
@@ -107,9 +118,9 @@ WL_STAGE Choice choose_predictor(const PanelRows& rows, const Read& read) {
     if (cost < best) predictor = {kOrders[i], kWeights[i]};
     best = lesser(best, cost);
   }
-  if (!rows.is_flat()) best = choose_between_planes(rows, read, predictor);
+  if (!rows.is_flat()) best = choose_between_planes(rows, wording, stage, predictor);
   predictor.spread = lesser(best / (8 * sampled), kMostSpread);
-  return {predictor, static_cast<u32>(u64{best} * rows.count() / (64 * sampled))};
+  return {predictor, scaled(best, rows.count(), sampled) / 64};
 }
 
 /// The median of the first `count` lanes, as signed numbers.

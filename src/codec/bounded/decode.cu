@@ -6,34 +6,47 @@
 namespace widelane::warp {
 namespace {
 
-constexpr u32 kWarps = 8;
+constexpr u32 kMostWarps = 12;
+constexpr u32 kLeastWarps = 4;
 constexpr u32 kPlaneWarps = 4;
 
 __device__ const bounded::DecodingTables kTables = bounded::make_decoding_tables();
 
-// Calls use(job, i, rows) if this warp has a chunk of the wanted kind. One that cannot be found
+// Calls use(i, rows) if this warp has a chunk of the wanted kind. One that cannot be found
 // counts as having no planes.
 template <class Use>
-WL_DEVICE void with_own_chunk(const Jobs& jobs, bool planes, Use use) {
+WL_DEVICE void with_own_chunk(const Jobs& jobs, bool planes, Job& job, Use use) {
   const u32 task = blockIdx.x * (blockDim.x / kLanes) + warp_index();
   if (task >= jobs.chunks) return;
-  const Job& job = jobs.owner_of(task);
+  share_job(jobs, task, job);
   const u32 i = task - job.ahead;
   Chunk chunk{};
-  if ((locate_chunk(job, i, chunk) && has_planes(chunk)) != planes) return;
-  use(job, i, PanelRows(job.layout, job.tensor, job.first + i));
+  if ((locate_together(job, i, chunk) && has_planes(chunk)) != planes) return;
+  use(i, PanelRows(job.layout, job.tensor, job.first + i));
 }
 
-template <class Levels>
-__global__ void __launch_bounds__(kWarps* kLanes, sizeof(typename Levels::Bits) < 4 ? 4 : 2)
+// The tables are followed by one of these for each warp.
+struct Room {
+  Job job;
+  PanelDecoding panels;
+  Quad ring[WordReader::kRingQuads];
+};
+
+constexpr u32 shared_bytes(u32 warps) {
+  return sizeof(bounded::DecodingTables) + warps * sizeof(Room);
+}
+static_assert(shared_bytes(kMostWarps) <= 96 << 10);
+
+__global__ void __launch_bounds__(kMostWarps* kLanes, 2)
     decode_panels(const __grid_constant__ Jobs jobs) {
-  extern __shared__ Quad tables[];
-  __shared__ Quad rings[kWarps][WordReader::kRingQuads];
+  extern __shared__ Quad shared[];
+  auto* tables = reinterpret_cast<bounded::DecodingTables*>(shared);
   share_table(tables, &kTables, sizeof kTables);
   __syncthreads();
-  with_own_chunk(jobs, false, [&](const Job& job, u32 i, const PanelRows& rows) {
-    const PanelDecoder<Levels> decoder(job.layout.encoding, reinterpret_cast<const u32*>(tables));
-    decode_or_fail(job, i, rows, decoder, rings[warp_index()]);
+  Room& room = reinterpret_cast<Room*>(tables + 1)[warp_index()];
+  with_own_chunk(jobs, false, room.job, [&](u32 i, const PanelRows& rows) {
+    decode_or_fail(room.job, i, rows,
+                   PanelDecoder(room.job.layout.encoding, tables->slots, &room.panels), room.ring);
   });
 }
 
@@ -41,7 +54,9 @@ __global__ void __launch_bounds__(kPlaneWarps* kLanes)
     decode_panel_planes(const __grid_constant__ Jobs jobs) {
   __shared__ PlaneDecoding rooms[kPlaneWarps];
   __shared__ Quad rings[kPlaneWarps][WordReader::kRingQuads];
-  with_own_chunk(jobs, true, [&](const Job& job, u32 i, const PanelRows& rows) {
+  __shared__ Job own_jobs[kPlaneWarps];
+  Job& job = own_jobs[warp_index()];
+  with_own_chunk(jobs, true, job, [&](u32 i, const PanelRows& rows) {
     decode_or_fail(job, i, rows, PlaneDecoder{rooms + warp_index()}, rings[warp_index()]);
   });
 }
@@ -53,13 +68,14 @@ namespace widelane {
 
 void launch_panels_decode(const Jobs& jobs, cudaStream_t stream) {
   using namespace warp;
-  const Layout& layout = jobs.first.layout;
-  with_levels(layout.number_bytes, layout.encoding, [&]<class Levels>() {
-    constexpr u32 kBytes = sizeof(bounded::DecodingTables);
-    cudaFuncSetAttribute(decode_panels<Levels>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                         kBytes);
-    decode_panels<Levels><<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, kBytes, stream>>>(jobs);
-  });
+  // Blocks of equal size, two to an SM, so that the last round fills the SMs as the others do.
+  const u32 for_each_place = ceil_div<u32>(jobs.chunks, 2 * gpu::multiprocessors());
+  const u32 warps =
+      greater(ceil_div(for_each_place, ceil_div(for_each_place, kMostWarps)), kLeastWarps);
+  cudaFuncSetAttribute(decode_panels, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                       shared_bytes(kMostWarps));
+  decode_panels<<<ceil_div(jobs.chunks, warps), warps * kLanes, shared_bytes(warps), stream>>>(
+      jobs);
   decode_panel_planes<<<ceil_div(jobs.chunks, kPlaneWarps), kPlaneWarps * kLanes, 0, stream>>>(
       jobs);
 }

@@ -1,4 +1,4 @@
-// Decodes a predicted tile. Where levels have two words, the low ones wait in the tensor.
+// Decodes a predicted tile.
 #pragma once
 
 #include "codec/bounded/model.hpp"
@@ -12,59 +12,31 @@ WL_DEVICE bool has_planes(const Chunk& chunk) {
   return chunk.length > 0 && load<ChunkMode>(chunk.bytes) == ChunkMode::kPlanes;
 }
 
-/// Writes the numbers of a row from their words.
-template <class Levels>
-struct WordSink {
-  using Bits = typename Levels::Bits;
-  using Level = typename Levels::Level;
-  static constexpr bool kMayBeWide = sizeof(Bits) == 8;
-
-  Levels levels;
-  Level base;
-  bool wide;
-  bool high;
-
-  WL_DEVICE void operator()(const PanelRow& row, const RowLanes& words) const {
-    const auto number = [*this](u32 word, Bits low) -> Bits {
-      if constexpr (kMayBeWide) {
-        if (wide && !high) return widen_word(word);
-        return levels.number_of(base + (high ? low + (u64{word} << 32) : widen_word(word)));
-      } else {
-        return levels.number_of(base + word);
-      }
-    };
-    WL_UNROLL_ON_GPU
-    for (u32 k = 0; k < kRowRuns; ++k) {
-      if (row.counts[k] == 0) break;
-      store_mapped<Bits>(row.run(k).bytes, words.runs[k], row.counts[k], row.stride,
-                         kMayBeWide && high, number);
-    }
-  }
+/// Memory that all the lanes of a decoder share.
+struct PanelDecoding {
+  WriteStage stage;
+  Wording wording;
 };
 
-template <class Levels>
 class PanelDecoder {
  public:
-  WL_DEVICE PanelDecoder(const Encoding& encoding, const u32* slots)
-      : encoding_(encoding), slots_(slots) {}
+  WL_DEVICE PanelDecoder(const Encoding& encoding, const u32* slots, PanelDecoding* room)
+      : encoding_(encoding), slots_(slots), room_(*room) {}
 
   /// False if the head or the model is not that of a predicted chunk.
   WL_DEVICE bool decode(const std::byte* chunk, const ChunkHead& head, RansDecoder& decoder,
                         const PanelRows& rows) const {
-    using Sink = WordSink<Levels>;
-    const bool wide = Sink::kMayBeWide && head.mode == ChunkMode::kWideLevels;
+    const bool wide = rows.number_bytes == 8 && head.mode == ChunkMode::kWideLevels;
     if (!wide && head.mode != ChunkMode::kLevels) return false;
     if (head.value != sizeof(PredictedModel)) return false;
-    const auto model = load<PredictedModel>(chunk + sizeof head);
-    if (!Levels::accepts(model.ladder(), encoding_)) return false;
-    Sink sink{Levels(model.ladder(), encoding_), static_cast<typename Levels::Level>(model.base),
-              wide, false};
+    const NumberType type{rows.number_bytes, encoding_};
     for (u32 word = 0; word < (wide ? 2 : 1); ++word) {
-      sink.high = word == 1;
-      const Predictor predictor = sink.high ? Predictor::of(model.predictors[1], model.spreads[1])
-                                            : Predictor::of(model.predictors[0], model.spreads[0]);
-      if (predictor.order > 2 || predictor.spread > kMostSpread) return false;
-      decode_words(rows, predictor, erased<WriteRow>(sink), slots_, decoder);
+      const auto model = load<PredictedModel>(chunk + sizeof head);
+      const Predictor predictor = model.predictor(word == 1);
+      if (!type.accepts(model.ladder()) || predictor.order > 2 || predictor.spread > kMostSpread)
+        return false;
+      share(room_.wording, {scale_of(type, model.ladder()), model.base, wide, word == 1});
+      decode_words(rows, predictor, room_.wording, room_.stage, slots_, decoder);
     }
     return true;
   }
@@ -72,6 +44,7 @@ class PanelDecoder {
  private:
   Encoding encoding_;
   const u32* slots_;
+  PanelDecoding& room_;
 };
 
 }  // namespace widelane::WL_LEVEL

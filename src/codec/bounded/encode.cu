@@ -14,22 +14,22 @@ constexpr u32 kWarps = 4;
 
 __device__ const bounded::EncodingTables kTables = bounded::make_encoding_tables();
 
-// Wider numbers make fewer tiles, and so leave each warp more registers.
-template <class Levels>
-__global__ void __launch_bounds__(kWarps* kLanes, sizeof(typename Levels::Bits) < 4 ? 6 : 4)
+// With more blocks, registers spill, and shared memory leaves too little cache for them.
+__global__ void __launch_bounds__(kWarps* kLanes, 4)
     encode_panels(const __grid_constant__ Jobs jobs) {
   __shared__ bounded::EncodingTables tables;
-  __shared__ PlaneEncoding rooms[kWarps];
+  __shared__ PanelEncoding rooms[kWarps];
+  __shared__ Job own_jobs[kWarps];
   share_table(&tables, &kTables, sizeof tables);
   __syncthreads();
   const u32 task = blockIdx.x * kWarps + warp_index();
   if (task >= jobs.chunks) return;
-  const Job& job = jobs.owner_of(task);
+  Job& job = own_jobs[warp_index()];
+  share_job(jobs, task, job);
   const u32 i = task - job.ahead;
-  const u32 length =
-      encode_tile(PanelRows(job.layout, job.tensor, job.first + i),
-                  PanelEncoder<Levels>(job.layout, tables.codes, rooms + warp_index()),
-                  Scratch::slot(job.scratch, job.layout, i));
+  const u32 length = encode_tile(PanelRows(job.layout, job.tensor, job.first + i),
+                                 PanelEncoder(job.layout, tables.codes, rooms + warp_index()),
+                                 Scratch::slot(job.scratch, job.layout, i));
   if (is_leader()) Scratch::lengths(job.scratch, job.layout, job.count)[i] = length;
 }
 
@@ -40,10 +40,7 @@ namespace widelane {
 
 void launch_panels_encode(const Jobs& jobs, cudaStream_t stream) {
   using namespace warp;
-  const Layout& layout = jobs.first.layout;
-  with_levels(layout.number_bytes, layout.encoding, [&]<class Levels>() {
-    encode_panels<Levels><<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, stream>>>(jobs);
-  });
+  encode_panels<<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, stream>>>(jobs);
   launch_chunk_packing(jobs, stream);
 }
 

@@ -8,131 +8,115 @@
 
 namespace widelane::WL_LEVEL {
 
-/// Reads one word of the levels in a row.
-template <class Levels>
-struct WordSource {
-  using Bits = typename Levels::Bits;
-
-  Levels levels;
-  typename Levels::Level base;
-  bool high;
-
-  WL_DEVICE void operator()(const PanelRow& row, RowLanes& words) const {
-    WL_UNROLL_ON_GPU
-    for (u32 k = 0; k < kRowRuns; ++k) {
-      words.runs[k] = load_mapped<Bits>(
-          row.run(k).bytes, row.counts[k], row.stride,
-          [*this](Bits bits) { return word_of(levels.level_of(bits) - base, high); });
-    }
-  }
+/// Memory that all the lanes of an encoder share.
+struct PanelEncoding {
+  union {
+    ReadStage stage;
+    PlaneEncoding planes;
+  };
+  Wording wording;
 };
 
-template <class Read>
-WL_STAGE bool has_any_word(const PanelRows& rows, const Read& read) {
-  Lanes found = 0U;
-  rows.each_row([&](const PanelRow& row) {
-    RowLanes words;
-    read(row, words);
-    WL_UNROLL
-    for (u32 k = 0; k < kRowRuns; ++k) found = found | select(row.present(k), words.runs[k], 0U);
-  });
-  return any(found != 0U);
-}
-
-/// About the length of a chunk of planes, from one row in `every`.
-WL_STAGE u32 estimate_planes(const PanelRows& rows, u32 every, PlaneEncoding& room) {
-  u32 bytes = 0;
-  for (u32 plane = 0; plane < rows.number_bytes; ++plane) {
-    clear_counts(room);
-    rows.each_sample(every, [&](const Panel& panel, u32 index) {
-      count_bytes(rows.row(panel, index), plane, room);
-    });
-    sync_lanes();
-    bytes += estimate_plane(room.counts, rows.count());
-  }
-  return bytes;
-}
-
-WL_STAGE u32 encode_planes(const PanelRows& rows, PlaneEncoding& room, std::byte* chunk) {
-  sync_lanes();
-  return PlaneEncoder{&room}.encode(rows, chunk);
-}
-
-template <class Levels>
 class PanelEncoder {
  public:
-  WL_DEVICE PanelEncoder(const Layout& layout, const Code* codes, PlaneEncoding* room)
+  WL_DEVICE PanelEncoder(const Layout& layout, const Code* codes, PanelEncoding* room)
       : layout_(layout), codes_(codes), room_(*room) {}
 
   /// Returns the chunk's length, or kGaveUp.
   WL_DEVICE u32 encode(const PanelRows& rows, std::byte* chunk) const {
-    const Ladder ladder = choose_ladder<Levels>(rows, layout_.encoding, layout_.bound);
-    Source source{Levels(ladder, layout_.encoding), 0, false};
-    centre(rows, source);
-    const auto& read = erased<ReadRow>(source);
-    const Choice low = choose_predictor(rows, read);
-    Choice high{};
-    bool wide = false;
-    if constexpr (sizeof(Bits) == 8) {
-      source.high = true;
-      wide = has_any_word(rows, read);
-      if (wide) high = choose_predictor(rows, read);
-      source.high = false;
+    choose_wording(rows);
+    PredictedModel model = PredictedModel::of(room_.wording);
+    u32 guess = 0;
+    for (u32 word = room_.wording.wide ? 2 : 1; word-- > 0;) {
+      share(room_.wording.high, word == 1);
+      const Choice choice = choose_predictor(rows, room_.wording, room_.stage);
+      model.set_predictor(word == 1, choice.predictor);
+      guess += choice.bytes;
     }
-    if (!wide && low.bytes == 0 && !has_any_word(rows, read))
-      return write_constant_chunk(chunk, source.levels.number_of(source.base));
+    if (guess == 0 && !room_.wording.wide && !has_any_word(rows))
+      return write_constant_chunk(chunk, number_at_base());
 
     // Byte planes keep every bit, so they rarely beat levels that have dropped many.
-    const bool exact = layout_.bound < (Levels::kIsFloat ? 0x1p-1074 : 1);
-    const u32 guess = low.bytes + high.bytes;
-    const bool has_rival = exact || guess > rows.stored_bytes() / 4;
-    const u32 rival = has_rival ? estimate_planes(rows, sample_spacing(rows), room_) : kGaveUp;
+    const bool exact = layout_.encoding.is_float() ? layout_.bound == 0 : layout_.bound < 1;
+    const bool has_rival = exact || guess > rows.stored_bytes() / 4 * 3;
+    const u32 rival = has_rival ? estimate_planes(rows, sample_spacing(rows)) : kGaveUp;
     const u32 safe = rival - rival / 16;
     if (!exact || guess <= safe) {
-      const u32 length = predict(rows, ladder, source, wide, low.predictor, high.predictor, chunk);
-      if (length != kGaveUp &&
-          (length <= safe || length - kChunkOverhead < estimate_planes(rows, 1, room_))) {
+      const u32 length = predict(rows, model, chunk);
+      if (length != kGaveUp && (length <= safe || length < estimate_planes(rows, 1) + kOverhead))
         return length;
-      }
     }
-    return encode_planes(rows, room_, chunk);
+    sync_lanes();
+    return PlaneEncoder{&room_.planes}.encode(rows, chunk);
   }
 
  private:
-  using Bits = typename Levels::Bits;
-  using Level = typename Levels::Level;
-  using Source = WordSource<Levels>;
-  static constexpr u32 kChunkOverhead = sizeof(ChunkHead) + kLanes * sizeof(u32);
+  static constexpr u32 kOverhead = sizeof(ChunkHead) + kLanes * sizeof(u32);
 
   // Noise is best predicted by its centre, which the base then is.
-  WL_DEVICE static void centre(const PanelRows& rows, Source& source) {
+  WL_DEVICE void choose_wording(const PanelRows& rows) const {
+    const NumberType type{rows.number_bytes, layout_.encoding};
+    const Scale scale =
+        scale_of(type, choose_ladder(rows, type, Bound(layout_.bound), room_.stage));
     const Panel panel = rows.panel(0);
-    const PanelRow row = rows.row(panel, (panel.rows - 1) / 2);
-    source.base = source.levels.level_of(load<Bits>(row.bytes));
-    RowLanes words;
-    erased<ReadRow>(source)(row, words);
-    source.base += static_cast<Level>(widen_word(median_of(words.runs[0], row.counts[0])));
+    const u32 middle = (panel.rows - 1) / 2;
+    const PanelRow row = rows.top(panel).below(middle, panel.columns_in(middle));
+    const u64 level = with_levels(type, [&]<class Levels>() -> u64 {
+      return Levels(scale).level_of(load<typename Levels::Bits>(row.bytes));
+    });
+    Wording& wording = room_.wording;
+    share(wording, {scale, level, false, false});
+    read_words(wording, row, 1, room_.stage);
+    share(wording.base, level + widen_word(median_of(room_.stage.get(0, 0), row.shape.count(0))));
+    if (type.bytes < 8) return;
+    share(wording.high, true);
+    share(wording.wide, has_any_word(rows));
   }
 
-  WL_DEVICE u32 predict(const PanelRows& rows, const Ladder& ladder, Source source, bool wide,
-                        const Predictor& low, const Predictor& high, std::byte* chunk) const {
-    const ChunkHead head{
-        wide ? ChunkMode::kWideLevels : ChunkMode::kLevels, {}, 0, sizeof(PredictedModel)};
-    if (is_leader()) {
-      store(chunk + sizeof head,
-            PredictedModel{source.base,
-                           ladder.step,
-                           ladder.filler,
-                           static_cast<u16>(ladder.binade),
-                           {low.packed(), high.packed()},
-                           {static_cast<u8>(low.spread), static_cast<u8>(high.spread)}});
+  [[nodiscard]] WL_DEVICE bool has_any_word(const PanelRows& rows) const {
+    Lanes found = 0U;
+    rows.each_batch(ReadStage::kRows, [&](const PanelRow& first, u32 count, u32 /*index*/) {
+      if (any(found != 0U)) return;
+      read_words(room_.wording, first, count, room_.stage);
+      room_.stage.each_run(first, count, [&](u32 /*row*/, u32 k, const Lanes& words) WL_LAMBDA {
+        found = found | select(first.shape.present(k), words, 0U);
+      });
+    });
+    return any(found != 0U);
+  }
+
+  [[nodiscard]] WL_DEVICE u64 number_at_base() const {
+    const Wording& wording = room_.wording;
+    return with_levels(wording.scale.type, [&]<class Levels>() -> u64 {
+      return Levels(wording.scale).number_of(wording.base);
+    });
+  }
+
+  /// About the bytes that the planes take, from one row in `every`.
+  [[nodiscard]] WL_DEVICE u32 estimate_planes(const PanelRows& rows, u32 every) const {
+    u32 bytes = 0;
+    for (u32 plane = 0; plane < rows.number_bytes; ++plane) {
+      clear_counts(room_.planes);
+      rows.each_sample(every, [&](const PanelRow& row, u32 /*index*/) {
+        count_bytes(row, plane, room_.planes);
+      });
+      sync_lanes();
+      bytes += estimate_plane(room_.planes.counts, rows.count());
     }
+    sync_lanes();
+    return bytes;
+  }
+
+  WL_DEVICE u32 predict(const PanelRows& rows, const PredictedModel& model,
+                        std::byte* chunk) const {
+    const bool wide = room_.wording.wide;
+    const ChunkHead head{wide ? ChunkMode::kWideLevels : ChunkMode::kLevels, {}, 0, sizeof model};
+    if (is_leader()) store(chunk + sizeof head, model);
     RansEncoder encoder(chunk + head.words_at());
     for (u32 word = wide ? 2 : 1; word-- > 0;) {
-      source.high = word == 1;
-      const Predictor predictor = source.high ? high : low;
-      if (!encode_words(rows, predictor, erased<ReadRow>(source), codes_, rows.stored_bytes() / 2,
-                        encoder)) {
+      share(room_.wording.high, word == 1);
+      if (!encode_words(rows, model.predictor(word == 1), room_.wording, room_.stage, codes_,
+                        rows.stored_bytes() / 2, encoder)) {
         return kGaveUp;
       }
     }
@@ -141,7 +125,7 @@ class PanelEncoder {
 
   const Layout& layout_;
   const Code* codes_;
-  PlaneEncoding& room_;
+  PanelEncoding& room_;
 };
 
 }  // namespace widelane::WL_LEVEL

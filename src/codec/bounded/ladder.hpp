@@ -2,8 +2,7 @@
 // bound.
 #pragma once
 
-#include "codec/bounded/levels.hpp"
-#include "codec/bounded/rows.hpp"
+#include "codec/bounded/stage.hpp"
 
 namespace widelane::WL_LEVEL {
 
@@ -40,72 +39,77 @@ struct FloatRange {
   u32 highest = 0;          ///< Among the numbers short of the last two fields.
   u32 highest_rounded = 0;  ///< Among those up to `most_rounded`.
   u32 finest = 0;           ///< The field whose spacing divides all of the former.
-  u64 filler = 0;           ///< The first number past `most_rounded`.
-  u64 special = 0;          ///< The first number in the last fields.
+  u64 filler = 0;           ///< An early number past `most_rounded`.
+  u64 special = 0;          ///< An early number in the last fields.
 };
 
-template <class Bits>
-WL_DEVICE FloatRange range_of(const PanelRows& rows, const Encoding& encoding, u32 most_rounded,
-                              bool keeps_signed_zero) {
-  using Levels = FloatLevels<Bits>;
-  using Level = typename Levels::Level;
-  constexpr u32 kNone = 0xFFFF;
-  const u32 fraction_bits = encoding.fraction_bits;
-  const u32 most = Levels::highest_binade(encoding);
-  // A number's field, and above it the field whose spacing is the number's lowest bit.
-  const auto fields_of = [=](Bits bits) -> u32 {
-    const Level magnitude = bits & (Levels::kSign - 1);
-    const auto field = static_cast<u32>(magnitude >> fraction_bits);
-    const Level marked = magnitude | Level{1} << fraction_bits;
-    const u32 finest = greater(field, 1U) + top_bit(marked & -marked);
-    if (magnitude == 0) return bits != 0 && keeps_signed_zero ? 0 : kNone << 16;
-    return field | (field > most ? kNone : finest) << 16;
-  };
-  const auto note_first = [&](u64& found, const Run& run, const Lanes& fields, u32 past) {
-    if (found != 0 || !any(fields >= past + 1)) return;
-    const u32 lane = kLanes - max_across(select(fields >= past + 1, kLanes - lane_index(), 0U));
-    found = load<Bits>(run.bytes + lane * run.stride);
-  };
+inline constexpr u32 kNoField = 0xFFFF;
+
+/// Stages each number's field, and above it the field whose spacing is the number's lowest bit.
+WL_DEVICE void read_fields(const NumberType& type, bool keeps_signed_zero, const PanelRow& first,
+                           u32 rows, ReadStage& stage) {
+  const u32 fraction_bits = type.encoding.fraction_bits;
+  const u32 most = type.highest_binade();
+  with_bits(type.bytes, [&]<class Bits>(Bits) {
+    stage.read<Bits>(first, rows, [=](Bits bits) -> u32 {
+      using Level = LevelOf<Bits>;
+      const Level magnitude = bits & (FloatLevels<Bits>::kSign - 1);
+      const auto field = static_cast<u32>(magnitude >> fraction_bits);
+      const Level marked = magnitude | Level{1} << fraction_bits;
+      const u32 finest = greater(field, 1U) + top_bit(marked & -marked);
+      if (magnitude == 0) return bits != 0 && keeps_signed_zero ? 0 : kNoField << 16;
+      return field | (field > most ? kNoField : finest) << 16;
+    });
+  });
+}
+
+WL_DEVICE FloatRange range_of(const PanelRows& rows, const NumberType& type, u32 most_rounded,
+                              bool keeps_signed_zero, ReadStage& stage) {
+  const u32 most = type.highest_binade();
   FloatRange range;
-  Lanes highest = 0U;
-  Lanes highest_rounded = 0U;
-  Lanes finest = kNone;
-  rows.each_row([&](const PanelRow& row) {
-    RowLanes found;
-    Lanes row_highest = 0U;
-    WL_UNROLL
-    for (u32 k = 0; k < kRowRuns; ++k) {
-      const Lanes both = load_mapped<Bits>(row.run(k).bytes, row.counts[k], row.stride, fields_of);
-      const Lanes fields = found.runs[k] = both & kNone;
+  Lanes highest = 1U;
+  Lanes highest_rounded = 1U;
+  Lanes finest = kNoField;
+  rows.each_batch(ReadStage::kRows, [&](const PanelRow& first, u32 count, u32 /*index*/) {
+    read_fields(type, keeps_signed_zero, first, count, stage);
+    Lanes all = 0U;
+    stage.each_run(first, count, [&](u32 /*row*/, u32 /*k*/, const Lanes& both) WL_LAMBDA {
+      const Lanes fields = both & kNoField;
       finest = least(finest, both >> 16);
-      row_highest = greatest(row_highest, fields);
+      all = greatest(all, fields);
       highest = greatest(highest, select(fields < most + 1, fields, 0U));
       highest_rounded = greatest(highest_rounded, select(fields < most_rounded + 1, fields, 0U));
-    }
-    if (range.special != 0 || !any(row_highest >= (range.filler != 0 ? most : most_rounded) + 1))
-      return;
-    WL_UNROLL
-    for (u32 k = 0; k < kRowRuns; ++k) {
-      note_first(range.filler, row.run(k), found.runs[k], most_rounded);
-      note_first(range.special, row.run(k), found.runs[k], most);
-    }
+    });
+    const auto note_first = [&](u64& found, u32 past) {
+      if (found != 0 || !any(all >= past + 1)) return;
+      stage.each_run(first, count, [&](u32 row, u32 k, const Lanes& both) {
+        const u32 lanes = max_across(select((both & kNoField) >= past + 1, lane_index() + 1U, 0U));
+        if (found != 0 || lanes == 0) return;
+        found = bits_at(first.run(k).bytes + row * first.pitch + (lanes - 1) * first.stride,
+                        type.bytes);
+      });
+    };
+    note_first(range.filler, most_rounded);
+    note_first(range.special, most);
   });
-  range.highest = greater(max_across(highest), 1U);
-  range.highest_rounded = greater(max_across(highest_rounded), 1U);
+  range.highest = max_across(highest);
+  range.highest_rounded = max_across(highest_rounded);
   range.finest = ~max_across(finest ^ ~0U);
   return range;
 }
 
-template <class Bits>
-WL_DEVICE Ladder float_ladder(const PanelRows& rows, const Encoding& encoding, const Bound& bound) {
-  using Levels = FloatLevels<Bits>;
-  const int most_binade = static_cast<int>(Levels::highest_binade(encoding));
+WL_DEVICE Ladder choose_ladder(const PanelRows& rows, const NumberType& type, const Bound& bound,
+                               ReadStage& stage) {
+  const Encoding& encoding = type.encoding;
+  const u64 most_step = type.most_step();
+  if (!encoding.is_float()) return {2 * bound.in_units(0, (most_step - 1) / 2) + 1, 0, 0};
+
+  const int most_binade = static_cast<int>(type.highest_binade());
   // Floats with field f are 2^(f - offset) apart. Rounding needs that to be within twice the bound.
   const int offset = (most_binade + 1) / 2 + encoding.fraction_bits;
   const u32 most_rounded =
       bound.is_zero() ? 0 : greater(lesser(bound.log2() + 1 + offset, most_binade), 0);
-  const FloatRange range = range_of<Bits>(rows, encoding, most_rounded, bound.is_zero());
-  const u64 most_step = Levels::most_step(encoding);
+  const FloatRange range = range_of(rows, type, most_rounded, bound.is_zero(), stage);
   const auto units = [&](u32 field) {
     return bound.in_units(static_cast<int>(field) - offset, most_step);
   };
@@ -117,15 +121,6 @@ WL_DEVICE Ladder float_ladder(const PanelRows& rows, const Encoding& encoding, c
   }
   if (most_rounded == 0) return {1, 0, 0};
   return {units(range.highest_rounded - 1), range.filler, range.highest_rounded};
-}
-
-template <class Levels>
-WL_DEVICE Ladder choose_ladder(const PanelRows& rows, const Encoding& encoding, double bound) {
-  if constexpr (Levels::kIsFloat) {
-    return float_ladder<typename Levels::Bits>(rows, encoding, Bound(bound));
-  } else {
-    return {2 * Bound(bound).in_units(0, (Levels::kMostStep - 1) / 2) + 1, 0, 0};
-  }
 }
 
 }  // namespace widelane::WL_LEVEL

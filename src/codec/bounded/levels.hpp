@@ -13,13 +13,6 @@ namespace widelane::WL_LEVEL {
 template <class T>
 using LevelOf = std::conditional_t<sizeof(T) == 8, u64, u32>;
 
-/// What a chunk stores of its levels' meaning.
-struct Ladder {
-  u64 step;
-  u64 filler;  ///< Floats: the bits of one number, such as NaN, that has a level near the others.
-  u32 binade;  ///< Floats: the highest exponent field that is rounded, or 0 for none.
-};
-
 template <class Word>
 WL_DEVICE bool is_negative(Word word) {
   return static_cast<std::make_signed_t<Word>>(word) < 0;
@@ -35,27 +28,57 @@ WL_DEVICE u32 top_bit(Word word) {
 #endif
 }
 
+/// What a chunk stores of its levels' meaning.
+struct Ladder {
+  u64 step;
+  u64 filler;  ///< Floats: the bits of one number, such as NaN, that has a level near the others.
+  u32 binade;  ///< Floats: the highest exponent field that is rounded, or 0 for none.
+};
+
+struct NumberType {
+  u32 bytes;
+  Encoding encoding;
+
+  /// The end of a ladder's binade must be finite.
+  [[nodiscard]] WL_DEVICE u32 highest_binade() const {
+    return (1U << (8 * bytes - 1 - encoding.fraction_bits)) - 3;
+  }
+  /// For floats, a step so wide that all their binade rounds to zero.
+  [[nodiscard]] WL_DEVICE u64 most_step() const {
+    if (encoding.is_float()) return u64{4} << encoding.fraction_bits;
+    return bytes == 8 ? ~u64{0} : bytes == 4 ? ~0U : (2U << 8 * bytes) - 1;
+  }
+  [[nodiscard]] WL_DEVICE bool accepts(const Ladder& ladder) const {
+    return ladder.step >= 1 && ladder.step <= most_step() &&
+           ladder.binade <= (encoding.is_float() ? highest_binade() : 0);
+  }
+};
+
+/// A ladder with its divisions done, from which the classes below are cheap to make.
+struct Scale {
+  NumberType type;
+  Ladder ladder;
+  u64 reciprocal;
+  u64 steps;  ///< To a limit that each class names.
+};
+
 /// Divides by multiplying, and rounds up from a remainder of more than (divisor - 1) / 2.
 template <class Word>
-class Rounder {
- public:
-  WL_DEVICE explicit Rounder(Word divisor) : divisor_(divisor), reciprocal_(~Word{0} / divisor) {}
-
-  [[nodiscard]] WL_DEVICE Word nearest(Word value) const {
-    using Product = std::conditional_t<sizeof(Word) == 8, __uint128_t, u64>;
-    auto quotient = static_cast<Word>(Product{value} * reciprocal_ >> 8 * sizeof(Word));
-    Word rest = value - quotient * divisor_;
-    if (rest >= divisor_) {
-      ++quotient;
-      rest -= divisor_;
-    }
-    return quotient + (rest > (divisor_ - 1) / 2 ? 1 : 0);
+WL_DEVICE Word nearest_quotient(Word value, Word divisor, Word reciprocal) {
+  using Product = std::conditional_t<sizeof(Word) == 8, __uint128_t, u64>;
+  auto quotient = static_cast<Word>(Product{value} * reciprocal >> 8 * sizeof(Word));
+  Word rest = value - quotient * divisor;
+  if (rest >= divisor) {
+    ++quotient;
+    rest -= divisor;
   }
+  return quotient + (rest > (divisor - 1) / 2 ? 1 : 0);
+}
 
- private:
-  Word divisor_;
-  Word reciprocal_;
-};
+template <class T>
+WL_DEVICE LevelOf<T> sign_bit(const NumberType& type) {
+  return type.encoding.is_signed ? LevelOf<T>{1} << (8 * sizeof(T) - 1) : 0;
+}
 
 /// Level n is n steps, or the end of the dtype's range if that is nearer to zero.
 template <class T>
@@ -63,41 +86,77 @@ class IntegerLevels {
  public:
   using Bits = T;
   using Level = LevelOf<T>;
-  static constexpr bool kIsFloat = false;
 
-  WL_DEVICE static bool accepts(const Ladder& ladder, const Encoding& /*encoding*/) {
-    return ladder.step >= 1 && ladder.step <= kMostStep;
+  WL_DEVICE static Scale scale(const NumberType& type, const Ladder& ladder) {
+    const auto step = static_cast<Level>(ladder.step);
+    return {type, ladder, ~Level{0} / step, static_cast<T>(sign_bit<T>(type) - 1) / step};
   }
-  static constexpr u64 kMostStep = sizeof(T) < 4 ? u64{1} << 20 : ~Level{0};
 
-  WL_DEVICE IntegerLevels(const Ladder& ladder, const Encoding& encoding)
-      : step_(static_cast<Level>(ladder.step)),
-        sign_(encoding.is_signed ? Level{1} << (8 * sizeof(T) - 1) : 0),
-        largest_(static_cast<T>(sign_ - 1)),
-        most_steps_(largest_ / step_),
-        rounder_(step_) {}
+  WL_DEVICE explicit IntegerLevels(const Scale& scale)
+      : step_(scale.ladder.step),
+        reciprocal_(scale.reciprocal),
+        sign_(sign_bit<T>(scale.type)),
+        most_steps_(scale.steps) {}
 
   [[nodiscard]] WL_DEVICE Level level_of(T bits) const {
-    const Level value = (bits ^ sign_) - sign_;
-    if (step_ == 1) return value;
     const bool negative = (bits & sign_) != 0;
-    const Level steps = rounder_.nearest(negative ? -value : value);
+    const Level steps = nearest_quotient<Level>(negative ? -bits : bits, step_, reciprocal_);
     return negative ? -steps : steps;
   }
 
   [[nodiscard]] WL_DEVICE T number_of(Level level) const {
-    const bool negative = sign_ != 0 && is_negative(level);
-    const Level steps = negative ? -level : level;
-    const Level end = negative ? sign_ : largest_;
-    return static_cast<T>(steps > most_steps_ ? end : level * step_);
+    const bool negative = (level & sign_) != 0;
+    const Level end = negative ? sign_ : sign_ - 1;
+    return (negative ? -level : level) > most_steps_ ? end : level * step_;
   }
 
  private:
   Level step_;
+  Level reciprocal_;
   Level sign_;
-  Level largest_;
   Level most_steps_;
-  Rounder<Level> rounder_;
+};
+
+/// The same in fewer instructions, for integers that leave room in a word. The step is odd.
+template <class T>
+class SmallIntegerLevels {
+ public:
+  using Bits = T;
+  using Level = u32;
+
+  WL_DEVICE static Scale scale(const NumberType& type, const Ladder& ladder) {
+    const u32 bits = sizeof(T) == 1 ? kByteShift : 31 + top_bit(ladder.step);
+    return {type, ladder, ceil_div(u64{1} << bits, ladder.step),
+            ceil_div<u32>(sign_bit<T>(type), ladder.step)};
+  }
+
+  WL_DEVICE explicit SmallIntegerLevels(const Scale& scale)
+      : step_(scale.ladder.step),
+        reciprocal_(scale.reciprocal),
+        sign_(sign_bit<T>(scale.type)),
+        steps_below_zero_(scale.steps) {}
+
+  [[nodiscard]] WL_DEVICE Level level_of(T bits) const {
+    const u32 raised = (bits ^ sign_) + (steps_below_zero_ * step_ - sign_ + step_ / 2);
+    if (sizeof(T) == 1) return (raised * reciprocal_ >> kByteShift) - steps_below_zero_;
+    return (static_cast<u32>(u64{2 * raised} * reciprocal_ >> 32) >> top_bit(step_)) -
+           steps_below_zero_;
+  }
+
+  [[nodiscard]] WL_DEVICE T number_of(Level level) const {
+    const int lowest = -static_cast<int>(sign_);
+    const int highest = lowest + static_cast<T>(~0U);
+    return static_cast<T>(lesser(greater(static_cast<int>(level * step_), lowest), highest));
+  }
+
+ private:
+  // A raised byte times the step is below 2^this, so a product of 32 bits divides it exactly.
+  static constexpr u32 kByteShift = 20;
+
+  u32 step_;
+  u32 reciprocal_;
+  u32 sign_;
+  u32 steps_below_zero_;
 };
 
 /// The unit is the spacing of floats in the ladder's binade, so that every whole number of units up
@@ -108,30 +167,24 @@ class FloatLevels {
  public:
   using Bits = T;
   using Level = LevelOf<T>;
-  static constexpr bool kIsFloat = true;
   static constexpr Level kSign = Level{1} << (8 * sizeof(T) - 1);
 
-  /// The edge must be finite.
-  WL_DEVICE static u32 highest_binade(const Encoding& encoding) {
-    return static_cast<u32>(kSign >> encoding.fraction_bits) - 3;
-  }
-  /// With this step, all that is short of the edge rounds to zero.
-  WL_DEVICE static u64 most_step(const Encoding& encoding) {
-    return u64{4} << encoding.fraction_bits;
-  }
-  WL_DEVICE static bool accepts(const Ladder& ladder, const Encoding& encoding) {
-    return ladder.step >= 1 && ladder.step <= most_step(encoding) &&
-           ladder.binade <= highest_binade(encoding);
+  WL_DEVICE static Scale scale(const NumberType& type, const Ladder& ladder) {
+    const auto step = static_cast<Level>(ladder.step);
+    return {type, ladder, ~Level{0} / (2 * step),
+            ladder.binade == 0 ? 0 : ceil_div(Level{2} << type.encoding.fraction_bits, step)};
   }
 
-  WL_DEVICE FloatLevels(const Ladder& ladder, const Encoding& encoding)
-      : step_(static_cast<Level>(ladder.step)),
-        edge_(ladder.binade == 0 ? 0 : ceil_div(Level{2} << encoding.fraction_bits, step_)),
-        edge_bits_(ladder.binade == 0 ? 0 : Level{ladder.binade + 1} << encoding.fraction_bits),
-        rounder_(2 * step_),
-        binade_(ladder.binade),
-        fraction_bits_(encoding.fraction_bits),
-        filler_(static_cast<T>(ladder.filler)) {}
+  WL_DEVICE explicit FloatLevels(const Scale& scale)
+      : step_(scale.ladder.step),
+        reciprocal_(scale.reciprocal),
+        binade_(scale.ladder.binade),
+        fraction_bits_(sizeof(T) == 8   ? 52
+                       : sizeof(T) == 4 ? 23
+                                        : scale.type.encoding.fraction_bits),
+        edge_(scale.steps),
+        edge_bits_(binade_ == 0 ? 0 : Level{binade_ + 1} << fraction_bits_),
+        filler_(static_cast<T>(scale.ladder.filler)) {}
 
   [[nodiscard]] WL_DEVICE Level level_of(T bits) const {
     const Level magnitude = bits & (kSign - 1);
@@ -139,7 +192,8 @@ class FloatLevels {
     const Level significand = magnitude - (Level{field - 1} << fraction_bits_);
     const Level half_units = 2 * significand >> lesser<u32>(binade_ - field, 8 * sizeof(Level) - 1);
     const bool exact = magnitude >= edge_bits_;
-    const Level steps = exact ? magnitude - edge_bits_ + edge_ : rounder_.nearest(half_units);
+    const Level steps = exact ? magnitude - edge_bits_ + edge_
+                              : nearest_quotient<Level>(half_units, 2 * step_, reciprocal_);
     if (exact && bits == filler_ && edge_ != 0) return -edge_;
     if ((bits & kSign) == 0) return steps;
     return steps >= edge_ ? ~steps : -steps;
@@ -159,24 +213,34 @@ class FloatLevels {
 
  private:
   Level step_;
-  Level edge_;
-  Level edge_bits_;
-  Rounder<Level> rounder_;
+  Level reciprocal_;
   u32 binade_;
   u32 fraction_bits_;
+  Level edge_;
+  Level edge_bits_;
   T filler_;
 };
 
+/// Calls `use` with a T that is as large as a number.
+template <class Use>
+WL_DEVICE auto with_bits(u32 number_bytes, Use use) {
+  if (number_bytes == 1) return use(u8{});
+  if (number_bytes == 2) return use(u16{});
+  return number_bytes == 4 ? use(u32{}) : use(u64{});
+}
+
 /// Calls `use` with the class of levels for such numbers as a template argument.
 template <class Use>
-auto with_levels(u32 number_bytes, const Encoding& encoding, Use use) {
-  const auto sized = [&]<class T>(T) {
-    if (!encoding.is_float()) return use.template operator()<IntegerLevels<T>>();
-    return use.template operator()<FloatLevels<T>>();
-  };
-  if (number_bytes == 1) return sized(u8{});
-  if (number_bytes == 2) return sized(u16{});
-  return number_bytes == 4 ? sized(u32{}) : sized(u64{});
+WL_DEVICE auto with_levels(const NumberType& type, Use use) {
+  return with_bits(type.bytes, [&]<class T>(T) WL_LAMBDA {
+    if (type.encoding.is_float()) return use.template operator()<FloatLevels<T>>();
+    return use.template
+    operator()<std::conditional_t<sizeof(T) < 4, SmallIntegerLevels<T>, IntegerLevels<T>>>();
+  });
+}
+
+WL_DEVICE Scale scale_of(const NumberType& type, const Ladder& ladder) {
+  return with_levels(type, [&]<class Levels>() { return Levels::scale(type, ladder); });
 }
 
 }  // namespace widelane::WL_LEVEL

@@ -1,29 +1,41 @@
-// The model of a predicted chunk, and how a level splits into the words that are predicted.
+// The model of a predicted chunk, as it is stored.
 #pragma once
 
-#include "codec/bounded/levels.hpp"
+#include "codec/bounded/predictor.hpp"
+#include "codec/bounded/stage.hpp"
 
 namespace widelane::WL_LEVEL {
 
 struct alignas(16) PredictedModel {
-  u64 base;  ///< The level that words count from.
+  u64 base;
   u64 step;
   u64 filler;
   u16 binade;
-  u16 predictors[2];  ///< Of the low words, and of the high ones.
-  u8 spreads[2];
+  u16 low_predictor;
+  u16 high_predictor;
+  u8 low_spread;
+  u8 high_spread;
+
+  WL_DEVICE static PredictedModel of(const Wording& wording) {
+    const Ladder& ladder = wording.scale.ladder;
+    return {wording.base, ladder.step, ladder.filler, static_cast<u16>(ladder.binade), 0, 0, 0, 0};
+  }
 
   [[nodiscard]] WL_DEVICE Ladder ladder() const { return {step, filler, binade}; }
+  [[nodiscard]] WL_DEVICE Predictor predictor(bool high) const {
+    return Predictor::of(high ? +high_predictor : +low_predictor,
+                         high ? +high_spread : +low_spread);
+  }
+  WL_DEVICE void set_predictor(bool high, const Predictor& predictor) {
+    if (high) {
+      high_predictor = predictor.packed();
+      high_spread = predictor.spread;
+    } else {
+      low_predictor = predictor.packed();
+      low_spread = predictor.spread;
+    }
+  }
 };
 static_assert(sizeof(PredictedModel) == 32);
-
-/// The low word is signed, so that a tile whose levels are near the base needs no high words.
-WL_DEVICE u64 widen_word(u32 low) { return static_cast<u64>(static_cast<std::int32_t>(low)); }
-
-template <class Level>
-WL_DEVICE u32 word_of(Level offset, bool high) {
-  const auto low = static_cast<u32>(offset);
-  return sizeof(Level) == 8 && high ? static_cast<u32>((offset - widen_word(low)) >> 32) : low;
-}
 
 }  // namespace widelane::WL_LEVEL

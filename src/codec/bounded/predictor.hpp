@@ -27,9 +27,9 @@ struct Predictor {
   }
 };
 
-/// Written so that a whole weight is exact whatever wraps.
-WL_DEVICE Lanes weigh(const Lanes& value, const Lanes& weight) {
-  return value - shift_signed(value * (kWholeWeight - weight) + 1U, 2);
+/// `value` times a weight that is `shortfall` less than whole, and so exact at 0 whatever wraps.
+WL_DEVICE Lanes weigh(const Lanes& value, const Lanes& shortfall) {
+  return value - shift_signed(value * shortfall + 1U, 2);
 }
 
 /// What joins a run to the numbers on its left.
@@ -37,8 +37,7 @@ struct Joints {
   bool is_flat;
   bool is_series;
 
-  WL_DEVICE explicit Joints(const PanelRows& rows)
-      : is_flat(rows.is_flat()), is_series(rows.is_series()) {}
+  [[nodiscard]] WL_DEVICE bool continues(u32 k) const { return is_series || (is_flat && k > 0); }
 
   /// The run that run `k` of `row` continues, or zeros.
   [[nodiscard]] WL_DEVICE Lanes before(const RowLanes& row, const RowLanes& above, u32 k) const {
@@ -47,10 +46,9 @@ struct Joints {
     return is_flat ? above.runs[kRowRuns - 1] : above.runs[k];
   }
 
-  /// The weight of the row above. Lanes with nothing on their left rely on it alone.
-  [[nodiscard]] WL_DEVICE Lanes above_weight(u32 order, u32 weight, u32 k) const {
-    const bool continues = is_series || (is_flat && k > 0);
-    return select(lane_index() < (continues ? 0 : order), kWholeWeight, weight);
+  /// Of the weight of the row above. Lanes with nothing on their left rely on that row alone.
+  [[nodiscard]] WL_DEVICE Lanes above_shortfall(u32 order, u32 weight, u32 k) const {
+    return select(lane_index() < (continues(k) ? 0 : order), 0U, kWholeWeight - weight);
   }
 };
 
@@ -60,12 +58,28 @@ WL_DEVICE Lanes differences(const Lanes& run, const Lanes& before, u32 order) {
   return order == 1 ? run - left : run - left - left + shift_lanes<2>(run, before);
 }
 
-/// Undoes differences().
-WL_DEVICE Lanes sums(Lanes run, const Lanes& before, u32 order) {
-  if (order == 0) return run;
-  const u32 last = lane_value(before, kLanes - 1);
-  if (order == 2) run = running_sum(run) + (last - lane_value(before, kLanes - 2));
-  return running_sum(run) + last;
+/// Undoes differences() on each run of a row. `words` comes as the row above, and leaves as this.
+WL_DEVICE void sum_row(RowLanes row, const Joints& joints, u32 runs, u32 order, RowLanes& words) {
+  WL_UNROLL
+  for (u32 pass = 0; pass < 2; ++pass) {
+    if (pass == order) break;
+    WL_UNROLL
+    for (u32 k = 0; k < kRowRuns; ++k) {
+      if (k < runs) row.runs[k] = running_sum(row.runs[k]);
+    }
+  }
+  WL_UNROLL
+  for (u32 k = 0; k < kRowRuns; ++k) {
+    if (k == runs) break;
+    if (order > 0 && joints.continues(k)) {
+      // What the sums lack is the line through the last one or two words before.
+      const Lanes before = joints.before(words, words, k);
+      const u32 last = lane_value(before, kLanes - 1);
+      const u32 slope = order == 2 ? last - lane_value(before, kLanes - 2) : 0;
+      row.runs[k] = row.runs[k] + last + (lane_index() + 1U) * slope;
+    }
+    words.runs[k] = row.runs[k];
+  }
 }
 
 }  // namespace widelane::WL_LEVEL

@@ -18,26 +18,37 @@ WL_DEVICE Lanes size_of_residual(const Lanes& folded) {
   return least(folded, (1U << kMostSpread) - 1);
 }
 
-struct Context {
+/// The plain bits that can share a symbol's step.
+inline constexpr u32 kMostLowBits = 16 - bounded::kPrecision;
+
+/// The half-octave of a weighted sum of sizes: of the residuals one and two rows above, and of one
+/// more that is near.
+WL_DEVICE Lanes context_of(const Lanes& above, const Lanes& higher, const Lanes& near) {
+  const Lanes column = above + above + higher;
+  const Lanes total = left_neighbour(column) + right_neighbour(column) + 3U;
+  return (float_bits(total + (column << 1) + (near << 2)) >> 22) - 257U;
+}
+
+/// How a residual is coded in a context.
+struct Coding {
   Lanes table;
   Lanes plain_bits;
 
-  /// From the sizes of the residuals one and two rows above, and of one more that is near.
-  WL_DEVICE Context(const Lanes& above, const Lanes& higher, const Lanes& near) {
-    const Lanes column = above + above + higher;
-    const Lanes total = left_neighbour(column) + right_neighbour(column) + column + column;
-    const Lanes half_octave = (float_bits(total + (near << 2) + 3U) >> 22) - 257U;
-    const Lanes halvings = (greatest(half_octave, 8U) - 8U) >> 1;
-    // The sizes have reached their cap, and the residual may be anything.
-    const Mask unknown = half_octave >= 58U;
-    table = select(unknown, bounded::kTables - 1, half_octave - halvings - halvings);
-    plain_bits = select(unknown, kMostSpread, halvings);
+  /// Right where all the plain bits are low ones, and otherwise only safe to look up.
+  WL_DEVICE static Coding usual(const Lanes& context) {
+    const Lanes halvings = (greatest(context, 8U) - 8U) >> 1;
+    return {context - halvings - halvings, halvings};
   }
 
-  /// The plain bits that share the symbol's step.
-  [[nodiscard]] WL_DEVICE Lanes low_bits() const {
-    return least(plain_bits, 16 - bounded::kPrecision);
+  WL_DEVICE static Coding of(const Lanes& context) {
+    const Coding coding = usual(context);
+    // The sizes have reached their cap, and the residual may be anything.
+    const Mask unknown = context >= 58U;
+    return {select(unknown, bounded::kTables - 1, coding.table),
+            select(unknown, kMostSpread, coding.plain_bits)};
   }
+
+  [[nodiscard]] WL_DEVICE Mask has_middle_bits() const { return plain_bits >= kMostLowBits + 1; }
 };
 
 WL_DEVICE Lanes low_part(const Lanes& value, const Lanes& bits) {
@@ -50,47 +61,76 @@ WL_DEVICE Lanes log2_lanes(const Lanes& value) {
   return greatest(float_bits(half & ((half >> 1) ^ ~0U)) >> 23, 126U) - 126U;
 }
 
-WL_DEVICE void put_residual(RansEncoder& encoder, const Code* codes, const Mask& present,
-                            const Context& context, const Lanes& folded) {
-  using namespace bounded;
-  const Codes code =
-      look_up(codes, context.table * kSymbols + least(folded >> context.plain_bits, kEscape));
-  const Lanes low_bits = context.low_bits();
-  const Mask escaped = (code.packed & kCodeEscapes) != 0U;
-  if (any(present & (escaped | (context.plain_bits != low_bits)))) {
-    const Lanes upper = folded >> low_bits;
-    const Lanes count =
-        select(present, select(escaped, log2_lanes(upper), context.plain_bits - low_bits), 0U);
-    const Lanes middle = low_part(upper, count);
-    if (any(count >= 17U)) encoder.put_lane_bits(middle >> 16, greatest(count, 16U) - 16U);
-    encoder.put_lane_bits(middle & 0xFFFFU, least(count, 16U));
-    if (any(present & escaped)) encoder.put_bits(present & escaped, count, 5);
+/// A residual on its way into the stream. Most need just one step.
+struct Residual {
+  Lanes context;
+  Lanes folded;
+  Lanes plain_bits;
+  Codes code;
+
+  WL_DEVICE static Residual of(const Code* codes, const Coding& coding, const Lanes& context,
+                               const Lanes& folded) {
+    const Lanes symbol = least(folded >> coding.plain_bits, bounded::kEscape);
+    return {context, folded, coding.plain_bits,
+            look_up(codes, coding.table * bounded::kSymbols + symbol)};
   }
-  encoder.put_code_and_bits<kPrecision>(present, code, low_part(folded, low_bits), low_bits);
-}
+
+  WL_DEVICE void put_in_one_step(RansEncoder& encoder, const Mask& present) const {
+    encoder.put_code_and_bits<bounded::kPrecision>(present, code, low_part(folded, plain_bits),
+                                                   plain_bits);
+  }
+
+  WL_DEVICE void put(RansEncoder& encoder, const Code* codes, const Mask& present) const {
+    Residual exact = of(codes, Coding::of(context), context, folded);
+    const Lanes low_bits = least(exact.plain_bits, kMostLowBits);
+    const Mask escaped = present & ((exact.code.packed & bounded::kCodeEscapes) != 0U);
+    if (any(escaped | (exact.plain_bits != low_bits))) {
+      const Lanes upper = folded >> low_bits;
+      const Lanes count =
+          select(escaped, log2_lanes(upper), select(present, exact.plain_bits - low_bits, 0U));
+      const Lanes middle = low_part(upper, count);
+      if (any(count >= 17U)) encoder.put_lane_bits(middle >> 16, greatest(count, 16U) - 16U);
+      encoder.put_lane_bits(middle & 0xFFFFU, least(count, 16U));
+      if (any(escaped)) encoder.put_bits(escaped, count, 5);
+    }
+    exact.plain_bits = low_bits;
+    exact.put_in_one_step(encoder, present);
+  }
+};
 
 /// Takes one step, or else tops the decoder up and takes at most four. Absent lanes get zero.
 WL_DEVICE Lanes take_residual(RansDecoder& decoder, const u32* slots, const Mask& present,
-                              const Context& context) {
+                              const Lanes& context) {
   using namespace bounded;
-  const Lanes low_bits = context.low_bits();
-  const Lanes low = low_part(decoder.state(), low_bits);
-  const Lanes entry =
-      gather(slots, context.table * kSlots + ((decoder.state() >> low_bits) & (kSlots - 1)));
-  decoder.take_symbol(present, low_bits + kPrecision, (entry >> 8) & (kSlots - 1), entry >> 22);
+  const Lanes state = decoder.state();
+  const auto entry_in = [&](const Lanes& table, const Lanes& low_bits) WL_LAMBDA {
+    return gather(slots, table * kSlots + ((state >> low_bits) & (kSlots - 1)));
+  };
+  Coding coding = Coding::usual(context);
+  Lanes low_bits = coding.plain_bits;
+  Lanes entry = entry_in(coding.table, low_bits);
   Lanes upper = entry & 0xFFU;
-  const Mask escaped = upper == kEscape;
-  if (any(present & (escaped | (context.plain_bits != low_bits)))) {
+  const auto take_symbol = [&]() WL_LAMBDA {
+    decoder.take_slots(present, (state >> low_bits) >> kPrecision, (entry >> 8) & (kSlots - 1),
+                       entry >> 22);
+  };
+  if (any(present & ((upper == kEscape) | coding.has_middle_bits()))) {
     decoder.top_up();
-    Lanes count = select(present, context.plain_bits - low_bits, 0U);
-    if (any(present & escaped)) {
-      count = select(present & escaped, decoder.take_bits(present & escaped, 5), count);
-    }
-    upper = (select(escaped, 1U, upper) << count) | decoder.take_lane_bits(least(count, 16U));
+    coding = Coding::of(context);
+    low_bits = least(coding.plain_bits, kMostLowBits);
+    entry = entry_in(coding.table, low_bits);
+    take_symbol();
+    const Mask escaped = present & ((entry & 0xFFU) == kEscape);
+    Lanes count = select(present, coding.plain_bits - low_bits, 0U);
+    if (any(escaped)) count = select(escaped, decoder.take_bits(escaped, 5), count);
+    upper =
+        (select(escaped, 1U, entry & 0xFFU) << count) | decoder.take_lane_bits(least(count, 16U));
     if (any(count >= 17U))
       upper = upper | (decoder.take_lane_bits(greatest(count, 16U) - 16U) << 16);
+  } else {
+    take_symbol();
   }
-  return select(present, (upper << low_bits) | low, 0U);
+  return select(present, state + ((upper - (state >> low_bits)) << low_bits), 0U);
 }
 
 }  // namespace widelane::WL_LEVEL

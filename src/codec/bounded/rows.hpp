@@ -1,6 +1,7 @@
 // The rows of a tile of panels, as runs of lanes.
 #pragma once
 
+#include "codec/bounded/levels.hpp"
 #include "codec/lossless/chunk.hpp"
 #include "codec/lossless/rows.hpp"
 #include "format/layout.hpp"
@@ -14,24 +15,62 @@ struct RowLanes {
   Lanes runs[kRowRuns];
 };
 
-/// Where the numbers of a row lie.
+WL_DEVICE RowLanes row_of(u32 value) { return {{value, value, value, value}}; }
+
+/// Which places of a row hold numbers.
+struct RowShape {
+  bool is_flat;
+  u32 runs;
+  u32 columns;
+
+  [[nodiscard]] WL_DEVICE u32 count(u32 k) const {
+    if (k >= runs) return 0;
+    return is_flat ? lesser(columns - lesser(columns, k * kLanes), +kLanes) : columns;
+  }
+  /// For `k` below `runs`.
+  [[nodiscard]] WL_DEVICE Mask present(u32 k) const {
+    return lane_index() + (is_flat ? k * kLanes : 0) < columns;
+  }
+};
+
+/// If the shape is a common one, and that pays, calls use(shape) with its constants spelt out.
+template <class Use>
+WL_DEVICE bool with_common_shape(const RowShape& shape, Use use) {
+  if constexpr (!kSpecialises) {
+    return false;
+  } else {
+    if (shape.is_flat && shape.columns > 3 * kLanes) {
+      use(RowShape{true, 4, shape.columns});
+    } else if (!shape.is_flat && shape.runs == 4) {
+      use(RowShape{false, 4, shape.columns});
+    } else if (!shape.is_flat && shape.runs == 3) {
+      use(RowShape{false, 3, shape.columns});
+    } else {
+      return false;
+    }
+    return true;
+  }
+}
+
+/// Where the numbers of a row lie, and those of the rows below it.
 struct PanelRow {
   static constexpr u32 kRuns = kRowRuns;
 
   std::byte* bytes;
+  u64 pitch;
   u64 run_stride;
   u32 stride;
-  u32 counts[kRuns];
+  RowShape shape;
 
   [[nodiscard]] WL_DEVICE Run run(u32 k) const {
-    return {bytes + k * run_stride, counts[k], stride};
+    return {bytes + k * run_stride, shape.count(k), stride};
   }
-  [[nodiscard]] WL_DEVICE Mask present(u32 k) const { return lane_index() < counts[k]; }
-
-  /// Starts to fetch a row like this one, `offset` bytes away.
-  WL_DEVICE void prefetch_row(std::int64_t offset) const {
-    WL_UNROLL
-    for (u32 k = 0; k < kRuns; ++k) prefetch(run(k).bytes + offset, counts[k] * stride);
+  WL_DEVICE void prefetch_above() const {
+    for (u32 k = 0; k < shape.runs; ++k)
+      prefetch_rows(run(k).bytes - kPrefetchedRows * pitch, pitch, kLanes * stride);
+  }
+  [[nodiscard]] WL_DEVICE PanelRow below(u32 rows, u32 columns) const {
+    return {bytes + rows * pitch, pitch, run_stride, stride, {shape.is_flat, shape.runs, columns}};
   }
 };
 
@@ -53,37 +92,47 @@ class PanelRows {
   [[nodiscard]] WL_DEVICE u32 rows() const { return rows_; }
   [[nodiscard]] WL_DEVICE u32 count() const { return numbers_; }
   [[nodiscard]] WL_DEVICE u32 stored_bytes() const { return pad16(numbers_ * number_bytes); }
-  [[nodiscard]] WL_DEVICE u64 pitch() const { return cut_.row_stride * number_bytes; }
 
-  [[nodiscard]] WL_DEVICE PanelRow row(const Panel& panel, u32 index) const {
-    PanelRow row{tensor_ + panel.first * number_bytes + index * pitch(),
-                 (is_flat() ? kLanes : cut_.plane_stride) * number_bytes,
-                 cut_.column_stride * number_bytes,
-                 {}};
-    const u32 columns = panel.columns_in(index);
-    WL_UNROLL
-    for (u32 k = 0; k < kRowRuns; ++k) {
-      row.counts[k] = is_flat()          ? lesser(columns - lesser(columns, k * kLanes), +kLanes)
-                      : k < panel.planes ? columns
-                                         : 0;
-    }
-    return row;
+  [[nodiscard]] WL_DEVICE PanelRow top(const Panel& panel) const {
+    return {
+        tensor_ + panel.first * number_bytes,
+        cut_.row_stride * number_bytes,
+        (is_flat() ? kLanes : cut_.plane_stride) * number_bytes,
+        cut_.column_stride * number_bytes,
+        {is_flat(), is_flat() ? ceil_div(panel.columns, +kLanes) : panel.planes, panel.columns}};
   }
 
-  /// Calls use(panel, index of a row) on one row in `every`.
+  /// Calls use(row, its index in its panel) on one row in `every`.
   template <class Use>
   WL_DEVICE void each_sample(u32 every, Use use) const {
     u32 index = every / 2;
     for (u32 i = 0; i < panels(); ++i) {
       const Panel one = panel(i);
-      for (; index < one.rows; index += every) use(one, index);
+      const PanelRow first = top(one);
+      for (; index < one.rows; index += every)
+        use(first.below(index, one.columns_in(index)), index);
       index -= one.rows;
     }
   }
 
   template <class Use>
   WL_DEVICE void each_row(Use use) const {
-    each_sample(1, [&](const Panel& panel, u32 index) { use(row(panel, index)); });
+    each_sample(1, [&](const PanelRow& row, u32 /*index*/) WL_LAMBDA { use(row); });
+  }
+
+  /// Calls use(first row, count, its index in its panel) on up to `most` rows of one shape at a
+  /// time.
+  template <class Use>
+  WL_DEVICE void each_batch(u32 most, Use use) const {
+    for (u32 i = 0; i < panels(); ++i) {
+      const Panel one = panel(i);
+      const PanelRow first = top(one);
+      const u32 whole = one.rows - (one.last_columns == one.columns ? 0 : 1);
+      for (u32 index = 0, count = 0; index < one.rows; index += count) {
+        count = index < whole ? lesser(whole - index, most) : 1;
+        use(first.below(index, one.columns_in(index)), count, index);
+      }
+    }
   }
 
   /// Stops when `use` returns false.
@@ -91,8 +140,9 @@ class PanelRows {
   WL_DEVICE void each_row_backwards(Use use) const {
     for (u32 i = panels(); i-- > 0;) {
       const Panel one = panel(i);
+      const PanelRow first = top(one);
       for (u32 index = one.rows; index-- > 0;) {
-        if (!use(row(one, index))) return;
+        if (!use(first.below(index, one.columns_in(index)))) return;
       }
     }
   }
@@ -110,16 +160,14 @@ class PanelRows {
 /// Calls use(a T, run, the run's offset in a stored chunk), where T is as large as a number.
 template <class Use>
 WL_DEVICE void each_stored_run(const PanelRows& rows, Use use) {
-  u32 at = 0;
-  rows.each_row([&](const PanelRow& row) {
-    WL_UNROLL
-    for (u32 k = 0; k < kRowRuns; ++k) {
-      if (rows.number_bytes == 1) use(u8{}, row.run(k), at);
-      if (rows.number_bytes == 2) use(u16{}, row.run(k), at);
-      if (rows.number_bytes == 4) use(u32{}, row.run(k), at);
-      if (rows.number_bytes == 8) use(u64{}, row.run(k), at);
-      at += row.counts[k] * rows.number_bytes;
-    }
+  with_bits(rows.number_bytes, [&](auto bits) {
+    u32 at = 0;
+    rows.each_row([&](const PanelRow& row) {
+      for (u32 k = 0; k < row.shape.runs; ++k) {
+        use(bits, row.run(k), at);
+        at += row.shape.count(k) * sizeof bits;
+      }
+    });
   });
 }
 
@@ -137,8 +185,9 @@ WL_DEVICE void read_stored(const PanelRows& rows, const std::byte* chunk) {
 
 WL_DEVICE void fill_tile(const PanelRows& rows, u64 value) {
   each_stored_run(rows, [&]<class T>(T, const Run& run, u32 /*at*/) {
-    store_mapped<T>(run.bytes, 0U, run.count, run.stride, false,
-                    [value](u32, T) { return static_cast<T>(value); });
+    store_mapped<T, 1>(
+        run.bytes, 0, 1, run.count, run.stride, false, [](u32) WL_LAMBDA { return Lanes(0U); },
+        [value](u32, T) { return static_cast<T>(value); });
   });
 }
 

@@ -4,139 +4,205 @@
 
 #include "codec/bounded/predictor.hpp"
 #include "codec/bounded/residuals.hpp"
+#include "codec/bounded/stage.hpp"
 
 namespace widelane::WL_LEVEL {
-
-/// Functions that move a row's words from and to the tensor.
-using ReadRow = void(const PanelRow&, RowLanes&);
-using WriteRow = void(const PanelRow&, const RowLanes&);
-
-WL_DEVICE RowLanes row_of(u32 value) { return {{value, value, value, value}}; }
 
 /// What the contexts of a panel's first rows see above them.
 WL_DEVICE u32 size_above_panel(const Predictor& predictor) { return (1U << predictor.spread) >> 1; }
 
-/// Turns rows of words, from the last one up, into folded residuals.
-class Differencer {
+/// A row's residuals need the words of two rows above it, and its contexts the residuals of two
+/// more. So this takes the words of row r, finds the residuals of r + 2, and codes r + 4.
+class RowEncoder {
  public:
-  WL_DEVICE Differencer(const Joints& joints, const Predictor& predictor)
-      : joints_(joints), predictor_(predictor) {}
+  static constexpr int kLag = 4;
 
-  /// Takes row r, and returns the residuals of row r + 2.
-  WL_DEVICE RowLanes next(const RowLanes& words) {
-    RowLanes folded;
+  /// Returns the folded residuals of row r + 2.
+  WL_DEVICE RowLanes predict(const RowLanes& words, const Predictor& predictor,
+                             const Joints& joints, u32 runs) {
+    RowLanes above = words_;
+    WL_UNROLL
+    for (u32 order = 1; order <= 2; ++order) {
+      if (order != predictor.order) continue;
+      WL_UNROLL
+      for (u32 k = 0; k < kRowRuns; ++k) {
+        if (k < runs)
+          above.runs[k] = differences(words_.runs[k], joints.before(words_, words, k), order);
+      }
+    }
+    RowLanes folded = row_of(0);
     Lanes beside = 0U;
     WL_UNROLL
     for (u32 k = 0; k < kRowRuns; ++k) {
-      const u32 order = predictor_.order;
-      const Lanes above = differences(words_.runs[k], joints_.before(words_, words, k), order);
+      if (k == runs) break;
       const Lanes left_over =
-          differences_.runs[k] - weigh(above, joints_.above_weight(order, predictor_.above, k));
-      folded.runs[k] =
-          fold_sign(k == 0 ? left_over : left_over - weigh(beside, predictor_.beside[k]));
+          differences_.runs[k] -
+          weigh(above.runs[k], joints.above_shortfall(predictor.order, predictor.above, k));
+      folded.runs[k] = fold_sign(
+          k == 0 || joints.is_flat ? left_over
+                                   : left_over - weigh(beside, kWholeWeight - predictor.beside[k]));
       beside = left_over;
-      differences_.runs[k] = above;
     }
+    differences_ = above;
     words_ = words;
     return folded;
   }
 
+  /// Codes row r + 4, given those. The residuals of `narrow` numbers are their own sizes.
+  WL_DEVICE void code(const RowLanes& higher, const Predictor& predictor, const RowShape& shape,
+                      bool narrow, const Code* codes, RansEncoder& encoder) {
+    const auto size = [narrow](const Lanes& folded)
+                          WL_LAMBDA { return narrow ? folded : size_of_residual(folded); };
+    Residual residuals[kRowRuns] = {};
+    Lanes marks = 0U;
+    Lanes most_bits = 0U;
+    WL_UNROLL
+    for (u32 k = 0; k < kRowRuns; ++k) {
+      if (k == shape.runs) break;
+      const Mask by_plane = Lanes(k == 0 || shape.is_flat ? 0U : predictor.beside[k]) != 0U;
+      const Lanes near = select(by_plane, folded_.runs[greater(k, 1U) - 1], above_.runs[k]);
+      const Lanes context = context_of(size(above_.runs[k]), size(higher.runs[k]), size(near));
+      residuals[k] = Residual::of(codes, Coding::usual(context), context, folded_.runs[k]);
+      marks = marks | residuals[k].code.packed;
+      most_bits = greatest(most_bits, residuals[k].plain_bits);
+    }
+    // One test for the whole row lets the work on its runs overlap.
+    const bool usual =
+        !any(((marks & bounded::kCodeEscapes) != 0U) | (most_bits >= kMostLowBits + 1));
+    const auto each_run = [&](auto put) WL_LAMBDA {
+      WL_UNROLL
+      for (u32 step = 0; step < kRowRuns; ++step) {
+        const u32 k = kRowRuns - 1 - step;
+        if (k < shape.runs) put(residuals[k], shape.present(k));
+      }
+    };
+    if (usual) {
+      each_run([&](const Residual& one, const Mask& present)
+                   WL_LAMBDA { one.put_in_one_step(encoder, present); });
+    } else {
+      each_run([&](const Residual& one, const Mask& present)
+                   WL_LAMBDA { one.put(encoder, codes, present); });
+    }
+    folded_ = above_;
+    above_ = higher;
+  }
+
  private:
-  Joints joints_;
-  const Predictor& predictor_;
-  RowLanes words_ = row_of(0);
-  RowLanes differences_ = row_of(0);
+  RowLanes words_ = row_of(0);        // Of row r + 1.
+  RowLanes differences_ = row_of(0);  // Of row r + 2.
+  RowLanes above_ = row_of(0);        // Of row r + 3.
+  RowLanes folded_ = row_of(0);       // Of row r + 4.
 };
 
 /// False if the stream passes `most_words`.
-template <class Read>
-WL_STAGE bool encode_words(const PanelRows& rows, const Predictor& predictor, const Read& read,
-                           const Code* codes, u32 most_words, RansEncoder& stream) {
-  // A row's residuals need two rows above it, and its contexts the residuals of two more.
-  constexpr int kLag = 4;
-  RansEncoder encoder = stream;
+WL_DEVICE bool encode_words(const PanelRows& rows, const Predictor& predictor,
+                            const Wording& wording, ReadStage& stage, const Code* codes,
+                            u32 most_words, RansEncoder& encoder) {
+  constexpr int kLag = RowEncoder::kLag;
+  const bool is_series = rows.is_series();
   for (u32 i = rows.panels(); i-- > 0;) {
     const Panel panel = rows.panel(i);
+    const PanelRow top = rows.top(panel);
     const int last = static_cast<int>(panel.rows) - 1;
-    const PanelRow top = rows.row(panel, 0);
-    const PanelRow bottom = rows.row(panel, last);
-    PanelRow place = bottom;
-    Differencer differencer(Joints(rows), predictor);
-    RowLanes folded = row_of(0);
-    RowLanes above = row_of(0);
-    for (int index = last; index >= -kLag; --index) {
-      RowLanes words = row_of(0);
-      if (index >= 0) read(place, words);
-      if (index > 0) {
-        std::byte* const bytes = place.bytes - rows.pitch();
-        place = top;
-        place.bytes = bytes;
-        place.prefetch_row(-static_cast<std::int64_t>(rows.pitch()) * lesser(index - 1, 4));
+    RowEncoder coder;
+    for (int r = last, count = 0; r >= -kLag; r -= count) {
+      // A batch ends where any of the three rows in hand enters or leaves the panel, or is short.
+      count = lesser<int>(ReadStage::kRows, r >= 0 ? r + 1 : r >= -2 ? r + 3 : r + 5);
+      if (r + kLag > last) count = lesser(count, r + kLag - last);
+      if (panel.last_columns != panel.columns && (r == last || r + kLag == last)) count = 1;
+      if (r >= 0) {
+        const PanelRow first = top.below(r + 1 - count, panel.columns_in(r));
+        read_words(wording, first, count, stage);
+        if (r + 1 - count >= int{kPrefetchedRows}) first.prefetch_above();
+      } else {
+        for (u32 run = 0; run < 2 * kRowRuns; ++run) stage.put(run / kRowRuns, run % kRowRuns, 0U);
       }
-      RowLanes higher = differencer.next(words);
-      WL_UNROLL
-      for (u32 k = 0; k < kRowRuns; ++k) {
-        higher.runs[k] = index + 2 < 0 ? size_above_panel(predictor)
-                                       : select(top.present(k), higher.runs[k], 0U);
-      }
-      if (index + kLag <= last) {
-        WL_UNROLL
-        for (int k = kRowRuns - 1; k >= 0; --k) {
-          if (top.counts[k] == 0) continue;
-          const Lanes size = size_of_residual(above.runs[k]);
-          const Context context(
-              size, size_of_residual(higher.runs[k]),
-              predictor.beside[k] == 0 ? size : size_of_residual(folded.runs[greater(k - 1, 0)]));
-          const u32 count = index + kLag == last ? bottom.counts[k] : top.counts[k];
-          put_residual(encoder, codes, lane_index() < count, context, folded.runs[k]);
+      const auto code_batch = [&](const RowShape& shape, u32 columns, u32 absent,
+                                  bool plain) WL_LAMBDA {
+        for (u32 row = count; row-- > 0 && encoder.words() < most_words;) {
+          RowLanes higher = coder.predict(stage.row(row, shape), predictor,
+                                          {shape.is_flat, !plain && is_series}, shape.runs);
+          WL_UNROLL
+          for (u32 k = 0; k < kRowRuns; ++k)
+            higher.runs[k] = select(shape.present(k), higher.runs[k], absent);
+          coder.code(higher, predictor, {shape.is_flat, shape.runs, columns}, plain, codes,
+                     encoder);
         }
-        if (encoder.words() >= most_words) return false;
+      };
+      const auto code_common = [&](const RowShape& shape) WL_LAMBDA {
+        // Pictures and volumes of narrow numbers have the most rows for their bytes.
+        if (rows.number_bytes <= 2 && !is_series) return code_batch(shape, shape.columns, 0, true);
+        code_batch(shape, shape.columns, 0, false);
+      };
+      const u32 coded = r + kLag > last ? 0 : panel.columns_in(r + kLag);
+      if (r < -2 || coded != panel.columns || !with_common_shape(top.shape, code_common)) {
+        code_batch({top.shape.is_flat, top.shape.runs, r >= -2 ? panel.columns : 0}, coded,
+                   r >= -2 ? 0 : size_above_panel(predictor), false);
       }
-      folded = above;
-      above = higher;
+      if (encoder.words() >= most_words) return false;
     }
   }
-  stream = encoder;
   return true;
 }
 
-template <class Write>
-WL_STAGE void decode_words(const PanelRows& rows, const Predictor& predictor, const Write& write,
-                           const u32* slots, RansDecoder& stream) {
-  const Joints joints(rows);
-  const u32 order = predictor.order;
-  RansDecoder decoder = stream;
-  for (u32 i = 0; i < rows.panels(); ++i) {
-    const Panel panel = rows.panel(i);
-    PanelRow place = rows.row(panel, 0);
-    // Each run is replaced in turn, so those from `k` on are still of the row above.
-    RowLanes words = row_of(0);
-    RowLanes differences = row_of(0);
-    RowLanes above = row_of(size_above_panel(predictor));
-    RowLanes higher = above;
-    for (u32 index = 0; index < panel.rows; ++index, place.bytes += rows.pitch()) {
-      if (index + 1 == panel.rows) place = rows.row(panel, index);
-      decoder.top_up();
-      Lanes left_over = 0U;
-      WL_UNROLL
-      for (u32 k = 0; k < kRowRuns; ++k) {
-        if (place.counts[k] == 0) break;
-        const Context context(
-            above.runs[k], higher.runs[k],
-            predictor.beside[k] == 0 ? above.runs[k] : above.runs[greater(k, 1U) - 1]);
-        const Lanes folded = take_residual(decoder, slots, place.present(k), context);
-        higher.runs[k] = above.runs[k];
-        above.runs[k] = size_of_residual(folded);
-        left_over = k == 0 ? unfold_sign(folded)
-                           : unfold_sign(folded) + weigh(left_over, predictor.beside[k]);
-        differences.runs[k] =
-            left_over + weigh(differences.runs[k], joints.above_weight(order, predictor.above, k));
-        words.runs[k] = sums(differences.runs[k], joints.before(words, words, k), order);
-      }
-      write(place, words);
+class RowDecoder {
+ public:
+  WL_DEVICE explicit RowDecoder(const Predictor& predictor)
+      : above_(row_of(size_above_panel(predictor))), higher_(above_) {}
+
+  WL_DEVICE const RowLanes& next(const Predictor& predictor, const RowShape& shape, bool is_series,
+                                 const u32* slots, RansDecoder& decoder) {
+    const Joints joints{shape.is_flat, is_series};
+    decoder.top_up();
+    Lanes left_over = 0U;
+    WL_UNROLL
+    for (u32 k = 0; k < kRowRuns; ++k) {
+      if (k == shape.runs) break;
+      const bool alone = k == 0 || shape.is_flat;
+      // The runs before `k` have been replaced by this row's.
+      const Lanes near = select(Lanes(alone ? 0U : predictor.beside[k]) != 0U,
+                                above_.runs[greater(k, 1U) - 1], above_.runs[k]);
+      const Lanes folded = take_residual(decoder, slots, shape.present(k),
+                                         context_of(above_.runs[k], higher_.runs[k], near));
+      higher_.runs[k] = above_.runs[k];
+      above_.runs[k] = size_of_residual(folded);
+      left_over = alone
+                      ? unfold_sign(folded)
+                      : unfold_sign(folded) + weigh(left_over, kWholeWeight - predictor.beside[k]);
+      differences_.runs[k] =
+          left_over +
+          weigh(differences_.runs[k], joints.above_shortfall(predictor.order, predictor.above, k));
     }
+    sum_row(differences_, joints, shape.runs, predictor.order, words_);
+    return words_;
   }
-  stream = decoder;
+
+ private:
+  RowLanes words_ = row_of(0);
+  RowLanes differences_ = row_of(0);
+  RowLanes above_;  // Sizes of residuals.
+  RowLanes higher_;
+};
+
+WL_DEVICE void decode_words(const PanelRows& rows, const Predictor& predictor,
+                            const Wording& wording, WriteStage& stage, const u32* slots,
+                            RansDecoder& decoder) {
+  const bool is_series = rows.is_series();
+  RowDecoder coder(predictor);
+  rows.each_batch(WriteStage::kRows, [&](const PanelRow& first, u32 count, u32 index) WL_LAMBDA {
+    if (index == 0) coder = RowDecoder(predictor);
+    const auto decode_batch = [&](const RowShape& shape) WL_LAMBDA {
+      for (u32 row = 0; row < count; ++row) {
+        const RowLanes& words = coder.next(predictor, shape, is_series, slots, decoder);
+        WL_UNROLL
+        for (u32 k = 0; k < kRowRuns; ++k) {
+          if (k < shape.runs) stage.put(row, k, words.runs[k]);
+        }
+      }
+    };
+    if (!with_common_shape(first.shape, decode_batch)) decode_batch(first.shape);
+    write_words(wording, first, count, stage);
+  });
 }
 
 }  // namespace widelane::WL_LEVEL

@@ -6,7 +6,7 @@
 //   load_lanes(), store_lanes()   the first `count` lanes, `stride` bytes apart
 //   load_mapped(), store_mapped() the same, through a function of one number
 //   shift_lanes(), running_sum()  and other moves between lanes
-//   erased(), WL_STAGE            for a loop that a GPU inlines for each caller, and a CPU has once
+//   WL_OUTLINE, assume_shared()   for a function that is too large to inline, and its pointers
 //   is_leader(), sync_lanes()     for the steps that one thread does alone
 //   WordWriter, WordReader        a stack of 16-bit words that all lanes share
 #pragma once

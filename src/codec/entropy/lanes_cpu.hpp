@@ -11,8 +11,7 @@
 #include "codec/entropy/code.hpp"
 #include "core/portable.hpp"
 
-#define WL_STAGE inline __attribute__((noinline))
-#define WL_UNROLL_ON_GPU _Pragma("GCC unroll 1")
+#define WL_OUTLINE inline __attribute__((noinline))
 
 namespace widelane::WL_LEVEL {
 
@@ -27,6 +26,7 @@ inline constexpr u32 kLanes = 32;
 inline constexpr u32 kParts = kLanes / kWidth;
 /// Rows that an encoder loads before it needs them. A CPU prefetches instead.
 inline constexpr u32 kBytesAhead = 0;
+inline constexpr bool kSpecialises = false;
 
 template <class T>
 using Vector __attribute__((vector_size(sizeof(T) * kWidth))) = T;
@@ -234,8 +234,10 @@ WL_INLINE Codes look_up(const Code* table, const Lanes& index) {
   return {gather_packed(table, index)};
 }
 WL_INLINE Lanes divide(const Lanes& x, const Codes& codes) { return divide(x, codes.packed >> 16); }
-/// For a code whose reciprocal is (2^32 - 1) / slots, which serves any `x`.
-WL_INLINE Lanes divide_any(const Lanes& x, const Codes& codes) { return divide(x, codes); }
+/// May be one too small. It takes any `x`, and a code whose reciprocal is (2^32 - 1) / slots.
+WL_INLINE Lanes divide_roughly(const Lanes& x, const Codes& codes) { return divide(x, codes); }
+
+WL_INLINE Quad load_common(const std::byte* from) { return load<Quad>(from); }
 
 template <class T>
 WL_INLINE Lanes load_lanes(const std::byte* from, u32 count = kLanes, u32 stride = sizeof(T)) {
@@ -275,60 +277,53 @@ WL_INLINE void copy_lanes(std::byte* to, u32 to_stride, const std::byte* from, u
     memcpy(to, from, kLanes * sizeof(T));
     return;
   }
+#pragma GCC unroll 8
   for (std::size_t lane = 0; lane < count; ++lane)
     store(to + lane * to_stride, load<T>(from + lane * from_stride));
 }
 
+/// Calls use(row, lanes) on `rows` rows, `pitch` bytes apart, and perhaps on more up to kMostRows.
 /// Lanes past `count` get map(0).
-template <class T, class Map>
-WL_INLINE Lanes load_mapped(const std::byte* from, u32 count, u32 stride, Map map) {
-  T values[kLanes] = {};
-  copy_lanes<T>(reinterpret_cast<std::byte*>(values), sizeof(T), from, stride, count);
-  u32 mapped[kLanes];
-  for (u32 lane = 0; lane < kLanes; ++lane) mapped[lane] = map(values[lane]);
-  return load<Lanes>(mapped);
+template <class T, u32 kMostRows, class Map, class Use>
+WL_INLINE void load_mapped(const std::byte* from, u64 pitch, u32 rows, u32 count, u32 stride,
+                           Map map, Use use) {
+  T values[kMostRows][kLanes] = {};
+  for (u32 row = 0; row < rows; ++row)
+    copy_lanes<T>(reinterpret_cast<std::byte*>(values[row]), sizeof(T), from + row * pitch, stride,
+                  count);
+  for (u32 row = 0; row < rows; ++row) {
+    u32 mapped[kLanes];
+    for (u32 lane = 0; lane < kLanes; ++lane) mapped[lane] = map(values[row][lane]);
+    use(row, load<Lanes>(mapped));
+  }
 }
 
-/// Stores map(lane's value, what was there), where the latter is 0 unless it `updates`.
-template <class T, class Map>
-WL_INLINE void store_mapped(std::byte* to, const Lanes& a, u32 count, u32 stride, bool updates,
-                            Map map) {
-  T values[kLanes] = {};
-  auto* bytes = reinterpret_cast<std::byte*>(values);
-  if (updates) copy_lanes<T>(bytes, sizeof(T), to, stride, count);
-  u32 words[kLanes];
-  memcpy(words, &a, sizeof words);
-  for (u32 lane = 0; lane < kLanes; ++lane) values[lane] = map(words[lane], values[lane]);
-  copy_lanes<T>(to, stride, bytes, sizeof(T), count);
+/// Stores map(a lane of get(row), what was there), where the latter is 0 unless it `updates`.
+template <class T, u32 kMostRows, class Get, class Map>
+WL_INLINE void store_mapped(std::byte* to, u64 pitch, u32 rows, u32 count, u32 stride, bool updates,
+                            Get get, Map map) {
+  for (u32 row = 0; row < rows; ++row, to += pitch) {
+    T values[kLanes] = {};
+    auto* bytes = reinterpret_cast<std::byte*>(values);
+    if (updates) copy_lanes<T>(bytes, sizeof(T), to, stride, count);
+    u32 words[kLanes];
+    store(words, get(row));
+    for (u32 lane = 0; lane < kLanes; ++lane) values[lane] = map(words[lane], values[lane]);
+    copy_lanes<T>(to, stride, bytes, sizeof(T), count);
+  }
 }
 
-/// Refers to a function object without its type.
-template <class Signature>
-struct Erased;
-template <class... Arguments>
-struct Erased<void(Arguments...)> {
-  template <class Function>
-  WL_INLINE explicit Erased(const Function* function)
-      : function_(function), call_([](const void* self, Arguments... arguments) {
-          (*static_cast<const Function*>(self))(arguments...);
-        }) {}
-  WL_INLINE void operator()(Arguments... arguments) const { call_(function_, arguments...); }
-
- private:
-  const void* function_;
-  void (*call_)(const void*, Arguments...);
-};
-
-template <class Signature, class Function>
-WL_INLINE Erased<Signature> erased(const Function& function) {
-  return Erased<Signature>(&function);
-}
-
+WL_INLINE void assume_global(const void* /*address*/) {}
+WL_INLINE void assume_shared(const void* /*address*/) {}
 WL_INLINE bool can_access(const std::byte* /*address*/, u64 /*stride*/, u32 /*alignment*/) {
   return true;
 }
 WL_INLINE void prefetch(const std::byte* address, u32 bytes) {
   for (u32 at = 0; at < bytes; at += 64) __builtin_prefetch(address + at);
+}
+inline constexpr u32 kPrefetchedRows = 16;
+WL_INLINE void prefetch_rows(const std::byte* first, u64 pitch, u32 bytes) {
+  for (u32 row = 0; row < kPrefetchedRows; ++row) prefetch(first + row * pitch, bytes);
 }
 WL_INLINE bool is_leader() { return true; }
 WL_INLINE void sync_lanes() {}

@@ -7,8 +7,7 @@
 #include "format/checksum.hpp"
 
 #define WL_LEVEL warp
-#define WL_STAGE WL_DEVICE
-#define WL_UNROLL_ON_GPU WL_UNROLL
+#define WL_OUTLINE __device__ __noinline__ inline
 
 namespace widelane::warp {
 
@@ -16,9 +15,14 @@ inline constexpr u32 kLanes = 32;
 inline constexpr u32 kAllLanes = ~0U;
 /// What each lane of an encoder loads before it needs it, to cover the latency of memory.
 inline constexpr u32 kBytesAhead = 32;
+/// Whether a loop is worth a copy for each of its common cases.
+inline constexpr bool kSpecialises = true;
 
 using Lanes = u32;
 using Mask = bool;
+
+WL_DEVICE void assume_global(const void* address) { __builtin_assume(__isGlobal(address)); }
+WL_DEVICE void assume_shared(const void* address) { __builtin_assume(__isShared(address)); }
 
 WL_DEVICE Mask all_lanes() { return true; }
 WL_DEVICE Lanes select(Mask mask, Lanes a, Lanes b) { return mask ? a : b; }
@@ -66,10 +70,11 @@ WL_DEVICE Lanes divide(Lanes x, const Codes& code) {
   return __funnelshift_r(__umulhi(2 * x, code.reciprocal), 0, code.packed);
 }
 
-WL_DEVICE Lanes divide_any(Lanes x, const Codes& code) {
-  const u32 slots = code.packed >> 16;
-  const u32 quotient = __umulhi(x, code.reciprocal);
-  return quotient + (x - quotient * slots >= slots ? 1 : 0);
+WL_DEVICE Lanes divide_roughly(Lanes x, const Codes& code) { return __umulhi(x, code.reciprocal); }
+
+/// Read as global memory, so that the compiler knows that every lane gets the same.
+WL_DEVICE Quad load_common(const std::byte* from) {
+  return bits_as<Quad>(__ldca(reinterpret_cast<const uint4*>(from)));
 }
 
 template <class T>
@@ -82,16 +87,47 @@ WL_DEVICE void store_lanes(std::byte* to, Lanes a, u32 count = kLanes, u32 strid
   if (lane_index() < count) store(to + lane_index() * stride, static_cast<T>(a));
 }
 
-template <class T, class Map>
-WL_DEVICE Lanes load_mapped(const std::byte* from, u32 count, u32 stride, Map map) {
-  return map(lane_index() < count ? load<T>(from + lane_index() * stride) : T{0});
+/// All the loads of a full batch are under way before the first is used.
+template <class T, u32 kMostRows, class Map, class Use>
+WL_DEVICE void load_mapped(const std::byte* from, u64 pitch, u32 rows, u32 count, u32 stride,
+                           Map map, Use use) {
+  assume_global(from);
+  from += lane_index() * stride;
+  const bool present = lane_index() < count;
+  if (rows == kMostRows && pitch >> 32 == 0) {
+    decltype(T{} + 0U) values[kMostRows] = {};
+    WL_UNROLL
+    for (u32 row = 0; row < kMostRows; ++row) {
+      if (present) values[row] = load<T>(from + u64{row} * static_cast<u32>(pitch));
+    }
+    WL_UNROLL
+    for (u32 row = 0; row < kMostRows; ++row) use(row, map(values[row]));
+    return;
+  }
+#pragma unroll 1
+  for (u32 row = 0; row < rows; row += 2, from += 2 * pitch) {
+    const T first = present ? load<T>(from) : T{0};
+    const T second = present && row + 1 < rows ? load<T>(from + pitch) : T{0};
+    use(row, map(first));
+    use(row + 1, map(second));
+  }
 }
 
-template <class T, class Map>
-WL_DEVICE void store_mapped(std::byte* to, Lanes a, u32 count, u32 stride, bool updates, Map map) {
+template <class T, u32 kMostRows, class Get, class Map>
+WL_DEVICE void store_mapped(std::byte* to, u64 pitch, u32 rows, u32 count, u32 stride, bool updates,
+                            Get get, Map map) {
+  assume_global(to);
   to += lane_index() * stride;
-  const T value = map(a, updates && lane_index() < count ? load<T>(to) : T{0});
-  if (lane_index() < count) store(to, value);
+  if (lane_index() >= count) return;
+  if (rows == kMostRows && pitch >> 32 == 0 && !updates) {
+    WL_UNROLL
+    for (u32 row = 0; row < kMostRows; ++row)
+      store(to + u64{row} * static_cast<u32>(pitch), map(get(row), T{0}));
+    return;
+  }
+#pragma unroll 1
+  for (u32 row = 0; row < rows; ++row, to += pitch)
+    store(to, map(get(row), updates ? load<T>(to) : T{0}));
 }
 
 template <class T>
@@ -101,15 +137,16 @@ WL_DEVICE void copy_lanes(std::byte* to, u32 to_stride, const std::byte* from, u
   if (lane < count) store(to + lane * to_stride, load<T>(from + lane * from_stride));
 }
 
-template <class Signature, class Function>
-WL_DEVICE const Function& erased(const Function& function) {
-  return function;
-}
-
 WL_DEVICE bool can_access(const std::byte* address, u64 stride, u32 alignment) {
   return (reinterpret_cast<std::uintptr_t>(address) | stride) % alignment == 0;
 }
 WL_DEVICE void prefetch(const std::byte* /*address*/, u32 /*bytes*/) {}
+inline constexpr u32 kPrefetchedRows = kLanes / 2;
+/// Starts to fetch both ends of that many rows of `bytes`.
+WL_DEVICE void prefetch_rows(const std::byte* first, u64 pitch, u32 bytes) {
+  first += lane_index() / 2 * pitch + lane_index() % 2 * (bytes - 1);
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(first));
+}
 WL_DEVICE bool is_leader() { return lane_index() == 0; }
 WL_DEVICE void sync_lanes() { __syncwarp(); }
 
@@ -163,7 +200,8 @@ class WordReader {
     __syncwarp();
     fetch();
     // Read back, so that nothing keeps the fetch from landing in the registers of the last one.
-    if (place < size_) sum_ += checksum_term(ring_[place % kRingQuads], first_ + place);
+    // A branch here would hide from the compiler that the lanes stay together.
+    sum_ += checksum_term(ring_[place % kRingQuads], first_ + place) * (place < size_ ? 1U : 0U);
   }
 
   WL_DEVICE Lanes pop(Mask chosen) {

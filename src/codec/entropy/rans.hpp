@@ -32,14 +32,17 @@ class RansEncoder {
     state_ = select(active, (grown << (16 - kPrecision)) + plain, state_);
   }
 
-  /// The same with `count` plain bits, which is at most that many, and a code for divide_any().
+  /// The same with `count` plain bits, which is at most that many, and a code for divide_roughly().
   template <u32 kPrecision>
   WL_DEVICE void put_code_and_bits(const Mask& active, const Codes& code, const Lanes& plain,
                                    const Lanes& count) {
     const Lanes slots = code.packed >> 16;
     spill(active & ((state_ >> ((32 - kPrecision) - count)) >= slots));
     const Lanes first = code.packed & ((1U << kPrecision) - 1);
-    const Lanes grown = state_ + first + divide_any(state_, code) * ((1U << kPrecision) - slots);
+    const Lanes quotient = divide_roughly(state_, code);
+    const Lanes rest = state_ - quotient * slots;
+    Lanes grown = (quotient << kPrecision) + rest + first;
+    grown = select(rest >= slots, grown + (1U << kPrecision) - slots, grown);
     state_ = select(active, (grown << count) + plain, state_);
   }
 
@@ -79,9 +82,13 @@ class RansDecoder {
   }
 
   /// Ends a step that looked at `bits` bits and found the `rank`th of a symbol's `slots`.
-  template <class Bits>
-  WL_DEVICE void take_symbol(const Mask& active, Bits bits, const Lanes& slots, const Lanes& rank) {
-    state_ = select(active, slots * (state_ >> bits) + rank, state_);
+  WL_DEVICE void take_symbol(const Mask& active, u32 bits, const Lanes& slots, const Lanes& rank) {
+    take_slots(active, state_ >> bits, slots, rank);
+  }
+  /// The same, given the state without those bits.
+  WL_DEVICE void take_slots(const Mask& active, const Lanes& rest, const Lanes& slots,
+                            const Lanes& rank) {
+    state_ = select(active, slots * rest + rank, state_);
     refill();
   }
 

@@ -63,8 +63,8 @@ WL_DEVICE u32 estimate_plane(const u32* counts, u32 total) {
   const u32 seen = sum_across(counted);
   const u32 symbols = sum_across(distinct);
   if (symbols == 1) return 0;
-  const u64 cost = seen * log2_of(seen) - sum_across(logs);
-  return lesser(static_cast<u32>(cost * total / seen / (8 * 256)) + kBitmapBytes + symbols, total);
+  const u32 cost = seen * log2_of(seen) - sum_across(logs);
+  return lesser(scaled(cost, total, seen) / (8 * 256) + kBitmapBytes + symbols, total);
 }
 
 WL_DEVICE void share_plane_model(const std::byte* chunk, const ChunkHead& head, u32 at,

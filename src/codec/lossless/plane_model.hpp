@@ -27,6 +27,11 @@ WL_DEVICE Bits log2_from(const Bits& float_bits) {
 }
 WL_DEVICE u32 log2_of(u32 value) { return log2_from(bits_as<u32>(static_cast<float>(value))); }
 
+/// The cost of `total` numbers, from that of `seen`. Both are at most 2^16.
+WL_DEVICE u32 scaled(u32 cost, u32 total, u32 seen) {
+  return cost / seen * total + cost % seen * total / seen;
+}
+
 /// Writes the best model for these counts of `total` bytes. Returns its length.
 WL_DEVICE u32 write_plane_model(const u32* counts, u32 total, u8* out) {
   // Every byte that occurs gets a slot. The others go to the bytes that deserve more than one.

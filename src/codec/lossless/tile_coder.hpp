@@ -83,7 +83,7 @@ WL_DEVICE bool decode_tile(const Chunk& chunk, const Decoder& decoder, WordReade
     return true;
   }
   if (chunk.length < sizeof(ChunkHead) || chunk.length > rows.stored_bytes()) return false;
-  const auto head = load<ChunkHead>(chunk.bytes);
+  const auto head = bits_as<ChunkHead>(load_common(chunk.bytes));
   if (head.mode == ChunkMode::kConstant) {
     fill_tile(rows, head.value);
     return chunk.length == sizeof head;

@@ -16,11 +16,20 @@ WL_DEVICE u64 sum_quads(const Chunk& chunk, u32 first, u32 end) {
   return sum;
 }
 
+/// locate_chunk(), with a result that the compiler can see is the same in all the lanes.
+WL_DEVICE bool locate_together(const Job& job, u32 i, Chunk& chunk) {
+  if (!any(locate_chunk(job, i, chunk))) return false;
+  chunk.length = lane_value(chunk.length, 0);
+  chunk.bytes = bits_as<std::byte*>(__shfl_sync(kAllLanes, bits_as<u64>(chunk.bytes), 0));
+  assume_global(chunk.bytes);
+  return true;
+}
+
 template <class Rows, class Decoder>
 WL_DEVICE Status decode_chunk(const Job& job, u32 i, const Rows& rows, const Decoder& decoder,
                               Quad* ring) {
   Chunk chunk{};
-  if (!locate_chunk(job, i, chunk)) return Status::kBadIndex;
+  if (!locate_together(job, i, chunk)) return Status::kBadIndex;
   WordReader words(ring);
   const bool sound = decode_tile(chunk, decoder, words, rows);
   if (!sound) words = WordReader(ring);  // Its sum may be incomplete.

@@ -1,0 +1,117 @@
+// A few rows of 32-bit words between the tensor and the coder. All that depends on the dtype is on
+// the tensor's side of it, so the coder exists once. A lane reads only what it wrote itself.
+#pragma once
+
+#include "codec/bounded/rows.hpp"
+
+namespace widelane::WL_LEVEL {
+
+template <u32 kStagedRows>
+struct alignas(16) Stage {
+  static constexpr u32 kRows = kStagedRows;
+
+  u32 words[kRows][kRowRuns][kLanes];
+
+  [[nodiscard]] WL_DEVICE Lanes get(u32 row, u32 k) const {
+    return load_lanes<u32>(reinterpret_cast<const std::byte*>(words[row][k]));
+  }
+  WL_DEVICE void put(u32 row, u32 k, const Lanes& lanes) {
+    store_lanes<u32>(reinterpret_cast<std::byte*>(words[row][k]), lanes);
+  }
+
+  /// Runs past the shape's are zero.
+  [[nodiscard]] WL_DEVICE RowLanes row(u32 index, const RowShape& shape) const {
+    RowLanes lanes = row_of(0);
+    WL_UNROLL
+    for (u32 k = 0; k < kRowRuns; ++k) {
+      if (k < shape.runs) lanes.runs[k] = get(index, k);
+    }
+    return lanes;
+  }
+
+  /// Calls use(row, k, lanes).
+  template <class Use>
+  WL_DEVICE void each_run(const PanelRow& first, u32 rows, Use use) const {
+    for (u32 index = 0; index < rows; ++index) {
+      for (u32 k = 0; k < first.shape.runs; ++k) use(index, k, get(index, k));
+    }
+  }
+
+  /// Takes map(bits) of each number in `rows` rows.
+  template <class Bits, class Map>
+  WL_DEVICE void read(const PanelRow& first, u32 rows, Map map) {
+    for (u32 k = 0; k < first.shape.runs; ++k) {
+      const Run run = first.run(k);
+      load_mapped<Bits, kRows>(run.bytes, first.pitch, rows, run.count, run.stride, map,
+                               [&](u32 index, const Lanes& lanes)
+                                   WL_LAMBDA { put(index, k, lanes); });
+    }
+  }
+};
+
+/// A GPU's decoder has less shared memory to spare, and no loads to wait for.
+using ReadStage = Stage<16>;
+using WriteStage = Stage<4>;
+
+/// How words stand for numbers. A level less the base is a signed low word, plus in a wide tile a
+/// high word times 2^32.
+struct Wording {
+  Scale scale;
+  u64 base;
+  bool wide;
+  bool high;  ///< Which word is being coded.
+};
+
+/// Changes what all the lanes share.
+template <class T>
+WL_DEVICE void share(T& to, const T& value) {
+  sync_lanes();
+  if (is_leader()) to = value;
+  sync_lanes();
+}
+
+WL_DEVICE u64 widen_word(u32 low) { return static_cast<u64>(static_cast<std::int32_t>(low)); }
+
+WL_DEVICE u64 bits_at(const std::byte* number, u32 bytes) {
+  assume_global(number);
+  return with_bits(bytes, [&]<class Bits>(Bits) -> u64 { return load<Bits>(number); });
+}
+
+WL_OUTLINE void read_words(const Wording& wording, PanelRow first, u32 rows, ReadStage& stage) {
+  assume_shared(&wording);
+  assume_shared(&stage);
+  with_levels(wording.scale.type, [&]<class Levels>() WL_LAMBDA {
+    using Level = typename Levels::Level;
+    const Levels levels(wording.scale);
+    const auto base = static_cast<Level>(wording.base);
+    const bool high = sizeof(Level) == 8 && wording.high;
+    stage.read<typename Levels::Bits>(first, rows, [=](typename Levels::Bits bits) {
+      const u64 offset = levels.level_of(bits) - base;
+      return static_cast<u32>(high ? (offset - widen_word(offset)) >> 32 : offset);
+    });
+  });
+}
+
+/// The low words of a wide tile wait in the tensor for the high ones.
+WL_DEVICE void write_words(const Wording& wording, const PanelRow& first, u32 rows,
+                           const WriteStage& stage) {
+  with_levels(wording.scale.type, [&]<class Levels>() {
+    using Bits = typename Levels::Bits;
+    const Levels levels(wording.scale);
+    const auto base = static_cast<typename Levels::Level>(wording.base);
+    const bool high = sizeof(Bits) == 8 && wording.high;
+    const bool waits = sizeof(Bits) == 8 && wording.wide && !high;
+    const auto number = [=](u32 word, Bits low) -> Bits {
+      if (waits) return widen_word(word);
+      return levels.number_of(base + (high ? low + (u64{word} << 32) : widen_word(word)));
+    };
+    for (u32 k = 0; k < first.shape.runs; ++k) {
+      const Run run = first.run(k);
+      store_mapped<Bits, WriteStage::kRows>(
+          run.bytes, first.pitch, rows, run.count, run.stride, high,
+          [&](u32 index) WL_LAMBDA { return stage.get(index, k); }, number);
+    }
+  });
+}
+
+}  // namespace widelane::WL_LEVEL
