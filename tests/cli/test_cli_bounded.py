@@ -19,7 +19,7 @@ def test_a_pack_keeps_the_bound_and_names_it(cli, dtype, order):
 
 
 def test_a_bound_of_zero_restores_the_file(cli):
-    report = cli.restores(npy_of(FIELD.round()), "--codec", "bounded:0")
+    report = cli.restores(npy_of(np.abs(FIELD).round()), "--codec", "bounded:0")
     assert report["tensors"][0]["exact"]
     assert report["ratio"] > 8
 

@@ -148,14 +148,20 @@ def decode_tile(chunk, tile, dtype, numbers):
         for plane in range(size):
             step = plane_step(stream, entries)
             for run in runs:
-                numbers[run] |= np.array([*step(range(len(run))).values()], numbers.dtype) << 8 * plane
+                numbers[run] |= (
+                    np.array([*step(range(len(run))).values()], numbers.dtype) << 8 * plane
+                )
     else:
         base, *ladder = struct.unpack_from("<3QH", model)
         levels = [base] * len(places)
         for high in range(mode - 3):
             predictor, spread = struct.unpack_from("<H", model, 26 + 2 * high)[0], model[30 + high]
-            found = (x for p in tile.panels for x in panel_words(stream, p, tile, predictor, spread))
+            found = (
+                x for p in tile.panels for x in panel_words(stream, p, tile, predictor, spread)
+            )
             levels = [q + (signed(x, 32) << 32 * high) for q, x in zip(levels, found, strict=True)]
-        numbers[places] = np.array([number_of(q, *ladder, dtype, 8 * size) for q in levels], numbers.dtype)
+        numbers[places] = np.array(
+            [number_of(q, *ladder, dtype, 8 * size) for q in levels], numbers.dtype
+        )
     assert not stream.stack
     assert set(stream.x) == {2**16}

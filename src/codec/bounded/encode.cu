@@ -14,8 +14,8 @@ constexpr u32 kWarps = 4;
 
 __device__ const bounded::EncodingTables kTables = bounded::make_encoding_tables();
 
-// With more blocks, registers spill, and shared memory leaves too little cache for them.
-__global__ void __launch_bounds__(kWarps* kLanes, 4)
+// More blocks would spill the rows in hand out of the registers.
+__global__ void __launch_bounds__(kWarps* kLanes, 5)
     encode_panels(const __grid_constant__ Jobs jobs) {
   __shared__ bounded::EncodingTables tables;
   __shared__ PanelEncoding rooms[kWarps];

@@ -50,7 +50,7 @@ struct alignas(16) Stage {
 };
 
 /// A GPU's decoder has less shared memory to spare, and no loads to wait for.
-using ReadStage = Stage<16>;
+using ReadStage = Stage<8>;
 using WriteStage = Stage<4>;
 
 /// How words stand for numbers. A level less the base is a signed low word, plus in a wide tile a
