@@ -14,7 +14,7 @@ double parse_bound(std::string_view text, std::string_view spec) {
   if (text.starts_with('+')) text.remove_prefix(1);
   double bound = 0;
   const char* end = text.data() + text.size();
-  const auto parsed = std::from_chars(text.data(), end, bound);
+  const auto parsed = std::from_chars(text.data(), text.data() + text.size(), bound);
   const char* fault = text.empty()                                  ? "is missing"
                       : parsed.ptr != end || std::isnan(bound)      ? "is not a number"
                       : parsed.ec == std::errc::result_out_of_range ? "is out of a double's range"

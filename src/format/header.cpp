@@ -58,7 +58,7 @@ Codec settle_codec(Codec codec, DType dtype, const Shape& shape) {
                 std::to_string(codec.bits));
   }
   const bool bounded = codec.kind == Codec::Kind::kBounded;
-  if (bounded && !(codec.bound >= 0 && std::isfinite(codec.bound))) {
+  if (bounded && (codec.bound < 0 || !std::isfinite(codec.bound))) {
     throw Error("codec '" + codec.spec() + "' needs a bound that is finite and not negative");
   }
   if (!bounded && codec.bound != 0) throw Error("only the bounded codec takes a bound");

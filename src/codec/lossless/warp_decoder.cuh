@@ -20,7 +20,8 @@ WL_DEVICE u64 sum_quads(const Chunk& chunk, u32 first, u32 end) {
 WL_DEVICE bool locate_together(const Job& job, u32 i, Chunk& chunk) {
   if (!any(locate_chunk(job, i, chunk))) return false;
   chunk.length = lane_value(chunk.length, 0);
-  chunk.bytes = bits_as<std::byte*>(__shfl_sync(kAllLanes, bits_as<u64>(chunk.bytes), 0));
+  chunk.bytes =
+      reinterpret_cast<std::byte*>(__shfl_sync(kAllLanes, reinterpret_cast<u64>(chunk.bytes), 0));
   assume_global(chunk.bytes);
   return true;
 }
