@@ -24,7 +24,9 @@ def main() -> None:
 
     def damage(profile: wl.Profile, rates: tuple[float, ...]) -> list[wt.Damage]:
         codecs = [f"calibrated:{rate}" for rate in rates]
-        results = wt.evaluate(model, arguments.evaluation, codecs, tokenizer, profile=profile, facts=0)
+        results = wt.evaluate(
+            model, arguments.evaluation, codecs, tokenizer, profile=profile, facts=0
+        )
         return results[-len(rates) :]
 
     off = Method(weighting=False, prediction=False)
@@ -36,8 +38,8 @@ def main() -> None:
         logs, bits = np.log([point.kl for point in curve]), [point.bits for point in curve]
         needed = np.interp(np.log(ours.kl), logs, bits, left=np.nan, right=np.nan)
         print(
-            f"with: {ours.bits:.2f} bits, KL {ours.kl:.5f}; that KL takes {needed:.2f} bits without, "
-            f"{needed / ours.bits:.2f} times as many"
+            f"with: {ours.bits:.2f} bits, KL {ours.kl:.5f}; that KL takes {needed:.2f} bits "
+            f"without, {needed / ours.bits:.2f} times as many"
         )
 
 

@@ -1,7 +1,7 @@
 """`calibrated` across PCIe at Llama-3.1-8B's shape, beside a pinned copy.
 
-The profile is synthetic. Its groups have the spectra of a real profile's, stretched to 8,192 values,
-so the same share of components is coded at the same rates. The cache is drawn from that profile.
+The profile is synthetic. Its groups have the spectra of a real profile's, stretched to 8,192
+values, so the same share of components is coded at the same rates. The cache is drawn from it.
 """
 
 import argparse
@@ -27,7 +27,9 @@ VALUES = LAYERS * 2 * HEADS * SIZE
 def synthetic(like: Path, ids: torch.Tensor, rotation: Rotation) -> tuple[wl.Profile, KvLayers]:
     with safe_open(like, "pt") as file:
         names = [name for name in file.keys() if name.endswith(".spreads")]  # noqa: SIM118
-        real = torch.cat([file.get_tensor(n) / file.get_tensor(n.replace("spreads", "gain")) for n in names])
+        real = torch.cat(
+            [file.get_tensor(n) / file.get_tensor(n.replace("spreads", "gain")) for n in names]
+        )
         steps, rates = (file.get_tensor(name).tolist() for name in ("steps", "rates"))
     spectrum = real.quantile(1 - (torch.arange(VALUES) + 0.5) / VALUES)
     gain = 16 / spectrum[:1]
@@ -58,7 +60,9 @@ def synthetic(like: Path, ids: torch.Tensor, rotation: Rotation) -> tuple[wl.Pro
         for index, (keys, values) in enumerate(planes, first):
             turned = rotation.undo(keys, -torch.arange(len(ids)))
             cache[index] = turned.bfloat16().contiguous(), values.bfloat16().contiguous()
-    return ProfileParts({}, features, torch.ones(len(features)), groups).assemble(steps, rates), cache
+    return ProfileParts({}, features, torch.ones(len(features)), groups).assemble(
+        steps, rates
+    ), cache
 
 
 def measure(profile: wl.Profile, cache: KvLayers, ids: torch.Tensor, bits: float) -> None:
@@ -78,14 +82,13 @@ def measure(profile: wl.Profile, cache: KvLayers, ids: torch.Tensor, bits: float
         }
     )
     error = (out.float() - whole.float()).norm() / whole.float().norm()
-    print(
-        f"{len(ids):5} tokens, calibrated:{bits:g}: {8 * frame.borrow().nbytes / whole.numel():.2f} "
-        f"bits, relative error {error:.3f}"
-    )
+    took = 8 * frame.borrow().nbytes / whole.numel()
+    print(f"{len(ids):5} tokens, calibrated:{bits:g}: {took:.2f} bits, relative error {error:.3f}")
     for ours, copy in (("decode", "copy in"), ("encode", "copy out")):
         print(
             f"  {ours} {ms[ours]:.2f} ms ({whole.nbytes / ms[ours] / 1e6:.0f} GB/s), {copy} "
-            f"{ms[copy]:.2f} ms ({whole.nbytes / ms[copy] / 1e6:.0f} GB/s): {ms[copy] / ms[ours]:.2f}x"
+            f"{ms[copy]:.2f} ms ({whole.nbytes / ms[copy] / 1e6:.0f} GB/s): "
+            f"{ms[copy] / ms[ours]:.2f}x"
         )
 
 
@@ -107,7 +110,8 @@ def main() -> None:
         for tokens in arguments.tokens:
             measure(profile, cache, ids[:tokens], bits)
         held = profile.resident_bytes("cuda:0")
-        print(f"  the profile holds {held / 1e6:.0f} MB: {held / 2 / shell.num_parameters():.1%} of the weights")
+        share = held / 2 / shell.num_parameters()
+        print(f"  the profile holds {held / 1e6:.0f} MB: {share:.1%} of the weights")
 
 
 if __name__ == "__main__":

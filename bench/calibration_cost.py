@@ -20,10 +20,11 @@ def main() -> None:
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
     profile = wt.calibrate(model, torch.randint(CONFIG.vocab_size, (200_000,)))
+    on_gpu = (torch.cuda.max_memory_allocated() - weights) / 2**30
+    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(
-        f"{torch.cuda.get_device_name()}: {time.perf_counter() - start:.0f} s, "
-        f"{(torch.cuda.max_memory_allocated() - weights) / 2**30:.1f} GiB of tensors on the GPU beside "
-        f"the weights, {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB on the host"
+        f"{torch.cuda.get_device_name()}: {time.perf_counter() - start:.0f} s, {on_gpu:.1f} GiB of "
+        f"tensors on the GPU beside the weights, {on_host:.1f} GiB on the host"
     )
 
     ids = torch.randint(CONFIG.vocab_size, (1, 4096))
@@ -35,7 +36,9 @@ def main() -> None:
         calls = {
             "dump_cache": lambda c=codec: wt.dump_cache(cache, model, ids, c, profile=profile),
             "load_cache": lambda d=data: wt.load_cache(d, model, profile=profile),
-            "load_cache from pinned memory": lambda d=pinned: wt.load_cache(d, model, profile=profile),
+            "load_cache from pinned memory": lambda d=pinned: wt.load_cache(
+                d, model, profile=profile
+            ),
         }
         times = ", ".join(f"{name} {ms:.1f} ms" for name, ms in race(calls, 5).items())
         print(f"{codec}, {len(data) / 1e6:.0f} MB: {times}")

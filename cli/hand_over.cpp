@@ -37,7 +37,8 @@ std::string find_python() {
 
 void hand_over(const std::string& command, const Arguments& arguments) {
   std::vector<std::string> words{find_python(), "-c", kScript, command};
-  for (const auto& [name, value] : arguments.given) words.emplace_back(name).append("=").append(value);
+  for (const auto& [name, value] : arguments.given)
+    words.emplace_back(name).append("=").append(value);
   std::vector<char*> pointers(words.size() + 1);
   for (std::size_t i = 0; i < words.size(); ++i) pointers[i] = words[i].data();
   execvp(pointers[0], pointers.data());

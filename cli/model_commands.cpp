@@ -9,9 +9,14 @@ namespace widelane::cli {
 namespace {
 
 std::vector<Parameter> with_model(const std::vector<Parameter>& own) {
-  std::vector<Parameter> all{
-      {.name = "--model", .help = "A model's name on the Hugging Face Hub, or its folder", .value = "NAME_OR_DIR", .required = true},
-      {.name = "--text", .help = "A UTF-8 text like those that the model will read", .value = "FILE", .required = true}};
+  std::vector<Parameter> all{{.name = "--model",
+                              .help = "A model's name on the Hugging Face Hub, or its folder",
+                              .value = "NAME_OR_DIR",
+                              .required = true},
+                             {.name = "--text",
+                              .help = "A UTF-8 text like those that the model will read",
+                              .value = "FILE",
+                              .required = true}};
   all.insert(all.end(), own.begin(), own.end());
   all.push_back({"--device-map", "auto, cpu or cuda:N (default: the GPUs, if any)", "PLACE"});
   all.push_back({"--dtype", "What the model computes in (default: float32 on the CPU)", "TYPE"});
@@ -26,7 +31,8 @@ struct Range {
 
 [[noreturn]] void check_and_hand_over(const std::string& command, Arguments arguments,
                                       std::initializer_list<Range> ranges) {
-  for (const Range& range : ranges) (void)arguments.integer(range.name, range.lowest, range.highest);
+  for (const Range& range : ranges)
+    (void)arguments.integer(range.name, range.lowest, range.highest);
   if (const auto given = arguments.given.find("--dtype"); given != arguments.given.end()) {
     const DType dtype = as_usage([&] { return parse_dtype(given->second); });
     if (!Codec{Codec::Kind::kCalibrated}.takes(dtype)) {
@@ -66,9 +72,14 @@ Command evaluate_command() {
                    "widelane evaluate --model openai-community/gpt2 --text other.txt --codec "
                    "fixed:4 --split 6"},
       .parameters = with_model(
-          {{.name = "--codec", .help = "The codecs to try", .value = "SPEC", .required = true, .many = true},
+          {{.name = "--codec",
+            .help = "The codecs to try",
+            .value = "SPEC",
+            .required = true,
+            .many = true},
            {"--profile", "The model's profile, for calibrated:BITS", "PROFILE"},
-           {"--split", "Code the hidden state that enters this layer or module, not the KV cache", "LAYER"},
+           {"--split", "Code the hidden state that enters this layer or module, not the KV cache",
+            "LAYER"},
            {"--windows", "Windows of the text (default: 16)", "N"},
            {"--prefix", "Tokens that are coded in each (default: 768)", "N"},
            {"--tail", "Tokens that are judged after them (default: 128)", "N"},
@@ -76,8 +87,10 @@ Command evaluate_command() {
            {"--plot", "Draw damage against bits: an .svg, .png or .pdf file", "FILE"}}),
       .run = [](const Arguments& arguments) {
         check_and_hand_over("evaluate", arguments,
-                            {{"--windows", 1, 1 << 20}, {"--prefix", 1, 1 << 24},
-                             {"--tail", 2, 1 << 24}, {"--facts", 0, 1 << 20}});
+                            {{"--windows", 1, 1 << 20},
+                             {"--prefix", 1, 1 << 24},
+                             {"--tail", 2, 1 << 24},
+                             {"--facts", 0, 1 << 20}});
       }};
 }
 

@@ -14,7 +14,8 @@ files::PackOptions options_of(const Arguments& arguments) {
   constexpr int kRank = kMaxRank;
   const int axis = arguments.integer("--channel-axis", -kRank, kRank - 1).value_or(-1);
   return as_usage([&] {
-    files::PackOptions options{.codec = for_lone_tensors(Codec::parse(arguments.text("--codec", "lossless"), axis))};
+    files::PackOptions options{
+        .codec = for_lone_tensors(Codec::parse(arguments.text("--codec", "lossless"), axis))};
     if (arguments.has("--dtype")) options.opaque_dtype = parse_dtype(arguments.text("--dtype"));
     return options;
   });

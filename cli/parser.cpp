@@ -11,7 +11,8 @@ void add_parameter(CLI::App& app, const Parameter& parameter, Arguments& argumen
   const std::string& name = parameter.name;
   const bool positional = !name.starts_with('-');
   if (!positional && parameter.value.empty()) {
-    app.add_flag_callback(name, [&arguments, name] { arguments.given.emplace(name, ""); }, parameter.help);
+    app.add_flag_callback(
+        name, [&arguments, name] { arguments.given.emplace(name, ""); }, parameter.help);
     return;
   }
   const auto keep = [&arguments, name](const std::string& text) {

@@ -42,6 +42,7 @@ add_library(widelane_objects OBJECT
   link/from_host.cpp
   link/kv.cpp
   link/kv_gpu.cpp
+  link/kv_workspace.cpp
   link/move.cpp
   link/pinned_pool.cpp
   link/port.cpp

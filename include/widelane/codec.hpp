@@ -12,12 +12,12 @@ namespace widelane {
 struct WIDELANE_API Codec {
   /// The numbers are stored in frames; kAuto never is.
   enum class Kind : std::uint8_t {
-    kRaw = 0,       ///< The bytes as they are, with checksums.
-    kLossless = 1,  ///< Every bit comes back.
-    kFixed = 2,     ///< Lossy, at `bits` a value, for bfloat16, float16 and float32.
-    kBounded = 3,   ///< No value moves by more than `bound`, for integers and real floats.
+    kRaw = 0,         ///< The bytes as they are, with checksums.
+    kLossless = 1,    ///< Every bit comes back.
+    kFixed = 2,       ///< Lossy, at `bits` a value, for bfloat16, float16 and float32.
+    kBounded = 3,     ///< No value moves by more than `bound`, for integers and real floats.
     kCalibrated = 4,  ///< Lossy, at about `rate` bits a value, for KV caches: see calibrated.hpp.
-    kAuto = 255,    ///< The faster of raw and lossless on the link in use; lossless without one.
+    kAuto = 255,      ///< The faster of raw and lossless on the link in use; lossless without one.
   };
 
   Kind kind = Kind::kLossless;
@@ -37,7 +37,9 @@ struct WIDELANE_API Codec {
   /// The text that parse() takes.
   [[nodiscard]] std::string spec() const;
 
-  [[nodiscard]] bool is_lossy() const { return kind == Kind::kFixed || needs_context() || bound > 0; }
+  [[nodiscard]] bool is_lossy() const {
+    return kind == Kind::kFixed || needs_context() || bound > 0;
+  }
   /// Whether it needs a profile, token ids and whole groups of layers. Calls that take a lone
   /// tensor refuse it.
   [[nodiscard]] bool needs_context() const { return kind == Kind::kCalibrated; }

@@ -58,8 +58,9 @@ void bind_calibrated(nb::module_& module) {
       .def("borrow", [](const Profile& self) { return memoryview_of(self.bytes()); })
       .def("resident_bytes",
            [](const Profile& self, int device) { return self.resident_bytes({device}); });
-  nb::class_<KvFrame>(module, "KvFrame")
-      .def("borrow", [](const KvFrame& self) { return memoryview_of(self.bytes()); });
+  nb::class_<KvFrame>(module, "KvFrame").def("borrow", [](const KvFrame& self) {
+    return memoryview_of(self.bytes());
+  });
   module.def("encode_kv", encode_with<double, encode_kv>, WithoutGil());
   module.def("encode_kv_at", encode_with<float, encode_kv_at>, WithoutGil());
   module.def("decode_kv",

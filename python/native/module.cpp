@@ -11,9 +11,9 @@
 #include <string>
 #include <vector>
 
+#include "calibrated.hpp"
 #include "core/gpu.hpp"
 #include "core/strided.hpp"
-#include "calibrated.hpp"
 #include "dlpack.hpp"
 #include "view.hpp"
 #include "widelane/widelane.hpp"
@@ -158,10 +158,11 @@ void bind_frames(nb::module_& module) {
   nb::class_<OwnedFrame>(module, "Frame")
       .def_static("view", view_frame)
       .def("to_bytes", frame_bytes)
-      .def("borrow", [](Self self) {
-        if (self.frame.device().is_cuda()) throw Error("the frame is not in host memory");
-        return memoryview_of({self.frame.data(), self.frame.size()});
-      })
+      .def("borrow",
+           [](Self self) {
+             if (self.frame.device().is_cuda()) throw Error("the frame is not in host memory");
+             return memoryview_of({self.frame.data(), self.frame.size()});
+           })
       .def_prop_ro("nbytes", [](Self self) { return self.frame.size(); })
       .def_prop_ro("ratio", [](Self self) { return self.frame.ratio(); })
       .def_prop_ro("shape", [](Self self) { return to_tuple(self.frame.info().shape); })

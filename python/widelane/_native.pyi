@@ -81,12 +81,24 @@ class KvFrame:
 _Layers: TypeAlias = list[tuple[int, View, View]]
 
 def encode_kv(
-    profile: Profile, bits: float, layers: _Layers, ids: View, positions: View,
-    opens_sequence: bool, stream: int, /,
+    profile: Profile,
+    bits: float,
+    layers: _Layers,
+    ids: View,
+    positions: View,
+    opens_sequence: bool,
+    stream: int,
+    /,
 ) -> KvFrame: ...
 def encode_kv_at(
-    profile: Profile, step: float, layers: _Layers, ids: View, positions: View,
-    opens_sequence: bool, stream: int, /,
+    profile: Profile,
+    step: float,
+    layers: _Layers,
+    ids: View,
+    positions: View,
+    opens_sequence: bool,
+    stream: int,
+    /,
 ) -> KvFrame: ...
 def decode_kv(profile: Profile, frame: memoryview, layers: _Layers, stream: int, /) -> None: ...
 def checksum(memory: memoryview, /) -> int: ...

@@ -77,7 +77,7 @@ bool decode_calibrated(const calibrated::Section& section, u32 i, const Chunk& c
 
 }  // namespace
 
-const CpuKernels kKernels{encode_lossless, decode_lossless, encode_panels,
-                          decode_panels,   encode_fixed,    decode_fixed, encode_calibrated, decode_calibrated};
+const CpuKernels kKernels{encode_lossless, decode_lossless, encode_panels,     decode_panels,
+                          encode_fixed,    decode_fixed,    encode_calibrated, decode_calibrated};
 
 }  // namespace widelane::WL_LEVEL

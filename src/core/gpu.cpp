@@ -90,7 +90,7 @@ cudaMemPool_t pool_of(Device device, gpu::Lifetime lifetime) {
     properties.allocType = cudaMemAllocationTypePinned;
     properties.location = {cudaMemLocationTypeDevice, device.index};
     require(cudaMemPoolCreate(&pool, &properties), "create a memory pool");
-    std::uint64_t kept = lifetime == gpu::Lifetime::kCall ? 256 << 20 : 64 << 20;
+    std::uint64_t kept = lifetime == gpu::Lifetime::kCall ? 320 << 20 : 64 << 20;
     require(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept),
             "set up a memory pool");
   }

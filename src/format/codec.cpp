@@ -60,9 +60,11 @@ Codec Codec::parse(std::string_view spec, int channel_axis) {
     throw Error("codec '" + std::string(spec) + "' needs 2 to 8 bits, as in fixed:4");
   }
   if (name == "bounded") return {Kind::kBounded, 0, channel_axis, parse_bound(amount, spec)};
-  if (name == "calibrated") return {Kind::kCalibrated, 0, channel_axis, 0, parse_rate(amount, spec)};
-  throw Error("unknown codec '" + std::string(spec) +
-              "'; the codecs are lossless, fixed:2 to fixed:8, bounded:ERR, calibrated:BITS, raw and auto");
+  if (name == "calibrated")
+    return {Kind::kCalibrated, 0, channel_axis, 0, parse_rate(amount, spec)};
+  throw Error(
+      "unknown codec '" + std::string(spec) +
+      "'; the codecs are lossless, fixed:2 to fixed:8, bounded:ERR, calibrated:BITS, raw and auto");
 }
 
 std::string Codec::spec() const {

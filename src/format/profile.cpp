@@ -119,7 +119,8 @@ ProfileGroup read_group(const Tensors& tensors, const std::string& prefix, u32 f
               group.spreads.size() <= kMaxGroupValues && group.spreads.back() >= 0 &&
               std::ranges::is_sorted(group.spreads, std::greater()),
           prefix + "spreads must fall, and number a multiple of 32");
-  group.basis = tensors.halves(prefix + "basis", {features + group.components(), values + features});
+  group.basis =
+      tensors.halves(prefix + "basis", {features + group.components(), values + features});
   return group;
 }
 
@@ -198,7 +199,8 @@ ProfileContents read_profile(std::span<const std::byte> file) {
 
 std::string in_hex(u64 fingerprint) {
   std::string text;
-  for (int shift = 60; shift >= 0; shift -= 4) text += "0123456789abcdef"[fingerprint >> shift & 15];
+  for (int shift = 60; shift >= 0; shift -= 4)
+    text += "0123456789abcdef"[fingerprint >> shift & 15];
   return text;
 }
 

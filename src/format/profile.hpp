@@ -47,8 +47,8 @@ struct ProfileContents {
   u32 vocabulary = 0;
   u32 features = 0;
   std::span<const std::int8_t> token_features;  ///< [vocabulary, features]
-  std::span<const float> emphasis;  ///< [vocabulary]: how many times finer its steps are.
-  std::span<const std::int32_t> slots;          ///< [tables, symbols]
+  std::span<const float> emphasis;      ///< [vocabulary]: how many times finer its steps are.
+  std::span<const std::int32_t> slots;  ///< [tables, symbols]
   /// Falling steps, and the rising bits a value that each took on held-out text.
   std::span<const float> steps;
   std::span<const float> rates;

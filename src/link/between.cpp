@@ -96,7 +96,7 @@ class CodedMove {
     const gpu::Scope scope(port.device());
     Job job = job_of(k, target_.data, received_.get());
     job.status = &port.mailbox().status;
-    gpu::wait(port.work(k), port.mark(port.copy()));
+    port.follow(port.work(k), port.copy());
     run_on_gpu(job, Direction::kDecode, port.work(k));
     gpu::record(port.emptied(k), port.work(k));
   }

@@ -53,7 +53,7 @@ void decode_in_segments(const Layout& layout, const Segments& segments,
     job.status = &port.mailbox().status;
     if (k >= kRingSlots) gpu::wait(port.copy(), port.emptied(k));
     gpu::copy(job.chunks - early, frame.data() + offset - early, end - offset + early, port.copy());
-    gpu::wait(port.work(k), port.mark(port.copy()));
+    port.follow(port.work(k), port.copy());
     run_on_gpu(job, Direction::kDecode, port.work(k));
     gpu::record(port.emptied(k), port.work(k));
     offset = end;

@@ -1,13 +1,15 @@
-// Calibrated frames between a GPU and the host. Sections take turns on a few streams, each with
-// its own buffers, so that one's copy and entropy coding hide behind the others' products.
+// Calibrated frames between a GPU and the host. A large product fills the GPU and shares it with
+// nothing. So between two products, one section's entropy coding, which is bound by latency, runs
+// beside the other's pass over the cache, which is bound by memory. Copies overlap with all of it.
 #include <algorithm>
 #include <utility>
 
 #include "codec/calibrated/kernels.hpp"
+#include "codec/calibrated/products.hpp"
 #include "link/kv.hpp"
+#include "link/kv_workspace.hpp"
 #include "link/pinned_pool.hpp"
 #include "link/port.hpp"
-#include "link/tuning.hpp"
 
 namespace widelane {
 namespace {
@@ -15,128 +17,6 @@ namespace {
 using calibrated::Binding;
 using calibrated::BoundGroup;
 using calibrated::Section;
-
-/// Hands out the parts of one allocation, before it is made.
-class Parts {
- public:
-  u64 take(u64 bytes) { return std::exchange(total_, total_ + ceil_div<u64>(bytes, 256) * 256); }
-  [[nodiscard]] u64 total() const { return greater<u64>(total_, 1); }
-
- private:
-  u64 total_ = 0;
-};
-
-/// What a call has on the GPU. A Port that is declared after it waits before it is freed.
-class Workspace {
- public:
-  /// `frame` is null for an encoder.
-  Workspace(const Binding& binding, const KvHeader& header, std::span<const u8> sinks,
-            const KvFrame::State* frame, Stream stream)
-      : binding_(binding) {
-    const u64 ids = stage(std::span(header.ids));
-    const u64 positions = stage(std::span(header.positions));
-    const u64 marks = stage(sinks);
-    std::vector<std::pair<u64, u64>> lists;
-    for (const BoundGroup& group : binding.groups) {
-      const u64 planes = stage(std::span(group.planes));
-      lists.emplace_back(planes, stage(std::span(group.levels)));
-    }
-    if (frame != nullptr) {
-      const u64 start = frame->layout.entry_at(0);
-      index_ = stage(frame->bytes.subspan(start, frame->layout.index_end() - start));
-    }
-    staged_bytes_ = parts_.total();
-    plan_buffers(frame);
-    memory_ = gpu::allocate(parts_.total(), binding.device, stream);
-
-    for (std::size_t i = 0; i < binding.groups.size(); ++i) {
-      Section& whole = groups.emplace_back(binding.groups[i].whole);
-      whole.ids = at<u32>(ids);
-      whole.positions = at<u32>(positions);
-      whole.sinks = at<u8>(marks);
-      whole.planes = at<calibrated::Plane>(lists[i].first);
-      whole.levels = at<u8>(lists[i].second);
-    }
-    staging_ = PinnedBlock(staged_bytes_);
-    for (const auto& [offset, bytes] : staged_) std::ranges::copy(bytes, staging_.data() + offset);
-  }
-
-  /// Fills `sections`, and forks the port.
-  void start(Port& port, u8* unfit) {
-    for (std::size_t i = 0; i < groups.size(); ++i) {
-      groups[i].unfit = unfit;
-      profile_.push_back(binding_.profile->place(binding_.groups[i].index, binding_.device,
-                                                 port.lasting(), groups[i]));
-      for (Section section : cut(groups[i], link_tuning.kv_section)) {
-        const Buffers& own = buffers_[sections.size() % turns()];
-        section.rows = at<std::byte>(own.rows);
-        section.weighted = at<std::byte>(own.packed);
-        section.factors = at<std::byte>(own.factors);
-        section.token_levels = at<std::int8_t>(own.token_levels);
-        sections.push_back(section);
-      }
-    }
-    gpu::copy(memory_.get(), staging_.data(), staged_bytes_, port.caller());
-    port.fork();
-  }
-
-  /// Section k works on stream k % turns().
-  [[nodiscard]] u32 turns() const { return static_cast<u32>(buffers_.size()); }
-  [[nodiscard]] std::byte* packed(u32 k) const { return at<std::byte>(buffers_[k % turns()].packed); }
-  [[nodiscard]] u32* lengths(u32 k) const { return at<u32>(buffers_[k % turns()].lengths); }
-  [[nodiscard]] IndexEntry* index() const { return at<IndexEntry>(index_); }
-
-  std::vector<Section> groups;
-  std::vector<Section> sections;
-
- private:
-  struct Buffers {
-    u64 rows, packed, factors, token_levels, lengths;
-  };
-
-  template <class T>
-  u64 stage(std::span<const T> values) {
-    return staged_.emplace_back(parts_.take(values.size_bytes()), std::as_bytes(values)).first;
-  }
-  template <class T>
-  [[nodiscard]] T* at(u64 offset) const {
-    return reinterpret_cast<T*>(memory_.get() + offset);
-  }
-
-  void plan_buffers(const KvFrame::State* frame) {
-    Buffers most{};
-    u32 count = 0;
-    for (const BoundGroup& group : binding_.groups) {
-      for (const Section& s : cut(group.whole, link_tuning.kv_section)) {
-        u64 rows = u64{s.tokens} * s.values() * sizeof(u16);
-        if (frame == nullptr) rows = greater(rows, u64{s.chunks()} * s.slot_bytes());
-        const u64 packed = frame == nullptr ? greater(rows, u64{s.tokens} * s.basis_columns() * sizeof(u16))
-                                            : frame->start_of(s.first_chunk + s.chunks()) -
-                                                  frame->start_of(s.first_chunk);
-        most = {greater(most.rows, rows), greater(most.packed, packed),
-                greater(most.factors, u64{s.tokens} * s.width() * sizeof(u16)),
-                greater<u64>(most.token_levels, s.tokens),
-                greater(most.lengths, s.chunks() * sizeof(u32))};
-        ++count;
-      }
-    }
-    for (u32 turn = 0; turn < lesser(count, link_tuning.kv_streams); ++turn) {
-      buffers_.push_back({parts_.take(most.rows), parts_.take(most.packed),
-                          parts_.take(most.factors), parts_.take(most.token_levels),
-                          parts_.take(most.lengths)});
-    }
-  }
-
-  const Binding& binding_;
-  Parts parts_;
-  std::vector<std::pair<u64, std::span<const std::byte>>> staged_;
-  u64 staged_bytes_ = 0;
-  u64 index_ = 0;
-  std::vector<Buffers> buffers_;
-  std::vector<std::shared_ptr<const void>> profile_;
-  PinnedBlock staging_;
-  gpu::Memory memory_;
-};
 
 /// A frame in pinned memory whose size is not known until it is done.
 class GrowingFrame {
@@ -180,7 +60,7 @@ u64 expected_bytes(const Binding& binding, const calibrated::Draft& draft) {
 }
 
 /// `chunk` is the chunk of exact tokens, in memory that the GPU can reach.
-void queue_exact(const Binding& binding, const Workspace& workspace, const ExactTokens& exact,
+void queue_exact(const Binding& binding, const KvWorkspace& workspace, const ExactTokens& exact,
                  std::byte* chunk, Direction direction, Stream stream) {
   for (std::size_t i = 0; i < binding.groups.size(); ++i) {
     calibrated::queue_exact(
@@ -195,7 +75,7 @@ void queue_exact(const Binding& binding, const Workspace& workspace, const Exact
 KvFrame encode_kv_to_host(const Binding& binding, const calibrated::Draft& draft, Stream stream) {
   const gpu::Scope scope(binding.device);
   const KvLayout& layout = draft.layout;
-  Workspace workspace(binding, draft.header, draft.sinks, nullptr, stream);
+  KvWorkspace workspace(binding, draft.header, draft.sinks, nullptr, stream);
   GrowingFrame frame(layout.index_end(), expected_bytes(binding, draft));
   const u64 index_bytes = u64{layout.exact_chunk()} * sizeof(IndexEntry);
   const PinnedBlock reports(index_bytes + binding.tokens + 1);
@@ -205,32 +85,39 @@ KvFrame encode_kv_to_host(const Binding& binding, const calibrated::Draft& draft
   Port port(binding.device, stream);
   workspace.start(port, unfit.data());
 
-  // A section's copy is queued when its length has arrived, just before its buffers' next use.
+  const auto send = [&](u32 k) {
+    const Section& done = workspace.sections[k];
+    const std::span entries(index + done.first_chunk, done.chunks());
+    gpu::synchronize(port.filled(k));
+    const u64 begin = frame.bytes().size();
+    const u64 bytes = entries.back().end;
+    gpu::copy(frame.extend(bytes, port), workspace.packed(k), bytes, port.copy());
+    for (IndexEntry& entry : entries) entry.end += begin;
+  };
   const u32 count = workspace.sections.size();
-  const u32 turns = workspace.turns();
-  for (u32 k = 0; k < count + turns && count > 0; ++k) {
-    const u32 turn = k % turns;
-    if (k >= turns) {
-      const Section& done = workspace.sections[k - turns];
-      const std::span entries(index + done.first_chunk, done.chunks());
-      gpu::synchronize(port.filled(turn));
-      const u64 begin = frame.bytes().size();
-      const u64 bytes = entries.back().end;
-      gpu::copy(frame.extend(bytes, port), workspace.packed(k), bytes, port.work(turn));
-      for (IndexEntry& entry : entries) entry.end += begin;
-    }
-    if (k >= count) continue;
+  for (u32 k = 0; k < count; ++k) {
     const Section& section = workspace.sections[k];
-    queue_encoding(section, workspace.lengths(k),
-                   {workspace.packed(k), index + section.first_chunk, 0, layout.seed},
-                   port.work(turn));
-    gpu::record(port.filled(turn), port.work(turn));
+    const auto [coder, cache] = workspace.streams(port, k);
+    queue_features(section, Direction::kEncode, cache);
+    queue_turn(section, Direction::kEncode, cache);
+    multiply_on_gpu(weighting(section), cache);
+    port.follow(coder, cache);
+    multiply_on_gpu(calibrated::analysis<u16>(section), coder);
+    port.follow(cache, coder);
+    queue_encoding(section, workspace.slots(k), coder);
+    // A copy needs its length on the host, so it is queued as late as can be.
+    if (k >= workspace.turns()) send(k - workspace.turns());
+    port.follow(coder, port.copy());
+    queue_packing(section, workspace.slots(k),
+                  {workspace.packed(k), index + section.first_chunk, 0, layout.seed}, coder);
+    gpu::record(port.filled(k), coder);
   }
+  for (u32 k = count - workspace.turns(); k < count; ++k) send(k);
 
   const ExactTokens exact = calibrated::exact_tokens(unfit);
   std::byte* chunk = frame.extend(exact.bytes(binding.exact_row_bytes), port);
   exact.write_list(chunk);
-  queue_exact(binding, workspace, exact, chunk, Direction::kEncode, port.copy());
+  queue_exact(binding, workspace, exact, chunk, Direction::kEncode, port.work(0));
   std::ranges::copy(draft.written, frame.bytes().begin());
   std::memcpy(frame.bytes().data() + layout.entry_at(0), index, index_bytes);
   port.finish();
@@ -240,7 +127,7 @@ KvFrame encode_kv_to_host(const Binding& binding, const calibrated::Draft& draft
 
 void decode_kv_from_host(const Binding& binding, const KvFrame::State& frame, Stream stream) {
   const gpu::Scope scope(binding.device);
-  Workspace workspace(binding, frame.header, {}, &frame, stream);
+  KvWorkspace workspace(binding, frame.header, {}, &frame, stream);
   const auto stored = frame.chunk(frame.layout.exact_chunk());
   const gpu::Memory chunk = gpu::allocate(stored.size(), binding.device, stream);
   Port port(binding.device, stream);
@@ -248,19 +135,27 @@ void decode_kv_from_host(const Binding& binding, const KvFrame::State& frame, St
 
   for (u32 k = 0; k < workspace.sections.size(); ++k) {
     const Section& section = workspace.sections[k];
-    const Stream work = port.work(k % workspace.turns());
+    const auto [coder, cache] = workspace.streams(port, k);
     const u64 begin = frame.start_of(section.first_chunk);
+    if (k >= kRingSlots) gpu::wait(port.copy(), port.emptied(k));
     gpu::copy(workspace.packed(k), &frame.bytes[begin],
-              frame.start_of(section.first_chunk + section.chunks()) - begin, work);
+              frame.start_of(section.first_chunk + section.chunks()) - begin, port.copy());
+    port.follow(coder, port.copy());
     queue_decoding(
         section,
         {workspace.packed(k), workspace.index() + section.first_chunk, begin, frame.layout.seed},
-        &port.mailbox().status, work);
+        &port.mailbox().status, coder);
+    gpu::record(port.emptied(k), coder);
+    queue_features(section, Direction::kDecode, cache);
+    port.follow(coder, cache);
+    multiply_on_gpu(synthesis(section), coder);
+    port.follow(cache, coder);
+    queue_turn(section, Direction::kDecode, cache);
   }
   const ExactTokens exact = ExactTokens::read(frame, binding.exact_row_bytes);
   gpu::copy(chunk.get(), stored.data(), stored.size(), port.copy());
   for (u32 turn = 0; turn < workspace.turns(); ++turn) {
-    gpu::wait(port.copy(), port.mark(port.work(turn)));
+    port.follow(port.copy(), workspace.streams(port, turn).cache);
   }
   queue_exact(binding, workspace, exact, chunk.get(), Direction::kDecode, port.copy());
   port.finish();

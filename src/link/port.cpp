@@ -89,6 +89,10 @@ gpu::Event Port::mark(Stream stream) const {
   return kit_->mark;
 }
 
+void Port::follow(Stream later, Stream earlier) const {
+  if (later.handle != earlier.handle) gpu::wait(later, mark(earlier));
+}
+
 void Port::fork() {
   gpu::record(kit_->start, caller_);
   forked_ = true;
@@ -108,7 +112,7 @@ void Port::each_used(Use use) const {
 }
 
 void Port::join() {
-  each_used([&](Stream stream) { gpu::wait(caller_, mark(stream)); });
+  each_used([&](Stream stream) { follow(caller_, stream); });
 }
 
 // Its own streams started after the caller's, and waiting for them is sooner than a join.

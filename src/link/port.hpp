@@ -44,6 +44,8 @@ class Port {
 
   /// An event for what is now queued on one of this device's streams. The next call reuses it.
   [[nodiscard]] gpu::Event mark(Stream stream) const;
+  /// Has what comes next on `later` wait for what is now queued on `earlier`.
+  void follow(Stream later, Stream earlier) const;
   void fork();
   void join();
   /// Waits for all the work, and throws if a kernel reported a failure.

@@ -20,9 +20,8 @@ struct LinkTuning {
   /// Frames up to these sizes are written to, or read from, pinned memory by the kernel itself.
   u64 direct_write = 5 << 20;
   u64 direct_read = 5 << 20;
-  /// Values in a section of a calibrated frame, and the streams that sections take turns on.
-  u64 kv_section = 16 << 20;
-  u32 kv_streams = 3;
+  /// Values in a section of a calibrated frame. Sections of a third of this run side by side.
+  u64 kv_section = 32 << 20;
   /// Treats a card as its own peer, which is the only way to run that path on one.
   bool self_peer = false;
 };

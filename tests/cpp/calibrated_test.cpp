@@ -163,7 +163,8 @@ TEST_P(Calibrated, ARankCodesAndRestoresOnlyItsOwnHeads) {
   const KvFrame whole = text_.encode(device(), 3);
   const KvFrame second = encode_kv(profile(), 3, source.layers(1, 1), {text_.ids, text_.positions});
   std::vector<float> expected = restore(device(), whole);
-  for (std::size_t i = 0; i < expected.size(); i += kHeads * kSize) std::fill_n(&expected[i], kSize, 0);
+  for (std::size_t i = 0; i < expected.size(); i += kHeads * kSize)
+    std::fill_n(&expected[i], kSize, 0);
   for (const KvFrame& frame : {whole, second}) {
     const Cache target(device(), zeros(kTokens));
     decode_kv(profile(), frame, target.layers(1, 1));

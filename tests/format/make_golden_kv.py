@@ -1,4 +1,4 @@
-"""Writes a model, its profile and its dumps into the folder that is named. Run it once a version."""
+"""Writes a model, its profile and its dumps into the folder that is named. Run once a version."""
 
 import sys
 from pathlib import Path
@@ -44,7 +44,9 @@ def main(folder):
         name = codec.replace(":", "-")
         (folder / f"v1-{name}.dump").write_bytes(data)
         layers = wt.load_cache(data, model, profile=profile).layers
-        restored[f"v1-{name}"] = torch.cat([t.flatten() for x in layers for t in (x.keys, x.values)])
+        restored[f"v1-{name}"] = torch.cat(
+            [t.flatten() for x in layers for t in (x.keys, x.values)]
+        )
     safetensors.torch.save_file(restored, folder / "v1-restored.safetensors")
 
 

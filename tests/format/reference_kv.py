@@ -38,7 +38,9 @@ def turned(rows, group, positions):
     layers, _, half = group["pairs"].shape
     planes = rows.reshape(len(rows), layers, 2, -1, 2 * half)
     for layer, (first, second) in enumerate(group["pairs"]):
-        angles = (np.float32(positions)[:, None] * group["frequencies"][layer])[:, None].astype(float)
+        angles = (np.float32(positions)[:, None] * group["frequencies"][layer])[:, None].astype(
+            float
+        )
         keys = planes[:, layer, 0]
         u, v = keys[..., first], keys[..., second]
         keys[..., first] = u * np.cos(angles) - v * np.sin(angles)
@@ -49,7 +51,9 @@ def turned(rows, group, positions):
 def decode(frame, profile_file):
     """By layer and head: [keys and values, tokens, head size], before rounding to the dtype."""
     profile = safetensors.numpy.load(profile_file)
-    magic, version, dtype, fingerprint, step, tokens, groups, runs = struct.unpack_from("<4sBBxxQf3I", frame)
+    magic, version, dtype, fingerprint, step, tokens, groups, runs = struct.unpack_from(
+        "<4sBBxxQf3I", frame
+    )
     assert (magic, version, fingerprint) == (b"WLNK", 1, checksum(profile_file[:-8], 0, 0))
     pairs = list(struct.iter_unpack("<2I", frame[32 : 32 + 8 * (groups + runs)]))
     positions = [first + i for first, count in pairs[groups:] for i in range(count)]
@@ -70,8 +74,16 @@ def decode(frame, profile_file):
             integers_of(chunks.pop(0), min(span, tokens - first), base, profile["tables"].tolist())
             for first in range(0, tokens, span)
         ]
-        factors = np.hstack([profile["features"][ids] / 128, np.vstack(q) * np.maximum(s, spreads / 1024) / profile["emphasis"][ids, None]])
-        rows = factors @ group["basis"][: factors.shape[1], : len(group["mean"])] * group["scale"] + group["mean"]
+        factors = np.hstack(
+            [
+                profile["features"][ids] / 128,
+                np.vstack(q) * np.maximum(s, spreads / 1024) / profile["emphasis"][ids, None],
+            ]
+        )
+        rows = (
+            factors @ group["basis"][: factors.shape[1], : len(group["mean"])] * group["scale"]
+            + group["mean"]
+        )
         planes = turned(rows, group, positions)
         own, stored = np.split(stored, [planes[kept].size])
         planes[kept] = own.reshape(planes[kept].shape)

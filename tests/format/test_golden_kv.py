@@ -62,7 +62,9 @@ def test_the_page_is_enough_to_decode_it(bits, model):
             heads = reference_kv.decode(frames[number], PROFILE.read_bytes())
             for (index, head), planes in heads.items():
                 layer = layers[index]
-                ours = torch.stack([layer.keys, layer.values])[:, row, head, -planes.shape[1] :].cpu()
+                ours = torch.stack([layer.keys, layer.values])[
+                    :, row, head, -planes.shape[1] :
+                ].cpu()
                 assert (ours - torch.tensor(planes)).norm() <= 1e-3 * ours.norm()
                 compared += 1
     assert compared == 12

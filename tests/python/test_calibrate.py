@@ -3,7 +3,15 @@
 import pytest
 import safetensors.torch
 import torch
-from tiny_models import Letters, MODELLED, cache_of, make_model, profile_of, random_ids, relative_error
+from tiny_models import (
+    MODELLED,
+    Letters,
+    cache_of,
+    make_model,
+    profile_of,
+    random_ids,
+    relative_error,
+)
 
 import widelane as wl
 import widelane.transformers as wt
@@ -39,7 +47,11 @@ def test_groups_keep_within_a_rank():
         (layers, [head, 1]) for layers in ([0], [1, 2], [3]) for head in (0, 1)
     ]
     assert groups_in(profile_of("llama-3.1", tp=4)) == groups_in(profile_of("llama-3.1", tp=2))
-    model, ids, profile = make_model("llama-3.1"), random_ids(1, 99), profile_of("llama-3.1", tp=2, pp=3)
+    model, ids, profile = (
+        make_model("llama-3.1"),
+        random_ids(1, 99),
+        profile_of("llama-3.1", tp=2, pp=3),
+    )
     cache = cache_of(model, ids)
     data = wt.dump_cache(cache, model, ids, "calibrated:6", profile=profile)
     assert relative_error(wt.load_cache(data, model, profile=profile), cache) < 0.03

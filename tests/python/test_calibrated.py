@@ -30,7 +30,10 @@ def through(cache, model, ids, profile, codec="calibrated:3", **inputs):
 
 
 def columns_of(cache, rows, columns):
-    pairs = [(layer.keys[rows][:, :, columns], layer.values[rows][:, :, columns]) for layer in cache.layers]
+    pairs = [
+        (layer.keys[rows][:, :, columns], layer.values[rows][:, :, columns])
+        for layer in cache.layers
+    ]
     return tf.DynamicCache(pairs)
 
 
@@ -113,7 +116,9 @@ def test_a_padded_row_gets_what_it_gets_alone(codec, skips_padding, device):
     model, profile = make_model("llama-3.1").to(device), profile_of("llama-3.1")
     ids, mask = random_ids(5, 150), torch.ones(5, 150, dtype=torch.int64)
     mask[1, :37] = mask[2, 90:] = mask[3, :5] = mask[3, 60:71] = mask[4] = 0
-    positions = (mask.cumsum(1) - 1).clamp_min(0) if skips_padding else torch.arange(150).expand(5, -1)
+    positions = (
+        (mask.cumsum(1) - 1).clamp_min(0) if skips_padding else torch.arange(150).expand(5, -1)
+    )
     cache = cache_of(model, ids, attention_mask=mask, position_ids=positions)
     for layer in cache.layers:
         layer.keys.transpose(1, 2)[mask == 0] = torch.nan
@@ -121,7 +126,9 @@ def test_a_padded_row_gets_what_it_gets_alone(codec, skips_padding, device):
     for i, real in enumerate(mask.bool()[:4]):
         row = slice(i, i + 1)
         alone = columns_of(cache, row, real)
-        alone = through(alone, model, ids[row, real], profile, codec, position_ids=positions[row, real])
+        alone = through(
+            alone, model, ids[row, real], profile, codec, position_ids=positions[row, real]
+        )
         assert same(columns_of(restored, row, real), alone)
     assert not restored.layers[0].keys.transpose(1, 2)[mask == 0].any()
 
@@ -132,7 +139,10 @@ def test_sliding_layers_of_a_padded_batch_keep_their_own_tokens():
     cache = cache_of(model, ids, attention_mask=mask)
     restored = through(cache, model, ids, profile_of("gemma3"), "calibrated:6", attention_mask=mask)
     assert [layer.keys.shape[2] for layer in restored.layers] == [23, 60, 23, 60]
-    assert relative_error(*(columns_of(c, slice(2), slice(-10, None)) for c in (restored, cache))) < 0.01
+    assert (
+        relative_error(*(columns_of(c, slice(2), slice(-10, None)) for c in (restored, cache)))
+        < 0.01
+    )
 
 
 def test_tokens_unlike_any_in_calibration_stay_exact_and_harm_no_other(device):

@@ -20,11 +20,15 @@ def test_its_figures_are_those_worked_out_by_hand(device):
     model, ids = make_model("llama-3.1").to(device, torch.float16), random_ids(1, 120)
     *_, found = wt.evaluate(model, ids, ["calibrated:1"], profile=profile_of("llama-3.1"), **SIZES)
     cache, tail = cache_of(model, ids[:, :100]), ids[0, 100:].to(device)
-    data = wt.dump_cache(cache, model, ids[:, :100], "calibrated:1", profile=profile_of("llama-3.1"))
+    data = wt.dump_cache(
+        cache, model, ids[:, :100], "calibrated:1", profile=profile_of("llama-3.1")
+    )
     coded = wt.load_cache(data, model, profile=profile_of("llama-3.1"))
     p, q = (model(tail[None], past_key_values=c).logits[0].float() for c in (cache, coded))
     losses = [torch.nn.functional.cross_entropy(x[:-1], tail[1:]) for x in (p, q)]
-    kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (p, q)))
+    kl = torch.distributions.kl_divergence(
+        *(torch.distributions.Categorical(logits=x) for x in (p, q))
+    )
     assert found.bits == 8 * len(data) / (100 * 4 * 2 * 2 * 16)
     assert found.kl == pytest.approx(kl.mean().item(), rel=1e-2)
     assert found.top1 == pytest.approx((p.argmax(1) == q.argmax(1)).float().mean().item())
@@ -37,7 +41,9 @@ def test_its_figures_are_those_worked_out_by_hand(device):
 @pytest.mark.parametrize("split", [None, 2])
 def test_exact_codecs_do_no_damage_and_coarser_ones_more(name, split, device):
     codecs = ["INT4", "lossless", "fixed:8", "Fixed: 2", "fixed:2"]
-    results = wt.evaluate(make_model(name).to(device), random_ids(500), codecs, split=split, **SIZES)
+    results = wt.evaluate(
+        make_model(name).to(device), random_ids(500), codecs, split=split, **SIZES
+    )
     assert [r.codec for r in results] == ["raw", "fp8", "int4", "lossless", "fixed:8", "fixed:2"]
     _, fp8, int4, lossless, fine, coarse = (r.kl for r in results)
     assert 0 == lossless < fine < fp8 < int4 < coarse
@@ -45,7 +51,9 @@ def test_exact_codecs_do_no_damage_and_coarser_ones_more(name, split, device):
 
 def test_a_split_can_be_named():
     model, ids = make_model("qwen3"), random_ids(500)
-    by_number, by_name = (wt.evaluate(model, ids, [], split=s, **SIZES) for s in (1, "model.layers.1"))
+    by_number, by_name = (
+        wt.evaluate(model, ids, [], split=s, **SIZES) for s in (1, "model.layers.1")
+    )
     assert by_number == by_name != wt.evaluate(model, ids, [], split=3, **SIZES)
 
 

@@ -63,7 +63,11 @@ def test_calibrated_does_less_damage_than_int4_in_half_the_bits(calibrated):
     )
     found = {row["codec"]: row for row in json.loads(result.stdout)["results"]}
     assert found["lossless"] | {"codec": "raw", "bits": 0} == found["raw"] | {"bits": 0}
-    assert (found["raw"]["kl"], found["raw"]["top1"], found["raw"]["perplexity_change"]) == (0, 1, 0)
+    assert (found["raw"]["kl"], found["raw"]["top1"], found["raw"]["perplexity_change"]) == (
+        0,
+        1,
+        0,
+    )
     assert found["lossless"]["bits"] < found["raw"]["bits"] == pytest.approx(16, abs=0.05)
     for bits, most in ((4, 0.006), (6, 0.0006)):
         assert 0 < found[f"fixed:{bits}"]["kl"] <= most
@@ -83,7 +87,9 @@ def test_another_process_goes_on_from_a_dump(calibrated, run_python):
     ids = tokenizer(prompt, return_tensors="pt").input_ids
     with torch.no_grad():
         cache = model(ids[:, :-4]).past_key_values
-    (folder / "cache").write_bytes(wt.dump_cache(cache, model, ids[:, :-4], "calibrated:2", profile=profile))
+    (folder / "cache").write_bytes(
+        wt.dump_cache(cache, model, ids[:, :-4], "calibrated:2", profile=profile)
+    )
     run_python(f"""
         import pathlib, torch, transformers as tf
         import widelane.transformers as wt

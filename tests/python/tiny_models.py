@@ -30,7 +30,12 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 512,
 }
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 1024,
+}
 MHA = {"num_key_value_heads": 4}
 SLIDING = {
     "sliding_window": 24,
@@ -50,7 +55,10 @@ CONFIGS = {
     "gpt-j": (tf.GPTJConfig, {"rotary_dim": 8}),
     "some-without-rope": (tf.SmolLM3Config, {"no_rope_layer_interval": 2}),
     "gpt2": (tf.GPT2Config, {"max_position_embeddings": 256}),
-    "wide-embedding": (tf.LlamaConfig, {"hidden_size": 832, "head_dim": 20, "num_hidden_layers": 2, "initializer_range": 0.03}),
+    "wide-embedding": (
+        tf.LlamaConfig,
+        {"hidden_size": 832, "head_dim": 20, "num_hidden_layers": 2, "initializer_range": 0.03},
+    ),
     "dynamic-rope": (
         tf.LlamaConfig,
         {
@@ -138,7 +146,9 @@ def same(a, b):
 
 
 def relative_error(restored, original):
-    a, b = (torch.cat([t.flatten().float().cpu() for t in tensors_of(c)]) for c in (restored, original))
+    a, b = (
+        torch.cat([t.flatten().float().cpu() for t in tensors_of(c)]) for c in (restored, original)
+    )
     return float((a - b).norm() / b.norm())
 
 

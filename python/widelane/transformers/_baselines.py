@@ -1,4 +1,4 @@
-"""The usual ways to shrink a tensor. Each returns what is left of it, and the bytes it would take."""
+"""The usual ways to shrink a tensor. Each returns what is left of it, and its size in bytes."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,9 @@ def _fp8(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
 
 def _int4(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
     """Blocks of 32, each with a 16-bit scale."""
-    blocks = torch.nn.functional.pad(tensor.float().flatten(), (0, -tensor.numel() % 32)).view(-1, 32)
+    blocks = torch.nn.functional.pad(tensor.float().flatten(), (0, -tensor.numel() % 32)).view(
+        -1, 32
+    )
     scale = blocks.abs().amax(1, keepdim=True).clamp_min(1e-30) / 7
     rounded = ((blocks / scale).round() * scale).flatten()[: tensor.numel()]
     return rounded.view(tensor.shape), 18 * len(blocks)

@@ -91,7 +91,9 @@ def calibrate_with(
             "tokens": 0,
         }
         no_features = torch.zeros(len(embedding), 0, dtype=torch.int8)
-        parts = ProfileParts(notes, no_features, torch.ones(len(embedding), dtype=torch.float32), [])
+        parts = ProfileParts(
+            notes, no_features, torch.ones(len(embedding), dtype=torch.float32), []
+        )
         if not groups:
             return parts.assemble([1.0], [1.0])
         schedule = _schedule(model, corpus, groups, tokens)

@@ -96,7 +96,9 @@ class _Dump:
     def add_by_row(self, codec: str) -> None:
         for index, layer in enumerate(self.layers):
             for name in _KV if layer.seen else ():
-                frames = [self._add_frame(row.take(layer.tensors[name]), codec) for row in self.rows]
+                frames = [
+                    self._add_frame(row.take(layer.tensors[name]), codec) for row in self.rows
+                ]
                 self._describe(index, name)["rows"] = frames
 
     def add_calibrated(

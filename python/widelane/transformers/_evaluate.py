@@ -68,11 +68,14 @@ def evaluate(
     corpus = Corpus(text, tokenizer, len(model.get_input_embeddings().weight))
     if corpus.tokens < prefix + tail:
         raise Error(
-            f"the text is too short: it has {corpus.tokens} tokens, and a window takes {prefix + tail}"
+            f"the text is too short: it has {corpus.tokens} tokens, and a window takes "
+            f"{prefix + tail}"
         )
     in_a_quiz = most_facts(prefix, context_of(model) - prefix)
     if facts and not in_a_quiz:
-        raise Error("the prefix, or the context after it, is too short to plant facts in; ask for 0")
+        raise Error(
+            "the prefix, or the context after it, is too short to plant facts in; ask for 0"
+        )
     quizzes = math.ceil(facts / in_a_quiz) if facts else 0
     loaded = None if profile is None else as_profile(profile)
     site = CacheSite(model, loaded) if split is None else SplitSite(model, split)

@@ -11,9 +11,10 @@ from ._corpus import Corpus
 TOKENS_A_FACT, TOKENS_A_QUESTION = 56, 20
 
 _OWNERS = (
-    "airport bakery bridge castle chapel clinic factory farm garden harbour hotel island library "
-    "lighthouse market mill museum orchard palace school stadium station theatre tower"
-).split()  # fmt: skip
+    "airport", "bakery", "bridge", "castle", "chapel", "clinic", "factory", "farm", "garden",
+    "harbour", "hotel", "island", "library", "lighthouse", "market", "mill", "museum", "orchard",
+    "palace", "school", "stadium", "station", "theatre", "tower",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

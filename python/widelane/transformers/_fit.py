@@ -73,7 +73,9 @@ def fit_group(
     variances = 0.75 * squares / tokens + 0.25 * variances.clamp_min(0)
     spreads, order = variances.sqrt().sort(descending=True)
 
-    gain = 1 / max(float(spreads[0]) / _LARGEST_SPREAD, float(largest_channel) / _LARGEST_CHANNEL, 1e-12)
+    gain = 1 / max(
+        float(spreads[0]) / _LARGEST_SPREAD, float(largest_channel) / _LARGEST_CHANNEL, 1e-12
+    )
     predicted = (prediction[:-1] * roots * gain).clamp(-_LARGEST_HALF, _LARGEST_HALF)
     basis = join_basis(predicted, _by_head(components.T[order], restore), fisher)
     padding = -group.values % 32
@@ -93,7 +95,7 @@ def fit_group(
 
 
 def _steadied(fisher: torch.Tensor, spreads: torch.Tensor) -> torch.Tensor:
-    """Draws Fisher matrices, which come from few samples, towards their diagonals and each other."""
+    """Fisher matrices come from few samples: draws them towards their diagonals and each other."""
     diagonal = fisher.diagonal(dim1=-2, dim2=-1)
     if not diagonal.any():
         return torch.diag_embed(torch.ones_like(diagonal))
@@ -103,14 +105,18 @@ def _steadied(fisher: torch.Tensor, spreads: torch.Tensor) -> torch.Tensor:
     return fisher * stakes[:, None, None] ** (_HEAD_POWER - 1)
 
 
-def join_basis(predicted: torch.Tensor, components: torch.Tensor, fisher: torch.Tensor) -> torch.Tensor:
+def join_basis(
+    predicted: torch.Tensor, components: torch.Tensor, fisher: torch.Tensor
+) -> torch.Tensor:
     """The columns that an encoder needs are worked out from the rows as they are stored."""
     predicted, components = predicted.half(), components.half()
     taken_off = components.float() @ _by_head(predicted.float(), fisher.float()).T
     return torch.cat(
         [
             torch.nn.functional.pad(predicted, (0, len(predicted))),
-            torch.cat([components, taken_off.neg_().clamp_(-_LARGEST_HALF, _LARGEST_HALF).half()], 1),
+            torch.cat(
+                [components, taken_off.neg_().clamp_(-_LARGEST_HALF, _LARGEST_HALF).half()], 1
+            ),
         ]
     )
 

@@ -35,7 +35,9 @@ class Group:
         """[tokens, values] without RoPE, from keys and values that start at position 0."""
         planes = []
         for index, rotation in zip(self.layers, self.rotations, strict=True):
-            keys, values = (t[self.heads.start : self.heads.stop].to(self.device) for t in kv[index])
+            keys, values = (
+                t[self.heads.start : self.heads.stop].to(self.device) for t in kv[index]
+            )
             planes += [rotation.undo(keys, torch.arange(keys.shape[1])), values.float()]
         return torch.cat(planes).transpose(0, 1).flatten(1)
 

@@ -38,7 +38,7 @@ _known: "weakref.WeakKeyDictionary[torch.nn.Module, _Known]" = weakref.WeakKeyDi
 
 
 def fingerprint(model: Model, rounded_to: torch.dtype | None = None) -> str:
-    """Equal values match in any dtype. `rounded_to` gives that of the model loaded in that dtype."""
+    """Equal values match in any dtype. `rounded_to` gives that of the model loaded in one."""
     weights = _weights_of(model)
     state = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
     sample = _sample_of(weights)
@@ -67,8 +67,8 @@ def _weights_of(model: Model) -> list[torch.Tensor]:
                 continue
             if tensor.is_meta:
                 raise Error(
-                    f"the model's fingerprint needs its weights, and {type(module).__name__}.{name} "
-                    "is offloaded or on the meta device"
+                    "the model's fingerprint needs its weights, and "
+                    f"{type(module).__name__}.{name} is offloaded or on the meta device"
                 )
             weights[id(tensor)] = tensor
     return list(weights.values())

@@ -47,7 +47,9 @@ def take_apart(cache: Any) -> list[Layer]:
         raise wrong_type("cache", "a transformers Cache, such as output.past_key_values", cache)
     own_state = any(isinstance(value, (torch.Tensor, Cache)) for value in vars(cache).values())
     if own_state or not hasattr(cache, "layers"):
-        raise Error(f"{type(cache).__name__} keeps state outside its layers, which is not supported")
+        raise Error(
+            f"{type(cache).__name__} keeps state outside its layers, which is not supported"
+        )
     return [_read(layer, index) for index, layer in enumerate(cache.layers)]
 
 

@@ -57,8 +57,9 @@ def _checked(given: "ProfileLike | None", description: dict[str, Any]) -> Profil
     profile = as_profile(given)
     if profile.fingerprint != needed:
         raise Error(
-            f"the dump needs the profile {needed}, and this is another, {profile.fingerprint}: made "
-            f"for {profile.model!r} with tp={profile._notes['tp']} and pp={profile._notes['pp']}"
+            f"the dump needs the profile {needed}, and this is another, {profile.fingerprint}: "
+            f"made for {profile.model!r} with tp={profile._notes['tp']} and "
+            f"pp={profile._notes['pp']}"
         )
     return profile
 
@@ -80,7 +81,9 @@ class _Restorer:
         for index, fields in enumerate(description["layers"]):
             device = devices.get(index, default)
             tensors = {name: self._tensor(how, device) for name, how in fields["tensors"].items()}
-            if any(isinstance(how, dict) and "rows" not in how for how in fields["tensors"].values()):
+            if any(
+                isinstance(how, dict) and "rows" not in how for how in fields["tensors"].values()
+            ):
                 self.unfilled.add(index)
             self.layers.append(Layer(**fields | {"tensors": tensors}))
 

@@ -89,6 +89,8 @@ def prefill(model: Model, ids: torch.Tensor, cache: Any, **inputs: torch.Tensor)
 
 def predict(model: Model, ids: torch.Tensor, cache: Any) -> torch.Tensor:
     """The log-probabilities, [tokens, vocabulary], of what follows each of one row's `ids`."""
-    output = model(input_ids=ids[None].to(input_device(model)), past_key_values=cache, use_cache=True)
+    output = model(
+        input_ids=ids[None].to(input_device(model)), past_key_values=cache, use_cache=True
+    )
     logits: torch.Tensor = output.logits[0]
     return logits.float().log_softmax(-1)

@@ -50,7 +50,11 @@ def _safetensors(tensors: dict[str, torch.Tensor]) -> bytearray:
     end = 0
     for name, tensor in ordered:
         offsets = [end, end := end + tensor.nbytes]
-        header[name] = {"dtype": _TYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+        header[name] = {
+            "dtype": _TYPES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": offsets,
+        }
     header["checksum"] = {"dtype": "U8", "shape": [8], "data_offsets": [end, end + 8]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -75,5 +79,7 @@ def _tables() -> torch.Tensor:
     slots = torch.nn.functional.pad(slots, (0, 1), value=1)
     for table in slots:
         while excess := int(table.sum()) - _SLOTS:
-            table[table.topk(min(abs(excess), int((table > 40).sum()))).indices] -= excess / abs(excess)
+            table[table.topk(min(abs(excess), int((table > 40).sum()))).indices] -= excess / abs(
+                excess
+            )
     return slots.int()

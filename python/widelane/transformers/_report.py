@@ -18,7 +18,7 @@ def table(results: list[Damage]) -> str:
 
 
 def plot(results: list[Damage], title: str, path: Path) -> None:
-    """Damage against bits, with a line for each family of codecs. Exact ones have no place on it."""
+    """Damage against bits, with a line for each family of codecs. Exact ones are left out."""
     # Only plots need matplotlib.
     from matplotlib import rc_context
     from matplotlib.figure import Figure

@@ -24,7 +24,9 @@ class Rotation:
     def undo(self, keys: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """`keys` are [..., tokens, head size]. The result is float32."""
         first, second = self.pairs.to(keys.device)
-        angles = positions.to(keys.device, torch.float32)[:, None] * self.frequencies.to(keys.device)
+        angles = positions.to(keys.device, torch.float32)[:, None] * self.frequencies.to(
+            keys.device
+        )
         cos, sin = angles.cos(), angles.sin()
         x, y = keys[..., first].float(), keys[..., second].float()
         plain = torch.empty_like(keys, dtype=torch.float32)

@@ -112,7 +112,11 @@ class SplitSite:
                     left, size = decode(frame), frame.nbytes
                 nbytes, values = nbytes + size, values + state.numel()
                 left = left.to(state.dtype)
-                return ((left, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": left})
+                return (
+                    ((left, *args[1:]), kwargs)
+                    if args
+                    else (args, kwargs | {"hidden_states": left})
+                )
 
             with self.module.register_forward_pre_hook(code, with_kwargs=True):
                 predicted = predict(self.model, torch.cat([prefix, tail]), None)
@@ -127,7 +131,9 @@ def _find_module(model: Model, split: str) -> torch.nn.Module:
     """By its name, or by its number in the stack of layers."""
     modules: dict[str, torch.nn.Module] = dict(model.named_modules())
     layers = text_config(model).num_hidden_layers
-    stacks = (n for n, m in modules.items() if isinstance(m, torch.nn.ModuleList) and len(m) == layers)
+    stacks = (
+        n for n, m in modules.items() if isinstance(m, torch.nn.ModuleList) and len(m) == layers
+    )
     name = f"{next(stacks, '')}.{split}" if split.isdecimal() else split
     if name not in modules:
         nearest = difflib.get_close_matches(name, modules, 3, 0.3)

@@ -15,7 +15,7 @@ SINKS = 4
 
 
 class GroupSums:
-    """Its values are summed as differences from the first window's mean, which keeps their digits."""
+    """Values are summed as differences from the first window's mean, which keeps their digits."""
 
     def __init__(self, group: Group, features: int) -> None:
         def zeros(*shape: int) -> torch.Tensor:

@@ -29,7 +29,9 @@ class _FirstLayer(DynamicCache):
 
     made: tuple[torch.Tensor, torch.Tensor]
 
-    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any) -> Any:
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
+    ) -> Any:
         self.made = key_states[0], value_states[0]
         raise _Enough
 

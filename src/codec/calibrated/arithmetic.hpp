@@ -1,5 +1,5 @@
-// The steps on single values, for the CPU and the GPU alike. `Float` is the cache's type, and `Work`
-// that of the section's matrices.
+// The steps on single values, for the CPU and the GPU alike. `Float` is the cache's type, and
+// `Work` that of the section's matrices.
 #pragma once
 
 #include <cmath>
@@ -55,9 +55,10 @@ class PairRun {
         Worked out;
         WL_UNROLL
         for (u32 i = 0; i < kRun; ++i) {
-          const float other = Float::widen(cached[1 - side].at[i]) * (side == 0 ? sin_[i] : -sin_[i]);
-          const float value =
-              (Float::widen(cached[side].at[i]) * cos_[i] + other - mean.at[i]) / scale.at[i] * emphasis_;
+          const float other =
+              Float::widen(cached[1 - side].at[i]) * (side == 0 ? sin_[i] : -sin_[i]);
+          const float value = (Float::widen(cached[side].at[i]) * cos_[i] + other - mean.at[i]) /
+                              scale.at[i] * emphasis_;
           out.at[i] = Work::narrow(fabsf(value) <= kMostValue ? value : NAN);
         }
         store(row_ + at, out);
@@ -86,9 +87,10 @@ class PairRun {
         Cached out;
         WL_UNROLL
         for (u32 i = 0; i < kRun; ++i) {
-          const float value =
-              plain[side].at[i] * cos_[i] - plain[1 - side].at[i] * (side == 0 ? sin_[i] : -sin_[i]);
-          out.at[i] = value == value ? fixed::saturate<Float>(value) : kNan;  // NOLINT(misc-redundant-expression)
+          const float value = plain[side].at[i] * cos_[i] -
+                              plain[1 - side].at[i] * (side == 0 ? sin_[i] : -sin_[i]);
+          out.at[i] = value == value ? fixed::saturate<Float>(value)
+                                     : kNan;  // NOLINT(misc-redundant-expression)
         }
         store(place(head, side), out);
       }

@@ -19,9 +19,8 @@ void check_tensor(const KvLayer& layer, const TensorView& view, const TensorView
                   bool is_written) {
   is_written ? validate_target(view) : validate_source(view);
   if (view.dtype < DType::kFloat16 || view.dtype > DType::kFloat32 || view.shape.size() != 3) {
-    throw Error(
-        "calibrated takes bfloat16, float16 or float32 [heads, tokens, head size], and " +
-        name_of(layer) + " is " + describe(view.dtype, view.shape));
+    throw Error("calibrated takes bfloat16, float16 or float32 [heads, tokens, head size], and " +
+                name_of(layer) + " is " + describe(view.dtype, view.shape));
   }
   if (view.dtype != first.dtype || view.device != first.device || view.shape[1] != first.shape[1] ||
       view.shape != layer.keys.shape) {
@@ -35,9 +34,8 @@ void check_tensor(const KvLayer& layer, const TensorView& view, const TensorView
 
 Plane plane_of(const TensorView& view, std::int64_t first_head) {
   const auto size = static_cast<std::int64_t>(size_of(view.dtype));
-  const auto strides = view.strides.empty()
-                           ? Shape{view.shape[1] * view.shape[2], view.shape[2], 1}
-                           : view.strides;
+  const auto strides =
+      view.strides.empty() ? Shape{view.shape[1] * view.shape[2], view.shape[2], 1} : view.strides;
   return {static_cast<std::byte*>(view.data) + first_head * strides[0] * size, strides[0] * size,
           strides[1] * size, strides[2] * size};
 }

@@ -45,8 +45,8 @@ void multiply_on_cpu(const Product& p) {
     const auto start = [i](const Product::Matrix& matrix) {
       return static_cast<const float*>(matrix.data) + i * matrix.batch_stride;
     };
-    sgemm(p.b_is_transposed ? "T" : "N", "N", &m, &n, &k, &kOne, start(p.b), &ldb, start(p.a),
-          &lda, &kZero, const_cast<float*>(start(p.c)), &ldc, 1, 1);
+    sgemm(p.b_is_transposed ? "T" : "N", "N", &m, &n, &k, &kOne, start(p.b), &ldb, start(p.a), &lda,
+          &kZero, const_cast<float*>(start(p.c)), &ldc, 1, 1);
   }
 }
 

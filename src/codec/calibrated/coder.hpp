@@ -43,7 +43,8 @@ struct CoefficientModel {
   WL_DEVICE CoefficientModel(const Lanes& components, std::int8_t token) {
     constexpr u32 kMostLevel = kLevelBias + 55;
     constexpr u32 kFirstShared = kLevelBias + kProfileTables - 4;
-    const Lanes level = least(greatest(components + static_cast<u32>(token), kLevelBias), kMostLevel);
+    const Lanes level =
+        least(greatest(components + static_cast<u32>(token), kLevelBias), kMostLevel);
     plain = (greatest(level, kFirstShared) - kFirstShared) >> 2U;
     table = level - (plain << 2U) - kLevelBias;
   }
@@ -57,14 +58,15 @@ struct CoefficientModel {
 WL_DEVICE Lanes from_int16(const Lanes& bits) { return (bits ^ 0x8000U) - 0x8000U; }
 
 WL_DEVICE Lanes levels_at(const calibrated::Section& section, u32 component) {
-  return load_lanes<u8>(reinterpret_cast<const std::byte*>(section.levels + component)) + kLevelBias;
+  return load_lanes<u8>(reinterpret_cast<const std::byte*>(section.levels + component)) +
+         kLevelBias;
 }
 
-WL_DEVICE void put_coefficient(RansEncoder& stream, const Code* codes, const CoefficientModel& model,
-                               const Lanes& bits) {
+WL_DEVICE void put_coefficient(RansEncoder& stream, const Code* codes,
+                               const CoefficientModel& model, const Lanes& bits) {
   const Lanes lifted = from_int16(bits) + model.lift();
-  const Codes code = look_up(codes, model.table * kProfileSymbols +
-                                        least(lifted >> model.plain, calibrated::kEscape));
+  const Codes code = look_up(
+      codes, model.table * kProfileSymbols + least(lifted >> model.plain, calibrated::kEscape));
   const Lanes escapes = code.packed & calibrated::kEscapeFlag;
   if (any((escapes | model.plain) != 0U)) {
     const Lanes count = select(escapes != 0U, 16U, model.plain);
@@ -95,7 +97,8 @@ WL_DEVICE u32 encode_coefficients(const calibrated::Section& section, u32 i, con
     WL_UNROLL
     for (u32 j = 0; j < kBatch; ++j) {
       const u32 token = left - lesser(j + 1, left);
-      batch.bits[j] = load_lanes<Integer>(reinterpret_cast<const std::byte*>(first + (token * width + k)));
+      batch.bits[j] =
+          load_lanes<Integer>(reinterpret_cast<const std::byte*>(first + (token * width + k)));
       batch.tokens[j] = token_levels[token];
     }
     batch.components = levels_at(section, k);
@@ -116,7 +119,8 @@ WL_DEVICE u32 encode_coefficients(const calibrated::Section& section, u32 i, con
     WL_UNROLL
     for (u32 j = 0; j < kBatch; ++j) {
       if (j < count) {
-        put_coefficient(stream, codes, {batch.components, batch.tokens[j]}, batch.bits[j] & 0xFFFFU);
+        put_coefficient(stream, codes, {batch.components, batch.tokens[j]},
+                        batch.bits[j] & 0xFFFFU);
       }
     }
     batch = next;
@@ -126,8 +130,8 @@ WL_DEVICE u32 encode_coefficients(const calibrated::Section& section, u32 i, con
     store(chunk, words);
     for (u32 at = parts.kLevelsAt; at < parts.words_at(); ++at) {
       const u32 token = at - parts.kLevelsAt;
-      chunk[at] =
-          static_cast<std::byte>(token < parts.tokens ? section.token_levels[parts.first + token] : 0);
+      chunk[at] = static_cast<std::byte>(
+          token < parts.tokens ? section.token_levels[parts.first + token] : 0);
     }
     for (u32 at = parts.words_at() + 2 * words; at < parts.states_at(words); at += 2) {
       store(chunk + at, u16{0});
@@ -149,8 +153,8 @@ WL_DEVICE Lanes take_coefficient(RansDecoder& stream, const u32* slots,
   return select(escaped, from_int16(bits), (symbol << model.plain) + bits - model.lift());
 }
 
-/// Calls emit(where, 32 signed integers, the bits of their spreads). Safe on any bytes; false if they
-/// break the format's rules. `words` is left as the stream left it.
+/// Calls emit(where, 32 signed integers, the bits of their spreads). Safe on any bytes; false if
+/// they break the format's rules. `words` is left as the stream left it.
 template <class Number, class Emit>
 WL_DEVICE bool decode_coefficients(const calibrated::Section& section, u32 i, const Chunk& chunk,
                                    const u32* slots, WordReader& words, Emit emit) {

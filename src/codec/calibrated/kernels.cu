@@ -1,10 +1,9 @@
 // All but the products, which take most of the time. The entropy coders give a warp to each chunk
-// and are bound by the latency of one state's steps, so they crowd onto a few SMs and leave the rest
-// to other sections' products. The other kernels are bound by memory.
+// and are bound by the latency of one state's steps, so they spread over all SMs and leave room on
+// each. The other kernels are bound by memory.
 #include "codec/calibrated/arithmetic.hpp"
 #include "codec/calibrated/coder.hpp"
 #include "codec/calibrated/kernels.hpp"
-#include "codec/calibrated/products.hpp"
 #include "codec/launch.cuh"
 
 namespace widelane::calibrated {
@@ -15,7 +14,7 @@ using warp::kLanes;
 
 constexpr u32 kThreads = 128;
 constexpr u32 kFeatureRun = 4;  // What divides the length of every row.
-constexpr u32 kCoderWarps = 16;
+constexpr u32 kCoderWarps = 8;
 constexpr u32 kRingBytes = warp::WordReader::kRingQuads * sizeof(Quad);
 constexpr u32 kDecoderBytes = sizeof(Tables::slots) + kCoderWarps * kRingBytes;
 static_assert(kDecoderBytes <= 99 << 10);
@@ -37,7 +36,8 @@ __global__ void look_up_features(const __grid_constant__ Section section, Direct
   if (token >= section.tokens) return;
   const u32 at = task % runs * kFeatureRun;
   const auto features = load<Several<std::int8_t, kFeatureRun>>(
-      section.token_features + u64{section.ids[section.first_token + token]} * section.features + at);
+      section.token_features + u64{section.ids[section.first_token + token]} * section.features +
+      at);
   const float unit = kFeatureUnit * section.emphasis_of(token);
   Several<u16, kFeatureRun> halves;
   WL_UNROLL
@@ -46,7 +46,8 @@ __global__ void look_up_features(const __grid_constant__ Section section, Direct
 }
 
 // A block for each token, which reads its row twice.
-__global__ void __launch_bounds__(kThreads) quantise_tokens(const __grid_constant__ Section section) {
+__global__ void __launch_bounds__(kThreads)
+    quantise_tokens(const __grid_constant__ Section section) {
   __shared__ float energies[kThreads / kLanes];
   u16* row = section.coefficients<u16>(blockIdx.x);
   const auto each_coefficient = [&](bool rewrite, auto use) {
@@ -74,29 +75,33 @@ __global__ void __launch_bounds__(kThreads) quantise_tokens(const __grid_constan
   if (threadIdx.x == 0) judge(section, blockIdx.x, energy);
 }
 
-WL_DEVICE std::byte* slot_of(const Section& section, u32 i) {
-  return static_cast<std::byte*>(section.rows) + u64{i} * section.slot_bytes();
+WL_DEVICE std::byte* slot_of(const Section& section, const Slots& slots, u32 i) {
+  return slots.bytes + u64{i} * section.slot_bytes();
 }
 
+WL_DEVICE u32 chunk_of_warp() { return warp_index() * gridDim.x + blockIdx.x; }
+
 __global__ void __launch_bounds__(kCoderWarps* kLanes)
-    encode_chunks(const __grid_constant__ Section section, u32* lengths) {
+    encode_chunks(const __grid_constant__ Section section, Slots slots) {
   __shared__ Quad codes[sizeof(Tables::codes) / sizeof(Quad)];
   share_table(codes, section.tables->codes, sizeof codes);
   __syncthreads();
-  const u32 i = blockIdx.x * kCoderWarps + warp_index();
+  const u32 i = chunk_of_warp();
   if (i >= section.chunks()) return;
-  const u32 length = warp::encode_coefficients<u16>(section, i, reinterpret_cast<const Code*>(codes),
-                                                    slot_of(section, i));
-  if (warp::is_leader()) lengths[i] = length;
+  const u32 length = warp::encode_coefficients<u16>(
+      section, i, reinterpret_cast<const Code*>(codes), slot_of(section, slots, i));
+  if (warp::is_leader()) slots.lengths[i] = length;
 }
 
 __global__ void __launch_bounds__(kThreads)
-    pack_chunks(const __grid_constant__ Section section, const u32* lengths, Packed packed) {
+    pack_chunks(const __grid_constant__ Section section, Slots slots, Packed packed) {
   const u32 i = blockIdx.x;
+  const u32* lengths = slots.lengths;
   u64 start = 0;
   for (u32 before = threadIdx.x; before < i; before += kThreads) start += lengths[before];
   start = sum_over_block<kThreads>(start);
-  const u64 sum = copy_summing<kThreads>(packed.bytes + start, slot_of(section, i), lengths[i]);
+  const u64 sum =
+      copy_summing<kThreads>(packed.bytes + start, slot_of(section, slots, i), lengths[i]);
   if (threadIdx.x != 0) return;
   packed.index[i] = {start + lengths[i],
                      seal_checksum(sum, lengths[i], packed.seed, section.first_chunk + i)};
@@ -108,7 +113,7 @@ __global__ void __launch_bounds__(kCoderWarps* kLanes)
   Quad* slots = shared + kCoderWarps * warp::WordReader::kRingQuads;
   share_table(slots, section.tables->slots, sizeof(Tables::slots));
   __syncthreads();
-  const u32 i = blockIdx.x * kCoderWarps + warp_index();
+  const u32 i = chunk_of_warp();
   if (i >= section.chunks()) return;
   const u32 lane = warp::lane_index();
   const IndexEntry entry = packed.index[i];
@@ -127,7 +132,8 @@ __global__ void __launch_bounds__(kCoderWarps* kLanes)
     to[lane] = Half::narrow(static_cast<float>(value) * section.step_at(bits_as<float>(spread)));
   };
   if (__all_sync(~0U, intact) &&
-      warp::decode_coefficients<u16>(section, i, chunk, reinterpret_cast<const u32*>(slots), words, emit)) {
+      warp::decode_coefficients<u16>(section, i, chunk, reinterpret_cast<const u32*>(slots), words,
+                                     emit)) {
     return;
   }
   *status = intact ? Status::kBadChunk : Status::kBadChecksum;
@@ -151,13 +157,25 @@ __global__ void copy_exact(const __grid_constant__ Section section, const u32* t
 
 cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 
-template <Direction kDirection>
-void queue_turn(const Section& section, Stream stream) {
+u32 coder_blocks(const Section& section) {
+  return greater(ceil_div(section.chunks(), kCoderWarps),
+                 lesser<u32>(section.chunks(), gpu::multiprocessors()));
+}
+
+template <class Float, Direction kDirection>
+auto turn_for(const Section& section) {
+  return section.run == 1 ? turn<Float, 1, kDirection> : turn<Float, kWideRun, kDirection>;
+}
+
+}  // namespace
+
+void queue_turn(const Section& section, Direction direction, Stream stream) {
   const dim3 grid(ceil_div(section.tokens * (section.head_size / 2 / section.run), kThreads),
                   2 * section.layers);
   fixed::with_float(section.number, [&]<class Float>(Float) {
-    const auto kernel =
-        section.run == 1 ? turn<Float, 1, kDirection> : turn<Float, kWideRun, kDirection>;
+    const auto kernel = direction == Direction::kEncode
+                            ? turn_for<Float, Direction::kEncode>(section)
+                            : turn_for<Float, Direction::kDecode>(section);
     kernel<<<grid, kThreads, 0, native(stream)>>>(section);
   });
   gpu::check_launch();
@@ -165,31 +183,28 @@ void queue_turn(const Section& section, Stream stream) {
 
 void queue_features(const Section& section, Direction direction, Stream stream) {
   if (section.features == 0) return;
-  look_up_features<<<ceil_div(section.tokens * (section.features / kFeatureRun), kThreads), kThreads, 0,
-                     native(stream)>>>(section, direction);
+  look_up_features<<<ceil_div(section.tokens * (section.features / kFeatureRun), kThreads),
+                     kThreads, 0, native(stream)>>>(section, direction);
+  gpu::check_launch();
 }
 
-}  // namespace
-
-void queue_encoding(const Section& section, u32* lengths, const Packed& packed, Stream stream) {
-  queue_features(section, Direction::kEncode, stream);
-  queue_turn<Direction::kEncode>(section, stream);
-  analyse<u16>(section, [&](const Product& product) { multiply_on_gpu(product, stream); });
+void queue_encoding(const Section& section, const Slots& slots, Stream stream) {
   quantise_tokens<<<section.tokens, kThreads, 0, native(stream)>>>(section);
-  encode_chunks<<<ceil_div(section.chunks(), kCoderWarps), kCoderWarps * kLanes, 0,
-                  native(stream)>>>(section, lengths);
-  pack_chunks<<<section.chunks(), kThreads, 0, native(stream)>>>(section, lengths, packed);
+  encode_chunks<<<coder_blocks(section), kCoderWarps * kLanes, 0, native(stream)>>>(section, slots);
+  gpu::check_launch();
+}
+
+void queue_packing(const Section& section, const Slots& slots, const Packed& packed,
+                   Stream stream) {
+  pack_chunks<<<section.chunks(), kThreads, 0, native(stream)>>>(section, slots, packed);
   gpu::check_launch();
 }
 
 void queue_decoding(const Section& section, const Packed& packed, Status* status, Stream stream) {
-  queue_features(section, Direction::kDecode, stream);
   cudaFuncSetAttribute(decode_chunks, cudaFuncAttributeMaxDynamicSharedMemorySize, kDecoderBytes);
-  decode_chunks<<<ceil_div(section.chunks(), kCoderWarps), kCoderWarps * kLanes, kDecoderBytes,
-                  native(stream)>>>(section, packed, status);
+  decode_chunks<<<coder_blocks(section), kCoderWarps * kLanes, kDecoderBytes, native(stream)>>>(
+      section, packed, status);
   gpu::check_launch();
-  multiply_on_gpu(synthesis(section), stream);
-  queue_turn<Direction::kDecode>(section, stream);
 }
 
 void queue_exact(const Section& section, const u32* tokens, u32 count, std::byte* rows,

@@ -15,10 +15,19 @@ struct Packed {
   u64 seed;
 };
 
-/// The chunks are made in `rows`, and their lengths kept in `lengths`. `packed` may be `weighted`.
-/// Both hold slot_bytes() for each chunk.
-void queue_encoding(const Section& section, u32* lengths, const Packed& packed, Stream stream);
-/// The index has been checked. A failed chunk sets `status`.
+/// An encoder's chunks before they are packed: slot_bytes() and a length for each.
+struct Slots {
+  std::byte* bytes;
+  u32* lengths;
+};
+
+/// Between the cache and `rows`.
+void queue_turn(const Section& section, Direction direction, Stream stream);
+void queue_features(const Section& section, Direction direction, Stream stream);
+/// From the coefficients to chunks.
+void queue_encoding(const Section& section, const Slots& slots, Stream stream);
+void queue_packing(const Section& section, const Slots& slots, const Packed& packed, Stream stream);
+/// The way back. The index has been checked. A failed chunk sets `status`.
 void queue_decoding(const Section& section, const Packed& packed, Status* status, Stream stream);
 /// Between the cache and `count` dense rows.
 void queue_exact(const Section& section, const u32* tokens, u32 count, std::byte* rows,

@@ -1,5 +1,6 @@
 // A Scope refuses every device in a build without CUDA, so these are never reached.
 #include "codec/calibrated/kernels.hpp"
+#include "codec/calibrated/products.hpp"
 
 namespace widelane::calibrated {
 namespace {
@@ -8,7 +9,11 @@ namespace {
 
 }  // namespace
 
-void queue_encoding(const Section&, u32*, const Packed&, Stream) { refuse(); }
+void multiply_on_gpu(const Product&, Stream) { refuse(); }
+void queue_turn(const Section&, Direction, Stream) { refuse(); }
+void queue_features(const Section&, Direction, Stream) { refuse(); }
+void queue_encoding(const Section&, const Slots&, Stream) { refuse(); }
+void queue_packing(const Section&, const Slots&, const Packed&, Stream) { refuse(); }
 void queue_decoding(const Section&, const Packed&, Status*, Stream) { refuse(); }
 void queue_exact(const Section&, const u32*, u32, std::byte*, Direction, Stream) { refuse(); }
 

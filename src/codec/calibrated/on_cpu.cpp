@@ -76,8 +76,7 @@ void look_up_features(const Section& section, Direction direction) {
     const std::int8_t* from =
         section.token_features + u64{section.ids[section.first_token + token]} * section.features;
     const float unit = kFeatureUnit * section.emphasis_of(token);
-    std::transform(from, from + section.features,
-                   section.features_for<float>(direction, token),
+    std::transform(from, from + section.features, section.features_for<float>(direction, token),
                    [unit](std::int8_t feature) { return static_cast<float>(feature) * unit; });
   }
 }
@@ -98,7 +97,8 @@ void quantise_token(const Section& section, u32 token) {
 void encode_section(const Section& section, const KvLayout& layout, std::vector<std::byte>& frame) {
   look_up_features(section, Direction::kEncode);
   turn(section, Direction::kEncode);
-  analyse<float>(section, multiply_on_cpu);
+  multiply_on_cpu(weighting(section));
+  multiply_on_cpu(analysis<float>(section));
   each_of(section.tokens, section, [&](u32 token) { quantise_token(section, token); });
 
   const u64 slot_bytes = section.slot_bytes();

@@ -31,23 +31,39 @@ void multiply_on_cpu(const Product& product);
 /// On float16 with float sums, by cuBLASLt on the current device.
 void multiply_on_gpu(const Product& product, Stream stream);
 
-/// From `rows`, and the features in `weighted`, to the coefficients. The basis is orthonormal under
-/// the Fisher matrix, so one copy of it serves both ways. Its last columns take off the prediction.
-template <class Element, class Multiply>
-void analyse(const Section& s, Multiply multiply) {
+/// From `rows` to `weighted`.
+inline Product weighting(const Section& s) {
   const u32 size = s.head_size;
+  return {.rows = s.tokens,
+          .columns = size,
+          .depth = size,
+          .a = {s.rows, s.values(), size},
+          .b = {s.fisher, size, size * size},
+          .c = {s.weighted, s.basis_columns(), size},
+          .batch = s.values() / size};
+}
+
+/// From `weighted` to the coefficients. The basis is orthonormal under the Fisher matrix, so one
+/// copy of it serves both ways. Its last columns take off the prediction.
+template <class Element>
+Product analysis(const Section& s) {
   const u32 columns = s.basis_columns();
-  multiply({.rows = s.tokens, .columns = size, .depth = size,
-            .a = {s.rows, s.values(), size}, .b = {s.fisher, size, size * size},
-            .c = {s.weighted, columns, size}, .batch = s.values() / size});
-  multiply({.rows = s.tokens, .columns = s.rank, .depth = columns, .a = {s.weighted, columns},
-            .b = {static_cast<const Element*>(s.basis) + u64{s.features} * columns, columns},
-            .c = {s.coefficients<Element>(0), s.width()}, .b_is_transposed = true});
+  return {.rows = s.tokens,
+          .columns = s.rank,
+          .depth = columns,
+          .a = {s.weighted, columns},
+          .b = {static_cast<const Element*>(s.basis) + u64{s.features} * columns, columns},
+          .c = {s.coefficients<Element>(0), s.width()},
+          .b_is_transposed = true};
 }
 
 /// From `factors` to `rows`.
 inline Product synthesis(const Section& s) {
-  return {s.tokens, s.values(), s.width(), {s.factors, s.width()}, {s.basis, s.basis_columns()},
+  return {s.tokens,
+          s.values(),
+          s.width(),
+          {s.factors, s.width()},
+          {s.basis, s.basis_columns()},
           {s.rows, s.values()}};
 }
 

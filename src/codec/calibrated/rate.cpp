@@ -38,10 +38,11 @@ u32 rank_for(const ProfileGroup& group, float step) {
 std::vector<u8> levels_for(const ProfileGroup& group, float step, u32 rank) {
   constexpr u32 kLevelZero = 123 * 2;  // The top bits of a square of 1/16.
   std::vector<u8> levels(rank);
-  for (u32 k = 0; k < rank; ++k) {
-    const float ratio = lesser(kFinestStep, group.spreads[k] / (step * group.gain));
-    levels[k] = static_cast<u8>(greater(bits_as<u32>(ratio * ratio) >> 22, kLevelZero) - kLevelZero);
-  }
+  std::ranges::transform(
+      group.spreads.first(rank), levels.begin(), [own = step * group.gain](float spread) {
+        const float ratio = lesser(kFinestStep, spread / own);
+        return static_cast<u8>(greater(bits_as<u32>(ratio * ratio) >> 22, kLevelZero) - kLevelZero);
+      });
   return levels;
 }
 

@@ -72,8 +72,8 @@ std::shared_ptr<const void> Profile::State::place(u32 index, Device device, Stre
     made.scale = arrays->add(group.scale);
     made.spreads = arrays->add(group.spreads);
     made.fisher = arrays->add_matrix(group.fisher);
-    made.basis = arrays->add_matrix(
-        group.basis.first(u64{contents.features + section.rank} * (group.values() + contents.features)));
+    made.basis = arrays->add_matrix(group.basis.first(u64{contents.features + section.rank} *
+                                                      (group.values() + contents.features)));
     made.rank = section.rank;
     own = std::move(arrays);
   }
