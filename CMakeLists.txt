@@ -3,6 +3,8 @@ project(Widelane VERSION 0.1.0 LANGUAGES CXX)
 
 set(WIDELANE_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF, or AUTO if nvcc is found")
 set_property(CACHE WIDELANE_CUDA PROPERTY STRINGS AUTO ON OFF)
+set(WIDELANE_FFMPEG AUTO CACHE STRING "Build the software video module: ON, OFF, or AUTO if libavcodec is found")
+set_property(CACHE WIDELANE_FFMPEG PROPERTY STRINGS AUTO ON OFF)
 option(WIDELANE_CLI "Build the widelane command" ON)
 option(WIDELANE_PYTHON "Build the Python extension, which pip asks for" OFF)
 option(WIDELANE_TESTS "Build the tests and benchmarks" OFF)
@@ -19,6 +21,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
 
+include(GNUInstallDirs)
 include(cmake/Cuda.cmake)
 
 add_subdirectory(src)

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from transformers import LlamaForCausalLM
 
 import widelane as wl
+from widelane._arguments import parse_codec
 from widelane.transformers._features import UNIT
 from widelane.transformers._fit import join_basis
 from widelane.transformers._kv import KvLayers, decode_kv, encode_kv
@@ -72,13 +73,14 @@ def measure(profile: wl.Profile, cache: KvLayers, ids: torch.Tensor, bits: float
     pinned = torch.empty_like(whole, device="cpu", pin_memory=True).copy_(whole)
     out = torch.empty_like(whole)
     restored = dict(enumerate(zip(out[::2], out[1::2], strict=True)))
-    frame = encode_kv(profile, bits, cache, ids, positions)
+    codec = parse_codec(f"calibrated:{bits}", -1)
+    frame = encode_kv(profile, codec, cache, ids, positions)
     ms = race(
         {
             "copy in": lambda: out.copy_(pinned, non_blocking=True),
             "decode": lambda: decode_kv(profile, frame.borrow(), restored),
             "copy out": lambda: pinned.copy_(whole, non_blocking=True),
-            "encode": lambda: encode_kv(profile, bits, cache, ids, positions),
+            "encode": lambda: encode_kv(profile, codec, cache, ids, positions),
         }
     )
     error = (out.float() - whole.float()).norm() / whole.float().norm()

@@ -7,7 +7,9 @@
 #include "command.hpp"
 #include "core/dtype.hpp"
 #include "core/units.hpp"
+#include "format/clips.hpp"
 #include "format/header.hpp"
+#include "kit/relative_error.hpp"
 #include "kit/rig.hpp"
 #include "report.hpp"
 #include "terminal.hpp"
@@ -50,7 +52,7 @@ std::vector<BenchRow> rows_of(const Arguments& arguments) {
   for (const std::string& spec :
        split(arguments.text("--codec", "lossless,fixed:8,fixed:6,fixed:4"))) {
     const Codec codec = as_usage([&] { return for_lone_tensors(Codec::parse(spec)); });
-    if (!codec.runs_in_graph())
+    if (codec.kind == Codec::Kind::kAuto)
       throw UsageError("auto is raw or lossless; name those to measure them");
     rows.push_back({codec});
   }
@@ -77,9 +79,12 @@ std::vector<BenchRoute> routes_of(const std::vector<Device>& devices) {
 // Sizes and errors of whole frames. As in a pack, what a lossy codec does not take stays exact.
 class Quality {
  public:
-  void add(const Sample& tensor, const Codec& wanted) {
+  void add(const Sample& tensor, const Codec& wanted, Device device) {
     const Codec codec = wanted.takes(tensor.dtype) ? wanted : Codec{};
-    const Frame frame = encode(tensor.view(), codec, Device::cpu());
+    // Video's encoders differ, so it is coded where it will be timed.
+    const bench::Buffer source(codec.kind == Codec::Kind::kVideo ? device : Device::cpu(),
+                               tensor.bytes);
+    const Frame frame = encode(source.like(tensor.view()), codec, Device::cpu());
     Sample restored{tensor.dtype, tensor.shape, std::vector<std::byte>(tensor.bytes.size())};
     decode(frame, restored.view());
     coded_ += frame.size();
@@ -102,7 +107,7 @@ void measure_quality(BenchReport& report, const std::function<Sample(std::size_t
     const Sample tensor = read(report.tensors);
     report.bytes += tensor.bytes.size();
     for (std::size_t i = 1; i < qualities.size(); ++i)
-      qualities[i].add(tensor, report.rows[i].codec.value_or(Codec{}));
+      qualities[i].add(tensor, report.rows[i].codec.value_or(Codec{}), report.device);
   }
   for (std::size_t i = 1; i < qualities.size(); ++i)
     qualities[i].report(report.bytes, report.rows[i]);
@@ -135,6 +140,7 @@ void measure_speed(BenchReport& report, Sample sample) {
                     rig.bytes());
     row.encode = rig.gigabytes_per_second(seconds.front());
     row.decode = rig.gigabytes_per_second(seconds.back());
+    if (row.is_video()) row.encoder = encoders_named_in(rig.frame(*row.codec));
     advance();
   }
   for (const BenchRoute& route : report.routes) {
@@ -166,6 +172,10 @@ void run(const Arguments& arguments) {
                 ", which most of the file is");
   });
 
+  if (std::ranges::any_of(report.rows, &BenchRow::is_video)) {
+    report.video_encoder = video_encoder_of(report.device);
+    report.video_decoder = video_decoder_of(report.device);
+  }
   report.file_tensors = file ? file->tensors().size() : 1;
   measure_quality(report, [&](std::size_t i) {
     return file ? Sample{file->tensors()[i].dtype, file->tensors()[i].shape, file->read(i)} : stack;
@@ -186,7 +196,8 @@ Command bench_command() {
   return {.name = "bench",
           .summary = "Measure ratio, error, codec speed and transfer speed beside a plain copy",
           .examples = {"widelane bench kv.safetensors",
-                       "widelane bench kv.safetensors --devices 0,1 --codec lossless,fixed:4"},
+                       "widelane bench kv.safetensors --devices 0,1 --codec lossless,fixed:4",
+                       "widelane bench --codec video:16"},
           .parameters =
               {{"FILE", "Anything that pack takes, or a pack (default: synthetic data)", "", true},
                {"--devices",

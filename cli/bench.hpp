@@ -12,6 +12,8 @@ namespace widelane::cli {
 
 /// Speeds are gigabytes of the tensor a second.
 struct BenchRow {
+  [[nodiscard]] bool is_video() const { return codec && codec->kind == Codec::Kind::kVideo; }
+
   /// None for the plain copy.
   std::optional<Codec> codec;
   double ratio = 1;
@@ -20,6 +22,8 @@ struct BenchRow {
   double decode = 0;
   /// One for each route.
   std::vector<double> transfers{};
+  /// For video: what wrote the sample's frame.
+  std::string encoder{};
 };
 
 struct BenchRoute {
@@ -38,6 +42,8 @@ struct BenchReport {
   std::size_t sample_bytes = 0;
   Device device;
   std::string hardware;
+  /// If a row is video.
+  VideoBackEnd video_encoder, video_decoder;
   std::vector<BenchRoute> routes;
   /// The plain copy comes first.
   std::vector<BenchRow> rows;

@@ -1,4 +1,5 @@
 #include <array>
+#include <cmath>
 #include <iomanip>
 #include <nlohmann/json.hpp>
 #include <ostream>
@@ -46,6 +47,35 @@ void print_heading(std::ostream& out, const BenchReport& report) {
       << "), median; every result was checked\n\n";
 }
 
+/// The GB/s of a link on which these codings, one after the other, take as long as they save.
+double break_even(const BenchRow& row, std::initializer_list<double> speeds) {
+  double seconds = 0;
+  for (const double speed : speeds) seconds += 1 / speed;
+  return std::max(1 - 1 / row.ratio, 0.0) / seconds;
+}
+
+void print_back_end(std::ostream& out, const char* job, const std::string& used,
+                    const VideoBackEnd& back_end) {
+  out << "  " << job << " by " << (used.empty() ? "no engine, as every row is exact" : used);
+  if (used == back_end.name && back_end.engines > 0)
+    out << ", " << count_of(back_end.engines, "engine");
+  if (!back_end.obstacle.empty()) out << ": " << back_end.obstacle;
+  out << '\n';
+}
+
+void print_video(std::ostream& out, const BenchReport& report, const BenchRow& row) {
+  const auto megabits = [](double gigabytes) {
+    return std::to_string(std::lround(8000 * gigabytes));
+  };
+  out << '\n' << name_of(row) << '\n';
+  print_back_end(out, "encoded", row.encoder, report.video_encoder);
+  print_back_end(out, "decoded", report.video_decoder.name, report.video_decoder);
+  out << "  beats a raw copy on a link below "
+      << megabits(break_even(row, {row.encode, row.decode})) << " Mbit/s, or "
+      << megabits(break_even(row, {row.decode}))
+      << " for a stored frame (modelled from these speeds)\n";
+}
+
 }  // namespace
 
 void print_text(std::ostream& out, const BenchReport& report) {
@@ -76,6 +106,9 @@ void print_text(std::ostream& out, const BenchReport& report) {
     if (route.peer)
       out << name_of(route) << ": verified, " << words_for(*route.peer).sentence << '\n';
   }
+  for (const BenchRow& row : report.rows) {
+    if (row.is_video()) print_video(out, report, row);
+  }
 }
 
 void print_json(std::ostream& out, const BenchReport& report) {
@@ -94,6 +127,11 @@ void print_json(std::ostream& out, const BenchReport& report) {
                     {"encode_gb_per_s", row.encode},
                     {"decode_gb_per_s", row.decode},
                     {"transfer_gb_per_s", row.transfers}});
+    if (!row.is_video()) continue;
+    rows.back().update({{"encoder", row.encoder},
+                        {"decoder", report.video_decoder.name},
+                        {"break_even_gb_per_s", break_even(row, {row.encode, row.decode})},
+                        {"stored_break_even_gb_per_s", break_even(row, {row.decode})}});
   }
   const Json json{{"file", report.file.empty() ? Json() : Json(report.file)},
                   {"tensors", report.tensors},

@@ -4,6 +4,7 @@
 #include "format/files/packing.hpp"
 #include "report.hpp"
 #include "terminal.hpp"
+#include "widelane/video.hpp"
 
 namespace widelane::cli {
 namespace {
@@ -21,6 +22,10 @@ void run(const Arguments& arguments) {
   if (report.kind == "pack") std::cout << " of " << report.container;
   std::cout << ", " << count_of(tensors, "tensor") << ", " << sizes_of(report)
             << (verify ? ", verified\n" : "\n");
+  if (report.video_encoder.empty()) return;
+  std::cout << "video: encoded by " << report.video_encoder;
+  if (verify) std::cout << ", decoded by " << video_decoder_of(Device::cpu()).name;
+  std::cout << '\n';
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 # The installed tree: the shared library, its headers, the command, and find_package(Widelane).
 include(CMakePackageConfigHelpers)
-include(GNUInstallDirs)
 
 # Before 1.0, any minor version may break the interface.
 set_target_properties(widelane PROPERTIES
@@ -10,6 +9,9 @@ target_compile_features(widelane INTERFACE cxx_std_20)
 
 install(TARGETS widelane EXPORT Widelane INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/widelane TYPE INCLUDE)
+if(TARGET widelane_ffmpeg)
+  install(TARGETS widelane_ffmpeg LIBRARY)
+endif()
 if(WIDELANE_CLI)
   install(TARGETS widelane_cli)
 endif()

@@ -3,7 +3,7 @@ find_package(Python 3.10 REQUIRED
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(widelane_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN widelane
-  native/calibrated.cpp native/dlpack.cpp native/module.cpp)
+  native/calibrated.cpp native/dlpack.cpp native/module.cpp native/video.cpp)
 # nanobind's own sources are compiled here too, and are not ours to keep free of warnings.
 foreach(runtime IN ITEMS nanobind-static nanobind-static-abi3)
   if(TARGET ${runtime})
@@ -17,6 +17,9 @@ target_link_libraries(widelane_python PRIVATE widelane_core)
 target_link_options(widelane_python PRIVATE LINKER:--exclude-libs,ALL)
 
 install(TARGETS widelane_python DESTINATION widelane COMPONENT wheel EXCLUDE_FROM_ALL)
+if(TARGET widelane_ffmpeg)
+  install(TARGETS widelane_ffmpeg DESTINATION widelane COMPONENT wheel EXCLUDE_FROM_ALL)
+endif()
 if(WIDELANE_CLI)
   install(TARGETS widelane_cli DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT wheel EXCLUDE_FROM_ALL)
 endif()

@@ -2,21 +2,33 @@
 # headers. `widelane` is the same objects as the shared library that is installed.
 find_package(Threads REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
+find_path(WIDELANE_NVCODEC_INCLUDE ffnvcodec/nvEncodeAPI.h REQUIRED DOC "nv-codec-headers 11.1 or later")
 
 add_library(widelane_settings INTERFACE)
 target_include_directories(widelane_settings INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(widelane_settings SYSTEM INTERFACE ${WIDELANE_NVCODEC_INCLUDE})
 target_link_libraries(widelane_settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(widelane_objects OBJECT
   codec/batch.cpp
   codec/calibrated/binding.cpp
   codec/calibrated/blas.cpp
+  codec/calibrated/by_video.cpp
   codec/calibrated/on_cpu.cpp
   codec/calibrated/rate.cpp
   codec/calibrated/residence.cpp
   codec/calibrated/tables.cpp
   codec/job.cpp
   codec/run_cpu.cpp
+  codec/video/clip_coder.cpp
+  codec/video/desk.cpp
+  codec/video/engines.cpp
+  codec/video/frames.cpp
+  codec/video/nvdec.cpp
+  codec/video/nvenc.cpp
+  codec/video/nvenc_session.cpp
+  codec/video/self_test.cpp
+  codec/video/software.cpp
   core/cpu_level.cpp
   core/dtype.cpp
   core/shared_library.cpp
@@ -24,6 +36,7 @@ add_library(widelane_objects OBJECT
   core/threads.cpp
   core/units.cpp
   format/checksum.cpp
+  format/clips.cpp
   format/codec.cpp
   format/files/errors.cpp
   format/files/json_values.cpp
@@ -33,6 +46,7 @@ add_library(widelane_objects OBJECT
   format/header.cpp
   format/kv_frame.cpp
   format/layout.cpp
+  format/packet.cpp
   format/panels.cpp
   format/profile.cpp
   format/tiling.cpp
@@ -43,6 +57,7 @@ add_library(widelane_objects OBJECT
   link/kv.cpp
   link/kv_gpu.cpp
   link/kv_workspace.cpp
+  link/live.cpp
   link/move.cpp
   link/pinned_pool.cpp
   link/port.cpp
@@ -51,6 +66,12 @@ add_library(widelane_objects OBJECT
   link/to_host.cpp
   link/transit.cpp)
 target_link_libraries(widelane_objects PRIVATE widelane_settings nlohmann_json::nlohmann_json)
+set_source_files_properties(codec/video/software.cpp PROPERTIES
+  COMPILE_DEFINITIONS WIDELANE_LIBRARY_FOLDER="${CMAKE_INSTALL_LIBDIR}")
+set_source_files_properties(codec/video/desk.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
+if(WIDELANE_FFMPEG)
+  add_subdirectory(codec/video/ffmpeg)
+endif()
 
 if(WIDELANE_HAS_CUDA)
   target_sources(widelane_objects PRIVATE
@@ -63,6 +84,7 @@ if(WIDELANE_HAS_CUDA)
     codec/lossless/encode.cu
     codec/raw.cu
     codec/run_gpu.cu
+    codec/video/steps.cu
     core/gpu.cpp
     core/strided.cu)
   target_compile_options(widelane_objects PRIVATE
@@ -71,7 +93,8 @@ if(WIDELANE_HAS_CUDA)
   set_source_files_properties(codec/calibrated/kernels.cu codec/fixed/kernels.cu PROPERTIES COMPILE_OPTIONS "--prec-div=false;--prec-sqrt=false")
   target_link_libraries(widelane_settings INTERFACE CUDA::cudart_static)
 else()
-  target_sources(widelane_objects PRIVATE codec/calibrated/kernels_absent.cpp codec/run_gpu_absent.cpp core/gpu_absent.cpp)
+  target_sources(widelane_objects PRIVATE codec/calibrated/kernels_absent.cpp codec/run_gpu_absent.cpp
+    codec/video/steps_absent.cpp core/gpu_absent.cpp)
 endif()
 set(objects $<TARGET_OBJECTS:widelane_objects>)
 
@@ -99,3 +122,7 @@ target_link_libraries(widelane PRIVATE $<BUILD_INTERFACE:widelane_settings>)
 # The process may hold another CUDA runtime. Ours must not meet it.
 target_link_options(widelane PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(widelane_core widelane PROPERTIES LINKER_LANGUAGE CXX)
+if(TARGET widelane_ffmpeg)
+  add_dependencies(widelane_core widelane_ffmpeg)
+  add_dependencies(widelane widelane_ffmpeg)
+endif()

@@ -5,12 +5,15 @@
 
 #include "core/portable.hpp"
 #include "core/threads.hpp"
+#include "kit/relative_error.hpp"
 
 namespace widelane::bench {
 namespace {
 
 // Above what fixed:2 loses of any data.
 constexpr double kMostError = 0.9;
+// Above this, video may keep nothing but the means.
+constexpr int kMostFaithfulQp = 30;
 
 bool are_equal(const std::byte* found, const std::vector<std::byte>& wanted) {
   constexpr std::size_t kPiece = 8 << 20;
@@ -38,17 +41,23 @@ Rig::Rig(Sample sample, Device device)
       host_(host_buffer(device, bytes())),
       rubbish_(device, std::vector(bytes(), std::byte{0xA5})) {}
 
+const Frame& Rig::frame(const Codec& codec) {
+  const auto found = frames_.find(codec.spec());
+  if (found != frames_.end()) return found->second;
+  return frames_.emplace(codec.spec(), encode(source_.like(sample_.view()), codec, Device::cpu()))
+      .first->second;
+}
+
 const std::vector<std::byte>& Rig::expected(const std::optional<Codec>& codec) {
   if (!codec || !codec->is_lossy()) return sample_.bytes;
   std::vector<std::byte>& restored = lossy_[codec->spec()];
   if (restored.empty()) {
     restored.resize(bytes());
-    decode(encode(source_.like(sample_.view()), *codec, Device::cpu()),
-           {restored.data(), sample_.dtype, sample_.shape});
-    RelativeError error;
-    error.add(sample_, restored);
-    const bool close = codec->kind == Codec::Kind::kBounded ? error.largest() <= codec->bound
-                                                            : error.value() < kMostError;
+    decode(frame(*codec), {restored.data(), sample_.dtype, sample_.shape});
+    const RelativeError error = error_of(sample_, restored);
+    const bool close = codec->kind == Codec::Kind::kBounded
+                           ? error.largest() <= codec->bound
+                           : error.value() < kMostError || codec->qp > kMostFaithfulQp;
     if (!close) throw Error(codec->spec() + " did not restore the sample");
   }
   return restored;
@@ -64,25 +73,30 @@ void Rig::spoil(std::span<const std::byte> memory) const {
   rubbish_.wait();
 }
 
-void Rig::require_restored(const Buffer& buffer, const std::optional<Codec>& codec) {
+void Rig::require_restored(const Buffer& buffer, const std::optional<Codec>& codec, bool fresh) {
   if (buffer.data() != host_.data()) buffer.read(host_.span());
   if (are_equal(host_.data(), expected(codec))) return;
+  if (fresh && codec && codec->kind == Codec::Kind::kVideo &&
+      error_of(sample_, host_.span()).value() < 1.05 * error_of(sample_, expected(codec)).value()) {
+    return;
+  }
   throw Error((codec ? codec->spec() : "a plain copy") + " gave wrong bytes");
 }
 
 void Rig::require_restored(const Frame& frame, const Codec& codec) {
   spoil(host_.span());
   decode(frame, host_.like(sample_.view()));
-  require_restored(host_, codec);
+  require_restored(host_, codec, true);
 }
 
 Runner Rig::filling(const Buffer& output, const std::optional<Codec>& codec,
-                    std::function<void()> run) {
+                    std::function<void()> run, bool fresh) {
   return {[=, this] { spoil(output.span()); }, std::move(run),
-          [=, this] { require_restored(output, codec); }};
+          [=, this] { require_restored(output, codec, fresh); }};
 }
 
 Runner Rig::encoder(const Codec& codec) {
+  if (!codec.runs_in_graph()) return to_host(codec);
   const TensorView tensor = source_.like(sample_.view());
   const Buffer frame(device_, max_frame_bytes(codec, tensor.dtype, tensor.shape));
   const Buffer workspace(device_, workspace_bytes({&tensor, 1}, codec));
@@ -104,6 +118,7 @@ Runner Rig::encoder(const Codec& codec) {
 }
 
 Runner Rig::decoder(const Codec& codec) {
+  if (!codec.runs_in_graph()) return from_host(codec);
   const TensorView tensor = output_.like(sample_.view());
   const Frame frame = encode(source_.like(tensor), codec, device_);
   const Buffer workspace(device_, workspace_bytes({&tensor, 1}, codec));
@@ -142,19 +157,20 @@ Runner Rig::from_host(const std::optional<Codec>& codec) {
     return filling(output_, {}, [=, this] { output_.write(pinned.span()); });
   }
   const TensorView tensor = output_.like(sample_.view());
-  const Frame frame = encode(source_.like(tensor), *codec, Device::cpu());
-  return filling(output_, codec, [=] { decode(frame, tensor); });
+  return filling(output_, codec, [=, coded = frame(*codec)] { decode(coded, tensor); });
 }
 
 Runner Rig::to_gpu(const std::optional<Codec>& codec, Device target, bool non_blocking) {
   const Buffer output = target == device_ ? output_ : Buffer(target, bytes());
   const MoveOptions options{.codec = codec.value_or(Codec{Codec::Kind::kRaw}),
                             .non_blocking = non_blocking};
-  return filling(output, codec,
-                 [=, from = source_.like(sample_.view()), to = output.like(sample_.view())] {
-                   move(from, to, options);
-                   if (non_blocking) synchronize();
-                 });
+  return filling(
+      output, codec,
+      [=, from = source_.like(sample_.view()), to = output.like(sample_.view())] {
+        move(from, to, options);
+        if (non_blocking) synchronize();
+      },
+      true);
 }
 
 }  // namespace widelane::bench

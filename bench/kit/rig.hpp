@@ -24,7 +24,10 @@ class Rig {
     return static_cast<double>(bytes()) / seconds / 1e9;
   }
 
-  /// encode_into() and decode_into() on the device itself.
+  /// The sample's, on the host.
+  const Frame& frame(const Codec& codec);
+
+  /// encode_into() and decode_into() on the device itself, or for video to_host() and from_host().
   Runner encoder(const Codec& codec);
   Runner decoder(const Codec& codec);
   Runner local_copy();
@@ -37,15 +40,17 @@ class Rig {
  private:
   const std::vector<std::byte>& expected(const std::optional<Codec>& codec);
   void spoil(std::span<const std::byte> memory) const;
-  void require_restored(const Buffer& buffer, const std::optional<Codec>& codec);
+  /// A video encoder need not repeat itself, so a `fresh` frame has only to be as good as frame().
+  void require_restored(const Buffer& buffer, const std::optional<Codec>& codec, bool fresh);
   void require_restored(const Frame& frame, const Codec& codec);
   /// Fills an output by `run`.
-  Runner filling(const Buffer& output, const std::optional<Codec>& codec,
-                 std::function<void()> run);
+  Runner filling(const Buffer& output, const std::optional<Codec>& codec, std::function<void()> run,
+                 bool fresh = false);
 
   Sample sample_;
   Device device_;
   Buffer source_, output_, host_, rubbish_;
+  std::map<std::string, Frame> frames_;
   std::map<std::string, std::vector<std::byte>> lossy_;
 };
 

@@ -7,7 +7,6 @@
 #include <tuple>
 
 #include "codec/fixed/arithmetic.hpp"
-#include "kit/value.hpp"
 
 namespace widelane::bench {
 namespace {
@@ -73,22 +72,6 @@ Sample tiled(const Sample& stack, std::size_t bytes) {
                 &sample.bytes[at]);
   }
   return sample;
-}
-
-void RelativeError::add(const Sample& original, std::span<const std::byte> restored) {
-  const std::size_t size = size_of(original.dtype);
-  for (std::size_t at = 0; at < restored.size(); at += size) {
-    const long double value = value_of(original.dtype, &original.bytes[at]);
-    if (!std::isfinite(value)) continue;
-    const long double difference = value_of(original.dtype, &restored[at]) - value;
-    error_ += difference * difference;
-    energy_ += value * value;
-    if (!(std::abs(difference) <= largest_)) largest_ = std::abs(difference);
-  }
-}
-
-double RelativeError::value() const {
-  return error_ == 0 ? 0 : static_cast<double>(std::sqrt(error_ / energy_));
 }
 
 }  // namespace widelane::bench

@@ -31,19 +31,4 @@ Sample synthetic_sample();
 /// A stack's matrices repeated, or its first rows, to make about `bytes`.
 Sample tiled(const Sample& stack, std::size_t bytes);
 
-/// The root of the squared differences over the squared values, where those are finite.
-class RelativeError {
- public:
-  /// For a dtype that a lossy codec takes.
-  void add(const Sample& original, std::span<const std::byte> restored);
-  [[nodiscard]] double value() const;
-  /// The largest of those differences.
-  [[nodiscard]] long double largest() const { return largest_; }
-
- private:
-  long double error_ = 0;
-  long double energy_ = 0;
-  long double largest_ = 0;
-};
-
 }  // namespace widelane::bench

@@ -13,6 +13,7 @@
 #include <string_view>
 #include <vector>
 
+#include "widelane/codec.hpp"
 #include "widelane/tensor.hpp"
 
 namespace widelane {
@@ -79,11 +80,13 @@ class WIDELANE_API KvFrame {
   std::shared_ptr<const State> state_;
 };
 
+/// `codec` is calibrated, or video to have the video engines carry the profile's transform.
 /// `layers` share a dtype and a device, and make up whole groups of the profile. They must be what
 /// the profile's model computed for `tokens`, which nothing here can check. From a GPU, the frame
 /// lands in pinned memory.
-WIDELANE_API KvFrame encode_kv(const Profile& profile, double bits, std::span<const KvLayer> layers,
-                               const KvTokens& tokens, Stream stream = {});
+WIDELANE_API KvFrame encode_kv(const Profile& profile, const Codec& codec,
+                               std::span<const KvLayer> layers, const KvTokens& tokens,
+                               Stream stream = {});
 
 /// Restores all of the frame's groups, or some of them, into `layers`. If it finds a damaged chunk
 /// it throws FormatError, and the tokens of that chunk are NaN.

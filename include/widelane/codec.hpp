@@ -17,6 +17,7 @@ struct WIDELANE_API Codec {
     kFixed = 2,       ///< Lossy, at `bits` a value, for bfloat16, float16 and float32.
     kBounded = 3,     ///< No value moves by more than `bound`, for integers and real floats.
     kCalibrated = 4,  ///< Lossy, at about `rate` bits a value, for KV caches: see calibrated.hpp.
+    kVideo = 5,       ///< Lossy HEVC at `qp`, on the video engines or the CPU: see video.hpp.
     kAuto = 255,      ///< The faster of raw and lossless on the link in use; lossless without one.
   };
 
@@ -30,15 +31,17 @@ struct WIDELANE_API Codec {
   double bound = 0;
   /// For kCalibrated, 0.1 to 8. Else 0.
   double rate = 0;
+  /// For kVideo, 0 to 51; six more double the error. Else 0.
+  int qp = 0;
 
-  /// Takes "raw", "lossless", "auto", "fixed:2" to "fixed:8" and the likes of "bounded:0.01" and
-  /// "calibrated:1.5", in any case.
+  /// Takes "raw", "lossless", "auto", "fixed:2" to "fixed:8" and the likes of "bounded:0.01",
+  /// "calibrated:1.5" and "video:22", in any case.
   static Codec parse(std::string_view spec, int channel_axis = -1);
   /// The text that parse() takes.
   [[nodiscard]] std::string spec() const;
 
   [[nodiscard]] bool is_lossy() const {
-    return kind == Kind::kFixed || needs_context() || bound > 0;
+    return kind == Kind::kFixed || kind == Kind::kVideo || needs_context() || bound > 0;
   }
   /// Whether it needs a profile, token ids and whole groups of layers. Calls that take a lone
   /// tensor refuse it.
@@ -46,7 +49,9 @@ struct WIDELANE_API Codec {
   /// Whether max_frame_bytes() is the exact size of every frame.
   [[nodiscard]] bool knows_size() const { return kind == Kind::kRaw || kind == Kind::kFixed; }
   /// Whether encode_into() and decode_into(), and so a CUDA graph, can run it.
-  [[nodiscard]] bool runs_in_graph() const { return kind != Kind::kAuto && !needs_context(); }
+  [[nodiscard]] bool runs_in_graph() const {
+    return kind != Kind::kAuto && kind != Kind::kVideo && !needs_context();
+  }
   [[nodiscard]] bool takes(DType dtype) const;
 
   bool operator==(const Codec&) const = default;

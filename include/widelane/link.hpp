@@ -29,7 +29,7 @@ struct MoveOptions {
   Stream target_stream{};
   /// Return once the work is queued; both tensors must live until the streams have passed it. A
   /// failure is thrown by synchronize() or by the next move between GPUs. A move that has the CPU
-  /// encode or decode always waits.
+  /// encode or decode, or uses `video`, always waits.
   bool non_blocking = false;
 };
 

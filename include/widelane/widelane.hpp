@@ -8,3 +8,4 @@
 #include "widelane/frame.hpp"
 #include "widelane/link.hpp"
 #include "widelane/tensor.hpp"
+#include "widelane/video.hpp"

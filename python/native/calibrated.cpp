@@ -61,7 +61,7 @@ void bind_calibrated(nb::module_& module) {
   nb::class_<KvFrame>(module, "KvFrame").def("borrow", [](const KvFrame& self) {
     return memoryview_of(self.bytes());
   });
-  module.def("encode_kv", encode_with<double, encode_kv>, WithoutGil());
+  module.def("encode_kv", encode_with<const Codec&, encode_kv>, WithoutGil());
   module.def("encode_kv_at", encode_with<float, encode_kv_at>, WithoutGil());
   module.def("decode_kv",
              [](const Profile& profile, nb::handle memory, const Layers& layers, Address stream) {

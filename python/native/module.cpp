@@ -15,6 +15,7 @@
 #include "core/gpu.hpp"
 #include "core/strided.hpp"
 #include "dlpack.hpp"
+#include "video.hpp"
 #include "view.hpp"
 #include "widelane/widelane.hpp"
 
@@ -148,7 +149,7 @@ void bind_codecs(nb::module_& module) {
       .def_prop_ro("spec", &Codec::spec)
       .def_prop_ro("is_lossy", &Codec::is_lossy)
       .def_prop_ro("is_calibrated", &Codec::needs_context)
-      .def_ro("rate", &Codec::rate)
+      .def_prop_ro("is_video", [](const Codec& self) { return self.kind == Codec::Kind::kVideo; })
       .def_prop_ro("is_auto", [](const Codec& self) { return self.kind == Codec::Kind::kAuto; })
       .def_prop_ro("is_raw", [](const Codec& self) { return self.kind == Codec::Kind::kRaw; });
 }
@@ -239,4 +240,5 @@ NB_MODULE(_native, module) {
   widelane::python::bind_link(module);
   widelane::python::bind_batch(module);
   widelane::python::bind_calibrated(module);
+  widelane::python::bind_video(module);
 }

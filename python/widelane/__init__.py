@@ -8,12 +8,15 @@ from ._frame import Frame
 from ._link import decode, encode, move, synchronize
 from ._native import Error, FormatError, __version__
 from ._profile import Profile
+from ._video import VideoDecoder, VideoEncoder
 
 __all__ = [
     "Error",
     "FormatError",
     "Frame",
     "Profile",
+    "VideoDecoder",
+    "VideoEncoder",
     "__version__",
     "check",
     "decode",

@@ -77,6 +77,10 @@ def default(on_gpu: bool) -> Framework:
     return named(next((name for name in candidates if importlib.util.find_spec(name)), "dlpack"))
 
 
+def choose(name: str | None, on_gpu: bool) -> Framework:
+    return default(on_gpu) if name is None else named(name)
+
+
 def move_view(source: View, framework: Framework, target: int, codec: Codec) -> Any:
     """Moves into a new array. It waits, as only torch can keep a source alive for a stream."""
     dtype, shape = source.dtype, source.shape

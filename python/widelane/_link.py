@@ -15,9 +15,9 @@ def encode(
 ) -> Frame:
     """Codes a torch tensor, numpy array or DLPack array, and returns the finished frame.
 
-    `codec` is "lossless", "fixed:2" to "fixed:8", "bounded:ERR", "raw" or "auto". The frame lands
-    on `device`, by default the tensor's own; from a GPU, "cpu" means pinned memory. Each position
-    along `channel_axis` has statistics of its own: pass 1 for NCHW.
+    `codec` is "lossless", "fixed:2" to "fixed:8", "bounded:ERR", "video:QP", "raw" or "auto". The
+    frame lands on `device`, by default the tensor's own; from a GPU, "cpu" means pinned memory.
+    Each position along `channel_axis` has statistics of its own: pass 1 for NCHW.
     """
     framework = _frameworks.of(t)
     source = framework.device_of(t)
@@ -53,9 +53,7 @@ def decode(
         _native.require_gpu(target)  # The frame may have been pickled on another machine.
     if framework is None and (target == CPU or frame._framework != "numpy"):
         framework = frame._framework
-    adapter = (
-        _frameworks.default(target != CPU) if framework is None else _frameworks.named(framework)
-    )
+    adapter = _frameworks.choose(framework, target != CPU)
     coded = frame._coded
     array, address = adapter.empty(coded.dtype, coded.shape, target)
     _native.decode(coded, address, target, adapter.current_stream(target))

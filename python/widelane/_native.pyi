@@ -35,7 +35,7 @@ class Codec:
     @property
     def spec(self) -> str: ...
     @property
-    def rate(self) -> float: ...
+    def is_video(self) -> bool: ...
     @property
     def is_lossy(self) -> bool: ...
     @property
@@ -78,11 +78,20 @@ class Profile:
 class KvFrame:
     def borrow(self) -> memoryview: ...
 
+class VideoEncoder:
+    def __init__(self, qp: int, key_interval: int, /) -> None: ...
+    def encode(self, picture: View, key: bool, stream: int, /) -> bytes: ...
+
+class VideoDecoder:
+    @staticmethod
+    def shape_of(packet: memoryview, /) -> list[int]: ...
+    def decode(self, packet: memoryview, picture: View, stream: int, /) -> bool: ...
+
 _Layers: TypeAlias = list[tuple[int, View, View]]
 
 def encode_kv(
     profile: Profile,
-    bits: float,
+    codec: Codec,
     layers: _Layers,
     ids: View,
     positions: View,

@@ -22,7 +22,10 @@ class Batch {
  public:
   Batch(std::span<const TensorView> tensors, const Codec& codec) {
     if (!codec.runs_in_graph()) {
-      throw Error("codec '" + codec.spec() + "' needs a link to choose by; name raw or lossless");
+      throw Error("codec '" + codec.spec() + "' " +
+                  (for_lone_tensors(codec).kind == Codec::Kind::kVideo
+                       ? "is driven from the host, which waits for it; use encode and decode"
+                       : "needs a link to choose by; name raw or lossless"));
     }
     if (tensors.empty()) return;
     device_ = tensors[0].device;

@@ -48,20 +48,6 @@ const Contexts& contexts() {
   return found;
 }
 
-// For clean-up, which cannot throw, and which a garbage collector may run during a graph's capture.
-template <class Release>
-void release_on(Device device, Release release) noexcept {
-  try {
-    const gpu::Scope scope(device);
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
-    release();
-    succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
-  } catch (const Error&) {
-    return;  // The process is exiting, or the device is lost with all that was on it.
-  }
-}
-
 struct Census {
   int count = 0;
   std::string absence;
@@ -180,6 +166,29 @@ int multiprocessors() {
   return count;
 }
 
+void* current_context() {
+  void* context = nullptr;
+  contexts().get(&context);
+  return context;
+}
+
+void release_on(Device device, const std::function<void()>& release) noexcept {
+  if (!device.is_cuda()) return release();
+  try {
+    const Scope scope(device);
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
+    release();
+    succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
+  } catch (const Error&) {
+    return;  // The process is exiting, or the device is lost with all that was on it.
+  }
+}
+
+void drain(Device device, Stream stream) noexcept {
+  release_on(device, [&] { succeeded(cudaStreamSynchronize(native(stream))); });
+}
+
 void drain(Device device) noexcept {
   release_on(device, [] { succeeded(cudaDeviceSynchronize()); });
 }
@@ -194,6 +203,10 @@ void check_launch() {
 void copy(void* to, const void* from, std::size_t bytes, Stream stream) {
   if (bytes == 0) return;
   require(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "queue a copy");
+}
+
+void clear(void* device_memory, std::size_t bytes, Stream stream) {
+  require(cudaMemsetAsync(device_memory, 0, bytes, native(stream)), "clear memory");
 }
 
 void copy_peer(void* to, Device target, const void* from, Device source, std::size_t bytes,
@@ -242,6 +255,13 @@ Memory allocate(std::size_t bytes, Device device, Stream stream, Lifetime lifeti
   }
   require(status, "allocate memory");
   return {static_cast<std::byte*>(data), Free{device, stream}};
+}
+
+std::shared_ptr<std::byte> allocate_unpooled(std::size_t bytes, Device device) {
+  void* data = nullptr;
+  require(cudaMalloc(&data, bytes), "allocate memory");
+  return {static_cast<std::byte*>(data),
+          [device](std::byte* own) { release_on(device, [own] { succeeded(cudaFree(own)); }); }};
 }
 
 }  // namespace gpu

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -40,14 +41,22 @@ void synchronize(Event event);
 bool has_passed(Event event);
 bool is_capturing(Stream stream);
 int multiprocessors();
+/// The driver's CUcontext.
+void* current_context();
 /// Throws if the kernel just launched could not start.
 void check_launch();
 
 /// Waits for everything on a device, whatever state it is in.
 void drain(Device device) noexcept;
+/// The same for one of its streams.
+void drain(Device device, Stream stream) noexcept;
+/// Runs clean-up with the device current, unless that is gone. A garbage collector may ask for it
+/// during a graph's capture.
+void release_on(Device device, const std::function<void()>& release) noexcept;
 
 /// Between any two of host and device memory.
 void copy(void* to, const void* from, std::size_t bytes, Stream stream);
+void clear(void* device_memory, std::size_t bytes, Stream stream);
 void copy_peer(void* to, Device target, const void* from, Device source, std::size_t bytes,
                Stream stream);
 /// Lets the current device reach the memory of `peer`, if the hardware and driver allow it.
@@ -77,5 +86,7 @@ enum class Lifetime : bool { kCall, kLasting };
 /// Device memory that is taken, and later given back, in the order of `stream`.
 Memory allocate(std::size_t bytes, Device device, Stream stream,
                 Lifetime lifetime = Lifetime::kCall);
+/// Memory outside any pool, on the current device. To take or free it may wait for the device.
+std::shared_ptr<std::byte> allocate_unpooled(std::size_t bytes, Device device);
 
 }  // namespace widelane::gpu

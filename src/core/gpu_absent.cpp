@@ -1,17 +1,12 @@
-// The GPU in a build without CUDA. A Scope refuses every device, so the other calls are never
-// reached.
+#include "core/gpu_absent.hpp"
+
 #include "core/gpu.hpp"
 #include "core/strided.hpp"
 
 namespace widelane {
-namespace {
-
-[[noreturn]] void refuse() { throw Error("this Widelane was built without CUDA"); }
-
-}  // namespace
 
 int gpu_count() { return 0; }
-void launch_strided_copy(const StridedCopy&, Stream) { refuse(); }
+void launch_strided_copy(const StridedCopy&, Stream) { gpu::refuse(); }
 
 namespace gpu {
 
@@ -31,7 +26,11 @@ void synchronize(Event) { refuse(); }
 bool has_passed(Event) { refuse(); }
 bool is_capturing(Stream) { refuse(); }
 int multiprocessors() { refuse(); }
+void* current_context() { refuse(); }
 void drain(Device) noexcept {}
+void drain(Device, Stream) noexcept {}
+void release_on(Device, const std::function<void()>& release) noexcept { release(); }
+void clear(void*, std::size_t, Stream) { refuse(); }
 void copy(void*, const void*, std::size_t, Stream) { refuse(); }
 void copy_peer(void*, Device, const void*, Device, std::size_t, Stream) { refuse(); }
 bool enable_peer(Device) { refuse(); }
@@ -39,6 +38,7 @@ void* allocate_pinned(std::size_t) { refuse(); }
 void free_pinned(void*) noexcept {}
 void Free::operator()(std::byte*) const noexcept {}
 Memory allocate(std::size_t, Device, Stream, Lifetime) { refuse(); }
+std::shared_ptr<std::byte> allocate_unpooled(std::size_t, Device) { refuse(); }
 
 }  // namespace gpu
 }  // namespace widelane

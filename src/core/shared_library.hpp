@@ -1,6 +1,7 @@
 // A library that is loaded on first use, so that programs which never need it run without it.
 #pragma once
 
+#include <filesystem>
 #include <string>
 
 namespace widelane {
@@ -19,10 +20,17 @@ class SharedLibrary {
     return function != nullptr;
   }
 
+  /// Why a function was not found.
+  [[nodiscard]] const std::string& failure() const { return failure_; }
+
  private:
   [[nodiscard]] void* address_of(const char* name) const;
 
   void* handle_;
+  std::string failure_;
 };
+
+/// That of the program or library into which Widelane is linked.
+std::filesystem::path folder_of_this_code();
 
 }  // namespace widelane

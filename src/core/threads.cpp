@@ -105,6 +105,15 @@ int default_threads() {
       kMaxThreads);
 }
 
+void run(const std::function<void(std::size_t)>& task, std::size_t count, std::size_t threads) {
+  Loop loop{task, count, threads > 0 ? threads - 1 : 0};
+  if (loop.wanted == 0) {
+    loop.work();
+  } else {
+    Pool::get().run(loop);
+  }
+}
+
 std::atomic<int> chosen_threads{0};
 
 }  // namespace
@@ -126,12 +135,11 @@ void parallel_for(std::size_t count, std::size_t bytes,
                   const std::function<void(std::size_t)>& task) {
   const std::size_t threads =
       std::min({count, bytes / kBytesForAThread, static_cast<std::size_t>(cpu_threads())});
-  Loop loop{task, count, threads > 0 ? threads - 1 : 0};
-  if (loop.wanted == 0) {
-    loop.work();
-  } else {
-    Pool::get().run(loop);
-  }
+  run(task, count, threads);
+}
+
+void on_threads(std::size_t count, const std::function<void(std::size_t)>& task) {
+  run(task, count, count);
 }
 
 }  // namespace widelane

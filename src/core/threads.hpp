@@ -12,4 +12,7 @@ namespace widelane {
 void parallel_for(std::size_t count, std::size_t bytes,
                   const std::function<void(std::size_t)>& task);
 
+/// The same with a thread for each task, as far as the system allows, for tasks that mostly wait.
+void on_threads(std::size_t count, const std::function<void(std::size_t)>& task);
+
 }  // namespace widelane

@@ -6,6 +6,7 @@
 
 #include "core/dtype.hpp"
 #include "core/units.hpp"
+#include "format/clips.hpp"
 #include "widelane/calibrated.hpp"
 
 namespace widelane {
@@ -37,6 +38,13 @@ double parse_rate(std::string_view text, std::string_view spec) {
   throw Error("codec '" + std::string(spec) + "' needs 0.1 to 8 bits, as in calibrated:1.5");
 }
 
+int parse_qp(std::string_view text, std::string_view spec) {
+  int qp = -1;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, qp).ptr == end && qp >= 0 && qp <= kMostQp) return qp;
+  throw Error("codec '" + std::string(spec) + "' needs a whole QP from 0 to 51, as in video:22");
+}
+
 /// The fewest that read back as the same double.
 std::string digits_of(double number) {
   std::array<char, 32> digits{};
@@ -62,21 +70,26 @@ Codec Codec::parse(std::string_view spec, int channel_axis) {
   if (name == "bounded") return {Kind::kBounded, 0, channel_axis, parse_bound(amount, spec)};
   if (name == "calibrated")
     return {Kind::kCalibrated, 0, channel_axis, 0, parse_rate(amount, spec)};
-  throw Error(
-      "unknown codec '" + std::string(spec) +
-      "'; the codecs are lossless, fixed:2 to fixed:8, bounded:ERR, calibrated:BITS, raw and auto");
+  if (name == "video") {
+    return {.kind = Kind::kVideo, .channel_axis = channel_axis, .qp = parse_qp(amount, spec)};
+  }
+  throw Error("unknown codec '" + std::string(spec) +
+              "'; the codecs are lossless, fixed:2 to fixed:8, bounded:ERR, calibrated:BITS, "
+              "video:QP, raw and auto");
 }
 
 std::string Codec::spec() const {
   if (kind == Kind::kFixed) return "fixed:" + std::to_string(bits);
   if (kind == Kind::kBounded) return "bounded:" + digits_of(bound);
   if (kind == Kind::kCalibrated) return "calibrated:" + digits_of(rate);
+  if (kind == Kind::kVideo) return "video:" + std::to_string(qp);
   if (kind == Kind::kRaw) return "raw";
   return kind == Kind::kAuto ? "auto" : "lossless";
 }
 
 bool Codec::takes(DType dtype) const {
   if (kind == Kind::kBounded) return encoding_of(dtype).has_value();
+  if (kind == Kind::kVideo && is_integer(dtype)) return size_of(dtype) <= 2;
   return !is_lossy() || dtype == DType::kBFloat16 || dtype == DType::kFloat16 ||
          dtype == DType::kFloat32;
 }

@@ -12,7 +12,7 @@ namespace {
 u64 walk_index(const Layout& layout, const std::byte* frame) {
   u64 start = layout.index_end();
   for (u32 chunk = 0; chunk < layout.chunks; ++chunk) {
-    const u64 end = load<u64>(frame + layout.header.bytes + u64{chunk} * sizeof(IndexEntry));
+    const u64 end = layout.entry_in(frame, chunk).end;
     const u64 length = end - start;
     const u64 most = layout.max_bytes(chunk, 1);
     if (layout.knows_size() ? length != most : length > most || length % sizeof(Quad) != 0) {
@@ -22,9 +22,10 @@ u64 walk_index(const Layout& layout, const std::byte* frame) {
     start = end;
   }
   // Nearly every tile holds numbers, and so needs a quad. This bounds what a lying header can make
-  // a reader allocate, to 8,192 times the frame.
-  if ((start - layout.index_end()) / sizeof(Quad) * layout.chunk_bytes < layout.tensor_bytes &&
-      !layout.knows_size()) {
+  // a reader allocate. A video frame is padded for the purpose.
+  const u64 expansion =
+      layout.kind == Codec::Kind::kVideo ? kMostExpansion : layout.chunk_bytes / sizeof(Quad);
+  if ((start - layout.index_end()) * expansion < layout.tensor_bytes && !layout.knows_size()) {
     throw FormatError("the frame's index is damaged: its chunks are too short for the tensor");
   }
   return start;

@@ -7,6 +7,7 @@
 
 #include "core/dtype.hpp"
 #include "format/checksum.hpp"
+#include "format/clips.hpp"
 
 namespace widelane {
 namespace {
@@ -18,15 +19,18 @@ constexpr u8 kLastAxis = 255;
 constexpr u8 kPredicted = 1;  // In place of the bits, for lossless.
 enum Field : u8 { kVersion = 4, kQuads, kCodec, kBits, kDType, kRank, kAxis, kShape };
 
+bool is_for_lone_tensors(Codec::Kind kind) {
+  return kind <= Codec::Kind::kBounded || kind == Codec::Kind::kVideo;
+}
+
 FrameInfo read_fields(std::span<const u8> bytes) {
-  if (bytes[kCodec] > static_cast<u8>(Codec::Kind::kBounded) || !is_dtype(bytes[kDType])) {
+  if (!is_for_lone_tensors(Codec::Kind{bytes[kCodec]}) || !is_dtype(bytes[kDType])) {
     throw Error("codec number " + std::to_string(bytes[kCodec]) + " with dtype number " +
                 std::to_string(bytes[kDType]) + " is unknown; a newer Widelane may read it");
   }
-  FrameInfo info{{static_cast<Codec::Kind>(bytes[kCodec]), bytes[kBits],
-                  bytes[kAxis] == kLastAxis ? -1 : bytes[kAxis]},
-                 static_cast<DType>(bytes[kDType]),
+  FrameInfo info{stored_codec(bytes[kCodec], bytes[kBits]), static_cast<DType>(bytes[kDType]),
                  Shape(bytes[kRank])};
+  info.codec.channel_axis = bytes[kAxis] == kLastAxis ? -1 : bytes[kAxis];
   std::size_t at = kShape;
   for (std::int64_t& size : info.shape) {
     for (int shift = 0;; shift += 7) {
@@ -50,6 +54,16 @@ FrameInfo read_fields(std::span<const u8> bytes) {
 
 }  // namespace
 
+u8 stored_amount(const Codec& codec) {
+  return static_cast<u8>(codec.kind == Codec::Kind::kVideo ? codec.qp : codec.bits);
+}
+
+Codec stored_codec(u8 kind, u8 amount) {
+  Codec codec{Codec::Kind{kind}};
+  (codec.kind == Codec::Kind::kVideo ? codec.qp : codec.bits) = amount;
+  return codec;
+}
+
 Codec for_lone_tensors(Codec codec) {
   if (!codec.needs_context()) return codec;
   throw Error(codec.spec() +
@@ -60,7 +74,7 @@ Codec for_lone_tensors(Codec codec) {
 Codec settle_codec(Codec codec, DType dtype, const Shape& shape) {
   codec = for_lone_tensors(codec);
   if (codec.kind == Codec::Kind::kAuto) codec.kind = Codec::Kind::kLossless;
-  if (codec.kind > Codec::Kind::kBounded) throw Error("unknown kind of codec");
+  if (!is_for_lone_tensors(codec.kind)) throw Error("unknown kind of codec");
   if (codec.kind == Codec::Kind::kFixed ? codec.bits < 2 || codec.bits > 8 : codec.bits != 0) {
     throw Error("only the fixed codec takes bits, and only 2 to 8; got " +
                 std::to_string(codec.bits));
@@ -69,12 +83,19 @@ Codec settle_codec(Codec codec, DType dtype, const Shape& shape) {
   if (bounded && (codec.bound < 0 || !std::isfinite(codec.bound))) {
     throw Error("codec '" + codec.spec() + "' needs a bound that is finite and not negative");
   }
+  const bool video = codec.kind == Codec::Kind::kVideo;
+  if (codec.qp < 0 || codec.qp > (video ? kMostQp : 0)) {
+    throw Error("only the video codec takes a QP, and only 0 to 51; got " +
+                std::to_string(codec.qp));
+  }
   if (codec.rate != 0) throw Error("only the calibrated codec takes a rate");
   if (!bounded && codec.bound != 0) throw Error("only the bounded codec takes a bound");
   codec.bound = std::abs(codec.bound);  // -0
   if (!codec.takes(dtype)) {
     throw Error(codec.spec() + " takes " +
-                (bounded ? "integers and real floats" : "bfloat16, float16 and float32") +
+                (bounded ? "integers and real floats"
+                 : video ? "integers of 8 and 16 bits, bfloat16, float16 and float32"
+                         : "bfloat16, float16 and float32") +
                 ", not " + std::string(name_of(dtype)) + "; use lossless for it");
   }
   const int rank = static_cast<int>(shape.size());
@@ -98,7 +119,7 @@ Header write_header(const FrameInfo& info) {
   std::array<u8, sizeof(Header::quads)> bytes{kMagic[0], kMagic[1], kMagic[2], kMagic[3]};
   bytes[kVersion] = kFormatVersion;
   bytes[kCodec] = static_cast<u8>(info.codec.kind);
-  bytes[kBits] = static_cast<u8>(info.codec.bits);
+  bytes[kBits] = stored_amount(info.codec);
   if (info.codec.kind == Codec::Kind::kLossless && is_in_panels(info)) bytes[kBits] = kPredicted;
   bytes[kDType] = static_cast<u8>(info.dtype);
   bytes[kRank] = static_cast<u8>(info.shape.size());

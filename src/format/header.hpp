@@ -33,4 +33,9 @@ Header write_header(const FrameInfo& info);
 /// Throws FormatError unless `bytes` start with a header that write_header() could have written.
 FrameInfo read_header(std::span<const std::byte> bytes);
 
+/// The byte that follows a codec's number in frames and packs: its bits, or its QP.
+u8 stored_amount(const Codec& codec);
+/// From those two bytes, unchecked.
+Codec stored_codec(u8 kind, u8 amount);
+
 }  // namespace widelane

@@ -17,7 +17,8 @@ struct Fields {
   char magic[4] = {'W', 'L', 'N', 'K'};
   u8 version = kVersion;
   u8 dtype = 0;
-  u16 zero = 0;
+  KvCoder coder = KvCoder::kRans;
+  u8 zero = 0;
   u64 profile = 0;
   float step = 0;
   u32 tokens = 0;
@@ -73,20 +74,21 @@ Fields read_fields(std::span<const std::byte> bytes) {
           "damaged: its header's checksum does not match");
   const auto dtype = static_cast<DType>(fields.dtype);
   require(dtype >= DType::kFloat16 && dtype <= DType::kFloat32 && std::isnormal(fields.step) &&
-              fields.step > 0 && fields.tokens <= kMaxKvTokens && fields.groups <= kMaxGroups,
+              fields.step > 0 && fields.tokens <= kMaxKvTokens && fields.groups <= kMaxGroups &&
+              fields.coder <= KvCoder::kVideo,
           "invalid: a field of its header is out of range");
   return fields;
 }
 
 KvHeader read_kv_header(const Fields& fields, const std::byte* from) {
-  KvHeader header{static_cast<DType>(fields.dtype), fields.profile, fields.step};
+  KvHeader header{static_cast<DType>(fields.dtype), fields.profile, fields.step, fields.coder};
   header.groups = take<KvHeader::Group>(from, fields.groups);
   u64 chunks = 0;
   for (const KvHeader::Group& group : header.groups) {
     require(group.rank > 0 && group.rank <= kMaxGroupValues && group.rank % kComponentBlock == 0 &&
                 (&group == header.groups.data() || group.index > (&group - 1)->index),
             "invalid: its groups are out of order, or have an impossible rank");
-    chunks += ceil_div(fields.tokens, tokens_in_chunk(group.rank));
+    chunks += ceil_div(fields.tokens, tokens_in_chunk(group.rank, fields.coder));
   }
   require(chunks < INT32_MAX, "invalid: it has too many chunks");
   header.positions.reserve(fields.tokens);
@@ -107,7 +109,7 @@ void walk_index(const KvFrame::State& frame) {
   for (u32 chunk = 0; chunk <= frame.layout.exact_chunk(); ++chunk) {
     const u64 end = frame.entry(chunk).end;
     require(end > start && end % sizeof(Quad) == 0 &&
-                (chunk == frame.layout.exact_chunk() ||
+                (chunk == frame.layout.exact_chunk() || frame.header.coder == KvCoder::kVideo ||
                  (end - start >= kLeastChunkBytes && end - start <= kMostChunkBytes)),
             "damaged: its index gives a chunk an impossible length");
     start = end;
@@ -121,7 +123,7 @@ void walk_index(const KvFrame::State& frame) {
 std::vector<u32> KvHeader::first_chunks() const {
   std::vector<u32> firsts{0};
   for (const Group& group : groups) {
-    firsts.push_back(firsts.back() + ceil_div(tokens(), tokens_in_chunk(group.rank)));
+    firsts.push_back(firsts.back() + ceil_div(tokens(), tokens_in_chunk(group.rank, coder)));
   }
   return firsts;
 }
@@ -135,6 +137,7 @@ std::vector<std::byte> KvHeader::write() const {
     ++runs.back().count;
   }
   const Fields fields{.dtype = static_cast<u8>(dtype),
+                      .coder = coder,
                       .profile = profile,
                       .step = step,
                       .tokens = tokens(),

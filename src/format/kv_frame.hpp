@@ -12,11 +12,19 @@ namespace widelane {
 /// Also the limit on positions, which a float then holds exactly.
 inline constexpr u32 kMaxKvTokens = 1 << 24;
 
-/// The most tokens, as a power of two, that keep a chunk within 32,768 coefficients.
+/// The most tokens, as a power of two, that keep a chunk within 16,384 coefficients. One warp codes
+/// them in turn, so longer chunks would leave a GPU waiting.
 WL_INLINE u32 tokens_in_chunk(u32 rank) {
   u32 tokens = 1;
-  while (2 * tokens * rank <= kMaxGroupValues) tokens *= 2;
+  while (2 * tokens * rank <= 16384) tokens *= 2;
   return tokens;
+}
+
+/// What carries a frame's coefficients.
+enum class KvCoder : u8 { kRans, kVideo };
+
+WL_INLINE u32 tokens_in_chunk(u32 rank, KvCoder coder) {
+  return coder == KvCoder::kVideo ? 2048 : tokens_in_chunk(rank);
 }
 
 struct KvHeader {
@@ -28,6 +36,7 @@ struct KvHeader {
   DType dtype = DType::kBFloat16;
   u64 profile = 0;
   float step = 0;
+  KvCoder coder = KvCoder::kRans;
   std::vector<Group> groups{};
   std::vector<u32> ids{};
   std::vector<u32> positions{};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "format/clips.hpp"
 #include "format/fixed_chunk.hpp"
 
 namespace widelane {
@@ -24,8 +25,8 @@ Tiling tiling_of(const FrameInfo& info, const DTypeTraits& traits) {
       groups *= std::exchange(rows, size);
     }
   }
-  return info.codec.kind == Codec::Kind::kFixed ? fixed_tiling(groups, rows, channels)
-                                                : lossless_tiling(groups, rows, channels);
+  return info.codec.kind == Codec::Kind::kLossless ? lossless_tiling(groups, rows, channels)
+                                                   : fixed_tiling(groups, rows, channels);
 }
 
 Shape coded_shape(const FrameInfo& info) {
@@ -44,6 +45,10 @@ FrameInfo frame_info(const Codec& codec, DType dtype, const Shape& shape) {
   return {settle_codec(codec, dtype, shape), dtype, shape};
 }
 
+Clips clips_of(const FrameInfo& info) {
+  return {info.dtype, coded_shape(info), tiling_of(info, traits_of(info.dtype))};
+}
+
 Layout Layout::of(const FrameInfo& info) {
   const DTypeTraits& traits = traits_of(info.dtype);
   Layout layout{};
@@ -57,6 +62,12 @@ Layout Layout::of(const FrameInfo& info) {
   if (layout.kind == Codec::Kind::kRaw) {
     layout.chunks = greater<u64>(ceil_div<u64>(layout.tensor_bytes, kRawChunkBytes), 1);
     layout.chunk_bytes = kRawChunkBytes;
+    return layout;
+  }
+  if (layout.kind == Codec::Kind::kVideo) {
+    const Clips clips = clips_of(info);
+    layout.chunks = clips.count();
+    layout.chunk_bytes = clips[0].most_bytes(layout.number_bytes);
     return layout;
   }
   if (const auto encoding = encoding_of(info.dtype); encoding && is_in_panels(info)) {

@@ -10,6 +10,8 @@
 namespace widelane {
 
 inline constexpr u32 kRawChunkBytes = 16 << 10;
+/// No tensor is more times the size of its frame, whatever a header says.
+inline constexpr u64 kMostExpansion = 8192;
 
 struct alignas(16) IndexEntry {
   u64 end;  ///< The offset at which the chunk ends and the next starts.
@@ -19,7 +21,7 @@ struct alignas(16) IndexEntry {
 /// Plain data, so that a kernel can take it.
 struct Layout {
   Header header;
-  Tiling tiling;      ///< Unused by raw, and if `in_panels`.
+  Tiling tiling;      ///< Unused by raw and video, and if `in_panels`.
   Paneling paneling;  ///< Only if `in_panels`, as are `bound` and `encoding`.
   double bound;
   u64 tensor_bytes;
@@ -45,11 +47,20 @@ struct Layout {
   /// The most that `count` chunks from `first` take, which is exact if the codec knows its size.
   [[nodiscard]] WL_INLINE u64 max_bytes(u32 first, u32 count) const {
     const u64 spaced = u64{count} * chunk_bytes;
-    if (kind == Codec::Kind::kFixed) return spaced;
+    if (kind == Codec::Kind::kFixed || kind == Codec::Kind::kVideo) return spaced;
     if (kind == Codec::Kind::kRaw) return lesser(spaced, tensor_bytes - u64{first} * chunk_bytes);
     return lesser(spaced, tensor_bytes + u64{count} * sizeof(Quad));
   }
   [[nodiscard]] u64 max_frame_bytes() const { return index_end() + max_bytes(0, chunks); }
+
+  // For a frame on the host. A chunk can be found only once the index has been checked.
+  [[nodiscard]] IndexEntry entry_in(const std::byte* frame, u32 chunk) const {
+    return load<IndexEntry>(frame + header.bytes + u64{chunk} * sizeof(IndexEntry));
+  }
+  [[nodiscard]] std::span<const std::byte> chunk_in(const std::byte* frame, u32 chunk) const {
+    return {frame + (chunk == 0 ? index_end() : entry_in(frame, chunk - 1).end),
+            frame + entry_in(frame, chunk).end};
+  }
 };
 
 /// Validates the shape, and settles the codec.

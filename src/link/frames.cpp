@@ -1,6 +1,7 @@
 // encode() and decode(): which pipeline serves each pair of places.
 #include <cstdlib>
 
+#include "codec/video/frames.hpp"
 #include "link/choice.hpp"
 #include "link/dense.hpp"
 #include "link/survey.hpp"
@@ -32,6 +33,22 @@ Frame encode_to_pinned(FrameInfo info, const Layout& layout, const GpuEnd& tenso
   const std::span bytes(block->data() + lead, encode_to_host(layout, tensor, block->data() + lead));
   block->shrink(lead + bytes.size());
   return FrameAccess::make(std::move(info), Device::cpu(), bytes, std::move(block));
+}
+
+Frame encode_by_video(FrameInfo info, const GpuEnd& tensor) {
+  std::shared_ptr<const void> owner;
+  const auto bytes =
+      video::encode_frame(info, {tensor.data, tensor.device, tensor.stream}, [&](u64 size) {
+        if (tensor.device.is_cuda()) {
+          const auto block = std::make_shared<PinnedBlock>(take_pinned(size));
+          owner = block;
+          return block->data();
+        }
+        const auto block = std::make_shared<std::vector<std::byte>>(size);
+        owner = block;
+        return block->data();
+      });
+  return FrameAccess::make(std::move(info), Device::cpu(), bytes, std::move(owner));
 }
 
 // The work on `memory` is over, and the caller's stream may not last as long as the frame.
@@ -83,14 +100,16 @@ Frame copy_to_gpu(const Frame& frame, Device device) {
   return adopt(frame.info(), std::move(memory), frame.size(), port);
 }
 
+Frame on_host(const Frame& frame) {
+  if (!frame.device().is_cuda()) return frame;
+  const auto bytes = std::make_shared<std::vector<std::byte>>(frame.size());
+  frame.copy_to(*bytes);
+  return Frame::view(*bytes, bytes);
+}
+
 void decode_on_host(const Layout& layout, const Frame& frame, std::byte* tensor) {
-  std::unique_ptr<std::byte[]> fetched;
-  if (frame.device().is_cuda()) {
-    fetched = std::make_unique_for_overwrite<std::byte[]>(frame.size());
-    frame.copy_to({fetched.get(), frame.size()});
-  }
   Status status = Status::kOk;
-  Job job = Job::whole(layout, tensor, fetched ? fetched.get() : frame.data(), frame.size());
+  Job job = Job::whole(layout, tensor, frame.data(), frame.size());
   job.status = &status;
   run_on_cpu({&job, 1}, Direction::kDecode);
   check(status);
@@ -115,11 +134,13 @@ Frame encode(const TensorView& tensor, const Codec& codec, Device device, Stream
   const Layout layout = Layout::of(info);
   const Dense dense(as_coded(tensor, info.codec), stream);
   const GpuEnd source{dense.read(), tensor.device, stream};
-  const Frame frame = !tensor.device.is_cuda()
+  const Frame frame = layout.kind == Codec::Kind::kVideo ? encode_by_video(std::move(info), source)
+                      : !tensor.device.is_cuda()
                           ? encode_on_host(std::move(info), layout, source.data)
                       : device.is_cuda() ? encode_on_gpu(std::move(info), layout, source)
                                          : encode_to_pinned(std::move(info), layout, source);
-  if (!layout.knows_size() && tensor.device.is_cuda()) observe_ratio(layout, frame.ratio());
+  if (!layout.knows_size() && layout.kind != Codec::Kind::kVideo && tensor.device.is_cuda())
+    observe_ratio(layout, frame.ratio());
   return !device.is_cuda() || frame.device() == device ? frame : copy_to_gpu(frame, device);
 }
 
@@ -134,8 +155,10 @@ void decode(const Frame& frame, const TensorView& out, Stream stream) {
   const Layout layout = Layout::of(info);
   const Dense dense(as_coded(out, info.codec), stream);
   const GpuEnd target{dense.data(), out.device, stream};
-  if (!out.device.is_cuda()) {
-    decode_on_host(layout, frame, target.data);
+  if (layout.kind == Codec::Kind::kVideo) {
+    video::decode_frame(on_host(frame), {target.data, out.device, stream});
+  } else if (!out.device.is_cuda()) {
+    decode_on_host(layout, on_host(frame), target.data);
   } else if (!frame.device().is_cuda()) {
     decode_from_host(layout, {frame.data(), frame.size()}, target);
   } else {

@@ -6,20 +6,38 @@
 
 namespace widelane {
 
-KvFrame encode_kv_at(const Profile& profile, float step, std::span<const KvLayer> layers,
-                     const KvTokens& tokens, Stream stream) {
+namespace {
+
+KvFrame encode_by(KvCoder coder, const Profile& profile, float step,
+                  std::span<const KvLayer> layers, const KvTokens& tokens, Stream stream) {
   calibrated::Binding binding(profile, layers, false);
-  const calibrated::Draft draft(binding, step, tokens);
+  const calibrated::Draft draft(binding, step, coder, tokens);
   if (!binding.device.is_cuda()) return calibrated::encode_on_cpu(binding, draft);
   require_live(binding.device, stream);
   return encode_kv_to_host(binding, draft, stream);
 }
 
-KvFrame encode_kv(const Profile& profile, double bits, std::span<const KvLayer> layers,
+}  // namespace
+
+KvFrame encode_kv_at(const Profile& profile, float step, std::span<const KvLayer> layers,
+                     const KvTokens& tokens, Stream stream) {
+  return encode_by(KvCoder::kRans, profile, step, layers, tokens, stream);
+}
+
+KvFrame encode_kv(const Profile& profile, const Codec& codec, std::span<const KvLayer> layers,
                   const KvTokens& tokens, Stream stream) {
   const DType dtype = layers.empty() ? DType::kBFloat16 : layers.front().keys.dtype;
-  return encode_kv_at(profile, calibrated::step_for(profile.state().contents, bits, dtype), layers,
-                      tokens, stream);
+  const ProfileContents& contents = profile.state().contents;
+  if (codec.kind == Codec::Kind::kCalibrated) {
+    return encode_kv_at(profile, calibrated::step_for(contents, codec.rate, dtype), layers, tokens,
+                        stream);
+  }
+  if (codec.kind != Codec::Kind::kVideo) {
+    throw Error("only calibrated and video use a profile, not " + codec.spec());
+  }
+  const int qp = settle_codec(codec, DType::kFloat16, {1, 1, 1}).qp;
+  return encode_by(KvCoder::kVideo, profile, calibrated::step_for_qp(contents, qp, dtype), layers,
+                   tokens, stream);
 }
 
 void decode_kv(const Profile& profile, const KvFrame& frame, std::span<const KvLayer> layers,

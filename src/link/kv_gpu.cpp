@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "codec/calibrated/by_video.hpp"
 #include "codec/calibrated/kernels.hpp"
 #include "codec/calibrated/products.hpp"
 #include "link/kv.hpp"
@@ -70,6 +71,87 @@ void queue_exact(const Binding& binding, const KvWorkspace& workspace, const Exa
   }
 }
 
+void queue_analysis(const Section& section, const KvWorkspace::Streams& streams, Port& port) {
+  queue_features(section, Direction::kEncode, streams.cache);
+  queue_turn(section, Direction::kEncode, streams.cache);
+  multiply_on_gpu(weighting(section), streams.cache);
+  port.follow(streams.coder, streams.cache);
+  multiply_on_gpu(calibrated::analysis<u16>(section), streams.coder);
+  queue_quantising(section, streams.coder);
+  // No sooner, or the next section's blocks would fill the SMs and crowd the coder's onto a few.
+  port.follow(streams.cache, streams.coder);
+}
+
+void queue_synthesis(const Section& section, const KvWorkspace::Streams& streams, Port& port) {
+  queue_features(section, Direction::kDecode, streams.cache);
+  port.follow(streams.coder, streams.cache);
+  multiply_on_gpu(synthesis(section), streams.coder);
+  port.follow(streams.cache, streams.coder);
+  queue_turn(section, Direction::kDecode, streams.cache);
+}
+
+// Both writers return once every token has been judged. `index` is in pinned memory.
+
+void write_by_rans(const KvWorkspace& workspace, u64 seed, IndexEntry* index, GrowingFrame& frame,
+                   Port& port) {
+  const auto send = [&](u32 k) {
+    const Section& done = workspace.sections[k];
+    const std::span entries(index + done.first_chunk, done.chunks());
+    gpu::synchronize(port.filled(k));
+    const u64 begin = frame.bytes().size();
+    const u64 bytes = entries.back().end;
+    gpu::copy(frame.extend(bytes, port), workspace.packed(k), bytes, port.copy());
+    for (IndexEntry& entry : entries) entry.end += begin;
+  };
+  const u32 count = workspace.sections.size();
+  for (u32 k = 0; k < count; ++k) {
+    const Section& section = workspace.sections[k];
+    const auto streams = workspace.streams(port, k);
+    queue_analysis(section, streams, port);
+    queue_encoding(section, workspace.slots(k), streams.coder);
+    // A copy needs its length on the host, so it is queued as late as can be.
+    if (k >= workspace.turns()) send(k - workspace.turns());
+    port.follow(streams.coder, port.copy());
+    queue_packing(section, workspace.slots(k),
+                  {workspace.packed(k), index + section.first_chunk, 0, seed}, streams.coder);
+    gpu::record(port.filled(k), streams.coder);
+  }
+  for (u32 k = count - workspace.turns(); k < count; ++k) send(k);
+}
+
+void write_by_video(const KvWorkspace& workspace, u64 seed, IndexEntry* index, GrowingFrame& frame,
+                    Port& port) {
+  for (const Section& section : workspace.sections) {
+    const auto streams = workspace.streams(port, 0);
+    queue_analysis(section, streams, port);
+    const std::vector<std::byte> chunk = encode_by_video(section, port.device(), streams.coder);
+    std::ranges::copy(chunk, frame.extend(chunk.size(), port));
+    index[section.first_chunk] = {frame.bytes().size(), checksum(chunk, seed, section.first_chunk)};
+  }
+}
+
+void read_by_rans(const KvWorkspace& workspace, u32 k, const KvFrame::State& frame, Port& port) {
+  const Section& section = workspace.sections[k];
+  const Stream coder = workspace.streams(port, k).coder;
+  const u64 begin = frame.start_of(section.first_chunk);
+  if (k >= kRingSlots) gpu::wait(port.copy(), port.emptied(k));
+  gpu::copy(workspace.packed(k), &frame.bytes[begin],
+            frame.start_of(section.first_chunk + section.chunks()) - begin, port.copy());
+  port.follow(coder, port.copy());
+  queue_decoding(
+      section,
+      {workspace.packed(k), workspace.index() + section.first_chunk, begin, frame.layout.seed},
+      &port.mailbox().status, coder);
+  gpu::record(port.emptied(k), coder);
+}
+
+void read_by_video(const KvWorkspace& workspace, u32 k, const KvFrame::State& frame, Port& port) {
+  const auto [coder, cache] = workspace.streams(port, k);
+  port.follow(coder, cache);
+  const Status status = decode_by_video(workspace.sections[k], frame, port.device(), coder);
+  if (status != Status::kOk) port.mailbox().status = status;
+}
+
 }  // namespace
 
 KvFrame encode_kv_to_host(const Binding& binding, const calibrated::Draft& draft, Stream stream) {
@@ -84,35 +166,8 @@ KvFrame encode_kv_to_host(const Binding& binding, const calibrated::Draft& draft
   std::ranges::fill(unfit, 0);
   Port port(binding.device, stream);
   workspace.start(port, unfit.data());
-
-  const auto send = [&](u32 k) {
-    const Section& done = workspace.sections[k];
-    const std::span entries(index + done.first_chunk, done.chunks());
-    gpu::synchronize(port.filled(k));
-    const u64 begin = frame.bytes().size();
-    const u64 bytes = entries.back().end;
-    gpu::copy(frame.extend(bytes, port), workspace.packed(k), bytes, port.copy());
-    for (IndexEntry& entry : entries) entry.end += begin;
-  };
-  const u32 count = workspace.sections.size();
-  for (u32 k = 0; k < count; ++k) {
-    const Section& section = workspace.sections[k];
-    const auto [coder, cache] = workspace.streams(port, k);
-    queue_features(section, Direction::kEncode, cache);
-    queue_turn(section, Direction::kEncode, cache);
-    multiply_on_gpu(weighting(section), cache);
-    port.follow(coder, cache);
-    multiply_on_gpu(calibrated::analysis<u16>(section), coder);
-    port.follow(cache, coder);
-    queue_encoding(section, workspace.slots(k), coder);
-    // A copy needs its length on the host, so it is queued as late as can be.
-    if (k >= workspace.turns()) send(k - workspace.turns());
-    port.follow(coder, port.copy());
-    queue_packing(section, workspace.slots(k),
-                  {workspace.packed(k), index + section.first_chunk, 0, layout.seed}, coder);
-    gpu::record(port.filled(k), coder);
-  }
-  for (u32 k = count - workspace.turns(); k < count; ++k) send(k);
+  const auto write = draft.header.coder == KvCoder::kVideo ? write_by_video : write_by_rans;
+  write(workspace, layout.seed, index, frame, port);
 
   const ExactTokens exact = calibrated::exact_tokens(unfit);
   std::byte* chunk = frame.extend(exact.bytes(binding.exact_row_bytes), port);
@@ -133,24 +188,10 @@ void decode_kv_from_host(const Binding& binding, const KvFrame::State& frame, St
   Port port(binding.device, stream);
   workspace.start(port, nullptr);
 
+  const auto read = frame.header.coder == KvCoder::kVideo ? read_by_video : read_by_rans;
   for (u32 k = 0; k < workspace.sections.size(); ++k) {
-    const Section& section = workspace.sections[k];
-    const auto [coder, cache] = workspace.streams(port, k);
-    const u64 begin = frame.start_of(section.first_chunk);
-    if (k >= kRingSlots) gpu::wait(port.copy(), port.emptied(k));
-    gpu::copy(workspace.packed(k), &frame.bytes[begin],
-              frame.start_of(section.first_chunk + section.chunks()) - begin, port.copy());
-    port.follow(coder, port.copy());
-    queue_decoding(
-        section,
-        {workspace.packed(k), workspace.index() + section.first_chunk, begin, frame.layout.seed},
-        &port.mailbox().status, coder);
-    gpu::record(port.emptied(k), coder);
-    queue_features(section, Direction::kDecode, cache);
-    port.follow(coder, cache);
-    multiply_on_gpu(synthesis(section), coder);
-    port.follow(cache, coder);
-    queue_turn(section, Direction::kDecode, cache);
+    read(workspace, k, frame, port);
+    queue_synthesis(workspace.sections[k], workspace.streams(port, k), port);
   }
   const ExactTokens exact = ExactTokens::read(frame, binding.exact_row_bytes);
   gpu::copy(chunk.get(), stored.data(), stored.size(), port.copy());

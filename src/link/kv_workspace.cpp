@@ -88,14 +88,16 @@ void KvWorkspace::plan_buffers(const KvFrame::State* frame) {
     for (const Section& s : cut(group.whole, link_tuning.kv_section)) {
       ++count;
       const u64 column_bytes = s.tokens * sizeof(u16);
-      raise(most.rows, column_bytes * s.values());
+      raise(most.rows, column_bytes * greater(s.values(), s.rank));
       raise(most.factors, column_bytes * s.width());
+      if (frame != nullptr && s.by_video()) continue;
       if (frame != nullptr) {
         raise(packed, frame->start_of(s.first_chunk + s.chunks()) - frame->start_of(s.first_chunk));
         continue;
       }
       raise(most.weighted, column_bytes * s.basis_columns());
       raise(most.token_levels, s.tokens);
+      if (s.by_video()) continue;
       raise(most.slots, u64{s.chunks()} * s.slot_bytes());
       raise(most.lengths, s.chunks() * sizeof(u32));
       packed = most.slots;

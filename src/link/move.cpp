@@ -54,7 +54,8 @@ void move(const TensorView& source, const TensorView& target, const MoveOptions&
   settle_codec(options.codec, source.dtype, source.shape);
   require_live(source.device, options.source_stream);
   require_live(target.device, options.target_stream);
-  if (source.device.is_cuda() && target.device.is_cuda())
+  if (source.device.is_cuda() && target.device.is_cuda() &&
+      options.codec.kind != Codec::Kind::kVideo)
     return move_between_gpus(source, target, options);
   // With the host at one end the CPU would have to code, which is slower than PCIe.
   const bool crosses = source.device.is_cuda() || target.device.is_cuda();

@@ -52,7 +52,9 @@ class Widelane:
         self.write("input", data)
         report = self.json("pack", "input", "packed", *options)
         assert report["packed_bytes"] == (self.folder / "packed").stat().st_size
-        assert self.json("inspect", "packed") == report
+        inspected = self.json("inspect", "packed")
+        inspected.pop("video_encoder", None)
+        assert inspected == report
         self.run("unpack", "packed", "restored")
         return self.read("restored"), report
 

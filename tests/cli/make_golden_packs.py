@@ -20,7 +20,7 @@ from pack_records import read_records as read
 from pack_records import write_records as write
 from safetensors.numpy import save
 
-CODECS = {"raw": "raw", "fixed": "fixed:4", "bounded": "bounded:0.05"}
+CODECS = {"raw": "raw", "fixed": "fixed:4", "bounded": "bounded:0.05", "video": "video:30"}
 
 
 def write_good(cli):
@@ -31,6 +31,7 @@ def write_good(cli):
     cli.write("raw.safetensors", save({"ids": ids, "none": normal(0, 3), "one": normal()}))
     cli.write("fixed.safetensors", save({"x": normal(24, 64), "ids": ids}))
     cli.write("bounded.npy", npy_of(normal(24, 40).cumsum(1)))
+    cli.write("video.npy", npy_of((np.indices((2, 32, 32)).sum(0) * 3).astype(np.uint8)))
     cli.write("fortran.npy", npy_of(np.asfortranarray(sevens.astype(">i4"))))
     cli.write("npz.npz", zip_of({"é.npy": npy_of(ids), "note": b"hi"}, zipfile.ZIP_DEFLATED))
     cli.write("shards/1.safetensors", save({"a": ids, "b": normal(3)}))
@@ -41,6 +42,7 @@ def write_good(cli):
         codec = CODECS.get(source.stem, "lossless")
         cli.run("pack", source.name, f"{source.stem}.wl", "--codec", codec)
     cli.run("unpack", "bounded.wl", "bounded.npy")
+    cli.run("unpack", "video.wl", "video.npy")
     cli.run("unpack", "fixed.wl", "fixed.safetensors")
 
 

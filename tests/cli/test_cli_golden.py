@@ -30,7 +30,14 @@ REFUSED = {
 
 @pytest.mark.parametrize(
     "name",
-    ["raw.safetensors", "lossless.safetensors", "fixed.safetensors", "bounded.npy", "fortran.npy"],
+    [
+        "raw.safetensors",
+        "lossless.safetensors",
+        "fixed.safetensors",
+        "bounded.npy",
+        "video.npy",
+        "fortran.npy",
+    ],
 )
 def test_a_file_unpacks(cli, name):
     cli.run("unpack", (GOLDEN / name).with_suffix(".wl"), "out")

@@ -14,6 +14,17 @@ add_executable(widelane_test
 if(WIDELANE_HAS_CUDA)
   target_sources(widelane_test PRIVATE streams_test.cpp)
 endif()
+if(TARGET widelane_ffmpeg)
+  target_sources(widelane_test PRIVATE live_test.cpp nvenc_test.cpp video_test.cpp)
+  add_library(nvenc_stand_in MODULE nvenc_stand_in.cpp)
+  target_include_directories(nvenc_stand_in PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(nvenc_stand_in SYSTEM PRIVATE ${WIDELANE_NVCODEC_INCLUDE})
+  target_compile_definitions(nvenc_stand_in PRIVATE WIDELANE_FFMPEG_MODULE="$<TARGET_FILE:widelane_ffmpeg>")
+  target_link_libraries(nvenc_stand_in PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(nvenc_stand_in PROPERTIES
+    CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+  add_dependencies(widelane_test nvenc_stand_in)
+endif()
 set_target_properties(widelane_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 target_compile_options(widelane_test PRIVATE -O1) # Halves the time to compile.
 target_include_directories(widelane_test PRIVATE ${PROJECT_SOURCE_DIR}/bench)

@@ -24,6 +24,8 @@ const Profile& profile() {
   return loaded;
 }
 
+Codec at(double bits) { return {.kind = Codec::Kind::kCalibrated, .rate = bits}; }
+
 /// Floats in the order [planes, tokens, heads, size], so that the codec sees them through strides.
 class Cache {
  public:
@@ -97,7 +99,7 @@ struct Text {
   }
 
   [[nodiscard]] KvFrame encode(Device device, double bits, std::int64_t skew = 0) const {
-    return encode_kv(profile(), bits, Cache(device, values, skew).layers(), {ids, positions});
+    return encode_kv(profile(), at(bits), Cache(device, values, skew).layers(), {ids, positions});
   }
 };
 
@@ -135,7 +137,7 @@ class Calibrated : public Everywhere {
 };
 
 TEST_P(Calibrated, MoreBitsGiveLessErrorAndEveryPlaceReadsTheFrame) {
-  double last_error = 1;
+  double last_error = 2;
   std::size_t last_size = 0;
   for (const double bits : {0.5, 2.0, 4.0, 6.0}) {
     const KvFrame frame = text_.encode(device(), bits);
@@ -161,7 +163,8 @@ TEST_P(Calibrated, NeitherAlignmentNorSectionsChangeTheResult) {
 TEST_P(Calibrated, ARankCodesAndRestoresOnlyItsOwnHeads) {
   const Cache source(device(), text_.values);
   const KvFrame whole = text_.encode(device(), 3);
-  const KvFrame second = encode_kv(profile(), 3, source.layers(1, 1), {text_.ids, text_.positions});
+  const KvFrame second =
+      encode_kv(profile(), at(3), source.layers(1, 1), {text_.ids, text_.positions});
   std::vector<float> expected = restore(device(), whole);
   for (std::size_t i = 0; i < expected.size(); i += kHeads * kSize)
     std::fill_n(&expected[i], kSize, 0);
@@ -179,8 +182,32 @@ TEST_P(Calibrated, ValuesThatNoCalibrationSawAreAllKeptExact) {
   EXPECT_EQ(restore(device(), text_.encode(device(), 0.5)), text_.values);
 }
 
+TEST_P(Calibrated, TheVideoLaneCarriesTheSameTransform) {
+  if (video_decoder_of(Device::cpu()).name.empty())
+    GTEST_SKIP() << "needs the software video module";
+  const auto encode_at = [&](const char* spec) {
+    return encode_kv(profile(), Codec::parse(spec), Cache(device(), text_.values).layers(),
+                     {text_.ids, text_.positions});
+  };
+  const KvFrame fine = encode_at("video:0");
+  const KvFrame coarse = encode_at("video:12");
+  const std::vector<float> restored = restore(device(), fine);
+  EXPECT_LT(coarse.bytes().size(), fine.bytes().size());
+  EXPECT_LT(relative_error(restored, text_.values),
+            0.7 * relative_error(restore(device(), coarse), text_.values));
+  EXPECT_LT(relative_error(restored, restore(Device::cpu(), fine)), 1e-3);
+
+  Bytes damaged(fine.bytes().begin(), fine.bytes().end());
+  damaged[fine.state().start_of(1) - 99] ^= std::byte{1};
+  const Cache target(device(), zeros(kTokens));
+  EXPECT_TRUE(refuses<FormatError>(
+      "checksum", [&] { decode_kv(profile(), KvFrame::view(damaged), target.layers()); }));
+  EXPECT_TRUE(std::isnan(target.values()[100 * kHeads * kSize]));
+  EXPECT_TRUE(refuses("only calibrated and video", [&] { encode_at("fixed:4"); }));
+}
+
 TEST_P(Calibrated, TakesNoTokens) {
-  const KvFrame frame = encode_kv(profile(), 2, Cache(device(), {}).layers(), {});
+  const KvFrame frame = encode_kv(profile(), at(2), Cache(device(), {}).layers(), {});
   EXPECT_EQ(frame.tokens(), 0);
   EXPECT_EQ(frame.profile(), profile().fingerprint());
   EXPECT_TRUE(restore(device(), frame).empty());
@@ -192,7 +219,7 @@ TEST_P(Calibrated, ThreadsShareAProfileWhileItGrowsOnTheDevice) {
   std::vector<std::future<KvFrame>> frames;
   for (int bits = 1; bits <= 4; ++bits) {
     frames.push_back(std::async(std::launch::async, [&, bits] {
-      return encode_kv(fresh, bits, source.layers(), {text_.ids, text_.positions});
+      return encode_kv(fresh, at(bits), source.layers(), {text_.ids, text_.positions});
     }));
   }
   for (int bits = 1; bits <= 4; ++bits) {
@@ -242,7 +269,7 @@ TEST_P(Calibrated, NamesWhatDoesNotFit) {
   const KvTokens tokens{text_.ids, text_.positions};
   const auto refused = [&](const char* words, const std::vector<KvLayer>& layers,
                            const KvTokens& given, double bits = 2) {
-    return refuses(words, [&] { encode_kv(profile(), bits, layers, given); });
+    return refuses(words, [&] { encode_kv(profile(), at(bits), layers, given); });
   };
   std::vector<KvLayer> layers = cache.layers();
   EXPECT_TRUE(refused("parallel layout", {layers[0]}, tokens));

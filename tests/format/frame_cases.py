@@ -67,7 +67,7 @@ def cases(seed):
             f"fixed:{bits}",
             -1,
         )
-    return made | panel_cases(generator)
+    return made | panel_cases(generator) | video_cases(generator)
 
 
 def panel_cases(generator):
@@ -110,6 +110,32 @@ def panel_cases(generator):
     made = {f"lossless-panels-{name}": (t, "lossless", -1) for name, t in lossless.items()}
     made["lossless-panels-channel-axis"] = (field(3, 20, 20).to(torch.int8), "lossless", 0)
     return made | {f"bounded-{name}": (t, f"bounded:{e}", -1) for name, (t, e) in bounded.items()}
+
+
+def video_cases(generator):
+    def noise(*shape):
+        return torch.randn(shape, generator=generator)
+
+    def scene(*shape):
+        return noise(*shape).cumsum(1).cumsum(2).div(20).sin()
+
+    tokens = noise(2, 70, 64) * noise(64).exp()
+    tokens[1, 30, 5], tokens[1, 40, 6] = 1e4, torch.nan
+    depths = scene(2, 33, 70, 1)
+    depths[1, 5, 66] = torch.inf
+    made = {
+        "tiles": (tokens.bfloat16(), 26, -1),
+        "tiles-flat": (noise(1001), 8, -1),
+        "tiles-integers": ((noise(9, 20) * 90).short(), 0, -1),
+        "tiles-all-exact": (noise(70).half(), 51, -1),
+        "empty": (torch.zeros(0, 3), 22, -1),
+        "colour": ((scene(1, 41, 151, 3).expand(6, -1, -1, -1) * 200).clamp(0, 255).byte(), 32, -1),
+        "planar": ((scene(3, 32, 40) * 99).to(torch.int8), 30, -1),
+        "scan": ((scene(3 + 1, 32, 32) * 3000).short(), 30, -1),
+        "gaps": (depths, 30, -1),
+        "four-channels": (scene(1, 32, 32, 4).half().movedim(-1, 1), 30, 1),
+    }
+    return {f"video-{name}": (t, f"video:{qp}", axis) for name, (t, qp, axis) in made.items()}
 
 
 def bytes_of(t):

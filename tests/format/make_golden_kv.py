@@ -39,7 +39,7 @@ def main(folder):
         cache = model(ids, attention_mask=mask).past_key_values
     cache.layers[1].values[0, 1, 9] += 0.5  # Far enough out to need escapes.
     restored = {}
-    for codec in ("lossless", "fixed:4", "calibrated:2", "calibrated:7"):
+    for codec in ("lossless", "fixed:4", "calibrated:2", "calibrated:7", "video:10"):
         data = wt.dump_cache(cache, model, ids, codec, profile=profile, attention_mask=mask)
         name = codec.replace(":", "-")
         (folder / f"v1-{name}.dump").write_bytes(data)

@@ -10,6 +10,7 @@ import struct
 import ml_dtypes
 import numpy as np
 import reference_panels
+import reference_video
 from reference_stream import Stream, listed, pad16, plane_step
 
 ELEMENT_BYTES = [1, 1, 1, 2, 2, 4, 4, 8, 8, 1, 1, 2, 2, 4, 8, 4, 8, 16, 1, 1, 1, 1]
@@ -218,9 +219,15 @@ def decode(frame):
             reference_panels.decode_tile(chunk, tile, dtype, moved.reshape(-1))
         return np.moveaxis(moved, -1, axis).tobytes()
 
+    moved = np.zeros([*before, *after, shape[axis]], unsigned)
+    if codec == 5 and (clips := reference_video.image_clips(moved, dtype)):
+        for clip, chunk in zip(clips, read_chunks(frame, len(clips)), strict=True):
+            reference_video.decode_images(chunk, *clip, dtype)
+        return np.moveaxis(moved, -1, axis).tobytes()
+
     outer, inner = (before, after) if after else (before[:-1], before[-1:])
     groups, width, by_channel = grouping(
-        codec, math.prod(outer), math.prod(inner), shape[axis] * parts
+        min(codec, 2), math.prod(outer), math.prod(inner), shape[axis] * parts
     )
     length = math.prod(shape) * parts // groups
     bands = max(1, math.ceil(length / width / 512))
@@ -228,12 +235,21 @@ def decode(frame):
     places = list(itertools.product(range(groups), range(bands), range(0, width, 64)))
 
     numbers = np.zeros((groups, length), unsigned)
-    for (group, band, left), chunk in zip(places, read_chunks(frame, len(places)), strict=True):
+    if codec == 5:
+        runs = reference_video.tile_runs(len(places), band_rows)
+        chunks = read_chunks(frame, len(runs))
+        # They are decoded already, and stand in for a chunk each.
+        chunks = reference_video.decode_tiles(chunks, runs, band_rows, dtype)
+    else:
+        chunks = read_chunks(frame, len(places))
+    for (group, band, left), chunk in zip(places, chunks, strict=True):
         columns = left + np.arange(64)
         index = (band * band_rows + np.arange(band_rows))[:, None] * width + columns
         present = (index < length) & (columns < width)
         if codec == 1:
             tile = lossless_tile(chunk, present, dtype, unsigned)
+        elif codec == 5:
+            tile = chunk.view(unsigned)
         else:
             tile = fixed_tile(chunk, band_rows, by_channel, bits, dtype, unsigned)
         numbers[group, index[present]] = tile[present]

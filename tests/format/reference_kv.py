@@ -3,6 +3,7 @@
 import struct
 
 import numpy as np
+import reference_decoder
 import safetensors.numpy
 from reference_decoder import FLOATS, Stream, checksum, pad16
 
@@ -51,15 +52,18 @@ def turned(rows, group, positions):
 def decode(frame, profile_file):
     """By layer and head: [keys and values, tokens, head size], before rounding to the dtype."""
     profile = safetensors.numpy.load(profile_file)
-    magic, version, dtype, fingerprint, step, tokens, groups, runs = struct.unpack_from(
-        "<4sBBxxQf3I", frame
+    magic, version, dtype, by_video, fingerprint, step, tokens, groups, runs = struct.unpack_from(
+        "<4sBBBxQf3I", frame
     )
     assert (magic, version, fingerprint) == (b"WLNK", 1, checksum(profile_file[:-8], 0, 0))
     pairs = list(struct.iter_unpack("<2I", frame[32 : 32 + 8 * (groups + runs)]))
     positions = [first + i for first, count in pairs[groups:] for i in range(count)]
     ids = list(struct.unpack_from(f"<{tokens}I", frame, 32 + 8 * len(pairs)))
     length = pad16(32 + 8 * len(pairs) + 4 * tokens + 8)
-    spans = [2 ** ((32768 // rank).bit_length() - 1) for _, rank in pairs[:groups]]
+    spans = [
+        2048 if by_video else 2 ** (max(16384 // rank, 1).bit_length() - 1)
+        for _, rank in pairs[:groups]
+    ]
     count = sum(-(-tokens // span) for span in spans) + 1
     *chunks, exact = chunks_of(frame, length, count, checksum(frame[: length - 8], 0, 0))
     kept = list(struct.unpack_from(f"<{struct.unpack_from('<I', exact)[0]}I", exact, 4))
@@ -70,14 +74,19 @@ def decode(frame, profile_file):
         group = {k.partition(".")[2]: v for k, v in profile.items() if k.startswith(f"{number}.")}
         s, spreads = np.float32(step) * group["gain"], group["spreads"][:rank]
         base = np.maximum((np.minimum(spreads / s, 1024) ** 2).view(np.int32) >> 22, 246) - 246
-        q = [
-            integers_of(chunks.pop(0), min(span, tokens - first), base, profile["tables"].tolist())
+        coefficients = [
+            np.frombuffer(reference_decoder.decode(chunks.pop(0)), np.float16).reshape(-1, rank)
+            if by_video
+            else np.maximum(s, spreads / 1024)
+            * integers_of(
+                chunks.pop(0), min(span, tokens - first), base, profile["tables"].tolist()
+            )
             for first in range(0, tokens, span)
         ]
         factors = np.hstack(
             [
                 profile["features"][ids] / 128,
-                np.vstack(q) * np.maximum(s, spreads / 1024) / profile["emphasis"][ids, None],
+                np.vstack(coefficients) / profile["emphasis"][ids, None],
             ]
         )
         rows = (

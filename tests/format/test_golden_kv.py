@@ -45,15 +45,15 @@ def sealed(start):
 def test_a_stored_dump_opens(name, model):
     layers = wt.load_cache((GOLDEN / f"{name}.dump").read_bytes(), model, profile=PROFILE).layers
     found = torch.cat([t.flatten() for x in layers for t in (x.keys, x.values)]).cpu()
-    tolerance = 1e-3 if "calibrated" in name else 0
+    tolerance = 1e-3 if "calibrated" in name or "video" in name else 0
     assert (found - RESTORED[name]).norm() <= tolerance * found.norm()
     assert [layer.get_seq_length() for layer in layers] == [24, 24, 24]
     assert layers[2].keys.shape == (2, 2, 15, 16)
 
 
-@pytest.mark.parametrize("bits", [2, 7])
-def test_the_page_is_enough_to_decode_it(bits, model):
-    dump = (GOLDEN / f"v1-calibrated-{bits}.dump").read_bytes()
+@pytest.mark.parametrize("name", ["calibrated-2", "calibrated-7", "video-10"])
+def test_the_page_is_enough_to_decode_it(name, model):
+    dump = (GOLDEN / f"v1-{name}.dump").read_bytes()
     layers = wt.load_cache(dump, model, profile=PROFILE).layers
     description, frames = parts_of(dump)
     compared = 0

@@ -19,3 +19,5 @@ def test_the_example_builds_against_an_installed_tree(
     run(cmake, "--build", "out")
     assert run(tmp_path / "out/round_trip").endswith(", exact\n")
     assert "pack" in run(prefix / "bin/widelane", "--help")
+    video = ("bench", "--codec", "video:22", "--devices", "cpu", "--size", "64KiB")
+    assert "encoded by x265" in run(prefix / "bin/widelane", *video)

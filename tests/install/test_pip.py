@@ -18,6 +18,12 @@ frame = wl.encode(wl.move(array, "cpu", "lossless"))
 print(memoryview(wl.decode(frame)).tolist() == {VALUES})
 """
 
+ENCODE_VIDEO = """
+import widelane as wl
+array = wl.decode(open("frame", "rb").read())
+assert abs(memoryview(wl.decode(wl.encode(array, "video:9")))[500] - 500) < 50
+"""
+
 ASK_FOR_A_GPU = """
 import widelane as wl
 try:
@@ -36,7 +42,7 @@ def environment(run, tmp_path):
 @pytest.fixture
 def assert_works(run, tmp_path, environment):
     def check():
-        make_frame = f"import numpy, widelane as wl; frame = wl.encode(numpy.array({VALUES}))"
+        make_frame = f"import numpy, widelane as wl; frame = wl.encode(numpy.int16({VALUES}))"
         run(sys.executable, "-c", f"{make_frame}; open('frame', 'wb').write(bytes(frame))")
         assert run(environment / "bin/python", "-c", USE) == "True\n"
 
@@ -46,6 +52,11 @@ def assert_works(run, tmp_path, environment):
         run(environment / "bin/widelane", "pack", "in.safetensors", "packed")
         run(environment / "bin/widelane", "unpack", "packed", "out.safetensors")
         assert (tmp_path / "out.safetensors").read_bytes() == original
+
+        # The command and the package both find the software video module.
+        run(environment / "bin/widelane", "pack", "in.safetensors", "packed", "--codec", "video:9")
+        assert "x265" in run(environment / "bin/widelane", "inspect", "packed")
+        run(environment / "bin/python", "-c", ENCODE_VIDEO)
 
     return check
 

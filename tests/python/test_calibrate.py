@@ -42,6 +42,26 @@ def test_rope_is_undone_so_that_tokens_predict_the_first_layer(name):
     assert relative_error(wt.load_cache(data, model, profile=profile), cache) < 0.15
 
 
+def test_bits_go_where_the_model_is_sensitive():
+    model, ids = make_model("llama-3.1"), random_ids(1, 200)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.data.view(64, 4, 16)[..., 8:] /= 100
+    profile = wt.calibrate(model, random_ids(8000))
+    cache = cache_of(model, ids)
+    data = wt.dump_cache(cache, model, ids, "calibrated:2", profile=profile)
+    restored = wt.load_cache(data, model, profile=profile)
+    errors = restored.layers[2].values - cache.layers[2].values
+    assert errors[..., :8].norm() < errors[..., 8:].norm() / 2
+
+
+@pytest.mark.parametrize("name", [*MODELLED, "gated-delta", "convolution"])
+def test_gradients_reach_every_group(name):
+    tensors = safetensors.torch.load(bytes(profile_of(name)))
+    matrices = [tensor for key, tensor in tensors.items() if key.endswith(".fisher")]
+    assert matrices
+    assert all(fisher.triu(1).any() for fisher in matrices)
+
+
 def test_groups_keep_within_a_rank():
     assert groups_in(profile_of("llama-3.1", tp=2, pp=3)) == [
         (layers, [head, 1]) for layers in ([0], [1, 2], [3]) for head in (0, 1)

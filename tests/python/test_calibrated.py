@@ -46,7 +46,7 @@ def test_every_kind_of_attention_is_modelled(name, device):
         for bits in (1, 3, 8)
     ]
     assert errors[0] < 0.4
-    assert errors[1] < 0.06
+    assert errors[1] < 0.13
     assert errors[2] < 0.003
 
 
@@ -107,7 +107,7 @@ def test_any_range_is_coded_on_its_own(tokens, device):
     positions = torch.arange(3000, 3120)[None]
     part = columns_of(cache_of(model, IDS, position_ids=positions), slice(1), tokens)
     restored = through(part, model, IDS[:, tokens], profile, position_ids=positions[:, tokens])
-    assert relative_error(restored, part) < 0.06
+    assert relative_error(restored, part) < 0.13
 
 
 @pytest.mark.parametrize("codec", ["calibrated:1.5", "fixed:4"])

@@ -36,8 +36,8 @@ def dump_cache(
 ) -> bytes:
     """Codes the cache that `model` computed for `token_ids`, [batch, tokens], for `load_cache`.
 
-    "calibrated:BITS" needs the ids and the model's `profile`. Give a padded batch's
-    `attention_mask`, and any `position_ids` that the model was given.
+    "calibrated:BITS" needs the ids and the model's `profile`, and "video:QP" is smaller with them.
+    Give a padded batch's `attention_mask`, and any `position_ids` that the model was given.
     """
     check_model(model)
     parsed = parse_codec(codec, -1)
@@ -53,7 +53,7 @@ def dump_cache(
     dump = _Dump(model, layers, rows_of(inputs.get("attention_mask"), batch, tokens))
     earlier = list(getattr(cache, LOSSY_MARK, ()))
     with torch.no_grad():
-        if parsed.is_calibrated:
+        if parsed.is_calibrated or (parsed.is_video and profile is not None):
             if profile is None:
                 raise Error(f"{parsed.spec} needs a profile: make one with `widelane calibrate`")
             if token_ids is None:
@@ -131,7 +131,7 @@ class _Dump:
                     kv[index] = keys.to(device), values.to(device)
                 tokens = (row.take(t[:, row.columns - held :], 1) for t in (ids, positions))
                 opens = row.count(held) == row.count(row.columns)
-                frame = encode_kv(profile, codec.rate, kv, next(tokens), next(tokens), opens)
+                frame = encode_kv(profile, codec, kv, next(tokens), next(tokens), opens)
                 frames.append(self.writer.add(frame.borrow(), frame))
             self.calibrated["parts"].append({"layers": sorted(indices), "rows": frames})
             for index in indices:

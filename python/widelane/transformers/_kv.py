@@ -1,6 +1,5 @@
 """The `calibrated` codec on torch tensors."""
 
-from collections.abc import Callable
 from typing import TypeAlias
 
 import torch
@@ -14,17 +13,19 @@ KvLayers: TypeAlias = dict[int, tuple[torch.Tensor, torch.Tensor]]
 
 def encode_kv(
     profile: Profile,
-    rate: float,
+    rate: _native.Codec | float,
     layers: KvLayers,
     ids: torch.Tensor,
     positions: torch.Tensor,
     opens_sequence: bool = True,
-    encoder: Callable[..., _native.KvFrame] = _native.encode_kv,
 ) -> _native.KvFrame:
-    """`rate` is in bits, or is the step if the encoder is `encode_kv_at`."""
+    """`rate` is a codec, or the step itself."""
     views, stream = _views(layers)
-    integers = (_view(t.to("cpu", torch.int64).contiguous()) for t in (ids, positions))
-    return encoder(profile._loaded, rate, views, *integers, opens_sequence, stream)
+    tokens = [_view(t.to("cpu", torch.int64).contiguous()) for t in (ids, positions)]
+    arguments = (views, tokens[0], tokens[1], opens_sequence, stream)
+    if isinstance(rate, _native.Codec):
+        return _native.encode_kv(profile._loaded, rate, *arguments)
+    return _native.encode_kv_at(profile._loaded, rate, *arguments)
 
 
 def decode_kv(profile: Profile, frame: memoryview, layers: KvLayers) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import torch
 
-from .. import _native
 from .._profile import Profile
 from ._groups import Group
 from ._kv import KvLayers, encode_kv
@@ -49,9 +48,7 @@ def measure_rates(
                 if devices[index] == device
             }
             positions = torch.arange(SINKS, len(ids))
-            frame = encode_kv(
-                draft, step, layers, ids[SINKS:], positions, False, _native.encode_kv_at
-            )
+            frame = encode_kv(draft, step, layers, ids[SINKS:], positions, False)
             size += frame.borrow().nbytes
             values += sum(2 * keys.numel() for keys, _ in layers.values())
         rates.append(8 * size / values)

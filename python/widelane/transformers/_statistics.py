@@ -72,9 +72,9 @@ def gradients_of(
 ) -> KvLayers:
     """Of the log-likelihood of labels that are drawn from the model itself. It uses up `cache`."""
     leaves = [t.detach().requires_grad_() for pair in kv.values() for t in pair]
-    for index, keys, values in zip(kv, leaves[::2], leaves[1::2], strict=True):
-        cache.layers[index].keys, cache.layers[index].values = keys[None], values[None]
     with torch.enable_grad(), _keeping_states(cache):  # type: ignore[no-untyped-call]
+        for index, keys, values in zip(kv, leaves[::2], leaves[1::2], strict=True):
+            cache.layers[index].keys, cache.layers[index].values = keys[None], values[None]
         predicted = predict(model, tail, cache)
         draws = torch.rand(len(tail), 1, generator=generator).to(predicted.device)
         labels = torch.searchsorted(predicted.detach().exp().cumsum(1), draws)

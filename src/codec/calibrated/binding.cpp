@@ -151,6 +151,7 @@ void Binding::follow(const KvHeader& header) {
       whole.rank = rank;
       whole.run = takes_wide_runs(group, bound->planes, size_of(dtype)) ? kWideRun : 1;
       whole.number = traits_of(dtype).number;
+      whole.coder = header.coder;
       whole.tokens = tokens;
       whole.first_chunk = first_chunks[i];
       bound->levels = levels_for(group, header.step, rank);
@@ -166,9 +167,9 @@ void Binding::follow(const KvHeader& header) {
   }
 }
 
-Draft::Draft(Binding& binding, float step, const KvTokens& tokens) {
+Draft::Draft(Binding& binding, float step, KvCoder coder, const KvTokens& tokens) {
   const ProfileContents& contents = binding.profile->contents;
-  header = {binding.dtype, contents.fingerprint, step};
+  header = {binding.dtype, contents.fingerprint, step, coder};
   header.ids = narrowed(tokens.ids, binding.tokens, contents.vocabulary, "token id");
   header.positions = narrowed(tokens.positions, binding.tokens, kMaxKvTokens, "position");
   for (const BoundGroup& group : binding.groups) {
@@ -186,9 +187,9 @@ Draft::Draft(Binding& binding, float step, const KvTokens& tokens) {
 std::vector<Section> cut(const Section& whole, u64 values) {
   std::vector<Section> sections;
   if (whole.tokens == 0) return sections;
-  const u32 in_chunk = tokens_in_chunk(whole.rank);
+  const u32 in_chunk = tokens_in_chunk(whole.rank, whole.coder);
   const u32 count = ceil_div(u64{whole.tokens} * greater(whole.values(), whole.width()), values);
-  const u32 tokens = ceil_div(whole.chunks(), count) * in_chunk;
+  const u32 tokens = (whole.by_video() ? 1 : ceil_div(whole.chunks(), count)) * in_chunk;
   for (u32 first = 0; first < whole.tokens; first += tokens) {
     Section& section = sections.emplace_back(whole);
     section.first_token = first;

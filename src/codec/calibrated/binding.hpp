@@ -44,10 +44,10 @@ struct Draft {
   std::vector<u8> sinks;
 
   /// Has the binding follow the header.
-  Draft(Binding& binding, float step, const KvTokens& tokens);
+  Draft(Binding& binding, float step, KvCoder coder, const KvTokens& tokens);
 };
 
-/// Runs of whole chunks, with about `values` values in each.
+/// Runs of whole chunks, with about `values` values in each. Those for video are one chunk each.
 std::vector<Section> cut(const Section& whole, u64 values);
 /// The tokens that are marked.
 ExactTokens exact_tokens(std::span<const u8> marks);

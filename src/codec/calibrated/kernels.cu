@@ -70,7 +70,8 @@ __global__ void __launch_bounds__(kThreads)
   for (const float part : energies) energy += part;
   const bool coded = fits(section, blockIdx.x, energy);
   each_coefficient(true, [&](u16& half, float spread) {
-    half = coded ? quantise(Half::widen(half), section.step_at(spread)) : 0;
+    if (!coded) half = 0;
+    if (!section.by_video()) half = quantise(Half::widen(half), section.step_at(spread));
   });
   if (threadIdx.x == 0) judge(section, blockIdx.x, energy);
 }
@@ -188,8 +189,12 @@ void queue_features(const Section& section, Direction direction, Stream stream) 
   gpu::check_launch();
 }
 
-void queue_encoding(const Section& section, const Slots& slots, Stream stream) {
+void queue_quantising(const Section& section, Stream stream) {
   quantise_tokens<<<section.tokens, kThreads, 0, native(stream)>>>(section);
+  gpu::check_launch();
+}
+
+void queue_encoding(const Section& section, const Slots& slots, Stream stream) {
   encode_chunks<<<coder_blocks(section), kCoderWarps * kLanes, 0, native(stream)>>>(section, slots);
   gpu::check_launch();
 }

@@ -24,7 +24,9 @@ struct Slots {
 /// Between the cache and `rows`.
 void queue_turn(const Section& section, Direction direction, Stream stream);
 void queue_features(const Section& section, Direction direction, Stream stream);
-/// From the coefficients to chunks.
+/// Also finds the tokens that must stay exact. For video it does only that.
+void queue_quantising(const Section& section, Stream stream);
+/// From the integers to chunks.
 void queue_encoding(const Section& section, const Slots& slots, Stream stream);
 void queue_packing(const Section& section, const Slots& slots, const Packed& packed, Stream stream);
 /// The way back. The index has been checked. A failed chunk sets `status`.

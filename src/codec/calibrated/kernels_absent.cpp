@@ -1,17 +1,15 @@
-// A Scope refuses every device in a build without CUDA, so these are never reached.
 #include "codec/calibrated/kernels.hpp"
 #include "codec/calibrated/products.hpp"
+#include "core/gpu_absent.hpp"
 
 namespace widelane::calibrated {
-namespace {
 
-[[noreturn]] void refuse() { throw Error("this Widelane was built without CUDA"); }
-
-}  // namespace
+using gpu::refuse;
 
 void multiply_on_gpu(const Product&, Stream) { refuse(); }
 void queue_turn(const Section&, Direction, Stream) { refuse(); }
 void queue_features(const Section&, Direction, Stream) { refuse(); }
+void queue_quantising(const Section&, Stream) { refuse(); }
 void queue_encoding(const Section&, const Slots&, Stream) { refuse(); }
 void queue_packing(const Section&, const Slots&, const Packed&, Stream) { refuse(); }
 void queue_decoding(const Section&, const Packed&, Status*, Stream) { refuse(); }

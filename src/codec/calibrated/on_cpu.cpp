@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "codec/calibrated/arithmetic.hpp"
+#include "codec/calibrated/by_video.hpp"
 #include "codec/calibrated/products.hpp"
 #include "codec/cpu_kernels.hpp"
 #include "core/threads.hpp"
@@ -29,7 +30,7 @@ class Workbench {
   std::vector<Section> sections(Direction direction) {
     if (whole.tokens == 0) return {};
     const u64 tokens = cut(whole, kSectionValues).front().tokens;
-    const u64 values = tokens * whole.values();
+    const u64 values = tokens * greater(whole.values(), whole.rank);
     const u64 factors = tokens * whole.width();
     const u64 weighted = direction == Direction::kEncode ? tokens * whole.basis_columns() : 0;
     room_.reset(new float[factors + values + weighted]);
@@ -89,7 +90,8 @@ void quantise_token(const Section& section, u32 token) {
   }
   const bool coded = fits(section, token, energy);
   for (u32 k = 0; k < section.rank; ++k) {
-    store(row + k, coded ? quantise(row[k], section.step_of(k)) : 0);
+    if (!coded) row[k] = 0;
+    if (!section.by_video()) store(row + k, quantise(row[k], section.step_of(k)));
   }
   judge(section, token, energy);
 }
@@ -101,6 +103,13 @@ void encode_section(const Section& section, const KvLayout& layout, std::vector<
   multiply_on_cpu(analysis<float>(section));
   each_of(section.tokens, section, [&](u32 token) { quantise_token(section, token); });
 
+  const auto append = [&](u32 number, std::span<const std::byte> chunk) {
+    frame.insert(frame.end(), chunk.begin(), chunk.end());
+    store(&frame[layout.entry_at(number)],
+          IndexEntry{frame.size(), checksum(chunk, layout.seed, number)});
+  };
+  if (section.by_video())
+    return append(section.first_chunk, encode_by_video(section, Device::cpu(), {}));
   const u64 slot_bytes = section.slot_bytes();
   const std::unique_ptr<std::byte[]> slots(new std::byte[section.chunks() * slot_bytes]);
   std::vector<u32> lengths(section.chunks());
@@ -108,17 +117,12 @@ void encode_section(const Section& section, const KvLayout& layout, std::vector<
     lengths[i] = cpu_kernels().encode_calibrated(section, i, &slots[i * slot_bytes]);
   });
   for (u32 i = 0; i < section.chunks(); ++i) {
-    const std::span chunk(&slots[i * slot_bytes], lengths[i]);
-    const u32 number = section.first_chunk + i;
-    frame.insert(frame.end(), chunk.begin(), chunk.end());
-    store(&frame[layout.entry_at(number)],
-          IndexEntry{frame.size(), checksum(chunk, layout.seed, number)});
+    append(section.first_chunk + i, {&slots[i * slot_bytes], lengths[i]});
   }
 }
 
-Status decode_section(const Section& section, const KvFrame::State& frame) {
+Status decode_by_rans(const Section& section, const KvFrame::State& frame) {
   std::atomic<Status> status = Status::kOk;
-  look_up_features(section, Direction::kDecode);
   each_of(section.chunks(), section, [&](u32 i) {
     const auto bytes = frame.chunk(section.first_chunk + i);
     const Chunk chunk{const_cast<std::byte*>(bytes.data()), static_cast<u32>(bytes.size()), 0};
@@ -130,6 +134,13 @@ Status decode_section(const Section& section, const KvFrame::State& frame) {
       std::fill_n(section.coefficients<float>(token), section.rank, NAN);
     }
   });
+  return status;
+}
+
+Status decode_section(const Section& section, const KvFrame::State& frame) {
+  const Status status = section.by_video() ? decode_by_video(section, frame, Device::cpu(), {})
+                                           : decode_by_rans(section, frame);
+  look_up_features(section, Direction::kDecode);
   multiply_on_cpu(synthesis(section));
   turn(section, Direction::kDecode);
   return status;

@@ -25,13 +25,25 @@ float step_for(const ProfileContents& profile, double bits, DType dtype) {
   return static_cast<float>(coarser * std::pow(profile.steps[above] / coarser, share));
 }
 
+float step_for_qp(const ProfileContents& profile, int qp, DType dtype) {
+  constexpr double kBits = 1.5;
+  constexpr int kQpForThoseBits = 4;
+  return step_for(profile, kBits, dtype) * std::exp2(static_cast<float>(qp - kQpForThoseBits) / 6);
+}
+
 u32 rank_for(const ProfileGroup& group, float step) {
-  // Coding the components below this would lower the damage by no more than spending their bits on
-  // the others does, and the products' time grows with the rank.
+  const auto above = [&](float steps) -> u32 {
+    const float least = steps * step * group.gain;
+    return std::ranges::partition_point(group.spreads, [&](float s) { return s > least; }) -
+           group.spreads.begin();
+  };
+  // Below the first spread, a component lowers the damage no more than its bits would elsewhere.
+  // The products' time grows with the rank, so past a third of the values one must be worth much
+  // more.
   constexpr float kLeastSpread = 0.6F;
-  const float least = kLeastSpread * step * group.gain;
-  const u32 kept = std::ranges::partition_point(group.spreads, [&](float s) { return s > least; }) -
-                   group.spreads.begin();
+  constexpr float kLeastCostlySpread = 1.3F;
+  const u32 kept =
+      greater(lesser(above(kLeastSpread), group.values() / 3), above(kLeastCostlySpread));
   return greater(1U, ceil_div(kept, kComponentBlock)) * kComponentBlock;
 }
 

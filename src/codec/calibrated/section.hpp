@@ -54,21 +54,25 @@ struct Section {
   u32 rank;
   u32 run;  ///< kWideRun or 1.
   Number number;
+  KvCoder coder;
 
   // Its own.
   u32 first_token;
   u32 tokens;
   u32 first_chunk;
-  void* rows;      ///< [tokens, values]
+  void* rows;      ///< [tokens, values], with room for as many float16 as there are coefficients.
   void* weighted;  ///< [tokens, values + features], for an encoder.
-  /// [tokens, features + rank]. An encoder overwrites each coefficient with an integer as wide.
+  /// [tokens, features + rank]. For rANS, an encoder makes each coefficient an integer as wide.
   void* factors;
   std::int8_t* token_levels;  ///< [tokens], for an encoder.
 
   [[nodiscard]] WL_INLINE u32 values() const { return layers * 2 * heads * head_size; }
   [[nodiscard]] WL_INLINE u32 width() const { return features + rank; }
   [[nodiscard]] WL_INLINE u32 basis_columns() const { return values() + features; }
-  [[nodiscard]] WL_INLINE u32 chunks() const { return ceil_div(tokens, tokens_in_chunk(rank)); }
+  [[nodiscard]] WL_INLINE u32 chunks() const {
+    return ceil_div(tokens, tokens_in_chunk(rank, coder));
+  }
+  [[nodiscard]] WL_INLINE bool by_video() const { return coder == KvCoder::kVideo; }
   /// A coefficient takes at most 26 bits, and the CPU's coder writes whole vectors.
   [[nodiscard]] WL_INLINE u32 slot_bytes() const {
     return pad16(tokens_in_chunk(rank) * (rank / 2 * 7 + 1)) + 320;

@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "format/clips.hpp"
 #include "format/files/detect.hpp"
 #include "format/files/errors.hpp"
 #include "format/files/fields.hpp"
@@ -30,7 +31,8 @@ Report inspect_frame(const std::filesystem::path& path, bool verify) {
           .codec = info.codec,
           .original_bytes = tensor.bytes,
           .packed_bytes = frame.size(),
-          .members = {{.tensors = {tensor}, .costs = {cost}}}};
+          .members = {{.tensors = {tensor}, .costs = {cost}}},
+          .video_encoder = encoders_named_in(frame)};
 }
 
 Report inspect_archive(Archive& archive, bool verify) {
@@ -58,6 +60,7 @@ Report inspect_archive(Archive& archive, bool verify) {
     if (pack != nullptr) member.costs = costs_of(member.tensors, pack->extents());
     report.members.push_back(std::move(member));
   }
+  if (pack != nullptr) report.video_encoder = pack->video_encoder();
   return report;
 }
 

@@ -8,11 +8,13 @@
 #include <new>
 
 #include "format/checksum.hpp"
+#include "format/clips.hpp"
 #include "format/files/errors.hpp"
 #include "format/files/fields.hpp"
 #include "format/files/limits.hpp"
 #include "format/files/piece.hpp"
 #include "format/files/shard_index.hpp"
+#include "format/header.hpp"
 #include "widelane/link.hpp"
 
 namespace widelane::files {
@@ -20,6 +22,7 @@ namespace {
 
 bool is_stored_codec(const Codec& codec) {
   if (codec.kind == Codec::Kind::kFixed) return codec.bits >= 2 && codec.bits <= 8;
+  if (codec.kind == Codec::Kind::kVideo) return codec.qp <= kMostQp;
   if (codec.kind == Codec::Kind::kBounded)
     return codec.bits == 0 && std::isfinite(codec.bound) && !std::signbit(codec.bound);
   return codec.kind <= Codec::Kind::kLossless && codec.bits == 0;
@@ -93,8 +96,8 @@ void PackReader::read_start() {
   if (head_.type != RecordType::kStart) throw FormatError("a pack must begin with a start record");
   FieldReader fields(read_payload());
   origin_.container = static_cast<Container>(fields.u8());
-  codec_.kind = static_cast<Codec::Kind>(fields.u8());
-  codec_.bits = fields.u8();
+  const std::uint8_t kind = fields.u8();
+  codec_ = stored_codec(kind, fields.u8());
   const std::uint8_t dtype = fields.u8();
   if (dtype != kNoDType) origin_.opaque_dtype = static_cast<DType>(dtype);
   origin_.bytes = fields.u64();
@@ -155,6 +158,10 @@ void PackReader::next_content_head() {
   }
   ahead_ -= head_.content_bytes;
   extents_.push_back(extent_of(head_));
+  if (codec_.kind == Codec::Kind::kVideo && (head_.flags & kLossy) != 0 && video_encoder_.empty()) {
+    video_encoder_ =
+        within(place(), [&] { return encoders_named_in(Frame::view(bytes_of(read_payload()))); });
+  }
 }
 
 const std::string& PackReader::read_payload() {

@@ -28,6 +28,8 @@ class PackReader : public Archive {
   [[nodiscard]] std::uint64_t size() const { return file_.size(); }
   /// The current member's records, as far as they have been read or skipped.
   [[nodiscard]] const std::vector<Extent>& extents() const { return extents_; }
+  /// What wrote the first frame of `video`, once that has been read or skipped.
+  [[nodiscard]] const std::string& video_encoder() const { return video_encoder_; }
 
  private:
   void read_start();
@@ -44,6 +46,7 @@ class PackReader : public Archive {
   InputFile file_;
   HeadChain chain_;
   Codec codec_;
+  std::string video_encoder_;
   RecordHead head_;
   std::uint64_t head_offset_ = 0;
   std::uint64_t next_offset_ = kPreambleBytes;

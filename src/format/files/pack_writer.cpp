@@ -11,6 +11,7 @@
 #include "format/files/fields.hpp"
 #include "format/files/limits.hpp"
 #include "format/files/piece.hpp"
+#include "format/header.hpp"
 #include "widelane/link.hpp"
 
 namespace widelane::files {
@@ -35,7 +36,7 @@ PackWriter::PackWriter(OutputFile& output, const Origin& origin, const Codec& co
   output_.write(bytes_of(pack_preamble()));
   FieldWriter fields;
   fields.u8(static_cast<std::uint8_t>(origin.container));
-  fields.u8(static_cast<std::uint8_t>(codec.kind)).u8(codec.bits);
+  fields.u8(static_cast<std::uint8_t>(codec.kind)).u8(stored_amount(codec));
   fields.u8(origin.opaque_dtype ? static_cast<std::uint8_t>(*origin.opaque_dtype) : kNoDType);
   fields.u64(origin.bytes);
   if (codec.kind == Codec::Kind::kBounded) fields.u64(std::bit_cast<std::uint64_t>(codec.bound));
@@ -85,8 +86,10 @@ void PackWriter::finish() { write_record({.type = RecordType::kEnd}, {}); }
 
 Codec PackWriter::codec_for(const TensorEntry& tensor, const Shape& shape) const {
   // A foreign type's dtype only says how its bytes are best coded, not what they mean.
-  const bool applies = codec_.takes(tensor.dtype) &&
-                       (tensor.foreign_type.empty() || codec_.kind != Codec::Kind::kBounded);
+  const bool reads_integers =
+      codec_.kind == Codec::Kind::kBounded || codec_.kind == Codec::Kind::kVideo;
+  const bool applies =
+      codec_.takes(tensor.dtype) && (tensor.foreign_type.empty() || !reads_integers);
   Codec codec = applies ? codec_ : Codec{};
   const bool axis_applies = has_axis(shape, codec_.channel_axis) &&
                             (tensor.foreign_type.empty() || tensor.coded_shape() == tensor.shape);

@@ -37,6 +37,8 @@ struct Report {
   std::uint64_t original_bytes = 0;
   std::uint64_t packed_bytes = 0;
   std::vector<MemberReport> members{};
+  /// What wrote the first frame of `video`, if there is one and the file has been read.
+  std::string video_encoder{};
   /// Options that turned out to have no effect, and files that were left out.
   std::vector<std::string> warnings{};
 };

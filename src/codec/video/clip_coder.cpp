@@ -1,0 +1,146 @@
+#include "codec/video/clip_coder.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace widelane::video {
+namespace {
+
+Content content_of(const Clip& clip) {
+  return clip.holds_images() ? Content::kImages : Content::kTiles;
+}
+
+/// What an encoder finds out about a clip before it paints.
+class Survey {
+ public:
+  Survey(const Clip& clip, Numbers tensor, float even_step, const Desk& desk)
+      : table(clip.table_bytes(tensor.bytes())) {
+    if (clip.format.depth == 8) {
+      store(table.data(), Ranges::of_bytes(tensor.dtype));
+      return;
+    }
+    std::vector<u32> marks(ceil_div(clip.rows(), 32U));
+    const u64 bytes = table.size() + marks.size() * sizeof(u32);
+    memory_ = desk.allocate(bytes);
+    desk.clear(memory_.get(), bytes);
+    if (clip.holds_images()) {
+      desk.run(MeasureImages{clip, tensor, reinterpret_cast<Extremes*>(memory_.get()), own_marks()},
+               clip.rows());
+    } else {
+      desk.run(MeasureTiles{{clip, tensor, memory_.get()}, own_marks(), even_step}, clip.tiles);
+    }
+    desk.copy(table.data(), memory_.get(), table.size());
+    desk.copy(marks.data(), own_marks(), marks.size() * sizeof(u32));
+    desk.wait();
+    if (clip.holds_images()) store(table.data(), load<Extremes>(table.data()).ranges(clip.format));
+    for (u32 word = 0; word < marks.size(); ++word) {
+      for (u32 bits = marks[word]; bits != 0; bits &= bits - 1) {
+        exact_rows.push_back(32 * word + std::countr_zero(bits));
+      }
+    }
+  }
+
+  void paint(const Clip& clip, Numbers tensor, u32 picture, const Planes& canvas,
+             const Desk& desk) const {
+    if (clip.holds_images()) {
+      desk.run(PaintImage{{clip.region, tensor, load<Ranges>(table.data()), picture, canvas}},
+               clip.format.pixels());
+    } else {
+      desk.run(PaintTiles{{clip, tensor, memory_.get()}, own_marks(), canvas},
+               3 * clip.format.pixels());
+    }
+  }
+
+  Bytes table;
+  std::vector<u32> exact_rows;
+
+ private:
+  [[nodiscard]] u32* own_marks() const {
+    return reinterpret_cast<u32*>(memory_.get() + table.size());
+  }
+
+  Scratch memory_;
+};
+
+}  // namespace
+
+Bytes encode_clip(const Clip& clip, Numbers tensor, const ClipOptions& options, Encoder& encoder,
+                  int threads) {
+  const Desk& desk = encoder.desk;
+  const Survey survey(clip, tensor, options.even_step, desk);
+  ClipHead head{.exact_rows = static_cast<u32>(survey.exact_rows.size())};
+  const ClipParts parts(clip, tensor.bytes(), head);
+  Bytes chunk(parts.stream);
+  std::ranges::copy(survey.table, &chunk[parts.table]);
+  if (head.exact_rows > 0) {
+    const auto list = std::as_bytes(std::span(survey.exact_rows));
+    std::ranges::copy(list, &chunk[parts.list]);
+    const Scratch shared = desk.share(list);
+    const Scratch rows = desk.allocate(parts.stream - parts.exact);
+    desk.run(CopyRows{clip, tensor, reinterpret_cast<const u32*>(shared.get()), rows.get(),
+                      Direction::kEncode},
+             head.exact_rows * kClipRow);
+    desk.copy(&chunk[parts.exact], rows.get(), parts.stream - parts.exact);
+    desk.wait();
+  }
+  if (head.exact_rows < clip.rows()) {
+    const Planes canvas = encoder.start({clip.format, options.qp, content_of(clip)}, threads);
+    for (u32 picture = 0; picture < clip.pictures; ++picture) {
+      survey.paint(clip, tensor, picture, canvas, desk);
+      encoder.submit(picture == 0, chunk);
+    }
+    encoder.finish(chunk);
+    if (chunk.size() - parts.stream > clip.most_stream_bytes()) {
+      throw Unavailable("the video encoder made more bytes than a frame allows");
+    }
+    head.stream_bytes = chunk.size() - parts.stream;
+    head.encoder = encoder.name();
+  }
+  chunk.resize(ClipParts(clip, tensor.bytes(), head).end);
+  store(chunk.data(), head);
+  return chunk;
+}
+
+void check_clip(const Clip& clip, std::span<const std::byte> chunk, u32 number_bytes) {
+  if (chunk.size() < sizeof(ClipHead)) check(Status::kBadChunk);
+  const auto head = load<ClipHead>(chunk.data());
+  const ClipParts parts(clip, number_bytes, head);
+  if (parts.end != chunk.size() || (head.stream_bytes == 0) != (head.exact_rows == clip.rows())) {
+    check(Status::kBadChunk);
+  }
+  for (u64 i = 0, least = 0; i < head.exact_rows; ++i) {
+    const u32 row = load<u32>(&chunk[parts.list + i * sizeof(u32)]);
+    if (row < least || row >= clip.rows()) check(Status::kBadChunk);
+    least = row + 1;
+  }
+}
+
+void decode_clip(const Clip& clip, std::span<const std::byte> chunk, Numbers tensor,
+                 Decoder& decoder, int threads) {
+  const Desk& desk = decoder.desk;
+  const auto head = load<ClipHead>(chunk.data());
+  const ClipParts parts(clip, tensor.bytes(), head);
+  const Scratch sides = desk.share(chunk.first(parts.stream));
+  if (head.stream_bytes > 0) {
+    u32 shown = 0;
+    decoder.start(clip.format, content_of(clip), threads);
+    decoder.decode(chunk.subspan(parts.stream, head.stream_bytes), [&](const Planes& planes) {
+      if (shown == clip.pictures) refuse_stream();
+      if (clip.holds_images()) {
+        desk.run(ReadImage{{clip.region, tensor, load<Ranges>(&chunk[parts.table]), shown, planes}},
+                 clip.region.width * clip.region.height);
+      } else {
+        desk.run(ReadTiles{{clip, tensor, sides.get() + parts.table}, planes},
+                 clip.rows() * (kClipRow / ReadTiles::kRun));
+      }
+      ++shown;
+    });
+    if (shown < clip.pictures) refuse_stream();
+  }
+  desk.run(CopyRows{clip, tensor, reinterpret_cast<const u32*>(sides.get() + parts.list),
+                    sides.get() + parts.exact, Direction::kDecode},
+           head.exact_rows * kClipRow);
+  desk.wait();
+}
+
+}  // namespace widelane::video
