@@ -77,7 +77,7 @@ Command evaluate_command() {
             .value = "SPEC",
             .required = true,
             .many = true},
-           {"--profile", "The model's profile, for calibrated:BITS", "PROFILE"},
+           {"--profile", "The model's profile, for calibrated:BITS and video:QP", "PROFILE"},
            {"--split", "Code the hidden state that enters this layer or module, not the KV cache",
             "LAYER"},
            {"--windows", "Windows of the text (default: 16)", "N"},

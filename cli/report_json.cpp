@@ -18,14 +18,13 @@ std::string dump(const Json& value) {
 
 // The lists are written an item at a time: as one tree, a million tensors would take a gigabyte.
 void print_json(std::ostream& out, const files::Report& report, JsonParts parts) {
-  std::string head =
-      dump({{"kind", report.kind},
-            {"container", report.container},
-            {"codec", report.codec ? report.codec->spec() : "none"},
-            {"bytes", report.original_bytes},
-            {"packed_bytes", report.packed_bytes},
-            {"ratio", ratio(report.original_bytes, report.packed_bytes)},
-            {"verified", parts.verified}});
+  std::string head = dump({{"kind", report.kind},
+                           {"container", report.container},
+                           {"codec", report.codec ? report.codec->spec() : "none"},
+                           {"bytes", report.original_bytes},
+                           {"packed_bytes", report.packed_bytes},
+                           {"ratio", ratio(report.original_bytes, report.packed_bytes)},
+                           {"verified", parts.verified}});
   head.pop_back();
   if (!report.video_encoder.empty()) head += ",\"video_encoder\":" + dump(report.video_encoder);
   out << head << ",\"members\":[";

@@ -28,7 +28,9 @@ add_library(widelane_objects OBJECT
   codec/video/nvenc.cpp
   codec/video/nvenc_session.cpp
   codec/video/self_test.cpp
-  codec/video/software.cpp
+  codec/video/software_decoder.cpp
+  codec/video/software_encoder.cpp
+  codec/video/software_module.cpp
   core/cpu_level.cpp
   core/dtype.cpp
   core/shared_library.cpp
@@ -66,7 +68,7 @@ add_library(widelane_objects OBJECT
   link/to_host.cpp
   link/transit.cpp)
 target_link_libraries(widelane_objects PRIVATE widelane_settings nlohmann_json::nlohmann_json)
-set_source_files_properties(codec/video/software.cpp PROPERTIES
+set_source_files_properties(codec/video/software_module.cpp PROPERTIES
   COMPILE_DEFINITIONS WIDELANE_LIBRARY_FOLDER="${CMAKE_INSTALL_LIBDIR}")
 set_source_files_properties(codec/video/desk.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
 if(WIDELANE_FFMPEG)

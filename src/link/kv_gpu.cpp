@@ -1,6 +1,7 @@
-// Calibrated frames between a GPU and the host. A large product fills the GPU and shares it with
-// nothing. So between two products, one section's entropy coding, which is bound by latency, runs
-// beside the other's pass over the cache, which is bound by memory. Copies overlap with all of it.
+// Calibrated frames between a GPU and the host. Copies overlap with all else, but a large product
+// fills the GPU and shares it with nothing. So between two products, a decoder runs one section's
+// entropy coding, which is bound by latency, beside the other's pass over the cache. An encoder
+// loses by that: the pass tends to start first, and crowds the coder's blocks onto a few SMs.
 #include <algorithm>
 #include <utility>
 
@@ -71,15 +72,12 @@ void queue_exact(const Binding& binding, const KvWorkspace& workspace, const Exa
   }
 }
 
-void queue_analysis(const Section& section, const KvWorkspace::Streams& streams, Port& port) {
-  queue_features(section, Direction::kEncode, streams.cache);
-  queue_turn(section, Direction::kEncode, streams.cache);
-  multiply_on_gpu(weighting(section), streams.cache);
-  port.follow(streams.coder, streams.cache);
-  multiply_on_gpu(calibrated::analysis<u16>(section), streams.coder);
-  queue_quantising(section, streams.coder);
-  // No sooner, or the next section's blocks would fill the SMs and crowd the coder's onto a few.
-  port.follow(streams.cache, streams.coder);
+void queue_analysis(const Section& section, Stream stream) {
+  queue_features(section, Direction::kEncode, stream);
+  queue_turn(section, Direction::kEncode, stream);
+  multiply_on_gpu(weighting(section), stream);
+  multiply_on_gpu(calibrated::analysis<u16>(section), stream);
+  queue_quantising(section, stream);
 }
 
 void queue_synthesis(const Section& section, const KvWorkspace::Streams& streams, Port& port) {
@@ -106,15 +104,15 @@ void write_by_rans(const KvWorkspace& workspace, u64 seed, IndexEntry* index, Gr
   const u32 count = workspace.sections.size();
   for (u32 k = 0; k < count; ++k) {
     const Section& section = workspace.sections[k];
-    const auto streams = workspace.streams(port, k);
-    queue_analysis(section, streams, port);
-    queue_encoding(section, workspace.slots(k), streams.coder);
+    const Stream stream = workspace.streams(port, k).coder;
+    queue_analysis(section, stream);
+    queue_encoding(section, workspace.slots(k), stream);
     // A copy needs its length on the host, so it is queued as late as can be.
     if (k >= workspace.turns()) send(k - workspace.turns());
-    port.follow(streams.coder, port.copy());
+    port.follow(stream, port.copy());
     queue_packing(section, workspace.slots(k),
-                  {workspace.packed(k), index + section.first_chunk, 0, seed}, streams.coder);
-    gpu::record(port.filled(k), streams.coder);
+                  {workspace.packed(k), index + section.first_chunk, 0, seed}, stream);
+    gpu::record(port.filled(k), stream);
   }
   for (u32 k = count - workspace.turns(); k < count; ++k) send(k);
 }
@@ -122,9 +120,9 @@ void write_by_rans(const KvWorkspace& workspace, u64 seed, IndexEntry* index, Gr
 void write_by_video(const KvWorkspace& workspace, u64 seed, IndexEntry* index, GrowingFrame& frame,
                     Port& port) {
   for (const Section& section : workspace.sections) {
-    const auto streams = workspace.streams(port, 0);
-    queue_analysis(section, streams, port);
-    const std::vector<std::byte> chunk = encode_by_video(section, port.device(), streams.coder);
+    const Stream stream = workspace.streams(port, 0).coder;
+    queue_analysis(section, stream);
+    const std::vector<std::byte> chunk = encode_by_video(section, port.device(), stream);
     std::ranges::copy(chunk, frame.extend(chunk.size(), port));
     index[section.first_chunk] = {frame.bytes().size(), checksum(chunk, seed, section.first_chunk)};
   }

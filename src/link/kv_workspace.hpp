@@ -22,7 +22,7 @@ class KvWorkspace {
 
   struct Streams {
     Stream coder;  ///< For the large product and the entropy coder.
-    Stream cache;  ///< For the rest.
+    Stream cache;  ///< For a decoder's other work.
   };
   /// Section k has the streams and buffers of section k - turns().
   [[nodiscard]] u32 turns() const { return static_cast<u32>(buffers_.size()); }

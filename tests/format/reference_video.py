@@ -104,7 +104,7 @@ def decode_images(chunk, view, size, dtype):
                 samples[:, 0] * 65536 + 32768,
                 samples[:, 1:].swapaxes(0, 1) - 2 ** (depth - 1),
             )
-            colours = [y + 103206 * r, y - 12276 * b - 30679 * r, y + 121609 * b]
+            colours = [y + 91881 * r, y - 22553 * b - 46802 * r, y + 116130 * b]
             samples = (np.stack(colours, 1) >> 16).clip(0, 2**depth - 1)
         lows, steps = np.frombuffer(table, "f4", 6).reshape(2, 3, 1, 1)[:, :channels]
         images[:] = rounded(lows, steps, samples[:, :channels], number)

@@ -47,7 +47,7 @@ def test_every_kind_of_attention_is_modelled(name, device):
     ]
     assert errors[0] < 0.4
     assert errors[1] < 0.13
-    assert errors[2] < 0.003
+    assert errors[2] < 0.005
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

@@ -120,6 +120,19 @@ def test_without_the_module_the_error_says_what_to_install(run_python):
     assert "apt install libavcodec-dev" in result.stdout
 
 
+def test_a_forked_child_encodes_too(run_python):
+    run_python("""
+        import os, signal, numpy, widelane as wl
+        t = numpy.arange(6400, dtype="f4").reshape(100, 64)
+        frame = bytes(wl.encode(t, "video:22"))
+        if os.fork() == 0:
+            signal.alarm(30)
+            os._exit(bytes(wl.encode(t, "video:22")) != frame)
+        assert os.wait()[1] == 0
+        assert bytes(wl.encode(t, "video:22")) == frame
+    """)
+
+
 def test_no_ffmpeg_is_loaded_until_it_is_needed(run_python):
     run_python("""
         import numpy, widelane as wl
@@ -130,3 +143,23 @@ def test_no_ffmpeg_is_loaded_until_it_is_needed(run_python):
         wl.encode(t, "video:22")
         assert loaded()
     """)
+
+
+def test_ten_thousand_calls_leak_no_memory(device):
+    """On the CPU they encode and decode in turn. On a GPU each changes a decoder's size."""
+    tensors = [torch.zeros(rows, 64).half() for rows in (8, 1500 if device.type == "cuda" else 9)]
+    frames = [wl.encode(t, "video:30") for t in tensors]
+
+    def used_after(calls):
+        for i in range(calls):
+            if device.type == "cpu" and i % 2:
+                wl.encode(tensors[0], "video:30")
+            else:
+                wl.decode(frames[i % 2], device)
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        return np.array(
+            [4096 * pages, -torch.cuda.mem_get_info()[0] if device.type == "cuda" else 0]
+        )
+
+    before = used_after(500)
+    assert (used_after(10_000) - before).max() < 4 << 20

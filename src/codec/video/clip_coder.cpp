@@ -7,7 +7,8 @@ namespace widelane::video {
 namespace {
 
 Content content_of(const Clip& clip) {
-  return clip.holds_images() ? Content::kImages : Content::kTiles;
+  if (!clip.holds_images()) return Content::kTiles;
+  return clip.pictures == 1 ? Content::kImage : Content::kStack;
 }
 
 /// What an encoder finds out about a clip before it paints.

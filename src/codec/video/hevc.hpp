@@ -15,9 +15,10 @@ class Unavailable : public Error {
 };
 
 enum class Content : u8 {
-  kTiles,   ///< One picture that is much like noise.
-  kImages,  ///< Pictures that may be coded in any order.
-  kLive,    ///< Pictures whose packets are wanted at once.
+  kTiles,  ///< One picture that is much like noise.
+  kImage,  ///< One picture.
+  kStack,  ///< Pictures that may be coded in any order.
+  kLive,   ///< Pictures whose packets are wanted at once.
 };
 
 struct StreamSettings {

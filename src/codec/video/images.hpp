@@ -1,5 +1,6 @@
 // Images to and from pictures. Each channel's range is stretched over the samples', unless it has
-// 8 bits. Three channels are taken for red, green and blue, and become BT.709's full-range YCbCr.
+// 8 bits. Three channels are taken for red, green and blue, and become BT.601's full-range YCbCr,
+// whose axes are nearer to right angles than BT.709's, and so waste less.
 #pragma once
 
 #include "codec/video/planes.hpp"
@@ -109,9 +110,9 @@ struct PaintImage {
     }
     if (region.channels == 3) {
       const auto [red, green, blue] = samples;
-      samples[0] = 0.2126F * red + 0.7152F * green + 0.0722F * blue;
-      samples[1] = middle + (blue - samples[0]) * (1 / 1.8556F);
-      samples[2] = middle + (red - samples[0]) * (1 / 1.5748F);
+      samples[0] = 0.299F * red + 0.587F * green + 0.114F * blue;
+      samples[1] = middle + (blue - samples[0]) * (1 / 1.772F);
+      samples[2] = middle + (red - samples[0]) * (1 / 1.402F);
     }
     for (u32 plane = 0; plane < 3; ++plane) {
       planes.put(plane, y, x, planes.nearest_sample(samples[plane]));
@@ -132,9 +133,9 @@ struct ReadImage {
       const int luma = samples[0] * 65536 + 32768;
       const int blue = samples[1] - planes.format.middle();
       const int red = samples[2] - planes.format.middle();
-      samples[0] = (luma + 103206 * red) >> 16;
-      samples[1] = (luma - 12276 * blue - 30679 * red) >> 16;
-      samples[2] = (luma + 121609 * blue) >> 16;
+      samples[0] = (luma + 91881 * red) >> 16;
+      samples[1] = (luma - 22553 * blue - 46802 * red) >> 16;
+      samples[2] = (luma + 116130 * blue) >> 16;
     }
     for (u32 channel = 0; channel < region.channels; ++channel) {
       const int sample = lesser(greater(samples[channel], 0), planes.format.highest());

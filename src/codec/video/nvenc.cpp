@@ -43,14 +43,14 @@ void configure(NV_ENC_CONFIG& config, const StreamSettings& settings) {
   hevc.useBFramesAsRef = NV_ENC_BFRAME_REF_MODE_DISABLED;
   hevc.chromaFormatIDC = 3;
   set_depth(hevc, settings.format.depth);
-  // Full-range BT.709, in the numbers of the standard. Their types differ between headers.
+  // Full-range BT.601, in the numbers of the standard. Their types differ between headers.
   auto& vui = hevc.hevcVUIParameters;
   const auto set = [](auto& field, int value) { field = std::decay_t<decltype(field)>(value); };
   vui.videoSignalTypePresentFlag = vui.videoFullRangeFlag = vui.colourDescriptionPresentFlag = 1;
   set(vui.videoFormat, 5);
   set(vui.colourPrimaries, 2);
   set(vui.transferCharacteristics, 2);
-  set(vui.colourMatrix, 1);
+  set(vui.colourMatrix, 6);
 }
 
 class NvencEncoder : public Encoder {

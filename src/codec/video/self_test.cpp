@@ -31,7 +31,7 @@ double mean_error(Encoder& encoder, const PictureFormat& format) {
   const std::vector<u8> images = test_images(region);
 
   const Scratch source = encoder.desk.share(std::as_bytes(std::span(images)));
-  const Planes canvas = encoder.start({format, kQp, Content::kImages}, 1);
+  const Planes canvas = encoder.start({format, kQp, Content::kStack}, 1);
   Bytes stream;
   for (u32 i = 0; i < kPictures; ++i) {
     encoder.desk.run(PaintImage{{region, {source.get(), DType::kUInt8}, ranges, i, canvas}},
@@ -45,7 +45,7 @@ double mean_error(Encoder& encoder, const PictureFormat& format) {
   decoders_of(device).with_session(device, [&](Decoder& decoder) {
     const Scratch target = decoder.desk.allocate(restored.size());
     decoder.desk.clear(target.get(), restored.size());
-    decoder.start(format, Content::kImages, 1);
+    decoder.start(format, Content::kStack, 1);
     u32 i = 0;
     decoder.decode(stream, [&](const Planes& planes) {
       if (i == kPictures) refuse_stream();

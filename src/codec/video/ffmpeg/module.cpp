@@ -63,7 +63,7 @@ Coder* open_encoder(const Picture& like, const char* preset, const char* options
   context->pix_fmt = like.depth == 8 ? AV_PIX_FMT_YUV444P : AV_PIX_FMT_YUV444P10;
   context->time_base = {1, 30};
   context->color_range = AVCOL_RANGE_JPEG;
-  context->colorspace = AVCOL_SPC_BT709;
+  context->colorspace = AVCOL_SPC_SMPTE170M;
   av_opt_set(context->priv_data, "preset", preset, 0);
   av_opt_set(context->priv_data, "x265-params", options, 0);
   av_opt_set(context->priv_data, "forced-idr", "1", 0);

@@ -1,0 +1,164 @@
+#include <pthread.h>
+
+#include <algorithm>
+#include <list>
+#include <mutex>
+
+#include "codec/video/software.hpp"
+#include "codec/video/software_module.hpp"
+
+namespace widelane::video {
+namespace {
+
+using ffmpeg::Result;
+
+struct Recipe {
+  PictureFormat format;
+  std::string preset;
+  std::string options;
+
+  bool operator==(const Recipe&) const = default;
+};
+
+Recipe recipe_for(const StreamSettings& settings, int threads) {
+  // The error is to be small, not pleasing, so there is no psychovisual tuning. Without SAO, x265
+  // 3.5 does not free that filter's buffers.
+  const std::string shared = "log-level=none:info=0:open-gop=0:psy-rd=0:psy-rdoq=0:sao=1:pools=" +
+                             (threads > 1 ? std::to_string(threads) : "none:frame-threads=1");
+  const std::string constant = shared + ":qp=" + std::to_string(settings.qp);
+  const std::string at_once = constant + ":bframes=0:rc-lookahead=0:frame-threads=1";
+  const std::string alone = at_once + ":keyint=1:ipratio=1";
+  switch (settings.content) {
+    case Content::kTiles:
+      // No search finds anything in tiles, and the largest blocks take half the time.
+      return {settings.format, "ultrafast", alone + ":deblock=0:signhide=1:min-cu-size=32"};
+    case Content::kImage:
+      return {settings.format, "medium", alone};
+    case Content::kLive:
+      return {settings.format, "ultrafast", at_once + ":keyint=-1:scenecut=0"};
+    case Content::kStack:
+      break;
+  }
+  // At constant quality, x265 refines what later pictures are predicted from, and leaves the rest
+  // at a QP this much higher.
+  constexpr int kQualityBelowQp = 5;
+  const int quality = settings.qp - kQualityBelowQp;
+  return {settings.format, "medium",
+          quality < 0 ? constant : shared + ":aq-strength=0:crf=" + std::to_string(quality)};
+}
+
+/// Encoders of lone pictures, which hold nothing back and so can go on to the next. To open x265
+/// takes longer than a small picture does, and its version 3.5 leaks a kilobyte each time.
+class Shelf {
+ public:
+  // Never destroyed, so that no thread of x265 is joined while the process exits.
+  static Shelf& get() {
+    static Shelf* shelf = [] {
+      // A forked child has none of their threads.
+      pthread_atfork(nullptr, nullptr, [] { shelf = new Shelf; });
+      return new Shelf;
+    }();
+    return *shelf;
+  }
+
+  Coder take(const Recipe& recipe) {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::ranges::find(idle_, recipe, &Idle::first);
+    if (found == idle_.end()) return {nullptr, calls().close};
+    Coder coder = std::move(found->second);
+    pixels_ -= recipe.format.pixels();
+    idle_.erase(found);
+    return coder;
+  }
+
+  void put(const Recipe& recipe, Coder coder) {
+    constexpr u32 kMostPixels = 4 << 20;
+    constexpr std::size_t kMostEncoders = 8;
+    const std::lock_guard lock(mutex_);
+    idle_.emplace_front(recipe, std::move(coder));
+    pixels_ += recipe.format.pixels();
+    while (pixels_ > kMostPixels || idle_.size() > kMostEncoders) {
+      pixels_ -= idle_.back().first.format.pixels();
+      idle_.pop_back();
+    }
+  }
+
+ private:
+  using Idle = std::pair<Recipe, Coder>;
+
+  std::mutex mutex_;
+  std::list<Idle> idle_;
+  u32 pixels_ = 0;
+};
+
+class SoftwareEncoder : public Encoder {
+ public:
+  explicit SoftwareEncoder(Device device) : Encoder(device) {}
+
+  [[nodiscard]] HevcEncoder name() const override { return HevcEncoder::kX265; }
+
+  Planes start(const StreamSettings& settings, int threads) override {
+    const PictureFormat& format = settings.format;
+    const u32 pitch = format.width * format.sample_bytes();
+    on_host_.resize(u64{3} * pitch * format.height);
+    planes_ = Planes::at(on_host_.data(), pitch, format, Alignment::kLow);
+    recipe_ = recipe_for(settings, threads);
+    is_lone_ = settings.content == Content::kTiles || settings.content == Content::kImage;
+    coder_ = Shelf::get().take(recipe_);
+    if (!coder_) {
+      coder_.reset(calls().open_encoder(picture_of(planes_), recipe_.preset.c_str(),
+                                        recipe_.options.c_str()));
+    }
+    if (!coder_) {
+      throw Unavailable("x265 could not open an encoder for 4:4:4 at " +
+                        std::to_string(format.depth) + " bits");
+    }
+    if (!desk.device().is_cuda()) return planes_;
+    on_gpu_ = desk.allocate(on_host_.size());
+    return Planes::at(on_gpu_.get(), pitch, format, Alignment::kLow);
+  }
+
+  void submit(bool key, Bytes& stream) override {
+    if (on_gpu_) desk.copy(on_host_.data(), on_gpu_.get(), on_host_.size());
+    desk.wait();
+    const ffmpeg::Picture picture = picture_of(planes_);
+    const std::size_t before = stream.size();
+    send(&picture, key, stream);
+    is_empty_ = is_lone_ && stream.size() > before;
+  }
+
+  void finish(Bytes& stream) override {
+    is_empty_ ? Shelf::get().put(recipe_, std::move(coder_)) : send(nullptr, false, stream);
+  }
+
+ private:
+  void send(const ffmpeg::Picture* picture, bool key, Bytes& stream) {
+    Result result =
+        calls().send_picture(coder_.get(), picture, key) ? Result::kReady : Result::kFailed;
+    for (ffmpeg::Packet packet{}; result == Result::kReady;) {
+      const auto bytes = std::as_bytes(std::span(packet.data, packet.size));
+      stream.insert(stream.end(), bytes.begin(), bytes.end());
+      result = calls().receive_packet(coder_.get(), packet);
+    }
+    if (result != Result::kNothingYet) throw Error("x265 could not encode a picture");
+  }
+
+  Coder coder_{nullptr, calls().close};
+  Recipe recipe_;
+  bool is_lone_ = false;
+  bool is_empty_ = false;  // Whether its one picture has come out.
+  Bytes on_host_;
+  Scratch on_gpu_;
+  Planes planes_{};
+};
+
+}  // namespace
+
+std::unique_ptr<Encoder> software_encoder(Device device) {
+  if (!calls().has_encoder()) {
+    throw Unavailable("this FFmpeg was built without libx265; install one that has it");
+  }
+  return std::make_unique<SoftwareEncoder>(device);
+}
+
+}  // namespace widelane::video
