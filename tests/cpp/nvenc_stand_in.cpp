@@ -43,6 +43,7 @@ struct Session {
   void** stream = nullptr;
   void* stream_value = nullptr;
   bool is_flushed = true;
+  bool knows_presets = false;
   std::map<void*, std::unique_ptr<Resource>> resources;
   std::map<void*, std::unique_ptr<Output>> outputs;
   std::shared_ptr<ffmpeg::Coder> coder;
@@ -157,9 +158,20 @@ NVENCSTATUS get_caps(Session& /*session*/, GUID codec, NV_ENC_CAPS_PARAM* query,
   return NV_ENC_SUCCESS;
 }
 
+NVENCSTATUS list_presets(Session& session, GUID /*codec*/, GUID* presets, std::uint32_t room,
+                         std::uint32_t* count) {
+  require(room >= 2, "the list has room");
+  presets[0] = NV_ENC_PRESET_P4_GUID;
+  presets[1] = NV_ENC_PRESET_P1_GUID;
+  *count = 2;
+  session.knows_presets = true;
+  return NV_ENC_SUCCESS;
+}
+
 // With all that a real preset may turn on.
-NVENCSTATUS get_preset(Session& /*session*/, GUID codec, GUID /*preset*/, NV_ENC_TUNING_INFO tuning,
+NVENCSTATUS get_preset(Session& session, GUID codec, GUID /*preset*/, NV_ENC_TUNING_INFO tuning,
                        NV_ENC_PRESET_CONFIG* preset) {
+  require(session.knows_presets, "the presets are listed first");
   require_version(preset, NV_ENC_PRESET_CONFIG_VER);
   require_version(&preset->presetCfg, NV_ENC_CONFIG_VER);
   require(is_same(codec, NV_ENC_CODEC_HEVC_GUID) && tuning != NV_ENC_TUNING_INFO_UNDEFINED,
@@ -441,6 +453,7 @@ NVENCSTATUS NVENCAPI NvEncodeAPICreateInstance(NV_ENCODE_API_FUNCTION_LIST* call
     require_version(calls, NV_ENCODE_API_FUNCTION_LIST_VER);
     calls->nvEncOpenEncodeSessionEx = widelane::test::open;
     calls->nvEncGetEncodeCaps = entry<get_caps>;
+    calls->nvEncGetEncodePresetGUIDs = entry<list_presets>;
     calls->nvEncGetEncodePresetConfigEx = entry<get_preset>;
     calls->nvEncInitializeEncoder = entry<initialise>;
     calls->nvEncReconfigureEncoder = entry<reconfigure>;

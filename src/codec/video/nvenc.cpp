@@ -10,6 +10,8 @@ namespace {
 
 using Api = NV_ENCODE_API_FUNCTION_LIST;
 
+GUID fastest_preset() { return NV_ENC_PRESET_P1_GUID; }
+
 NV_ENC_BUFFER_FORMAT buffer_format(const PictureFormat& format) {
   return format.depth == 8 ? NV_ENC_BUFFER_FORMAT_YUV444 : NV_ENC_BUFFER_FORMAT_YUV444_10BIT;
 }
@@ -113,7 +115,7 @@ class NvencEncoder : public Encoder {
     NV_ENC_INITIALIZE_PARAMS& parameters = made->change.reInitEncodeParams;
     parameters.version = NV_ENC_INITIALIZE_PARAMS_VER;
     parameters.encodeGUID = NV_ENC_CODEC_HEVC_GUID;
-    parameters.presetGUID = NV_ENC_PRESET_P1_GUID;
+    parameters.presetGUID = fastest_preset();
     parameters.tuningInfo = NV_ENC_TUNING_INFO_LOW_LATENCY;
     parameters.encodeWidth = parameters.darWidth = settings.format.width;
     parameters.encodeHeight = parameters.darHeight = settings.format.height;
@@ -151,6 +153,7 @@ class NvencEncoder : public Encoder {
       close();
       session_.emplace(desk.device());
     }
+    if (!session_->offers(fastest_preset())) throw Unavailable("NVENC lacks the preset P1");
     const PictureFormat& format = settings.format;
     largest_ = {greater(format.width, kLargestTilePicture.width),
                 greater(format.height, kLargestTilePicture.height), format.depth};

@@ -1,5 +1,9 @@
 #include "codec/video/nvenc_session.hpp"
 
+#include <algorithm>
+#include <array>
+#include <utility>
+
 #include "codec/video/nvenc.hpp"
 #include "codec/video/settings.hpp"
 #include "core/gpu.hpp"
@@ -51,6 +55,15 @@ NvencSession::NvencSession(Device device) {
 }
 
 NvencSession::~NvencSession() { calls_.nvEncDestroyEncoder(handle_); }
+
+bool NvencSession::offers(const GUID& preset) const {
+  std::array<GUID, 64> presets{};
+  u32 count = 0;
+  require("list its presets", &NV_ENCODE_API_FUNCTION_LIST::nvEncGetEncodePresetGUIDs,
+          NV_ENC_CODEC_HEVC_GUID, presets.data(), static_cast<u32>(presets.size()), &count);
+  return std::ranges::any_of(
+      presets, [&](const GUID& one) { return std::memcmp(&one, &preset, sizeof one) == 0; });
+}
 
 int NvencSession::capability(NV_ENC_CAPS which) const {
   NV_ENC_CAPS_PARAM query{};

@@ -26,7 +26,9 @@ class NvencSession {
     if (status != NV_ENC_SUCCESS) fail(action, status);
   }
 
-  /// For HEVC.
+  // For HEVC.
+  /// The header has a session ask this before it asks for a preset.
+  [[nodiscard]] bool offers(const GUID& preset) const;
   [[nodiscard]] int capability(NV_ENC_CAPS which) const;
 
  private:
