@@ -1,4 +1,4 @@
-"""Sizes of `video` on stacks of real 8-bit photos, beside FFmpeg's x265 at the same PSNR and preset.
+"""Sizes of `video` on stacks of 8-bit photos, beside FFmpeg's x265 at the same PSNR and preset.
 
     pip install --group bench
     python bench/video_photos.py

@@ -20,7 +20,7 @@ GEMM, GEMMS = 8192, 400
 
 
 def beside_gemms(transfer: Callable[[], object] | None) -> tuple[float, float]:
-    """Returns the GEMMs' TFLOP/s, and the GB/s of transfers that run without a pause beside them."""
+    """Returns the GEMMs' TFLOP/s, and the GB/s of transfers that keep running beside them."""
     a, b = torch.randn(2, GEMM, GEMM, device="cuda", dtype=torch.bfloat16)
     done, ends = threading.Event(), []
 

@@ -54,6 +54,7 @@ add_library(widelane_objects OBJECT
   format/tiling.cpp
   link/between.cpp
   link/choice.cpp
+  link/fetch.cpp
   link/frames.cpp
   link/from_host.cpp
   link/kv.cpp

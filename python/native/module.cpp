@@ -14,7 +14,9 @@
 #include "calibrated.hpp"
 #include "core/gpu.hpp"
 #include "core/strided.hpp"
+#include "core/units.hpp"
 #include "dlpack.hpp"
+#include "link/fetch.hpp"
 #include "video.hpp"
 #include "view.hpp"
 #include "widelane/widelane.hpp"
@@ -198,6 +200,39 @@ void bind_link(nb::module_& module) {
   module.def("synchronize", synchronize, WithoutGil());
 }
 
+void bind_fetch(nb::module_& module) {
+  static constexpr auto kBytes = [](Address address) {
+    return static_cast<std::byte*>(pointer(address));
+  };
+  nb::class_<Fetch>(module, "Fetch")
+      // Only for frames that encode made, which own their bytes.
+      .def("__init__",
+           [](Fetch* self, const std::vector<const OwnedFrame*>& given) {
+             std::vector<Frame> frames;
+             frames.reserve(given.size());
+             for (const OwnedFrame* owned : given) frames.push_back(owned->frame);
+             new (self) Fetch(std::move(frames));
+           })
+      .def_prop_ro("tensor_bytes", &Fetch::tensor_bytes)
+      .def_prop_ro("staging_bytes", &Fetch::staging_bytes)
+      .def(
+          "stage",
+          [](const Fetch& self, Address staging, int device, Address stream) {
+            self.stage(kBytes(staging), {device}, {pointer(stream)});
+          },
+          WithoutGil())
+      .def(
+          "decode",
+          [](const Fetch& self, Address staging, Address out, Address status, int device,
+             Address stream) {
+            self.decode(kBytes(staging), kBytes(out), static_cast<Status*>(pointer(status)),
+                        {device}, {pointer(stream)});
+          },
+          WithoutGil());
+  module.def("check_status", [](std::int32_t status) { check(Status{status}); });
+  module.def("parse_bytes", parse_bytes);
+}
+
 void bind_batch(nb::module_& module) {
   module.def("max_frame_bytes", [](const View& view, const Codec& codec) {
     return max_frame_bytes(codec, view.tensor.dtype, view.tensor.shape);
@@ -238,6 +273,7 @@ NB_MODULE(_native, module) {
   widelane::python::bind_codecs(module);
   widelane::python::bind_frames(module);
   widelane::python::bind_link(module);
+  widelane::python::bind_fetch(module);
   widelane::python::bind_batch(module);
   widelane::python::bind_calibrated(module);
   widelane::python::bind_video(module);

@@ -88,6 +88,16 @@ def parse_integer(name: str, value: Any, lowest: int, highest: int) -> int:
     return number
 
 
+def parse_size(name: str, value: Any) -> int:
+    """Bytes, or a text such as "2GiB"."""
+    if not isinstance(value, str):
+        return parse_integer(name, value, 0, 1 << 62)
+    try:
+        return _native.parse_bytes(value)
+    except Error as cause:
+        raise Error(f"{name}: {cause}") from None
+
+
 def _read_device(device: object) -> int:
     torch = sys.modules.get("torch")
     if isinstance(device, str) or (torch and isinstance(device, torch.device)):

@@ -4,6 +4,7 @@ On a GPU, encode_into and decode_into only queue kernels, so a CUDA graph can ca
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,6 +75,15 @@ class _Batch:
         return view
 
 
+def _is_being_compiled(stream: Any) -> bool:
+    """A call that names a stream is left out of the graph."""
+    return (
+        stream is None
+        and "torch" in sys.modules
+        and sys.modules["torch"].compiler.is_dynamo_compiling()
+    )
+
+
 def _require_list(role: str, value: object) -> None:
     if not isinstance(value, (list, tuple)):
         raise wrong_type(role, "a list or tuple of arrays", value)
@@ -121,6 +131,11 @@ def encode_into(
     Each frame holds `max_frame_bytes`, and `workspace` (uint8) holds `workspace_bytes`. All are on
     the tensors' device or pinned. `stream` is by default torch's current one.
     """
+    if _is_being_compiled(stream):
+        from ._torch_operators import encode_into as operator
+
+        operator(list(tensors), list(frames), sizes, workspace, codec, channel_axis)
+        return
     batch = _Batch(tensors, stream, writes_tensors=False)
     _native.encode_into(
         batch.tensors,
@@ -148,6 +163,11 @@ def decode_into(
     What cannot be restored becomes NaN (or zero) and sets statuses[i] (int32). Success writes
     nothing there: start from zeros, and call `check` whenever it suits.
     """
+    if _is_being_compiled(stream):
+        from ._torch_operators import decode_into as operator
+
+        operator(list(frames), list(tensors), statuses, workspace, codec, channel_axis)
+        return
     batch = _Batch(tensors, stream, writes_tensors=True)
     _native.decode_into(
         batch.frames(frames, written=False),

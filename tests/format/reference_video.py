@@ -1,4 +1,4 @@
-"""The part of the reference decoder that follows docs/video-format.md. `ffmpeg` decodes the HEVC."""
+"""The reference decoder's part for docs/video-format.md. `ffmpeg` decodes the HEVC."""
 
 import itertools
 import math

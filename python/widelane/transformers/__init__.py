@@ -4,5 +4,6 @@ from ._calibrate import calibrate
 from ._dump import dump_cache
 from ._evaluate import Damage, evaluate
 from ._load import load_cache
+from ._offloaded import OffloadedCache
 
-__all__ = ["Damage", "calibrate", "dump_cache", "evaluate", "load_cache"]
+__all__ = ["Damage", "OffloadedCache", "calibrate", "dump_cache", "evaluate", "load_cache"]

@@ -48,7 +48,7 @@ class _Options:
 
 def main(command: str, *arguments: str) -> int:
     if not sys.stderr.isatty():
-        transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        transformers.utils.logging.disable_progress_bar()
     shown: set[str] = set()
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:

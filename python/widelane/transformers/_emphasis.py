@@ -34,10 +34,12 @@ class EmphasisSums:
         known = with_constant(features[seen])
         regression = Regression(known.T @ (known * self.counts[seen, None]))
         slopes = regression.solve(known.T @ self.logs[seen, None], ridge=300).double()[:, 0]
-        blocks = features.split(_ROWS_AT_ONCE)  # type: ignore[no-untyped-call]
+        blocks = features.split(_ROWS_AT_ONCE)
         suggested = torch.cat([with_constant(rows) @ slopes for rows in blocks]).exp()
         ratios = self.sums / suggested
         ratios *= self.counts.sum() / ratios.sum()
-        logs = (suggested * (ratios + _PRIOR_TOKENS) / (self.counts + _PRIOR_TOKENS)).log()
+        logs: torch.Tensor = (
+            suggested * (ratios + _PRIOR_TOKENS) / (self.counts + _PRIOR_TOKENS)
+        ).log()
         logs -= logs @ self.counts / self.counts.sum()
         return (logs / 2).exp().clamp(_LEAST, _MOST).float()

@@ -16,7 +16,7 @@ def token_features(embedding: torch.Tensor, windows: Iterable[torch.Tensor]) -> 
     vocabulary, width = embedding.shape
 
     def blocks() -> Iterable[torch.Tensor]:
-        for rows in embedding.detach().split(_ROWS_AT_ONCE):  # type: ignore[no-untyped-call]
+        for rows in embedding.detach().split(_ROWS_AT_ONCE):
             yield torch.nn.functional.normalize(rows.float())
 
     # Common tokens matter most, but those that the text lacks must not be lost.

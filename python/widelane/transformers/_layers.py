@@ -63,16 +63,18 @@ def put_together(layers: list[Layer]) -> Any:
 
 def _read(source: Any, index: int) -> Layer:
     name = type(source).__name__
-    if name not in _KIND_OF_CLASS or type(source).__module__ != cache_utils.__name__:
+    if type(source).__module__ == f"{__package__}._offloaded":
+        name = _KINDS["sliding" if source.is_sliding else "full"][0]
+    elif name not in _KIND_OF_CLASS or type(source).__module__ != cache_utils.__name__:
         raise Error(f"layer {index} of the cache is a {name}, which is not supported")
     layer = Layer(_KIND_OF_CLASS[name])
     if getattr(source, "is_sliding", False):
         layer.window = int(source.get_max_length())
-    if getattr(source, "keys", None) is not None and source.keys.dim() == 4:
+    if (keys := getattr(source, "keys", None)) is not None and keys.dim() == 4:
         layer.seen = int(source.get_seq_length())
-        layer.tensors = {"keys": source.keys, "values": source.values}
+        layer.tensors = {"keys": keys, "values": source.values}
         if name.startswith("Static"):
-            held = min(layer.seen, source.keys.shape[2])
+            held = min(layer.seen, keys.shape[2])
             first = max(0, held + 1 - layer.window) if layer.window else 0
             layer.tensors = {name: t[:, :, first:held] for name, t in layer.tensors.items()}
     if getattr(source, "is_indexer_initialized", False):

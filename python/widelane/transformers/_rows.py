@@ -32,7 +32,7 @@ class Row:
         runs = self._within(tensor.shape[2])
         if len(runs) == 1 and tokens.data_ptr() == self.take(tensor).data_ptr():
             return
-        parts = tokens.split([stop - start for start, stop in runs], 1)  # type: ignore[no-untyped-call]
+        parts = tokens.split([stop - start for start, stop in runs], 1)
         for (start, stop), part in zip(runs, parts, strict=True):
             tensor[self.index, :, start:stop] = part
 

@@ -72,7 +72,7 @@ def gradients_of(
 ) -> KvLayers:
     """Of the log-likelihood of labels that are drawn from the model itself. It uses up `cache`."""
     leaves = [t.detach().requires_grad_() for pair in kv.values() for t in pair]
-    with torch.enable_grad(), _keeping_states(cache):  # type: ignore[no-untyped-call]
+    with torch.enable_grad(), _keeping_states(cache):
         for index, keys, values in zip(kv, leaves[::2], leaves[1::2], strict=True):
             cache.layers[index].keys, cache.layers[index].values = keys[None], values[None]
         predicted = predict(model, tail, cache)

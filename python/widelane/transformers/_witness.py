@@ -81,9 +81,9 @@ def _differs(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
     if expected.shape != found.shape:
         raise Error(f"the cache is not this model's: its first layer is {list(found.shape)}")
     found = found.to(expected.device)
-    error: torch.Tensor
     error, size = (
         torch.linalg.vector_norm(t, dim=(0, 2), dtype=torch.float32)
         for t in (found - expected, expected)
     )
-    return (error > _TOLERANCE * size) & error.isfinite()
+    differs: torch.Tensor = (error > _TOLERANCE * size) & error.isfinite()
+    return differs
