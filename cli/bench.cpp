@@ -140,7 +140,7 @@ void measure_speed(BenchReport& report, Sample sample) {
                     rig.bytes());
     row.encode = rig.gigabytes_per_second(seconds.front());
     row.decode = rig.gigabytes_per_second(seconds.back());
-    if (row.is_video()) row.encoder = encoders_named_in(rig.frame(*row.codec));
+    if (row.codec && row.is_video()) row.encoder = encoders_named_in(rig.frame(*row.codec));
     advance();
   }
   for (const BenchRoute& route : report.routes) {

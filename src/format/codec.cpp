@@ -31,7 +31,7 @@ double parse_bound(std::string_view text, std::string_view spec) {
 double parse_rate(std::string_view text, std::string_view spec) {
   double rate = 0;
   const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, rate).ptr == end && rate >= kLeastCalibratedBits &&
+  if (std::from_chars(text.begin(), end, rate).ptr == end && rate >= kLeastCalibratedBits &&
       rate <= kMostCalibratedBits) {
     return rate;
   }
@@ -41,7 +41,7 @@ double parse_rate(std::string_view text, std::string_view spec) {
 int parse_qp(std::string_view text, std::string_view spec) {
   int qp = -1;
   const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, qp).ptr == end && qp >= 0 && qp <= kMostQp) return qp;
+  if (std::from_chars(text.begin(), end, qp).ptr == end && qp >= 0 && qp <= kMostQp) return qp;
   throw Error("codec '" + std::string(spec) + "' needs a whole QP from 0 to 51, as in video:22");
 }
 

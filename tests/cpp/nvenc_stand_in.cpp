@@ -14,6 +14,7 @@
 #include <mutex>
 #include <optional>
 #include <set>
+#include <stdexcept>
 #include <utility>
 
 #include "codec/video/ffmpeg/module.hpp"
@@ -49,8 +50,9 @@ struct Session {
   std::shared_ptr<ffmpeg::Coder> coder;
 };
 
-struct Violation {
-  const char* rule;
+struct Violation : std::runtime_error {
+  Violation(const char* rule, NVENCSTATUS returned) : std::runtime_error(rule), status(returned) {}
+
   NVENCSTATUS status;
 };
 
@@ -100,7 +102,7 @@ NVENCSTATUS checked(Body body) {
   try {
     return body();
   } catch (const Violation& violation) {
-    state.violations.emplace_back(violation.rule);
+    state.violations.emplace_back(violation.what());
     return violation.status;
   }
 }
@@ -279,8 +281,8 @@ NVENCSTATUS register_resource(Session& session, NV_ENC_REGISTER_RESOURCE* given)
   if (session.context != nullptr) {
     constexpr int kMemoryPool = 17;
     void* pool = nullptr;
-    from_cuda<int(void*, int, void*)>("cuPointerGetAttribute")(&pool, kMemoryPool,
-                                                               given->resourceToRegister);
+    from_cuda<int(void**, int, void*)>("cuPointerGetAttribute")(&pool, kMemoryPool,
+                                                                given->resourceToRegister);
     require(pool == nullptr, "an input is not from a pool", NV_ENC_ERR_RESOURCE_REGISTER_FAILED);
   }
   auto resource = std::make_unique<Resource>(*given);
@@ -447,7 +449,8 @@ NVENCSTATUS NVENCAPI NvEncodeAPIGetMaxSupportedVersion(std::uint32_t* version) {
   return NV_ENC_SUCCESS;
 }
 
-NVENCSTATUS NVENCAPI NvEncodeAPICreateInstance(NV_ENCODE_API_FUNCTION_LIST* calls) {
+NVENCSTATUS NVENCAPI NvEncodeAPICreateInstance(NV_ENCODE_API_FUNCTION_LIST* functionList) {
+  NV_ENCODE_API_FUNCTION_LIST* calls = functionList;
   using namespace widelane::test;
   return checked([&] {
     require_version(calls, NV_ENCODE_API_FUNCTION_LIST_VER);

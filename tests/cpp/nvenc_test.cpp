@@ -117,8 +117,9 @@ TEST_P(Nvenc, APictureThatFailsIsCodedInSoftware) {
   live.encode(source.like(picture.view()));
   driver_->fault = Fault::kRunsOutOfBuffer;
   EXPECT_EQ(round_trip(small_), "x265");
-  Sample restored = picture;
-  EXPECT_TRUE(VideoDecoder().decode(live.encode(source.like(picture.view())), restored.view()));
+  const Buffer restored(Device::cpu(), picture.bytes.size());
+  EXPECT_TRUE(VideoDecoder().decode(live.encode(source.like(picture.view())),
+                                    restored.like(picture.view())));
   driver_->fault = Fault::kNone;
   EXPECT_EQ(round_trip(small_), "NVENC");
 }

@@ -84,13 +84,12 @@ WL_DEVICE u32 chunk_of_warp() { return warp_index() * gridDim.x + blockIdx.x; }
 
 __global__ void __launch_bounds__(kCoderWarps* kLanes)
     encode_chunks(const __grid_constant__ Section section, Slots slots) {
-  __shared__ Quad codes[sizeof(Tables::codes) / sizeof(Quad)];
+  alignas(Quad) __shared__ Code codes[kProfileTables * kProfileSymbols];
   share_table(codes, section.tables->codes, sizeof codes);
   __syncthreads();
   const u32 i = chunk_of_warp();
   if (i >= section.chunks()) return;
-  const u32 length = warp::encode_coefficients<u16>(
-      section, i, reinterpret_cast<const Code*>(codes), slot_of(section, slots, i));
+  const u32 length = warp::encode_coefficients<u16>(section, i, codes, slot_of(section, slots, i));
   if (warp::is_leader()) slots.lengths[i] = length;
 }
 

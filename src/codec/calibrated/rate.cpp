@@ -10,7 +10,7 @@
 namespace widelane::calibrated {
 
 float step_for(const ProfileContents& profile, double bits, DType dtype) {
-  if (!(bits >= kLeastCalibratedBits && bits <= kMostCalibratedBits)) {
+  if (std::isnan(bits) || bits < kLeastCalibratedBits || bits > kMostCalibratedBits) {
     throw Error("calibrated takes 0.1 to 8 bits, not " + std::to_string(bits));
   }
   constexpr double kReferenceTokens = 768;

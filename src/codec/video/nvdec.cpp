@@ -203,7 +203,8 @@ class NvdecDecoder : public Decoder {
       gpu::drain(desk.device(), desk.stream());
       calls_.unmap(decoder_.get(), address);
     };
-    const std::unique_ptr<std::byte, decltype(unmap)> mapped(bits_as<std::byte*>(address), unmap);
+    const std::unique_ptr<std::byte, decltype(unmap)> mapped(reinterpret_cast<std::byte*>(address),
+                                                             unmap);
     (*show_)(Planes::at(mapped.get(), pitch, format_, Alignment::kHigh));
     desk.wait();
     CUVIDGETDECODESTATUS found{};

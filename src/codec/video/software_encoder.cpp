@@ -31,7 +31,7 @@ Recipe recipe_for(const StreamSettings& settings, int threads) {
   switch (settings.content) {
     case Content::kTiles:
       // No search finds anything in tiles, and the largest blocks take half the time.
-      return {settings.format, "ultrafast", alone + ":deblock=0:signhide=1:min-cu-size=32"};
+      return {settings.format, "ultrafast", alone + ":no-deblock=1:signhide=1:min-cu-size=32"};
     case Content::kImage:
       return {settings.format, "medium", alone};
     case Content::kLive:
