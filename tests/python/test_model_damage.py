@@ -58,7 +58,7 @@ def test_calibrated_does_less_damage_than_int4_in_half_the_bits(calibrated):
     name, profile, folder = calibrated
     result = widelane(
         *("evaluate", "--model", name, "--text", folder / "evaluation.txt", "--profile", profile),
-        *("--codec", "lossless", "fixed:4", "fixed:6", "calibrated:2", "--windows", "2"),
+        *("--codec", "lossless", "fixed:4", "fixed:6", "calibrated:1.75", "--windows", "2"),
         *("--facts", "12", "--plot", folder / "damage.svg", "--json"),
     )
     found = {row["codec"]: row for row in json.loads(result.stdout)["results"]}
@@ -72,8 +72,8 @@ def test_calibrated_does_less_damage_than_int4_in_half_the_bits(calibrated):
     for bits, most in ((4, 0.006), (6, 0.0006)):
         assert 0 < found[f"fixed:{bits}"]["kl"] <= most
         assert found[f"fixed:{bits}"]["bits"] <= bits + 0.6
-    assert found["calibrated:2"]["bits"] < found["int4"]["bits"] / 2
-    assert 0 < found["calibrated:2"]["kl"] < found["int4"]["kl"]
+    assert found["calibrated:1.75"]["bits"] < found["int4"]["bits"] / 2
+    assert 0 < found["calibrated:1.75"]["kl"] < found["int4"]["kl"]
     assert found["raw"]["recall"] > 0
     words = set(ElementTree.parse(folder / "damage.svg").getroot().itertext())
     assert {"calibrated", "fixed", "fp8", "int4"} <= words
