@@ -1,6 +1,6 @@
 """widelane.distributed beside plain gloo, between two network namespaces on a link of 1 Gbit/s.
 
-It needs root, `ip` and `tc`. Each rank has one thread, and 64 MiB of normal bfloat16 values.
+It needs root, `ip` and `tc`. Each rank has half of the cores, and 64 MiB of normal bfloat16 values.
 """
 
 import contextlib
@@ -72,7 +72,11 @@ def measure(rank: int, store: str) -> None:
 
 
 def main() -> None:
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "wire", "WIDELANE_THREADS": "1"}
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "wire",
+        "WIDELANE_SHARED_MEMORY": "0",
+        "WIDELANE_THREADS": str(max(len(os.sched_getaffinity(0)) // 2, 1)),
+    }
     with shaped_link() as spaces, tempfile.TemporaryDirectory() as folder:
         ranks = [
             subprocess.Popen(

@@ -3,7 +3,9 @@
 import copy
 import datetime
 import os
+import time
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +19,8 @@ RANKS = 3
 
 
 def serve(rank, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # Ranks 0 and 1 share memory, and rank 2 is as if on another host.
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "WIDELANE_SHARED_MEMORY": str(int(rank < 2))}
     torch.set_num_threads(1)
     limit = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{store}", limit, RANKS, rank)
@@ -126,6 +129,44 @@ def in_a_subgroup(rank):
         assert tensor.unique().tolist() == [4]
 
 
+def between_neighbours(rank, device):
+    """More rounds than the shared memory holds, to a reader that is late, and none through gloo."""
+    group = dist.new_group([0, 1], datetime.timedelta(seconds=20))
+    if rank == 2:
+        return
+    wd.all_reduce(torch.ones(1), group=group)
+    sent = values(7, (20_000, 1000), torch.float32, device)
+    found, decode = sent * rank, wl._native.decode
+
+    def late(*arguments):
+        time.sleep(0.05 * rank)
+        decode(*arguments)
+
+    with (
+        mock.patch.object(dist, "batch_isend_irecv", side_effect=AssertionError),
+        mock.patch.object(wl._native, "decode", late),
+    ):
+        wd.all_reduce(found, group=group)
+        assert torch.equal(found, sent)
+        wd.recv(found, 0, "fixed:4", group) if rank else wd.send(-sent, 1, "fixed:4", group)
+    if rank:
+        assert_near(found, -sent, "fixed:4")
+
+
+def test_ranks_of_one_host_share_memory(device, on_every_rank):
+    on_every_rank(between_neighbours, device)
+
+
+def with_a_silent_neighbour(rank):
+    group = dist.new_group([0, 1], datetime.timedelta(seconds=2))
+    dist.barrier()
+    if rank < 2:
+        wd.all_reduce(torch.ones(1), group=group)
+    if rank == 0:
+        with pytest.raises(wl.Error, match="rank 1 has not answered for 2 s"):
+            wd.all_reduce(torch.ones(1), group=group)
+
+
 def disagreeing(rank):
     odd = rank == 1
     for message, call in [
@@ -146,7 +187,7 @@ def disagreeing(rank):
     assert tensor[0] == RANKS
 
 
-@pytest.mark.parametrize("body", [in_a_subgroup, disagreeing])
+@pytest.mark.parametrize("body", [in_a_subgroup, disagreeing, with_a_silent_neighbour])
 def test_groups_and_mistakes(body, on_every_rank):
     on_every_rank(body)
 

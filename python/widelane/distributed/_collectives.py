@@ -12,13 +12,11 @@ import torch
 from .. import _native, _torch
 from .._arguments import parse_codec
 from .._errors import raises_error, wrong_type
-from .._fetch import to_host
 from .._native import Codec, Error
 from ._channel import Channel, Frames
 
 _RAW, _LOSSLESS = parse_codec("raw", -1), parse_codec("lossless", -1)
-_LOSSY_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_LEAST_CODED_BYTES, _PIECE_BYTES = 64 << 10, 4 << 20
+LEAST_CODED_BYTES = 64 << 10
 _WIDEST_ROW = 1 << 14
 
 
@@ -27,7 +25,9 @@ def send(tensor: torch.Tensor, dst: int, codec: str = "lossless", group: Any = N
     """Rank `dst` calls `recv` with the same codec, and a tensor of the same dtype and shape."""
     call = _Call("a transfer", tensor, codec, group, dst)
     pieces = call.pieces(call.rows(tensor))
-    call.channel.rounds(len(pieces), lambda i: {dst: call.encode(pieces[i])}, (), lambda *_: None)
+    call.channel.rounds(
+        len(pieces), lambda i: {dst: call.encode(pieces[i], [dst])}, (), lambda *_: None
+    )
 
 
 @raises_error
@@ -69,7 +69,7 @@ def all_reduce(tensor: torch.Tensor, codec: str = "lossless", group: Any = None)
 def reduce(tensor: torch.Tensor, codec: str, group: Any, lost: torch.Tensor | None) -> None:
     """Adds what this rank's encoder lost to `lost`, which is contiguous and like `tensor`."""
     call = _Call("all_reduce", tensor, codec, group)
-    me, ranks, others = call.channel.rank, call.channel.ranks, call.channel.others
+    me, ranks, others = call.channel.rank, call.channel.ranks, call.channel.peers
     if not others:
         return
     rows = call.rows(tensor)
@@ -84,7 +84,7 @@ def reduce(tensor: torch.Tensor, codec: str, group: Any, lost: torch.Tensor | No
 
     def encode(rank: int, i: int) -> _native.Frame:
         piece = shards[rank][i]
-        frame = call.encode(piece)
+        frame = call.encode(piece, others if rank == me else [rank])
         if losses is not None:
             losses[rank][i].add_(piece - _decode(frame, torch.empty_like(piece)))
         return frame
@@ -93,7 +93,7 @@ def reduce(tensor: torch.Tensor, codec: str, group: Any, lost: torch.Tensor | No
         own = shards[me][i]
         terms = (_decode(frame, torch.empty_like(own)) for frame in frames.values())
         # One addition is rounded once as it is.
-        total = own.float() if len(frames) > 1 and own.dtype in _LOSSY_DTYPES else own
+        total = own.float() if len(frames) > 1 and own.dtype in _torch.LOSSY_DTYPES else own
         for term in terms:
             total += term
         own.copy_(total)
@@ -117,19 +117,16 @@ class _Call:
     ) -> None:
         if not isinstance(tensor, torch.Tensor):
             raise wrong_type("tensor", "a torch tensor", tensor)
-        self.channel = Channel(group, tensor.device)
-        if peer is not None and peer not in self.channel.others:
-            raise Error(f"rank {peer!r} is not another rank of the group")
-        peers = self.channel.others if peer is None else [peer]
+        self.channel = Channel(group, tensor.device, peer)
         try:
             asked = parse_codec(codec, -1)
             self.codec = _codec_for(tensor, asked)
             _check_outputs(outputs, tensor, len(self.channel.ranks))
         except Error as error:
             # The others are waiting, and must hear of it.
-            self.channel.agree(f"an error: {error}", peers)
+            self.channel.agree(f"an error: {error}")
             raise
-        self.channel.agree(f"{name} of {tensor.dtype} {list(tensor.shape)} by {asked.spec}", peers)
+        self.channel.agree(f"{name} of {tensor.dtype} {list(tensor.shape)} by {asked.spec}")
 
     @staticmethod
     def rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -138,12 +135,12 @@ class _Call:
         keeps_channels = tensor.dim() > 1 and 0 < tensor.shape[-1] <= _WIDEST_ROW
         return dense.view(-1, tensor.shape[-1]) if keeps_channels else dense.view(-1)
 
-    @staticmethod
-    def pieces(rows: torch.Tensor) -> Sequence[torch.Tensor]:
-        return rows.tensor_split(math.ceil(rows.nbytes / _PIECE_BYTES)) if rows.numel() else ()
+    def pieces(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
+        count = math.ceil(rows.nbytes / self.channel.piece_bytes)
+        return rows.tensor_split(count) if count else ()
 
-    def encode(self, piece: torch.Tensor) -> _native.Frame:
-        return to_host(piece, self.codec)
+    def encode(self, piece: torch.Tensor, readers: Sequence[int]) -> _native.Frame:
+        return self.channel.encode(piece, self.codec, readers)
 
     def share(
         self,
@@ -152,11 +149,11 @@ class _Call:
         encode: Callable[[int], _native.Frame] | None = None,
     ) -> None:
         """Every rank's pieces go to every rank."""
-        me, others = self.channel.rank, self.channel.others
+        me, others = self.channel.rank, self.channel.peers
         kept: dict[int, _native.Frame] = {}
 
         def produce(i: int) -> Frames:
-            kept[i] = self.encode(own[i]) if encode is None else encode(i)
+            kept[i] = self.encode(own[i], others) if encode is None else encode(i)
             return dict.fromkeys(others, kept[i])
 
         def consume(i: int, frames: Frames) -> None:
@@ -170,9 +167,9 @@ def _codec_for(tensor: torch.Tensor, asked: Codec) -> Codec:
     _torch.device_of(tensor)
     if asked.is_calibrated:
         raise Error(f"{asked.spec} codes a model's KV cache, not a lone tensor")
-    if tensor.nbytes < _LEAST_CODED_BYTES:
+    if tensor.nbytes < LEAST_CODED_BYTES:
         return _RAW
-    exact = asked.is_auto or (asked.is_lossy and tensor.dtype not in _LOSSY_DTYPES)
+    exact = asked.is_auto or (asked.is_lossy and tensor.dtype not in _torch.LOSSY_DTYPES)
     return _LOSSLESS if exact else asked
 
 
