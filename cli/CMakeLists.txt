@@ -13,6 +13,7 @@ add_executable(widelane_cli
   model_commands.cpp
   pack.cpp
   parser.cpp
+  pilot.cpp
   report_json.cpp
   report_text.cpp
   signals.cpp

@@ -69,5 +69,6 @@ Command inspect_command();
 Command bench_command();
 Command calibrate_command();
 Command evaluate_command();
+Command pilot_command();
 
 }  // namespace widelane::cli

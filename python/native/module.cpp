@@ -231,6 +231,7 @@ void bind_fetch(nb::module_& module) {
           WithoutGil());
   module.def("check_status", [](std::int32_t status) { check(Status{status}); });
   module.def("parse_bytes", parse_bytes);
+  module.def("format_bytes", format_bytes);
 }
 
 void bind_batch(nb::module_& module) {

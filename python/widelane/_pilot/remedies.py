@@ -1,0 +1,81 @@
+"""Turns the advice on inside a program that knows nothing of it."""
+
+import contextlib
+import importlib
+import warnings
+import weakref
+from typing import Any
+
+import torch
+
+from .._native import Error
+from ..distributed import CompressionState, compression_hook
+from ..distributed._collectives import LEAST_CODED_BYTES
+from ..torch import Attachment, attach, offload_activations
+from .calls import Call, is_unhooked_ddp
+from .patches import around, when_imported
+
+_AS_IT_IS = contextlib.nullcontext()
+
+
+class Remedies:
+    def __init__(self, wanted: list[dict[str, str]]) -> None:
+        self._codecs = {remedy["kind"]: remedy["codec"] for remedy in wanted}
+        self._places = {(remedy["kind"], remedy["place"]) for remedy in wanted}
+        self._applied: set[str] = set()
+        self._attachments: list[Attachment] = []
+        self._met: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        if "activations" in self._codecs:
+            around(torch.autograd.graph.save_on_cpu, "__init__", self._save_on_cpu)
+        self._cache_kinds = {"cache", "offloaded_cache"} & self._codecs.keys()
+        if self._cache_kinds:
+            when_imported(
+                "transformers.generation.utils",
+                lambda module: around(module.GenerationMixin, "generate", self._generate),
+            )
+
+    def findings(self) -> dict[str, Any]:
+        if any(attachment.statistics for attachment in self._attachments):
+            self._applied.add("split")
+        return {"applied": sorted(self._applied)}
+
+    def calling(
+        self, module: torch.nn.Module, is_outermost: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        if "ddp" in self._codecs and is_unhooked_ddp(module):
+            ddp: Any = module
+            state = CompressionState(self._codecs["ddp"], ddp.process_group)
+            ddp.register_comm_hook(state, compression_hook)
+            self._applied.add("ddp")
+        if is_outermost and "split" in self._codecs and module not in self._met:
+            self._met.update(module.modules())
+            try:
+                self._attachments.append(attach(module, self._codecs["split"]))
+            except Error as error:
+                warnings.warn(f"widelane cannot attach: {error}", stacklevel=1)
+        return _AS_IT_IS
+
+    def communicate(self, call: Call) -> None:
+        if (call.kind, call.place) in self._places and call.tensor.nbytes >= LEAST_CODED_BYTES:
+            call.coded(self._codecs[call.kind])
+            self._applied.add(call.kind)
+        else:
+            call.plain()
+
+    def _save_on_cpu(self, _: Any, hooks: Any, /, *args: Any, **kwargs: Any) -> None:
+        vars(hooks).update(vars(offload_activations(self._codecs["activations"])))
+        self._applied.add("activations")
+
+    def _generate(self, original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = kwargs.get("past_key_values")
+        # A cache that holds tokens already is the program's to keep.
+        if given is None or not given.get_seq_length():
+            offloaded = importlib.import_module("widelane.transformers").OffloadedCache
+            codec, mask = self._codecs[min(self._cache_kinds)], kwargs.get("attention_mask")
+            try:
+                kwargs["past_key_values"] = offloaded(model, codec, attention_mask=mask)
+                kwargs["cache_implementation"] = None
+                self._applied |= self._cache_kinds
+            except Error as error:
+                warnings.warn(f"widelane cannot offload the cache: {error}", stacklevel=1)
+        return original(model, *args, **kwargs)
