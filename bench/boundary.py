@@ -50,7 +50,7 @@ def compare(title: str, model: torch.nn.Module, boundary: str, step: Callable[[]
         step()
     lone = torch.nn.Sequential(torch.nn.Identity())
     print(
-        f"{title}: {list(hidden[0].shape)}; a step without a boundary {race({'': step}, 5)['']:.2f} ms"
+        f"{title}: {list(hidden[0].shape)}; a step alone {race({'': step}, 5)['']:.2f} ms"
     )
     for what, found in {
         "hidden state alone": times(lone, "0", lambda: lone(hidden[0])),

@@ -41,8 +41,8 @@ std::vector<Workload> workloads_of(Question& question) {
 
 class Study {
  public:
-  Study(const Workload& workload, const Machine& machine, double latency)
-      : workload_(workload), roofline_(machine.gpu.roofline.times(machine.gpus)) {
+  Study(const Workload& workload, const Machine& machine, double latency, std::optional<double> asked)
+      : workload_(workload), roofline_(machine.gpu.roofline.times(machine.gpus)), asked_(asked) {
     const double room = machine.gpu.memory_bytes * machine.gpus - workload.fixed_bytes;
     const double fitting = std::floor(std::clamp(room / std::max(workload.bytes_per_item, 1.0), 0.0, kMostBatch));
     largest_ = largest_that(fitting, [&](double batch) { return seconds(batch) <= latency; });
@@ -54,7 +54,8 @@ class Study {
   }
 
   void report(Json::Members& fields, std::string& text) const {
-    const Operators operators = workload_.operators(best_);
+    const double shown = asked_.value_or(best_);
+    const Operators operators = workload_.operators(shown);
     // Operators are made a whole step at a time, so their searches share the steps that they try.
     std::map<double, Operators> steps;
     Table table{{"Operator", "Runs", "FLOP/byte", "Time", "Compute-bound from batch"}};
@@ -77,10 +78,11 @@ class Study {
               {"best_batch", best_},
               {"largest_batch", largest_},
               {"limited_by", limit_},
-              {"seconds", seconds(best_)},
-              {"throughput", throughput(best_)},
+              {"batch", shown},
+              {"seconds", seconds(shown)},
+              {"throughput", throughput(shown)},
               {"operators", Json::list(rows)}};
-    text += "\n" + workload_.name + " at batch " + format_number(best_) + ":\n" + format_table(table);
+    text += "\n" + workload_.name + " at batch " + format_number(shown) + ", " + format_seconds(seconds(shown)) + " a step:\n" + format_table(table);
     text += largest_ == 0 ? "Even a batch of 1 passes the limit on " + limit_ + ": it takes "
                           : "The largest batch is " + format_number(largest_) + ", limited by " + limit_ +
                                 ". The best is " + format_number(best_) + ": ";
@@ -116,6 +118,7 @@ class Study {
 
   const Workload& workload_;
   Roofline roofline_;
+  std::optional<double> asked_;
   double largest_ = 0;
   double best_ = 1;
   std::string limit_;
@@ -127,6 +130,8 @@ Answer answer_batch(Question& question) {
   const std::vector<Workload> workloads = workloads_of(question);
   const Machine machine = question.machine();
   const double latency = question.seconds("latency");
+  std::optional<double> asked;
+  if (question.has("batch")) asked = question.count("batch", {}, kMostBatch);
   const double least = workloads.back().fixed_bytes + workloads.back().bytes_per_item;
   if (const std::string lack = shortfall(least, machine.gpu, machine.gpus); !lack.empty()) {
     throw Error(lack);
@@ -138,7 +143,7 @@ Answer answer_batch(Question& question) {
   std::vector<Chart> charts;
   std::string call;
   for (const Workload& workload : workloads) {
-    const Study study(workload, machine, latency);
+    const Study study(workload, machine, latency, asked);
     study.report(fields, text);
     phases.push_back(Json::object(fields));
     charts.push_back(study.chart());

@@ -1,5 +1,7 @@
 // plan offload: decoding with the weights on some cards, and the KV cache on others.
+#include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "plan/question.hpp"
 #include "plan/search.hpp"

@@ -1,4 +1,6 @@
 // plan split: a model over several cards, by its layers or within each of them.
+#include <algorithm>
+
 #include "plan/question.hpp"
 
 namespace widelane::planning {

@@ -39,6 +39,7 @@ const std::vector<Topic>& topics() {
         "widelane plan batch --model mlp:1024,4096,1024 --gpu T4",
         "widelane plan batch --model config.json --gpu 'RTX 4090' --tokens 4k --latency 30ms"},
        with_common_options({kContext, kLatency,
+                            {"batch", "N", "Show this batch, in place of the best"},
                             {"phase", "PHASE", "prefill or decode (default: both)"},
                             {"operators", "JSON", "A network's operators, in place of --model"}}),
        answer_batch},

@@ -10,6 +10,7 @@ add_executable(widelane_test
   fixed_test.cpp
   link_test.cpp
   names_test.cpp
+  plan_test.cpp
   samples.cpp)
 if(WIDELANE_HAS_CUDA)
   target_sources(widelane_test PRIVATE streams_test.cpp)
