@@ -7,5 +7,8 @@
 #include "widelane/error.hpp"
 #include "widelane/frame.hpp"
 #include "widelane/link.hpp"
+#include "widelane/paged.hpp"
+#include "widelane/plan.hpp"
+#include "widelane/store.hpp"
 #include "widelane/tensor.hpp"
 #include "widelane/video.hpp"

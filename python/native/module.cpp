@@ -17,6 +17,8 @@
 #include "core/units.hpp"
 #include "dlpack.hpp"
 #include "link/fetch.hpp"
+#include "plan.hpp"
+#include "store.hpp"
 #include "video.hpp"
 #include "view.hpp"
 #include "widelane/widelane.hpp"
@@ -25,8 +27,6 @@ namespace nb = nanobind;
 
 namespace widelane::python {
 namespace {
-
-using Views = std::vector<const View*>;
 
 /// Python frees `owner` with the GIL held, which the last copy of a Frame could not promise.
 struct OwnedFrame {
@@ -63,13 +63,6 @@ std::vector<std::span<Byte>> bytes_of(const Views& views) {
   spans.reserve(views.size());
   for (const View* view : views) spans.emplace_back(bytes_of(*view));
   return spans;
-}
-
-std::vector<TensorView> tensors_of(const Views& views) {
-  std::vector<TensorView> tensors;
-  tensors.reserve(views.size());
-  for (const View* view : views) tensors.push_back(view->tensor);
-  return tensors;
 }
 
 OwnedFrame view_frame(nb::object memory) {
@@ -278,4 +271,6 @@ NB_MODULE(_native, module) {
   widelane::python::bind_batch(module);
   widelane::python::bind_calibrated(module);
   widelane::python::bind_video(module);
+  widelane::python::bind_plan(module);
+  widelane::python::bind_store(module);
 }

@@ -178,6 +178,7 @@ std::string format_table(const Table& table) {
     for (std::size_t i = 0; i < row.size(); ++i) {
       line += row[i] + std::string(widths[i] - row[i].size() + 2, ' ');
     }
+    std::ranges::replace(line, '\n', ' ');  // A name from a file must not forge a row.
     text += line.substr(0, line.find_last_not_of(' ') + 1) + '\n';
   }
   return text;

@@ -71,7 +71,7 @@ struct BatchTuner::State {
       slope = (other->second - own->second) / static_cast<double>(other->first - size);
     }
     return static_cast<double>(size) +
-           (kUnderLimit * limits.seconds - own->second) / std::max(slope, proportional / 4);
+           (kUnderLimit * limits.seconds - own->second) / std::max(slope, proportional / 2);
   }
 
   [[nodiscard]] std::optional<std::int64_t> untried() const {

@@ -101,7 +101,7 @@ def test_bad_options_are_refused_by_name(cli, options, cause):
 
 
 def test_a_model_that_does_not_fit_says_by_how_much(cli):
-    cli.fails("plan", "batch", "--model", ".", "--memory", "10GiB", cause="5.21 GiB more")
+    cli.fails("plan", "batch", "--model", ".", "--memory", "10GiB", cause="5.208 GiB more")
 
 
 @pytest.mark.parametrize(

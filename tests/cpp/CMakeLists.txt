@@ -7,11 +7,15 @@ add_executable(widelane_test
   choice_test.cpp
   conformance_test.cpp
   damage_test.cpp
+  disk_test.cpp
   fixed_test.cpp
+  index_test.cpp
   link_test.cpp
   names_test.cpp
+  pages_test.cpp
   plan_test.cpp
-  samples.cpp)
+  samples.cpp
+  store_test.cpp)
 if(WIDELANE_HAS_CUDA)
   target_sources(widelane_test PRIVATE streams_test.cpp)
 endif()

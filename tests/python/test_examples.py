@@ -45,3 +45,13 @@ def test_training_lowers_the_loss():
     printed = run("train_ddp.py", ROOT / "LICENSE", "--steps=3", "--error-feedback", processes=2)
     before, after = map(float, re.findall(r"loss \w+: (\S+)", printed))
     assert after < before
+
+
+def test_a_second_process_answers_about_what_the_first_read(tmp_path):
+    document = tmp_path / "log.txt"
+    document.write_text("The ship is named Aurora. " + "The sea was calm that day. " * 60)
+    tier = ("--tier", f"disk:{tmp_path}")
+    read = int(re.search(r"reused 0 of (\d+)", run("shared_document.py", document, *tier))[1])
+    answer = run("shared_document.py", document, "What is the ship named?", *tier)
+    assert "Aurora" in answer
+    assert f"reused {read} of" in answer

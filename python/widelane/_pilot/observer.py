@@ -79,7 +79,7 @@ class Observer(TorchFunctionMode):
         self._held: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
         around(torch.autograd.graph.save_on_cpu, "__init__", self._save_on_cpu)
         when_imported("transformers.cache_utils", lambda m: around(m.Cache, "update", self._update))
-        self.__enter__()
+        TorchFunctionMode.__enter__(self)
 
     def findings(self) -> dict[str, Any]:
         with self._claiming("pilot"):
@@ -152,7 +152,7 @@ class Observer(TorchFunctionMode):
             self._site(kind, place).add(tensor, time.perf_counter() - start, sample)
         return result
 
-    def _average(self, group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def _average(self, group: Any, bucket: Any) -> torch.futures.Future[torch.Tensor]:
         buffer = bucket.buffer().div_(dist.get_world_size(group))
         self._timed("ddp", "all ranks", lambda: self._all_reduce(buffer, group=group), buffer, True)
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future()

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from .. import _native
+from .._answer import Answer
 from .._errors import raises_error
 from .._native import Error
 
@@ -16,18 +17,6 @@ _UNITS = {
     "latency": "s",
     "link_latency": "s",
 }
-
-
-class Answer(dict[str, Any]):
-    """The fields that --json prints. str() gives the command's text, and `svg` its plot."""
-
-    def __init__(self, answer: _native.Answer) -> None:
-        super().__init__(json.loads(answer.json))
-        self._text = answer.text
-        self.svg = answer.svg
-
-    def __str__(self) -> str:
-        return self._text
 
 
 @raises_error

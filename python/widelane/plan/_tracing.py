@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -24,7 +24,7 @@ def operators_of(module: Any, example: Any) -> dict[str, Any]:
     if not _tensors_in(example):
         raise Error("a module needs an example of its input, with the batch as its first axis")
     few, more = (_trace(module, example, batch) for batch in _BATCHES)
-    if [name for name, *_ in few.steps] != [name for name, *_ in more.steps]:
+    if [step.name for step in few.steps] != [step.name for step in more.steps]:
         raise Error("the module runs other operators as its batch changes")
 
     def line(low: float, high: float) -> tuple[float, float]:
@@ -32,10 +32,18 @@ def operators_of(module: Any, example: Any) -> dict[str, Any]:
         return max(low - slope * _BATCHES[0], 0), slope
 
     operators = []
-    for (name, flops, size), (_, more_flops, more_size) in zip(few.steps, more.steps, strict=True):
-        fixed, each = zip(line(flops, more_flops), line(size, more_size), strict=True)
-        costs = {"flops": fixed[0], "bytes": fixed[1], "flops_per_item": each[0]}
-        operators.append({"name": name, **costs, "bytes_per_item": max(each[1], 1)})
+    for low, high in zip(few.steps, more.steps, strict=True):
+        sizes = [str(a) for a, b in zip(low.shape, high.shape, strict=False) if a == b]
+        (flops, flops_each), (size, size_each) = line(low.flops, high.flops), line(low.size, high.size)
+        operators.append(
+            {
+                "name": f"{low.name} {'x'.join(sizes)}".strip(),
+                "flops": flops,
+                "bytes": size,
+                "flops_per_item": flops_each,
+                "bytes_per_item": max(size_each, 1),
+            }
+        )
     weights = itertools.chain(module.parameters(), module.buffers())
     return {
         "name": type(module).__name__,
@@ -45,10 +53,17 @@ def operators_of(module: Any, example: Any) -> dict[str, Any]:
     }
 
 
+class _Step(NamedTuple):
+    name: str
+    shape: torch.Size
+    flops: float
+    size: float
+
+
 class _Trace(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.steps: list[tuple[str, float, float]] = []
+        self.steps: list[_Step] = []
         self.peak = 0
         self._held = 0
 
@@ -65,8 +80,8 @@ class _Trace(TorchDispatchMode):
             flops = sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
         # A lookup reads only what it returns.
         read = outputs if name in ("embedding", "index", "index_select", "gather") else inputs
-        label = f"{name} {'x'.join(map(str, outputs[0].shape[1:]))}".strip()
-        self.steps.append((label, flops, sum(map(_stored_bytes, read + outputs))))
+        size = sum(map(_stored_bytes, read + outputs))
+        self.steps.append(_Step(name, outputs[0].shape, flops, size))
         for tensor in outputs:
             if not any(tensor is given for given in inputs):
                 self._hold(tensor.nbytes)

@@ -75,7 +75,8 @@ class Attachment:
         self._pipeline = Pipeline(devices, micro_batches)
         self._is_in_call = self._has_run = False
         self._watching = contextlib.ExitStack()
-        with contextlib.ExitStack() as self._undo:
+        self._undo = contextlib.ExitStack()
+        with self._undo:
             for name in boundaries:
                 self._add_boundary(name)
             if devices:

@@ -2,6 +2,7 @@
 
 import collections
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,8 +76,7 @@ class Carrier:
         traffic.bytes += tensor.nbytes
         traffic.lossy_bytes += tensor.nbytes * codec.is_lossy
         if tensor.requires_grad and torch.is_grad_enabled():
-            tracked: torch.Tensor = _Crossing.apply(tensor, source, target, codec, traffic)
-            return tracked
+            return _cross(tensor, source, target, codec, traffic)
         return _send(tensor, source, target, codec)
 
     def _is_activation(self, place: str, role: str | int, tensor: torch.Tensor) -> bool:
@@ -138,5 +138,8 @@ class _Crossing(torch.autograd.Function):
         gradient = gradient.to_dense()
         ctx.traffic.gradient_bytes += gradient.nbytes
         if gradient.requires_grad:
-            return _Crossing.apply(gradient, *ctx.back, ctx.traffic), None, None, None, None
+            return _cross(gradient, *ctx.back, ctx.traffic), None, None, None, None
         return _send(gradient, *ctx.back), None, None, None, None
+
+
+_cross: Callable[..., torch.Tensor] = _Crossing.apply

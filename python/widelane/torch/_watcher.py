@@ -56,7 +56,7 @@ class _Mode(TorchFunctionMode):
 
     def turn(self, on: bool) -> None:
         if on and not self.is_on:
-            self.__enter__()
+            TorchFunctionMode.__enter__(self)
             self.is_on = True
         # Under a mode of the user's, this one has to stay.
         elif not on and _get_current_function_mode() is self:

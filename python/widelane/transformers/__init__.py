@@ -5,5 +5,6 @@ from ._dump import dump_cache
 from ._evaluate import Damage, evaluate
 from ._load import load_cache
 from ._offloaded import OffloadedCache
+from ._prefix import load_prefix, save_prefix
 
-__all__ = ["Damage", "OffloadedCache", "calibrate", "dump_cache", "evaluate", "load_cache"]
+__all__ = ["Damage", "OffloadedCache", "calibrate", "dump_cache", "evaluate", "load_cache", "load_prefix", "save_prefix"]

@@ -1,0 +1,124 @@
+#include "store/index.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "format/checksum.hpp"
+
+namespace widelane::storage {
+
+std::size_t Index::home_of(Id id) const { return scramble(id.low ^ id.high) & (slots_.size() - 1); }
+
+std::size_t Index::slot_of(Id id) const {
+  std::size_t slot = home_of(id);
+  while (slots_[slot] != kNone && nodes_[slots_[slot]].item.id != id) slot = (slot + 1) & (slots_.size() - 1);
+  return slot;
+}
+
+const Index::Item* Index::find(Id id) const {
+  const u32 node = node_of(id);
+  return node == kNone ? nullptr : &nodes_[node].item;
+}
+
+void Index::for_each(const std::function<void(const Item&)>& visit) const {
+  for (const Queue& queue : queues_) {
+    for (u32 node = queue.oldest; node != kNone; node = nodes_[node].newer) visit(nodes_[node].item);
+  }
+}
+
+std::optional<std::vector<Id>> Index::victims_for(Id parent, u64 bytes) const {
+  if (bytes > capacity_ || (parent != Id{} && find(parent) == nullptr)) return {};
+  std::vector<Id> victims;
+  std::array next{queues_[0].oldest, queues_[1].oldest};
+  const auto due = [&](std::size_t queue) {
+    if (next[queue] == kNone) return std::numeric_limits<double>::infinity();
+    return static_cast<double>(nodes_[next[queue]].item.time) + (queue == 0 ? 0 : favour_ * static_cast<double>(capacity_));
+  };
+  for (u64 held = bytes_; held > capacity_ - bytes;) {
+    u32& chosen = next[due(0) <= due(1) ? 0 : 1];
+    const Node& node = nodes_[chosen];
+    if (node.item.id == parent) return {};
+    victims.push_back(node.item.id);
+    held -= node.item.bytes;
+    chosen = node.newer;
+  }
+  return victims;
+}
+
+void Index::add(Id id, Id parent, Owner owner, u64 bytes) {
+  time_ += bytes;
+  const u32 above = node_of(parent);
+  const bool shares_queue = above != kNone && nodes_[above].item.is_reused == 0;
+  insert({id, owner, bytes, 0, shares_queue ? nodes_[above].item.time : time_}, shares_queue ? above : kNone);
+}
+
+void Index::restore(const Item& item) {
+  time_ = std::max(time_, item.time);
+  insert(item, kNone);
+}
+
+void Index::touch(Id id, bool is_reuse) {
+  const u32 node = node_of(id);
+  if (node == kNone) return;
+  unlink(node);
+  Item& item = nodes_[node].item;
+  item.time = time_;
+  if (is_reuse && favour_ > 0) item.is_reused = 1;
+  link(node, kNone);
+}
+
+void Index::erase(Id id) {
+  std::size_t hole = slot_of(id);
+  const u32 node = slots_[hole];
+  if (node == kNone) return;
+  unlink(node);
+  bytes_ -= nodes_[node].item.bytes;
+  free_.push_back(node);
+  // What was pushed past the hole moves back into it.
+  const std::size_t mask = slots_.size() - 1;
+  for (std::size_t slot = (hole + 1) & mask; slots_[slot] != kNone; slot = (slot + 1) & mask) {
+    if (((slot - home_of(nodes_[slots_[slot]].item.id)) & mask) < ((slot - hole) & mask)) continue;
+    slots_[hole] = slots_[slot];
+    hole = slot;
+  }
+  slots_[hole] = kNone;
+}
+
+void Index::insert(const Item& item, u32 ahead_of) {
+  if (find(item.id) != nullptr) return;
+  if (2 * (size() + 1) > slots_.size()) {
+    std::vector<u32> old(2 * slots_.size(), kNone);
+    old.swap(slots_);
+    for (const u32 node : old) {
+      if (node != kNone) slots_[slot_of(nodes_[node].item.id)] = node;
+    }
+  }
+  if (free_.empty()) {
+    free_.push_back(nodes_.size());
+    nodes_.emplace_back();
+  }
+  const u32 node = free_.back();
+  free_.pop_back();
+  nodes_[node].item = item;
+  slots_[slot_of(item.id)] = node;
+  bytes_ += item.bytes;
+  link(node, ahead_of);
+}
+
+void Index::link(u32 node, u32 ahead_of) {
+  Node& own = nodes_[node];
+  Queue& queue = queues_[own.item.is_reused];
+  own.newer = ahead_of;
+  own.older = std::exchange(ahead_of == kNone ? queue.newest : nodes_[ahead_of].older, node);
+  (own.older == kNone ? queue.oldest : nodes_[own.older].newer) = node;
+}
+
+void Index::unlink(u32 node) {
+  const Node& own = nodes_[node];
+  Queue& queue = queues_[own.item.is_reused];
+  (own.older == kNone ? queue.oldest : nodes_[own.older].newer) = own.newer;
+  (own.newer == kNone ? queue.newest : nodes_[own.newer].older) = own.older;
+}
+
+}  // namespace widelane::storage
