@@ -3,40 +3,22 @@
 It needs root, `ip` and `tc`. Each rank has half of the cores, and 64 MiB of normal bfloat16 values.
 """
 
-import contextlib
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from shaped_link import inside, shape, two_hosts
 
 import widelane.distributed as wd
 
 SHAPE, ROUNDS = (8192, 4096), 5
 CODECS = ("lossless", "fixed:4")
-
-
-@contextlib.contextmanager
-def shaped_link() -> Iterator[list[str]]:
-    def run(command: str) -> None:
-        subprocess.run(command.split(), check=True)
-
-    spaces = [f"widelane-{os.getpid()}-{rank}" for rank in (0, 1)]
-    with contextlib.ExitStack() as undo:
-        for space in spaces:
-            run(f"ip netns add {space}")
-            undo.callback(run, f"ip netns del {space}")
-        run(f"ip link add wire netns {spaces[0]} type veth peer name wire netns {spaces[1]}")
-        for rank, space in enumerate(spaces):
-            run(f"ip -n {space} address add 192.0.2.{rank + 1}/24 dev wire")
-            run(f"ip -n {space} link set dev wire up")
-            run(f"tc -n {space} qdisc add dev wire root tbf rate 1gbit burst 256kb latency 20ms")
-        yield spaces
 
 
 def measure(rank: int, store: str) -> None:
@@ -77,25 +59,16 @@ def main() -> None:
         "WIDELANE_SHARED_MEMORY": "0",
         "WIDELANE_THREADS": str(max(len(os.sched_getaffinity(0)) // 2, 1)),
     }
-    with shaped_link() as spaces, tempfile.TemporaryDirectory() as folder:
+    with two_hosts() as hosts, tempfile.TemporaryDirectory() as folder:
+        for host in hosts:
+            shape("1gbit", host)
+        command = [sys.executable, __file__, f"{folder}/store"]
         ranks = [
-            subprocess.Popen(
-                [
-                    "ip",
-                    "netns",
-                    "exec",
-                    space,
-                    sys.executable,
-                    __file__,
-                    str(rank),
-                    f"{folder}/store",
-                ],
-                env=environment,
-            )
-            for rank, space in enumerate(spaces)
+            subprocess.Popen([*inside(host), *command, str(rank)], env=environment)
+            for rank, host in enumerate(hosts)
         ]
         sys.exit(max(abs(process.wait()) for process in ranks))
 
 
 if __name__ == "__main__":
-    measure(int(sys.argv[1]), sys.argv[2]) if sys.argv[1:] else main()
+    measure(int(sys.argv[2]), sys.argv[1]) if sys.argv[1:] else main()

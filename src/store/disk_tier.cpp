@@ -77,7 +77,7 @@ class DiskTier final : public Tier {
     const auto victims = index().victims_for(label.parent, bytes);
     if (!victims) return Put::kDeclined;
     evict(turn, *victims);
-    turn.change({{.kind = Change::kAdd, .bytes = bytes, .id = label.id(), .owner = label.owner, .parent = label.parent}}, [&] {
+    turn.change({{.kind = Change::kAdd, .is_reuse = index().is_back(label.id()), .bytes = bytes, .id = label.id(), .owner = label.owner, .parent = label.parent}}, [&] {
       const Descriptor file = folder_->open(file_of(label.id()), O_WRONLY | O_CREAT | O_TRUNC);
       for (u64 offset = 0; const Bytes piece : pieces) {
         folder_->write(file, offset, piece);

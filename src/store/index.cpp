@@ -1,7 +1,6 @@
 #include "store/index.hpp"
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "format/checksum.hpp"
@@ -31,12 +30,12 @@ std::optional<std::vector<Id>> Index::victims_for(Id parent, u64 bytes) const {
   if (bytes > capacity_ || (parent != Id{} && find(parent) == nullptr)) return {};
   std::vector<Id> victims;
   std::array next{queues_[0].oldest, queues_[1].oldest};
-  const auto due = [&](std::size_t queue) {
-    if (next[queue] == kNone) return std::numeric_limits<double>::infinity();
-    return static_cast<double>(nodes_[next[queue]].item.time) + (queue == 0 ? 0 : favour_ * static_cast<double>(capacity_));
+  const auto age = [&](std::size_t queue) {
+    if (next[queue] == kNone) return -1.0;
+    return static_cast<double>(time_ - nodes_[next[queue]].item.time) / (queue == 0 ? 1 : favour_);
   };
   for (u64 held = bytes_; held > capacity_ - bytes;) {
-    u32& chosen = next[due(0) <= due(1) ? 0 : 1];
+    u32& chosen = next[age(0) >= age(1) ? 0 : 1];
     const Node& node = nodes_[chosen];
     if (node.item.id == parent) return {};
     victims.push_back(node.item.id);
@@ -46,11 +45,19 @@ std::optional<std::vector<Id>> Index::victims_for(Id parent, u64 bytes) const {
   return victims;
 }
 
-void Index::add(Id id, Id parent, Owner owner, u64 bytes) {
+void Index::add(Id id, Id parent, Owner owner, u64 bytes, bool is_back) {
   time_ += bytes;
   const u32 above = node_of(parent);
-  const bool shares_queue = above != kNone && nodes_[above].item.is_reused == 0;
-  insert({id, owner, bytes, 0, shares_queue ? nodes_[above].item.time : time_}, shares_queue ? above : kNone);
+  if (above == kNone) return insert({id, owner, bytes, is_back, time_}, kNone);
+  const Item& elder = nodes_[above].item;
+  const bool is_reused = is_back && elder.is_reused != 0;
+  insert({id, owner, bytes, is_reused, elder.time}, is_reused == (elder.is_reused != 0) ? above : kNone);
+}
+
+void Index::reset() {
+  Index empty(capacity_, favour_);
+  empty.ghosts_ = std::move(ghosts_);
+  *this = std::move(empty);
 }
 
 void Index::restore(const Item& item) {
@@ -64,7 +71,7 @@ void Index::touch(Id id, bool is_reuse) {
   unlink(node);
   Item& item = nodes_[node].item;
   item.time = time_;
-  if (is_reuse && favour_ > 0) item.is_reused = 1;
+  if (is_reuse && favour_ > 1) item.is_reused = 1;
   link(node, kNone);
 }
 
@@ -72,6 +79,7 @@ void Index::erase(Id id) {
   std::size_t hole = slot_of(id);
   const u32 node = slots_[hole];
   if (node == kNone) return;
+  ghosts_.add(id, size());
   unlink(node);
   bytes_ -= nodes_[node].item.bytes;
   free_.push_back(node);

@@ -1,7 +1,7 @@
 // What a tier holds, and what it gives up first.
 //
-// Chunks stand in two queues by age: those that have been reused, and the rest. The reused may grow
-// older before they go. A chunk is useless without its prefix, so it always stands ahead of its
+// Chunks stand in two queues by age: those that have been reused, and the rest. The reused age
+// more slowly. A chunk is useless without its prefix, so it always stands ahead of its
 // parent: it is added there, and a prefix is touched from its last chunk to its first.
 #pragma once
 
@@ -11,7 +11,7 @@
 #include <optional>
 #include <vector>
 
-#include "store/keys.hpp"
+#include "store/ghosts.hpp"
 
 namespace widelane::storage {
 
@@ -26,7 +26,7 @@ class Index {
     u64 time;
   };
 
-  /// How much longer a reused chunk stays, in capacities of new bytes. At 0 this is plain LRU.
+  /// How many times longer a reused chunk stays. At 1 this is plain LRU.
   static constexpr double kFavour = 3;
 
   explicit Index(u64 capacity, double favour = kFavour) : capacity_(capacity), favour_(favour) {}
@@ -42,12 +42,16 @@ class Index {
   /// What must go for a chunk to fit. Empty if the chunk is not worth it: its parent is missing, or
   /// would have to go first.
   [[nodiscard]] std::optional<std::vector<Id>> victims_for(Id parent, u64 bytes) const;
+  /// Whether a chunk that is about to be added was here not long ago.
+  [[nodiscard]] bool is_back(Id id) const { return favour_ > 1 && ghosts_.may_have(id); }
   /// These ignore an id that is there already, or is not there.
-  void add(Id id, Id parent, Owner owner, u64 bytes);
+  void add(Id id, Id parent, Owner owner, u64 bytes, bool is_back);
   void touch(Id id, bool is_reuse);
   void erase(Id id);
   /// Puts back what for_each() gave, in that order.
   void restore(const Item& item);
+  /// Empties it, but for its capacity and its memory of what has gone.
+  void reset();
 
  private:
   static constexpr u32 kNone = ~u32{0};
@@ -80,6 +84,7 @@ class Index {
   /// Open addressing, at most half full.
   std::vector<u32> slots_ = std::vector<u32>(16, kNone);
   std::array<Queue, 2> queues_;
+  Ghosts ghosts_;
 };
 
 }  // namespace widelane::storage

@@ -28,7 +28,7 @@ void write(Folder& folder, const Descriptor& file, u64 offset, std::span<Record>
 void Journal::catch_up() {
   const auto found = folder_.status("index");
   if (!found || !file_ || found->st_ino != inode_ || static_cast<u64>(found->st_size) < done_) {
-    index_ = Index(index_.capacity());
+    index_.reset();
     done_ = 0;
     file_ = folder_.open("index", O_RDWR);
     if (file_) inode_ = folder_.status(file_).st_ino;
@@ -64,7 +64,7 @@ void Journal::apply(const Record& record) {
   const bool is_reuse = record.is_reuse != 0;
   if (record.kind == Kind::kCapacity) index_.set_capacity(record.bytes);
   if (record.id == Id{}) return;
-  if (record.kind == Kind::kAdd) index_.add(record.id, record.parent, record.owner, record.bytes);
+  if (record.kind == Kind::kAdd) index_.add(record.id, record.parent, record.owner, record.bytes, is_reuse);
   if (record.kind == Kind::kTouch) index_.touch(record.id, is_reuse);
   if (record.kind == Kind::kErase) index_.erase(record.id);
   if (record.kind == Kind::kKeep) index_.restore({record.id, record.owner, record.bytes, is_reuse, record.parent.low});

@@ -48,7 +48,7 @@ class MemoryTier final : public Tier {
     ChunkPtr own = device_.is_cuda() ? on_gpu(*chunk) : chunk;
     const std::scoped_lock lock(mutex_);
     chunks_[label.id()] = std::move(own);
-    index_.add(label.id(), label.parent, label.owner, chunk->size());
+    index_.add(label.id(), label.parent, label.owner, chunk->size(), index_.is_back(label.id()));
     return Put::kStored;
   }
 

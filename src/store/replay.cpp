@@ -145,7 +145,7 @@ class Simulation {
         const auto victims = index.victims_for(parent, bytes);
         if (!victims) break;
         for (const Id victim : *victims) index.erase(victim);
-        index.add(block, parent, {}, bytes);
+        index.add(block, parent, {}, bytes, index.is_back(block));
       }
       parent = block;
     }
@@ -212,7 +212,7 @@ Setting setting_of(Question& question, const std::vector<std::string>& tiers) {
   setting.nodes = std::llround(question.count("nodes", 1, kMostNodes));
   const std::string policy = question.has("policy") ? fold_case(question.text("policy")) : "reuse";
   if (policy != "lru" && policy != "reuse") Question::refuse("policy", "it is reuse or lru");
-  if (policy == "lru") setting.favour = 0;
+  if (policy == "lru") setting.favour = 1;
   for (const std::string& spec : tiers) setting.tiers.push_back(tier_in(spec, question, setting.machine));
   const auto rank = [](const ModelledTier& tier) { return std::string_view("gpu ram disk pool").find(tier.name); };
   std::ranges::sort(setting.tiers, {}, rank);

@@ -19,7 +19,7 @@ void request(Index& index, const std::vector<Id>& chain, bool is_reuse = true) {
       const auto victims = index.victims_for(parent, 1);
       if (!victims) return;
       for (const Id victim : *victims) index.erase(victim);
-      index.add(id, parent, {}, 1);
+      index.add(id, parent, {}, 1, index.is_back(id));
     }
     parent = id;
   }

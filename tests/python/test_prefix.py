@@ -101,7 +101,7 @@ def test_only_the_same_model_and_scope_hit(store, tmp_path):
 
 
 def test_a_lossless_reader_gets_nothing_lossy_nor_anything_on_top_of_it(tmp_path):
-    model, ids = make_model("llama-3.1"), random_ids(1, 200)
+    model, ids = make_model("llama-3.1"), random_ids(1, 700)
     exact, lossy = (wl.Store([f"disk:{tmp_path}"], spec, chunk_tokens=64) for spec in ("lossless", "fixed:4"))
     save(lossy, model, ids[:, :128])
     lossy.flush()
@@ -115,7 +115,7 @@ def test_a_lossless_reader_gets_nothing_lossy_nor_anything_on_top_of_it(tmp_path
     wt.save_prefix(lossy, model, ids, cache)
     assert lossy.flush()
     assert wt.load_prefix(exact, model, ids)[1] == 0
-    assert wt.load_prefix(lossy, model, ids, policy="fetch")[1] == 199
+    assert wt.load_prefix(lossy, model, ids, policy="fetch")[1] == 699
 
 
 @pytest.mark.parametrize("codec", ["raw", "auto", "fixed:6", "bounded:0.01", "calibrated:4", "video:10"])

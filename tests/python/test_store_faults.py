@@ -279,7 +279,7 @@ def test_a_forked_child_gets_an_error_and_the_parent_goes_on(run_python, tmp_pat
 @pytest.mark.parametrize(
     ("tiers", "options", "cause"),
     [
-        (["ram:2"], {}, "tier 1.*unit"),
+        (["ram:2"], {}, "tier 1.*8GiB"),
         (["ram:1GiB", "ram:0B"], {}, "tier 2.*above 0"),
         (["disk:/dev/null/x"], {}, "Not a directory"),
         (["valkey://pool:70000"], {}, "port"),
