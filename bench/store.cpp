@@ -38,7 +38,7 @@ PagedKv pages_of(std::vector<std::uint16_t>& values, int layers, const Shape& sh
 
 double rival_speed(int port, int clients) {
   const std::string command = "redis-benchmark -h 127.0.0.1 -p " + std::to_string(port) + " -c " + std::to_string(clients) +
-                              " -t set,get -d 4000000 -n 600 --csv | sed -n 's/^\"GET\",\"//p'";
+                              " -t set,get -d 4000000 -n 300 --csv | sed -n 's/^\"GET\",\"//p'";
   // NOLINTNEXTLINE(bugprone-command-processor): only numbers are put in.
   const std::unique_ptr<FILE, int (*)(FILE*)> output(popen(command.c_str(), "r"), pclose);
   std::array<char, 256> line{};
@@ -57,8 +57,14 @@ void measure_pool(int port) {
     if (!store.flush()) throw Error("the server did not take the chunks");
     const Runner ours{[&] { std::ranges::fill(loaded, 0); }, [&] { store.load(store.find(prefix, 4096), {0, 4096}, target); },
                       [&] { if (loaded != saved) throw Error("wrong KV"); }};
-    const double speed = 2.0 * static_cast<double>(saved.size()) / race({ours}, 2 * saved.size()).front();
-    const double rival = std::max(rival_speed(port, 1), rival_speed(port, 4));
+    std::vector<double> speeds, rivals;
+    for (int round = 0; round < 5; ++round) {
+      speeds.push_back(2.0 * static_cast<double>(saved.size()) / race({ours}, 2 * saved.size()).front());
+      rivals.push_back(std::max(rival_speed(port, 1), rival_speed(port, 4)));
+    }
+    std::ranges::sort(speeds);
+    std::ranges::sort(rivals);
+    const double speed = speeds[2], rival = rivals[2];
     std::cout << name << ": " << format_quantity(speed, "B/s") << ", " << format_number(100 * speed / rival)
               << "% of redis-benchmark's " << format_quantity(rival, "B/s") << '\n';
   }

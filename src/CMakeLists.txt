@@ -37,6 +37,7 @@ add_library(widelane_objects OBJECT
   codec/video/software_module.cpp
   core/cpu_level.cpp
   core/dtype.cpp
+  core/host_memory.cpp
   core/json.cpp
   core/shared_library.cpp
   core/strided.cpp

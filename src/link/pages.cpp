@@ -7,8 +7,10 @@
 #include "codec/calibrated/binding.hpp"
 #include "core/dtype.hpp"
 #include "core/gpu.hpp"
+#include "core/host_memory.hpp"
 #include "core/strided.hpp"
 #include "core/threads.hpp"
+#include "format/layout.hpp"
 #include "widelane/link.hpp"
 
 namespace widelane {
@@ -65,8 +67,17 @@ class Stack {
     if (device.is_cuda()) {
       on_gpu_ = gpu::allocate(bytes_, device, kv_->stream);
     } else {
-      on_host_ = std::make_unique_for_overwrite<std::byte[]>(bytes_);
+      on_host_ = recycled_memory(bytes_);
     }
+  }
+
+  /// A raw frame on the host is such a stack already. Returns whether this one is.
+  bool borrow(const Frame& frame) {
+    const FrameInfo& info = frame.info();
+    const TensorView own = view();
+    if (info.codec.kind != Codec::Kind::kRaw || frame.device().is_cuda() || own.device.is_cuda() || info.dtype != own.dtype || info.shape != own.shape) return false;
+    on_host_ = {std::shared_ptr<void>(), const_cast<std::byte*>(frame.data()) + Layout::of(info).index_end()};
+    return true;
   }
 
   [[nodiscard]] TensorView view() const {
@@ -143,7 +154,7 @@ class Stack {
   std::vector<Member> members_;
   std::size_t bytes_ = 0;
   gpu::Memory on_gpu_;
-  std::unique_ptr<std::byte[]> on_host_;
+  std::shared_ptr<std::byte> on_host_;
 };
 
 std::vector<Stack> stacks_of(const PagedKv& kv, TokenRange range, const PagedCoding& coding) {
@@ -155,7 +166,6 @@ std::vector<Stack> stacks_of(const PagedKv& kv, TokenRange range, const PagedCod
       (same != stacks.end() ? *same : stacks.emplace_back(way, kv, range)).add(layer, *pool);
     }
   }
-  for (Stack& stack : stacks) stack.allocate();
   return stacks;
 }
 
@@ -206,7 +216,8 @@ void validate(const PagedKv& kv, TokenRange range, bool is_written) {
 PagedFrames encode_pages(const PagedKv& kv, TokenRange range, const PagedCoding& coding, const KvTokens& tokens) {
   validate(kv, range, false);
   PagedFrames frames;
-  for (const Stack& stack : stacks_of(kv, range, coding)) {
+  for (Stack& stack : stacks_of(kv, range, coding)) {
+    stack.allocate();
     stack.copy(range, true);
     if (stack.way() == Way::kByProfile && coding.profile) {
       frames.emplace_back(encode_kv(*coding.profile, coding.codec, stack.layers(), tokens, kv.stream));
@@ -220,17 +231,24 @@ PagedFrames encode_pages(const PagedKv& kv, TokenRange range, const PagedCoding&
 
 void decode_pages(const PagedFrames& frames, TokenRange range, const PagedCoding& coding, const PagedKv& kv,
                   std::optional<TokenRange> wanted) {
-  TokenRange part = range;
-  if (wanted) part = {std::max(range.first, wanted->first), std::min(range.last, wanted->last)};
+  restore_pages(frames, range, coding, kv, wanted.value_or(range), false);
+}
+
+void restore_pages(const PagedFrames& frames, TokenRange range, const PagedCoding& coding, const PagedKv& kv,
+                   TokenRange wanted, bool are_checked) {
+  const TokenRange part{std::max(range.first, wanted.first), std::min(range.last, wanted.last)};
   if (part.size() <= 0) return;
   validate(kv, part, true);
-  const std::vector<Stack> stacks = stacks_of(kv, range, coding);
+  std::vector<Stack> stacks = stacks_of(kv, range, coding);
   const auto is_of = [](const Stack& stack, const auto& frame) {
     return (stack.way() == Way::kByProfile) == std::holds_alternative<KvFrame>(frame);
   };
   if (!std::ranges::equal(stacks, frames, is_of)) throw Error("the frames are of other layers, or of another codec");
   for (std::size_t i = 0; i < stacks.size(); ++i) {
-    if (const auto* frame = std::get_if<Frame>(&frames[i])) {
+    const auto* frame = std::get_if<Frame>(&frames[i]);
+    if (are_checked && frame != nullptr && stacks[i].borrow(*frame)) continue;
+    stacks[i].allocate();
+    if (frame != nullptr) {
       decode(*frame, stacks[i].view(), kv.stream);
     } else if (coding.profile) {
       decode_kv(*coding.profile, std::get<KvFrame>(frames[i]), stacks[i].layers(), kv.stream);

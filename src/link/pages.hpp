@@ -10,6 +10,9 @@ void validate(const PagedKv& kv, TokenRange range, bool is_written);
 Device device_of(const PagedKv& kv);
 std::size_t bytes_a_token(const PagedKv& kv);
 
+/// decode_pages(), which need not verify raw frames if their bytes `are_checked` already.
+void restore_pages(const PagedFrames& frames, TokenRange range, const PagedCoding& coding, const PagedKv& kv, TokenRange wanted, bool are_checked);
+
 /// A copy of a frame, in the memory of a GPU.
 Frame copy_to_gpu(const Frame& frame, Device device);
 

@@ -126,7 +126,7 @@ void Arrivals::restore(const Piece& piece, const PagedKv& kv) const {
     if (frame == nullptr) throw FormatError("its state is not a frame");
     widelane::decode(*frame, state[i], kv.stream);
   }
-  decode_pages({chunk.frames().begin(), paged_end}, piece.link.range, store_.options.coding, kv, destination_.range);
+  restore_pages({chunk.frames().begin(), paged_end}, piece.link.range, store_.options.coding, kv, destination_.range, true);
 }
 
 void Arrivals::decode() {

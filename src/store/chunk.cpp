@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/gpu.hpp"
+#include "core/host_memory.hpp"
 #include "format/checksum.hpp"
 #include "link/pinned_pool.hpp"
 
@@ -61,7 +62,7 @@ Buffer Buffer::of(u64 size, Device bound_for) {
     const auto block = std::make_shared<PinnedBlock>(size);
     return {{block->data(), size}, block};
   }
-  const std::shared_ptr<std::byte[]> memory = std::make_unique_for_overwrite<std::byte[]>(size);
+  const auto memory = recycled_memory(size);
   return {{memory.get(), size}, memory};
 }
 

@@ -27,7 +27,7 @@ class Index {
   };
 
   /// How many times longer a reused chunk stays. At 1 this is plain LRU.
-  static constexpr double kFavour = 3;
+  static constexpr double kFavour = 4;
 
   explicit Index(u64 capacity, double favour = kFavour) : capacity_(capacity), favour_(favour) {}
 

@@ -12,7 +12,7 @@ constexpr unsigned kSlots = 16384;
 constexpr std::size_t kMostIdle = 16;
 constexpr int kMostRedirections = 8;
 // What a server has yet to send counts against its memory.
-constexpr u64 kMostBytesAsked = 16 << 20;
+constexpr u64 kMostBytesAsked = 12'000'000;
 constexpr std::size_t kMostCommandsAsked = 1024;
 constexpr double kLongestRest = 8;
 
