@@ -14,6 +14,8 @@ target_include_directories(widelane_settings SYSTEM INTERFACE ${WIDELANE_NVCODEC
 target_link_libraries(widelane_settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS} OpenSSL::SSL ${WIDELANE_HIREDIS})
 
 add_library(widelane_objects OBJECT
+  attention/cache.cpp
+  attention/on_cpu.cpp
   codec/batch.cpp
   codec/calibrated/binding.cpp
   codec/calibrated/blas.cpp
@@ -106,6 +108,7 @@ add_library(widelane_objects OBJECT
   store/keys.cpp
   store/loading.cpp
   store/memory_tier.cpp
+  store/mirror.cpp
   store/pool_tier.cpp
   store/replay.cpp
   store/speeds.cpp
@@ -153,9 +156,10 @@ else()
 endif()
 set(objects $<TARGET_OBJECTS:widelane_objects>)
 
-# The format fixes each rounding of the decoder, so nothing may be fused.
+# The format fixes each rounding of the decoder, so nothing may be fused but in attention.
+set_source_files_properties(attention/cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 macro(widelane_cpu_kernels level)
-  add_library(widelane_${level} OBJECT codec/cpu_kernels.cpp codec/bounded/cpu.cpp)
+  add_library(widelane_${level} OBJECT attention/cpu.cpp codec/cpu_kernels.cpp codec/bounded/cpu.cpp)
   target_compile_definitions(widelane_${level} PRIVATE WL_LEVEL=${level})
   target_compile_options(widelane_${level} PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi ${ARGN}
     $<$<CXX_COMPILER_ID:GNU>:-fschedule-insns -fsched-pressure>) # Lanes outnumber the registers.
@@ -164,7 +168,7 @@ macro(widelane_cpu_kernels level)
 endmacro()
 widelane_cpu_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  widelane_cpu_kernels(avx2 -mavx2 -mfma -mbmi2 -mpopcnt)
+  widelane_cpu_kernels(avx2 -mavx2 -mf16c -mfma -mbmi2 -mpopcnt)
   widelane_cpu_kernels(avx512 -mavx512bw -mavx512dq -mavx512vl -mfma -mbmi2 -mpopcnt -mprefer-vector-width=512)
 endif()
 

@@ -41,6 +41,8 @@ struct Prefix {
   /// Whether the model also has a state that is not kept by token, such as a recurrent one. Such a
   /// prefix is found only whole, as it was saved.
   bool has_state = false;
+  /// A promise that saved prefixes have a multiple of so many tokens, which shortens a lookup.
+  std::int64_t block_tokens = 1;
 };
 
 /// How long a model takes to compute a prefix, as a guess that observations replace for a while.
@@ -142,10 +144,9 @@ class WIDELANE_API Store {
 
   struct State;
   explicit Store(std::unique_ptr<State> state);
-
- private:
   [[nodiscard]] State& state() const;
 
+ private:
   std::unique_ptr<State> state_;
 };
 

@@ -1,6 +1,7 @@
 // All of Widelane.
 #pragma once
 
+#include "widelane/attention.hpp"
 #include "widelane/batch.hpp"
 #include "widelane/calibrated.hpp"
 #include "widelane/codec.hpp"

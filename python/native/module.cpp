@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "attention.hpp"
 #include "calibrated.hpp"
 #include "core/gpu.hpp"
 #include "core/strided.hpp"
@@ -273,4 +274,5 @@ NB_MODULE(_native, module) {
   widelane::python::bind_video(module);
   widelane::python::bind_plan(module);
   widelane::python::bind_store(module);
+  widelane::python::bind_attention(module);
 }

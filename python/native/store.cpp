@@ -7,7 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "engine.hpp"
-#include "store/state.hpp"
+#include "store/mirror.hpp"
 #include "view.hpp"
 
 namespace nb = nanobind;
@@ -28,7 +28,7 @@ struct Faults {
 /// Closing waits for threads that may need the GIL, so the package does it in a call without.
 class OwnedStore {
  public:
-  OwnedStore(const std::vector<std::string>& tiers, StoreOptions options, const nb::callable& open_engine) {
+  OwnedStore(const std::vector<std::string>& tiers, StoreOptions options, const nb::callable& open_engine, bool mirrors) {
     options.log = [faults = faults_](const std::string& message) {
       const std::scoped_lock lock(faults->mutex);
       if (faults->unread.size() < kMostUnreadFaults) faults->unread.push_back(message);
@@ -39,7 +39,7 @@ class OwnedStore {
         nb::object engine = open_engine(std::string(spec), timeout);
         if (!engine.is_none()) return storage::pool_tier(engine_of(std::move(engine)));
       }
-      return storage::open_tier(spec, timeout);
+      return (mirrors ? storage::open_mirrored_tier : storage::open_tier)(spec, timeout);
     };
     const nb::gil_scoped_release release;
     store_ = std::make_shared<Store>(std::make_unique<Store::State>(tiers, std::move(options), open));
@@ -98,12 +98,12 @@ void bind_descriptions(nb::module_& module) {
   nb::class_<Prefix>(module, "Prefix")
       .def("__init__", [](Prefix* self, std::string model, std::string model_name, std::string layout, std::string adapter,
                           std::string tenant, nb::handle tokens, Shape positions,
-                          const std::vector<std::pair<std::int64_t, std::string>>& media, bool has_state) {
+                          const std::vector<std::pair<std::int64_t, std::string>>& media, bool has_state, std::int64_t block_tokens) {
         const auto bytes = bytes_in_buffer(tokens);
         Shape ids(bytes.size() / sizeof(std::int64_t));
         std::copy_n(bytes.begin(), ids.size() * sizeof(std::int64_t), reinterpret_cast<std::byte*>(ids.data()));
         new (self) Prefix{std::move(model), std::move(model_name), std::move(layout), std::move(adapter), std::move(tenant),
-                          std::move(ids), std::move(positions), {}, has_state};
+                          std::move(ids), std::move(positions), {}, has_state, block_tokens};
         for (const auto& [token, digest] : media) self->media.push_back({token, digest});
       });
   using Layer = std::tuple<int, const View*, std::optional<const View*>, int, bool>;
@@ -127,8 +127,8 @@ void bind_store(nb::module_& module) {
   nb::class_<OwnedStore>(module, "Store")
       .def("__init__",
            [](OwnedStore* self, const std::vector<std::string>& tiers, const Codec& codec, std::optional<Profile> profile,
-              std::int64_t chunk_tokens, std::size_t write_buffer, double timeout, const nb::callable& open_engine) {
-             new (self) OwnedStore(tiers, {{codec, std::move(profile)}, chunk_tokens, write_buffer, timeout}, open_engine);
+              std::int64_t chunk_tokens, std::size_t write_buffer, double timeout, const nb::callable& open_engine, bool mirrors) {
+             new (self) OwnedStore(tiers, {{codec, std::move(profile)}, chunk_tokens, write_buffer, timeout}, open_engine, mirrors);
            })
       .def("save",
            [](OwnedStore& self, const Prefix& prefix, const Pools& pools, const Shape& blocks, Address stream, const Views& state) {
@@ -145,6 +145,12 @@ void bind_store(nb::module_& module) {
       .def("stats", upkeep<&Store::stats>, WithoutGil())
       .def("verify", upkeep<&Store::verify>, WithoutGil())
       .def("clear", upkeep<&Store::clear>, WithoutGil())
+      .def("take_news",
+           [](OwnedStore& self) {
+             const std::string news = storage::take_news(self->state());
+             return nb::bytes(news.data(), news.size());
+           })
+      .def("learn", [](OwnedStore& self, const nb::bytes& news) { storage::learn(self->state(), {news.c_str(), news.size()}); })
       .def("close", &OwnedStore::close, WithoutGil())
       .def("take_faults", &OwnedStore::take_faults);
 }

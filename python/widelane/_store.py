@@ -24,6 +24,9 @@ class Store:
     fault is a miss, which is counted, and logged to the logger "widelane".
     """
 
+    #: Whether the tiers in memory are those of other processes, of which it is only told.
+    _mirrors = False
+
     @raises_error
     def __init__(
         self,
@@ -49,6 +52,7 @@ class Store:
             parse_size("write_buffer", write_buffer),
             parse_seconds("timeout", timeout),
             _open_engine,
+            self._mirrors,
         )
         self._close = weakref.finalize(self, _close, self._store, os.getpid())
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <numeric>
 
 #include "format/kv_frame.hpp"
 
@@ -67,14 +68,17 @@ class Chain::Hash {
 
 Chain::Chain(const Prefix& prefix, const StoreOptions& options)
     : size_(options.chunk_tokens),
+      step_(prefix.block_tokens),
       has_state_(prefix.has_state),
       owner_{model_tag(prefix.model), tenant_tag(prefix.tenant)},
       tokens_(prefix.tokens.begin(), prefix.tokens.end()) {
   const std::int64_t count = std::ssize(tokens_);
   if (prefix.model.empty()) throw Error("a prefix must name its model");
+  if (step_ < 1 || size_ % step_ != 0) throw Error("chunk_tokens must be a multiple of the tokens in a block");
   if (count > kMaxKvTokens) throw Error("a prefix has at most 2^24 tokens");
-  for (const std::int64_t token : prefix.tokens) {
-    if (token >> 31 != 0) throw Error("the token id " + std::to_string(token) + " is not from 0 to 2^31 - 1");
+  if (std::reduce(prefix.tokens.begin(), prefix.tokens.end(), std::int64_t{0}, std::bit_or()) >> 31 != 0) {
+    const auto [least, most] = std::ranges::minmax(prefix.tokens);
+    throw Error("the token id " + std::to_string(least < 0 ? least : most) + " is not from 0 to 2^31 - 1");
   }
   if (!prefix.positions.empty() && prefix.positions.size() != tokens_.size()) {
     throw Error("a prefix needs a position for each token, or none");
@@ -129,8 +133,8 @@ std::vector<Link> Chain::endings(std::size_t chunks, std::int64_t most) const {
   most = std::min({most, std::ssize(tokens_), first + size_ - (has_state_ ? 0 : 1)});
   std::vector<Link> links;
   Hash hash = after(chunks);
-  for (std::int64_t last = first + 1; last <= most; ++last) {
-    add(hash, {last - 1, last});
+  for (std::int64_t last = first + step_; last <= most; last += step_) {
+    add(hash, {last - step_, last});
     links.push_back(link(chunks, hash.so_far(has_state_), last, has_state_));
   }
   return links;

@@ -92,6 +92,7 @@ class Chain {
   [[nodiscard]] Link link(std::size_t chunks, const Digest& digest, std::int64_t last, bool has_state) const;
 
   std::int64_t size_;
+  std::int64_t step_;
   bool has_state_;
   Owner owner_;
   Digest root_{};

@@ -1,6 +1,7 @@
 // Chunks in RAM, which is pinned if they came from a GPU or went to one, or in a GPU's memory.
 #include <map>
 #include <ranges>
+#include <utility>
 
 #include "link/pages.hpp"
 #include "store/index.hpp"
@@ -49,6 +50,7 @@ class MemoryTier final : public Tier {
     const std::scoped_lock lock(mutex_);
     chunks_[label.id()] = std::move(own);
     index_.add(label.id(), label.parent, label.owner, chunk->size(), index_.is_back(label.id()));
+    if (changes_) changes_->emplace_back(label.id(), chunk->size());
     return Put::kStored;
   }
 
@@ -67,6 +69,11 @@ class MemoryTier final : public Tier {
     index_.for_each([&](const Index::Item& item) { visit(entry_of(item)); });
   }
 
+  Changes take_changes() override {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(changes_, Changes()).value_or(Changes());
+  }
+
  private:
   [[nodiscard]] Entry entry_of(const Index::Item& item) const {
     return {{item.id, item.owner}, item.bytes, 0, chunks_.at(item.id)};
@@ -75,6 +82,7 @@ class MemoryTier final : public Tier {
   void remove(Id id) {
     index_.erase(id);
     chunks_.erase(id);
+    if (changes_) changes_->emplace_back(id, 0);
   }
 
   [[nodiscard]] ChunkPtr on_gpu(const Chunk& chunk) const {
@@ -88,6 +96,7 @@ class MemoryTier final : public Tier {
   std::mutex mutex_;
   Index index_;
   std::map<Id, ChunkPtr> chunks_;
+  std::optional<Changes> changes_;
 };
 
 }  // namespace

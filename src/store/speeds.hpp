@@ -2,6 +2,7 @@
 
 #include <mutex>
 #include <optional>
+#include <utility>
 
 #include "store/clock.hpp"
 
@@ -17,6 +18,13 @@ class Estimate {
     const std::scoped_lock lock(mutex_);
     value_ = time < expiry_ ? (value_ + value) / 2 : value;
     expiry_ = time + lifetime_;
+    is_fresh_ = true;
+  }
+
+  /// Once after each observation.
+  std::optional<double> take_if_fresh() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(is_fresh_, false) ? std::optional(value_) : std::nullopt;
   }
 
   [[nodiscard]] std::optional<double> get(double time = now()) const {
@@ -29,6 +37,7 @@ class Estimate {
   mutable std::mutex mutex_;
   double value_ = 0;
   double expiry_ = 0;
+  bool is_fresh_ = false;
 };
 
 }  // namespace widelane::storage

@@ -121,22 +121,35 @@ void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const Tensor
   const std::vector<Link> links = Chain(prefix, store.options).whole();
   validate(kv, {0, std::ssize(prefix.tokens)}, false);
   if (prefix.has_state == state.empty()) throw Error("a prefix is saved with a state if, and only if, it has_state");
-  std::vector<std::vector<Level*>> lacking(links.size());
+  struct Need {
+    std::vector<Level*> levels;
+    bool is_stored = false;
+    ChunkPtr on_host;
+  };
+  std::vector<Need> needs(links.size());
   for (Level& level : store.levels) {
     const auto found = store.find(level, links);
     if (!found) store.has_lost_a_write = true;
     std::vector<Name> held;
     for (std::size_t i = 0; found && i < links.size(); ++i) {
       const auto& entry = (*found)[i];
-      entry && entry->bytes > 0 ? held.push_back(entry->name) : lacking[i].push_back(&level);
+      if (!entry || entry->bytes == 0) {
+        needs[i].levels.push_back(&level);
+        continue;
+      }
+      held.push_back(entry->name);
+      needs[i].is_stored = true;
+      if (entry->held && level.tier->kind() != Tier::Kind::kGpu) needs[i].on_host = entry->held;
     }
     State::touch(level, std::move(held), false);
   }
   for (std::size_t i = 0; i < links.size(); ++i) {
-    if (lacking[i].empty()) continue;
-    const ChunkPtr chunk = code(store, prefix, links[i], kv, state);
+    const auto& [levels, is_stored, on_host] = needs[i];
+    // `kv` may be that chunk decoded, and coding it again would add to its loss.
+    if (levels.empty() || (is_stored && !on_host && store.options.coding.codec.is_lossy())) continue;
+    const ChunkPtr chunk = on_host ? on_host : code(store, prefix, links[i], kv, state);
     std::shared_ptr<const void> reservation;
-    for (Level* level : lacking[i]) store.put(*level, chunk, reservation, true);
+    for (Level* level : levels) store.put(*level, chunk, reservation, true);
   }
 }
 

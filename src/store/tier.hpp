@@ -43,6 +43,7 @@ class Tier {
   /// From the nearest to the farthest.
   enum class Kind { kGpu, kRam, kDisk, kPool };
   enum class Put { kStored, kPresent, kDeclined };
+  using Changes = std::vector<std::pair<Id, u64>>;
   using Deliver = std::function<void(std::size_t index, Arrival arrival)>;
 
   virtual ~Tier() = default;
@@ -67,6 +68,9 @@ class Tier {
   virtual void list(const std::function<void(const Entry&)>& visit) = 0;
   /// Mends the tier's own records, and removes the leftovers of unfinished writes by `owners`.
   virtual void tidy(const std::function<bool(const Owner&)>& /*owners*/) {}
+  /// Of a tier in memory: the chunks that have come, and without bytes those that have gone, since
+  /// the last call. The first call starts the record.
+  virtual Changes take_changes() { return {}; }
 
   [[nodiscard]] bool is_memory() const { return kind() <= Kind::kRam; }
   [[nodiscard]] u64 evictions() const { return evictions_; }

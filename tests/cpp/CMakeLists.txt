@@ -1,6 +1,7 @@
 find_package(GTest REQUIRED)
 
 add_executable(widelane_test
+  attention_test.cpp
   batch_test.cpp
   bounded_test.cpp
   calibrated_test.cpp

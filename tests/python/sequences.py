@@ -11,7 +11,7 @@ class Sequence:
     def __init__(self, tokens, seed=0, shared=0, *, model="one", tenant="", shape=(2, 2, 32), device="cpu"):
         ids = torch.arange(tokens)
         ids[shared:] += 100_000 * (seed + 1)
-        self.prefix = _native.Prefix(f"weights of {model}", model, "", "", tenant, ids.numpy().data, [], [], False)
+        self.prefix = _native.Prefix(f"weights of {model}", model, "", "", tenant, ids.numpy().data, [], [], False, 1)
         layers, heads, channels = shape
         history = (ids * 7919).cumsum(0)[:, None] % 10007 + torch.arange(channels) * 0.37
         planes = torch.arange(layers * 2 * heads).view(layers, 2, 1, heads, 1, 1)

@@ -55,3 +55,9 @@ def test_a_second_process_answers_about_what_the_first_read(tmp_path):
     answer = run("shared_document.py", document, "What is the ship named?", *tier)
     assert "Aurora" in answer
     assert f"reused {read} of" in answer
+
+
+def test_two_workers_attend():
+    printed = run("attention_workers.py", "--codec", "fixed:6", processes=3)
+    assert "Thursday, Friday" in printed
+    assert re.search(r"the workers hold [1-9]\S* MiB and [1-9]", printed)

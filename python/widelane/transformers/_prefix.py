@@ -154,6 +154,7 @@ class _Request:
             [] if self.positions is None else self.positions[:tokens].tolist(),
             self.scope.media,
             has_state,
+            1,
         )
 
 

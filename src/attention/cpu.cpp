@@ -1,0 +1,255 @@
+// Four queries over one head's page, built once for each CpuLevel. It is bound by memory.
+//
+// A `fixed` row is gain * rotate(levels) * scale + mean. The rotation is symmetric, so it and the gains
+// are applied to the queries and to the outputs, once a tile. The few rows that are exact, uncentred or
+// not finite are restored one by one.
+#include "attention/kernel.hpp"
+#include "attention/readers.hpp"
+
+namespace widelane::WL_LEVEL {
+namespace {
+
+using namespace attention;
+
+constexpr u32 kRowsTogether = kWidth / kQueries;
+constexpr u32 kVectorsTogether = kWidth == 16 ? 4 : 2;
+constexpr u32 kStripFloats = kQueries * kTileColumns;
+constexpr float kNever = -__builtin_inff();
+
+/// For each query.
+using Strip = Share<float>[kQueries];
+/// Scores, and then weights.
+using ByRow = float[kPageTokens][kQueries];
+
+struct Rows {
+  u32 first, last;
+};
+
+template <class Row>
+WL_INLINE void put_in_order_of(const Share<float>& from, Share<float>& to) {
+  WL_UNROLL_SHARE
+  for (u32 place = 0; place < kTileColumns; ++place) to[place] = from[Row::column(place)];
+}
+
+template <class Tile>
+void score(const Tile* tiles, u32 strips, const Strip* queries, Rows rows, ByRow& scores) {
+  for (u32 first = rows.first; first < rows.last; first += kRowsTogether) {
+    Floats sums[kWidth] = {};
+    for (u32 strip = 0; strip < strips; ++strip) {
+      WL_UNROLL
+      for (u32 r = 0; r < kRowsTogether; ++r) {
+        const auto row = tiles[strip].row(first + r);
+        WL_UNROLL
+        for (u32 i = 0; i < kVectors; ++i) {
+          const Floats key = row.get(i);
+          WL_UNROLL
+          for (u32 q = 0; q < kQueries; ++q) sums[r * kQueries + q] += key * load<Floats>(&queries[strip][q][i * kWidth]);
+        }
+      }
+    }
+    store(scores[first], sums_of(sums));
+  }
+}
+
+template <u32 kFirst = 0, class Tile>
+void weigh(const Tile& tile, const ByRow& weights, Rows rows, Strip& outputs) {
+  Floats sums[kQueries][kVectorsTogether] = {};
+  for (u32 number = rows.first; number < rows.last; ++number) {
+    const auto row = tile.row(number);
+    WL_UNROLL
+    for (u32 i = 0; i < kVectorsTogether; ++i) {
+      const Floats value = row.get(kFirst + i);
+      WL_UNROLL
+      for (u32 q = 0; q < kQueries; ++q) sums[q][i] += value * weights[number][q];
+    }
+  }
+  for (u32 q = 0; q < kQueries; ++q) {
+    float found[kVectorsTogether * kWidth];
+    memcpy(found, sums[q], sizeof found);
+    for (u32 i = 0; i < kVectorsTogether * kWidth; ++i) outputs[q][Tile::Row::column(kFirst * kWidth + i)] = found[i];
+  }
+  if constexpr (kFirst + kVectorsTogether < kVectors) weigh<kFirst + kVectorsTogether>(tile, weights, rows, outputs);
+}
+
+/// The softmax's running state takes in a page. `sums` are those of its own weights.
+void turn_into_weights(const HeadPage& page, Rows padded, ByRow& scores, Partial& partial, float (&sums)[kQueries]) {
+  for (u32 q = 0; q < kQueries; ++q) {
+    for (u32 row = padded.first; row < page.first; ++row) scores[row][q] = kNever;
+    for (u32 row = page.last; row < padded.last; ++row) scores[row][q] = kNever;
+  }
+  const auto before = each_lane<Floats>([&](u32 lane) WL_LAMBDA { return partial.peaks[lane % kQueries]; });
+  Floats peaks = before;
+  for (u32 row = padded.first; row < padded.last; row += kRowsTogether) {
+    const auto own = load<Floats>(scores[row]);
+    peaks = own > peaks ? own : peaks;
+  }
+  for (u32 lane = 0; lane < kWidth; ++lane) partial.peaks[lane % kQueries] = greater(partial.peaks[lane % kQueries], float{peaks[lane]});
+  peaks = each_lane<Floats>([&](u32 lane) WL_LAMBDA { return partial.peaks[lane % kQueries]; });
+  Floats totals{};
+  for (u32 row = padded.first; row < padded.last; row += kRowsTogether) {
+    const Floats weights = exp_of(load<Floats>(scores[row]) - peaks);
+    store(scores[row], weights);
+    totals += weights;
+  }
+  const Floats fading = exp_of(before - peaks);
+  for (u32 q = 0; q < kQueries; ++q) {
+    sums[q] = 0;
+    for (u32 lane = q; lane < kWidth; lane += kQueries) sums[q] += totals[lane];
+    partial.sums[q] = partial.sums[q] * fading[q] + sums[q];
+    for (u32 strip = 0; strip < page.strips; ++strip) {
+      WL_EACH_IN_SHARE (i) partial.outputs[strip * kStripFloats + q * kTileColumns + i] *= fading[q];
+    }
+  }
+}
+
+WL_INLINE Rows padded_rows(const HeadPage& page) {
+  return {page.first / kRowsTogether * kRowsTogether, ceil_div(page.last, kRowsTogether) * kRowsTogether};
+}
+
+template <class Float>
+void attend_raw(const HeadPage& page, const Strip* queries, Partial& partial) {
+  using Tile = RawTile<Float>;
+  alignas(64) Strip ordered[kMostStrips];
+  alignas(64) ByRow scores;
+  Tile keys[kMostStrips];
+  for (u32 strip = 0; strip < page.strips; ++strip) {
+    keys[strip] = {page.keys + strip * page.tile_bytes};
+    for (u32 q = 0; q < kQueries; ++q) put_in_order_of<typename Tile::Row>(queries[strip][q], ordered[strip][q]);
+  }
+  score(keys, page.strips, ordered, padded_rows(page), scores);
+  float sums[kQueries];
+  turn_into_weights(page, padded_rows(page), scores, partial, sums);
+  for (u32 strip = 0; strip < page.strips; ++strip) {
+    alignas(64) Strip outputs;
+    weigh(Tile{page.values + strip * page.tile_bytes}, scores, {page.first, page.last}, outputs);
+    for (u32 i = 0; i < kStripFloats; ++i) partial.outputs[strip * kStripFloats + i] += outputs[i / kTileColumns][i % kTileColumns];
+  }
+}
+
+/// A chunk's model. Its odd rows have a scale of 0 here, and are listed.
+template <class Float>
+struct FixedTile {
+  const std::byte* chunk;
+  alignas(64) Share<float> means;
+  alignas(64) Share<float> gains;
+  alignas(64) float scales[kPageTokens];
+  u16 odd_rows[kPageTokens];
+  u32 odd_count;
+
+  WL_INLINE static bool is_odd(u32 entry) { return entry >= fixed::kRowFirstExact; }
+
+  void open(const HeadPage& page, const std::byte* start) {
+    constexpr u32 kRun = 32;
+    chunk = start;
+    read_channels<Float>(chunk, page.parts, means, gains);
+    odd_count = 0;
+    for (u32 first = 0; first < kPageTokens; first += kRun) {
+      u16 entries[kRun];
+      memcpy(entries, chunk + page.parts.scales + 2 * first, sizeof entries);
+      u16 most = 0;
+      WL_UNROLL_SHARE
+      for (u32 i = 0; i < kRun; ++i) {
+        scales[first + i] = is_odd(entries[i]) ? 0 : fixed::scale_of(entries[i]);
+        most = greater(most, entries[i]);
+      }
+      for (u32 row = first; is_odd(most) && row < first + kRun; ++row) {
+        if (is_odd(entries[row - first]) && row >= page.first && row < page.last) odd_rows[odd_count++] = row;
+      }
+    }
+  }
+
+  [[nodiscard]] WL_INLINE Codes codes(const HeadPage& page) const {
+    return {chunk + page.parts.codes, scales, fixed::kTables.levels + fixed::levels_start(page.bits), page.bits};
+  }
+
+  /// What an odd row has above the means.
+  void excess_of(const HeadPage& page, u32 row, Share<float>& values) const {
+    using Bits = typename Float::Bits;
+    const u32 entry = load<u16>(chunk + page.parts.scales + 2 * row);
+    const u32 rank = (entry & fixed::kRowScaleMask) - fixed::kRowFirstExact;
+    if (rank < page.parts.exact_rows) {
+      Share<Bits> exact;
+      const u32 split = page.parts.code_bytes;
+      memcpy(exact, chunk + page.parts.exact_byte(row, rank, 0), split);
+      memcpy(reinterpret_cast<std::byte*>(exact) + split, chunk + page.parts.exact_byte(row, rank, split), page.parts.rest_bytes);
+      WL_EACH_IN_SHARE (i) values[i] = Float::widen(exact[i]) - means[i];
+    } else if (rank <= fixed::kRowScaleMask || (entry & fixed::kRowMarksNan) != 0) {
+      WL_EACH_IN_SHARE (i) values[i] = __builtin_nanf("");
+    } else {
+      Share<u32> found;
+      get_codes(chunk + page.parts.codes_of(row), page.bits, found);
+      WL_EACH_IN_SHARE (i) values[i] = codes(page).levels[found[i]];
+      rotate(values);
+      WL_EACH_IN_SHARE (i) values[i] = fixed::restore(values[i], gains[i], fixed::scale_of(entry), -means[i]);
+    }
+  }
+};
+
+template <class Float, class Tile>
+void score_fixed(const HeadPage& page, const Strip* queries, ByRow& scores) {
+  FixedTile<Float> models[kMostStrips];
+  Tile keys[kMostStrips];
+  alignas(64) Strip rotated[kMostStrips];
+  alignas(64) Share<float> work;
+  float offsets[kQueries] = {};
+  for (u32 strip = 0; strip < page.strips; ++strip) {
+    models[strip].open(page, page.keys + strip * page.tile_bytes);
+    keys[strip] = {models[strip].codes(page)};
+    for (u32 q = 0; q < kQueries; ++q) {
+      offsets[q] += sum_of_row(queries[strip][q], models[strip].means);
+      WL_EACH_IN_SHARE (i) work[i] = queries[strip][q][i] * models[strip].gains[i];
+      rotate(work);
+      put_in_order_of<typename Tile::Row>(work, rotated[strip][q]);
+    }
+  }
+  const Rows rows = padded_rows(page);
+  score(keys, page.strips, rotated, rows, scores);
+  const auto offset = each_lane<Floats>([&](u32 lane) WL_LAMBDA { return offsets[lane % kQueries]; });
+  for (u32 row = rows.first; row < rows.last; row += kRowsTogether) store(scores[row], load<Floats>(scores[row]) + offset);
+  for (u32 strip = 0; strip < page.strips; ++strip) {
+    for (u32 i = 0; i < models[strip].odd_count; ++i) {
+      const u32 row = models[strip].odd_rows[i];
+      models[strip].excess_of(page, row, work);
+      for (u32 q = 0; q < kQueries; ++q) scores[row][q] += sum_of_row(queries[strip][q], work);
+    }
+  }
+}
+
+template <class Float, class Tile>
+void attend_fixed(const HeadPage& page, const Strip* queries, Partial& partial) {
+  alignas(64) ByRow scores;
+  score_fixed<Float, Tile>(page, queries, scores);
+  float sums[kQueries];
+  turn_into_weights(page, padded_rows(page), scores, partial, sums);
+  for (u32 strip = 0; strip < page.strips; ++strip) {
+    FixedTile<Float> model;
+    model.open(page, page.values + strip * page.tile_bytes);
+    alignas(64) Strip outputs;
+    weigh(Tile{model.codes(page)}, scores, {page.first, page.last}, outputs);
+    float* total = partial.outputs + strip * kStripFloats;
+    for (u32 q = 0; q < kQueries; ++q) {
+      rotate(outputs[q]);
+      WL_EACH_IN_SHARE (i) total[q * kTileColumns + i] += outputs[q][i] * model.gains[i] + sums[q] * model.means[i];
+    }
+    for (u32 odd = 0; odd < model.odd_count; ++odd) {
+      const u32 row = model.odd_rows[odd];
+      model.excess_of(page, row, outputs[0]);
+      for (u32 q = 0; q < kQueries; ++q) {
+        WL_EACH_IN_SHARE (i) total[q * kTileColumns + i] += scores[row][q] * outputs[0][i];
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void attend_page(const HeadPage& page, const float* queries, Partial& partial) {
+  const auto* strips = reinterpret_cast<const Strip*>(queries);
+  fixed::with_float(page.number, [&]<class Float>(Float) {
+    if (page.bits == 0) return attend_raw<Float>(page, strips, partial);
+    if (page.bits == 4) return attend_fixed<Float, FourBitCodes>(page, strips, partial);
+    attend_fixed<Float, AnyCodes>(page, strips, partial);
+  });
+}
+
+}  // namespace widelane::WL_LEVEL
