@@ -32,7 +32,9 @@ def main() -> None:
     queries = torch.randn(1, HEADS, GROUP, CHANNELS, dtype=torch.bfloat16)
     attend = torch.nn.functional.scaled_dot_product_attention
     calls: dict[str, Callable[[int], object]] = {
-        "torch": lambda i: attend(queries.view(1, -1, 1, CHANNELS), *kv[i, :, None], enable_gqa=True),
+        "torch": lambda i: attend(
+            queries.view(1, -1, 1, CHANNELS), *kv[i, :, None], enable_gqa=True
+        ),
         "torch, a group's queries as rows": lambda i: attend(queries, *kv[i, :, None]),
         "reading the memory": lambda i: kv[i].view(torch.float32).sum(),
     }
@@ -42,10 +44,14 @@ def main() -> None:
         for layer in range(LAYERS):
             worker.answer(Call([(Edit.APPEND, layer, TOKENS)], kv[layer]))
         sizes[codec] = f", in {worker.held_bytes / kv.nbytes:.1%} of the memory"
-        calls[codec] = lambda i, w=worker: w.answer(Call([], None, [(i, 0)], queries, CHANNELS**-0.5))
+        calls[codec] = lambda i, w=worker: w.answer(
+            Call([], None, [(i, 0)], queries, CHANNELS**-0.5)
+        )
     print(f"{torch.get_num_threads()} threads")
     for name, seconds in race(calls).items():
-        print(f"{name}: {1e3 * seconds:.2f} ms, {kv[0].nbytes / seconds / 1e9:.1f} GB/s{sizes.get(name, '')}")
+        print(
+            f"{name}: {1e3 * seconds:.2f} ms, {kv[0].nbytes / seconds / 1e9:.1f} GB/s{sizes.get(name, '')}"
+        )
 
 
 if __name__ == "__main__":

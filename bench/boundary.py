@@ -49,9 +49,7 @@ def compare(title: str, model: torch.nn.Module, boundary: str, step: Callable[[]
     with model.get_submodule(boundary).register_forward_pre_hook(keep, with_kwargs=True):
         step()
     lone = torch.nn.Sequential(torch.nn.Identity())
-    print(
-        f"{title}: {list(hidden[0].shape)}; a step alone {race({'': step}, 5)['']:.2f} ms"
-    )
+    print(f"{title}: {list(hidden[0].shape)}; a step alone {race({'': step}, 5)['']:.2f} ms")
     for what, found in {
         "hidden state alone": times(lone, "0", lambda: lone(hidden[0])),
         "whole step": times(model, boundary, step),

@@ -148,7 +148,9 @@ def main(folder: Path) -> None:
             rows.append((f"8B {phase}, {batch} x {tokens}", expected, taken))
         rows += transfers(machine, folder)
     for name, expected, taken in rows:
-        print(f"{name:36}{expected * 1e3:10.3f} ms{taken * 1e3:10.3f} ms{expected / taken - 1:+8.1%}")
+        print(
+            f"{name:36}{expected * 1e3:10.3f} ms{taken * 1e3:10.3f} ms{expected / taken - 1:+8.1%}"
+        )
     errors = [abs(expected / taken - 1) for _, expected, taken in rows]
     print(f"median error {statistics.median(errors):.1%}, worst {max(errors):.1%}")
 

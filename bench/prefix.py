@@ -64,7 +64,9 @@ def measure(arguments: argparse.Namespace, folder: str) -> None:
     for codec in codecs:
         with open_store(POOL, codec) as store:
             loads[codec] = seconds(lambda s=store: wt.load_prefix(s, model, ids, policy="fetch"), 1)
-        print(f"100mbit, {codec}: loads in {loads[codec]:.2f} s, {loads['raw'] / loads[codec]:.1f}x")
+        print(
+            f"100mbit, {codec}: loads in {loads[codec]:.2f} s, {loads['raw'] / loads[codec]:.1f}x"
+        )
 
     for rate in ("10mbit", "30mbit", "100mbit", "300mbit", "1gbit", "10gbit", None):
         shape(rate, arguments.server)
@@ -95,7 +97,9 @@ def main() -> None:
         AutoModelForCausalLM.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)
         with two_hosts() as (near, far):
             options = ["--bind", "192.0.2.2", "--protected-mode", "no", "--save", ""]
-            server = subprocess.Popen([*inside(far), "redis-server", *options], stdout=subprocess.DEVNULL)
+            server = subprocess.Popen(
+                [*inside(far), "redis-server", *options], stdout=subprocess.DEVNULL
+            )
             try:
                 own = ["env", "HF_HUB_OFFLINE=1", sys.executable, *sys.argv, "--server", far]
                 subprocess.run([*inside(near), *own], check=True)

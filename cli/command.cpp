@@ -12,7 +12,8 @@ std::string Arguments::text(const std::string& name, const std::string& fallback
 
 std::vector<std::string> Arguments::all(const std::string& name) const {
   std::vector<std::string> values;
-  for (auto [each, end] = given.equal_range(name); each != end; ++each) values.push_back(each->second);
+  for (auto [each, end] = given.equal_range(name); each != end; ++each)
+    values.push_back(each->second);
   return values;
 }
 

@@ -15,7 +15,8 @@ void add_parameter(CLI::App& app, const Parameter& parameter, Arguments& argumen
         name, [&arguments, name] { arguments.given.emplace(name, ""); }, parameter.help);
     return;
   }
-  const auto keep = [&arguments, name, passed_on = positional && parameter.many](const std::string& text) {
+  const auto keep = [&arguments, name,
+                     passed_on = positional && parameter.many](const std::string& text) {
     if (text.empty() && !passed_on) throw UsageError(name + " is empty");
     arguments.given.emplace(name, text);
   };

@@ -41,7 +41,10 @@ void run_plan(const std::string& question, const Arguments& arguments) {
 
 Command command_of(const planning::Topic& topic) {
   const std::string name = topic.name;
-  Command command{name, topic.summary, {topic.examples.begin(), topic.examples.end()}, {},
+  Command command{name,
+                  topic.summary,
+                  {topic.examples.begin(), topic.examples.end()},
+                  {},
                   [name](const Arguments& arguments) { run_plan(name, arguments); }};
   for (const planning::Option& option : topic.options) {
     // Python passes a traced module's operators.

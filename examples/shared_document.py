@@ -20,7 +20,9 @@ def main() -> None:
     parser.add_argument("document", type=Path)
     parser.add_argument("question", nargs="?")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tier", default="disk", help="such as disk:DIR or valkey://127.0.0.1:6379")
+    parser.add_argument(
+        "--tier", default="disk", help="such as disk:DIR or valkey://127.0.0.1:6379"
+    )
     parser.add_argument("--codec", default="lossless")
     arguments = parser.parse_args()
 

@@ -42,8 +42,8 @@ class WIDELANE_API AttentionCache {
 
   /// `queries` and `outputs` are [reaches, heads, queries a head, head size], and `log_sum_exps` is
   /// dense float32 without the last axis. Without tokens, they are 0 and minus infinity.
-  void attend(std::span<const Reach> reaches, const TensorView& queries, float scale, const TensorView& outputs,
-              const TensorView& log_sum_exps) const;
+  void attend(std::span<const Reach> reaches, const TensorView& queries, float scale,
+              const TensorView& outputs, const TensorView& log_sum_exps) const;
 
   [[nodiscard]] std::size_t bytes() const;
 

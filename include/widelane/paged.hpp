@@ -58,8 +58,8 @@ struct PagedCoding {
 using PagedFrames = std::vector<std::variant<Frame, KvFrame>>;
 
 /// The frames land in host memory, pinned if they come from a GPU. The range is copied once on its
-/// own device, so take a long sequence a few hundred tokens at a time. Only a profile needs `tokens`,
-/// which are those of the range.
+/// own device, so take a long sequence a few hundred tokens at a time. Only a profile needs
+/// `tokens`, which are those of the range.
 WIDELANE_API PagedFrames encode_pages(const PagedKv& kv, TokenRange range,
                                       const PagedCoding& coding, const KvTokens& tokens = {});
 

@@ -1,6 +1,6 @@
-// KV caches kept by prefix, in tiers from a GPU to a pool that many machines share. docs/store.md is
-// the guide. Any thread may call. A tier's fault is never thrown at a request: it is a miss, which
-// is counted and logged.
+// KV caches kept by prefix, in tiers from a GPU to a pool that many machines share. docs/store.md
+// is the guide. Any thread may call. A tier's fault is never thrown at a request: it is a miss,
+// which is counted and logged.
 #pragma once
 
 #include <cstdint>
@@ -89,7 +89,8 @@ struct Selection {
 
 class WIDELANE_API Store {
  public:
-  /// The longest stored prefix of a sequence. It holds on to those of its chunks that are in memory.
+  /// The longest stored prefix of a sequence. It holds on to those of its chunks that are in
+  /// memory.
   class WIDELANE_API Hit {
    public:
     [[nodiscard]] std::int64_t tokens() const;
@@ -127,7 +128,8 @@ class WIDELANE_API Store {
   [[nodiscard]] Hit find(const Prefix& prefix, std::int64_t most);
   /// For a caller that holds `first` tokens, and can compute only after a load: the token up to
   /// which fetching is quicker.
-  [[nodiscard]] std::int64_t worth_fetching(const Hit& hit, std::int64_t first, const PrefillSpeed& speed);
+  [[nodiscard]] std::int64_t worth_fetching(const Hit& hit, std::int64_t first,
+                                            const PrefillSpeed& speed);
   /// Writes `range` of the hit, or as much of its start as is still there, into `kv`, and with the
   /// hit's last token `state`. Nothing is written once it has returned.
   Loaded load(const Hit& hit, TokenRange range, const PagedKv& kv,

@@ -19,7 +19,8 @@ constexpr u64 kMostBytesAtOnce = 16 << 20;
 
 class PythonEngine final : public Engine {
  public:
-  explicit PythonEngine(nb::object object) : object_(std::move(object)), place_(nb::cast<std::string>(object_.attr("place"))) {}
+  explicit PythonEngine(nb::object object)
+      : object_(std::move(object)), place_(nb::cast<std::string>(object_.attr("place"))) {}
 
   ~PythonEngine() override {
     const nb::gil_scoped_acquire gil;
@@ -32,7 +33,8 @@ class PythonEngine final : public Engine {
   void get(std::span<const Read> reads, storage::Transfer& transfer, const Done& done) override {
     for (std::size_t first = 0; first < reads.size() && !transfer.is_cancelled;) {
       std::vector<std::string> keys;
-      for (u64 bytes = 0; first + keys.size() < reads.size() && keys.size() < kMostKeysAtOnce && bytes < kMostBytesAtOnce;) {
+      for (u64 bytes = 0; first + keys.size() < reads.size() && keys.size() < kMostKeysAtOnce &&
+                          bytes < kMostBytesAtOnce;) {
         bytes += reads[first + keys.size()].expected_bytes;
         keys.push_back(reads[first + keys.size()].key);
       }
@@ -88,9 +90,13 @@ class PythonEngine final : public Engine {
   /// The value is a copy, as a call that has timed out may still be reading it.
   bool put(const Write& write, const char* method) {
     std::string value;
-    for (const storage::Bytes piece : write.pieces) value.append(reinterpret_cast<const char*>(piece.data()), piece.size());
+    for (const storage::Bytes piece : write.pieces)
+      value.append(reinterpret_cast<const char*>(piece.data()), piece.size());
     bool is_new = false;
-    with_gil([&] { is_new = object_.attr(method)(write.key, nb::bytes(value.data(), value.size())).is(nb::bool_(true)); });
+    with_gil([&] {
+      is_new = object_.attr(method)(write.key, nb::bytes(value.data(), value.size()))
+                   .is(nb::bool_(true));
+    });
     return is_new;
   }
 
@@ -100,6 +106,8 @@ class PythonEngine final : public Engine {
 
 }  // namespace
 
-std::unique_ptr<Engine> engine_of(nb::object object) { return std::make_unique<PythonEngine>(std::move(object)); }
+std::unique_ptr<Engine> engine_of(nb::object object) {
+  return std::make_unique<PythonEngine>(std::move(object));
+}
 
 }  // namespace widelane::python

@@ -22,10 +22,8 @@ void bind_plan(nb::module_& module) {
   module.def("probe", probe, WithoutGil());
   module.def("parse_seconds", parse_seconds);
   nb::class_<BatchTuner>(module, "BatchTuner")
-      .def("__init__",
-           [](BatchTuner* self, std::int64_t start, std::int64_t largest, double seconds) {
-             new (self) BatchTuner({start, largest, seconds});
-           })
+      .def("__init__", [](BatchTuner* self, std::int64_t start, std::int64_t largest,
+                          double seconds) { new (self) BatchTuner({start, largest, seconds}); })
       .def_prop_ro("batch", &BatchTuner::batch)
       .def_prop_ro("is_settled", &BatchTuner::is_settled)
       .def("observe", &BatchTuner::observe)

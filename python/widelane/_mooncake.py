@@ -47,7 +47,9 @@ class Mooncake:
         try:
             self._module = importlib.import_module("mooncake.store")
         except ImportError as cause:
-            raise Error(f"mooncake:// needs the package mooncake-transfer-engine: {cause}") from cause
+            raise Error(
+                f"mooncake:// needs the package mooncake-transfer-engine: {cause}"
+            ) from cause
         self._host = f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
         self.place = f"{self._host}:{self._master[1]}"
         self._timeout = timeout
@@ -85,7 +87,9 @@ class Mooncake:
     def keys_from(self, start: str) -> list[str]:
         """Only the master's admin port lists keys."""
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://{self._host}:{self._admin}/get_all_keys", None, self._timeout) as page:
+        with opener.open(
+            f"http://{self._host}:{self._admin}/get_all_keys", None, self._timeout
+        ) as page:
             keys = page.read().decode(errors="replace").splitlines()
         return [key for key in keys if key.startswith(start)]
 
@@ -115,7 +119,10 @@ class Mooncake:
                 with socket.create_connection(self._master, self._timeout) as trial:
                     local = self._options["local"] or trial.getsockname()[0]
                 client, options = self._module.MooncakeDistributedStore(), self._options
-                sizes, transport = (self._segment, _BUFFER_BYTES), (options["protocol"], options["devices"])
+                sizes, transport = (
+                    (self._segment, _BUFFER_BYTES),
+                    (options["protocol"], options["devices"]),
+                )
                 _check(client.setup(local, options["metadata"], *sizes, *transport, self.place))
                 self._client = client
             return self._client

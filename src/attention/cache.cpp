@@ -15,14 +15,18 @@ using namespace attention;
 
 Shape attention::byte_strides(const TensorView& view, std::size_t rank, const char* name) {
   validate_source(view);
-  if (view.shape.size() != rank || view.device.is_cuda() || !Codec{Codec::Kind::kFixed, 4}.takes(view.dtype) ||
+  if (view.shape.size() != rank || view.device.is_cuda() ||
+      !Codec{Codec::Kind::kFixed, 4}.takes(view.dtype) ||
       (!view.strides.empty() && view.strides.back() != 1 && view.shape.back() > 1)) {
-    throw Error(std::string(name) + " must have " + std::to_string(rank) +
-                " axes of 16- or 32-bit floats on the host, with channels next to each other, and is " + describe(view.dtype, view.shape));
+    throw Error(
+        std::string(name) + " must have " + std::to_string(rank) +
+        " axes of 16- or 32-bit floats on the host, with channels next to each other, and is " +
+        describe(view.dtype, view.shape));
   }
   Shape strides(rank, static_cast<std::int64_t>(size_of(view.dtype)));
   for (std::size_t axis = rank - 1; axis-- > 0;) {
-    strides[axis] = view.strides.empty() ? strides[axis + 1] * view.shape[axis + 1] : view.strides[axis] * strides.back();
+    strides[axis] = view.strides.empty() ? strides[axis + 1] * view.shape[axis + 1]
+                                         : view.strides[axis] * strides.back();
   }
   return strides;
 }
@@ -30,10 +34,18 @@ Shape attention::byte_strides(const TensorView& view, std::size_t rank, const ch
 HeadPage Page::of_head(const Form& form, u32 head, std::int64_t from) const {
   const auto& layout = memory->layout;
   const u64 tile = layout ? layout->chunk_bytes : kPageTokens * kTileColumns * size_of(form.dtype);
-  const std::byte* keys = memory->bytes.get() + (layout ? layout->index_end() : 0) + u64{head} * form.strips() * tile;
-  return {keys, keys + u64{form.heads} * form.strips() * tile, tile, form.strips(),
-          static_cast<u32>(std::max<std::int64_t>(from - first, 0)), tokens, traits_of(form.dtype).number,
-          layout ? layout->bits : 0, layout ? FixedChunk::of(layout->tiling, layout->number_bytes, layout->bits) : FixedChunk{}};
+  const std::byte* keys =
+      memory->bytes.get() + (layout ? layout->index_end() : 0) + u64{head} * form.strips() * tile;
+  return {
+      keys,
+      keys + u64{form.heads} * form.strips() * tile,
+      tile,
+      form.strips(),
+      static_cast<u32>(std::max<std::int64_t>(from - first, 0)),
+      tokens,
+      traits_of(form.dtype).number,
+      layout ? layout->bits : 0,
+      layout ? FixedChunk::of(layout->tiling, layout->number_bytes, layout->bits) : FixedChunk{}};
 }
 
 struct AttentionCache::State {
@@ -45,7 +57,8 @@ struct AttentionCache::State {
 
   std::shared_ptr<Memory> allocate(std::size_t bytes, const std::optional<Layout>& layout = {}) {
     if (bytes > capacity - used) {
-      throw Error("it is full: " + format_bytes(used) + " of " + format_bytes(capacity) + " are in use, and a page takes " + format_bytes(bytes));
+      throw Error("it is full: " + format_bytes(used) + " of " + format_bytes(capacity) +
+                  " are in use, and a page takes " + format_bytes(bytes));
     }
     auto memory = std::make_unique<Memory>(recycled_memory(bytes), layout);
     used += bytes;
@@ -69,13 +82,18 @@ struct AttentionCache::State {
 namespace {
 
 /// Copies tokens from `first` on of one side, behind those that the page has.
-void fill(const Form& form, const Page& page, u32 side, const TensorView& from, const Shape& strides, std::int64_t first, u32 count) {
+void fill(const Form& form, const Page& page, u32 side, const TensorView& from,
+          const Shape& strides, std::int64_t first, u32 count) {
   const std::size_t row_bytes = kTileColumns * strides[2];
   for (u32 tile = 0; tile < form.heads * form.strips(); ++tile) {
     const u32 left = tile % form.strips() * kTileColumns;
     const std::size_t bytes = std::min(kTileColumns, form.channels - left) * strides[2];
-    const std::byte* source = static_cast<const std::byte*>(from.data) + tile / form.strips() * strides[0] + first * strides[1] + left * strides[2];
-    std::byte* target = page.memory->bytes.get() + (u64{side * form.heads * form.strips() + tile} * kPageTokens + page.tokens) * row_bytes;
+    const std::byte* source = static_cast<const std::byte*>(from.data) +
+                              tile / form.strips() * strides[0] + first * strides[1] +
+                              left * strides[2];
+    std::byte* target =
+        page.memory->bytes.get() +
+        (u64{side * form.heads * form.strips() + tile} * kPageTokens + page.tokens) * row_bytes;
     for (u32 i = 0; i < count; ++i, source += strides[1], target += row_bytes) {
       std::memcpy(target, source, bytes);
       std::memset(target + bytes, 0, row_bytes - bytes);
@@ -93,8 +111,10 @@ void copy_rows(const Form& form, const Page& from, const Memory& to) {
 
 }  // namespace
 
-AttentionCache::AttentionCache(const Codec& codec, std::size_t capacity_bytes) : state_(std::make_unique<State>(codec, capacity_bytes)) {
-  if (!codec.knows_size() || codec.channel_axis != -1) throw Error("attention runs over raw or fixed:BITS, and not " + codec.spec());
+AttentionCache::AttentionCache(const Codec& codec, std::size_t capacity_bytes)
+    : state_(std::make_unique<State>(codec, capacity_bytes)) {
+  if (!codec.knows_size() || codec.channel_axis != -1)
+    throw Error("attention runs over raw or fixed:BITS, and not " + codec.spec());
 }
 
 AttentionCache::AttentionCache(AttentionCache&&) noexcept = default;
@@ -103,17 +123,25 @@ AttentionCache::~AttentionCache() = default;
 
 std::size_t AttentionCache::bytes() const { return state_->used; }
 
-void AttentionCache::append(std::int64_t sequence, const TensorView& keys, const TensorView& values) {
-  const std::array strides{byte_strides(keys, 3, "the keys"), byte_strides(values, 3, "the values")};
+void AttentionCache::append(std::int64_t sequence, const TensorView& keys,
+                            const TensorView& values) {
+  const std::array strides{byte_strides(keys, 3, "the keys"),
+                           byte_strides(values, 3, "the values")};
   const bool is_fixed = state_->codec.kind == Codec::Kind::kFixed;
-  if (keys.shape != values.shape || keys.dtype != values.dtype) throw Error("the keys and the values differ in shape or dtype");
-  if (keys.shape[0] < 1 || keys.shape[0] > 1024 || keys.shape[2] < 1 || keys.shape[2] > kMostChannels || (is_fixed && keys.shape[2] % kTileColumns != 0)) {
-    throw Error("attention takes 1 to 1024 heads of 1 to 512 channels, under fixed a multiple of 64, and not " + describe(keys.dtype, keys.shape));
+  if (keys.shape != values.shape || keys.dtype != values.dtype)
+    throw Error("the keys and the values differ in shape or dtype");
+  if (keys.shape[0] < 1 || keys.shape[0] > 1024 || keys.shape[2] < 1 ||
+      keys.shape[2] > kMostChannels || (is_fixed && keys.shape[2] % kTileColumns != 0)) {
+    throw Error(
+        "attention takes 1 to 1024 heads of 1 to 512 channels, under fixed a multiple of 64, and "
+        "not " +
+        describe(keys.dtype, keys.shape));
   }
   const Form form{keys.dtype, static_cast<u32>(keys.shape[0]), static_cast<u32>(keys.shape[2])};
   const auto known = state_->sequences.find(sequence);
   const Sequence* old = known == state_->sequences.end() ? nullptr : &known->second;
-  if (old != nullptr && old->form != form) throw Error("the keys differ from the sequence's in heads, channels or dtype");
+  if (old != nullptr && old->form != form)
+    throw Error("the keys differ from the sequence's in heads, channels or dtype");
 
   // The pages are built aside, so that running out of room changes nothing.
   const std::size_t raw_bytes = size_of(form.dtype, form.shape());
@@ -123,13 +151,16 @@ void AttentionCache::append(std::int64_t sequence, const TensorView& keys, const
   const bool continues = open != nullptr && open->tokens < kPageTokens && !open->memory->layout;
   if (continues) {
     const bool is_shared = open->memory.use_count() > 1;
-    pages.push_back({is_shared ? state_->allocate(raw_bytes) : open->memory, open->first, open->tokens});
+    pages.push_back(
+        {is_shared ? state_->allocate(raw_bytes) : open->memory, open->first, open->tokens});
     if (is_shared) copy_rows(form, *open, *pages.back().memory);
   }
   for (std::int64_t done = 0; done < keys.shape[1];) {
-    if (pages.empty() || pages.back().tokens == kPageTokens) pages.push_back({state_->allocate(raw_bytes), end, 0});
+    if (pages.empty() || pages.back().tokens == kPageTokens)
+      pages.push_back({state_->allocate(raw_bytes), end, 0});
     Page& page = pages.back();
-    const auto count = static_cast<u32>(std::min<std::int64_t>(kPageTokens - page.tokens, keys.shape[1] - done));
+    const auto count =
+        static_cast<u32>(std::min<std::int64_t>(kPageTokens - page.tokens, keys.shape[1] - done));
     fill(form, page, 0, keys, strides[0], done, count);
     fill(form, page, 1, values, strides[1], done, count);
     page.tokens += count;
@@ -145,7 +176,9 @@ void AttentionCache::append(std::int64_t sequence, const TensorView& keys, const
 
 void AttentionCache::copy(std::int64_t from, std::int64_t to) {
   const auto known = state_->sequences.find(from);
-  known == state_->sequences.end() ? release(to) : void(state_->sequences.insert_or_assign(to, Sequence(known->second)));
+  known == state_->sequences.end()
+      ? release(to)
+      : void(state_->sequences.insert_or_assign(to, Sequence(known->second)));
 }
 
 void AttentionCache::crop(std::int64_t sequence, std::int64_t tokens) {
@@ -160,30 +193,36 @@ void AttentionCache::crop(std::int64_t sequence, std::int64_t tokens) {
 void AttentionCache::forget_before(std::int64_t sequence, std::int64_t token) {
   const auto known = state_->sequences.find(sequence);
   if (known == state_->sequences.end()) return;
-  for (auto& pages = known->second.pages; !pages.empty() && pages.front().last() <= token;) pages.pop_front();
+  for (auto& pages = known->second.pages; !pages.empty() && pages.front().last() <= token;)
+    pages.pop_front();
 }
 
 void AttentionCache::release(std::int64_t sequence) { state_->sequences.erase(sequence); }
 
-void AttentionCache::attend(std::span<const Reach> reaches, const TensorView& queries, float scale, const TensorView& outputs,
-                            const TensorView& log_sum_exps) const {
+void AttentionCache::attend(std::span<const Reach> reaches, const TensorView& queries, float scale,
+                            const TensorView& outputs, const TensorView& log_sum_exps) const {
   byte_strides(queries, 4, "the queries");
   validate_target(outputs);
   validate_target(log_sum_exps);
   const Shape& shape = queries.shape;
-  if (shape[0] != std::ssize(reaches) || shape[3] > kMostChannels || outputs.shape != shape || log_sum_exps.dtype != DType::kFloat32 ||
-      log_sum_exps.device.is_cuda() || log_sum_exps.shape != Shape(shape.begin(), shape.end() - 1) || !is_dense(log_sum_exps)) {
-    throw Error("the outputs, their log-sum-exps or the reaches do not suit queries of " + describe(queries.dtype, shape));
+  if (shape[0] != std::ssize(reaches) || shape[3] > kMostChannels || outputs.shape != shape ||
+      log_sum_exps.dtype != DType::kFloat32 || log_sum_exps.device.is_cuda() ||
+      log_sum_exps.shape != Shape(shape.begin(), shape.end() - 1) || !is_dense(log_sum_exps)) {
+    throw Error("the outputs, their log-sum-exps or the reaches do not suit queries of " +
+                describe(queries.dtype, shape));
   }
   std::vector<Reached> reached;
   for (const auto [number, first] : reaches) {
     const auto known = state_->sequences.find(number);
-    const Sequence* own = known == state_->sequences.end() || first >= known->second.tokens ? nullptr : &known->second;
+    const Sequence* own = known == state_->sequences.end() || first >= known->second.tokens
+                              ? nullptr
+                              : &known->second;
     if (own != nullptr && (own->form.heads != shape[1] || own->form.channels != shape[3])) {
       throw Error("the queries differ from the sequence's keys in heads or channels");
     }
     if (own != nullptr && (own->pages.empty() || first < own->pages.front().first)) {
-      throw Error("a query reaches the token " + std::to_string(first) + ", which the sequence does not hold");
+      throw Error("a query reaches the token " + std::to_string(first) +
+                  ", which the sequence does not hold");
     }
     reached.push_back({own, first});
   }

@@ -1,8 +1,8 @@
 // Four queries over one head's page, built once for each CpuLevel. It is bound by memory.
 //
-// A `fixed` row is gain * rotate(levels) * scale + mean. The rotation is symmetric, so it and the gains
-// are applied to the queries and to the outputs, once a tile. The few rows that are exact, uncentred or
-// not finite are restored one by one.
+// A `fixed` row is gain * rotate(levels) * scale + mean. The rotation is symmetric, so it and the
+// gains are applied to the queries and to the outputs, once a tile. The few rows that are exact,
+// uncentred or not finite are restored one by one.
 #include "attention/kernel.hpp"
 #include "attention/readers.hpp"
 
@@ -43,7 +43,8 @@ void score(const Tile* tiles, u32 strips, const Strip* queries, Rows rows, ByRow
         for (u32 i = 0; i < kVectors; ++i) {
           const Floats key = row.get(i);
           WL_UNROLL
-          for (u32 q = 0; q < kQueries; ++q) sums[r * kQueries + q] += key * load<Floats>(&queries[strip][q][i * kWidth]);
+          for (u32 q = 0; q < kQueries; ++q)
+            sums[r * kQueries + q] += key * load<Floats>(&queries[strip][q][i * kWidth]);
         }
       }
     }
@@ -66,24 +67,29 @@ void weigh(const Tile& tile, const ByRow& weights, Rows rows, Strip& outputs) {
   for (u32 q = 0; q < kQueries; ++q) {
     float found[kVectorsTogether * kWidth];
     memcpy(found, sums[q], sizeof found);
-    for (u32 i = 0; i < kVectorsTogether * kWidth; ++i) outputs[q][Tile::Row::column(kFirst * kWidth + i)] = found[i];
+    for (u32 i = 0; i < kVectorsTogether * kWidth; ++i)
+      outputs[q][Tile::Row::column(kFirst * kWidth + i)] = found[i];
   }
-  if constexpr (kFirst + kVectorsTogether < kVectors) weigh<kFirst + kVectorsTogether>(tile, weights, rows, outputs);
+  if constexpr (kFirst + kVectorsTogether < kVectors)
+    weigh<kFirst + kVectorsTogether>(tile, weights, rows, outputs);
 }
 
 /// The softmax's running state takes in a page. `sums` are those of its own weights.
-void turn_into_weights(const HeadPage& page, Rows padded, ByRow& scores, Partial& partial, float (&sums)[kQueries]) {
+void turn_into_weights(const HeadPage& page, Rows padded, ByRow& scores, Partial& partial,
+                       float (&sums)[kQueries]) {
   for (u32 q = 0; q < kQueries; ++q) {
     for (u32 row = padded.first; row < page.first; ++row) scores[row][q] = kNever;
     for (u32 row = page.last; row < padded.last; ++row) scores[row][q] = kNever;
   }
-  const auto before = each_lane<Floats>([&](u32 lane) WL_LAMBDA { return partial.peaks[lane % kQueries]; });
+  const auto before =
+      each_lane<Floats>([&](u32 lane) WL_LAMBDA { return partial.peaks[lane % kQueries]; });
   Floats peaks = before;
   for (u32 row = padded.first; row < padded.last; row += kRowsTogether) {
     const auto own = load<Floats>(scores[row]);
     peaks = own > peaks ? own : peaks;
   }
-  for (u32 lane = 0; lane < kWidth; ++lane) partial.peaks[lane % kQueries] = greater(partial.peaks[lane % kQueries], float{peaks[lane]});
+  for (u32 lane = 0; lane < kWidth; ++lane)
+    partial.peaks[lane % kQueries] = greater(partial.peaks[lane % kQueries], float{peaks[lane]});
   peaks = each_lane<Floats>([&](u32 lane) WL_LAMBDA { return partial.peaks[lane % kQueries]; });
   Floats totals{};
   for (u32 row = padded.first; row < padded.last; row += kRowsTogether) {
@@ -97,13 +103,15 @@ void turn_into_weights(const HeadPage& page, Rows padded, ByRow& scores, Partial
     for (u32 lane = q; lane < kWidth; lane += kQueries) sums[q] += totals[lane];
     partial.sums[q] = partial.sums[q] * fading[q] + sums[q];
     for (u32 strip = 0; strip < page.strips; ++strip) {
-      WL_EACH_IN_SHARE (i) partial.outputs[strip * kStripFloats + q * kTileColumns + i] *= fading[q];
+      WL_EACH_IN_SHARE (i)
+        partial.outputs[strip * kStripFloats + q * kTileColumns + i] *= fading[q];
     }
   }
 }
 
 WL_INLINE Rows padded_rows(const HeadPage& page) {
-  return {page.first / kRowsTogether * kRowsTogether, ceil_div(page.last, kRowsTogether) * kRowsTogether};
+  return {page.first / kRowsTogether * kRowsTogether,
+          ceil_div(page.last, kRowsTogether) * kRowsTogether};
 }
 
 template <class Float>
@@ -114,7 +122,8 @@ void attend_raw(const HeadPage& page, const Strip* queries, Partial& partial) {
   Tile keys[kMostStrips];
   for (u32 strip = 0; strip < page.strips; ++strip) {
     keys[strip] = {page.keys + strip * page.tile_bytes};
-    for (u32 q = 0; q < kQueries; ++q) put_in_order_of<typename Tile::Row>(queries[strip][q], ordered[strip][q]);
+    for (u32 q = 0; q < kQueries; ++q)
+      put_in_order_of<typename Tile::Row>(queries[strip][q], ordered[strip][q]);
   }
   score(keys, page.strips, ordered, padded_rows(page), scores);
   float sums[kQueries];
@@ -122,7 +131,8 @@ void attend_raw(const HeadPage& page, const Strip* queries, Partial& partial) {
   for (u32 strip = 0; strip < page.strips; ++strip) {
     alignas(64) Strip outputs;
     weigh(Tile{page.values + strip * page.tile_bytes}, scores, {page.first, page.last}, outputs);
-    for (u32 i = 0; i < kStripFloats; ++i) partial.outputs[strip * kStripFloats + i] += outputs[i / kTileColumns][i % kTileColumns];
+    for (u32 i = 0; i < kStripFloats; ++i)
+      partial.outputs[strip * kStripFloats + i] += outputs[i / kTileColumns][i % kTileColumns];
   }
 }
 
@@ -153,13 +163,15 @@ struct FixedTile {
         most = greater(most, entries[i]);
       }
       for (u32 row = first; is_odd(most) && row < first + kRun; ++row) {
-        if (is_odd(entries[row - first]) && row >= page.first && row < page.last) odd_rows[odd_count++] = row;
+        if (is_odd(entries[row - first]) && row >= page.first && row < page.last)
+          odd_rows[odd_count++] = row;
       }
     }
   }
 
   [[nodiscard]] WL_INLINE Codes codes(const HeadPage& page) const {
-    return {chunk + page.parts.codes, scales, fixed::kTables.levels + fixed::levels_start(page.bits), page.bits};
+    return {chunk + page.parts.codes, scales,
+            fixed::kTables.levels + fixed::levels_start(page.bits), page.bits};
   }
 
   /// What an odd row has above the means.
@@ -171,7 +183,8 @@ struct FixedTile {
       Share<Bits> exact;
       const u32 split = page.parts.code_bytes;
       memcpy(exact, chunk + page.parts.exact_byte(row, rank, 0), split);
-      memcpy(reinterpret_cast<std::byte*>(exact) + split, chunk + page.parts.exact_byte(row, rank, split), page.parts.rest_bytes);
+      memcpy(reinterpret_cast<std::byte*>(exact) + split,
+             chunk + page.parts.exact_byte(row, rank, split), page.parts.rest_bytes);
       WL_EACH_IN_SHARE (i) values[i] = Float::widen(exact[i]) - means[i];
     } else if (rank <= fixed::kRowScaleMask || (entry & fixed::kRowMarksNan) != 0) {
       WL_EACH_IN_SHARE (i) values[i] = __builtin_nanf("");
@@ -180,7 +193,8 @@ struct FixedTile {
       get_codes(chunk + page.parts.codes_of(row), page.bits, found);
       WL_EACH_IN_SHARE (i) values[i] = codes(page).levels[found[i]];
       rotate(values);
-      WL_EACH_IN_SHARE (i) values[i] = fixed::restore(values[i], gains[i], fixed::scale_of(entry), -means[i]);
+      WL_EACH_IN_SHARE (i)
+        values[i] = fixed::restore(values[i], gains[i], fixed::scale_of(entry), -means[i]);
     }
   }
 };
@@ -204,8 +218,10 @@ void score_fixed(const HeadPage& page, const Strip* queries, ByRow& scores) {
   }
   const Rows rows = padded_rows(page);
   score(keys, page.strips, rotated, rows, scores);
-  const auto offset = each_lane<Floats>([&](u32 lane) WL_LAMBDA { return offsets[lane % kQueries]; });
-  for (u32 row = rows.first; row < rows.last; row += kRowsTogether) store(scores[row], load<Floats>(scores[row]) + offset);
+  const auto offset =
+      each_lane<Floats>([&](u32 lane) WL_LAMBDA { return offsets[lane % kQueries]; });
+  for (u32 row = rows.first; row < rows.last; row += kRowsTogether)
+    store(scores[row], load<Floats>(scores[row]) + offset);
   for (u32 strip = 0; strip < page.strips; ++strip) {
     for (u32 i = 0; i < models[strip].odd_count; ++i) {
       const u32 row = models[strip].odd_rows[i];
@@ -229,7 +245,8 @@ void attend_fixed(const HeadPage& page, const Strip* queries, Partial& partial) 
     float* total = partial.outputs + strip * kStripFloats;
     for (u32 q = 0; q < kQueries; ++q) {
       rotate(outputs[q]);
-      WL_EACH_IN_SHARE (i) total[q * kTileColumns + i] += outputs[q][i] * model.gains[i] + sums[q] * model.means[i];
+      WL_EACH_IN_SHARE (i)
+        total[q * kTileColumns + i] += outputs[q][i] * model.gains[i] + sums[q] * model.means[i];
     }
     for (u32 odd = 0; odd < model.odd_count; ++odd) {
       const u32 row = model.odd_rows[odd];

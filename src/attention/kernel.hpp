@@ -5,7 +5,8 @@
 // cpu.cpp, as it is built for each CpuLevel.
 namespace widelane {
 
-using AttendPage = void(const attention::HeadPage& page, const float* queries, attention::Partial& partial);
+using AttendPage = void(const attention::HeadPage& page, const float* queries,
+                        attention::Partial& partial);
 
 namespace baseline {
 AttendPage attend_page;

@@ -41,19 +41,26 @@ struct Task {
 class Run {
  public:
   Run(std::span<const Reached> reaches, const TensorView& queries, const TensorView& outputs)
-      : reaches_(reaches), queries_(queries), outputs_(outputs), query_strides_(byte_strides(queries, 4, "the queries")),
-        output_strides_(byte_strides(outputs, 4, "the outputs")), channels_(queries.shape[3]),
+      : reaches_(reaches),
+        queries_(queries),
+        outputs_(outputs),
+        query_strides_(byte_strides(queries, 4, "the queries")),
+        output_strides_(byte_strides(outputs, 4, "the outputs")),
+        channels_(queries.shape[3]),
         group_floats_(ceil_div(channels_, kTileColumns) * kQueries * kTileColumns) {
     const std::int64_t heads = queries.shape[1], each = queries.shape[2];
     std::size_t passes = 0;
-    for (const Reached& reach : reaches) passes += (pages_of(reach).second - pages_of(reach).first) * heads * ceil_div(each, kMostQueries);
+    for (const Reached& reach : reaches)
+      passes +=
+          (pages_of(reach).second - pages_of(reach).first) * heads * ceil_div(each, kMostQueries);
     bytes_ = passes * kPageTokens * channels_;
     const std::size_t run = ceil_div<std::size_t>(passes + 1, kTasksAThread * cpu_threads());
     std::size_t groups = 0;
     for (std::int64_t i = 0; i < std::ssize(reaches) * heads; ++i) {
       const auto [first, last] = pages_of(reaches[i / heads]);
       for (std::int64_t query = 0; query < each; query += kMostQueries) {
-        Block block{i / heads, i % heads, query, std::min(kMostQueries, each - query), tasks_.size(), 0};
+        Block block{i / heads,     i % heads, query, std::min(kMostQueries, each - query),
+                    tasks_.size(), 0};
         for (std::size_t page = first; page < last; page += run, ++block.tasks) {
           tasks_.push_back({blocks_.size(), page, std::min(page + run, last), groups});
           groups += ceil_div<std::size_t>(block.queries, kQueries);
@@ -62,13 +69,15 @@ class Run {
       }
     }
     sums_.resize(groups * group_floats_);
-    for (std::size_t i = 0; i < groups; ++i) partials_.push_back({{kNever, kNever, kNever, kNever}, {}, &sums_[i * group_floats_]});
+    for (std::size_t i = 0; i < groups; ++i)
+      partials_.push_back({{kNever, kNever, kNever, kNever}, {}, &sums_[i * group_floats_]});
   }
 
   void carry_out(float scale, float* log_sum_exps) {
     parallel_for(tasks_.size(), bytes_, [&](std::size_t i) { attend(tasks_[i], scale); });
     parallel_for(blocks_.size(), sums_.size(), [&](std::size_t i) {
-      for (std::int64_t query = 0; query < blocks_[i].queries; ++query) merge(blocks_[i], query, log_sum_exps);
+      for (std::int64_t query = 0; query < blocks_[i].queries; ++query)
+        merge(blocks_[i], query, log_sum_exps);
     });
   }
 
@@ -76,16 +85,20 @@ class Run {
   static std::pair<std::size_t, std::size_t> pages_of(const Reached& reach) {
     if (reach.sequence == nullptr) return {};
     const auto& pages = reach.sequence->pages;
-    return {std::ranges::upper_bound(pages, reach.first, {}, &Page::last) - pages.begin(), pages.size()};
+    return {std::ranges::upper_bound(pages, reach.first, {}, &Page::last) - pages.begin(),
+            pages.size()};
   }
 
   /// Within a group.
   static std::size_t place_of(std::int64_t query, u32 channel) {
-    return (channel / kTileColumns * kQueries + query % kQueries) * kTileColumns + channel % kTileColumns;
+    return (channel / kTileColumns * kQueries + query % kQueries) * kTileColumns +
+           channel % kTileColumns;
   }
 
-  static std::byte* row_of(const TensorView& view, const Shape& strides, const Block& block, std::int64_t query) {
-    return static_cast<std::byte*>(view.data) + block.row * strides[0] + block.head * strides[1] + (block.first_query + query) * strides[2];
+  static std::byte* row_of(const TensorView& view, const Shape& strides, const Block& block,
+                           std::int64_t query) {
+    return static_cast<std::byte*>(view.data) + block.row * strides[0] + block.head * strides[1] +
+           (block.first_query + query) * strides[2];
   }
 
   void attend(const Task& task, float scale) {
@@ -98,22 +111,27 @@ class Run {
       for (std::int64_t query = 0; query < block.queries; ++query) {
         const std::byte* row = row_of(queries_, query_strides_, block, query);
         for (u32 i = 0; i < channels_; ++i) {
-          queries[query / kQueries * group_floats_ + place_of(query, i)] = scale * Float::widen(load<Bits>(row + i * sizeof(Bits)));
+          queries[query / kQueries * group_floats_ + place_of(query, i)] =
+              scale * Float::widen(load<Bits>(row + i * sizeof(Bits)));
         }
       }
     });
     const auto& [sequence, first] = reaches_[block.row];
     for (std::size_t page = task.first_page; page < task.last_page; ++page) {
       const HeadPage own = sequence->pages[page].of_head(sequence->form, block.head, first);
-      for (std::size_t i = 0; i < groups; ++i) kernel()(own, queries + i * group_floats_, partials_[task.group + i]);
+      for (std::size_t i = 0; i < groups; ++i)
+        kernel()(own, queries + i * group_floats_, partials_[task.group + i]);
     }
   }
 
   void merge(const Block& block, std::int64_t query, float* log_sum_exps) const {
     const auto tasks = std::span(tasks_).subspan(block.first_task, block.tasks);
-    const auto partial_of = [&](const Task& task) -> const Partial& { return partials_[task.group + query / kQueries]; };
+    const auto partial_of = [&](const Task& task) -> const Partial& {
+      return partials_[task.group + query / kQueries];
+    };
     double peak = kNever;
-    for (const Task& task : tasks) peak = std::max<double>(peak, partial_of(task).peaks[query % kQueries]);
+    for (const Task& task : tasks)
+      peak = std::max<double>(peak, partial_of(task).peaks[query % kQueries]);
     double total = 0;
     double sums[kMostChannels];
     std::fill_n(sums, channels_, 0);
@@ -123,7 +141,8 @@ class Run {
       total += weight * partial.sums[query % kQueries];
       for (u32 i = 0; i < channels_; ++i) sums[i] += weight * partial.outputs[place_of(query, i)];
     }
-    const std::int64_t index = (block.row * queries_.shape[1] + block.head) * queries_.shape[2] + block.first_query + query;
+    const std::int64_t index = (block.row * queries_.shape[1] + block.head) * queries_.shape[2] +
+                               block.first_query + query;
     store(log_sum_exps + index, static_cast<float>(peak + std::log(total)));
     std::byte* row = row_of(outputs_, output_strides_, block, query);
     const DTypeTraits& traits = traits_of(outputs_.dtype);
@@ -131,7 +150,8 @@ class Run {
       using Bits = typename Float::Bits;
       for (u32 i = 0; i < channels_; ++i) {
         const auto value = static_cast<float>(tasks.empty() ? 0 : sums[i] / total);
-        store(row + i * sizeof(Bits), std::isfinite(value) ? fixed::saturate<Float>(value) : static_cast<Bits>(traits.nan));
+        store(row + i * sizeof(Bits),
+              std::isfinite(value) ? fixed::saturate<Float>(value) : static_cast<Bits>(traits.nan));
       }
     });
   }
@@ -151,7 +171,8 @@ class Run {
 
 }  // namespace
 
-void attend_on_cpu(std::span<const Reached> reaches, const TensorView& queries, float scale, const TensorView& outputs, float* log_sum_exps) {
+void attend_on_cpu(std::span<const Reached> reaches, const TensorView& queries, float scale,
+                   const TensorView& outputs, float* log_sum_exps) {
   Run(reaches, queries, outputs).carry_out(scale, log_sum_exps);
 }
 

@@ -29,8 +29,8 @@ struct HeadPage {
   FixedChunk parts;
 };
 
-/// Attention over some of a sequence's tokens: its weights are exp(score - peak), not yet divided by
-/// their sum.
+/// Attention over some of a sequence's tokens: its weights are exp(score - peak), not yet divided
+/// by their sum.
 struct Partial {
   float peaks[kQueries];
   float sums[kQueries];

@@ -1,5 +1,5 @@
-// Ways to read a tile's rows into vectors. Each gives the 64 columns in the order that is cheapest for
-// it, and column() says which: queries are put in that order once, and outputs back.
+// Ways to read a tile's rows into vectors. Each gives the 64 columns in the order that is cheapest
+// for it, and column() says which: queries are put in that order once, and outputs back.
 #pragma once
 
 #include "attention/page.hpp"
@@ -27,7 +27,8 @@ struct RawRow : InOrder {
 #elif defined(__F16C__)
     return _mm256_cvtph_ps(load<__m128i>(at));
 #else
-    return each_lane<Floats>([at](u32 lane) WL_LAMBDA { return Float::widen(load<Bits>(at + lane * sizeof(Bits))); });
+    return each_lane<Floats>(
+        [at](u32 lane) WL_LAMBDA { return Float::widen(load<Bits>(at + lane * sizeof(Bits))); });
 #endif
   }
 };
@@ -96,7 +97,9 @@ struct FourBitCodes : Codes {
     WL_INLINE static constexpr u32 column(u32 place) { return place % 8 * 8 + place / 8; }
 
     [[nodiscard]] WL_INLINE Floats get(u32 i) const {
-      const Words code = words >> each_lane<Words>([i](u32 lane) WL_LAMBDA { return (i * kWidth + lane) / 8 * 4; });
+      const Words code = words >> each_lane<Words>([i](u32 lane) WL_LAMBDA {
+                           return (i * kWidth + lane) / 8 * 4;
+                         });
 #ifdef __AVX512F__
       return _mm512_maskz_permutexvar_ps(0xFFFF, bits_as<__m512i>(code), table);
 #else
@@ -110,7 +113,8 @@ struct FourBitCodes : Codes {
     __builtin_prefetch(codes + number * 32 + 2048);
     const auto words = load<__m256i>(codes + number * 32);
 #ifdef __AVX512F__
-    return {bits_as<Words>(_mm512_maskz_broadcast_i64x4(0xFF, words)), load<Floats>(levels) * scales[number]};
+    return {bits_as<Words>(_mm512_maskz_broadcast_i64x4(0xFF, words)),
+            load<Floats>(levels) * scales[number]};
 #else
     return {bits_as<Words>(words), load<Floats>(levels) * scales[number]};
 #endif

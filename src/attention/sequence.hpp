@@ -44,7 +44,8 @@ struct Sequence {
   std::int64_t tokens = 0;
 };
 
-/// Refuses what is not a tensor of this rank that the kernels take, and returns its strides in bytes.
+/// Refuses what is not a tensor of this rank that the kernels take, and returns its strides in
+/// bytes.
 Shape byte_strides(const TensorView& view, std::size_t rank, const char* name);
 
 struct Reached {
@@ -53,6 +54,7 @@ struct Reached {
   std::int64_t first;
 };
 
-void attend_on_cpu(std::span<const Reached> reaches, const TensorView& queries, float scale, const TensorView& outputs, float* log_sum_exps);
+void attend_on_cpu(std::span<const Reached> reaches, const TensorView& queries, float scale,
+                   const TensorView& outputs, float* log_sum_exps);
 
 }  // namespace widelane::attention

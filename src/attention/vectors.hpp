@@ -36,7 +36,8 @@ WL_INLINE Vector each_lane(const Make& make) {
 /// The sums of neighbouring lanes of `a`, and then of `b`.
 template <u32... kLane>
 WL_INLINE Floats add_pairs(Floats a, Floats b, std::integer_sequence<u32, kLane...>) {
-  return __builtin_shufflevector(a, b, 2 * kLane...) + __builtin_shufflevector(a, b, 2 * kLane + 1 ...);
+  return __builtin_shufflevector(a, b, 2 * kLane...) +
+         __builtin_shufflevector(a, b, 2 * kLane + 1 ...);
 }
 
 /// Lane i is the sum of vectors[i].
@@ -58,7 +59,8 @@ WL_INLINE Floats exp_of(Floats x) {
   // ln 2 in two parts, the first so short that its product is exact.
   const Floats rest = x - whole * 0.693359375F + whole * 2.12194440e-4F;
   Floats sum = Floats{} + 1.0F / 5040;
-  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) sum = sum * rest + term;
+  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})
+    sum = sum * rest + term;
   const Floats power = bits_as<Floats>((bits_as<Words>(shifted) + 127) << 23);
   return x < -87 ? Floats{} : sum * power;
 }

@@ -34,7 +34,9 @@ class Shelf {
   Block take(std::size_t bytes) {
     {
       const std::scoped_lock lock(mutex_);
-      const auto found = std::ranges::find_if(idle_, [&](const Block& block) { return block.size >= bytes && block.size <= bytes + bytes / 8; });
+      const auto found = std::ranges::find_if(idle_, [&](const Block& block) {
+        return block.size >= bytes && block.size <= bytes + bytes / 8;
+      });
       if (found != idle_.end()) {
         const Block block = *found;
         idle_.erase(found);
@@ -53,7 +55,8 @@ class Shelf {
   void give_back(Block block) {
     const std::scoped_lock lock(mutex_);
     idle_.push_front(block);
-    for (idle_bytes_ += block.size; idle_bytes_ > kMostIdleBytes || idle_.size() > kMostIdleBlocks; idle_.pop_back()) {
+    for (idle_bytes_ += block.size; idle_bytes_ > kMostIdleBytes || idle_.size() > kMostIdleBlocks;
+         idle_.pop_back()) {
       munmap(idle_.back().data, idle_.back().size);
       idle_bytes_ -= idle_.back().size;
     }

@@ -59,7 +59,8 @@ void copy_range(const StridedCopy& copy, u64 index, u64 end) {
     if (copy.strides[0] == sizeof(Unit) && copy.sizes[0] >= kLeastUnitsInARun) {
       std::byte* there = copy.strided + copy.offset_of(index);
       std::byte* here = copy.dense + index * sizeof(Unit);
-      std::memcpy(copy.to_dense ? here : there, copy.to_dense ? there : here, (run_end - index) * sizeof(Unit));
+      std::memcpy(copy.to_dense ? here : there, copy.to_dense ? there : here,
+                  (run_end - index) * sizeof(Unit));
       index = run_end;
       continue;
     }

@@ -186,9 +186,8 @@ std::string format_table(const Table& table) {
 
 std::string nearest_names(std::string_view name, std::vector<std::string> names) {
   const std::string wanted = fold_case(name.substr(0, 64));
-  std::ranges::stable_sort(names, {}, [&](const std::string& each) {
-    return edits_between(wanted, fold_case(each));
-  });
+  std::ranges::stable_sort(
+      names, {}, [&](const std::string& each) { return edits_between(wanted, fold_case(each)); });
   std::string list;
   for (std::size_t i = 0; i < std::min<std::size_t>(names.size(), 3); ++i) {
     list += (i > 0 ? ", " : "") + names[i];

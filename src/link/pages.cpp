@@ -54,7 +54,9 @@ class Stack {
 
   [[nodiscard]] bool takes(Way way, const TensorView& pool) const {
     const TensorView& own = *members_.front().pool;
-    return way == way_ && (way == Way::kByProfile || (pool.dtype == own.dtype && pool.shape[1] == own.shape[1] && pool.shape[3] == own.shape[3]));
+    return way == way_ &&
+           (way == Way::kByProfile || (pool.dtype == own.dtype && pool.shape[1] == own.shape[1] &&
+                                       pool.shape[3] == own.shape[3]));
   }
 
   void add(const PagedLayer& layer, const TensorView& pool) {
@@ -75,8 +77,11 @@ class Stack {
   bool borrow(const Frame& frame) {
     const FrameInfo& info = frame.info();
     const TensorView own = view();
-    if (info.codec.kind != Codec::Kind::kRaw || frame.device().is_cuda() || own.device.is_cuda() || info.dtype != own.dtype || info.shape != own.shape) return false;
-    on_host_ = {std::shared_ptr<void>(), const_cast<std::byte*>(frame.data()) + Layout::of(info).index_end()};
+    if (info.codec.kind != Codec::Kind::kRaw || frame.device().is_cuda() || own.device.is_cuda() ||
+        info.dtype != own.dtype || info.shape != own.shape)
+      return false;
+    on_host_ = {std::shared_ptr<void>(),
+                const_cast<std::byte*>(frame.data()) + Layout::of(info).index_end()};
     return true;
   }
 
@@ -90,7 +95,8 @@ class Stack {
     std::vector<KvLayer> all;
     for (std::size_t i = 0; i < members_.size(); i += 2) {
       const PagedLayer& layer = *members_[i].layer;
-      all.push_back({layer.layer, view_of(members_[i]), view_of(members_[i + 1]), layer.first_head});
+      all.push_back(
+          {layer.layer, view_of(members_[i]), view_of(members_[i + 1]), layer.first_head});
     }
     return all;
   }
@@ -116,7 +122,8 @@ class Stack {
 
   [[nodiscard]] TensorView view_of(const Member& member) const {
     const TensorView& pool = *member.pool;
-    return {(on_gpu_ ? on_gpu_.get() : on_host_.get()) + member.offset, pool.dtype, shape_of(pool), pool.device};
+    return {(on_gpu_ ? on_gpu_.get() : on_host_.get()) + member.offset, pool.dtype, shape_of(pool),
+            pool.device};
   }
 
   void copy(const Member& member, TokenRange part, bool to_stack) const {
@@ -137,11 +144,15 @@ class Stack {
       }
       const std::int64_t heads = blocks * count == range_.size() ? pool.shape[1] : 1;
       for (std::int64_t head = 0; head < pool.shape[1]; head += heads) {
-        const std::int64_t offset = kv_->blocks[index] * strides[0] + head * strides[1] + token % size * strides[2];
-        const TensorView run{static_cast<std::byte*>(pool.data) + offset * value, pool.dtype,
-                             {heads, blocks, count, channels}, pool.device,
+        const std::int64_t offset =
+            kv_->blocks[index] * strides[0] + head * strides[1] + token % size * strides[2];
+        const TensorView run{static_cast<std::byte*>(pool.data) + offset * value,
+                             pool.dtype,
+                             {heads, blocks, count, channels},
+                             pool.device,
                              {strides[1], strides[0], strides[2], strides[3]}};
-        std::byte* dense = stacked + (head * range_.size() + token - range_.first) * channels * value;
+        std::byte* dense =
+            stacked + (head * range_.size() + token - range_.first) * channels * value;
         to_stack ? gather(run, dense, kv_->stream) : scatter(dense, run, kv_->stream);
       }
       token += blocks * count;
@@ -162,7 +173,8 @@ std::vector<Stack> stacks_of(const PagedKv& kv, TokenRange range, const PagedCod
   for (const PagedLayer& layer : kv.layers) {
     const Way way = way_of(layer, coding);
     for (const TensorView* pool : tensors_of(layer)) {
-      const auto same = std::ranges::find_if(stacks, [&](const Stack& each) { return each.takes(way, *pool); });
+      const auto same =
+          std::ranges::find_if(stacks, [&](const Stack& each) { return each.takes(way, *pool); });
       (same != stacks.end() ? *same : stacks.emplace_back(way, kv, range)).add(layer, *pool);
     }
   }
@@ -178,13 +190,15 @@ Device device_of(const PagedKv& kv) {
 std::size_t bytes_a_token(const PagedKv& kv) {
   std::size_t bytes = 0;
   for (const PagedLayer& layer : kv.layers) {
-    for (const TensorView* pool : tensors_of(layer)) bytes += size_of(pool->dtype, {pool->shape[1], pool->shape[3]});
+    for (const TensorView* pool : tensors_of(layer))
+      bytes += size_of(pool->dtype, {pool->shape[1], pool->shape[3]});
   }
   return bytes;
 }
 
 void validate(const PagedKv& kv, TokenRange range, bool is_written) {
-  if (range.first < 0 || range.size() < 0) throw Error("a range of tokens starts before 0, or after its end");
+  if (range.first < 0 || range.size() < 0)
+    throw Error("a range of tokens starts before 0, or after its end");
   if (kv.layers.empty()) return;
   const TensorView& first = kv.layers.front().keys;
   std::int64_t blocks = kMaxElements;
@@ -192,12 +206,15 @@ void validate(const PagedKv& kv, TokenRange range, bool is_written) {
     for (const TensorView* pool : tensors_of(layer)) {
       const std::size_t bytes = is_written ? validate_target(*pool) : validate_source(*pool);
       if (pool->shape.size() != 4 || bytes == 0) {
-        throw Error("layer " + to_string(layer.layer) + " must be [blocks, heads, tokens, channels], not " +
+        throw Error("layer " + to_string(layer.layer) +
+                    " must be [blocks, heads, tokens, channels], not " +
                     describe(pool->dtype, pool->shape));
       }
-      if (pool->device != first.device || pool->shape[2] != first.shape[2] || pool->dtype != layer.keys.dtype) {
+      if (pool->device != first.device || pool->shape[2] != first.shape[2] ||
+          pool->dtype != layer.keys.dtype) {
         throw Error("layer " + to_string(layer.layer) +
-                    " differs from the first in device or in tokens a block, or its keys from its values in dtype");
+                    " differs from the first in device or in tokens a block, or its keys from its "
+                    "values in dtype");
       }
       blocks = std::min(blocks, pool->shape[0]);
     }
@@ -209,18 +226,21 @@ void validate(const PagedKv& kv, TokenRange range, bool is_written) {
   }
   for (std::int64_t i = range.first / size; range.size() > 0 && i * size < range.last; ++i) {
     if (kv.blocks[i] >= 0 && kv.blocks[i] < blocks) continue;
-    throw Error("the pool has " + to_string(blocks) + " blocks, and no block " + to_string(kv.blocks[i]));
+    throw Error("the pool has " + to_string(blocks) + " blocks, and no block " +
+                to_string(kv.blocks[i]));
   }
 }
 
-PagedFrames encode_pages(const PagedKv& kv, TokenRange range, const PagedCoding& coding, const KvTokens& tokens) {
+PagedFrames encode_pages(const PagedKv& kv, TokenRange range, const PagedCoding& coding,
+                         const KvTokens& tokens) {
   validate(kv, range, false);
   PagedFrames frames;
   for (Stack& stack : stacks_of(kv, range, coding)) {
     stack.allocate();
     stack.copy(range, true);
     if (stack.way() == Way::kByProfile && coding.profile) {
-      frames.emplace_back(encode_kv(*coding.profile, coding.codec, stack.layers(), tokens, kv.stream));
+      frames.emplace_back(
+          encode_kv(*coding.profile, coding.codec, stack.layers(), tokens, kv.stream));
     } else {
       const Codec codec = stack.way() == Way::kByCodec ? coding.codec : Codec{};
       frames.emplace_back(encode(stack.view(), codec, Device::cpu(), kv.stream));
@@ -229,13 +249,13 @@ PagedFrames encode_pages(const PagedKv& kv, TokenRange range, const PagedCoding&
   return frames;
 }
 
-void decode_pages(const PagedFrames& frames, TokenRange range, const PagedCoding& coding, const PagedKv& kv,
-                  std::optional<TokenRange> wanted) {
+void decode_pages(const PagedFrames& frames, TokenRange range, const PagedCoding& coding,
+                  const PagedKv& kv, std::optional<TokenRange> wanted) {
   restore_pages(frames, range, coding, kv, wanted.value_or(range), false);
 }
 
-void restore_pages(const PagedFrames& frames, TokenRange range, const PagedCoding& coding, const PagedKv& kv,
-                   TokenRange wanted, bool are_checked) {
+void restore_pages(const PagedFrames& frames, TokenRange range, const PagedCoding& coding,
+                   const PagedKv& kv, TokenRange wanted, bool are_checked) {
   const TokenRange part{std::max(range.first, wanted.first), std::min(range.last, wanted.last)};
   if (part.size() <= 0) return;
   validate(kv, part, true);
@@ -243,7 +263,8 @@ void restore_pages(const PagedFrames& frames, TokenRange range, const PagedCodin
   const auto is_of = [](const Stack& stack, const auto& frame) {
     return (stack.way() == Way::kByProfile) == std::holds_alternative<KvFrame>(frame);
   };
-  if (!std::ranges::equal(stacks, frames, is_of)) throw Error("the frames are of other layers, or of another codec");
+  if (!std::ranges::equal(stacks, frames, is_of))
+    throw Error("the frames are of other layers, or of another codec");
   for (std::size_t i = 0; i < stacks.size(); ++i) {
     const auto* frame = std::get_if<Frame>(&frames[i]);
     if (are_checked && frame != nullptr && stacks[i].borrow(*frame)) continue;

@@ -17,8 +17,10 @@ std::vector<Workload> workloads_of(Question& question) {
   if (question.has("operators")) {
     network = described(question.text("operators"));
   } else {
-    const double bits = question.has("weight-bits") ? question.parsed("weight-bits", parse_number) : 16;
-    network = question.parsed("model", [&](const std::string& name) { return built_in(name, bits); });
+    const double bits =
+        question.has("weight-bits") ? question.parsed("weight-bits", parse_number) : 16;
+    network =
+        question.parsed("model", [&](const std::string& name) { return built_in(name, bits); });
   }
   if (network) {
     for (const char* name : {"tokens", "phase", "kv-dtype"}) {
@@ -41,16 +43,18 @@ std::vector<Workload> workloads_of(Question& question) {
 
 class Study {
  public:
-  Study(const Workload& workload, const Machine& machine, double latency, std::optional<double> asked)
+  Study(const Workload& workload, const Machine& machine, double latency,
+        std::optional<double> asked)
       : workload_(workload), roofline_(machine.gpu.roofline.times(machine.gpus)), asked_(asked) {
     const double room = machine.gpu.memory_bytes * machine.gpus - workload.fixed_bytes;
-    const double fitting = std::floor(std::clamp(room / std::max(workload.bytes_per_item, 1.0), 0.0, kMostBatch));
+    const double fitting =
+        std::floor(std::clamp(room / std::max(workload.bytes_per_item, 1.0), 0.0, kMostBatch));
     largest_ = largest_that(fitting, [&](double batch) { return seconds(batch) <= latency; });
     limit_ = largest_ < fitting ? "latency" : fitting < kMostBatch ? "memory" : "the search";
     if (largest_ == 0) return;
     best_ = 1 + largest_that(largest_, [&](double batch) {
-      return throughput(batch) < kNearlyBest * throughput(largest_);
-    });
+              return throughput(batch) < kNearlyBest * throughput(largest_);
+            });
   }
 
   void report(Json::Members& fields, std::string& text) const {
@@ -70,8 +74,11 @@ class Study {
       const bool ever = below < kMostBatch;
       table.push_back({each.name, format_number(each.count), format_number(each.flops / each.bytes),
                        format_seconds(time), ever ? format_number(below + 1) : "never"});
-      rows.push_back(Json::object({{"name", each.name}, {"runs", each.count}, {"flops", each.flops},
-                                   {"bytes", each.bytes}, {"seconds", time},
+      rows.push_back(Json::object({{"name", each.name},
+                                   {"runs", each.count},
+                                   {"flops", each.flops},
+                                   {"bytes", each.bytes},
+                                   {"seconds", time},
                                    {"compute_bound_batch", ever ? Json(below + 1) : Json()}}));
     }
     fields = {{"name", workload_.name},
@@ -82,16 +89,18 @@ class Study {
               {"seconds", seconds(shown)},
               {"throughput", throughput(shown)},
               {"operators", Json::list(rows)}};
-    text += "\n" + workload_.name + " at batch " + format_number(shown) + ", " + format_seconds(seconds(shown)) + " a step:\n" + format_table(table);
+    text += "\n" + workload_.name + " at batch " + format_number(shown) + ", " +
+            format_seconds(seconds(shown)) + " a step:\n" + format_table(table);
     text += largest_ == 0 ? "Even a batch of 1 passes the limit on " + limit_ + ": it takes "
-                          : "The largest batch is " + format_number(largest_) + ", limited by " + limit_ +
-                                ". The best is " + format_number(best_) + ": ";
+                          : "The largest batch is " + format_number(largest_) + ", limited by " +
+                                limit_ + ". The best is " + format_number(best_) + ": ";
     text += format_seconds(seconds(best_)) + " a step, " + format_number(throughput(best_)) + " " +
             workload_.unit + " a second.\n";
   }
 
   [[nodiscard]] Chart chart() const {
-    Chart chart{workload_.name + " (modelled)", "FLOPs a byte", "TFLOP/s", true, {{"roofline", {}}}};
+    Chart chart{
+        workload_.name + " (modelled)", "FLOPs a byte", "TFLOP/s", true, {{"roofline", {}}}};
     double least = roofline_.ridge() / 10;
     double most = roofline_.ridge() * 10;
     for (const double batch : best_ > 1 ? std::vector{1.0, best_} : std::vector{1.0}) {
@@ -99,13 +108,15 @@ class Study {
       for (const Operator& each : workload_.operators(batch)) {
         if (each.flops == 0) continue;
         const double intensity = each.flops / each.bytes;
-        chart.series.back().points.emplace_back(intensity, each.flops / roofline_.seconds(each.flops, each.bytes) / 1e12);
+        chart.series.back().points.emplace_back(
+            intensity, each.flops / roofline_.seconds(each.flops, each.bytes) / 1e12);
         least = std::min(least, intensity);
         most = std::max(most, intensity);
       }
     }
     for (const double x : {least, roofline_.ridge(), most}) {
-      chart.series.front().points.emplace_back(x, std::min(x, roofline_.ridge()) * roofline_.bytes_per_second / 1e12);
+      chart.series.front().points.emplace_back(
+          x, std::min(x, roofline_.ridge()) * roofline_.bytes_per_second / 1e12);
     }
     return chart;
   }
@@ -113,8 +124,12 @@ class Study {
   [[nodiscard]] double best() const { return best_; }
 
  private:
-  [[nodiscard]] double seconds(double batch) const { return roofline_.seconds(workload_.operators(batch)); }
-  [[nodiscard]] double throughput(double batch) const { return batch * workload_.units_per_item / seconds(batch); }
+  [[nodiscard]] double seconds(double batch) const {
+    return roofline_.seconds(workload_.operators(batch));
+  }
+  [[nodiscard]] double throughput(double batch) const {
+    return batch * workload_.units_per_item / seconds(batch);
+  }
 
   const Workload& workload_;
   Roofline roofline_;
@@ -137,7 +152,8 @@ Answer answer_batch(Question& question) {
     throw Error(lack);
   }
   const double ridge = machine.gpu.roofline.ridge();
-  std::string text = "An operator is compute-bound from " + format_number(ridge) + " FLOPs a byte.\n";
+  std::string text =
+      "An operator is compute-bound from " + format_number(ridge) + " FLOPs a byte.\n";
   Json::Members fields;
   std::vector<Json> phases;
   std::vector<Chart> charts;

@@ -24,7 +24,8 @@ std::string escaped(const std::string& text) {
   for (const char letter : text) {
     const bool is_plain = letter >= ' ' && letter <= '~';
     const bool is_markup = letter == '<' || letter == '>' || letter == '&';
-    safe += is_markup ? "&#" + std::to_string(letter) + ";" : std::string(1, is_plain ? letter : '?');
+    safe +=
+        is_markup ? "&#" + std::to_string(letter) + ";" : std::string(1, is_plain ? letter : '?');
   }
   return safe;
 }
@@ -60,7 +61,9 @@ class Axis {
   }
 
  private:
-  [[nodiscard]] double scaled(double value) const { return is_logarithmic_ ? std::log10(value) : value; }
+  [[nodiscard]] double scaled(double value) const {
+    return is_logarithmic_ ? std::log10(value) : value;
+  }
 
   bool is_logarithmic_;
   double low_ = std::numeric_limits<double>::infinity();
@@ -69,12 +72,15 @@ class Axis {
 
 void draw(std::ostream& out, Chart chart) {
   const auto text = [&](double x, double y, const std::string& words, const std::string& style) {
-    out << "<text x='" << x << "' y='" << y << "' " << style << ">" << escaped(words) << "</text>\n";
+    out << "<text x='" << x << "' y='" << y << "' " << style << ">" << escaped(words)
+        << "</text>\n";
   };
   Axis across(true);
   Axis up(chart.y_is_logarithmic);
   for (Chart::Series& series : chart.series) {
-    std::erase_if(series.points, [&](auto point) { return !across.takes(point.first) || !up.takes(point.second); });
+    std::erase_if(series.points, [&](auto point) {
+      return !across.takes(point.first) || !up.takes(point.second);
+    });
     for (const auto& [x, y] : series.points) {
       across.include(x);
       up.include(y);
@@ -103,7 +109,8 @@ void draw(std::ostream& out, Chart chart) {
     }
     out << "<path fill='none' stroke-linecap='round' stroke-opacity='.8' stroke='" << colour
         << "' stroke-width='" << (series.is_line ? 2 : 8) << "' d='" << path.str() << "'/>\n";
-    text(kRight + 16, kTop + 12 + 20.0 * static_cast<double>(i), series.name, "fill='" + colour + "'");
+    text(kRight + 16, kTop + 12 + 20.0 * static_cast<double>(i), series.name,
+         "fill='" + colour + "'");
   }
 }
 

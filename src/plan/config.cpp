@@ -21,9 +21,11 @@ class Reader {
 
   Model read(const Fields& outer) {
     model_.type = family_.type;
-    model_.dtype = model_.kv_dtype = dtype_in(config_.has("dtype") || config_.has("torch_dtype") ? config_ : outer);
+    model_.dtype = model_.kv_dtype =
+        dtype_in(config_.has("dtype") || config_.has("torch_dtype") ? config_ : outer);
     model_.hidden = hidden_ = size({"hidden_size", "n_embd", "n_embed"});
-    for (const auto* key : {"hidden_size_per_layer_input", "num_kv_shared_layers", "moe_latent_size"}) {
+    for (const auto* key :
+         {"hidden_size_per_layer_input", "num_kv_shared_layers", "moe_latent_size"}) {
       if (config_.count(key, 0) > 0) config_.refuse(key, "is set, and such layers are not known");
     }
     const std::vector<std::string> kinds = layer_kinds();
@@ -62,7 +64,8 @@ class Reader {
   }
 
   [[nodiscard]] std::vector<std::string> layer_kinds() const {
-    const auto list = config_.which({"layer_types", "layers_block_type", "hybrid_override_pattern"});
+    const auto list =
+        config_.which({"layer_types", "layers_block_type", "hybrid_override_pattern"});
     std::vector<std::string> kinds;
     if (list == "hybrid_override_pattern") {
       for (const char letter : config_.text(list)) kinds.emplace_back(1, letter);
@@ -70,21 +73,28 @@ class Reader {
       kinds = config_.texts(list);
     }
     const auto key = config_.which({"num_hidden_layers", "n_layer"});
-    const std::int64_t layers = kinds.empty() || config_.has(key) ? config_.count(key) : std::ssize(kinds);
+    const std::int64_t layers =
+        kinds.empty() || config_.has(key) ? config_.count(key) : std::ssize(kinds);
     if (layers > kMostLayers) config_.refuse(key, "is above " + std::to_string(kMostLayers));
     if (!kinds.empty() || is("nemotron_h")) {
       if (std::ssize(kinds) != layers) config_.refuse(list, "does not list every layer once");
       return kinds;
     }
     const std::int64_t period =
-        family_.period == 0 ? 0
-                            : config_.count(config_.which({"sliding_window_pattern", "full_attention_interval"}), family_.period);
+        family_.period == 0
+            ? 0
+            : config_.count(config_.which({"sliding_window_pattern", "full_attention_interval"}),
+                            family_.period);
     const bool is_switched = family_.has(kSwitchedWindow);
-    const bool slides = is_switched ? config_.flag("use_sliding_window") : config_.has("sliding_window");
+    const bool slides =
+        is_switched ? config_.flag("use_sliding_window") : config_.has("sliding_window");
     for (std::int64_t index = 0; index < layers; ++index) {
-      const bool is_full = period > 0 ? (index + 1) % period == 0
-                                      : !slides || (is_switched && index < config_.integer("max_window_layers", 0));
-      kinds.emplace_back(is_full ? "full_attention" : family_.has(kOutputGate) ? "linear_attention" : "sliding_attention");
+      const bool is_full =
+          period > 0 ? (index + 1) % period == 0
+                     : !slides || (is_switched && index < config_.integer("max_window_layers", 0));
+      kinds.emplace_back(is_full                    ? "full_attention"
+                         : family_.has(kOutputGate) ? "linear_attention"
+                                                    : "sliding_attention");
     }
     return kinds;
   }
@@ -98,7 +108,8 @@ class Reader {
         return;
       }
     }
-    model_.matrices.push_back({name, part, 1, inputs, outputs, experts, active, 8 * model_.value_bytes()});
+    model_.matrices.push_back(
+        {name, part, 1, inputs, outputs, experts, active, 8 * model_.value_bytes()});
   }
 
   void add_norms(double count) {
@@ -127,7 +138,8 @@ class Reader {
       add_attention(slides ? size({"sliding_window"}) : kNoWindow);
     }
     const bool shares_a_norm = is("falcon") && config_.flag("parallel_attn", true) &&
-        config_.count("num_ln_in_parallel_attn", config_.flag("new_decoder_architecture") ? 2 : 1) == 1;
+                               config_.count("num_ln_in_parallel_attn",
+                                             config_.flag("new_decoder_architecture") ? 2 : 1) == 1;
     add_norms(family_.has(kFourNorms) ? 4 : shares_a_norm ? 1 : 2);
 
     const bool sparse = is_sparse(static_cast<std::int64_t>(index));
@@ -156,19 +168,23 @@ class Reader {
     const bool is_global = is("gemma4_text") && std::isinf(window);
     const bool keys_are_values = is_global && config_.flag("attention_k_eq_v");
     double head = hidden_ / heads;
-    if (family_.has(kNeedsHeadDim) || config_.has(config_.which({"head_dim", "attention_head_dim"}))) {
+    if (family_.has(kNeedsHeadDim) ||
+        config_.has(config_.which({"head_dim", "attention_head_dim"}))) {
       head = is_global ? size({"global_head_dim"}) : size({"head_dim", "attention_head_dim"});
     } else if (head != std::floor(head)) {
       config_.refuse("head_dim", "is missing, and the heads do not divide the hidden size");
     }
     double kv_heads = keys_are_values ? size({"num_global_key_value_heads"})
-                                      : size({"num_key_value_heads", "num_kv_heads", "n_head_kv"}, std::llround(heads));
-    if (config_.flag("multi_query", is("falcon")) && !config_.flag("new_decoder_architecture")) kv_heads = 1;
+                                      : size({"num_key_value_heads", "num_kv_heads", "n_head_kv"},
+                                             std::llround(heads));
+    if (config_.flag("multi_query", is("falcon")) && !config_.flag("new_decoder_architecture"))
+      kv_heads = 1;
     if (std::fmod(heads, kv_heads) != 0) {
       config_.refuse("num_key_value_heads", "does not divide the number of heads");
     }
     const bool bias = has_bias("attention_bias");
-    const double projected = (family_.has(kOutputGate) ? 2 : 1) * heads + (keys_are_values ? 1 : 2) * kv_heads;
+    const double projected =
+        (family_.has(kOutputGate) ? 2 : 1) * heads + (keys_are_values ? 1 : 2) * kv_heads;
     add("qkv", Part::kAttention, hidden_, projected * head, bias || family_.has(kQkvBias));
     add("attention out", Part::kAttention, heads * head, hidden_, bias);
     model_.other_parameters += (family_.has(kHeadNorms) ? 2 * head : 0) +
@@ -184,7 +200,8 @@ class Reader {
     const double plain = size({"qk_nope_head_dim"});
     const double value = size({"v_head_dim"});
     const double rank = size({"q_lora_rank"}, 0);
-    add("latent down", Part::kAttention, hidden_, rank + latent + rotary, has_bias("attention_bias"));
+    add("latent down", Part::kAttention, hidden_, rank + latent + rotary,
+        has_bias("attention_bias"));
     add("query up", Part::kAttention, rank > 0 ? rank : hidden_, heads * (plain + rotary));
     add("kv up", Part::kAttention, latent, heads * (plain + value));
     add("attention out", Part::kAttention, heads * value, hidden_, has_bias("attention_bias"));
@@ -217,7 +234,8 @@ class Reader {
     const double channels = inner + 2 * size({"n_groups"}) * state;
     add("recurrence in", Part::kAttention, hidden_, inner + channels + heads, has_bias("use_bias"));
     add("recurrence out", Part::kAttention, inner, hidden_, has_bias("use_bias"));
-    model_.other_parameters += 3 * heads + inner + (config_.flag("use_conv_bias", true) ? channels : 0);
+    model_.other_parameters +=
+        3 * heads + inner + (config_.flag("use_conv_bias", true) ? channels : 0);
     add_state(inner * state, channels, size({"conv_kernel"}), "mamba_ssm_cache_dtype");
   }
 
@@ -225,16 +243,19 @@ class Reader {
   void add_mixer(const std::string& kind) {
     add_norms(1);
     if (kind == "M" || kind == "mamba" || kind == "linear_attention") return add_mamba();
-    if (kind == "*" || kind == "attention" || kind == "full_attention") return add_attention(kNoWindow);
+    if (kind == "*" || kind == "attention" || kind == "full_attention")
+      return add_attention(kNoWindow);
     if (kind == "-" || kind == "mlp") return add_feed_forward("", size({"intermediate_size"}));
     if (kind == "E" || kind == "moe") return add_experts();
     config_.refuse(config_.which({"hybrid_override_pattern", "layers_block_type"}),
                    "has '" + kind.substr(0, 64) + "', which is not known");
   }
 
-  void add_feed_forward(const std::string& prefix, double inner, double copies = 1, double active = 1) {
+  void add_feed_forward(const std::string& prefix, double inner, double copies = 1,
+                        double active = 1) {
     const bool bias = has_bias("mlp_bias");
-    add(prefix + "up", Part::kFeedForward, hidden_, (family_.has(kUngated) ? 1 : 2) * inner, bias, copies, active);
+    add(prefix + "up", Part::kFeedForward, hidden_, (family_.has(kUngated) ? 1 : 2) * inner, bias,
+        copies, active);
     add(prefix + "down", Part::kFeedForward, inner, hidden_, bias, copies, active);
   }
 
@@ -242,10 +263,13 @@ class Reader {
     const double active = size({"num_experts_per_tok", "experts_per_token", "top_k_experts"});
     if (active > experts()) config_.refuse("num_experts_per_tok", "is above the number of experts");
     const double inner = size({"moe_intermediate_size", "intermediate_size"});
-    add("router", Part::kRouter, hidden_, experts() + (family_.has(kSharedGate) ? 1 : 0), is("gpt_oss"));
+    add("router", Part::kRouter, hidden_, experts() + (family_.has(kSharedGate) ? 1 : 0),
+        is("gpt_oss"));
     add_feed_forward("experts ", inner, experts(), active);
-    const double shared = size({"moe_shared_expert_intermediate_size", "shared_expert_intermediate_size"}, 0);
-    if (const double width = shared > 0 ? shared : inner * size({"n_shared_experts"}, 0); width > 0) {
+    const double shared =
+        size({"moe_shared_expert_intermediate_size", "shared_expert_intermediate_size"}, 0);
+    if (const double width = shared > 0 ? shared : inner * size({"n_shared_experts"}, 0);
+        width > 0) {
       add_feed_forward("shared ", width);
     }
     if (is("gemma4_text")) model_.other_parameters += 4 * hidden_ + experts();

@@ -76,7 +76,8 @@ std::vector<Link> links() {
     const std::string name = "PCIe " + std::to_string(generation);
     all.push_back({name, Kind::kPcie, 16 * lane, kLocalLatency});
     for (const int lanes : {16, 8, 4, 1}) {
-      all.push_back({name + " x" + std::to_string(lanes), Kind::kPcie, lanes * lane, kLocalLatency});
+      all.push_back(
+          {name + " x" + std::to_string(lanes), Kind::kPcie, lanes * lane, kLocalLatency});
     }
   }
   return all;
@@ -86,7 +87,8 @@ std::string essence_of(std::string_view name) {
   std::string text = fold_case(name);
   for (const std::string_view word : {"nvidia", "geforce", "tesla", "rtx", "sxm4", "sxm5", "sxm",
                                       "80gb", "hbm3", "gen", ".0", "desktop"}) {
-    if (const std::size_t at = text.find(word); at != std::string::npos) text.erase(at, word.size());
+    if (const std::size_t at = text.find(word); at != std::string::npos)
+      text.erase(at, word.size());
   }
   std::erase_if(text, [](char letter) { return letter == ' ' || letter == '-' || letter == '_'; });
   return text;
@@ -123,8 +125,10 @@ Machine machine_with(std::string_view gpu) {
   if (fold_case(gpu) == "cpu") return {.name = "CPU", .gpu = cpu, .cpu = cpu};
   const Card card = named(kCards, gpu, "a known GPU");
   Machine machine{.name = card.name,
-                  .gpu = {card.name, {card.tflops * 1e12, card.gigabytes_per_second * 1e9},
-                          card.gibibytes * 0x1p30, card.multiprocessors},
+                  .gpu = {card.name,
+                          {card.tflops * 1e12, card.gigabytes_per_second * 1e9},
+                          card.gibibytes * 0x1p30,
+                          card.multiprocessors},
                   .cpu = cpu};
   connect(machine, card, card.pcie);
   return machine;
@@ -134,7 +138,9 @@ Machine machine_named(const std::string& name_or_path) {
   std::error_code unknown;
   if (std::filesystem::exists(name_or_path, unknown)) return read_machine(name_or_path);
   const std::string folded = fold_case(name_or_path);
-  const std::string name = folded == "hgx" ? "hgx-h100" : folded == "desktop" ? "2x4090" : name_or_path;
+  const std::string name = folded == "hgx"       ? "hgx-h100"
+                           : folded == "desktop" ? "2x4090"
+                                                 : name_or_path;
   const Preset preset = named(kPresets, name, "a file, nor a preset");
   Machine machine = machine_with(preset.card);
   if (preset.pcie != nullptr) connect(machine, named(kCards, preset.card, "a card"), preset.pcie);

@@ -71,8 +71,9 @@ double vision_parameters(const Fields& vision, double text_hidden) {
   if (type == "gemma4_vision") {
     const double width = size("hidden_size");
     const double heads = size("num_attention_heads") + size("num_key_value_heads");
-    const double block = width * (2 * heads * size("head_dim") + 3 * size("intermediate_size") + 4) +
-                         2 * size("head_dim");
+    const double block =
+        width * (2 * heads * size("head_dim") + 3 * size("intermediate_size") + 4) +
+        2 * size("head_dim");
     const double patch = 3 * size("patch_size") * size("patch_size");
     return size("num_hidden_layers") * block +
            width * (patch + 2 * size("position_embedding_size") + text_hidden);

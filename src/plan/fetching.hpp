@@ -10,7 +10,8 @@ namespace widelane::planning {
 double supply_of(const Link& link, const Machine& machine);
 
 /// For `bytes` of raw KV. Decoding overlaps the transfer.
-double fetch_seconds(double bytes, const Link& link, const CodecCost& codec, const Machine& machine);
+double fetch_seconds(double bytes, const Link& link, const CodecCost& codec,
+                     const Machine& machine);
 
 /// For `tokens` after `past` ones, with the GPUs sharing each operator.
 double prefill_seconds(const Model& model, const Machine& machine, double past, double tokens);

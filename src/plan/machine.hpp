@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -36,6 +37,9 @@ struct Processor {
   /// 0 for a CPU.
   int multiprocessors = 0;
   std::string origin = kDatasheet;
+  /// By codec: the bytes of 16-bit KV that Widelane attends over a second, with four queries a
+  /// head.
+  std::map<std::string, double> attention{};
 };
 
 struct CodecCost {

@@ -9,13 +9,19 @@ constexpr std::int64_t kMostDevices = 4096;
 
 Json describe(const Processor& processor) {
   const Roofline& roofline = processor.roofline;
+  std::vector<Json> attention;
+  attention.reserve(processor.attention.size());
+  for (const auto& [codec, rate] : processor.attention) {
+    attention.push_back(Json::object({{"codec", codec}, {"bytes_per_second", rate}}));
+  }
   return Json::object({{"name", processor.name},
                        {"flops_per_second", roofline.flops_per_second},
                        {"bytes_per_second", roofline.bytes_per_second},
                        {"launch_seconds", roofline.launch_seconds},
                        {"sharpness", roofline.sharpness},
                        {"memory_bytes", processor.memory_bytes},
-                       {"multiprocessors", processor.multiprocessors}});
+                       {"multiprocessors", processor.multiprocessors},
+                       {"attention", Json::list(attention)}});
 }
 
 Json describe(const std::optional<Link>& link) {
@@ -34,12 +40,17 @@ int devices_in(const Fields& fields, std::string_view key, int absent) {
 Processor processor_in(const Fields& fields) {
   const double sharpness = fields.number("sharpness", Roofline{}.sharpness);
   if (sharpness < 1) fields.refuse("sharpness", "must be 1 or more");
+  std::map<std::string, double> attention;
+  for (const Fields& each : fields.objects("attention")) {
+    attention[Codec::parse(each.text("codec")).spec()] = each.positive("bytes_per_second");
+  }
   return {fields.text("name"),
           {fields.positive("flops_per_second"), fields.positive("bytes_per_second"),
            fields.number("launch_seconds", 0), sharpness},
           fields.positive("memory_bytes"),
           devices_in(fields, "multiprocessors", 0),
-          kMeasured};
+          kMeasured,
+          attention};
 }
 
 std::optional<Link> link_in(const Fields& file, const char* key, Link::Kind kind) {
@@ -90,10 +101,9 @@ Machine read_machine(const std::filesystem::path& path) {
       .disk = link_in(file, "disk", Link::Kind::kDisk),
   };
   for (const Fields& codec : file.objects("codecs")) {
-    machine.codecs.push_back({Codec::parse(codec.text("codec")).spec(), 1,
-                              codec.positive("encode_bytes_per_second"),
-                              codec.positive("decode_bytes_per_second"),
-                              codec.number("latency_seconds", 0), kMeasured});
+    machine.codecs.push_back(
+        {Codec::parse(codec.text("codec")).spec(), 1, codec.positive("encode_bytes_per_second"),
+         codec.positive("decode_bytes_per_second"), codec.number("latency_seconds", 0), kMeasured});
   }
   return machine;
 }

@@ -22,7 +22,9 @@ struct Meeting {
 /// falls as n grows.
 template <class Compute, class Fetch>
 Meeting meet(std::int64_t units, const Compute& compute, const Fetch& fetch) {
-  const auto at = [&](std::int64_t n) { return Meeting{n, std::max(compute(n), fetch(units - n))}; };
+  const auto at = [&](std::int64_t n) {
+    return Meeting{n, std::max(compute(n), fetch(units - n))};
+  };
   const std::int64_t low =
       largest_that(units, [&](std::int64_t n) { return compute(n) < fetch(units - n); });
   return std::ranges::min(at(low), at(std::min(low + 1, units)), {}, &Meeting::seconds);

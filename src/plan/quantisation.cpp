@@ -38,8 +38,9 @@ double bits_of(const Fields& config) {
     const Fields weights = groups.object(groups.keys().front()).object("weights");
     return grouped(weights, "num_bits", weights.text("type", "int") == "int" ? 16 : 8);
   }
-  config.refuse("quant_method", "is '" + method.substr(0, 64) + "', which is not known; give "
-                                "--weight-bits");
+  config.refuse("quant_method", "is '" + method.substr(0, 64) +
+                                    "', which is not known; give "
+                                    "--weight-bits");
 }
 
 }  // namespace
@@ -47,7 +48,8 @@ double bits_of(const Fields& config) {
 void quantise(Model& model, const Fields& quantisation) {
   const double bits = bits_of(quantisation);
   bool spares_attention = false;
-  const auto key = quantisation.which({"modules_to_not_convert", "ignore", "llm_int8_skip_modules"});
+  const auto key =
+      quantisation.which({"modules_to_not_convert", "ignore", "llm_int8_skip_modules"});
   for (const std::string& pattern : quantisation.texts(key)) {
     spares_attention |= pattern.ends_with("self_attn") || pattern.ends_with("self_attn.*");
   }
@@ -57,7 +59,8 @@ void quantise(Model& model, const Fields& quantisation) {
       matrix.bits = bits;
     }
   }
-  if (quantisation.has("kv_cache_scheme") || quantisation.text("kv_cache_quant_algo", "") == "FP8") {
+  if (quantisation.has("kv_cache_scheme") ||
+      quantisation.text("kv_cache_quant_algo", "") == "FP8") {
     model.kv_dtype = DType::kFloat8E4M3;
   }
 }

@@ -55,9 +55,9 @@ struct BatchTuner::State {
   [[nodiscard]] std::int64_t best() const {
     double fastest = 0;
     for (const auto& [size, time] : times) fastest = std::max(fastest, speed(size));
-    return std::ranges::find_if(times, [&](const auto& each) {
-             return speed(each.first) >= kSameSpeed * fastest;
-           })->first;
+    return std::ranges::find_if(
+               times, [&](const auto& each) { return speed(each.first) >= kSameSpeed * fastest; })
+        ->first;
   }
 
   /// Where the line through a size's time and its neighbour's comes close to the limit.
@@ -79,7 +79,8 @@ struct BatchTuner::State {
     const auto size = static_cast<double>(chosen);
     if (speed(chosen) == 0) {
       if (chosen == 1) return {};
-      return std::llround(std::max(size * kUnderLimit * limits.seconds / times.at(chosen) - 0.5, 1.0));
+      return std::llround(
+          std::max(size * kUnderLimit * limits.seconds / times.at(chosen) - 0.5, 1.0));
     }
     if (times.size() >= kMostSizes) return {};
 
@@ -92,7 +93,8 @@ struct BatchTuner::State {
     // Upwards, past one dip or plateau, and in longer strides while the gain is steep.
     const std::int64_t top = times.rbegin()->first;
     if (top < 4 * chosen && speed(top) > 0.8 * speed(chosen)) {
-      const bool is_steep = times.size() > 1 && speed(top) > 1.7 * speed(std::next(times.rbegin())->first);
+      const bool is_steep =
+          times.size() > 1 && speed(top) > 1.7 * speed(std::next(times.rbegin())->first);
       const double stride = (is_steep ? 4 : 2) * static_cast<double>(top);
       // Another failure is dear, so it goes only halfway to the last one.
       const double halfway = static_cast<double>(top + ceiling) / 2;
@@ -101,7 +103,8 @@ struct BatchTuner::State {
     const auto own = times.find(chosen);
     if (own == times.begin() && chosen > 1) wanted.push_back(rounded(size / 2));
     // Then into the wider gap beside the best.
-    const double above = std::next(own) == times.end() ? size : static_cast<double>(std::next(own)->first);
+    const double above =
+        std::next(own) == times.end() ? size : static_cast<double>(std::next(own)->first);
     const double below = own == times.begin() ? size : static_cast<double>(std::prev(own)->first);
     if (above > size && speed(std::llround(above)) == 0) want_up_to(chosen, above);
     const std::size_t gaps = wanted.size();
@@ -149,8 +152,10 @@ BatchTuner::BatchTuner(const Limits& limits) {
   if (limits.start < 1 || limits.largest < 1 || limits.largest > (std::int64_t{1} << 40)) {
     throw Error("a tuner's start and largest batch must be from 1 to 2^40");
   }
-  if (std::isnan(limits.seconds) || limits.seconds <= 0) throw Error("a tuner's latency must be above 0");
-  state_ = std::make_unique<State>(State{limits, limits.largest, std::min(limits.start, limits.largest)});
+  if (std::isnan(limits.seconds) || limits.seconds <= 0)
+    throw Error("a tuner's latency must be above 0");
+  state_ = std::make_unique<State>(
+      State{limits, limits.largest, std::min(limits.start, limits.largest)});
 }
 
 BatchTuner BatchTuner::from_roofline(const PlanOptions& options) {

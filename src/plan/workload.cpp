@@ -26,7 +26,8 @@ class Network {
   void add(const Step& step) {
     const auto same = std::ranges::find_if(steps_, [&](const Step& each) {
       return each.fixed.name == step.fixed.name && each.fixed.bytes == step.fixed.bytes &&
-             each.flops_per_item == step.flops_per_item && each.bytes_per_item == step.bytes_per_item;
+             each.flops_per_item == step.flops_per_item &&
+             each.bytes_per_item == step.bytes_per_item;
     });
     if (same != steps_.end()) {
       same->fixed.count += step.fixed.count;
@@ -90,7 +91,8 @@ Workload resnet50(double weight_bits) {
   const auto convolve = [&](double kernel, double inputs, double outputs, double from, double to) {
     network.add("conv" + format_number(kernel) + " " + format_number(inputs) + ">" +
                     format_number(outputs) + " at " + format_number(to),
-                kernel * kernel * inputs * outputs, to * to, inputs * from * from + outputs * to * to);
+                kernel * kernel * inputs * outputs, to * to,
+                inputs * from * from + outputs * to * to);
   };
   convolve(7, 3, 64, 224, 112);
   network.add("max pool", 0, 0, 64 * (112 * 112 + 56 * 56));
@@ -131,7 +133,8 @@ Workload described(std::string_view json) {
   if (operators.empty()) fields.refuse("operators", "is empty");
   for (const Fields& each : operators) {
     network.add({{each.text("name"), 1, each.number("flops", 0), each.number("bytes", 0)},
-                 each.number("flops_per_item", 0), each.positive("bytes_per_item")});
+                 each.number("flops_per_item", 0),
+                 each.positive("bytes_per_item")});
   }
   Workload workload = network.workload(fields.text("name", "network"));
   workload.fixed_bytes = fields.number("weight_bytes", 0);
@@ -140,9 +143,12 @@ Workload described(std::string_view json) {
 }
 
 Workload prefill_of(const Model& model, double tokens) {
-  return {"prefill", [=](double batch) { return model.operators(batch, 0, tokens); },
+  return {"prefill",
+          [=](double batch) { return model.operators(batch, 0, tokens); },
           model.weight_bytes(),
-          model.kv_bytes(tokens) + model.state_bytes + model.working_bytes(tokens), "tokens", tokens};
+          model.kv_bytes(tokens) + model.state_bytes + model.working_bytes(tokens),
+          "tokens",
+          tokens};
 }
 
 Workload decode_of(const Model& model, double tokens) {

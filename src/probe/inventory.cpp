@@ -46,13 +46,15 @@ std::optional<Slot> slot_of(Device gpu) {
 
 double memory_of(Device device) {
   if (!device.is_cuda()) {
-    return static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
+    return static_cast<double>(sysconf(_SC_PHYS_PAGES)) *
+           static_cast<double>(sysconf(_SC_PAGESIZE));
   }
   const gpu::Scope scope(device);
   const SharedLibrary cuda("libcuda.so.1");
   int handle = 0;
   std::size_t bytes = 0;
-  if (!call(cuda, "cuDeviceGet", &handle, device.index) || !call(cuda, "cuDeviceTotalMem_v2", &bytes, handle)) {
+  if (!call(cuda, "cuDeviceGet", &handle, device.index) ||
+      !call(cuda, "cuDeviceTotalMem_v2", &bytes, handle)) {
     throw Error("the driver does not say how much memory " + name_of(device) + " has");
   }
   return static_cast<double>(bytes);

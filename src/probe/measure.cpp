@@ -14,6 +14,7 @@
 #include "core/threads.hpp"
 #include "format/files/errors.hpp"
 #include "probe/sample.hpp"
+#include "widelane/attention.hpp"
 #include "widelane/batch.hpp"
 #include "widelane/link.hpp"
 
@@ -51,7 +52,8 @@ double seconds_of(Device device, const std::function<void()>& call) {
 }
 
 Memory on_host(std::size_t bytes) {
-  Memory memory(static_cast<std::byte*>(std::aligned_alloc(kPage, bytes + -bytes % kPage)), std::free);
+  Memory memory(static_cast<std::byte*>(std::aligned_alloc(kPage, bytes + -bytes % kPage)),
+                std::free);
   if (!memory) throw Error("out of memory for the probe");
   std::memset(memory.get(), 1, bytes);
   return memory;
@@ -91,7 +93,8 @@ planning::Roofline measure_products(Device device) {
   const u32 widest = on_gpu ? 8192 : 2048;
   const auto pattern = noise();
   const Memory weights = filled(device, kLarge, std::as_bytes(std::span(pattern)));
-  const Memory inputs = filled(device, value * most_rows * widest, std::as_bytes(std::span(pattern)));
+  const Memory inputs =
+      filled(device, value * most_rows * widest, std::as_bytes(std::span(pattern)));
   const Memory outputs = allocate(device, value * most_rows * widest);
   std::vector<planning::Timing> timings;
   for (const u32 side : {widest / 8, widest / 2, widest}) {
@@ -99,11 +102,13 @@ planning::Roofline measure_products(Device device) {
       const u32 rows = most_rows / share;
       const std::size_t matrix = value * side * side;
       std::size_t turn = 0;
-      planning::Timing& timing = timings.emplace_back(planning::product(rows, side, side, static_cast<double>(value)));
+      planning::Timing& timing =
+          timings.emplace_back(planning::product(rows, side, side, static_cast<double>(value)));
       timing.seconds = seconds_of(device, [&] {
         // Other weights each time, as in a model.
         const std::byte* next = weights.get() + turn++ % (kLarge / matrix) * matrix;
-        const calibrated::Product product{rows, side, side, {inputs.get(), side}, {next, side}, {outputs.get(), side}, true};
+        const calibrated::Product product{
+            rows, side, side, {inputs.get(), side}, {next, side}, {outputs.get(), side}, true};
         on_gpu ? calibrated::multiply_on_gpu(product, {}) : calibrated::multiply_on_cpu(product);
       });
     }
@@ -130,7 +135,8 @@ Link measure_link(Device source, Device target) {
   const gpu::Scope scope(source.is_cuda() ? source : target);
   const auto end_at = [](Device device) {
     Memory memory = device.is_cuda() ? allocate(device, kBytes)
-                                     : Memory(static_cast<std::byte*>(gpu::allocate_pinned(kBytes)), gpu::free_pinned);
+                                     : Memory(static_cast<std::byte*>(gpu::allocate_pinned(kBytes)),
+                                              gpu::free_pinned);
     if (!memory) throw Error("the system refused to pin memory");
     return memory;
   };
@@ -162,17 +168,38 @@ planning::CodecCost measure_codec(const Codec& codec, Device device) {
     const std::span frame(coded.get(), room);
     const std::span<const std::byte> written = frame;
     const double encoding = seconds_of(device, [&] {
-      encode_into({&tensor, 1}, codec, {&frame, 1}, reinterpret_cast<std::int64_t*>(results.get()), {workspace.get(), spare});
+      encode_into({&tensor, 1}, codec, {&frame, 1}, reinterpret_cast<std::int64_t*>(results.get()),
+                  {workspace.get(), spare});
     });
     return std::pair(encoding, seconds_of(device, [&] {
-      decode_into({&written, 1}, codec, {&tensor, 1}, reinterpret_cast<Status*>(results.get() + 8), {workspace.get(), spare});
-    }));
+                       decode_into({&written, 1}, codec, {&tensor, 1},
+                                   reinterpret_cast<Status*>(results.get() + 8),
+                                   {workspace.get(), spare});
+                     }));
   };
   const Shape whole{heads, kSampleTokens, kSampleChannels};
   const auto [encoding, decoding] = seconds_for(whole);
   const auto [first, last] = seconds_for({1, kSampleTokens, kSampleChannels});
   const auto bytes = static_cast<double>(size_of(DType::kBFloat16, whole));
-  return {codec.spec(), 1, bytes / encoding, bytes / decoding, (first + last) / 2, planning::kMeasured};
+  return {codec.spec(),       1, bytes / encoding, bytes / decoding, (first + last) / 2,
+          planning::kMeasured};
+}
+
+double measure_attention(const Codec& codec) {
+  std::vector<std::byte> sample = synthetic_kv();
+  const TensorView page{
+      sample.data(), DType::kBFloat16, {kSampleHeads, kSampleTokens, kSampleChannels}};
+  AttentionCache cache(codec, 2 * kLarge);
+  for (std::size_t held = 0; held < kLarge; held += 2 * sample.size()) cache.append(0, page, page);
+  const Shape shape{1, kSampleHeads, 4, kSampleChannels};
+  std::vector<float> outputs(kSampleHeads * 4 * kSampleChannels);
+  std::vector<float> sums(kSampleHeads * 4);
+  const AttentionCache::Reach all{0};
+  return kLarge / seconds_of(Device::cpu(), [&] {
+           cache.attend({&all, 1}, {sample.data(), page.dtype, shape}, 0.01F,
+                        {outputs.data(), DType::kFloat32, shape},
+                        {sums.data(), DType::kFloat32, {1, kSampleHeads, 4}});
+         });
 }
 
 Disk measure_disk(const std::filesystem::path& folder) {
@@ -196,14 +223,16 @@ Disk measure_disk(const std::filesystem::path& folder) {
   posix_fadvise(file.get(), 0, 0, POSIX_FADV_DONTNEED);
 
   const auto read_at = [&](std::size_t offset, std::size_t bytes) {
-    if (pread(file.get(), block.get(), bytes, static_cast<off_t>(offset)) < 0) files::fail_io("read in", folder);
+    if (pread(file.get(), block.get(), bytes, static_cast<off_t>(offset)) < 0)
+      files::fail_io("read in", folder);
   };
   start = now();
   std::size_t read = 0;
   for (; read < size && now() - start < kLongest; read += kBlock) read_at(read, kBlock);
   const double reading = static_cast<double>(read) / (now() - start);
   std::mt19937 random(1);
-  const double latency = seconds_of(Device::cpu(), [&] { read_at(random() % (size / kPage) * kPage, kPage); });
+  const double latency =
+      seconds_of(Device::cpu(), [&] { read_at(random() % (size / kPage) * kPage, kPage); });
   return {{"disk", Link::Kind::kDisk, reading, latency, planning::kMeasured}, writing, is_direct};
 }
 

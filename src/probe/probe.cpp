@@ -58,29 +58,44 @@ class Survey {
                               device.is_cuda() ? gpu::multiprocessors() : 0, planning::kMeasured};
     const double copying = measure_memory(device);
     const planning::Roofline& roofline = found.roofline;
-    table_.push_back({name_of(device), found.name + ", " + format_bytes(static_cast<std::size_t>(found.memory_bytes))});
+    table_.push_back(
+        {name_of(device),
+         found.name + ", " + format_bytes(static_cast<std::size_t>(found.memory_bytes))});
     table_.push_back({"  products", format_quantity(roofline.flops_per_second, "FLOP/s") + " in " +
                                         (device.is_cuda() ? "float16" : "float32") + ", reading " +
                                         rate(roofline.bytes_per_second) + ", after " +
                                         format_quantity(roofline.launch_seconds, "s")});
     table_.push_back({"  a copy", rate(copying) + ", read and written"});
-    extras_.emplace_back(device.is_cuda() ? "gpu_copy_bytes_per_second" : "cpu_copy_bytes_per_second", copying);
+    extras_.emplace_back(
+        device.is_cuda() ? "gpu_copy_bytes_per_second" : "cpu_copy_bytes_per_second", copying);
+    if (device.is_cuda()) return found;
+    std::string rates;
+    for (const char* spec : {"raw", "fixed:8", "fixed:4"}) {
+      found.attention[spec] = measure_attention(Codec::parse(spec));
+      rates += (rates.empty() ? "" : ", ") + rate(found.attention[spec]) + " over " + spec;
+    }
+    table_.push_back({"  attention", rates});
     return found;
   }
 
   /// `kept` becomes the slowest of its kind.
   void add_link(const Link& link, std::optional<Link>* kept, const std::string& remark = "") {
-    if (kept != nullptr && (!*kept || link.bytes_per_second < (*kept)->bytes_per_second)) *kept = link;
+    if (kept != nullptr && (!*kept || link.bytes_per_second < (*kept)->bytes_per_second))
+      *kept = link;
     table_.push_back({link.name, rate(link.bytes_per_second) + " after " +
-                                     format_quantity(link.latency_seconds, "s") + (remark.empty() ? "" : "; ") + remark});
-    links_.push_back(Json::object({{"name", link.name}, {"bytes_per_second", link.bytes_per_second},
-                                   {"latency_seconds", link.latency_seconds}, {"remark", remark}}));
+                                     format_quantity(link.latency_seconds, "s") +
+                                     (remark.empty() ? "" : "; ") + remark});
+    links_.push_back(Json::object({{"name", link.name},
+                                   {"bytes_per_second", link.bytes_per_second},
+                                   {"latency_seconds", link.latency_seconds},
+                                   {"remark", remark}}));
   }
 
   void add_disk(const std::filesystem::path& folder) {
     const Disk disk = measure_disk(folder);
     add_link(disk.reading, &found_.machine.disk,
-             "writes " + rate(disk.written_bytes_per_second) + (disk.is_direct ? "" : "; reads may be the page cache's"));
+             "writes " + rate(disk.written_bytes_per_second) +
+                 (disk.is_direct ? "" : "; reads may be the page cache's"));
     extras_.emplace_back("disk_written_bytes_per_second", disk.written_bytes_per_second);
   }
 
@@ -88,14 +103,20 @@ class Survey {
     add_link(measure_link(device, Device::cpu()), nullptr);
     add_link(measure_link(Device::cpu(), device), &found_.machine.to_gpu);
     const auto slot = found_.slots.emplace_back(slot_of(device));
-    slots_.push_back(!slot ? Json() : Json::object({{"generation", slot->generation}, {"width", slot->width},
-                                                    {"best_generation", slot->best_generation}, {"best_width", slot->best_width}}));
+    slots_.push_back(!slot ? Json()
+                           : Json::object({{"generation", slot->generation},
+                                           {"width", slot->width},
+                                           {"best_generation", slot->best_generation},
+                                           {"best_width", slot->best_width}}));
     if (slot) {
-      table_.push_back({name_of(device) + " slot", "PCIe " + std::to_string(slot->generation) + " x" + std::to_string(slot->width) +
-          " of " + std::to_string(slot->best_generation) + " x" + std::to_string(slot->best_width)});
+      table_.push_back({name_of(device) + " slot", "PCIe " + std::to_string(slot->generation) +
+                                                       " x" + std::to_string(slot->width) + " of " +
+                                                       std::to_string(slot->best_generation) +
+                                                       " x" + std::to_string(slot->best_width)});
     }
     if (device.index == 0) return;
-    // Neighbours only, which is what a split by layers uses, and keeps eight cards within the minute.
+    // Neighbours only, which is what a split by layers uses, and keeps eight cards within the
+    // minute.
     const Device before = Device::cuda(device.index - 1);
     for (const auto& [source, target] : {std::pair(before, device), std::pair(device, before)}) {
       const LinkInfo::Peer peer = link_info(source, target).peer;
@@ -106,9 +127,12 @@ class Survey {
   }
 
   Json video(const char* role, const VideoBackEnd& back_end) {
-    const std::string engines = back_end.engines > 0 ? std::to_string(back_end.engines) + " engines" : "in software";
-    table_.push_back({role, back_end.name.empty() ? "none: " + back_end.obstacle : back_end.name + ", " + engines});
-    return Json::object({{"name", back_end.name}, {"engines", back_end.engines}, {"obstacle", back_end.obstacle}});
+    const std::string engines =
+        back_end.engines > 0 ? std::to_string(back_end.engines) + " engines" : "in software";
+    table_.push_back({role, back_end.name.empty() ? "none: " + back_end.obstacle
+                                                  : back_end.name + ", " + engines});
+    return Json::object(
+        {{"name", back_end.name}, {"engines", back_end.engines}, {"obstacle", back_end.obstacle}});
   }
 
   Findings found_;

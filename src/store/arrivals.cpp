@@ -19,8 +19,12 @@ constexpr u64 kTellingBytes = 4 << 20;
 }  // namespace
 
 Arrivals::Arrivals(Store::State& store, std::vector<Piece> pieces, const Destination& destination)
-    : store_(store), pieces_(std::move(pieces)), destination_(destination), device_(device_of(destination.kv)),
-      fates_(pieces_.size(), Fate::kAwaited), served_(pieces_) {
+    : store_(store),
+      pieces_(std::move(pieces)),
+      destination_(destination),
+      device_(device_of(destination.kv)),
+      fates_(pieces_.size(), Fate::kAwaited),
+      served_(pieces_) {
   recovery_.bound_for = device_;
 }
 
@@ -43,9 +47,11 @@ void Arrivals::start(bool from_the_back) {
     }
   }
   // On a GPU, one chunk crosses the link while another is decoded.
-  for (int i = 0; i < (device_.is_cuda() ? 2 : 1); ++i) decoders_.emplace_back([this] { decode(); });
+  for (int i = 0; i < (device_.is_cuda() ? 2 : 1); ++i)
+    decoders_.emplace_back([this] { decode(); });
   for (const auto& [level, indices] : by_level) {
-    const std::size_t readers = level->speed() < kSpeedForManyReaders ? 1 : std::clamp(cpu_threads() / 4, 1, 4);
+    const std::size_t readers =
+        level->speed() < kSpeedForManyReaders ? 1 : std::clamp(cpu_threads() / 4, 1, 4);
     for (std::size_t reader = 0; reader < std::min(readers, indices.size()); ++reader) {
       std::vector<std::size_t> own;
       for (std::size_t at = reader; at < indices.size(); at += readers) own.push_back(indices[at]);
@@ -79,11 +85,15 @@ void Arrivals::recover(std::size_t i, const Level& failed) {
   bool is_below = false;
   bool is_taken = false;
   for (Level& level : store_.levels) {
-    if (!std::exchange(is_below, is_below || &level == &failed) || is_taken || recovery_.is_cancelled) continue;
+    if (!std::exchange(is_below, is_below || &level == &failed) || is_taken ||
+        recovery_.is_cancelled)
+      continue;
     store_.counters.attempt(level.name, "read", [&] {
       const auto entry = level.tier->find({&pieces_[i].entry.name, 1}).front();
       if (!entry) return;
-      level.tier->read({&*entry, 1}, recovery_, [&](std::size_t, const Arrival& arrival) { is_taken = take(i, level, *entry, arrival); });
+      level.tier->read({&*entry, 1}, recovery_, [&](std::size_t, const Arrival& arrival) {
+        is_taken = take(i, level, *entry, arrival);
+      });
     });
   }
   if (!is_taken) settle(i, Fate::kLost);
@@ -92,7 +102,9 @@ void Arrivals::recover(std::size_t i, const Level& failed) {
 bool Arrivals::take(std::size_t i, Level& level, Entry entry, const Arrival& arrival) {
   if (!arrival.chunk || arrival.chunk->label() != pieces_[i].link.label) {
     const std::string why = arrival.chunk ? "it is another chunk" : arrival.damage;
-    store_.counters.fault(level.name, "read", why.empty() ? "a chunk went after it was found" : "a chunk was damaged, and is removed: " + why);
+    store_.counters.fault(level.name, "read",
+                          why.empty() ? "a chunk went after it was found"
+                                      : "a chunk was damaged, and is removed: " + why);
     if (arrival.chunk) level.tier->erase({&entry, 1});
     return false;
   }
@@ -103,7 +115,10 @@ bool Arrivals::take(std::size_t i, Level& level, Entry entry, const Arrival& arr
   undecoded_bytes_ += entry.bytes;
   served_[i] = {pieces_[i].link, &level, std::move(entry)};
   // Ahead of those that were in memory all along, so that the reader is not held up.
-  undecoded_.insert(std::ranges::find_if(undecoded_, [&](std::size_t each) { return pieces_[each].entry.held != nullptr; }), i);
+  undecoded_.insert(
+      std::ranges::find_if(undecoded_,
+                           [&](std::size_t each) { return pieces_[each].entry.held != nullptr; }),
+      i);
   changed_.notify_all();
   return true;
 }
@@ -126,7 +141,8 @@ void Arrivals::restore(const Piece& piece, const PagedKv& kv) const {
     if (frame == nullptr) throw FormatError("its state is not a frame");
     widelane::decode(*frame, state[i], kv.stream);
   }
-  restore_pages({chunk.frames().begin(), paged_end}, piece.link.range, store_.options.coding, kv, destination_.range, true);
+  restore_pages({chunk.frames().begin(), paged_end}, piece.link.range, store_.options.coding, kv,
+                destination_.range, true);
 }
 
 void Arrivals::decode() {
@@ -148,14 +164,16 @@ void Arrivals::decode() {
         fate = Fate::kLost;
         store_.counters.fault(piece.level->name, "decode", error.what());
         if (dynamic_cast<const FormatError*>(&error) != nullptr) {
-          store_.counters.attempt(piece.level->name, "erase", [&] { piece.level->tier->erase({&piece.entry, 1}); });
+          store_.counters.attempt(piece.level->name, "erase",
+                                  [&] { piece.level->tier->erase({&piece.entry, 1}); });
         }
       }
       settle(i, fate);
       lock.lock();
       if (pieces_[i].entry.held) continue;
       undecoded_bytes_ -= piece.entry.bytes;
-      const bool moves_up = piece.level != &store_.levels.front() && kept_bytes_ < store_.options.write_buffer_bytes;
+      const bool moves_up =
+          piece.level != &store_.levels.front() && kept_bytes_ < store_.options.write_buffer_bytes;
       moves_up ? void(kept_bytes_ += piece.entry.bytes) : piece.entry.held.reset();
       changed_.notify_all();
     }
@@ -195,8 +213,11 @@ void Arrivals::stop() {
     for (auto& [level, source] : sources_) {
       source.transfer.is_cancelled = true;
       const u64 received = source.transfer.received;
-      const double elapsed = (received >= source.bytes && source.finished_at > 0 ? source.finished_at : now()) - started_at_;
-      if (elapsed > kTellingSeconds || received > kTellingBytes) level->observed.observe(static_cast<double>(received + 1) / elapsed);
+      const double elapsed =
+          (received >= source.bytes && source.finished_at > 0 ? source.finished_at : now()) -
+          started_at_;
+      if (elapsed > kTellingSeconds || received > kTellingBytes)
+        level->observed.observe(static_cast<double>(received + 1) / elapsed);
     }
   }
   changed_.notify_all();

@@ -47,7 +47,8 @@ u64 checksum_of(Bytes header, std::span<const Bytes> frames) {
   u64 position = 0;
   for (const Bytes frame : frames) {
     for (std::size_t at = 0; at < frame.size(); at += kSummedBytes) {
-      sum += checksum(frame.subspan(at, std::min(kSummedBytes, frame.size() - at)), seed, position++);
+      sum +=
+          checksum(frame.subspan(at, std::min(kSummedBytes, frame.size() - at)), seed, position++);
     }
   }
   return sum;
@@ -71,7 +72,8 @@ Chunk::Chunk(const Label& label, std::string model_name, PagedFrames frames, u32
   model_name_.resize(std::min(model_name_.size(), kMostNameBytes));
   size_ = header_bytes(frames_.size(), model_name_.size());
   for (const auto& frame : frames_) size_ += bytes_of(frame).size();
-  if (size_ > kMostChunkBytes) throw Error("a chunk is larger than 16 GiB: choose fewer chunk_tokens");
+  if (size_ > kMostChunkBytes)
+    throw Error("a chunk is larger than 16 GiB: choose fewer chunk_tokens");
 }
 
 std::optional<Label> Chunk::label_of(Bytes start) {
@@ -88,7 +90,9 @@ ChunkPtr Chunk::parse(const Buffer& buffer, Id id) {
   if (start.version != kVersion || length > bytes.size() || start.state > start.frames) {
     throw FormatError("its header is damaged");
   }
-  const auto row_of = [&](std::size_t i) { return load<Row>(&bytes[sizeof(Start) + i * sizeof(Row)]); };
+  const auto row_of = [&](std::size_t i) {
+    return load<Row>(&bytes[sizeof(Start) + i * sizeof(Row)]);
+  };
   std::vector<Bytes> parts;
   Bytes rest = bytes.subspan(length);
   for (u32 i = 0; i < start.frames; ++i) {
@@ -96,7 +100,8 @@ ChunkPtr Chunk::parse(const Buffer& buffer, Id id) {
     parts.push_back(rest.first(row_of(i).bytes));
     rest = rest.subspan(parts.back().size());
   }
-  if (!rest.empty() || checksum_of(bytes.first(length), parts) != load<u64>(&bytes[length - sizeof(u64)])) {
+  if (!rest.empty() ||
+      checksum_of(bytes.first(length), parts) != load<u64>(&bytes[length - sizeof(u64)])) {
     throw FormatError("its checksum does not match");
   }
   PagedFrames frames;
@@ -107,8 +112,10 @@ ChunkPtr Chunk::parse(const Buffer& buffer, Id id) {
       frames.emplace_back(Frame::view(parts[i], buffer.owner));
     }
   }
-  const auto* name = reinterpret_cast<const char*>(&bytes[sizeof(Start) + start.frames * sizeof(Row)]);
-  return std::make_shared<Chunk>(start.label, std::string(name, start.name_bytes), std::move(frames), start.state);
+  const auto* name =
+      reinterpret_cast<const char*>(&bytes[sizeof(Start) + start.frames * sizeof(Row)]);
+  return std::make_shared<Chunk>(start.label, std::string(name, start.name_bytes),
+                                 std::move(frames), start.state);
 }
 
 const std::vector<std::byte>& Chunk::header() const {

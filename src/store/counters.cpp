@@ -45,8 +45,10 @@ void Counters::set(Counter counter, const std::string& label, u64 amount) {
   values_[{counter, labels_of(counter, label)}] = amount;
 }
 
-void Counters::fault(const std::string& tier, const std::string& operation, const std::string& cause) {
-  const std::string labels = labels_of(Counter::kFailures, tier) + ",operation=\"" + operation + '"';
+void Counters::fault(const std::string& tier, const std::string& operation,
+                     const std::string& cause) {
+  const std::string labels =
+      labels_of(Counter::kFailures, tier) + ",operation=\"" + operation + '"';
   {
     const std::scoped_lock lock(mutex_);
     ++values_[{Counter::kFailures, labels}];

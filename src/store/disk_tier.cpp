@@ -30,9 +30,13 @@ u64 blocks_of(u64 bytes) { return ceil_div(bytes, kBlock) * kBlock; }
 class DiskTier final : public Tier {
  public:
   DiskTier(std::unique_ptr<Folder> folder, std::optional<u64> capacity, double timeout)
-      : folder_(std::move(folder)), given_capacity_(capacity), timeout_(timeout), journal_(*folder_) {
+      : folder_(std::move(folder)),
+        given_capacity_(capacity),
+        timeout_(timeout),
+        journal_(*folder_) {
     journal_.catch_up();
-    if (!journal_.is_damaged() && capacity.value_or(index().capacity()) == index().capacity()) return;
+    if (!journal_.is_damaged() && capacity.value_or(index().capacity()) == index().capacity())
+      return;
     // A disk that is full, or locked, is a fault for later calls to report.
     try {
       const Turn turn(*this);
@@ -54,7 +58,8 @@ class DiskTier final : public Tier {
     journal_.catch_up();
     std::vector<std::optional<Entry>> found(names.size());
     for (std::size_t i = 0; i < names.size(); ++i) {
-      if (const Index::Item* item = index().find(names[i].id)) found[i] = Entry{names[i], item->bytes};
+      if (const Index::Item* item = index().find(names[i].id))
+        found[i] = Entry{names[i], item->bytes};
     }
     return found;
   }
@@ -77,13 +82,20 @@ class DiskTier final : public Tier {
     const auto victims = index().victims_for(label.parent, bytes);
     if (!victims) return Put::kDeclined;
     evict(turn, *victims);
-    turn.change({{.kind = Change::kAdd, .is_reuse = index().is_back(label.id()), .bytes = bytes, .id = label.id(), .owner = label.owner, .parent = label.parent}}, [&] {
-      const Descriptor file = folder_->open(file_of(label.id()), O_WRONLY | O_CREAT | O_TRUNC);
-      for (u64 offset = 0; const Bytes piece : pieces) {
-        folder_->write(file, offset, piece);
-        offset += piece.size();
-      }
-    });
+    turn.change({{.kind = Change::kAdd,
+                  .is_reuse = index().is_back(label.id()),
+                  .bytes = bytes,
+                  .id = label.id(),
+                  .owner = label.owner,
+                  .parent = label.parent}},
+                [&] {
+                  const Descriptor file =
+                      folder_->open(file_of(label.id()), O_WRONLY | O_CREAT | O_TRUNC);
+                  for (u64 offset = 0; const Bytes piece : pieces) {
+                    folder_->write(file, offset, piece);
+                    offset += piece.size();
+                  }
+                });
     if (unsynced_.size() <= kMostFilesSynced) unsynced_.push_back(label.id());
     return Put::kStored;
   }
@@ -92,7 +104,8 @@ class DiskTier final : public Tier {
     const auto found = find(names);
     std::vector<Record> records;
     for (const auto& entry : found | std::views::reverse) {
-      if (entry) records.push_back({.kind = Change::kTouch, .is_reuse = is_reuse, .id = entry->name.id});
+      if (entry)
+        records.push_back({.kind = Change::kTouch, .is_reuse = is_reuse, .id = entry->name.id});
     }
     if (!records.empty()) Turn(*this).change(std::move(records), [] {});
   }
@@ -134,7 +147,11 @@ class DiskTier final : public Tier {
   /// The right to change the folder. It starts by mending what the last writer left.
   class Turn {
    public:
-    explicit Turn(DiskTier& tier) : tier_(tier), writing_(tier.writing_), folder_(*tier.folder_, tier.timeout_), index_(tier.mutex_) {
+    explicit Turn(DiskTier& tier)
+        : tier_(tier),
+          writing_(tier.writing_),
+          folder_(*tier.folder_, tier.timeout_),
+          index_(tier.mutex_) {
       Journal& journal = tier.journal_;
       journal.catch_up();
       if (journal.is_damaged()) tier.rebuild();
@@ -170,7 +187,8 @@ class DiskTier final : public Tier {
       std::vector<Record> erased;
       for (const Record& record : tier_.journal_.unfinished()) {
         if (record.kind == Change::kErase) erased.push_back(record);
-        if (record.kind == Change::kErase || record.kind == Change::kAdd) tier_.folder_->remove(file_of(record.id));
+        if (record.kind == Change::kErase || record.kind == Change::kAdd)
+          tier_.folder_->remove(file_of(record.id));
       }
       if (erased.empty()) return tier_.journal_.abandon();
       tier_.journal_.append({Record{}});
@@ -197,7 +215,8 @@ class DiskTier final : public Tier {
   /// Under the lock, it cannot be that another process is only now writing the chunk again.
   void forget(const Entry& entry, bool was_absent) {
     Turn turn(*this);
-    const bool is_back = was_absent ? folder_->status(file_of(entry.name.id)).has_value() : read(entry, {}).chunk != nullptr;
+    const bool is_back = was_absent ? folder_->status(file_of(entry.name.id)).has_value()
+                                    : read(entry, {}).chunk != nullptr;
     if (!is_back && index().find(entry.name.id) != nullptr) remove(turn, std::array{entry.name.id});
   }
 
@@ -236,7 +255,9 @@ class DiskTier final : public Tier {
       }
     }
     std::ranges::sort(found, {}, &Index::Item::id);
-    const u64 capacity = index().capacity() > 0 ? index().capacity() : std::min(kDefaultCapacity, folder_->free_bytes() / 2);
+    const u64 capacity = index().capacity() > 0
+                             ? index().capacity()
+                             : std::min(kDefaultCapacity, folder_->free_bytes() / 2);
     Index rebuilt(given_capacity_.value_or(capacity));
     for (const Index::Item& item : found) {
       if (index().find(item.id) == nullptr) rebuilt.restore(item);
@@ -269,7 +290,8 @@ class DiskTier final : public Tier {
 
 }  // namespace
 
-std::unique_ptr<Tier> disk_tier(std::unique_ptr<Folder> folder, std::optional<u64> capacity, double timeout) {
+std::unique_ptr<Tier> disk_tier(std::unique_ptr<Folder> folder, std::optional<u64> capacity,
+                                double timeout) {
   return std::make_unique<DiskTier>(std::move(folder), capacity, timeout);
 }
 

@@ -41,7 +41,9 @@ u64 Folder::free_bytes() const {
 
 Descriptor Folder::open(const std::string& name, int flags) {
   const std::filesystem::path path = path_ / name;
-  const auto attempt = [&] { return Descriptor(::open(path.c_str(), flags | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, 0600)); };
+  const auto attempt = [&] {
+    return Descriptor(::open(path.c_str(), flags | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, 0600));
+  };
   Descriptor file = attempt();
   if (!file && errno == ENOENT) {
     if ((flags & O_CREAT) == 0) return file;
@@ -54,7 +56,8 @@ Descriptor Folder::open(const std::string& name, int flags) {
 
 void Folder::write(const Descriptor& file, u64 offset, Bytes bytes) {
   while (!bytes.empty()) {
-    const ssize_t count = pwrite(file.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    const ssize_t count =
+        pwrite(file.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
     if (count < 0 && errno == EINTR) continue;
     if (count <= 0) fail_io("write in", path_);
     bytes = bytes.subspan(count);
@@ -65,7 +68,8 @@ void Folder::write(const Descriptor& file, u64 offset, Bytes bytes) {
 std::size_t Folder::read(const Descriptor& file, u64 offset, std::span<std::byte> into) {
   std::size_t done = 0;
   while (done < into.size()) {
-    const ssize_t count = pread(file.get(), &into[done], into.size() - done, static_cast<off_t>(offset + done));
+    const ssize_t count =
+        pread(file.get(), &into[done], into.size() - done, static_cast<off_t>(offset + done));
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_io("read in", path_);
     if (count == 0) break;
@@ -111,14 +115,16 @@ std::vector<std::string> Folder::names_in(const std::string& name) const {
   std::vector<std::string> names;
   if (const auto found = status(name); !found || !S_ISDIR(found->st_mode)) return names;
   std::error_code error;
-  for (std::filesystem::directory_iterator each(path_ / name, error), end; !error && each != end; each.increment(error)) {
+  for (std::filesystem::directory_iterator each(path_ / name, error), end; !error && each != end;
+       each.increment(error)) {
     names.push_back(each->path().filename());
   }
   if (error) throw Error("cannot list " + (path_ / name).string() + ": " + error.message());
   return names;
 }
 
-FolderLock::FolderLock(Folder& folder, double timeout) : file_(folder.open("lock", O_RDWR | O_CREAT)) {
+FolderLock::FolderLock(Folder& folder, double timeout)
+    : file_(folder.open("lock", O_RDWR | O_CREAT)) {
   // A holder that is getting on with its writes keeps changing the index.
   const auto progress = [&] {
     const auto index = folder.status("index");

@@ -35,7 +35,8 @@ class Ghosts {
 
   static u64 bits_of(Id id) {
     u64 bits = 0;
-    for (u64 hash = scramble(hash_of(id)), i = 0; i < 6; ++i, hash >>= 6) bits |= u64{1} << (hash & 63);
+    for (u64 hash = scramble(hash_of(id)), i = 0; i < 6; ++i, hash >>= 6)
+      bits |= u64{1} << (hash & 63);
     return bits;
   }
 

@@ -11,7 +11,8 @@ std::size_t Index::home_of(Id id) const { return scramble(id.low ^ id.high) & (s
 
 std::size_t Index::slot_of(Id id) const {
   std::size_t slot = home_of(id);
-  while (slots_[slot] != kNone && nodes_[slots_[slot]].item.id != id) slot = (slot + 1) & (slots_.size() - 1);
+  while (slots_[slot] != kNone && nodes_[slots_[slot]].item.id != id)
+    slot = (slot + 1) & (slots_.size() - 1);
   return slot;
 }
 
@@ -22,7 +23,8 @@ const Index::Item* Index::find(Id id) const {
 
 void Index::for_each(const std::function<void(const Item&)>& visit) const {
   for (const Queue& queue : queues_) {
-    for (u32 node = queue.oldest; node != kNone; node = nodes_[node].newer) visit(nodes_[node].item);
+    for (u32 node = queue.oldest; node != kNone; node = nodes_[node].newer)
+      visit(nodes_[node].item);
   }
 }
 
@@ -51,7 +53,8 @@ void Index::add(Id id, Id parent, Owner owner, u64 bytes, bool is_back) {
   if (above == kNone) return insert({id, owner, bytes, is_back, time_}, kNone);
   const Item& elder = nodes_[above].item;
   const bool is_reused = is_back && elder.is_reused != 0;
-  insert({id, owner, bytes, is_reused, elder.time}, is_reused == (elder.is_reused != 0) ? above : kNone);
+  insert({id, owner, bytes, is_reused, elder.time},
+         is_reused == (elder.is_reused != 0) ? above : kNone);
 }
 
 void Index::reset() {

@@ -40,14 +40,17 @@ void Journal::catch_up() {
   std::vector<Record> batch;
   for (u64 offset = done_; !is_damaged_ && offset + sizeof(Record) <= size;) {
     batch.resize(std::min<u64>(kBatch, (size - offset) / sizeof(Record)));
-    batch.resize(folder_.read(file_, offset, std::as_writable_bytes(std::span(batch))) / sizeof(Record));
+    batch.resize(folder_.read(file_, offset, std::as_writable_bytes(std::span(batch))) /
+                 sizeof(Record));
     if (batch.empty()) break;
     for (const Record& record : batch) {
-      is_damaged_ = record.checksum != checksum_of(record) || (offset == 0) != (record.kind == Kind::kStart) ||
+      is_damaged_ = record.checksum != checksum_of(record) ||
+                    (offset == 0) != (record.kind == Kind::kStart) ||
                     (record.kind != Kind::kCapacity && record.bytes > 2 * kMostChunkBytes);
       if (is_damaged_) break;
       if (record.kind == Kind::kStart && record.version != kVersion) {
-        throw FormatError(folder_.path().string() + " is of a later version than this Widelane reads");
+        throw FormatError(folder_.path().string() +
+                          " is of a later version than this Widelane reads");
       }
       offset += sizeof(Record);
       unfinished_.push_back(record);
@@ -64,13 +67,17 @@ void Journal::apply(const Record& record) {
   const bool is_reuse = record.is_reuse != 0;
   if (record.kind == Kind::kCapacity) index_.set_capacity(record.bytes);
   if (record.id == Id{}) return;
-  if (record.kind == Kind::kAdd) index_.add(record.id, record.parent, record.owner, record.bytes, is_reuse);
+  if (record.kind == Kind::kAdd)
+    index_.add(record.id, record.parent, record.owner, record.bytes, is_reuse);
   if (record.kind == Kind::kTouch) index_.touch(record.id, is_reuse);
   if (record.kind == Kind::kErase) index_.erase(record.id);
-  if (record.kind == Kind::kKeep) index_.restore({record.id, record.owner, record.bytes, is_reuse, record.parent.low});
+  if (record.kind == Kind::kKeep)
+    index_.restore({record.id, record.owner, record.bytes, is_reuse, record.parent.low});
 }
 
-bool Journal::is_long() const { return done_ / sizeof(Record) > index_.size() * 3 / 2 + 4 * kBatch; }
+bool Journal::is_long() const {
+  return done_ / sizeof(Record) > index_.size() * 3 / 2 + 4 * kBatch;
+}
 
 void Journal::append(std::vector<Record> records) {
   write(folder_, file_, done_ + unfinished_.size() * sizeof(Record), records);
@@ -84,7 +91,8 @@ void Journal::abandon() {
 
 void Journal::replace(const Index& index) {
   const Descriptor file = folder_.open("index.new", O_WRONLY | O_CREAT | O_TRUNC);
-  std::vector<Record> batch{{.kind = Kind::kStart, .version = kVersion}, {.kind = Kind::kCapacity, .bytes = index.capacity()}};
+  std::vector<Record> batch{{.kind = Kind::kStart, .version = kVersion},
+                            {.kind = Kind::kCapacity, .bytes = index.capacity()}};
   u64 offset = 0;
   const auto finish_batch = [&] {
     batch.emplace_back();
@@ -94,7 +102,14 @@ void Journal::replace(const Index& index) {
   };
   try {
     index.for_each([&](const Index::Item& item) {
-      batch.push_back({0, Kind::kKeep, static_cast<u8>(item.is_reused), 0, item.bytes, item.id, item.owner, {item.time, 0}});
+      batch.push_back({0,
+                       Kind::kKeep,
+                       static_cast<u8>(item.is_reused),
+                       0,
+                       item.bytes,
+                       item.id,
+                       item.owner,
+                       {item.time, 0}});
       if (batch.size() == kBatch) finish_batch();
     });
     finish_batch();

@@ -23,7 +23,9 @@ std::string bytes_of(T value) {
 
 std::string counted(std::string_view text) { return bytes_of<u64>(text.size()).append(text); }
 
-std::string field(std::string_view name, std::string_view value) { return counted(name) + counted(value); }
+std::string field(std::string_view name, std::string_view value) {
+  return counted(name) + counted(value);
+}
 
 void require(bool has_worked) {
   if (!has_worked) throw Error("OpenSSL cannot compute SHA-256");
@@ -49,7 +51,9 @@ class Chain::Hash {
  public:
   Hash() { require(own_ && EVP_DigestInit_ex(own_.get(), sha256(), nullptr) == 1); }
 
-  void add(const void* data, std::size_t bytes) { require(EVP_DigestUpdate(own_.get(), data, bytes) == 1); }
+  void add(const void* data, std::size_t bytes) {
+    require(EVP_DigestUpdate(own_.get(), data, bytes) == 1);
+  }
 
   /// More may be added afterwards.
   [[nodiscard]] Digest so_far(bool has_state) const {
@@ -74,11 +78,15 @@ Chain::Chain(const Prefix& prefix, const StoreOptions& options)
       tokens_(prefix.tokens.begin(), prefix.tokens.end()) {
   const std::int64_t count = std::ssize(tokens_);
   if (prefix.model.empty()) throw Error("a prefix must name its model");
-  if (step_ < 1 || size_ % step_ != 0) throw Error("chunk_tokens must be a multiple of the tokens in a block");
+  if (step_ < 1 || size_ % step_ != 0)
+    throw Error("chunk_tokens must be a multiple of the tokens in a block");
   if (count > kMaxKvTokens) throw Error("a prefix has at most 2^24 tokens");
-  if (std::reduce(prefix.tokens.begin(), prefix.tokens.end(), std::int64_t{0}, std::bit_or()) >> 31 != 0) {
+  if (std::reduce(prefix.tokens.begin(), prefix.tokens.end(), std::int64_t{0}, std::bit_or()) >>
+          31 !=
+      0) {
     const auto [least, most] = std::ranges::minmax(prefix.tokens);
-    throw Error("the token id " + std::to_string(least < 0 ? least : most) + " is not from 0 to 2^31 - 1");
+    throw Error("the token id " + std::to_string(least < 0 ? least : most) +
+                " is not from 0 to 2^31 - 1");
   }
   if (!prefix.positions.empty() && prefix.positions.size() != tokens_.size()) {
     throw Error("a prefix needs a position for each token, or none");
@@ -95,9 +103,9 @@ Chain::Chain(const Prefix& prefix, const StoreOptions& options)
   std::ranges::stable_sort(marks_, {}, [](const auto& mark) { return mark.first; });
 
   const auto& profile = options.coding.profile;
-  root_ = digest_of(field("widelane store", "1") + field("model", prefix.model) + field("layout", prefix.layout) +
-                    field("adapter", prefix.adapter) + field("tenant", prefix.tenant) +
-                    field("codec", options.coding.codec.spec()) +
+  root_ = digest_of(field("widelane store", "1") + field("model", prefix.model) +
+                    field("layout", prefix.layout) + field("adapter", prefix.adapter) +
+                    field("tenant", prefix.tenant) + field("codec", options.coding.codec.spec()) +
                     field("profile", profile ? in_hex(profile->fingerprint()) : "") +
                     field("chunk", std::to_string(size_)) + field("state", has_state_ ? "1" : "0"));
   for (std::int64_t last = size_; last <= count; last += size_) {
@@ -114,7 +122,8 @@ Chain::Hash Chain::after(std::size_t chunks) const {
 }
 
 void Chain::add(Hash& hash, TokenRange range) const {
-  auto mark = std::ranges::lower_bound(marks_, range.first, {}, [](const auto& each) { return each.first; });
+  auto mark = std::ranges::lower_bound(marks_, range.first, {},
+                                       [](const auto& each) { return each.first; });
   for (; mark != marks_.end() && mark->first < range.last; ++mark) {
     hash.add(&tokens_[range.first], sizeof(u32) * (mark->first - range.first));
     hash.add(mark->second.data(), mark->second.size());
@@ -123,7 +132,8 @@ void Chain::add(Hash& hash, TokenRange range) const {
   hash.add(&tokens_[range.first], sizeof(u32) * range.size());
 }
 
-Link Chain::link(std::size_t chunks, const Digest& digest, std::int64_t last, bool has_state) const {
+Link Chain::link(std::size_t chunks, const Digest& digest, std::int64_t last,
+                 bool has_state) const {
   const Id parent = chunks == 0 ? Id{} : full_[chunks - 1].label.id();
   return {{digest, parent, owner_}, {static_cast<std::int64_t>(chunks) * size_, last}, has_state};
 }

@@ -39,7 +39,8 @@ template <class T>
 std::string to_hex(const T& value) {
   std::string text;
   for (const std::byte byte : std::as_bytes(std::span(&value, 1))) {
-    for (const int shift : {4, 0}) text += "0123456789abcdef"[std::to_integer<int>(byte) >> shift & 15];
+    for (const int shift : {4, 0})
+      text += "0123456789abcdef"[std::to_integer<int>(byte) >> shift & 15];
   }
   return text;
 }
@@ -89,7 +90,8 @@ class Chain {
   class Hash;
   [[nodiscard]] Hash after(std::size_t chunks) const;
   void add(Hash& hash, TokenRange range) const;
-  [[nodiscard]] Link link(std::size_t chunks, const Digest& digest, std::int64_t last, bool has_state) const;
+  [[nodiscard]] Link link(std::size_t chunks, const Digest& digest, std::int64_t last,
+                          bool has_state) const;
 
   std::int64_t size_;
   std::int64_t step_;

@@ -21,19 +21,26 @@ constexpr double kLongestWait = 0.02;
 
 class Load {
  public:
-  Load(Store::State& store, std::vector<Piece> pieces, const Destination& destination, Recompute* recompute)
-      : pieces_(std::move(pieces)), range_(destination.range), recompute_(recompute),
+  Load(Store::State& store, std::vector<Piece> pieces, const Destination& destination,
+       Recompute* recompute)
+      : pieces_(std::move(pieces)),
+        range_(destination.range),
+        recompute_(recompute),
         arrivals_(std::make_shared<Arrivals>(store, pieces_, destination)) {
-    if (recompute != nullptr) grace_ = std::max(kGraceShare * recompute->speed.seconds(range_), kLeastGrace);
+    if (recompute != nullptr)
+      grace_ = std::max(kGraceShare * recompute->speed.seconds(range_), kLeastGrace);
   }
 
   Store::Loaded run() {
     if (is_hopeless()) return {range_.first, range_.first};
     try {
       arrivals_->start(recompute_ != nullptr);
-      for (auto seen = arrivals_->progress(grace_); !is_over(seen); seen = arrivals_->progress(grace_)) {
-        const std::size_t count = recompute_ != nullptr ? share_to_compute(seen.seconds, end_of(seen)) : 0;
-        count > 0 ? compute(count) : arrivals_->wait(seen, recompute_ != nullptr ? kLongestWait : 1);
+      for (auto seen = arrivals_->progress(grace_); !is_over(seen);
+           seen = arrivals_->progress(grace_)) {
+        const std::size_t count =
+            recompute_ != nullptr ? share_to_compute(seen.seconds, end_of(seen)) : 0;
+        count > 0 ? compute(count)
+                  : arrivals_->wait(seen, recompute_ != nullptr ? kLongestWait : 1);
       }
     } catch (...) {
       arrivals_->stop();
@@ -68,7 +75,8 @@ class Load {
   }
 
   /// Of the pieces from `computed_` up to `end`, where each still takes so many `seconds` to fetch.
-  [[nodiscard]] std::size_t share_to_compute(const std::vector<double>& seconds, std::size_t end) const {
+  [[nodiscard]] std::size_t share_to_compute(const std::vector<double>& seconds,
+                                             std::size_t end) const {
     const auto computing = [&](std::int64_t count) {
       return recompute_->speed.seconds({token_at(computed_), token_at(computed_ + count)});
     };
@@ -76,7 +84,8 @@ class Load {
     const auto fetching = [&](std::int64_t count) {
       std::map<const Level*, double> by_level;
       double longest = 0;
-      for (std::size_t i = end - count; i < end; ++i) longest = std::max(longest, by_level[pieces_[i].level] += seconds[i]);
+      for (std::size_t i = end - count; i < end; ++i)
+        longest = std::max(longest, by_level[pieces_[i].level] += seconds[i]);
       return longest;
     };
     const auto count = static_cast<std::int64_t>(end - computed_);
@@ -118,7 +127,8 @@ class Load {
 
 }  // namespace
 
-Store::Loaded load_pieces(Store::State& store, std::span<const Piece> pieces, const Destination& destination, Recompute* recompute) {
+Store::Loaded load_pieces(Store::State& store, std::span<const Piece> pieces,
+                          const Destination& destination, Recompute* recompute) {
   const TokenRange range = destination.range;
   std::vector<Piece> needed;
   std::ranges::copy_if(pieces, std::back_inserter(needed), [&](const Piece& piece) {
@@ -126,15 +136,20 @@ Store::Loaded load_pieces(Store::State& store, std::span<const Piece> pieces, co
   });
   Load load(store, std::move(needed), destination, recompute);
   const Store::Loaded loaded = load.run();
-  const char* decision = loaded.tokens == loaded.computed ? "recompute" : loaded.computed == range.first ? "fetch" : "both";
+  const char* decision = loaded.tokens == loaded.computed ? "recompute"
+                         : loaded.computed == range.first ? "fetch"
+                                                          : "both";
   store.counters.add(Counter::kDecisions, decision, 1);
   // First, so that what moves up does not push out its own prefix.
   store.note_reuse(pieces);
   for (const auto& [link, level, entry] : load.fetched()) {
-    store.counters.add(Counter::kHitTokens, level->name, std::min(link.range.last, range.last) - std::max(link.range.first, range.first));
+    store.counters.add(
+        Counter::kHitTokens, level->name,
+        std::min(link.range.last, range.last) - std::max(link.range.first, range.first));
     store.counters.add(Counter::kReadBytes, level->name, entry.bytes);
     std::shared_ptr<const void> reservation;
-    for (auto above = store.levels.begin(); entry.held && &*above != level; ++above) store.put(*above, entry.held, reservation, false);
+    for (auto above = store.levels.begin(); entry.held && &*above != level; ++above)
+      store.put(*above, entry.held, reservation, false);
   }
   return loaded;
 }

@@ -11,6 +11,7 @@ struct Destination {
 };
 
 /// `pieces` are a whole hit.
-Store::Loaded load_pieces(Store::State& store, std::span<const Piece> pieces, const Destination& destination, Recompute* recompute);
+Store::Loaded load_pieces(Store::State& store, std::span<const Piece> pieces,
+                          const Destination& destination, Recompute* recompute);
 
 }  // namespace widelane::storage

@@ -87,8 +87,10 @@ class MemoryTier final : public Tier {
 
   [[nodiscard]] ChunkPtr on_gpu(const Chunk& chunk) const {
     PagedFrames frames;
-    for (const auto& frame : chunk.frames()) frames.emplace_back(copy_to_gpu(std::get<Frame>(frame), device_));
-    return std::make_shared<Chunk>(chunk.label(), chunk.model_name(), std::move(frames), chunk.state());
+    for (const auto& frame : chunk.frames())
+      frames.emplace_back(copy_to_gpu(std::get<Frame>(frame), device_));
+    return std::make_shared<Chunk>(chunk.label(), chunk.model_name(), std::move(frames),
+                                   chunk.state());
   }
 
   Device device_;

@@ -26,7 +26,8 @@ class Mirror final : public Tier {
     const std::scoped_lock lock(mutex_);
     std::vector<std::optional<Entry>> found(names.size());
     for (std::size_t i = 0; i < names.size(); ++i) {
-      if (const auto size = sizes_.find(names[i].id.low); size != sizes_.end()) found[i] = Entry{names[i], size->second};
+      if (const auto size = sizes_.find(names[i].id.low); size != sizes_.end())
+        found[i] = Entry{names[i], size->second};
     }
     return found;
   }
@@ -56,7 +57,8 @@ std::string take_news(Store::State& store) {
   std::vector<Item> items;
   for (u64 index = 0; Level& level : store.levels) {
     for (const auto& [id, bytes] : level.tier->take_changes()) items.push_back({index, id, bytes});
-    if (const auto speed = level.observed.take_if_fresh()) items.push_back({index, {}, static_cast<u64>(*speed) + 1});
+    if (const auto speed = level.observed.take_if_fresh())
+      items.push_back({index, {}, static_cast<u64>(*speed) + 1});
     ++index;
   }
   return {reinterpret_cast<const char*>(items.data()), items.size() * sizeof(Item)};

@@ -1,5 +1,5 @@
-// A chunk in a pool is parts that are named after their write, and a head that names that write. The
-// head is set last, and once.
+// A chunk in a pool is parts that are named after their write, and a head that names that write.
+// The head is set last, and once.
 #include <algorithm>
 #include <set>
 
@@ -18,7 +18,9 @@ struct Head {
   u64 stamp;
   u64 checksum;
 
-  static Head of(u64 bytes, u64 stamp, Id id) { return {bytes, stamp, seal_checksum(stamp, bytes, id.low, id.high)}; }
+  static Head of(u64 bytes, u64 stamp, Id id) {
+    return {bytes, stamp, seal_checksum(stamp, bytes, id.low, id.high)};
+  }
   bool operator==(const Head&) const = default;
 };
 
@@ -35,7 +37,8 @@ std::optional<Name> name_in(std::string_view key) {
   const auto id = from_hex<Id>(key.substr(length - 33, 32));
   if (!owner || !id || !key.starts_with(head_of({*id, *owner}))) return {};
   const std::string_view rest = key.substr(length);
-  const bool is_part = rest.size() > 18 && rest[0] == ':' && from_hex<u64>(rest.substr(1, 16)) && rest[17] == ':' &&
+  const bool is_part = rest.size() > 18 && rest[0] == ':' && from_hex<u64>(rest.substr(1, 16)) &&
+                       rest[17] == ':' &&
                        rest.find_first_not_of("0123456789", 18) == std::string_view::npos;
   if (!rest.empty() && !is_part) return {};
   return Name{*id, *owner};
@@ -71,7 +74,8 @@ class PoolTier final : public Tier {
     std::vector<Engine::Read> reads;
     for (std::size_t i = 0; i < names.size(); ++i) {
       const auto room = std::as_writable_bytes(std::span(&heads[i], 1));
-      reads.push_back({head_of(names[i]), [room](u64 bytes) { return room.first(bytes == room.size() ? bytes : 0); }});
+      reads.push_back({head_of(names[i]),
+                       [room](u64 bytes) { return room.first(bytes == room.size() ? bytes : 0); }});
     }
     std::vector<std::optional<Entry>> found(names.size());
     Transfer transfer;
@@ -119,13 +123,15 @@ class PoolTier final : public Tier {
       assemblies[i].worst = std::max(assemblies[i].worst, got);
       if (--assemblies[i].awaited > 0) return;
       const Assembly whole = std::move(assemblies[i]);
-      if (whole.worst == Engine::Got::kValue) return finish(i, arrival_of(whole.buffer, entries[i].name));
+      if (whole.worst == Engine::Got::kValue)
+        return finish(i, arrival_of(whole.buffer, entries[i].name));
       finish(i, {{}, whole.worst == Engine::Got::kRefused ? "a part has the wrong size" : ""});
     });
   }
 
   Put put(const ChunkPtr& chunk) override {
-    const Entry entry{{chunk->label().id(), chunk->label().owner}, chunk->size(), chunk->checksum()};
+    const Entry entry{
+        {chunk->label().id(), chunk->label().owner}, chunk->size(), chunk->checksum()};
     std::vector<Engine::Write> writes;
     for (std::string& key : parts_of(entry)) writes.push_back({std::move(key), {}});
     u64 offset = 0;
@@ -166,7 +172,9 @@ class PoolTier final : public Tier {
   void tidy(const std::function<bool(const Owner&)>& owners) override {
     std::set<std::string> stray = keys();
     for (const std::string& key : keys_of(entries_among(stray))) stray.erase(key);
-    std::erase_if(stray, [&](const std::string& key) { return !owners(name_in(key).value_or(Name{}).owner); });
+    std::erase_if(stray, [&](const std::string& key) {
+      return !owners(name_in(key).value_or(Name{}).owner);
+    });
     engine_->erase(std::vector(stray.begin(), stray.end()));
   }
 
@@ -184,7 +192,8 @@ class PoolTier final : public Tier {
     std::vector<Name> names;
     for (const std::string& key : keys) {
       const auto name = name_in(key);
-      if (name && (names.empty() || head_of(names.back()) != head_of(*name))) names.push_back(*name);
+      if (name && (names.empty() || head_of(names.back()) != head_of(*name)))
+        names.push_back(*name);
     }
     return present(names);
   }
@@ -202,6 +211,8 @@ class PoolTier final : public Tier {
 
 }  // namespace
 
-std::unique_ptr<Tier> pool_tier(std::unique_ptr<Engine> engine) { return std::make_unique<PoolTier>(std::move(engine)); }
+std::unique_ptr<Tier> pool_tier(std::unique_ptr<Engine> engine) {
+  return std::make_unique<PoolTier>(std::move(engine));
+}
 
 }  // namespace widelane::storage

@@ -37,16 +37,20 @@ struct Setting {
 
   /// Coded. Each block is kept whole, in sliding layers too.
   [[nodiscard]] u64 block_bytes() const {
-    return std::max<u64>(std::llround(model.kv_bytes(1) * static_cast<double>(block_tokens) / codec.ratio), 1);
+    return std::max<u64>(
+        std::llround(model.kv_bytes(1) * static_cast<double>(block_tokens) / codec.ratio), 1);
   }
 
   [[nodiscard]] double prefill(std::int64_t first, std::int64_t last) const {
-    return planning::prefill_seconds(model, machine, static_cast<double>(first), static_cast<double>(last - first));
+    return planning::prefill_seconds(model, machine, static_cast<double>(first),
+                                     static_cast<double>(last - first));
   }
 
   [[nodiscard]] double total_capacity() const {
     double bytes = 0;
-    for (const ModelledTier& tier : tiers) bytes += static_cast<double>(tier.capacity) * static_cast<double>(tier.is_shared() ? 1 : nodes);
+    for (const ModelledTier& tier : tiers)
+      bytes +=
+          static_cast<double>(tier.capacity) * static_cast<double>(tier.is_shared() ? 1 : nodes);
     return bytes;
   }
 };
@@ -61,17 +65,27 @@ struct Totals {
   std::map<std::string, int> decisions{{"fetch", 0}, {"recompute", 0}, {"both", 0}};
 
   [[nodiscard]] double hit_rate() const { return std::reduce(hits.begin(), hits.end()) / tokens; }
-  [[nodiscard]] double mean(double sum) const { return sum / static_cast<double>(first_tokens.size()); }
-  [[nodiscard]] double mean_first_token() const { return mean(std::reduce(first_tokens.begin(), first_tokens.end())); }
+  [[nodiscard]] double mean(double sum) const {
+    return sum / static_cast<double>(first_tokens.size());
+  }
+  [[nodiscard]] double mean_first_token() const {
+    return mean(std::reduce(first_tokens.begin(), first_tokens.end()));
+  }
   [[nodiscard]] double first_token_at(double share) const {
-    return first_tokens[static_cast<std::size_t>(share * static_cast<double>(first_tokens.size() - 1))];
+    return first_tokens[static_cast<std::size_t>(share *
+                                                 static_cast<double>(first_tokens.size() - 1))];
   }
 };
 
 class Simulation {
  public:
-  explicit Simulation(const Setting& setting) : setting_(setting), free_at_(setting.nodes), totals_{0, std::vector<double>(setting.tiers.size())} {
-    for (const ModelledTier& tier : setting.tiers) indexes_.emplace_back(tier.is_shared() ? 1 : setting.nodes, Index(tier.capacity, setting.favour));
+  explicit Simulation(const Setting& setting)
+      : setting_(setting),
+        free_at_(setting.nodes),
+        totals_{0, std::vector<double>(setting.tiers.size())} {
+    for (const ModelledTier& tier : setting.tiers)
+      indexes_.emplace_back(tier.is_shared() ? 1 : setting.nodes,
+                            Index(tier.capacity, setting.favour));
   }
 
   Totals run(const std::vector<Request>& requests) {
@@ -90,7 +104,9 @@ class Simulation {
     double seconds = 0;
   };
 
-  Index& index_of(std::size_t tier, std::size_t node) { return indexes_[tier][std::min(node, indexes_[tier].size() - 1)]; }
+  Index& index_of(std::size_t tier, std::size_t node) {
+    return indexes_[tier][std::min(node, indexes_[tier].size() - 1)];
+  }
 
   [[nodiscard]] std::int64_t token_at(const Request& request, std::int64_t block) const {
     return std::min(block * setting_.block_tokens, request.tokens - 1);
@@ -105,13 +121,17 @@ class Simulation {
       service.tiers.push_back(tier);
     }
     const std::int64_t blocks = std::ssize(service.tiers);
-    const auto computing = [&](std::int64_t count) { return setting_.prefill(0, token_at(request, count)); };
+    const auto computing = [&](std::int64_t count) {
+      return setting_.prefill(0, token_at(request, count));
+    };
     const auto fetching = [&](std::int64_t count) {
       double longest = 0;
       for (std::size_t tier = 0; tier < indexes_.size(); ++tier) {
         const auto held = std::count(service.tiers.end() - count, service.tiers.end(), tier);
-        const double bytes = setting_.model.kv_bytes(1) * static_cast<double>(held * setting_.block_tokens);
-        longest = std::max(longest, planning::fetch_seconds(bytes, setting_.tiers[tier].link, setting_.codec, setting_.machine));
+        const double bytes =
+            setting_.model.kv_bytes(1) * static_cast<double>(held * setting_.block_tokens);
+        longest = std::max(longest, planning::fetch_seconds(bytes, setting_.tiers[tier].link,
+                                                            setting_.codec, setting_.machine));
       }
       return longest;
     };
@@ -123,22 +143,28 @@ class Simulation {
     return service;
   }
 
-  /// To the node that is free first, or the one that last saw most of the prefix if that ends sooner.
+  /// To the node that is free first, or the one that last saw most of the prefix if that ends
+  /// sooner.
   Service route(const Request& request) {
-    const auto end_of = [&](const Service& service) { return std::max(free_at_[service.node], request.seconds) + service.seconds; };
+    const auto end_of = [&](const Service& service) {
+      return std::max(free_at_[service.node], request.seconds) + service.seconds;
+    };
     Service best = estimate(request, std::ranges::min_element(free_at_) - free_at_.begin());
     if (setting_.nodes == 1) return best;
     std::size_t familiar = best.node;
     for (const Id block : request.blocks) {
-      if (const auto seen = last_node_.find(block.low); seen != last_node_.end()) familiar = seen->second;
+      if (const auto seen = last_node_.find(block.low); seen != last_node_.end())
+        familiar = seen->second;
     }
-    if (familiar != best.node) best = std::ranges::min(best, estimate(request, familiar), {}, end_of);
+    if (familiar != best.node)
+      best = std::ranges::min(best, estimate(request, familiar), {}, end_of);
     for (const Id block : request.blocks) last_node_[block.low] = best.node;
     return best;
   }
 
   void keep(const Request& request, Index& index, std::size_t reused) const {
-    for (std::size_t i = request.blocks.size(); i-- > 0;) index.touch(request.blocks[i], i < reused);
+    for (std::size_t i = request.blocks.size(); i-- > 0;)
+      index.touch(request.blocks[i], i < reused);
     const u64 bytes = setting_.block_bytes();
     for (Id parent; const Id block : request.blocks) {
       if (index.find(block) == nullptr) {
@@ -155,9 +181,11 @@ class Simulation {
     const Service service = route(request);
     const std::int64_t blocks = std::ssize(service.tiers);
     for (std::int64_t i = 0; i < blocks; ++i) {
-      totals_.hits[service.tiers[i]] += static_cast<double>(token_at(request, i + 1) - token_at(request, i));
+      totals_.hits[service.tiers[i]] +=
+          static_cast<double>(token_at(request, i + 1) - token_at(request, i));
     }
-    if (blocks > 0) ++totals_.decisions[planning::name_of_decision(service.computed_blocks, blocks)];
+    if (blocks > 0)
+      ++totals_.decisions[planning::name_of_decision(service.computed_blocks, blocks)];
     totals_.tokens += static_cast<double>(request.tokens);
     totals_.prefill += setting_.prefill(0, request.tokens);
     totals_.computed += service.computing;
@@ -165,7 +193,8 @@ class Simulation {
     const double start = std::max(free_at_[service.node], request.seconds);
     totals_.waiting += start - request.seconds;
     free_at_[service.node] = start + service.seconds;
-    for (std::size_t tier = 0; tier < indexes_.size(); ++tier) keep(request, index_of(tier, service.node), blocks);
+    for (std::size_t tier = 0; tier < indexes_.size(); ++tier)
+      keep(request, index_of(tier, service.node), blocks);
   }
 
   const Setting& setting_;
@@ -176,10 +205,12 @@ class Simulation {
   Totals totals_;
 };
 
-ModelledTier tier_in(const std::string& spec, Question& question, const planning::Machine& machine) {
+ModelledTier tier_in(const std::string& spec, Question& question,
+                     const planning::Machine& machine) {
   const std::size_t colon = spec.find(':');
   ModelledTier tier{fold_case(spec.substr(0, colon)), 0, {}};
-  const planning::Link memory{"memory", planning::Link::Kind::kNvlink, machine.gpu.roofline.bytes_per_second, 0, machine.gpu.origin};
+  const planning::Link memory{"memory", planning::Link::Kind::kNvlink,
+                              machine.gpu.roofline.bytes_per_second, 0, machine.gpu.origin};
   if (tier.name == "gpu") {
     tier.link = memory;
   } else if (tier.name == "ram") {
@@ -200,7 +231,8 @@ ModelledTier tier_in(const std::string& spec, Question& question, const planning
   }
   if (tier.capacity == 0) Question::refuse("tier", "its size must be above 0");
   question.note(tier.name + " tier", tier.capacity,
-                format_bytes(tier.capacity) + (tier.is_shared() ? " in all, at " : " a node, at ") + planning::format_rate(tier.link.bytes_per_second),
+                format_bytes(tier.capacity) + (tier.is_shared() ? " in all, at " : " a node, at ") +
+                    planning::format_rate(tier.link.bytes_per_second),
                 tier.link.origin);
   return tier;
 }
@@ -213,19 +245,32 @@ Setting setting_of(Question& question, const std::vector<std::string>& tiers) {
   const std::string policy = question.has("policy") ? fold_case(question.text("policy")) : "reuse";
   if (policy != "lru" && policy != "reuse") Question::refuse("policy", "it is reuse or lru");
   if (policy == "lru") setting.favour = 1;
-  for (const std::string& spec : tiers) setting.tiers.push_back(tier_in(spec, question, setting.machine));
-  const auto rank = [](const ModelledTier& tier) { return std::string_view("gpu ram disk pool").find(tier.name); };
+  for (const std::string& spec : tiers)
+    setting.tiers.push_back(tier_in(spec, question, setting.machine));
+  const auto rank = [](const ModelledTier& tier) {
+    return std::string_view("gpu ram disk pool").find(tier.name);
+  };
   std::ranges::sort(setting.tiers, {}, rank);
-  if (std::ranges::adjacent_find(setting.tiers, {}, rank) != setting.tiers.end()) Question::refuse("tier", "name each kind once");
+  if (std::ranges::adjacent_find(setting.tiers, {}, rank) != setting.tiers.end())
+    Question::refuse("tier", "name each kind once");
   return setting;
 }
 
 std::string plot(const Setting& setting, const std::vector<Request>& requests) {
-  planning::Chart hits{"Reuse", "Capacity of all tiers and nodes, GiB", "Share of input tokens", false, {{"hit rate", {}}, {"prefill saved", {}}}};
-  planning::Chart times{"Time to first token (modelled)", hits.x_label, "Seconds", false, {{"mean", {}}, {"median", {}}}};
+  planning::Chart hits{"Reuse",
+                       "Capacity of all tiers and nodes, GiB",
+                       "Share of input tokens",
+                       false,
+                       {{"hit rate", {}}, {"prefill saved", {}}}};
+  planning::Chart times{"Time to first token (modelled)",
+                        hits.x_label,
+                        "Seconds",
+                        false,
+                        {{"mean", {}}, {"median", {}}}};
   for (int power = -6; power <= 4; ++power) {
     Setting scaled = setting;
-    for (ModelledTier& tier : scaled.tiers) tier.capacity = static_cast<u64>(std::min(std::ldexp(tier.capacity, power), 0x1p62));
+    for (ModelledTier& tier : scaled.tiers)
+      tier.capacity = static_cast<u64>(std::min(std::ldexp(tier.capacity, power), 0x1p62));
     const Totals totals = Simulation(scaled).run(requests);
     const double x = scaled.total_capacity() / 0x1p30;
     hits.series[0].points.emplace_back(x, totals.hit_rate());
@@ -251,7 +296,8 @@ const std::vector<planning::Option>& replay_options() {
   return kOptions;
 }
 
-Answer replay(const std::filesystem::path& trace, const std::vector<std::string>& tiers, const PlanOptions& options, bool plots) {
+Answer replay(const std::filesystem::path& trace, const std::vector<std::string>& tiers,
+              const PlanOptions& options, bool plots) {
   using planning::format_seconds;
   Question question(options, replay_options());
   const Setting setting = setting_of(question, tiers);
@@ -259,31 +305,38 @@ Answer replay(const std::filesystem::path& trace, const std::vector<std::string>
   const Totals totals = Simulation(setting).run(requests);
 
   const auto percent = [](double share) { return format_number(100 * share) + "%"; };
-  Table table{{"Requests", std::to_string(requests.size())}, {"Hit rate", percent(totals.hit_rate()) + " of input tokens"}};
+  Table table{{"Requests", std::to_string(requests.size())},
+              {"Hit rate", percent(totals.hit_rate()) + " of input tokens"}};
   Json::Members by_tier;
   for (std::size_t i = 0; i < totals.hits.size(); ++i) {
     by_tier.emplace_back(setting.tiers[i].name, totals.hits[i] / totals.tokens);
     table.push_back({"  from " + setting.tiers[i].name, percent(totals.hits[i] / totals.tokens)});
   }
   const Json::Members decisions(totals.decisions.begin(), totals.decisions.end());
-  for (const auto& [name, count] : totals.decisions) table.push_back({"Hits decided as " + name, std::to_string(count)});
+  for (const auto& [name, count] : totals.decisions)
+    table.push_back({"Hits decided as " + name, std::to_string(count)});
   const double saved = totals.prefill - totals.computed;
-  table.push_back({"Prefill saved", format_seconds(saved) + ", " + percent(saved / totals.prefill)});
-  table.push_back({"First token", "mean " + format_seconds(totals.mean_first_token()) + ", median " + format_seconds(totals.first_token_at(0.5)) +
+  table.push_back(
+      {"Prefill saved", format_seconds(saved) + ", " + percent(saved / totals.prefill)});
+  table.push_back({"First token", "mean " + format_seconds(totals.mean_first_token()) +
+                                      ", median " + format_seconds(totals.first_token_at(0.5)) +
                                       ", p99 " + format_seconds(totals.first_token_at(0.99))});
   table.push_back({"  without a store", "mean " + format_seconds(totals.mean(totals.prefill))});
   table.push_back({"Queueing before that", "mean " + format_seconds(totals.mean(totals.waiting))});
-  Answer answer = question.answer({{"requests", requests.size()},
-                                   {"hit_rate", totals.hit_rate()},
-                                   {"hit_rate_by_tier", Json::object(by_tier)},
-                                   {"decisions", Json::object(decisions)},
-                                   {"block_bytes", setting.block_bytes()},
-                                   {"prefill_saved_seconds", saved},
-                                   {"prefill_saved_share", saved / totals.prefill},
-                                   {"first_token_seconds", Json::object({{"mean", totals.mean_first_token()}, {"median", totals.first_token_at(0.5)},
-                                                                         {"p99", totals.first_token_at(0.99)}, {"mean_without_store", totals.mean(totals.prefill)}})},
-                                   {"mean_queue_seconds", totals.mean(totals.waiting)}},
-                                  format_table(table));
+  Answer answer = question.answer(
+      {{"requests", requests.size()},
+       {"hit_rate", totals.hit_rate()},
+       {"hit_rate_by_tier", Json::object(by_tier)},
+       {"decisions", Json::object(decisions)},
+       {"block_bytes", setting.block_bytes()},
+       {"prefill_saved_seconds", saved},
+       {"prefill_saved_share", saved / totals.prefill},
+       {"first_token_seconds", Json::object({{"mean", totals.mean_first_token()},
+                                             {"median", totals.first_token_at(0.5)},
+                                             {"p99", totals.first_token_at(0.99)},
+                                             {"mean_without_store", totals.mean(totals.prefill)}})},
+       {"mean_queue_seconds", totals.mean(totals.waiting)}},
+      format_table(table));
   if (plots) answer.svg = plot(setting, requests);
   return answer;
 }

@@ -9,6 +9,7 @@ namespace widelane::storage {
 const std::vector<planning::Option>& replay_options();
 
 /// `plots` also runs it at other capacities, for the answer's picture.
-Answer replay(const std::filesystem::path& trace, const std::vector<std::string>& tiers, const PlanOptions& options, bool plots);
+Answer replay(const std::filesystem::path& trace, const std::vector<std::string>& tiers,
+              const PlanOptions& options, bool plots);
 
 }  // namespace widelane::storage

@@ -15,7 +15,9 @@ namespace {
 
 constexpr std::size_t kMostTiers = 16;
 
-std::size_t rank_of(const std::unique_ptr<Tier>& tier) { return static_cast<std::size_t>(tier->kind()); }
+std::size_t rank_of(const std::unique_ptr<Tier>& tier) {
+  return static_cast<std::size_t>(tier->kind());
+}
 
 StoreOptions settled(StoreOptions options) {
   Codec& codec = options.coding.codec;
@@ -26,18 +28,23 @@ StoreOptions settled(StoreOptions options) {
   }
   // It would only keep equal chunks apart.
   if (!codec.needs_context() && codec.kind != Codec::Kind::kVideo) options.coding.profile.reset();
-  if (options.chunk_tokens < 16 || options.chunk_tokens > 65536) throw Error("chunk_tokens must be from 16 to 65536");
-  if (!std::isfinite(options.timeout_seconds) || options.timeout_seconds <= 0) throw Error("the timeout must be above 0");
+  if (options.chunk_tokens < 16 || options.chunk_tokens > 65536)
+    throw Error("chunk_tokens must be from 16 to 65536");
+  if (!std::isfinite(options.timeout_seconds) || options.timeout_seconds <= 0)
+    throw Error("the timeout must be above 0");
   return options;
 }
 
 }  // namespace
 
 Level::Level(std::unique_ptr<Tier> own, std::string own_name, Counters& counters)
-    : tier(std::move(own)), name(std::move(own_name)),
+    : tier(std::move(own)),
+      name(std::move(own_name)),
       writer(tier->is_memory() ? nullptr : std::make_unique<Writer>(*tier, name, counters)) {}
 
-double Level::speed() const { return observed.get().value_or(std::array{200e9, 20e9, 3e9, 3e9}.at(rank_of(tier))); }
+double Level::speed() const {
+  return observed.get().value_or(std::array{200e9, 20e9, 3e9, 3e9}.at(rank_of(tier)));
+}
 
 std::shared_ptr<const Stream> Streams::borrow(Device device) {
   const std::scoped_lock lock(mutex_);
@@ -56,7 +63,10 @@ std::shared_ptr<const Stream> Streams::borrow(Device device) {
 using namespace storage;
 
 Store::State::State(std::vector<std::string> specs, StoreOptions given, const Opener& open)
-    : options(settled(std::move(given))), process(getpid()), counters(options.log), allowance(options.write_buffer_bytes) {
+    : options(settled(std::move(given))),
+      process(getpid()),
+      counters(options.log),
+      allowance(options.write_buffer_bytes) {
   if (specs.empty()) specs = {"ram:2GiB", "disk"};
   if (specs.size() > kMostTiers) throw files::UsageError("a store has at most 16 tiers");
   std::vector<std::unique_ptr<Tier>> tiers;
@@ -73,17 +83,22 @@ Store::State::State(std::vector<std::string> specs, StoreOptions given, const Op
   std::ranges::stable_sort(tiers, {}, rank_of);
   const Codec& codec = options.coding.codec;
   if (tiers.front()->kind() == Tier::Kind::kGpu && !codec.runs_in_graph()) {
-    throw files::UsageError("a gpu tier cannot hold " + codec.spec() + ", whose frames are decoded from the host");
+    throw files::UsageError("a gpu tier cannot hold " + codec.spec() +
+                            ", whose frames are decoded from the host");
   }
   std::array<int, 4> counts{};
   for (auto& tier : tiers) {
     std::string name = std::array{"gpu", "ram", "disk", "pool"}.at(rank_of(tier));
     if (const int count = ++counts.at(rank_of(tier)); count > 1) name += std::to_string(count);
-    for (const Counter counter : {Counter::kHitTokens, Counter::kReadBytes, Counter::kWrittenBytes}) counters.add(counter, name, 0);
+    for (const Counter counter : {Counter::kHitTokens, Counter::kReadBytes, Counter::kWrittenBytes})
+      counters.add(counter, name, 0);
     levels.emplace_back(std::move(tier), name, counters);
   }
-  for (const char* decision : {"fetch", "recompute", "both"}) counters.add(Counter::kDecisions, decision, 0);
-  for (const Counter counter : {Counter::kAskedTokens, Counter::kKvBytes, Counter::kCodedBytes, Counter::kSavedBytes}) counters.add(counter, "", 0);
+  for (const char* decision : {"fetch", "recompute", "both"})
+    counters.add(Counter::kDecisions, decision, 0);
+  for (const Counter counter :
+       {Counter::kAskedTokens, Counter::kKvBytes, Counter::kCodedBytes, Counter::kSavedBytes})
+    counters.add(counter, "", 0);
 }
 
 Store::State::~State() {
@@ -108,20 +123,23 @@ std::optional<Store::State::Found> Store::State::find(Level& level, std::span<co
   return found;
 }
 
-void Store::State::put(Level& level, const ChunkPtr& chunk, std::shared_ptr<const void>& reservation, bool waits) {
+void Store::State::put(Level& level, const ChunkPtr& chunk,
+                       std::shared_ptr<const void>& reservation, bool waits) {
   if (level.writer) {
     if (!reservation) reservation = allowance.reserve(chunk->size(), waits);
     if (reservation) level.writer->put(chunk, reservation);
     return;
   }
   const bool has_worked = counters.attempt(level.name, "write", [&] {
-    if (level.tier->put(chunk) == Tier::Put::kStored) counters.add(Counter::kWrittenBytes, level.name, chunk->size());
+    if (level.tier->put(chunk) == Tier::Put::kStored)
+      counters.add(Counter::kWrittenBytes, level.name, chunk->size());
   });
   if (!has_worked) has_lost_a_write = true;
 }
 
 void Store::State::touch(Level& level, std::vector<Name> names, bool is_reuse) {
-  level.writer ? level.writer->touch(std::move(names), is_reuse) : level.tier->touch(names, is_reuse);
+  level.writer ? level.writer->touch(std::move(names), is_reuse)
+               : level.tier->touch(names, is_reuse);
 }
 
 void Store::State::note_reuse(std::span<const Piece> pieces) {

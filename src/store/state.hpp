@@ -62,7 +62,8 @@ struct Store::State {
   /// Empty after a fault. Chunks that wait to be written count.
   std::optional<Found> find(storage::Level& level, std::span<const storage::Link> links);
   /// In the background, unless the tier is in memory. Without a reservation, one is taken.
-  void put(storage::Level& level, const storage::ChunkPtr& chunk, std::shared_ptr<const void>& reservation, bool waits);
+  void put(storage::Level& level, const storage::ChunkPtr& chunk,
+           std::shared_ptr<const void>& reservation, bool waits);
   static void touch(storage::Level& level, std::vector<storage::Name> names, bool is_reuse);
   /// Marks a hit's chunks as wanted again, in each tier that may hold them.
   void note_reuse(std::span<const storage::Piece> pieces);

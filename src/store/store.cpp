@@ -20,12 +20,15 @@ using namespace storage;
 // little further in the same way.
 constexpr std::size_t kChunksBack = 2;
 
-ChunkPtr code(Store::State& store, const Prefix& prefix, const Link& link, const PagedKv& kv, std::span<const TensorView> state) {
+ChunkPtr code(Store::State& store, const Prefix& prefix, const Link& link, const PagedKv& kv,
+              std::span<const TensorView> state) {
   const auto [first, last] = link.range;
   std::vector<std::int64_t> positions(last - first);
   std::iota(positions.begin(), positions.end(), first);
-  if (!prefix.positions.empty()) std::copy_n(&prefix.positions[first], positions.size(), positions.begin());
-  const KvTokens tokens{std::span(prefix.tokens).subspan(first, last - first), positions, first == 0};
+  if (!prefix.positions.empty())
+    std::copy_n(&prefix.positions[first], positions.size(), positions.begin());
+  const KvTokens tokens{std::span(prefix.tokens).subspan(first, last - first), positions,
+                        first == 0};
   PagedFrames frames = encode_pages(kv, link.range, store.options.coding, tokens);
   u64 bytes = bytes_a_token(kv) * (last - first);
   if (!link.has_state) state = {};
@@ -33,7 +36,8 @@ ChunkPtr code(Store::State& store, const Prefix& prefix, const Link& link, const
     frames.emplace_back(encode(tensor, {}, Device::cpu(), kv.stream));
     bytes += size_of(tensor.dtype, tensor.shape);
   }
-  auto chunk = std::make_shared<Chunk>(link.label, prefix.model_name, std::move(frames), state.size());
+  auto chunk =
+      std::make_shared<Chunk>(link.label, prefix.model_name, std::move(frames), state.size());
   store.counters.add(Counter::kKvBytes, "", bytes);
   store.counters.add(Counter::kCodedBytes, "", chunk->size());
   store.counters.add(Counter::kSavedBytes, "", bytes - std::min(bytes, chunk->size()));
@@ -51,7 +55,8 @@ class Search {
   std::vector<Piece> leading(std::span<const Link> links) {
     std::vector<std::optional<Piece>> found(links.size());
     for (Level*& level : levels_) {
-      const auto first = static_cast<std::size_t>(std::ranges::find(found, false, &std::optional<Piece>::has_value) - found.begin());
+      const auto first = static_cast<std::size_t>(
+          std::ranges::find(found, false, &std::optional<Piece>::has_value) - found.begin());
       for (auto& [i, piece] : ask(level, links.subspan(first))) {
         if (!found[first + i]) found[first + i] = std::move(piece);
       }
@@ -83,7 +88,8 @@ class Search {
     auto found = store_.find(*level, links);
     if (!found) level = nullptr;
     for (std::size_t i = 0; found && i < links.size(); ++i) {
-      if (auto& entry = (*found)[i]) pieces.emplace_back(i, Piece{links[i], level, std::move(*entry)});
+      if (auto& entry = (*found)[i])
+        pieces.emplace_back(i, Piece{links[i], level, std::move(*entry)});
     }
     return pieces;
   }
@@ -112,7 +118,8 @@ Store::~Store() {
 
 Store::State& Store::state() const {
   if (!state_) throw Error("the store has been moved from");
-  if (state_->process != getpid()) throw Error("a store does not survive a fork: open another in the child");
+  if (state_->process != getpid())
+    throw Error("a store does not survive a fork: open another in the child");
   return *state_;
 }
 
@@ -120,7 +127,8 @@ void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const Tensor
   State& store = this->state();
   const std::vector<Link> links = Chain(prefix, store.options).whole();
   validate(kv, {0, std::ssize(prefix.tokens)}, false);
-  if (prefix.has_state == state.empty()) throw Error("a prefix is saved with a state if, and only if, it has_state");
+  if (prefix.has_state == state.empty())
+    throw Error("a prefix is saved with a state if, and only if, it has_state");
   struct Need {
     std::vector<Level*> levels;
     bool is_stored = false;
@@ -146,7 +154,8 @@ void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const Tensor
   for (std::size_t i = 0; i < links.size(); ++i) {
     const auto& [levels, is_stored, on_host] = needs[i];
     // `kv` may be that chunk decoded, and coding it again would add to its loss.
-    if (levels.empty() || (is_stored && !on_host && store.options.coding.codec.is_lossy())) continue;
+    if (levels.empty() || (is_stored && !on_host && store.options.coding.codec.is_lossy()))
+      continue;
     const ChunkPtr chunk = on_host ? on_host : code(store, prefix, links[i], kv, state);
     std::shared_ptr<const void> reservation;
     for (Level* level : levels) store.put(*level, chunk, reservation, true);
@@ -155,7 +164,8 @@ void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const Tensor
 
 bool Store::flush() {
   bool is_whole = !state().has_lost_a_write.exchange(false);
-  for (Level& level : state().levels) is_whole = (!level.writer || level.writer->flush()) && is_whole;
+  for (Level& level : state().levels)
+    is_whole = (!level.writer || level.writer->flush()) && is_whole;
   return is_whole;
 }
 
@@ -169,18 +179,21 @@ Store::Hit Store::find(const Prefix& prefix, std::int64_t most) {
   const std::int64_t size = store.options.chunk_tokens;
   Search search(store);
   // A chunk that goes past `most` serves in part, but a state is of its last token.
-  const auto wanted = std::min<std::size_t>(chain.full().size(), prefix.has_state ? most / size : ceil_div(most, size));
+  const auto wanted = std::min<std::size_t>(chain.full().size(),
+                                            prefix.has_state ? most / size : ceil_div(most, size));
   std::vector<Piece> pieces = search.leading(std::span(chain.full()).first(wanted));
   if (prefix.has_state) {
     std::vector<Link> endings;
-    for (std::size_t chunks = pieces.size() - std::min(pieces.size(), kChunksBack); chunks <= pieces.size(); ++chunks) {
+    for (std::size_t chunks = pieces.size() - std::min(pieces.size(), kChunksBack);
+         chunks <= pieces.size(); ++chunks) {
       std::ranges::copy(chain.endings(chunks, most), std::back_inserter(endings));
     }
     const auto ending = search.longest(endings);
     pieces.resize(ending ? ending->link.range.first / size : 0);
     if (ending) pieces.push_back(*ending);
   } else if (std::ssize(pieces) * size < most) {
-    if (auto ending = search.longest(chain.endings(pieces.size(), kMaxElements))) pieces.push_back(std::move(*ending));
+    if (auto ending = search.longest(chain.endings(pieces.size(), kMaxElements)))
+      pieces.push_back(std::move(*ending));
   }
   const std::int64_t tokens = pieces.empty() ? 0 : std::min(pieces.back().link.range.last, most);
   Hit hit;
@@ -199,9 +212,12 @@ std::int64_t Store::worth_fetching(const Hit& hit, std::int64_t first, const Pre
     const std::int64_t last = std::min(piece.link.range.last, found.tokens);
     if (last <= first) continue;
     // A link that has not been timed lately gets a try, or it never would be.
-    if (!piece.entry.held) fetching += static_cast<double>(piece.entry.bytes) / piece.level->observed.get().value_or(1e18);
+    if (!piece.entry.held)
+      fetching +=
+          static_cast<double>(piece.entry.bytes) / piece.level->observed.get().value_or(1e18);
     const bool can_stop = last == found.tokens || !found.pieces.back().link.has_state;
-    if (const double seconds = fetching + speed.seconds({last, found.tokens}); can_stop && seconds < least) {
+    if (const double seconds = fetching + speed.seconds({last, found.tokens});
+        can_stop && seconds < least) {
       std::tie(best, least) = std::pair(last, seconds);
     }
   }
@@ -212,7 +228,8 @@ std::int64_t Store::worth_fetching(const Hit& hit, std::int64_t first, const Pre
   return best;
 }
 
-Store::Loaded Store::load(const Hit& hit, TokenRange range, const PagedKv& kv, std::span<const TensorView> state, Recompute* recompute) {
+Store::Loaded Store::load(const Hit& hit, TokenRange range, const PagedKv& kv,
+                          std::span<const TensorView> state, Recompute* recompute) {
   State& store = this->state();
   range.last = std::max(std::min(range.last, hit.tokens()), range.first);
   validate(kv, range, true);
@@ -228,7 +245,8 @@ Store::Loaded Store::load(const Hit& hit, TokenRange range, const PagedKv& kv, s
 
 std::string Store::metrics() const {
   State& store = state();
-  for (const Level& level : store.levels) store.counters.set(Counter::kEvictions, level.name, level.tier->evictions());
+  for (const Level& level : store.levels)
+    store.counters.set(Counter::kEvictions, level.name, level.tier->evictions());
   return store.counters.in_prometheus();
 }
 

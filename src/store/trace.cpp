@@ -21,8 +21,10 @@ Request request_in(const Fields& fields, std::int64_t block_tokens) {
   // The last block may be left out if it is not full.
   const std::int64_t count = std::ssize(request.blocks);
   if (count < request.tokens / block_tokens || count > ceil_div(request.tokens, block_tokens)) {
-    fields.refuse("hash_ids", "has " + std::to_string(count) + " blocks for " + std::to_string(request.tokens) +
-                                  " tokens, which does not suit --block-tokens " + std::to_string(block_tokens));
+    fields.refuse("hash_ids", "has " + std::to_string(count) + " blocks for " +
+                                  std::to_string(request.tokens) +
+                                  " tokens, which does not suit --block-tokens " +
+                                  std::to_string(block_tokens));
   }
   return request;
 }

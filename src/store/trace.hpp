@@ -1,4 +1,5 @@
-// Requests as Mooncake's published traces have them: JSON Lines, with an id for each block of tokens.
+// Requests as Mooncake's published traces have them: JSON Lines, with an id for each block of
+// tokens.
 #pragma once
 
 #include <filesystem>

@@ -69,7 +69,10 @@ u64 bytes_in(std::span<const Entry> entries) {
 }
 
 Json::Members describe(const Level& level, std::span<const Entry> entries) {
-  return {{"tier", level.name}, {"place", level.tier->place()}, {"chunks", entries.size()}, {"bytes", bytes_in(entries)}};
+  return {{"tier", level.name},
+          {"place", level.tier->place()},
+          {"chunks", entries.size()},
+          {"bytes", bytes_in(entries)}};
 }
 
 std::string in_words(const Level& level, std::span<const Entry> entries) {
@@ -99,12 +102,15 @@ Answer Store::stats(const Selection& selection) {
       const bool has_tenant = owner.tenant != tenant_tag("");
       table.push_back({"", name, to_hex(owner.model), has_tenant ? to_hex(owner.tenant) : "none",
                        std::to_string(entries.size()), format_bytes(bytes_in(entries))});
-      owners.push_back(Json::object({{"model", name}, {"id", to_hex(owner.model)},
+      owners.push_back(Json::object({{"model", name},
+                                     {"id", to_hex(owner.model)},
                                      {"tenant", has_tenant ? Json(to_hex(owner.tenant)) : Json()},
-                                     {"chunks", entries.size()}, {"bytes", bytes_in(entries)}}));
+                                     {"chunks", entries.size()},
+                                     {"bytes", bytes_in(entries)}}));
     }
     const u64 capacity = level.tier->capacity();
-    text += in_words(level, holdings.entries()) + (capacity > 0 ? " of " + format_bytes(capacity) : "") + '\n';
+    text += in_words(level, holdings.entries()) +
+            (capacity > 0 ? " of " + format_bytes(capacity) : "") + '\n';
     if (!owners.empty()) text += format_table(table);
     Json::Members fields = describe(level, holdings.entries());
     fields.emplace_back("capacity", capacity > 0 ? Json(capacity) : Json());
@@ -123,15 +129,18 @@ Answer Store::verify(const Selection& selection) {
     Holdings holdings(level, selection);
     u64 damaged = 0;
     u64 missing = 0;
-    for (std::span rest(holdings.entries()); !rest.empty(); rest = rest.subspan(std::min(rest.size(), kReadAtOnce))) {
+    for (std::span rest(holdings.entries()); !rest.empty();
+         rest = rest.subspan(std::min(rest.size(), kReadAtOnce))) {
       Transfer transfer;
-      level.tier->read(rest.first(std::min(rest.size(), kReadAtOnce)), transfer, [&](std::size_t, const Arrival& arrival) {
-        if (!arrival.chunk) ++(arrival.damage.empty() ? missing : damaged);
-      });
+      level.tier->read(rest.first(std::min(rest.size(), kReadAtOnce)), transfer,
+                       [&](std::size_t, const Arrival& arrival) {
+                         if (!arrival.chunk) ++(arrival.damage.empty() ? missing : damaged);
+                       });
     }
     holdings.tidy();
     all_damaged += damaged;
-    text += in_words(level, holdings.entries()) + "; " + std::to_string(damaged) + " damaged and " + std::to_string(missing) + " incomplete" +
+    text += in_words(level, holdings.entries()) + "; " + std::to_string(damaged) + " damaged and " +
+            std::to_string(missing) + " incomplete" +
             (damaged + missing > 0 ? ", which are removed\n" : "\n");
     Json::Members fields = describe(level, holdings.entries());
     fields.insert(fields.end(), {{"damaged", damaged}, {"incomplete", missing}});

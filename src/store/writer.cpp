@@ -21,7 +21,9 @@ Writer::~Writer() {
   thread_.join();
 }
 
-void Writer::put(ChunkPtr chunk, std::shared_ptr<const void> reservation) { push({std::move(chunk), std::move(reservation)}); }
+void Writer::put(ChunkPtr chunk, std::shared_ptr<const void> reservation) {
+  push({std::move(chunk), std::move(reservation)});
+}
 
 void Writer::touch(std::vector<Name> names, bool is_reuse) {
   if (!names.empty()) push({.touched = std::move(names), .is_reuse = is_reuse});
@@ -29,7 +31,9 @@ void Writer::touch(std::vector<Name> names, bool is_reuse) {
 
 void Writer::push(Task task) {
   const std::scoped_lock lock(mutex_);
-  if (task.chunk ? !waiting_.emplace(task.chunk->label().id(), task.chunk).second : tasks_.size() > kMostTasksBeforeATouch) return;
+  if (task.chunk ? !waiting_.emplace(task.chunk->label().id(), task.chunk).second
+                 : tasks_.size() > kMostTasksBeforeATouch)
+    return;
   tasks_.push_back(std::move(task));
   changed_.notify_all();
 }
@@ -70,9 +74,11 @@ void Writer::serve() {
 }
 
 bool Writer::carry_out(const Task& task) {
-  if (!task.chunk) return counters_.attempt(name_, "touch", [&] { tier_.touch(task.touched, task.is_reuse); });
+  if (!task.chunk)
+    return counters_.attempt(name_, "touch", [&] { tier_.touch(task.touched, task.is_reuse); });
   return counters_.attempt(name_, "write", [&] {
-    if (tier_.put(task.chunk) == Tier::Put::kStored) counters_.add(Counter::kWrittenBytes, name_, task.chunk->size());
+    if (tier_.put(task.chunk) == Tier::Put::kStored)
+      counters_.add(Counter::kWrittenBytes, name_, task.chunk->size());
   });
 }
 

@@ -33,16 +33,40 @@ def test_probe_saves_what_plan_reads(cli):
     speed = (machine["gpu"] or machine["cpu"])["flops_per_second"]
     assert inputs["flops_per_second"] == {"value": speed, "origin": "measured"}
     assert inputs["link"] == {"value": machine["disk"]["bytes_per_second"], "origin": "measured"}
+    assert {each["codec"] for each in machine["cpu"]["attention"]} == {"raw", "fixed:4", "fixed:8"}
     cli.fails("probe", "--disk", "absent", "--out", "here.json", cause="absent")
 
 
 def test_the_golden_machine_file_opens(cli):
-    inputs = cli.json(*FETCH, "--machine", MACHINE, "--link", "host", "--codec", "lossless")["inputs"]
+    inputs = cli.json(*FETCH, "--machine", MACHINE, "--link", "host", "--codec", "lossless")[
+        "inputs"
+    ]
     found = [inputs[name]["value"] for name in ("processors", "link", "lossless_decoding")]
     assert found == [2, 12e9, 500e9]
     later = json.loads(MACHINE.read_text()) | {"widelane_machine": 2}
     cli.write("later.json", json.dumps(later).encode())
     cli.fails(*FETCH, "--machine", "later.json", cause="later version")
+
+
+def test_offloading_goes_by_the_measured_attention(cli):
+    question = (
+        "--model",
+        "config.json",
+        "--tokens",
+        "32k",
+        "--machine",
+        MACHINE,
+        "--gpus",
+        "1",
+        "--workers",
+        "1",
+    )
+    for codec, rate in (("raw", 4e10), ("fixed:4", 1.2e11)):
+        answer = cli.json("plan", "offload", *question, "--codec", codec)
+        assert answer["inputs"]["attention"] == {"value": rate, "origin": "measured"}
+        design = answer["offload"]
+        assert design["tokens_per_second"] == pytest.approx(rate / 2**32, rel=0.05)
+        assert design["call"] == f'wt.offload_attention(model, ["cpu"], "{codec}", overlap=True)'
 
 
 def test_the_manuals_examples_print_what_it_says(cli):
@@ -106,7 +130,12 @@ def test_a_model_that_does_not_fit_says_by_how_much(cli):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"", "config.json"), (b"[" * 100_000, "deep"), (b" " * (17 << 20), "16 MiB"), (b"[]", "object")],
+    [
+        (b"", "config.json"),
+        (b"[" * 100_000, "deep"),
+        (b" " * (17 << 20), "16 MiB"),
+        (b"[]", "object"),
+    ],
     ids=["empty", "nested", "huge", "list"],
 )
 def test_broken_files(cli, data, cause):

@@ -35,11 +35,15 @@ def test_stats_verify_and_clear(cli, folder):
 def test_what_is_no_store_is_refused_and_not_made(cli):
     cli.fails("store", "stats", "disk:typo", cause="no store in typo", status=2)
     cli.fails("store", "clear", "ram:1GiB", cause="belongs to the process", status=2)
-    cli.fails("store", "stats", "valkey://:hidden@127.0.0.1:1", cause="127.0.0.1:1: Connection refused")
+    cli.fails(
+        "store", "stats", "valkey://:hidden@127.0.0.1:1", cause="127.0.0.1:1: Connection refused"
+    )
 
 
 def request(time, *blocks, tokens=None):
-    return json.dumps({"timestamp": time, "input_length": tokens or 512 * len(blocks), "hash_ids": blocks})
+    return json.dumps(
+        {"timestamp": time, "input_length": tokens or 512 * len(blocks), "hash_ids": blocks}
+    )
 
 
 def replay(cli, lines, *options):
@@ -66,7 +70,16 @@ def test_replay_takes_files_as_people_have_them(cli):
 
 def test_nodes_share_only_the_pool_and_a_slow_one_is_not_used(cli):
     together = [request(0, *range(40))] * 2 + [request(0, *range(41))]
-    options = ("--nodes", "1000", "--tier", "ram:64MiB", "--tier", "pool:1TiB", "--plot", "plot.svg")
+    options = (
+        "--nodes",
+        "1000",
+        "--tier",
+        "ram:64MiB",
+        "--tier",
+        "pool:1TiB",
+        "--plot",
+        "plot.svg",
+    )
     fast, slow = (replay(cli, together, *options, "--link", link) for link in ("400Gbps", "1Mbps"))
     assert fast["hit_rate"] == slow["hit_rate"] == pytest.approx(80 / 121, rel=1e-3)
     assert fast["hit_rate_by_tier"]["ram"] == 0

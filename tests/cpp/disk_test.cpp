@@ -42,7 +42,8 @@ struct Filling : Folder {
 
   void write(const Descriptor& file, u64 offset, storage::Bytes bytes) override {
     const int left = writes_left--;
-    if (left >= 0) Folder::write(file, offset, bytes.first(left > 0 ? bytes.size() : bytes.size() / 2));
+    if (left >= 0)
+      Folder::write(file, offset, bytes.first(left > 0 ? bytes.size() : bytes.size() / 2));
     if (left <= 0) throw Error("No space left on device");
   }
 
@@ -53,9 +54,10 @@ TEST_F(Disk, FillingUpAtAnyWriteLosesOnlyThatSave) {
   for (int writes = 0; writes < 24; ++writes) {
     SetUp();
     std::atomic<int> left = 1 << 20;
-    Store store(std::make_unique<Store::State>(std::vector<std::string>{""}, small_chunks(), [&](std::string_view, double) {
-      return storage::disk_tier(std::make_unique<Filling>(own(), left), 8 * 12288, 2);
-    }));
+    Store store(std::make_unique<Store::State>(
+        std::vector<std::string>{""}, small_chunks(), [&](std::string_view, double) {
+          return storage::disk_tier(std::make_unique<Filling>(own(), left), 8 * 12288, 2);
+        }));
     const Sequence older(64, 0), earlier(32, 1), later(96, 2);
     older.save(store);
     earlier.save(store);
@@ -63,7 +65,8 @@ TEST_F(Disk, FillingUpAtAnyWriteLosesOnlyThatSave) {
     left = writes;
     later.save(store);
     EXPECT_FALSE(store.flush());
-    EXPECT_NE(store.metrics().find(R"(failures_total{tier="disk",operation="write"})"), std::string::npos);
+    EXPECT_NE(store.metrics().find(R"(failures_total{tier="disk",operation="write"})"),
+              std::string::npos);
     EXPECT_EQ(earlier.load(store).tokens, 32);
     EXPECT_LT(later.load(store).tokens, 96);
     store.flush();
@@ -155,7 +158,8 @@ TEST_F(Disk, ADamagedIndexIsRebuiltFromTheFiles) {
       continue;
     }
     std::fstream index(own() / "index", std::ios::in | std::ios::out | std::ios::binary);
-    index.seekp(static_cast<std::streamoff>(random() % (fs::file_size(own() / "index") - 8))) << "spoiled!";
+    index.seekp(static_cast<std::streamoff>(random() % (fs::file_size(own() / "index") - 8)))
+        << "spoiled!";
   }
 }
 

@@ -90,11 +90,13 @@ TEST(Valkey, SlotsAreThoseOfTheClusterSpecification) {
 }
 
 TEST(Valkey, AnAddressTakesAnyPassword) {
-  const auto address = valkey::Address::parse("rediss://me:p@:/?#%25%2f@[::1]:7000,pool/3?ttl=2min");
+  const auto address =
+      valkey::Address::parse("rediss://me:p@:/?#%25%2f@[::1]:7000,pool/3?ttl=2min");
   EXPECT_EQ(address.user, "me");
   EXPECT_EQ(address.password, "p@:/?#%/");
   EXPECT_EQ(address.seeds, (std::vector<valkey::Node>{{"::1", 7000}, {"pool", 6379}}));
-  EXPECT_EQ(std::tuple(address.uses_tls, address.database, address.ttl_seconds), std::tuple(true, 3, 120));
+  EXPECT_EQ(std::tuple(address.uses_tls, address.database, address.ttl_seconds),
+            std::tuple(true, 3, 120));
 }
 
 }  // namespace

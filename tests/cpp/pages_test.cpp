@@ -11,20 +11,27 @@ const Shape kSizes{kLayers, 2, kBlocks, kHeads, kTokens, kChannels};
 using Order = std::array<int, 6>;
 
 // The axes of kSizes from the outermost, as engines have them.
-constexpr std::array kOrders{Order{0, 1, 2, 4, 3, 5}, Order{0, 2, 1, 3, 4, 5}, Order{2, 0, 3, 4, 1, 5}, Order{0, 2, 3, 1, 5, 4}};
+constexpr std::array kOrders{Order{0, 1, 2, 4, 3, 5}, Order{0, 2, 1, 3, 4, 5},
+                             Order{2, 0, 3, 4, 1, 5}, Order{0, 2, 3, 1, 5, 4}};
 
 struct Pool {
-  Pool(DType type, const Order& order, Device place, const Bytes& values) : dtype(type), device(place), memory(place, values) {
-    for (std::int64_t stride = 1, i = 5; i >= 0; stride *= kSizes[order[i--]]) strides[order[i]] = stride;
+  Pool(DType type, const Order& order, Device place, const Bytes& values)
+      : dtype(type), device(place), memory(place, values) {
+    for (std::int64_t stride = 1, i = 5; i >= 0; stride *= kSizes[order[i--]])
+      strides[order[i]] = stride;
   }
 
   [[nodiscard]] PagedKv pages(const Shape& blocks) const {
     PagedKv kv{{}, blocks};
     const auto view = [&](int layer, int half) {
-      return TensorView{memory.data() + (layer * strides[0] + half * strides[1]) * size_of(dtype), dtype,
-                        {kSizes.begin() + 2, kSizes.end()}, device, {strides.begin() + 2, strides.end()}};
+      return TensorView{memory.data() + (layer * strides[0] + half * strides[1]) * size_of(dtype),
+                        dtype,
+                        {kSizes.begin() + 2, kSizes.end()},
+                        device,
+                        {strides.begin() + 2, strides.end()}};
     };
-    for (int layer = 0; layer < kLayers; ++layer) kv.layers.push_back({layer, view(layer, 0), view(layer, 1)});
+    for (int layer = 0; layer < kLayers; ++layer)
+      kv.layers.push_back({layer, view(layer, 0), view(layer, 1)});
     return kv;
   }
 
@@ -33,9 +40,11 @@ struct Pool {
   void for_each(const Shape& blocks, TokenRange range, const Visit& visit) const {
     for (std::int64_t plane = 0; plane < kLayers * 2 * kHeads; ++plane) {
       for (std::int64_t token = range.first; token < range.last; ++token) {
-        const Shape at{plane / (2 * kHeads), plane / kHeads % 2, blocks[token / kTokens], plane % kHeads, token % kTokens};
+        const Shape at{plane / (2 * kHeads), plane / kHeads % 2, blocks[token / kTokens],
+                       plane % kHeads, token % kTokens};
         const auto row = std::inner_product(at.begin(), at.end(), strides.begin(), std::int64_t{0});
-        for (std::int64_t channel = 0; channel < kChannels; ++channel) visit((row + channel * strides[5]) * size_of(dtype));
+        for (std::int64_t channel = 0; channel < kChannels; ++channel)
+          visit((row + channel * strides[5]) * size_of(dtype));
       }
     }
   }
@@ -43,7 +52,9 @@ struct Pool {
   [[nodiscard]] Bytes dense(const Shape& blocks, TokenRange range) const {
     const Bytes all = memory.read();
     Bytes values;
-    for_each(blocks, range, [&](std::size_t at) { values.insert(values.end(), &all[at], &all[at] + size_of(dtype)); });
+    for_each(blocks, range, [&](std::size_t at) {
+      values.insert(values.end(), &all[at], &all[at] + size_of(dtype));
+    });
     return values;
   }
 
@@ -63,16 +74,20 @@ TEST_P(Pages, AreCodedAsTheDenseCacheIsAndLandOnlyInTheirBlocks) {
   const Sample sample = make_sample(DType::kBFloat16, kSizes);
   for (const char* spec : {"lossless", "fixed:4"}) {
     for (std::size_t i = 0; i < kOrders.size(); ++i) {
-      for (const TokenRange range : {TokenRange{0, 96}, TokenRange{5, 83}, TokenRange{16, 64}, TokenRange{17, 18}}) {
+      for (const TokenRange range :
+           {TokenRange{0, 96}, TokenRange{5, 83}, TokenRange{16, 64}, TokenRange{17, 18}}) {
         const PagedCoding coding{Codec::parse(spec)};
         const Pool source(sample.dtype, kOrders[i], device(), sample.bytes);
         const PagedFrames frames = encode_pages(source.pages(kFrom), range, coding);
         ASSERT_EQ(frames.size(), 1);
-        const Sample dense{sample.dtype, {2 * kLayers, kHeads, range.size(), kChannels}, source.dense(kFrom, range)};
+        const Sample dense{sample.dtype,
+                           {2 * kLayers, kHeads, range.size(), kChannels},
+                           source.dense(kFrom, range)};
         const Bytes frame = encode_on(device(), dense, coding.codec);
         ASSERT_EQ(bytes_of(std::get<Frame>(frames[0])), frame);
 
-        const Pool target(sample.dtype, kOrders[(i + 1) % kOrders.size()], device(), Bytes(sample.bytes.size()));
+        const Pool target(sample.dtype, kOrders[(i + 1) % kOrders.size()], device(),
+                          Bytes(sample.bytes.size()));
         decode_pages(frames, range, coding, target.pages(kTo));
         ASSERT_EQ(target.dense(kTo, range), decode_on(device(), frame));
         Bytes rest = target.memory.read();
@@ -89,7 +104,8 @@ TEST_P(Pages, ThatAreFp8OrMarkedExactStayLossless) {
     const Pool source(dtype, kOrders[0], device(), sample.bytes);
     const Pool target(dtype, kOrders[1], device(), Bytes(sample.bytes.size()));
     PagedKv from = source.pages(kFrom), to = target.pages(kTo);
-    for (int layer = 0; layer < kLayers; ++layer) from.layers[layer].is_exact = to.layers[layer].is_exact = dtype == DType::kBFloat16;
+    for (int layer = 0; layer < kLayers; ++layer)
+      from.layers[layer].is_exact = to.layers[layer].is_exact = dtype == DType::kBFloat16;
     const PagedCoding coding{Codec::parse("fixed:2")};
     decode_pages(encode_pages(from, {0, 90}, coding), {0, 90}, coding, to);
     EXPECT_EQ(target.dense(kTo, {0, 90}), source.dense(kFrom, {0, 90}));

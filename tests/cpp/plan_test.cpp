@@ -41,7 +41,8 @@ TEST(Roofline, ThirtyMeasuredProductsPredictTheRest) {
     file.ignore(100, '\n');
     std::vector<Timing> all;
     char comma = 0;
-    for (double m = 0, n = 0, k = 0, ms = 0; file >> m >> comma >> n >> comma >> k >> comma >> ms;) {
+    for (double m = 0, n = 0, k = 0, ms = 0;
+         file >> m >> comma >> n >> comma >> k >> comma >> ms;) {
       all.emplace_back(planning::product(m, n, k)).seconds = ms / 1000;
     }
     std::vector<double> medians;

@@ -1,4 +1,5 @@
-// Made-up KV that depends on every token before it, so that a wrong chunk cannot pass for the right one.
+// Made-up KV that depends on every token before it, so that a wrong chunk cannot pass for the right
+// one.
 #pragma once
 
 #include <unistd.h>
@@ -20,13 +21,15 @@ struct Sequence {
   std::vector<std::int32_t> kv;
 
   /// Its first `shared` tokens are those of every other.
-  Sequence(std::int64_t tokens, std::int64_t seed, std::int64_t shared = 0) : kv(2 * kHeads * tokens * kChannels) {
+  Sequence(std::int64_t tokens, std::int64_t seed, std::int64_t shared = 0)
+      : kv(2 * kHeads * tokens * kChannels) {
     u64 history = 0;
     for (std::int64_t token = 0; token < tokens; ++token) {
       prefix.tokens.push_back(token < shared ? token : 100'000 * (seed + 1) + token);
       history = scramble(history + prefix.tokens.back() + 1);
       for (std::int64_t i = 0; i < 2 * kHeads * kChannels; ++i) {
-        kv[(i / kChannels * tokens + token) * kChannels + i % kChannels] = static_cast<std::int32_t>(scramble(history + i));
+        kv[(i / kChannels * tokens + token) * kChannels + i % kChannels] =
+            static_cast<std::int32_t>(scramble(history + i));
       }
     }
   }
@@ -44,10 +47,12 @@ struct Sequence {
   /// Checks what was fetched, which it throws about if it is wrong.
   Store::Loaded load(Store& store, Recompute* recompute = nullptr) const {
     std::vector<std::int32_t> got(kv.size());
-    const Store::Loaded loaded = store.load(store.find(prefix, size()), {0, size()}, pages(got), {}, recompute);
+    const Store::Loaded loaded =
+        store.load(store.find(prefix, size()), {0, size()}, pages(got), {}, recompute);
     for (std::size_t i = 0; i < kv.size(); ++i) {
       const auto token = static_cast<std::int64_t>(i) / kChannels % size();
-      if (token >= loaded.computed && token < loaded.tokens && got[i] != kv[i]) throw std::logic_error("wrong KV");
+      if (token >= loaded.computed && token < loaded.tokens && got[i] != kv[i])
+        throw std::logic_error("wrong KV");
     }
     return loaded;
   }
@@ -62,7 +67,9 @@ class InFolder : public testing::Test {
   void SetUp() override { std::filesystem::remove_all(folder_); }
   void TearDown() override { std::filesystem::remove_all(folder_); }
 
-  [[nodiscard]] std::string disk(const std::string& size = "64MiB") const { return "disk:" + folder_.string() + ":" + size; }
+  [[nodiscard]] std::string disk(const std::string& size = "64MiB") const {
+    return "disk:" + folder_.string() + ":" + size;
+  }
   [[nodiscard]] std::filesystem::path own() const { return folder_ / "widelane-store"; }
 
  private:

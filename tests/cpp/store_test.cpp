@@ -18,7 +18,9 @@ class Valve final : public Tier {
   [[nodiscard]] Kind kind() const override { return Kind::kPool; }
   [[nodiscard]] std::string place() const override { return "a valve"; }
   u64 capacity() override { return 0; }
-  void touch(std::span<const Name> names, bool is_reuse) override { inner_->touch(names, is_reuse); }
+  void touch(std::span<const Name> names, bool is_reuse) override {
+    inner_->touch(names, is_reuse);
+  }
   void erase(std::span<const Entry> entries) override { inner_->erase(entries); }
   void list(const std::function<void(const Entry&)>& visit) override { inner_->list(visit); }
 
@@ -33,7 +35,9 @@ class Valve final : public Tier {
   /// It pays no heed to being cancelled, like a disk that hangs.
   void read(std::span<const Entry> entries, Transfer& transfer, const Deliver& deliver) override {
     for (std::size_t i = 0; i < entries.size(); ++i) {
-      for (int left = 0; (left = reads_allowed) <= 0 || !reads_allowed.compare_exchange_weak(left, left - 1);) usleep(200);
+      for (int left = 0;
+           (left = reads_allowed) <= 0 || !reads_allowed.compare_exchange_weak(left, left - 1);)
+        usleep(200);
       const auto entry = inner_->find({&entries[i].name, 1}).front();
       transfer.received += entries[i].bytes;
       deliver(i, {entry ? entry->held : nullptr});
@@ -64,15 +68,17 @@ class BehindAValve : public testing::Test {
   void TearDown() override { valve->reads_allowed = 1 << 20; }
 
   [[nodiscard]] bool decided(const std::string& decision, int times = 1) const {
-    return store.metrics().find("{decision=\"" + decision + "\"} " + std::to_string(times)) != std::string::npos;
+    return store.metrics().find("{decision=\"" + decision + "\"} " + std::to_string(times)) !=
+           std::string::npos;
   }
 
   Valve* valve = nullptr;
-  Store store{std::make_unique<Store::State>(std::vector<std::string>{""}, options(), [&](std::string_view, double) {
-    auto own = std::make_unique<Valve>();
-    valve = own.get();
-    return own;
-  })};
+  Store store{std::make_unique<Store::State>(std::vector<std::string>{""}, options(),
+                                             [&](std::string_view, double) {
+                                               auto own = std::make_unique<Valve>();
+                                               valve = own.get();
+                                               return own;
+                                             })};
   const Sequence sequence{256, 0};
 };
 
@@ -95,7 +101,8 @@ TEST_F(BehindAValve, LateChunksTouchNothing) {
   valve->reads_allowed = 0;
   Recompute recompute{{1e-5, 1e9}, [](TokenRange, const auto&) { return 1.0; }};
   std::vector<std::int32_t> memory(sequence.kv.size());
-  const auto loaded = store.load(store.find(sequence.prefix, 256), {0, 256}, sequence.pages(memory), {}, &recompute);
+  const auto loaded = store.load(store.find(sequence.prefix, 256), {0, 256}, sequence.pages(memory),
+                                 {}, &recompute);
   EXPECT_EQ(loaded.computed, 256);
   valve->reads_allowed = 16;
   while (valve->reads_allowed > 0) usleep(200);
@@ -154,7 +161,8 @@ TEST(Store, WritesOnlyTheRangeThatIsAsked) {
   const Sequence sequence(70, 0);
   sequence.save(store);
   std::vector<std::int32_t> memory(sequence.kv.size());
-  EXPECT_EQ(store.load(store.find(sequence.prefix, 69), {21, 70}, sequence.pages(memory)).tokens, 69);
+  EXPECT_EQ(store.load(store.find(sequence.prefix, 69), {21, 70}, sequence.pages(memory)).tokens,
+            69);
   for (std::size_t i = 0; i < memory.size(); ++i) {
     const std::size_t token = i / Sequence::kChannels % 70;
     ASSERT_EQ(memory[i], token >= 21 && token < 69 ? sequence.kv[i] : 0);
@@ -174,7 +182,9 @@ TEST(Store, FieldsOfAKeyCannotRunTogether) {
     return store.find(other, 40).tokens();
   };
   EXPECT_EQ(found([](Prefix& other) { other.model_name = "a copy"; }), 40);
-  EXPECT_EQ(found([](Prefix& other) { std::tie(other.adapter, other.tenant) = std::pair("a", "bc"); }), 0);
+  EXPECT_EQ(
+      found([](Prefix& other) { std::tie(other.adapter, other.tenant) = std::pair("a", "bc"); }),
+      0);
   EXPECT_EQ(found([](Prefix& other) { other.layout = "rank 1"; }), 0);
   EXPECT_EQ(found([](Prefix& other) { other.media = {{20, "another"}}; }), 16);
   EXPECT_EQ(found([](Prefix& other) { other.media = {{21, "a picture"}}; }), 16);

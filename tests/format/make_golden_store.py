@@ -13,7 +13,12 @@ import widelane.transformers as wt
 KV = Path(__file__).parents[1] / "golden" / "kv"
 IDS = torch.arange(41)[None] * 7 % 64
 #: A codec, a tenant and a length. The model's window has forgotten tokens in the longer.
-CASES = [("lossless", "", 9), ("lossless", "acme", 40), ("fixed:4", "", 40), ("calibrated:2", "", 9)]
+CASES = [
+    ("lossless", "", 9),
+    ("lossless", "acme", 40),
+    ("fixed:4", "", 40),
+    ("calibrated:2", "", 9),
+]
 
 
 def load_model():
@@ -31,7 +36,9 @@ def restore(tier, model, codec, tenant, tokens):
 def main(folder):
     model, restored = load_model(), {}
     for codec, tenant, tokens in CASES:
-        with wl.Store([f"disk:{folder}:1MiB"], codec, profile=KV / "v1.profile", chunk_tokens=16) as store:
+        with wl.Store(
+            [f"disk:{folder}:1MiB"], codec, profile=KV / "v1.profile", chunk_tokens=16
+        ) as store:
             ids = IDS[:, :tokens]
             wt.save_prefix(store, model, ids, model(ids).past_key_values, scope=tenant)
         restored[f"{codec} {tenant}"] = restore(f"disk:{folder}", model, codec, tenant, tokens)

@@ -67,7 +67,9 @@ def test_keys_are_as_the_page_says(tmp_path):
         return struct.pack("<Q", len(text.encode())) + text.encode()
 
     ids, positions = torch.arange(20) + 70_000, [*range(18), 40, 41]
-    prefix = _native.Prefix("m", "name", "l", "a", "é", ids.numpy().data, positions, [(3, "cat")], False, 1)
+    prefix = _native.Prefix(
+        "m", "name", "l", "a", "é", ids.numpy().data, positions, [(3, "cat")], False, 1
+    )
     with wl.Store([f"disk:{tmp_path}"], "fixed:4", chunk_tokens=16) as store:
         store._store.save(prefix, pools_of(torch.randn(1, 2, 1, 1, 20, 64)), [0], 0, [])
 

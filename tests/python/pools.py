@@ -67,7 +67,9 @@ class Server(Process):
     def ask(self, *words, value=None):
         """A value goes last."""
         command = [CLIENT, "-p", self.port, "--raw", *(["-x"] if value else []), *words]
-        result = subprocess.run(list(map(str, command)), input=value, capture_output=True, check=True)
+        result = subprocess.run(
+            list(map(str, command)), input=value, capture_output=True, check=True
+        )
         return result.stdout.removesuffix(b"\n")
 
     def keys(self, pattern="*"):
@@ -104,7 +106,9 @@ def make_certificate(folder, name):
     files = ("-keyout", folder / f"{name}.key", "-out", folder / f"{name}.crt")
     subject = ("-subj", "/CN=pool", "-addext", "subjectAltName=IP:127.0.0.1")
     kind = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes")
-    subprocess.run(["openssl", "req", "-x509", *kind, *subject, *files], capture_output=True, check=True)
+    subprocess.run(
+        ["openssl", "req", "-x509", *kind, *subject, *files], capture_output=True, check=True
+    )
     return folder / f"{name}.crt", folder / f"{name}.key"
 
 
@@ -116,7 +120,16 @@ class SecureServer(Server):
     def __init__(self, folder):
         certificate, key = make_certificate(folder, "pool")
         self.tls_port = free_port()
-        files = ("--tls-cert-file", certificate, "--tls-key-file", key, "--tls-ca-cert-file", certificate)
-        super().__init__(folder, "--tls-port", self.tls_port, *files, "--requirepass", self.PASSWORD)
+        files = (
+            "--tls-cert-file",
+            certificate,
+            "--tls-key-file",
+            key,
+            "--tls-ca-cert-file",
+            certificate,
+        )
+        super().__init__(
+            folder, "--tls-port", self.tls_port, *files, "--requirepass", self.PASSWORD
+        )
         self.url = f"valkeys://:{self.PASSWORD}@127.0.0.1:{self.tls_port}/2"
         self.url += f"?ca={certificate}&cert={certificate}&key={key}"

@@ -29,7 +29,10 @@ def _no_grad():
 @pytest.mark.parametrize("channels", [64, 128, 256])
 def test_the_error_is_within_twice_torchs(dtype, channels):
     torch.manual_seed(0)
-    tokens, queries = torch.randn(2, 2, 3000, channels).to(dtype), torch.randn(1, 2, 4, channels).mul(2).to(dtype)
+    tokens, queries = (
+        torch.randn(2, 2, 3000, channels).to(dtype),
+        torch.randn(1, 2, 4, channels).mul(2).to(dtype),
+    )
     call = Call([(Edit.APPEND, 0, 3000)], tokens, [(0, 0)], queries, channels**-0.5)
     ours, _ = HostWorker(parse_codec("raw", -1), None).answer(call)
     attend = torch.nn.functional.scaled_dot_product_attention
@@ -39,7 +42,9 @@ def test_the_error_is_within_twice_torchs(dtype, channels):
 
 def generated(model, ids, **options):
     torch.manual_seed(0)
-    out = model.generate(ids, max_new_tokens=12, output_logits=True, return_dict_in_generate=True, **options)
+    out = model.generate(
+        ids, max_new_tokens=12, output_logits=True, return_dict_in_generate=True, **options
+    )
     return out.sequences, torch.stack(out.logits)
 
 
@@ -48,7 +53,9 @@ def assert_same(found, wanted):
     assert torch.allclose(found[1], wanted[1], atol=2e-4)
 
 
-@pytest.mark.parametrize("name", ["llama-3.1", "qwen3", "gemma3", "mistral", "gpt2", "partial-rope"])
+@pytest.mark.parametrize(
+    "name", ["llama-3.1", "qwen3", "gemma3", "mistral", "gpt2", "partial-rope"]
+)
 @pytest.mark.parametrize(
     "options",
     [
@@ -72,7 +79,12 @@ def test_a_padded_batch_generates_as_before(name, options, device):
 @pytest.mark.parametrize("name", ["llama-3.1", "gemma3"])
 @pytest.mark.parametrize(
     "how",
-    [{"num_beams": 3}, {"do_sample": True, "num_return_sequences": 2}, {"prompt_lookup_num_tokens": 5}, {"prefill_chunk_size": 17}],
+    [
+        {"num_beams": 3},
+        {"do_sample": True, "num_return_sequences": 2},
+        {"prompt_lookup_num_tokens": 5},
+        {"prefill_chunk_size": 17},
+    ],
     ids=str,
 )
 def test_ways_to_generate(name, how):
@@ -121,14 +133,23 @@ def test_a_full_worker_refuses_one_request_and_finished_ones_free_their_pages():
             model(ids[:, :1], past_key_values=refused)
         gc.collect()
         assert offloaded.held_bytes == [4 * page]
-        assert torch.allclose(model(ids[:, 100:101], past_key_values=kept).logits[:, -1], wanted, atol=1e-4)
+        assert torch.allclose(
+            model(ids[:, 100:101], past_key_values=kept).logits[:, -1], wanted, atol=1e-4
+        )
         del kept
         model.generate(ids[:, :50], max_new_tokens=3)
         assert offloaded.held_bytes == [0]
 
 
 def test_what_workers_do_not_compute_is_refused_when_attaching():
-    sinks = tf.GptOssConfig(vocab_size=50, hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_local_experts=4, pad_token_id=0)
+    sinks = tf.GptOssConfig(
+        vocab_size=50,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_local_experts=4,
+        pad_token_id=0,
+    )
     for model, options, cause in [
         (make_model("gemma2"), {}, "soft caps"),
         (tf.AutoModelForCausalLM.from_config(sinks), {}, "sinks"),
@@ -168,7 +189,10 @@ while True:
 def ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     meeting = f"file://{tmp_path}/meeting"
-    processes = [subprocess.Popen([sys.executable, "-c", SERVE, meeting, rank], stderr=subprocess.DEVNULL) for rank in "12"]
+    processes = [
+        subprocess.Popen([sys.executable, "-c", SERVE, meeting, rank], stderr=subprocess.DEVNULL)
+        for rank in "12"
+    ]
     torch.distributed.init_process_group("gloo", meeting, world_size=3, rank=0)
     yield processes
     for process in processes:
@@ -178,7 +202,12 @@ def ranks(tmp_path, monkeypatch):
 
 
 def test_workers_in_other_processes(ranks):
-    sizes = {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    sizes = {
+        "hidden_size": 1024,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 2,
+    }
     model, ids = make_model("llama-3.1", **sizes, initializer_range=0.03), random_ids(2, 1500)
     wanted = generated(model, ids[:, :80], num_beams=2)
     with wt.offload_attention(model, ["rank:1", "cpu", "rank:2"], overlap=True):

@@ -224,10 +224,18 @@ def test_the_best_batch_keeps_within_memory_and_latency(config):
 
 def test_a_traced_module_matches_the_built_in_one():
     with torch.device("meta"):
-        layers = [torch.nn.Linear(512, 2048, False), torch.nn.ReLU(), torch.nn.Linear(2048, 8, False)]
-        resnet = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+        layers = [
+            torch.nn.Linear(512, 2048, False),
+            torch.nn.ReLU(),
+            torch.nn.Linear(2048, 8, False),
+        ]
+        resnet = transformers.ResNetForImageClassification(
+            transformers.ResNetConfig(num_labels=1000)
+        )
     traced = plan.batch(torch.nn.Sequential(*layers).half(), torch.ones(1, 512).half(), gpu="T4")
-    assert traced["throughput"] == pytest.approx(plan.batch("mlp:512,2048,8", gpu="T4")["throughput"])
+    assert traced["throughput"] == pytest.approx(
+        plan.batch("mlp:512,2048,8", gpu="T4")["throughput"]
+    )
 
     def flops(answer):
         return sum(o["flops"] * o["runs"] for o in answer["operators"]) / answer["best_batch"]

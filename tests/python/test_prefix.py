@@ -43,7 +43,9 @@ def test_a_hit_is_the_cache_that_was_saved(store, name, tokens, device):
     cache, reused = wt.load_prefix(store, model, ids)
     assert reused == tokens
     assert same(cache, saved)
-    assert torch.equal(logits_after(model, ids, cache, reused), logits_after(model, ids, saved, reused))
+    assert torch.equal(
+        logits_after(model, ids, cache, reused), logits_after(model, ids, saved, reused)
+    )
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 16, 17, 40])
@@ -72,7 +74,9 @@ def test_a_state_is_served_only_where_it_was_saved(store, name):
 
 def test_sliding_layers_that_forgot_nothing_serve_any_chunk(store):
     model, ids = make_model("gemma3"), random_ids(1, 120)
-    wt.save_prefix(store, model, ids, model(ids, past_key_values=forgetless_cache(model)).past_key_values)
+    wt.save_prefix(
+        store, model, ids, model(ids, past_key_values=forgetless_cache(model)).past_key_values
+    )
     cache, reused = wt.load_prefix(store, model, ids[:, :70])
     assert reused == 64
     assert torch.allclose(logits_after(model, ids, cache, 64), model(ids).logits[0, -1], atol=1e-4)
@@ -102,7 +106,9 @@ def test_only_the_same_model_and_scope_hit(store, tmp_path):
 
 def test_a_lossless_reader_gets_nothing_lossy_nor_anything_on_top_of_it(tmp_path):
     model, ids = make_model("llama-3.1"), random_ids(1, 700)
-    exact, lossy = (wl.Store([f"disk:{tmp_path}"], spec, chunk_tokens=64) for spec in ("lossless", "fixed:4"))
+    exact, lossy = (
+        wl.Store([f"disk:{tmp_path}"], spec, chunk_tokens=64) for spec in ("lossless", "fixed:4")
+    )
     save(lossy, model, ids[:, :128])
     lossy.flush()
     cache, reused = wt.load_prefix(lossy, model, ids, policy="fetch")
@@ -118,11 +124,16 @@ def test_a_lossless_reader_gets_nothing_lossy_nor_anything_on_top_of_it(tmp_path
     assert wt.load_prefix(lossy, model, ids, policy="fetch")[1] == 699
 
 
-@pytest.mark.parametrize("codec", ["raw", "auto", "fixed:6", "bounded:0.01", "calibrated:4", "video:10"])
+@pytest.mark.parametrize(
+    "codec", ["raw", "auto", "fixed:6", "bounded:0.01", "calibrated:4", "video:10"]
+)
 @pytest.mark.parametrize("name", ["llama-3.1", "gemma3"])
 def test_any_codec_works_through_a_pool(tmp_path, codec, name):
     model, ids = make_model(name), random_ids(1, 301)
-    with Server(tmp_path) as server, wl.Store([server.url], codec, profile=profile_of(name)) as store:
+    with (
+        Server(tmp_path) as server,
+        wl.Store([server.url], codec, profile=profile_of(name)) as store,
+    ):
         saved = save(store, model, ids[:, :300])
         assert store.flush()
         cache, reused = wt.load_prefix(store, model, ids, policy="fetch")

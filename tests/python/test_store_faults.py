@@ -237,7 +237,12 @@ def test_passwords_appear_nowhere_and_certificates_are_checked(tmp_path, caplog,
                 said += store.metrics() + repr(store) + str(error.value)
         with open_store(secure.url, timeout=20) as store:
             said += str(store.stats())
-    for url in ["valkey://:s3cr", "vakley://:s3cr@pool", "s3cr@pool", "valkey://pool?password=s3cr"]:
+    for url in [
+        "valkey://:s3cr",
+        "vakley://:s3cr@pool",
+        "s3cr@pool",
+        "valkey://pool?password=s3cr",
+    ]:
         with pytest.raises(wl.Error, match="tier 1") as error:
             open_store(url)
         said += str(error.value)
@@ -245,7 +250,8 @@ def test_passwords_appear_nowhere_and_certificates_are_checked(tmp_path, caplog,
 
 
 @pytest.mark.parametrize(
-    "reply", [b"HTTP/1.1 400 No\r\n", b"*2000000000\r\n", b"$9999999999999\r\n", b"*1\r\n" * 50, b"+", b""]
+    "reply",
+    [b"HTTP/1.1 400 No\r\n", b"*2000000000\r\n", b"$9999999999999\r\n", b"*1\r\n" * 50, b"+", b""],
 )
 def test_something_that_is_not_a_pool(reply):
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -79,7 +79,9 @@ def test_only_what_is_missing_is_written(store):
     Sequence(96, 1, 64).save(store)
     store.flush()
     assert counted(store, "kv_bytes") == Sequence(128).kv.nbytes
-    assert counted(store, "written_bytes") == counted(store, "coded_bytes") < Sequence(128).kv.nbytes
+    assert (
+        counted(store, "written_bytes") == counted(store, "coded_bytes") < Sequence(128).kv.nbytes
+    )
     assert chunks_in(store) == 4
 
 

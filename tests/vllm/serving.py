@@ -20,7 +20,9 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def flag(**extra):
     connector = {"kv_connector": "WidelaneConnector", "kv_connector_module_path": "widelane.vllm"}
     policy = {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
-    return "--kv-transfer-config", json.dumps(connector | policy | {"kv_connector_extra_config": extra})
+    return "--kv-transfer-config", json.dumps(
+        connector | policy | {"kv_connector_extra_config": extra}
+    )
 
 
 class Service:
@@ -49,7 +51,9 @@ class Service:
 
     def open(self, path, body=None):
         data = body and json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
         return _DIRECT.open(request, timeout=600)
 
     def complete(self, prompt, tokens=8, **options):
@@ -58,7 +62,9 @@ class Service:
 
     def counted(self, name):
         page = self.open("/metrics").read().decode()
-        return sum(map(float, re.findall(rf"^widelane_store_{name}_total\S* (\S+)$", page, re.MULTILINE)))
+        return sum(
+            map(float, re.findall(rf"^widelane_store_{name}_total\S* (\S+)$", page, re.MULTILINE))
+        )
 
     def __enter__(self):
         return self
@@ -73,5 +79,13 @@ class Service:
 
 
 def engine(log, *options, model=MODEL):
-    usual = ("--enforce-eager", "--dtype", "float32", "--max-model-len", 2304, "--distributed-executor-backend", "mp")
+    usual = (
+        "--enforce-eager",
+        "--dtype",
+        "float32",
+        "--max-model-len",
+        2304,
+        "--distributed-executor-backend",
+        "mp",
+    )
     return Service([Path(sys.executable).with_name("vllm"), "serve", model, *usual, *options], log)

@@ -34,17 +34,34 @@ def save_model(folder, seed=0):
     torch.manual_seed(seed)
     sizes = {"num_attention_heads": 2 * HEADS, "num_key_value_heads": HEADS, "head_dim": WIDTH}
     sizes |= {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": LAYERS}
-    config = transformers.LlamaConfig(vocab_size=VOCABULARY, max_position_embeddings=1 << 16, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY, max_position_embeddings=1 << 16, **sizes
+    )
     transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
     return folder
 
 
 def plain_spec(ranks, dtype=torch.bfloat16):
-    return interface.AttentionSpec(block_size=BLOCK, num_kv_heads=HEADS // ranks, head_size=WIDTH, dtype=dtype)
+    return interface.AttentionSpec(
+        block_size=BLOCK, num_kv_heads=HEADS // ranks, head_size=WIDTH, dtype=dtype
+    )
 
 
 class Engine:
-    def __init__(self, model, *, blocks=200, ranks=1, spec=None, layout="LBNHC", split=1, budget=100, tolerance=0, transfer=(), **extra):
+    def __init__(
+        self,
+        model,
+        *,
+        blocks=200,
+        ranks=1,
+        spec=None,
+        layout="LBNHC",
+        split=1,
+        budget=100,
+        tolerance=0,
+        transfer=(),
+        **extra,
+    ):
         flag = {"kv_connector": "WidelaneConnector", "kv_connector_module_path": "widelane.vllm"}
         flag |= {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"} | dict(transfer)
         extra = {"tiers": ["ram:64MiB"], "chunk_tokens": 64, "policy": "fetch"} | extra
@@ -52,28 +69,53 @@ class Engine:
             model_config=configs.ModelConfig(str(model), skip_tokenizer_init=True),
             cache_config=configs.CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
             scheduler_config=configs.SchedulerConfig(
-                max_model_len=1 << 16, is_encoder_decoder=False, max_num_batched_tokens=budget, max_num_seqs=8, async_scheduling=False
+                max_model_len=1 << 16,
+                is_encoder_decoder=False,
+                max_num_batched_tokens=budget,
+                max_num_seqs=8,
+                async_scheduling=False,
             ),
             device_config=configs.DeviceConfig("cpu"),
             kv_transfer_config=configs.KVTransferConfig(**flag, kv_connector_extra_config=extra),
         )
-        config.parallel_config.tensor_parallel_size, config.cache_config.num_gpu_blocks = ranks, blocks
+        config.parallel_config.tensor_parallel_size, config.cache_config.num_gpu_blocks = (
+            ranks,
+            blocks,
+        )
         spec = spec or plain_spec(ranks)
         names = [f"model.layers.{i}.self_attn.attn" for i in range(LAYERS)]
         manager = interface.ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
         group = interface.KVCacheGroup(dict.fromkeys(names, spec), manager, BLOCK)
-        cache = interface.KVCacheConfig(blocks, [], [group], hash_block_size=BLOCK, cache_hit_alignment_tokens=BLOCK)
-        self.scheduler = Scheduler(config, cache, StructuredOutputManager(config), BLOCK, collect_stats=True)
+        cache = interface.KVCacheConfig(
+            blocks, [], [group], hash_block_size=BLOCK, cache_hit_alignment_tokens=BLOCK
+        )
+        self.scheduler = Scheduler(
+            config, cache, StructuredOutputManager(config), BLOCK, collect_stats=True
+        )
         self.workers, self._pools, self._split = [], [], split
         for rank in range(ranks):
             config.parallel_config.rank = rank
-            sizes = (LAYERS, blocks * split, spec.num_heads, BLOCK // split, spec.state_content_size_bytes // spec.dtype.itemsize)
-            pool = torch.empty_permuted(sizes, KVCacheLayout[layout].stride_order, dtype=spec.dtype).fill_(99)
+            sizes = (
+                LAYERS,
+                blocks * split,
+                spec.num_heads,
+                BLOCK // split,
+                spec.state_content_size_bytes // spec.dtype.itemsize,
+            )
+            pool = torch.empty_permuted(
+                sizes, KVCacheLayout[layout].stride_order, dtype=spec.dtype
+            ).fill_(99)
             self._pools.append(pool)
-            self.workers.append(KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache))
+            self.workers.append(
+                KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
+            )
             self.workers[-1].register_kv_caches(dict(zip(names, pool, strict=True)))
         kv_cache_utils.init_none_hash(sha256)
-        self._aggregator, self._names, self._tolerance = KVOutputAggregator(ranks), itertools.count(), tolerance
+        self._aggregator, self._names, self._tolerance = (
+            KVOutputAggregator(ranks),
+            itertools.count(),
+            tolerance,
+        )
         self._free = blocks - 1
         #: By request: the tokens that the model was run on.
         self.computed = Counter()
@@ -84,7 +126,9 @@ class Engine:
     def add(self, tokens, new_tokens=1, parameters=None, **options):
         sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **parameters or {})
         hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
-        request = Request(str(next(self._names)), list(tokens), sampling, None, block_hasher=hasher, **options)
+        request = Request(
+            str(next(self._names)), list(tokens), sampling, None, block_hasher=hasher, **options
+        )
         self.scheduler.add_request(request)
         return request
 
@@ -118,7 +162,9 @@ class Engine:
             self.before_loads()
         outputs = [self._execute(step, orders, rank) for rank in range(len(self.workers))]
         self.computed.update(step.num_scheduled_tokens)
-        for answers in self.scheduler.update_from_output(step, self._aggregator.aggregate(outputs)).values():
+        for answers in self.scheduler.update_from_output(
+            step, self._aggregator.aggregate(outputs)
+        ).values():
             self.answers |= {answer.request_id: answer for answer in answers.outputs}
             if answers.scheduler_stats:
                 self.counters.update(answers.scheduler_stats.kv_connector_stats or {})
@@ -147,11 +193,15 @@ class Engine:
         worker.clear_connector_metadata()
         names = list(step.num_scheduled_tokens)
         indices = {name: index for index, name in enumerate(names)}
-        return ModelRunnerOutput(names, indices, sampled, kv_connector_output=pickle.loads(pickle.dumps(said)))
+        return ModelRunnerOutput(
+            names, indices, sampled, kv_connector_output=pickle.loads(pickle.dumps(said))
+        )
 
     def _attend(self, request, first, rank):
         pool, last = self._pools[rank], request.num_computed_tokens
-        variant = repr((request.cache_salt, request.lora_request and request.lora_request.lora_path, rank))
+        variant = repr(
+            (request.cache_salt, request.lora_request and request.lora_request.lora_path, rank)
+        )
         ids = torch.tensor(request.all_token_ids[:last])
         for medium in request.mm_features:
             ids[medium.mm_position.offset :][:1] += zlib.crc32(medium.identifier.encode()) % 1000
@@ -159,7 +209,10 @@ class Engine:
         cells = torch.arange(pool[:, 0, :, 0].numel()).view(LAYERS, -1, pool.shape[4])
         wanted = ((history[:, None, None, None] + 0.37 * cells).sin() * 50 + 50).to(pool.dtype)
         blocks = torch.tensor(self.scheduler.kv_cache_manager.get_block_ids(request.request_id)[0])
-        slots, size = blocks[torch.arange(last) // BLOCK] * BLOCK + torch.arange(last) % BLOCK, pool.shape[3]
+        slots, size = (
+            blocks[torch.arange(last) // BLOCK] * BLOCK + torch.arange(last) % BLOCK,
+            pool.shape[3],
+        )
         pool[:, slots[first:] // size, :, slots[first:] % size] = wanted[first:]
         error = (pool[:, slots // size, :, slots % size].float() - wanted.float()).abs().max()
         assert error <= self._tolerance

@@ -27,9 +27,14 @@ def pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pair")
     with Server(folder) as pool:
         shared = flag(tiers=["ram:64MiB", pool.url], timeout=20)
-        with engine(folder / "prefill", *shared) as prefill, engine(folder / "decode", *shared) as decode:
+        with (
+            engine(folder / "prefill", *shared) as prefill,
+            engine(folder / "decode", *shared) as decode,
+        ):
             urls = ("--prefill", prefill.url, "--decode", decode.url)
-            with Service([sys.executable, "-m", "widelane.vllm.proxy", *urls], folder / "proxy") as proxy:
+            with Service(
+                [sys.executable, "-m", "widelane.vllm.proxy", *urls], folder / "proxy"
+            ) as proxy:
                 yield pool, prefill.wait(), decode.wait(), proxy.wait()
 
 
@@ -44,7 +49,11 @@ def test_decode_reuses_what_prefill_stored(pair, tokens):
     answer = proxy.complete(prompt)
     assert eventually(reused) == 2048
     assert answer == prefill.complete(prompt)
-    chat = {"messages": [{"role": "user", "content": TEXT[3000:4500]}], "max_tokens": 3, "stream": True}
+    chat = {
+        "messages": [{"role": "user", "content": TEXT[3000:4500]}],
+        "max_tokens": 3,
+        "stream": True,
+    }
     assert proxy.open("/v1/chat/completions", chat).read().rstrip().endswith(b"data: [DONE]")
     eventually(lambda: reused() >= 2048 + 256)
 
@@ -74,7 +83,12 @@ def test_a_restart_with_two_ranks_sliding_layers_and_a_profile(tmp_path):
     model.save_pretrained(tmp_path / "model")
     with pytest.warns(UserWarning, match="tokens"):
         wt.calibrate(model, random_ids(6000, seed=2), tp=2).save(tmp_path / "profile")
-    extra = {"tiers": [f"disk:{tmp_path}"], "codec": "calibrated:4", "profile": str(tmp_path / "profile"), "policy": "fetch"}
+    extra = {
+        "tiers": [f"disk:{tmp_path}"],
+        "codec": "calibrated:4",
+        "profile": str(tmp_path / "profile"),
+        "policy": "fetch",
+    }
     options = ("--skip-tokenizer-init", "--tensor-parallel-size", 2, *flag(**extra))
     with torch.no_grad():
         wanted = model(torch.tensor([prompt])).logits[0, -1].argmax().item()
@@ -84,4 +98,7 @@ def test_a_restart_with_two_ranks_sliding_layers_and_a_profile(tmp_path):
             eventually(lambda reused=reused: service.counted("hit_tokens") == reused)
             if not reused:
                 # Pages that were misread would not fit the profile, and be kept exact.
-                assert eventually(lambda: service.counted("coded_bytes")) < service.counted("kv_bytes") / 5
+                assert (
+                    eventually(lambda: service.counted("coded_bytes"))
+                    < service.counted("kv_bytes") / 5
+                )

@@ -79,11 +79,23 @@ def test_salts_adapters_media_and_weights_keep_prompts_apart(start, tmp_path):
         return {"lora_request": LoRARequest("the same name", len(name), str(tmp_path / name))}
 
     def picture(name):
-        return {"mm_features": [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(70, 0))]}
+        return {
+            "mm_features": [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(70, 0))]
+        }
 
     engine, tokens = start(tiers=[f"disk:{tmp_path}"]), prompt(200)
-    variants = [{}, {"cache_salt": "a"}, {"cache_salt": "b"}, adapter("a", b"1"), adapter("bb", b"2")]
-    for options, shared in [*((v, 0) for v in variants), (picture("cat"), 64), (picture("dog"), 64)]:
+    variants = [
+        {},
+        {"cache_salt": "a"},
+        {"cache_salt": "b"},
+        adapter("a", b"1"),
+        adapter("bb", b"2"),
+    ]
+    for options, shared in [
+        *((v, 0) for v in variants),
+        (picture("cat"), 64),
+        (picture("dog"), 64),
+    ]:
         for wanted in (shared, 192):
             engine.forget()
             assert engine.run(tokens, **options) == wanted
@@ -92,7 +104,10 @@ def test_salts_adapters_media_and_weights_keep_prompts_apart(start, tmp_path):
     assert engine.run(tokens, lora_request=LoRARequest("far", 9, "/no/such/folder")) == 0
     assert engine.run(tokens, parameters={"prompt_logprobs": 1}) == 0
     for name, seed, reused in [("copy", 0, 192), ("tuned", 1, 0)]:
-        assert start(save_model(tmp_path / name, seed), tiers=[f"disk:{tmp_path}"]).run(tokens) == reused
+        assert (
+            start(save_model(tmp_path / name, seed), tiers=[f"disk:{tmp_path}"]).run(tokens)
+            == reused
+        )
     engine.scheduler.reset_prefix_cache(reset_connector=True)
     assert engine.run(tokens) == 0
 
@@ -128,7 +143,11 @@ def test_a_fault_between_lookup_and_load_ends_in_recomputing(start, tmp_path, fa
             "evicted": lambda: server.ask("DEL", *parts),
         }[fault]
         assert engine.run(prompt(260)) == (0 if fault in ("killed", "paused") else 128)
-        assert engine.counters['failures_total{tier="pool",operation="read"}'] + engine.counters['failures_total{tier="pool",operation="find"}'] > 0
+        assert (
+            engine.counters['failures_total{tier="pool",operation="read"}']
+            + engine.counters['failures_total{tier="pool",operation="find"}']
+            > 0
+        )
 
 
 def test_a_remote_lookup_does_not_hold_the_scheduler(start, tmp_path):
@@ -179,22 +198,33 @@ def test_blocks_are_held_until_a_late_save_has_read_them(start, monkeypatch):
 
 
 def test_a_crowd_with_preemptions_and_aborts(start, tmp_path):
-    engine, choose = start(blocks=40, tiers=["ram:200KiB", f"disk:{tmp_path}:1MiB"], policy="auto"), random.Random(1)
+    engine, choose = (
+        start(blocks=40, tiers=["ram:200KiB", f"disk:{tmp_path}:1MiB"], policy="auto"),
+        random.Random(1),
+    )
     requests = []
     for _ in range(120):
-        tokens = prompt(choose.randrange(1, 250), choose.randrange(12)) + prompt(choose.randrange(9), 99)
+        tokens = prompt(choose.randrange(1, 250), choose.randrange(12)) + prompt(
+            choose.randrange(9), 99
+        )
         requests.append(engine.add(tokens, choose.randrange(1, 90)))
         for _ in range(choose.randrange(12)):
             engine.step()
         if choose.random() < 0.3:
-            engine.scheduler.finish_requests(choose.choice(requests[-9:]).request_id, RequestStatus.FINISHED_ABORTED)
+            engine.scheduler.finish_requests(
+                choose.choice(requests[-9:]).request_id, RequestStatus.FINISHED_ABORTED
+            )
     engine.finish()
     assert sum(request.num_preemptions for request in requests) > 10
     assert sum(count for name, count in engine.counters.items() if "hit_tokens" in name) > 2000
 
 
-MLA = interface.MLAAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=3 * WIDTH, dtype=torch.bfloat16)
-FP8 = dataclasses.replace(plain_spec(1, torch.uint8), kv_quant_mode=interface.KVQuantMode.FP8_PER_TENSOR)
+MLA = interface.MLAAttentionSpec(
+    block_size=BLOCK, num_kv_heads=1, head_size=3 * WIDTH, dtype=torch.bfloat16
+)
+FP8 = dataclasses.replace(
+    plain_spec(1, torch.uint8), kv_quant_mode=interface.KVQuantMode.FP8_PER_TENSOR
+)
 
 
 @pytest.mark.parametrize(("spec", "reason"), [(None, None), (MLA, "MLA"), (FP8, "quantised")])

@@ -26,7 +26,9 @@ class Line:
         self.bytes = 0
         self._failure = ""
         # Unlike an executor's, its `put` is safe in a finaliser.
-        self._queue: queue.SimpleQueue[tuple[Call | None, Future[Answer] | None]] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Call | None, Future[Answer] | None]] = (
+            queue.SimpleQueue()
+        )
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
@@ -80,7 +82,9 @@ class Line:
         if isinstance(self.worker, RankWorker):
             self.bytes = self.worker.wire.bytes
         else:
-            self.bytes += sum(t.nbytes for t in (call.tokens, call.queries, *(answer or ())) if t is not None)
+            self.bytes += sum(
+                t.nbytes for t in (call.tokens, call.queries, *(answer or ())) if t is not None
+            )
         return answer
 
 
@@ -106,7 +110,15 @@ class Lease:
 
 
 class Crew:
-    def __init__(self, names: Sequence[str], codec: Codec, by_heads: bool, capacity: int | str | None, timeout: float, group: Any) -> None:
+    def __init__(
+        self,
+        names: Sequence[str],
+        codec: Codec,
+        by_heads: bool,
+        capacity: int | str | None,
+        timeout: float,
+        group: Any,
+    ) -> None:
         workers = [_open(name, codec, capacity, timeout, group) for name in names]
         self.lines = [Line(name, worker) for name, worker in zip(names, workers, strict=True)]
         self._by_heads = by_heads
@@ -119,7 +131,9 @@ class Crew:
 
     def lease(self, layer: int) -> Lease:
         self._turns[layer] += 1
-        return Lease(self.lines if self._by_heads else [self.lines[self._turns[layer] % len(self.lines)]])
+        return Lease(
+            self.lines if self._by_heads else [self.lines[self._turns[layer] % len(self.lines)]]
+        )
 
     def start(
         self,
@@ -140,21 +154,39 @@ class Crew:
         asked = []
         for index, line in enumerate(self.lines):
             rows = [row for row, lease in enumerate(leases) if line in lease.lines]
-            edges = [heads * (index + i) // len(self.lines) for i in (0, 1)] if self._by_heads else [0, heads]
+            edges = (
+                [heads * (index + i) // len(self.lines) for i in (0, 1)]
+                if self._by_heads
+                else [0, heads]
+            )
             if not rows or edges[0] == edges[1]:
                 continue
             chosen, own = slice(None) if len(rows) == len(leases) else rows, slice(*edges)
             call = Call(scale=scale)
             if leaving is not None:
                 tokens = leaving[:, chosen, own].transpose(1, 2)
-                counts = [tokens.shape[3]] * len(rows) if is_real is None else is_real[chosen].sum(1).tolist()
-                call.tokens = tokens.flatten(2, 3) if is_real is None else tokens[:, :, is_real[chosen]]
-                call.edits = [(Edit.APPEND, leases[r].number, n) for r, n in zip(rows, counts, strict=True) if n]
+                counts = (
+                    [tokens.shape[3]] * len(rows)
+                    if is_real is None
+                    else is_real[chosen].sum(1).tolist()
+                )
+                call.tokens = (
+                    tokens.flatten(2, 3) if is_real is None else tokens[:, :, is_real[chosen]]
+                )
+                call.edits = [
+                    (Edit.APPEND, leases[r].number, n)
+                    for r, n in zip(rows, counts, strict=True)
+                    if n
+                ]
             if queries is not None:
                 call.queries = queries[chosen, :, own].flatten(0, 1).contiguous()
-                call.reaches = [(leases[row].number, first) for row in rows for first in firsts[row]]
+                call.reaches = [
+                    (leases[row].number, first) for row in rows for first in firsts[row]
+                ]
             asked.append((chosen, own, line.ask(call)))
-        return lambda: _gathered(queries, [(chosen, own, future.result()) for chosen, own, future in asked])
+        return lambda: _gathered(
+            queries, [(chosen, own, future.result()) for chosen, own, future in asked]
+        )
 
     def settle(self) -> None:
         for future in [line.ask(Call()) for line in self.lines]:
@@ -175,7 +207,9 @@ def _gathered(queries: torch.Tensor | None, parts: list[tuple[Any, slice, Answer
     return whole
 
 
-def _open(name: str, codec: Codec, capacity: int | str | None, timeout: float, group: Any) -> HostWorker | RankWorker:
+def _open(
+    name: str, codec: Codec, capacity: int | str | None, timeout: float, group: Any
+) -> HostWorker | RankWorker:
     if name == "cpu":
         return HostWorker(codec, capacity)
     if rank := re.fullmatch("rank:([0-9]{1,9})", name):

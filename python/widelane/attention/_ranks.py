@@ -27,8 +27,12 @@ _FOR_EVER = 10 * 365 * 86400
 class _Wire:
     def __init__(self, peer: int, group: Any) -> None:
         if not dist.is_initialized():
-            raise Error("there is no process group: call torch.distributed.init_process_group first")
-        if peer == dist.get_rank() or peer not in dist.get_process_group_ranks(group or dist.group.WORLD):
+            raise Error(
+                "there is no process group: call torch.distributed.init_process_group first"
+            )
+        if peer == dist.get_rank() or peer not in dist.get_process_group_ranks(
+            group or dist.group.WORLD
+        ):
             raise Error(f"rank {peer} is not another rank of the group")
         if "cpu:" not in dist.get_backend_config(group):
             raise Error('workers need a group that carries host tensors, such as one of "gloo"')
@@ -44,7 +48,9 @@ class _Wire:
             _wait(work, seconds)
         self.bytes += sum(map(len, messages))
 
-    def receive(self, seconds: float, *parts: tuple[torch.dtype, tuple[int, ...]]) -> list[torch.Tensor]:
+    def receive(
+        self, seconds: float, *parts: tuple[torch.dtype, tuple[int, ...]]
+    ) -> list[torch.Tensor]:
         """The widest dtypes come first, so that each is aligned."""
         sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in parts]
         if sum(sizes) > _MOST_BYTES:
@@ -75,19 +81,34 @@ class RankWorker:
             self.wire.send(self._timeout, _REQUEST.pack(_MAGIC, _OPEN, self._bits, *[0] * 7))
             self._bits = None
         given = [tensor for tensor in (call.tokens, call.queries) if tensor is not None]
-        dtype, heads, channels = (given[0].dtype, *given[0].shape[1::2]) if given else (_DTYPES[0], 0, 0)
+        dtype, heads, channels = (
+            (given[0].dtype, *given[0].shape[1::2]) if given else (_DTYPES[0], 0, 0)
+        )
         tokens, each = (0 if t is None else t.shape[2] for t in (call.tokens, call.queries))
         sizes = len(call.edits), len(call.reaches), heads, tokens, each, channels
-        numbers = torch.tensor([n for row in (*call.edits, *call.reaches) for n in row], dtype=torch.int64, device="cpu")
-        self.wire.send(self._timeout, _REQUEST.pack(_MAGIC, _CALL, _DTYPES.index(dtype), *sizes, call.scale), numbers, *given)
+        numbers = torch.tensor(
+            [n for row in (*call.edits, *call.reaches) for n in row],
+            dtype=torch.int64,
+            device="cpu",
+        )
+        self.wire.send(
+            self._timeout,
+            _REQUEST.pack(_MAGIC, _CALL, _DTYPES.index(dtype), *sizes, call.scale),
+            numbers,
+            *given,
+        )
 
-        self.held_bytes, complaint = _REPLY.unpack(self.wire.receive_bytes(self._timeout, _REPLY.size))
+        self.held_bytes, complaint = _REPLY.unpack(
+            self.wire.receive_bytes(self._timeout, _REPLY.size)
+        )
         if complaint:
             raise Error(self.wire.receive_bytes(self._timeout, complaint).decode(errors="replace"))
         if call.queries is None:
             return None
         shape = tuple(call.queries.shape)
-        log_sum_exps, outputs = self.wire.receive(self._timeout, (torch.float32, shape[:-1]), (dtype, shape))
+        log_sum_exps, outputs = self.wire.receive(
+            self._timeout, (torch.float32, shape[:-1]), (dtype, shape)
+        )
         return outputs, log_sum_exps
 
     def close(self) -> None:
@@ -103,7 +124,9 @@ def serve(main: int = 0, *, capacity: int | str | None = None, group: Any = None
     """
     wire, worker = _Wire(main, group), HostWorker(Codec.parse("raw", -1), capacity)
     while True:
-        magic, kind, variant, *sizes, scale = _REQUEST.unpack(wire.receive_bytes(_FOR_EVER, _REQUEST.size))
+        magic, kind, variant, *sizes, scale = _REQUEST.unpack(
+            wire.receive_bytes(_FOR_EVER, _REQUEST.size)
+        )
         if magic != _MAGIC:
             raise Error(f"rank {main} does not speak this version of Widelane's protocol")
         if kind == _CLOSE:
@@ -130,4 +153,10 @@ def _receive_call(wire: _Wire, dtype: torch.dtype, sizes: list[int], scale: floa
         (dtype, (2, heads, tokens, channels)),
         (dtype, (reaches, heads, each, channels)),
     )
-    return Call(list(map(tuple, listed.tolist())), kv, list(map(tuple, reached.tolist())), queries if reaches else None, scale)
+    return Call(
+        list(map(tuple, listed.tolist())),
+        kv,
+        list(map(tuple, reached.tolist())),
+        queries if reaches else None,
+        scale,
+    )

@@ -44,7 +44,9 @@ Answer = tuple[torch.Tensor, torch.Tensor] | None
 class HostWorker:
     def __init__(self, codec: _native.Codec, capacity: int | str | None) -> None:
         half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-        self._cache = _native.AttentionCache(codec, half if capacity is None else parse_size("capacity", capacity))
+        self._cache = _native.AttentionCache(
+            codec, half if capacity is None else parse_size("capacity", capacity)
+        )
 
     @property
     def held_bytes(self) -> int:
@@ -65,7 +67,9 @@ class HostWorker:
             return None
         outputs = torch.empty(call.queries.shape, dtype=call.queries.dtype, device="cpu")
         log_sum_exps = outputs.new_empty(outputs.shape[:-1], dtype=torch.float32)
-        cache.attend(call.reaches, _view(call.queries), call.scale, _view(outputs), _view(log_sum_exps))
+        cache.attend(
+            call.reaches, _view(call.queries), call.scale, _view(outputs), _view(log_sum_exps)
+        )
         return outputs, log_sum_exps
 
     def close(self) -> None:

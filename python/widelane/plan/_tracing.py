@@ -34,7 +34,10 @@ def operators_of(module: Any, example: Any) -> dict[str, Any]:
     operators = []
     for low, high in zip(few.steps, more.steps, strict=True):
         sizes = [str(a) for a, b in zip(low.shape, high.shape, strict=False) if a == b]
-        (flops, flops_each), (size, size_each) = line(low.flops, high.flops), line(low.size, high.size)
+        (flops, flops_each), (size, size_each) = (
+            line(low.flops, high.flops),
+            line(low.size, high.size),
+        )
         operators.append(
             {
                 "name": f"{low.name} {'x'.join(sizes)}".strip(),

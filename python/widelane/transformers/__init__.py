@@ -8,4 +8,14 @@ from ._load import load_cache
 from ._offloaded import OffloadedCache
 from ._prefix import load_prefix, save_prefix
 
-__all__ = ["Damage", "OffloadedCache", "calibrate", "dump_cache", "evaluate", "load_cache", "load_prefix", "offload_attention", "save_prefix"]
+__all__ = [
+    "Damage",
+    "OffloadedCache",
+    "calibrate",
+    "dump_cache",
+    "evaluate",
+    "load_cache",
+    "load_prefix",
+    "offload_attention",
+    "save_prefix",
+]

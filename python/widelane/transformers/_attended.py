@@ -35,7 +35,9 @@ class AttendedLayer(DynamicLayer):
         #: [rows, sent] on the host, once there has been padding.
         self._is_real: torch.Tensor | None = None
 
-    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         new = torch.stack([key_states, value_states])
         self.tail = torch.cat([self.tail, new], 3) if self.is_initialized else new
         if not self.is_initialized:
@@ -44,7 +46,9 @@ class AttendedLayer(DynamicLayer):
         self.on_update(self)
         return key_states, value_states
 
-    def attend(self, queries: torch.Tensor, mask: torch.Tensor | None, scale: float, wait: Waiter) -> torch.Tensor:
+    def attend(
+        self, queries: torch.Tensor, mask: torch.Tensor | None, scale: float, wait: Waiter
+    ) -> torch.Tensor:
         """`queries` are [rows, heads, tokens, channels], and `mask` is [rows, columns] on the host."""
         rows, _, count, channels = queries.shape
         heads, kept = self.tail.shape[2], max(self._local, count)
@@ -54,7 +58,11 @@ class AttendedLayer(DynamicLayer):
         waiting = None
         if self.sent:
             firsts = self._firsts(count)
-            asked = grouped.permute(0, 3, 1, 2, 4) if len(firsts[0]) > 1 else grouped.flatten(2, 3)[:, None]
+            asked = (
+                grouped.permute(0, 3, 1, 2, 4)
+                if len(firsts[0]) > 1
+                else grouped.flatten(2, 3)[:, None]
+            )
             waiting = self.crew.start(self.leases, *leaving, asked, firsts, scale)
         if waiting is None:
             outputs = self._attend_alone(queries, mask, scale)
@@ -68,7 +76,11 @@ class AttendedLayer(DynamicLayer):
             outputs = near.lerp(far.reshape(near.shape).float(), share).to(queries.dtype)
             self._forget_before([row[0] for row in firsts])
         if count > max(self._local, 1):
-            wait(self.crew.start(self.leases, *self._take_older_than(self._local, mask), None, [], scale))
+            wait(
+                self.crew.start(
+                    self.leases, *self._take_older_than(self._local, mask), None, [], scale
+                )
+            )
             self.tail = self.tail.clone()
         return outputs.view(rows, -1, count, channels)
 
@@ -103,9 +115,13 @@ class AttendedLayer(DynamicLayer):
 
     def batch_select_indices(self, indices: Any) -> None:
         if self.is_initialized:
-            rows = torch.arange(len(self.leases), device="cpu")[torch.as_tensor(indices).cpu()].tolist()
+            rows = torch.arange(len(self.leases), device="cpu")[
+                torch.as_tensor(indices).cpu()
+            ].tolist()
             part = self.rows(rows)
-            part.leases = [x.copy() if x in part.leases[:i] else x for i, x in enumerate(part.leases)]
+            part.leases = [
+                x.copy() if x in part.leases[:i] else x for i, x in enumerate(part.leases)
+            ]
             self.join([part])
 
     def rows(self, rows: list[int]) -> "AttendedLayer":
@@ -131,14 +147,20 @@ class AttendedLayer(DynamicLayer):
             return self._is_real
         return torch.ones(len(self.leases), self.sent, dtype=torch.bool, device="cpu")
 
-    def _take_older_than(self, kept: int, mask: torch.Tensor | None) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    def _take_older_than(
+        self, kept: int, mask: torch.Tensor | None
+    ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         count = self.tail.shape[3] - kept
         if count <= 0:
             return None, None
         leaving, self.tail = self.tail.split([count, kept], 3)
         is_real = None if mask is None else mask[:, self.sent : self.sent + count]
         if is_real is not None or self._is_real is not None:
-            more = torch.ones(len(self.leases), count, dtype=torch.bool, device="cpu") if is_real is None else is_real
+            more = (
+                torch.ones(len(self.leases), count, dtype=torch.bool, device="cpu")
+                if is_real is None
+                else is_real
+            )
             self._is_real = torch.cat([self._real_columns(), more], 1)
         self.sent += count
         return leaving, is_real
@@ -146,7 +168,9 @@ class AttendedLayer(DynamicLayer):
     def _real_before(self, columns: list[int]) -> list[list[int]]:
         if self._is_real is None or not any(columns):
             return [columns] * len(self.leases)
-        counts: list[list[int]] = torch.nn.functional.pad(self._is_real.cumsum(1), (1, 0))[:, columns].tolist()
+        counts: list[list[int]] = torch.nn.functional.pad(self._is_real.cumsum(1), (1, 0))[
+            :, columns
+        ].tolist()
         return counts
 
     def _firsts(self, count: int) -> list[list[int]]:
@@ -154,7 +178,9 @@ class AttendedLayer(DynamicLayer):
         end, window = self.get_seq_length(), self.sliding_window
         if window is None or end <= window:
             return self._real_before([0])
-        return self._real_before([min(max(i + 1 - window, 0), self.sent) for i in range(end - count, end)])
+        return self._real_before(
+            [min(max(i + 1 - window, 0), self.sent) for i in range(end - count, end)]
+        )
 
     def _forget_before(self, firsts: list[int]) -> None:
         # A page has 512 tokens, so now and then is enough.
@@ -167,24 +193,44 @@ class AttendedLayer(DynamicLayer):
         length, window, device = self.tail.shape[3], self.sliding_window, self.tail.device
         if first == length - 1 and mask is None and length <= (window or length):
             return None
-        ages = torch.arange(first, first + count, device=device)[:, None] - torch.arange(length, device=device)
+        ages = torch.arange(first, first + count, device=device)[:, None] - torch.arange(
+            length, device=device
+        )
         visible = ((ages >= 0) & (ages < (window or length)))[None, None]
         # Padding sees itself, as it must see something.
-        return visible if mask is None else visible & (mask[:, None, None, self.sent :].to(device) | (ages == 0))
+        return (
+            visible
+            if mask is None
+            else visible & (mask[:, None, None, self.sent :].to(device) | (ages == 0))
+        )
 
-    def _attend_alone(self, queries: torch.Tensor, mask: torch.Tensor | None, scale: float) -> torch.Tensor:
+    def _attend_alone(
+        self, queries: torch.Tensor, mask: torch.Tensor | None, scale: float
+    ) -> torch.Tensor:
         count, length = queries.shape[2], self.tail.shape[3]
         is_plain = count == length and mask is None and length <= (self.sliding_window or length)
         visible = None if is_plain else self._visible(length - count, count, mask)
         return torch.nn.functional.scaled_dot_product_attention(
-            queries, self.tail[0], self.tail[1], visible, is_causal=is_plain, scale=scale, enable_gqa=True
+            queries,
+            self.tail[0],
+            self.tail[1],
+            visible,
+            is_causal=is_plain,
+            scale=scale,
+            enable_gqa=True,
         )
 
-    def _attend_to_tail(self, grouped: torch.Tensor, mask: torch.Tensor | None, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    def _attend_to_tail(
+        self, grouped: torch.Tensor, mask: torch.Tensor | None, scale: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         keys, values = self.tail.float()
         first, outputs, sums = self.tail.shape[3] - grouped.shape[3], [], []
-        for queries in grouped.split(max(_MOST_SCORES // (grouped.shape[:3].numel() * keys.shape[2]), 1), 3):
-            scores = ((queries.float() * scale).flatten(2, 3) @ keys.mT).unflatten(2, queries.shape[2:4])
+        for queries in grouped.split(
+            max(_MOST_SCORES // (grouped.shape[:3].numel() * keys.shape[2]), 1), 3
+        ):
+            scores = ((queries.float() * scale).flatten(2, 3) @ keys.mT).unflatten(
+                2, queries.shape[2:4]
+            )
             if (visible := self._visible(first, queries.shape[3], mask)) is not None:
                 scores.masked_fill_(~visible[:, :, None], -torch.inf)
             sums.append(scores.logsumexp(-1))

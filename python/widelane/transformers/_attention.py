@@ -26,7 +26,12 @@ from ._layers import is_latent, take_apart
 from ._model import Model, check_model, evaluating, name_of, new_cache, prefill, text_config
 
 _NAME = "widelane"
-_UNSUPPORTED = {"softcap": "soft caps", "s_aux": "sinks", "position_bias": "a position bias", "alibi": "ALiBi"}
+_UNSUPPORTED = {
+    "softcap": "soft caps",
+    "s_aux": "sinks",
+    "position_bias": "a position bias",
+    "alibi": "ALiBi",
+}
 
 
 class _Pass(threading.local):
@@ -39,7 +44,9 @@ class _Pass(threading.local):
 _pass = _Pass()
 
 
-def _attention(module: Any, query: torch.Tensor, key: Any, value: Any, mask: Any, **options: Any) -> tuple[torch.Tensor, None]:
+def _attention(
+    module: Any, query: torch.Tensor, key: Any, value: Any, mask: Any, **options: Any
+) -> tuple[torch.Tensor, None]:
     if _pass.attend is None:
         # A vision tower, say.
         return sdpa_attention_forward(module, query, key, value, mask, **options)
@@ -93,8 +100,16 @@ def offload_attention(
 class OffloadedAttention:
     """What `offload_attention` returns. A `with` block detaches it."""
 
-    def __init__(self, model: Model, crew: Crew, lossy: tuple[str, ...], local: int, overlap: bool) -> None:
-        self._model, self._crew, self._lossy, self._local, self._overlap = model, crew, lossy, local, overlap
+    def __init__(
+        self, model: Model, crew: Crew, lossy: tuple[str, ...], local: int, overlap: bool
+    ) -> None:
+        self._model, self._crew, self._lossy, self._local, self._overlap = (
+            model,
+            crew,
+            lossy,
+            local,
+            overlap,
+        )
         self._decoder, self._config = model.get_decoder(), text_config(model)
         self._forward = self._decoder.forward
         self._names = list(inspect.signature(self._forward).parameters)
@@ -139,7 +154,9 @@ class OffloadedAttention:
             return self._forward(**kwargs)
         if self._model.training and torch.is_grad_enabled():
             raise Error("gradients do not pass through workers: detach, or pass use_cache=False")
-        cache = kwargs["past_key_values"] = self._adopted(new_cache(self._model) if cache is None else cache)
+        cache = kwargs["past_key_values"] = self._adopted(
+            new_cache(self._model) if cache is None else cache
+        )
         mask = kwargs.get("attention_mask")
         if mask is not None and (not isinstance(mask, torch.Tensor) or mask.dim() != 2):
             raise Error("with offloaded attention, attention_mask must be [batch, tokens]")
@@ -159,16 +176,22 @@ class OffloadedAttention:
     def _adopted(self, cache: Any) -> Any:
         if getattr(cache, "widelane_failed", False):
             raise Error("this cache was emptied by a failure")
-        if cache.layers and all(getattr(layer, "crew", None) is self._crew for layer in cache.layers):
+        if cache.layers and all(
+            getattr(layer, "crew", None) is self._crew for layer in cache.layers
+        ):
             return cache
         given = take_apart(cache)
         own = take_apart(new_cache(self._model))
-        layers = [AttendedLayer(self._crew, i, layer.window, self._local) for i, layer in enumerate(own)]
+        layers = [
+            AttendedLayer(self._crew, i, layer.window, self._local) for i, layer in enumerate(own)
+        ]
         for layer, old in zip(layers, given, strict=False):
             if old.seen > 0:
                 # What a window has forgotten will never be looked at.
                 gone = (0, 0, old.seen - old.tensors["keys"].shape[2], 0)
-                layer.update(*(torch.nn.functional.pad(old.tensors[n], gone) for n in ("keys", "values")))
+                layer.update(
+                    *(torch.nn.functional.pad(old.tensors[n], gone) for n in ("keys", "values"))
+                )
         for layer, old in zip(layers, cache.layers, strict=False):
             layer.record_past = getattr(old, "record_past", False)
         for layer in layers:
@@ -178,9 +201,13 @@ class OffloadedAttention:
         return cache
 
     def _run_part(self, kwargs: dict[str, Any], mask: torch.Tensor | None, wait: Any) -> Any:
-        def attend(query: torch.Tensor, _key: Any, _value: Any, options: dict[str, Any]) -> torch.Tensor:
+        def attend(
+            query: torch.Tensor, _key: Any, _value: Any, options: dict[str, Any]
+        ) -> torch.Tensor:
             layer: AttendedLayer = _pass.layer
-            return layer.attend(query, mask, options.get("scaling") or query.shape[-1] ** -0.5, wait)
+            return layer.attend(
+                query, mask, options.get("scaling") or query.shape[-1] ** -0.5, wait
+            )
 
         _pass.attend = attend
         try:
@@ -193,7 +220,10 @@ class OffloadedAttention:
         halves = [list(range(rows // 2)), list(range(rows // 2, rows))]
         caches = [copy.copy(cache) for _ in halves]
         kind = self._model.device.type
-        is_inference, cast = torch.is_inference_mode_enabled(), (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        is_inference, cast = (
+            torch.is_inference_mode_enabled(),
+            (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)),
+        )
         stream = torch.cuda.current_stream(self._model.device) if kind == "cuda" else None
 
         def wait(waiting: Callable[[], Answer]) -> Answer:
@@ -204,10 +234,21 @@ class OffloadedAttention:
                 turn.acquire()
 
         def run(half: list[int], own: Any) -> Any:
-            with turn, torch.inference_mode(is_inference), torch.no_grad(), torch.autocast(kind, *cast), stream or contextlib.nullcontext():
+            with (
+                turn,
+                torch.inference_mode(is_inference),
+                torch.no_grad(),
+                torch.autocast(kind, *cast),
+                stream or contextlib.nullcontext(),
+            ):
                 own.layers = [layer.rows(half) for layer in cache.layers]
-                given = {n: v[half] if torch.is_tensor(v) and v.dim() > 1 and len(v) == rows else v for n, v in kwargs.items()}
-                return self._run_part(given | {"past_key_values": own}, None if mask is None else mask[half], wait)
+                given = {
+                    n: v[half] if torch.is_tensor(v) and v.dim() > 1 and len(v) == rows else v
+                    for n, v in kwargs.items()
+                }
+                return self._run_part(
+                    given | {"past_key_values": own}, None if mask is None else mask[half], wait
+                )
 
         later = self._other_half.submit(run, halves[1], caches[1])
         try:
@@ -243,22 +284,40 @@ def _examine(model: Model, needs_strips: bool) -> int:
         raise Error(f"{name}'s attention is offloaded already")
     if is_latent(config):
         raise Error(f"{name} has latent attention (MLA), which workers do not compute")
-    kinds = set(getattr(config, "layer_types", None) or ()) | {layer.kind for layer in take_apart(cache)}
+    kinds = set(getattr(config, "layer_types", None) or ()) | {
+        layer.kind for layer in take_apart(cache)
+    }
     if others := kinds - {"full", "sliding", "full_attention", "sliding_attention"}:
         raise Error(f"{name} has {min(others)} layers, which workers do not compute")
-    if getattr(config, "use_bidirectional_attention", None) or hasattr(model.config, "vision_config"):
+    if getattr(config, "use_bidirectional_attention", None) or hasattr(
+        model.config, "vision_config"
+    ):
         raise Error(f"{name} can attend to later tokens or to pictures, which workers do not")
     heads = []
 
-    def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    def attend(
+        query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]
+    ) -> torch.Tensor:
         for option, feature in _UNSUPPORTED.items():
             if options.get(option) is not None:
                 raise Error(f"{name}'s attention has {feature}, which workers do not compute")
         layer = cache.layers[min(len(heads), len(cache.layers) - 1)]
-        if key.shape != value.shape or not torch.equal(key, layer.keys) or len(heads) == len(cache.layers):
-            raise Error(f"{name}'s layers share or change their cached keys, or have values of another width")
-        if key.dtype not in LOSSY_DTYPES or key.shape[3] > 512 or (needs_strips and key.shape[3] % 64):
-            raise Error(f"workers take 16- or 32-bit heads of up to 512, under fixed a multiple of 64, not {key.shape[3]} of {key.dtype}")
+        if (
+            key.shape != value.shape
+            or not torch.equal(key, layer.keys)
+            or len(heads) == len(cache.layers)
+        ):
+            raise Error(
+                f"{name}'s layers share or change their cached keys, or have values of another width"
+            )
+        if (
+            key.dtype not in LOSSY_DTYPES
+            or key.shape[3] > 512
+            or (needs_strips and key.shape[3] % 64)
+        ):
+            raise Error(
+                f"workers take 16- or 32-bit heads of up to 512, under fixed a multiple of 64, not {key.shape[3]} of {key.dtype}"
+            )
         heads.append(key.shape[1])
         return query
 

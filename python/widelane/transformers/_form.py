@@ -62,7 +62,9 @@ class Form:
     def is_paged(self, index: int, name: str, has_state: bool) -> bool:
         return name in _KV and not (has_state and self.layers[index].window)
 
-    def views(self, layers: list[Layer], has_state: bool) -> tuple[_native.Pools, int, list[_native.View]]:
+    def views(
+        self, layers: list[Layer], has_state: bool
+    ) -> tuple[_native.Pools, int, list[_native.View]]:
         """The tensors that are kept by token, their stream, and the state."""
         paged, state = [], []
         for index, layer in enumerate(layers):
@@ -107,7 +109,9 @@ def _guess_speed(model: Model) -> _native.PrefillSpeed:
     config, embedding = text_config(model), model.get_input_embeddings().weight
     flops = 2 * max(sum(w.numel() for w in model.base_model.parameters()) - embedding.numel(), 1)
     peak = _GPU_FLOPS if embedding.is_cuda else _THREAD_FLOPS * torch.get_num_threads()
-    return _native.PrefillSpeed(flops / peak, flops / (4 * config.num_hidden_layers * embedding.shape[1]))
+    return _native.PrefillSpeed(
+        flops / peak, flops / (4 * config.num_hidden_layers * embedding.shape[1])
+    )
 
 
 def _view(tensor: torch.Tensor) -> _native.View:

@@ -61,7 +61,9 @@ def save_prefix(
         layer.tensors["keys"].shape[2] < seen for layer in layers if layer.seen
     )
     if has_state and tokens < seen:
-        raise Error(f"this cache has a sliding or recurrent state, so it needs all its {seen} tokens")
+        raise Error(
+            f"this cache has a sliding or recurrent state, so it needs all its {seen} tokens"
+        )
     for layer, own in zip(layers, request.form.layers, strict=True):
         if has_state and own.window:
             _keep_window(layer, own.window)
@@ -105,7 +107,9 @@ def load_prefix(
         front = _Front(request, has_state)
         # The model cannot be run on media that it is not given.
         speed = form.speed if policy == "auto" and not request.scope.media else None
-        tokens, computed = native.load(hit, (0, hit.tokens), pools, [0], stream, state, speed, front.compute)
+        tokens, computed = native.load(
+            hit, (0, hit.tokens), pools, [0], stream, state, speed, front.compute
+        )
     if tokens == 0:
         return new_cache(model), 0
     if has_state and tokens == computed:
@@ -117,7 +121,9 @@ def load_prefix(
 
 
 class _Request:
-    def __init__(self, store: Store, model: Model, token_ids: Any, scope: Any, mask: Any, positions: Any) -> None:
+    def __init__(
+        self, store: Store, model: Model, token_ids: Any, scope: Any, mask: Any, positions: Any
+    ) -> None:
         if not isinstance(store, Store):
             raise wrong_type("store", "a widelane.Store", store)
         check_model(model)
@@ -205,8 +211,14 @@ def _one_row(name: str, value: Any) -> torch.Tensor:
         tensor = torch.as_tensor(value).cpu()
     except (TypeError, ValueError, RuntimeError):
         raise wrong_type(name, "a [1, tokens] tensor", value) from None
-    if tensor.shape[:-1] not in ((), (1,)) or tensor.dim() == 0 or (tensor.is_floating_point() and tensor.numel()):
-        raise Error(f"{name} must be a batch of one, as [1, tokens] integers, not {tensor.dtype} {list(tensor.shape)}")
+    if (
+        tensor.shape[:-1] not in ((), (1,))
+        or tensor.dim() == 0
+        or (tensor.is_floating_point() and tensor.numel())
+    ):
+        raise Error(
+            f"{name} must be a batch of one, as [1, tokens] integers, not {tensor.dtype} {list(tensor.shape)}"
+        )
     return tensor.reshape(-1).long().contiguous()
 
 
@@ -227,7 +239,9 @@ def _finished(layers: list[Layer], form: Form, tokens: int) -> list[Layer]:
     for layer, own in zip(layers, form.layers, strict=True):
         if layer.seen:
             layer.seen = tokens
-            layer.tensors |= {name: layer.tensors[name][:, :, :tokens] for name in ("keys", "values")}
+            layer.tensors |= {
+                name: layer.tensors[name][:, :, :tokens] for name in ("keys", "values")
+            }
         if layer.window:
             _keep_window(layer, layer.window)
         layer.tensors = {name: t.to(own.tensors[name].device) for name, t in layer.tensors.items()}

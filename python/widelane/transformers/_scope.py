@@ -34,7 +34,9 @@ def scope_of(given: Any, model: Model, ids: torch.Tensor) -> Scope:
         raise wrong_type("scope", "a dict, or a tenant's name", given)
     if unknown := fields.keys() - {"tenant", "adapter", "media"}:
         raise Error(f'scope takes "tenant", "adapter" and "media", not {unknown.pop()!r}')
-    names = {name: "" if fields.get(name) is None else fields[name] for name in ("tenant", "adapter")}
+    names = {
+        name: "" if fields.get(name) is None else fields[name] for name in ("tenant", "adapter")
+    }
     for name, value in names.items():
         if not isinstance(value, str):
             raise wrong_type(f"the scope's {name}", "a string", value)

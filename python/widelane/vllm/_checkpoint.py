@@ -42,7 +42,9 @@ def digest_of(path: Path, *also: str) -> str:
 
 def remembered(question: object, answer: Callable[[], str]) -> str:
     """A digest, which is kept in the user's cache if that can be written."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "widelane" / "digests"
+    cache = (
+        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "widelane" / "digests"
+    )
     file = cache / hashlib.sha256(json.dumps(question).encode()).hexdigest()
     with contextlib.suppress(OSError, UnicodeError):
         if _is_digest(known := file.read_text()):

@@ -39,12 +39,16 @@ class WidelaneConnector(KVConnectorBase_V1):
         return Statistics(data or {})
 
     @classmethod
-    def build_prom_metrics(cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any) -> Exporter:
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> Exporter:
         return Exporter(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     # In the scheduler.
 
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
         tokens = self._scheduler.offer(request, num_computed_tokens)
         return tokens, bool(tokens)
 
@@ -57,7 +61,9 @@ class WidelaneConnector(KVConnectorBase_V1):
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.hear(connector_output)
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+    def request_finished(
+        self, request: Any, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
         return self._scheduler.finish(request, block_ids)
 
     def reset_cache(self) -> bool:
@@ -83,7 +89,9 @@ class WidelaneConnector(KVConnectorBase_V1):
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once all its layers are there."""
 
-    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
+    ) -> None:
         """All layers are saved together, after the step."""
 
     def wait_for_save(self) -> None:

@@ -25,7 +25,9 @@ class Sequence:
     def prefix(self, settings: Settings, layout: str) -> _native.Prefix:
         model = settings.identity, settings.name, layout
         tokens = memoryview(self.tokens)
-        return _native.Prefix(*model, self.adapter, self.tenant, tokens, [], self.media, False, settings.block_tokens)
+        return _native.Prefix(
+            *model, self.adapter, self.tenant, tokens, [], self.media, False, settings.block_tokens
+        )
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,15 @@ class Pages:
         self.exact: dict[str, list[int]] = {}
         for name in sorted(settings.specs.keys() & caches.keys(), key=_number_in):
             cache, spec = caches[name], settings.specs[name]
-            if not isinstance(cache, torch.Tensor) or cache.dim() != 4 or settings.block_tokens % cache.shape[2]:
+            if (
+                not isinstance(cache, torch.Tensor)
+                or cache.dim() != 4
+                or settings.block_tokens % cache.shape[2]
+            ):
                 shape = list(getattr(cache, "shape", ()))
-                raise Error(f"the pages of {name} are {shape}, not [blocks, heads, tokens, channels]")
+                raise Error(
+                    f"the pages of {name} are {shape}, not [blocks, heads, tokens, channels]"
+                )
             # Some layers read another's cache.
             if cache.data_ptr() in seen:
                 continue
@@ -35,7 +41,9 @@ class Pages:
             layers.append((number, *views, _first_head(settings, spec, rank), bool(obstacle)))
             self.device = cache.device
         if len(sizes) != 1:
-            raise Error(f"the layers' kernels take blocks of {sorted(sizes)} tokens, not of one size")
+            raise Error(
+                f"the layers' kernels take blocks of {sorted(sizes)} tokens, not of one size"
+            )
         self.pools = _native.Pools(layers)
         self.layers = [layer[0] for layer in layers]
         self._split = settings.block_tokens // sizes.pop()

@@ -52,7 +52,10 @@ class Scheduler:
         self.store = settings.open_store(_Lookout)
         settings.check_profile(self.store)
         stages = range(settings.config.parallel_config.pipeline_parallel_size)
-        self._layouts = [settings.layout_of(*place) for place in itertools.product(stages, range(settings.shards))]
+        self._layouts = [
+            settings.layout_of(*place)
+            for place in itertools.product(stages, range(settings.shards))
+        ]
         self._speed = _guess_speed(settings.config)
         self._pool = ThreadPoolExecutor(4)
         self._requests: dict[str, _Tracked] = {}
@@ -65,16 +68,27 @@ class Scheduler:
         """The tokens to load after `computed`, or None while that is not known."""
         tracked = self._track(request)
         usable = self._whole(request.num_tokens)
-        if tracked is None or tracked.has_loaded or request.skip_reading_prefix_cache or usable <= computed:
+        if (
+            tracked is None
+            or tracked.has_loaded
+            or request.skip_reading_prefix_cache
+            or usable <= computed
+        ):
             return 0
         if not self._adapter_of(request).done():
             return None
         if tracked.found is None:
             if (sequence := self._sequence_of(tracked, usable)) is None:
                 return 0
-            must_fetch = self._settings.policy == "fetch" or STORED in (request.kv_transfer_params or {})
+            must_fetch = self._settings.policy == "fetch" or STORED in (
+                request.kv_transfer_params or {}
+            )
             question = sequence, computed, must_fetch
-            tracked.found = self._pool.submit(self._find, *question) if self._settings.has_pool else self._find(*question)
+            tracked.found = (
+                self._pool.submit(self._find, *question)
+                if self._settings.has_pool
+                else self._find(*question)
+            )
         if isinstance(tracked.found, Future):
             if not tracked.found.done():
                 return None
@@ -91,7 +105,9 @@ class Scheduler:
         size = self._settings.block_tokens
         count = -(-(tracked.first + loaded) // size)
         if loaded and (sequence := self._sequence_of(tracked, count * size)) is not None:
-            self._orders.loads.append(Transfer(request.request_id, sequence, blocks[:count], tracked.first))
+            self._orders.loads.append(
+                Transfer(request.request_id, sequence, blocks[:count], tracked.first)
+            )
 
     def orders_for(self, step: Any) -> Orders:
         for name in step.preempted_req_ids or ():
@@ -158,7 +174,9 @@ class Scheduler:
         # Embeddings have no ids, and a streamed prompt may be cut and continued.
         if request.prompt_embeds is not None or getattr(request, "resumable", False):
             return None
-        return self._requests.get(request.request_id) or self._requests.setdefault(request.request_id, _Tracked(request))
+        return self._requests.get(request.request_id) or self._requests.setdefault(
+            request.request_id, _Tracked(request)
+        )
 
     def _adapter_of(self, request: Any) -> "Future[str]":
         lora = request.lora_request
@@ -185,14 +203,24 @@ class Scheduler:
             for layout in self._layouts:
                 if last > computed:
                     hit = store.find(sequence.prefix(self._settings, layout), last)
-                    last = hit.tokens if must_fetch else store.worth_fetching(hit, computed, self._speed)
+                    last = (
+                        hit.tokens
+                        if must_fetch
+                        else store.worth_fetching(hit, computed, self._speed)
+                    )
         return self._whole(last)
 
     def _save(self, tracked: _Tracked, tokens: int, awaited: bool = False) -> None:
         tokens = self._whole(tokens)
-        if self._settings.saves and tokens > tracked.saved and (sequence := self._sequence_of(tracked, tokens)):
+        if (
+            self._settings.saves
+            and tokens > tracked.saved
+            and (sequence := self._sequence_of(tracked, tokens))
+        ):
             blocks = tracked.blocks[: tokens // self._settings.block_tokens]
-            self._orders.saves.append(Transfer(tracked.request.request_id, sequence, blocks, is_awaited=awaited))
+            self._orders.saves.append(
+                Transfer(tracked.request.request_id, sequence, blocks, is_awaited=awaited)
+            )
             tracked.saved = tokens
 
 
@@ -212,4 +240,6 @@ def _guess_speed(config: Any) -> _native.PrefillSpeed:
     model = config.model_config
     layers, hidden = model.hf_text_config.num_hidden_layers, model.get_hidden_size()
     peak = _GPU_FLOPS if config.device_config.device_type == "cuda" else _CPU_FLOPS
-    return _native.PrefillSpeed(24 * layers * hidden**2 / peak / config.parallel_config.tensor_parallel_size, 6 * hidden)
+    return _native.PrefillSpeed(
+        24 * layers * hidden**2 / peak / config.parallel_config.tensor_parallel_size, 6 * hidden
+    )

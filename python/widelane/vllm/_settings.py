@@ -82,7 +82,10 @@ class Settings:
                 f"the profile is for tp={notes['tp']} and pp={notes['pp']}: make one with "
                 f"`widelane calibrate --tp {layout[0]} --pp {layout[1]}`"
             )
-        if remembered(["fingerprint", self.identity], self._fingerprint) not in notes["fingerprints"]:
+        if (
+            remembered(["fingerprint", self.identity], self._fingerprint)
+            not in notes["fingerprints"]
+        ):
             raise Error(
                 f"the profile is for another model: it was made for {store._profile.model!r}, and "
                 f"{self.name!r} has other weights or settings"
@@ -128,11 +131,17 @@ def _specs_of(config: Any, cache: Any) -> dict[str, Any]:
     specs = {}
     for group in cache.kv_cache_groups:
         shared = getattr(group, "kv_cache_spec", None)
-        own = getattr(shared or group, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, shared)
+        own = getattr(shared or group, "kv_cache_specs", None) or dict.fromkeys(
+            group.layer_names, shared
+        )
         specs |= own
     for name, spec in specs.items():
         is_causal = not getattr(spec, "non_causal", False)
-        if type(spec).__name__ not in _SPECS or getattr(spec, "tokens_per_state", 1) != 1 or not is_causal:
+        if (
+            type(spec).__name__ not in _SPECS
+            or getattr(spec, "tokens_per_state", 1) != 1
+            or not is_causal
+        ):
             raise Error(f"{name} has a {type(spec).__name__}, which is not causal KV kept by token")
     if cache.needs_kv_cache_zeroing:
         raise Error("layers whose KV differs in dtype are not supported")
@@ -149,7 +158,9 @@ def _identity_of(config: Any) -> str:
     if config.load_config.load_format == "dummy":
         weights = f"random, from {model.seed}"
     else:
-        weights = digest_of(folder_of(getattr(model, "model_weights", "") or model.model, model.revision))
+        weights = digest_of(
+            folder_of(getattr(model, "model_weights", "") or model.model, model.revision)
+        )
     # Some kinds of RoPE choose their frequencies by the longest context.
     stretches = "long" in str(settings.get("rope_parameters")) and model.max_model_len
     facts = [weights, settings, model.quantization, stretches]
@@ -162,7 +173,11 @@ def _cpu_kernel(config: Any, block_tokens: int) -> str | None:
     from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
 
     model = config.model_config
-    return str(_get_attn_isa(model.dtype, block_tokens, model.get_head_size(), config.cache_config.cache_dtype))
+    return str(
+        _get_attn_isa(
+            model.dtype, block_tokens, model.get_head_size(), config.cache_config.cache_dtype
+        )
+    )
 
 
 def _is_opaque(config: Any, block_tokens: int) -> bool:
@@ -175,6 +190,8 @@ def _is_opaque(config: Any, block_tokens: int) -> bool:
 
 def _packing_of(config: Any, block_tokens: int) -> list[Any]:
     on_gpu = config.device_config.device_type == "cuda"
-    kernel = current_platform.get_device_capability() if on_gpu else _cpu_kernel(config, block_tokens)
+    kernel = (
+        current_platform.get_device_capability() if on_gpu else _cpu_kernel(config, block_tokens)
+    )
     backend = config.attention_config.backend
     return [vllm.__version__, str(backend), str(kernel), block_tokens]

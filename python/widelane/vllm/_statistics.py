@@ -42,7 +42,9 @@ class Meter:
     def take(self) -> Statistics | None:
         if (text := self._store.metrics()) == self._text:
             return None
-        counts = Counter({s: int(n) for s, n in _SERIES.findall(text) if not s.startswith(self._left_out)})
+        counts = Counter(
+            {s: int(n) for s, n in _SERIES.findall(text) if not s.startswith(self._left_out)}
+        )
         gains, self._text, self._counts = counts - self._counts, text, counts
         return Statistics(dict(gains)) if gains else None
 
@@ -58,5 +60,9 @@ class Exporter(KVConnectorPromMetrics):
             labels = dict(re.findall(r'(\w+)="([^"]*)"', series))
             if name not in self._counters:
                 names = [*self._labelnames, *labels]
-                self._counters[name] = self._counter_cls(f"widelane_store_{name}", "Of Widelane's store.", names)
-            self._counters[name].labels(*self.per_engine_labelvalues[engine_idx], *labels.values()).inc(gain)
+                self._counters[name] = self._counter_cls(
+                    f"widelane_store_{name}", "Of Widelane's store.", names
+                )
+            self._counters[name].labels(
+                *self.per_engine_labelvalues[engine_idx], *labels.values()
+            ).inc(gain)

@@ -54,7 +54,9 @@ class Worker:
         if orders.timed and self._began is not None:
             self._timings.append((orders.timed, self._began, self._mark()))
         for save in orders.saves:
-            self._saves.setdefault(save.request, []).append(self._submit(self._saver, self._save, save))
+            self._saves.setdefault(save.request, []).append(
+                self._submit(self._saver, self._save, save)
+            )
         wait([self._saves[save.request][-1] for save in orders.saves if save.is_awaited])
         self._finished.update(orders.finished)
 
@@ -98,7 +100,9 @@ class Worker:
         event.record(torch.cuda.current_stream(self._pages.device))
         return event
 
-    def _submit(self, pool: ThreadPoolExecutor, work: Callable[[Transfer], _Result], transfer: Transfer) -> Future[_Result]:
+    def _submit(
+        self, pool: ThreadPoolExecutor, work: Callable[[Transfer], _Result], transfer: Transfer
+    ) -> Future[_Result]:
         mark = self._mark()
 
         def run() -> _Result:
@@ -120,7 +124,9 @@ class Worker:
     def _save(self, save: Transfer) -> None:
         with self._forgiving("save") as store:
             prefix = save.sequence.prefix(self._settings, self._layout)
-            store.save(prefix, self._pages.pools, self._pages.blocks_of(save.blocks), self._handle(), [])
+            store.save(
+                prefix, self._pages.pools, self._pages.blocks_of(save.blocks), self._handle(), []
+            )
             if save.is_awaited:
                 store.flush()
 
@@ -130,7 +136,9 @@ class Worker:
         with self._forgiving("load") as store:
             hit = store.find(load.sequence.prefix(self._settings, self._layout), size)
             blocks = self._pages.blocks_of(load.blocks)
-            tokens, _ = store.load(hit, (load.first, size), self._pages.pools, blocks, self._handle(), [], None, None)
+            tokens, _ = store.load(
+                hit, (load.first, size), self._pages.pools, blocks, self._handle(), [], None, None
+            )
         return load.blocks[tokens // self._settings.block_tokens :]
 
     def _handle(self) -> int:
@@ -143,12 +151,17 @@ class Worker:
             if left := sorted(set(self._pages.layers).difference(modelled, *exact.values())):
                 exact["the profile leaves them out"] = left
         for reason, layers in exact.items() if codec.is_lossy else ():
-            _log.warning("Widelane keeps layers %s lossless, and not %s: %s", layers, codec.spec, reason)
+            _log.warning(
+                "Widelane keeps layers %s lossless, and not %s: %s", layers, codec.spec, reason
+            )
 
 
 def _place_of(parallel: Any) -> tuple[int, int]:
     """This worker's pipeline stage, and its tensor-parallel rank."""
     if parallel_state.model_parallel_is_initialized():
-        return parallel_state.get_pp_group().rank_in_group, parallel_state.get_tp_group().rank_in_group
+        return (
+            parallel_state.get_pp_group().rank_in_group,
+            parallel_state.get_tp_group().rank_in_group,
+        )
     stage, rank = divmod(parallel.rank, parallel.tensor_parallel_size)
     return stage % parallel.pipeline_parallel_size, rank

@@ -36,11 +36,16 @@ class _Proxy:
                 body = dict(await request.json())
             except (ValueError, TypeError, RecursionError):
                 raise web.HTTPBadRequest(text="the body is not a JSON object") from None
-            content = {"json": body | {"kv_transfer_params": await self._prefilled(request.path, body, headers)}}
+            content = {
+                "json": body
+                | {"kv_transfer_params": await self._prefilled(request.path, body, headers)}
+            }
         answer = web.StreamResponse()
         try:
             url = self._decode + request.rel_url.raw_path_qs
-            async with self._session.request(request.method, url, headers=headers, allow_redirects=False, **content) as decoded:
+            async with self._session.request(
+                request.method, url, headers=headers, allow_redirects=False, **content
+            ) as decoded:
                 answer.set_status(decoded.status)
                 answer.content_type = decoded.content_type
                 await answer.prepare(request)
@@ -58,7 +63,9 @@ class _Proxy:
         first |= {"max_tokens": 1, "stream": False, "kv_transfer_params": {AWAIT: True}}
         timeout = ClientTimeout(total=_PREFILL_SECONDS, sock_connect=5)
         try:
-            async with self._session.post(self._prefill + path, json=first, headers=headers, timeout=timeout) as answer:
+            async with self._session.post(
+                self._prefill + path, json=first, headers=headers, timeout=timeout
+            ) as answer:
                 return (await answer.json()).get("kv_transfer_params")
         except (ClientError, TimeoutError, ValueError) as error:
             logging.getLogger("widelane").warning("the prefill server failed: %s", error)

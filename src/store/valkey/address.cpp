@@ -20,7 +20,8 @@ std::string_view take_until(std::string_view& text, char mark) {
 std::string unescaped(std::string_view text) {
   std::string plain;
   for (std::size_t i = 0; i < text.size(); ++i) {
-    const auto byte = text[i] == '%' ? from_hex<char>(fold_case(text.substr(i + 1, 2))) : std::nullopt;
+    const auto byte =
+        text[i] == '%' ? from_hex<char>(fold_case(text.substr(i + 1, 2))) : std::nullopt;
     plain += byte.value_or(text[i]);
     if (byte) i += 2;
   }
@@ -31,7 +32,8 @@ int number_in(std::string_view text, int least, const char* what) {
   int value = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
   if (error != std::errc{} || end != text.end() || value < least || value > 65535) {
-    throw Error(std::string("its ") + what + " is not a number from " + std::to_string(least) + " to 65535");
+    throw Error(std::string("its ") + what + " is not a number from " + std::to_string(least) +
+                " to 65535");
   }
   return value;
 }
@@ -54,7 +56,8 @@ void set_option(Address& address, std::string_view name, const std::string& valu
 }  // namespace
 
 std::string Node::name() const {
-  return (host.find(':') == std::string::npos ? host : '[' + host + ']') + ':' + std::to_string(port);
+  return (host.find(':') == std::string::npos ? host : '[' + host + ']') + ':' +
+         std::to_string(port);
 }
 
 Node parse_node(std::string_view text) {
@@ -62,8 +65,11 @@ Node parse_node(std::string_view text) {
   if (is_bracketed) text.remove_prefix(1);
   Node node{std::string(take_until(text, is_bracketed ? ']' : ':'))};
   if (is_bracketed && text.starts_with(':')) text.remove_prefix(1);
-  const auto is_plain = [](unsigned char c) { return std::isalnum(c) != 0 || std::string_view(".-_:%").find(c) != std::string::npos; };
-  if (node.host.empty() || !std::ranges::all_of(node.host, is_plain)) throw Error("it names no host");
+  const auto is_plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 || std::string_view(".-_:%").find(c) != std::string::npos;
+  };
+  if (node.host.empty() || !std::ranges::all_of(node.host, is_plain))
+    throw Error("it names no host");
   if (!text.empty()) node.port = number_in(text, 1, "port");
   return node;
 }
@@ -77,11 +83,13 @@ Address Address::parse(std::string_view url) {
   // The last one, so that a password needs no escapes but for %.
   if (const std::size_t at = url.rfind('@'); at != std::string_view::npos) {
     std::string_view secret = url.substr(0, at);
-    if (secret.find(':') != std::string_view::npos) address.user = unescaped(take_until(secret, ':'));
+    if (secret.find(':') != std::string_view::npos)
+      address.user = unescaped(take_until(secret, ':'));
     address.password = unescaped(secret);
     url.remove_prefix(at + 1);
   }
-  if (const char* given = std::getenv("WIDELANE_POOL_PASSWORD"); given != nullptr && address.password.empty()) {
+  if (const char* given = std::getenv("WIDELANE_POOL_PASSWORD");
+      given != nullptr && address.password.empty()) {
     address.password = given;
   }
   std::string_view path = take_until(url, '?');

@@ -20,14 +20,17 @@ constexpr double kLongestRest = 8;
   throw Error(node.name() + ": " + std::string(reply.error().substr(0, 200)));
 }
 
-u64 expected_of(const Command& command) { return command.read != nullptr ? command.read->expected_bytes : 0; }
+u64 expected_of(const Command& command) {
+  return command.read != nullptr ? command.read->expected_bytes : 0;
+}
 
 }  // namespace
 
 unsigned slot_of(std::string_view key) {
   const std::size_t open = key.find('{');
   const std::size_t close = key.find('}', open);
-  if (close != std::string_view::npos && close > open + 1) key = key.substr(open + 1, close - open - 1);
+  if (close != std::string_view::npos && close > open + 1)
+    key = key.substr(open + 1, close - open - 1);
   u16 crc = 0;
   for (const unsigned char byte : key) {
     crc ^= byte << 8;
@@ -40,7 +43,9 @@ unsigned slot_of(std::string_view key) {
 class Cluster::Lease {
  public:
   Lease(Cluster& cluster, Node node, const Transfer* transfer)
-      : cluster_(cluster), node_(std::move(node)), transfer_(transfer),
+      : cluster_(cluster),
+        node_(std::move(node)),
+        transfer_(transfer),
         deadline_(cluster.timeout_, transfer != nullptr ? &transfer->is_cancelled : nullptr) {
     const std::scoped_lock lock(cluster.mutex_);
     Known& known = cluster.nodes_[node_];
@@ -93,7 +98,9 @@ class Cluster::Lease {
     if (!failure_.empty()) return;
     deadline_.resume();
     try {
-      if (!connection_) connection_ = std::make_unique<Connection>(node_, cluster_.address_, cluster_.tls_.get(), deadline_);
+      if (!connection_)
+        connection_ =
+            std::make_unique<Connection>(node_, cluster_.address_, cluster_.tls_.get(), deadline_);
       work();
       deadline_.pause();
     } catch (const Error& error) {
@@ -112,7 +119,8 @@ class Cluster::Lease {
   std::string failure_;
 };
 
-Cluster::Cluster(Address address, double timeout) : address_(std::move(address)), timeout_(timeout), tls_(tls_for(address_)) {}
+Cluster::Cluster(Address address, double timeout)
+    : address_(std::move(address)), timeout_(timeout), tls_(tls_for(address_)) {}
 
 void Cluster::note_failure(const Node& node, bool is_timeout) {
   const std::scoped_lock lock(mutex_);
@@ -152,8 +160,9 @@ void Cluster::adopt(const Reply& slots, const Node& asked) {
     const auto fields = items_of(range);
     if (fields.size() < 3 || items_of(fields[2]).size() < 2) continue;
     const std::string_view host = text_of(items_of(fields[2])[0]);
-    owners[static_cast<unsigned>(fields[1]->integer)] = {host.empty() ? asked.host : std::string(host),
-                                                         static_cast<int>(items_of(fields[2])[1]->integer)};
+    owners[static_cast<unsigned>(fields[1]->integer)] = {
+        host.empty() ? asked.host : std::string(host),
+        static_cast<int>(items_of(fields[2])[1]->integer)};
   }
   if (owners.empty()) owners[kSlots - 1] = asked;
   const std::scoped_lock lock(mutex_);
@@ -193,7 +202,8 @@ Reply Cluster::follow(Reply reply, Node node, const Command& command, Transfer* 
     // An IPv6 address comes without brackets, and the host may be left out.
     const std::string_view target = error.substr(error.rfind(' ') + 1);
     const std::string_view host = target.substr(0, target.rfind(':'));
-    node = parse_node('[' + (host.empty() ? node.host : std::string(host)) + ']' + std::string(target.substr(host.size())));
+    node = parse_node('[' + (host.empty() ? node.host : std::string(host)) + ']' +
+                      std::string(target.substr(host.size())));
     if (!is_temporary) note_failure(node, false);
     Lease lease(*this, node, transfer);
     if (is_temporary) lease.call({{"ASKING"}});
@@ -214,7 +224,8 @@ void Cluster::run(std::span<const Command> commands, const OnReply& on_reply, Tr
   u64 asked = 0;
   for (std::size_t next = 0; next < commands.size(); ++next) {
     if (lease_of.size() - next < kMostCommandsAsked / 2) {
-      while (lease_of.size() < std::min(commands.size(), next + kMostCommandsAsked) && asked < kMostBytesAsked) {
+      while (lease_of.size() < std::min(commands.size(), next + kMostCommandsAsked) &&
+             asked < kMostBytesAsked) {
         const Command& command = commands[lease_of.size()];
         const Node node = node_for(command.words[1]);
         lease_of.push_back(&leases.try_emplace(node, *this, node, transfer).first->second);

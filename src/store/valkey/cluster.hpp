@@ -22,7 +22,8 @@ class Cluster {
 
   /// Sends each command to its key's node, and follows redirections. Replies come in order. If a
   /// node fails, the others' replies still come, and then that is thrown.
-  void run(std::span<const Command> commands, const OnReply& on_reply, Transfer* transfer = nullptr);
+  void run(std::span<const Command> commands, const OnReply& on_reply,
+           Transfer* transfer = nullptr);
   /// An error in reply is thrown.
   Reply call(const Node& node, const Command& command);
   std::vector<Node> masters();

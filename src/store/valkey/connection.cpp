@@ -19,7 +19,9 @@ const std::string& certified_name(const Node& node, const Address& address) {
 
 std::optional<u64> length_in(std::string_view line, char kind) {
   u64 length = 0;
-  if (!line.starts_with(kind) || std::from_chars(line.begin() + 1, line.end(), length).ec != std::errc{}) return {};
+  if (!line.starts_with(kind) ||
+      std::from_chars(line.begin() + 1, line.end(), length).ec != std::errc{})
+    return {};
   return length;
 }
 
@@ -37,22 +39,30 @@ std::span<redisReply* const> items_of(const redisReply* reply) {
 }
 
 Connection::Connection(const Node& node, const Address& address, SSL_CTX* tls, Deadline& deadline)
-    : socket_(node, tls, certified_name(node, address), deadline), reader_(redisReaderCreate(), redisReaderFree), buffer_(kBufferBytes) {
+    : socket_(node, tls, certified_name(node, address), deadline),
+      reader_(redisReaderCreate(), redisReaderFree),
+      buffer_(kBufferBytes) {
   if (!reader_) throw std::bad_alloc();
   if (!address.password.empty() || !address.user.empty()) {
     Command login{{"AUTH", address.password}};
     if (!address.user.empty()) login.words.insert(login.words.begin() + 1, address.user);
     // The server's own words may quote the password.
-    if (!call(login, deadline).error().empty()) throw Error("the server refused the user or the password");
+    if (!call(login, deadline).error().empty())
+      throw Error("the server refused the user or the password");
   }
-  if (address.database != 0 && !call({{"SELECT", std::to_string(address.database)}}, deadline).error().empty()) {
+  if (address.database != 0 &&
+      !call({{"SELECT", std::to_string(address.database)}}, deadline).error().empty()) {
     throw Error("the server has no database " + std::to_string(address.database));
   }
 }
 
 void Connection::send(const Command& command, Deadline& deadline) {
-  const auto start_word = [&](std::size_t size) { unsent_.append("$").append(std::to_string(size)).append("\r\n"); };
-  unsent_.append("*").append(std::to_string(command.words.size() + (command.value != nullptr ? 1 : 0))).append("\r\n");
+  const auto start_word = [&](std::size_t size) {
+    unsent_.append("$").append(std::to_string(size)).append("\r\n");
+  };
+  unsent_.append("*")
+      .append(std::to_string(command.words.size() + (command.value != nullptr ? 1 : 0)))
+      .append("\r\n");
   for (std::size_t i = 0; i < command.words.size(); ++i) {
     start_word(command.words[i].size());
     unsent_.append(command.words[i]).append("\r\n");
@@ -82,15 +92,18 @@ Reply Connection::receive(const Command& command, Deadline& deadline, Transfer* 
   std::size_t total = 0;
   for (bool is_first = true;; is_first = false) {
     std::string line;
-    while (!line.ends_with('\n') && total + line.size() <= kMostReplyBytes) line += take_line(deadline);
+    while (!line.ends_with('\n') && total + line.size() <= kMostReplyBytes)
+      line += take_line(deadline);
     total += line.size();
     // hiredis would allocate whatever a list claims to hold.
-    if (total > kMostReplyBytes || length_in(line, '*') > kMostReplyBytes / 16) throw Error("a reply is too long");
+    if (total > kMostReplyBytes || length_in(line, '*') > kMostReplyBytes / 16)
+      throw Error("a reply is too long");
     if (const auto size = length_in(line, '$'); size && is_first && command.read != nullptr) {
       return take_value(*size, *command.read, deadline, transfer);
     }
     void* parsed = nullptr;
-    if (redisReaderFeed(reader_.get(), line.data(), line.size()) != REDIS_OK || redisReaderGetReply(reader_.get(), &parsed) != REDIS_OK) {
+    if (redisReaderFeed(reader_.get(), line.data(), line.size()) != REDIS_OK ||
+        redisReaderGetReply(reader_.get(), &parsed) != REDIS_OK) {
       throw Error("the server does not speak Valkey's protocol");
     }
     if (parsed != nullptr) return {{static_cast<redisReply*>(parsed), freeReplyObject}};
@@ -103,7 +116,9 @@ Reply Connection::call(const Command& command, Deadline& deadline) {
 }
 
 std::string_view Connection::take_line(Deadline& deadline) {
-  if (unread_.empty()) unread_ = {buffer_.data(), socket_.receive(std::as_writable_bytes(std::span(buffer_)), deadline)};
+  if (unread_.empty())
+    unread_ = {buffer_.data(),
+               socket_.receive(std::as_writable_bytes(std::span(buffer_)), deadline)};
   const std::string_view line = unread_.substr(0, std::min(unread_.find('\n'), unread_.size()) + 1);
   unread_.remove_prefix(line.size());
   return line;
@@ -123,7 +138,8 @@ void Connection::take(std::span<std::byte> into, Deadline& deadline, Transfer* t
   }
 }
 
-Reply Connection::take_value(u64 size, const Engine::Read& read, Deadline& deadline, Transfer* transfer) {
+Reply Connection::take_value(u64 size, const Engine::Read& read, Deadline& deadline,
+                             Transfer* transfer) {
   if (size > kMostValueBytes) throw Error("a reply is too long");
   const std::span<std::byte> room = read.room(size);
   take(room, deadline, transfer);

@@ -29,7 +29,8 @@ using Addresses = std::shared_ptr<addrinfo>;
 
 [[noreturn]] void fail_tls(const std::string& what) {
   const unsigned long code = ERR_get_error();
-  const char* reason = ERR_SYSTEM_ERROR(code) ? std::strerror(ERR_GET_REASON(code)) : ERR_reason_error_string(code);
+  const char* reason =
+      ERR_SYSTEM_ERROR(code) ? std::strerror(ERR_GET_REASON(code)) : ERR_reason_error_string(code);
   ERR_clear_error();
   throw Error(what + ": " + (reason != nullptr ? reason : "the connection was closed"));
 }
@@ -38,7 +39,8 @@ Addresses look_up(const Node& node) {
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
-  const int error = getaddrinfo(node.host.c_str(), std::to_string(node.port).c_str(), &hints, &found);
+  const int error =
+      getaddrinfo(node.host.c_str(), std::to_string(node.port).c_str(), &hints, &found);
   if (error != 0) throw Error(gai_strerror(error));
   return {found, freeaddrinfo};
 }
@@ -49,7 +51,8 @@ Addresses resolve(const Node& node, const Deadline& deadline) {
   std::packaged_task<Addresses()> task([node] { return look_up(node); });
   std::future<Addresses> answer = task.get_future();
   std::thread(std::move(task)).detach();
-  while (answer.wait_for(std::chrono::milliseconds(kPollMilliseconds)) != std::future_status::ready) deadline.check();
+  while (answer.wait_for(std::chrono::milliseconds(kPollMilliseconds)) != std::future_status::ready)
+    deadline.check();
   return answer.get();
 }
 
@@ -64,7 +67,8 @@ BIO* quiet_writer(int descriptor) {
       if (sent < 0 && (errno == EAGAIN || errno == EINTR)) BIO_set_retry_write(bio);
       return sent;
     });
-    BIO_meth_set_ctrl(method, [](BIO*, int command, long, void*) { return command == BIO_CTRL_FLUSH ? 1L : 0L; });
+    BIO_meth_set_ctrl(
+        method, [](BIO*, int command, long, void*) { return command == BIO_CTRL_FLUSH ? 1L : 0L; });
     return method;
   }();
   BIO* bio = BIO_new(kMethod);
@@ -77,7 +81,11 @@ BIO* quiet_writer(int descriptor) {
 }  // namespace
 
 Deadline::Deadline(double timeout, const std::atomic<bool>* is_cancelled)
-    : timeout_(timeout), is_cancelled_(is_cancelled), last_(now()), end_(last_ + 10 * timeout), paused_at_(last_) {}
+    : timeout_(timeout),
+      is_cancelled_(is_cancelled),
+      last_(now()),
+      end_(last_ + 10 * timeout),
+      paused_at_(last_) {}
 
 void Deadline::pause() { paused_at_ = now(); }
 
@@ -99,7 +107,8 @@ void Deadline::check() const {
 
 bool is_numeric(const std::string& host) {
   in6_addr any{};
-  return inet_pton(AF_INET, host.c_str(), &any) == 1 || inet_pton(AF_INET6, host.c_str(), &any) == 1;
+  return inet_pton(AF_INET, host.c_str(), &any) == 1 ||
+         inet_pton(AF_INET6, host.c_str(), &any) == 1;
 }
 
 std::shared_ptr<SSL_CTX> tls_for(const Address& address) {
@@ -116,17 +125,22 @@ std::shared_ptr<SSL_CTX> tls_for(const Address& address) {
   if (trusts != 1) fail_tls("cannot read its ca");
   if (address.certificate.empty()) return tls;
   const std::string& key = address.key.empty() ? address.certificate : address.key;
-  if (SSL_CTX_use_certificate_chain_file(tls.get(), address.certificate.c_str()) != 1) fail_tls("cannot read its cert");
-  if (SSL_CTX_use_PrivateKey_file(tls.get(), key.c_str(), SSL_FILETYPE_PEM) != 1) fail_tls("cannot read its key");
+  if (SSL_CTX_use_certificate_chain_file(tls.get(), address.certificate.c_str()) != 1)
+    fail_tls("cannot read its cert");
+  if (SSL_CTX_use_PrivateKey_file(tls.get(), key.c_str(), SSL_FILETYPE_PEM) != 1)
+    fail_tls("cannot read its key");
   return tls;
 }
 
-Socket::Socket(const Node& node, SSL_CTX* tls, const std::string& name, Deadline& deadline) : session_(nullptr, SSL_free) {
+Socket::Socket(const Node& node, SSL_CTX* tls, const std::string& name, Deadline& deadline)
+    : session_(nullptr, SSL_free) {
   connect(node, deadline);
   if (tls == nullptr) return;
   session_.reset(SSL_new(tls));
   SSL* session = session_.get();
-  if (session == nullptr || SSL_set_rfd(session, file_.get()) != 1 || SSL_set1_host(session, name.c_str()) != 1) fail_tls("TLS");
+  if (session == nullptr || SSL_set_rfd(session, file_.get()) != 1 ||
+      SSL_set1_host(session, name.c_str()) != 1)
+    fail_tls("TLS");
   SSL_set0_wbio(session, quiet_writer(file_.get()));
   if (!is_numeric(name)) SSL_set_tlsext_host_name(session, name.c_str());
   finish([&] { return SSL_connect(session); }, deadline);
@@ -176,8 +190,9 @@ int Socket::finish(const std::function<int()>& call, Deadline& deadline) {
 void Socket::send(Bytes bytes, Deadline& deadline) {
   while (!bytes.empty()) {
     const auto size = static_cast<int>(std::min(bytes.size(), kMostAtOnce));
-    const ssize_t sent = session_ ? finish([&] { return SSL_write(session_.get(), bytes.data(), size); }, deadline)
-                                  : ::send(file_.get(), bytes.data(), size, MSG_NOSIGNAL);
+    const ssize_t sent =
+        session_ ? finish([&] { return SSL_write(session_.get(), bytes.data(), size); }, deadline)
+                 : ::send(file_.get(), bytes.data(), size, MSG_NOSIGNAL);
     if (sent >= 0) {
       bytes = bytes.subspan(sent);
       deadline.moved(sent);
@@ -193,8 +208,9 @@ void Socket::send(Bytes bytes, Deadline& deadline) {
 std::size_t Socket::receive(std::span<std::byte> into, Deadline& deadline) {
   const auto size = static_cast<int>(std::min(into.size(), kMostAtOnce));
   for (;;) {
-    const ssize_t count = session_ ? finish([&] { return SSL_read(session_.get(), into.data(), size); }, deadline)
-                                   : recv(file_.get(), into.data(), size, 0);
+    const ssize_t count =
+        session_ ? finish([&] { return SSL_read(session_.get(), into.data(), size); }, deadline)
+                 : recv(file_.get(), into.data(), size, 0);
     if (count == 0) throw Error("the server closed the connection");
     if (count > 0) {
       deadline.moved(count);

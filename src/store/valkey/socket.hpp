@@ -17,7 +17,8 @@ class Timeout : public Error {
   using Error::Error;
 };
 
-/// A call fails once nothing has moved for `timeout`, or it falls behind 100 kB/s by ten times that.
+/// A call fails once nothing has moved for `timeout`, or it falls behind 100 kB/s by ten times
+/// that.
 class Deadline {
  public:
   explicit Deadline(double timeout, const std::atomic<bool>* is_cancelled = nullptr);

@@ -17,7 +17,9 @@ class Valkey final : public Engine {
     if (ttl > 0) milliseconds_ = std::to_string(std::llround(ttl * 1000));
   }
 
-  [[nodiscard]] std::string place() const override { return cluster_.address().seeds.front().name(); }
+  [[nodiscard]] std::string place() const override {
+    return cluster_.address().seeds.front().name();
+  }
 
   u64 capacity() override {
     constexpr std::string_view kField = "\nmaxmemory:";
@@ -49,14 +51,16 @@ class Valkey final : public Engine {
     Command command = setting(write);
     command.words.emplace_back("NX");
     bool is_new = false;
-    cluster_.run({&command, 1}, [&](std::size_t, const Reply& reply) { is_new = reply.is(REDIS_REPLY_STATUS); });
+    cluster_.run({&command, 1},
+                 [&](std::size_t, const Reply& reply) { is_new = reply.is(REDIS_REPLY_STATUS); });
     return is_new;
   }
 
   void touch(std::span<const std::string> keys) override {
     std::vector<Command> commands;
     for (const std::string& key : keys) {
-      commands.push_back(milliseconds_.empty() ? Command{{"TOUCH", key}} : Command{{"PEXPIRE", key, milliseconds_}});
+      commands.push_back(milliseconds_.empty() ? Command{{"TOUCH", key}}
+                                               : Command{{"PEXPIRE", key, milliseconds_}});
     }
     run(commands);
   }
@@ -72,9 +76,11 @@ class Valkey final : public Engine {
     for (const Node& node : cluster_.masters()) {
       std::string cursor = "0";
       do {
-        const Reply reply = cluster_.call(node, {{"SCAN", cursor, "MATCH", start + '*', "COUNT", "4096"}});
+        const Reply reply =
+            cluster_.call(node, {{"SCAN", cursor, "MATCH", start + '*', "COUNT", "4096"}});
         const auto fields = items_of(reply.parsed.get());
-        if (fields.size() != 2) throw Error(node.name() + ": it does not answer SCAN as Valkey does");
+        if (fields.size() != 2)
+          throw Error(node.name() + ": it does not answer SCAN as Valkey does");
         cursor = text_of(fields[0]);
         for (const redisReply* key : items_of(fields[1])) keys.emplace_back(text_of(key));
       } while (cursor != "0");
@@ -100,6 +106,8 @@ class Valkey final : public Engine {
 
 }  // namespace
 
-std::unique_ptr<Engine> valkey_engine(std::string_view url, double timeout) { return std::make_unique<Valkey>(url, timeout); }
+std::unique_ptr<Engine> valkey_engine(std::string_view url, double timeout) {
+  return std::make_unique<Valkey>(url, timeout);
+}
 
 }  // namespace widelane::storage
