@@ -114,6 +114,18 @@ def test_a_large_cache_is_offloaded_without_changing_the_output(cli):
     assert report["applied"]["output_change"] == 0
 
 
+def test_attention_in_host_memory_is_weighed_against_the_offloaded_cache(cli):
+    script = GENERATE.replace("num_attention_heads=2", "num_attention_heads=2, head_dim=128")
+    cli.write("chat.py", script.replace("600", "2000").encode())
+    report = cli.json("pilot", "chat.py", "--apply", "--codec=fixed:8")
+    best, other = (advice for advice in report["advice"] if advice["codec"] == "fixed:8")
+    assert {best["kind"], other["kind"]} == {"attention", "cache"}
+    assert (best["helps"], other["helps"]) == (True, False)
+    assert best["seconds_saved"] >= other["seconds_saved"]
+    assert report["applied"]["kinds"] == [best["kind"]]
+    assert report["applied"]["output_change"] < 0.03
+
+
 def test_it_says_when_nothing_would_help(cli):
     result = cli.run("pilot", "--model", "openai-community/gpt2", "--tokens", "64", "--apply")
     assert "KV cache" in result.stdout

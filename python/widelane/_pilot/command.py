@@ -15,6 +15,7 @@ from .._arguments import parse_codec
 from .._command_line import Options, Result, UsageError, check_output, printable, run, say
 from .._native import Error
 from .advice import Found, advise, output_change, sites_of
+from .kinds import spec_for
 from .page import page
 from .report import Applied, Report
 
@@ -38,9 +39,10 @@ def _pilot(options: Options) -> Result:
     report = Report(typed, len(watched), seconds, codec, sites, advice)
     if "apply" in options.all and (kinds := {advice.kind for advice in report.chosen()}):
         remedies = [
-            {"kind": site.kind, "place": site.place, "codec": codec}
+            {"kind": option.kind, "place": site.place, "codec": spec_for(option.kind, codec)}
             for site in sites
-            if site.kind in kinds and site.options
+            for option in site.options
+            if option.kind in kinds and option.codec == codec
         ]
         plain = program.run("timing it as it is")
         advised = program.run("timing it with the advice on", remedies=remedies)

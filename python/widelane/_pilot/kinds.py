@@ -16,6 +16,14 @@ class Kind:
     is_collective: bool = False
 
 
+CACHES = {"cache", "offloaded_cache"}
+
+
+def spec_for(kind: str, codec: str) -> str:
+    """Workers keep exact KV raw."""
+    return "raw" if (kind, codec) == ("attention", "lossless") else codec
+
+
 def _collective(name: str, arguments: str, decodes: float) -> Kind:
     line = f'widelane.distributed.{name}({arguments}, codec="{{}}")'
     return Kind(f"torch.distributed.{name}", line, decodes=decodes, is_collective=True)
@@ -28,6 +36,10 @@ KINDS = {
     "cache": Kind("KV cache", _CACHE, encodes=0),
     # Both were seen on their way out and back.
     "offloaded_cache": Kind("Offloaded KV cache", _CACHE, encodes=0, decodes=0.5, crossings=0.5),
+    # The other remedy for both of those.
+    "attention": Kind(
+        "Attention in host memory", 'widelane.transformers.offload_attention(model, codec="{}")'
+    ),
     "activations": Kind(
         "Saved activations", 'with widelane.torch.offload_activations("{}"):', 0.5, 0.5
     ),

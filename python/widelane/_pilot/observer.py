@@ -20,7 +20,9 @@ from .._torch import LOSSY_DTYPES
 from ..distributed._collectives import LEAST_CODED_BYTES
 from ..torch._split import weight_bytes
 from ..torch._watcher import destination
+from .attention import queries_a_head, try_attention
 from .calls import Call, is_unhooked_ddp
+from .kinds import CACHES
 from .patches import around, when_imported
 from .trials import sample_of, try_codec
 
@@ -74,7 +76,9 @@ class Observer(TorchFunctionMode):
         self._codecs, self._here = codecs, _Whereabouts()
         self._sites: dict[tuple[str, str], _Site] = {}
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self._weight_bytes = 0
+        self._weight_bytes = self._group = 0
+        #: The steps of one cache layer after its first, and the bytes that they attended over.
+        self._steps = self._attended_bytes = 0
         self._all_reduce = dist.all_reduce
         self._held: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
         around(torch.autograd.graph.save_on_cpu, "__init__", self._save_on_cpu)
@@ -87,9 +91,19 @@ class Observer(TorchFunctionMode):
                 vars(site)
                 | {"kind": kind, "place": place, "samples": len(site.samples)}
                 | {"trials": {c: try_codec(c, site.samples, kind) for c in self._codecs}}
+                | {"attention": self._attention_seconds(site) if kind in CACHES else {}}
                 for (kind, place), site in self._sites.items()
             ]
         return {"sites": sites, "weight_bytes": self._weight_bytes}
+
+    def _attention_seconds(self, site: _Site) -> dict[str, float]:
+        """By codec: what workers would have taken over the whole run."""
+        return {
+            codec: self._steps * trial["call_seconds"]
+            + self._attended_bytes * trial["byte_seconds"]
+            for codec in self._codecs
+            if (trial := try_attention(codec, site.samples, self._group))
+        }
 
     @contextlib.contextmanager
     def calling(self, module: torch.nn.Module, is_outermost: bool) -> Iterator[None]:
@@ -97,6 +111,8 @@ class Observer(TorchFunctionMode):
             for name, part in module.named_modules(prefix=type(module).__name__):
                 self._names[part] = name
             self._weight_bytes = max(self._weight_bytes, weight_bytes(module))
+            with self._claiming("pilot"):
+                self._group = self._group or queries_a_head(module)
         if is_unhooked_ddp(module):
             ddp: Any = module
             ddp.register_comm_hook(ddp.process_group, self._average)
@@ -172,10 +188,16 @@ class Observer(TorchFunctionMode):
         return self._timed("activations", "save_on_cpu", move, tensor, sample)
 
     def _update(self, original: Any, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if getattr(cache, "offloading", False):
-            with self._claiming("offloaded_cache"):
-                return original(cache, *args, **kwargs)
-        whole = original(cache, *args, **kwargs)
+        if self._here.claim == "pilot":
+            return original(cache, *args, **kwargs)
+        is_offloaded = getattr(cache, "offloading", False)
+        with self._claiming("offloaded_cache" if is_offloaded else self._here.claim):
+            whole = original(cache, *args, **kwargs)
+        if args and whole[0].shape != args[0].shape:
+            self._steps += 1
+            self._attended_bytes += sum(tensor.nbytes for tensor in whole)
+        if is_offloaded:
+            return whole
         if all(tensor.dtype in LOSSY_DTYPES for tensor in whole):
             site = self._site("cache", f"resident on {whole[0].device.type}")
             with self._claiming("pilot"):

@@ -13,6 +13,7 @@ from ..distributed import CompressionState, compression_hook
 from ..distributed._collectives import LEAST_CODED_BYTES
 from ..torch import Attachment, attach, offload_activations
 from .calls import Call, is_unhooked_ddp
+from .kinds import CACHES
 from .patches import around, when_imported
 
 _AS_IT_IS = contextlib.nullcontext()
@@ -27,8 +28,8 @@ class Remedies:
         self._met: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         if "activations" in self._codecs:
             around(torch.autograd.graph.save_on_cpu, "__init__", self._save_on_cpu)
-        self._cache_kinds = {"cache", "offloaded_cache"} & self._codecs.keys()
-        if self._cache_kinds:
+        self._cache_kinds = CACHES & self._codecs.keys()
+        if self._cache_kinds or "attention" in self._codecs:
             when_imported(
                 "transformers.generation.utils",
                 lambda module: around(module.GenerationMixin, "generate", self._generate),
@@ -70,12 +71,21 @@ class Remedies:
         given = kwargs.get("past_key_values")
         # A cache that holds tokens already is the program's to keep.
         if given is None or not given.get_seq_length():
-            offloaded = importlib.import_module("widelane.transformers").OffloadedCache
-            codec, mask = self._codecs[min(self._cache_kinds)], kwargs.get("attention_mask")
             try:
-                kwargs["past_key_values"] = offloaded(model, codec, attention_mask=mask)
+                kwargs |= {"past_key_values": self._cache_for(model, kwargs.get("attention_mask"))}
                 kwargs["cache_implementation"] = None
-                self._applied |= self._cache_kinds
             except Error as error:
                 warnings.warn(f"widelane cannot offload the cache: {error}", stacklevel=1)
         return original(model, *args, **kwargs)
+
+    def _cache_for(self, model: Any, mask: Any) -> Any:
+        adapters = importlib.import_module("widelane.transformers")
+        if "attention" not in self._codecs:
+            codec = self._codecs[min(self._cache_kinds)]
+            cache = adapters.OffloadedCache(model, codec, attention_mask=mask)
+            self._applied |= self._cache_kinds
+            return cache
+        if not hasattr(model.get_decoder(), "widelane_attention"):
+            adapters.offload_attention(model, codec=self._codecs["attention"])
+        self._applied.add("attention")
+        return None

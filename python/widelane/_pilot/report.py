@@ -73,6 +73,7 @@ class Report:
             [KINDS[site.kind].title, site.place, o.codec, f"{o.ratio:.2f}", f"{o.error:.2%}"]
             for site in self.sites
             for o in site.options
+            if o.kind == site.kind
         ]
 
     def ranking(self) -> Table:

@@ -91,7 +91,7 @@ def offload_attention(
         raise Error(f'share is "heads" or "requests", not {share!r}')
     local = parse_integer("local_tokens", local_tokens, 0, 1 << 24)
     seconds = parse_seconds("timeout", timeout)
-    heads = _examine(model, needs_strips=parsed.is_lossy)
+    heads, _ = examine(model, needs_strips=parsed.is_lossy)
     by_heads = share == "heads" or (share is None and heads >= len(names))
     crew = Crew(names, parsed, by_heads, capacity, seconds, group)
     return OffloadedAttention(model, crew, (parsed.spec,) * parsed.is_lossy, local, overlap)
@@ -277,8 +277,11 @@ def _attending(config: Any) -> Any:
         config._attn_implementation_internal = before
 
 
-def _examine(model: Model, needs_strips: bool) -> int:
-    """Runs two tokens, to see what its attention asks for. Returns its least number of KV heads."""
+def examine(model: Model, needs_strips: bool) -> tuple[int, int]:
+    """Runs two tokens, to see what its attention asks for.
+
+    Returns its least number of KV heads, and the queries that each of them has.
+    """
     config, name, cache = text_config(model), name_of(model), new_cache(model)
     if hasattr(model.get_decoder(), "widelane_attention"):
         raise Error(f"{name}'s attention is offloaded already")
@@ -293,7 +296,7 @@ def _examine(model: Model, needs_strips: bool) -> int:
         model.config, "vision_config"
     ):
         raise Error(f"{name} can attend to later tokens or to pictures, which workers do not")
-    heads = []
+    heads: list[tuple[int, int]] = []
 
     def attend(
         query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]
@@ -318,7 +321,7 @@ def _examine(model: Model, needs_strips: bool) -> int:
             raise Error(
                 f"workers take 16- or 32-bit heads of up to 512, under fixed a multiple of 64, not {key.shape[3]} of {key.dtype}"
             )
-        heads.append(key.shape[1])
+        heads.append((key.shape[1], query.shape[1] // key.shape[1]))
         return query
 
     _pass.attend = attend
