@@ -1,14 +1,5 @@
-import os
-
 import pytest
-
-os.environ |= {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-}
+import serving  # noqa: F401 (It sets the environment.)
 
 
 @pytest.fixture(autouse=True)

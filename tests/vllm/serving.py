@@ -13,6 +13,15 @@ from pathlib import Path
 
 from pools import eventually, free_port
 
+# Before vLLM is imported or started.
+os.environ |= {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+}
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
