@@ -49,9 +49,8 @@ def main() -> None:
         )
     print(f"{torch.get_num_threads()} threads")
     for name, seconds in race(calls).items():
-        print(
-            f"{name}: {1e3 * seconds:.2f} ms, {kv[0].nbytes / seconds / 1e9:.1f} GB/s{sizes.get(name, '')}"
-        )
+        rate = kv[0].nbytes / seconds / 1e9
+        print(f"{name}: {1e3 * seconds:.2f} ms, {rate:.1f} GB/s{sizes.get(name, '')}")
 
 
 if __name__ == "__main__":

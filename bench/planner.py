@@ -58,7 +58,7 @@ def networks() -> dict[str, tuple[torch.nn.Module, tuple[int, ...], int]]:
 
 
 def llama_step(batch: int, past: int, tokens: int) -> Step:
-    """A serving engine's kernels: fused products, and attention over a cache that stays in place."""
+    """A serving engine's kernels: fused products, and attention over a cache kept in place."""
     hidden, inner, head = CONFIG.hidden_size, CONFIG.intermediate_size, 128
     shapes = [(6144, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)]
     functional = torch.nn.functional
@@ -112,7 +112,7 @@ def tune(name: str, tuner: plan.BatchTuner, time_of: Callable[[int], float], lar
     best = max(speeds, key=speeds.__getitem__)
     print(
         f"{name}: the tuner chose {tuner.batch} after {len(tried)} sizes, with "
-        f"{speeds[tuner.batch] / speeds[best]:.1%} of the speed of {best}, the best of {len(speeds)}"
+        f"{speeds[tuner.batch] / speeds[best]:.1%} of the speed of {best}, best of {len(speeds)}"
     )
 
 

@@ -78,8 +78,8 @@ def measure(arguments: argparse.Namespace, folder: str) -> None:
             cold, warm = (seconds(lambda s=store: first_token(s), n) for n in (1, rounds))
         best = min(fetching, computing)
         print(
-            f"{rate or 'unshaped'}: fetch {fetching:.3f} s, recompute {computing:.2f} s; auto takes "
-            f"{cold / best:.2f} of the better on a link that it has not seen, then {warm / best:.2f}",
+            f"{rate or 'unshaped'}: fetch {fetching:.3f} s, recompute {computing:.2f} s; auto "
+            f"takes {cold / best:.2f} of the better on a new link, then {warm / best:.2f}",
             flush=True,
         )
 

@@ -89,8 +89,8 @@ def main() -> None:
     ids = AutoTokenizer.from_pretrained(MODEL)(text, verbose=False).input_ids
     documents = [ids[i * TOKENS :][:TOKENS] for i in range(DOCUMENTS)]
     questions = [documents[i % DOCUMENTS] + ids[-CROWD * 16 :][i * 16 :][:16] for i in range(CROWD)]
-    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
-        folder = Path(name)
+    with tempfile.TemporaryDirectory() as path, contextlib.ExitStack() as stack:
+        folder = Path(path)
         rivals = {"vLLM alone": (), "Widelane": flag(tiers=["ram:1GiB", f"disk:{folder}"])}
         if importlib.util.find_spec("lmcache"):
             rivals["LMCache"] = stack.enter_context(lmcache(folder / "server"))

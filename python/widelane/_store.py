@@ -47,7 +47,7 @@ class Store:
         self._store = _native.Store(
             specs,
             self._codec,
-            self._profile and self._profile._loaded,
+            None if self._profile is None else self._profile._loaded,
             parse_integer("chunk_tokens", chunk_tokens, 16, 65536),
             parse_size("write_buffer", write_buffer),
             parse_seconds("timeout", timeout),

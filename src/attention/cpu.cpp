@@ -1,8 +1,8 @@
 // Four queries over one head's page, built once for each CpuLevel. It is bound by memory.
 //
 // A `fixed` row is gain * rotate(levels) * scale + mean. The rotation is symmetric, so it and the
-// gains are applied to the queries and to the outputs, once a tile. The few rows that are exact,
-// uncentred or not finite are restored one by one.
+// gains are applied to the queries and to the outputs, once a tile. The few rows that are exact
+// or not finite are restored one by one.
 #include "attention/kernel.hpp"
 #include "attention/readers.hpp"
 
@@ -74,9 +74,15 @@ void weigh(const Tile& tile, const ByRow& weights, Rows rows, Strip& outputs) {
     weigh<kFirst + kVectorsTogether>(tile, weights, rows, outputs);
 }
 
-/// The softmax's running state takes in a page. `sums` are those of its own weights.
-void turn_into_weights(const HeadPage& page, Rows padded, ByRow& scores, Partial& partial,
-                       float (&sums)[kQueries]) {
+/// Of a vector that is laid out like the scores.
+WL_INLINE float sum_for(u32 query, Floats lanes) {
+  float sum = 0;
+  for (u32 lane = query; lane < kWidth; lane += kQueries) sum += lanes[lane];
+  return sum;
+}
+
+/// The softmax's running state takes in a page.
+void turn_into_weights(const HeadPage& page, Rows padded, ByRow& scores, Partial& partial) {
   for (u32 q = 0; q < kQueries; ++q) {
     for (u32 row = padded.first; row < page.first; ++row) scores[row][q] = kNever;
     for (u32 row = page.last; row < padded.last; ++row) scores[row][q] = kNever;
@@ -99,9 +105,7 @@ void turn_into_weights(const HeadPage& page, Rows padded, ByRow& scores, Partial
   }
   const Floats fading = exp_of(before - peaks);
   for (u32 q = 0; q < kQueries; ++q) {
-    sums[q] = 0;
-    for (u32 lane = q; lane < kWidth; lane += kQueries) sums[q] += totals[lane];
-    partial.sums[q] = partial.sums[q] * fading[q] + sums[q];
+    partial.sums[q] = partial.sums[q] * fading[q] + sum_for(q, totals);
     for (u32 strip = 0; strip < page.strips; ++strip) {
       WL_EACH_IN_SHARE (i)
         partial.outputs[strip * kStripFloats + q * kTileColumns + i] *= fading[q];
@@ -126,8 +130,7 @@ void attend_raw(const HeadPage& page, const Strip* queries, Partial& partial) {
       put_in_order_of<typename Tile::Row>(queries[strip][q], ordered[strip][q]);
   }
   score(keys, page.strips, ordered, padded_rows(page), scores);
-  float sums[kQueries];
-  turn_into_weights(page, padded_rows(page), scores, partial, sums);
+  turn_into_weights(page, padded_rows(page), scores, partial);
   for (u32 strip = 0; strip < page.strips; ++strip) {
     alignas(64) Strip outputs;
     weigh(Tile{page.values + strip * page.tile_bytes}, scores, {page.first, page.last}, outputs);
@@ -136,35 +139,35 @@ void attend_raw(const HeadPage& page, const Strip* queries, Partial& partial) {
   }
 }
 
-/// A chunk's model. Its odd rows have a scale of 0 here, and are listed.
+/// A chunk's model. Its odd rows have no scale and no mean here, and are listed.
 template <class Float>
 struct FixedTile {
   const std::byte* chunk;
   alignas(64) Share<float> means;
   alignas(64) Share<float> gains;
   alignas(64) float scales[kPageTokens];
+  /// 1 for the rows to which the means are added.
+  alignas(64) float centred[kPageTokens];
   u16 odd_rows[kPageTokens];
   u32 odd_count;
 
-  WL_INLINE static bool is_odd(u32 entry) { return entry >= fixed::kRowFirstExact; }
-
   void open(const HeadPage& page, const std::byte* start) {
-    constexpr u32 kRun = 32;
     chunk = start;
     read_channels<Float>(chunk, page.parts, means, gains);
+    u16 entries[kPageTokens];
+    u8 is_odd[kPageTokens];
+    memcpy(entries, chunk + page.parts.scales, sizeof entries);
+    for (u32 row = 0; row < kPageTokens; ++row) {
+      const u32 entry = entries[row];
+      is_odd[row] = (entry & ~fixed::kRowUncentred) >= fixed::kRowFirstExact;
+      scales[row] = fixed::scale_of(is_odd[row] ? 0 : entry);
+      centred[row] = entry < fixed::kRowFirstExact ? 1 : 0;
+    }
     odd_count = 0;
-    for (u32 first = 0; first < kPageTokens; first += kRun) {
-      u16 entries[kRun];
-      memcpy(entries, chunk + page.parts.scales + 2 * first, sizeof entries);
-      u16 most = 0;
-      WL_UNROLL_SHARE
-      for (u32 i = 0; i < kRun; ++i) {
-        scales[first + i] = is_odd(entries[i]) ? 0 : fixed::scale_of(entries[i]);
-        most = greater(most, entries[i]);
-      }
-      for (u32 row = first; is_odd(most) && row < first + kRun; ++row) {
-        if (is_odd(entries[row - first]) && row >= page.first && row < page.last)
-          odd_rows[odd_count++] = row;
+    for (u32 first = 0; first < kPageTokens; first += 8) {
+      for (u64 odd = load<u64>(is_odd + first); odd != 0; odd &= odd - 1) {
+        const u32 row = first + __builtin_ctzll(odd) / 8;
+        if (row >= page.first && row < page.last) odd_rows[odd_count++] = row;
       }
     }
   }
@@ -174,43 +177,38 @@ struct FixedTile {
             fixed::kTables.levels + fixed::levels_start(page.bits), page.bits};
   }
 
-  /// What an odd row has above the means.
-  void excess_of(const HeadPage& page, u32 row, Share<float>& values) const {
+  /// Laid out like the scores from `row` on.
+  [[nodiscard]] WL_INLINE Floats centred_from(u32 row) const {
+    return each_lane<Floats>([&](u32 lane) WL_LAMBDA { return centred[row + lane / kQueries]; });
+  }
+
+  void restore_odd(const HeadPage& page, u32 row, Share<float>& values) const {
     using Bits = typename Float::Bits;
     const u32 entry = load<u16>(chunk + page.parts.scales + 2 * row);
     const u32 rank = (entry & fixed::kRowScaleMask) - fixed::kRowFirstExact;
-    if (rank < page.parts.exact_rows) {
-      Share<Bits> exact;
-      const u32 split = page.parts.code_bytes;
-      memcpy(exact, chunk + page.parts.exact_byte(row, rank, 0), split);
-      memcpy(reinterpret_cast<std::byte*>(exact) + split,
-             chunk + page.parts.exact_byte(row, rank, split), page.parts.rest_bytes);
-      WL_EACH_IN_SHARE (i) values[i] = Float::widen(exact[i]) - means[i];
-    } else if (rank <= fixed::kRowScaleMask || (entry & fixed::kRowMarksNan) != 0) {
+    if (rank >= page.parts.exact_rows) {
       WL_EACH_IN_SHARE (i) values[i] = __builtin_nanf("");
-    } else {
-      Share<u32> found;
-      get_codes(chunk + page.parts.codes_of(row), page.bits, found);
-      WL_EACH_IN_SHARE (i) values[i] = codes(page).levels[found[i]];
-      rotate(values);
-      WL_EACH_IN_SHARE (i)
-        values[i] = fixed::restore(values[i], gains[i], fixed::scale_of(entry), -means[i]);
+      return;
     }
+    Share<Bits> exact;
+    const u32 split = page.parts.code_bytes;
+    memcpy(exact, chunk + page.parts.exact_byte(row, rank, 0), split);
+    memcpy(reinterpret_cast<std::byte*>(exact) + split,
+           chunk + page.parts.exact_byte(row, rank, split), page.parts.rest_bytes);
+    WL_EACH_IN_SHARE (i) values[i] = Float::widen(exact[i]);
   }
 };
 
 template <class Float, class Tile>
 void score_fixed(const HeadPage& page, const Strip* queries, ByRow& scores) {
   FixedTile<Float> models[kMostStrips];
-  Tile keys[kMostStrips];
+  Tile keys[kMostStrips] = {};
   alignas(64) Strip rotated[kMostStrips];
   alignas(64) Share<float> work;
-  float offsets[kQueries] = {};
   for (u32 strip = 0; strip < page.strips; ++strip) {
     models[strip].open(page, page.keys + strip * page.tile_bytes);
-    keys[strip] = {models[strip].codes(page)};
+    keys[strip] = Tile{models[strip].codes(page)};
     for (u32 q = 0; q < kQueries; ++q) {
-      offsets[q] += sum_of_row(queries[strip][q], models[strip].means);
       WL_EACH_IN_SHARE (i) work[i] = queries[strip][q][i] * models[strip].gains[i];
       rotate(work);
       put_in_order_of<typename Tile::Row>(work, rotated[strip][q]);
@@ -218,14 +216,18 @@ void score_fixed(const HeadPage& page, const Strip* queries, ByRow& scores) {
   }
   const Rows rows = padded_rows(page);
   score(keys, page.strips, rotated, rows, scores);
-  const auto offset =
-      each_lane<Floats>([&](u32 lane) WL_LAMBDA { return offsets[lane % kQueries]; });
-  for (u32 row = rows.first; row < rows.last; row += kRowsTogether)
-    store(scores[row], load<Floats>(scores[row]) + offset);
   for (u32 strip = 0; strip < page.strips; ++strip) {
-    for (u32 i = 0; i < models[strip].odd_count; ++i) {
-      const u32 row = models[strip].odd_rows[i];
-      models[strip].excess_of(page, row, work);
+    const FixedTile<Float>& model = models[strip];
+    float offsets[kQueries];
+    for (u32 q = 0; q < kQueries; ++q) offsets[q] = sum_of_row(queries[strip][q], model.means);
+    const auto offset =
+        each_lane<Floats>([&](u32 lane) WL_LAMBDA { return offsets[lane % kQueries]; });
+    for (u32 row = rows.first; row < rows.last; row += kRowsTogether) {
+      store(scores[row], load<Floats>(scores[row]) + offset * model.centred_from(row));
+    }
+    for (u32 i = 0; i < model.odd_count; ++i) {
+      const u32 row = model.odd_rows[i];
+      model.restore_odd(page, row, work);
       for (u32 q = 0; q < kQueries; ++q) scores[row][q] += sum_of_row(queries[strip][q], work);
     }
   }
@@ -234,23 +236,32 @@ void score_fixed(const HeadPage& page, const Strip* queries, ByRow& scores) {
 template <class Float, class Tile>
 void attend_fixed(const HeadPage& page, const Strip* queries, Partial& partial) {
   alignas(64) ByRow scores;
+  for (u32 strip = 0; strip < page.strips; ++strip) {
+    for (u32 line = 0; line < page.parts.codes; line += 64)
+      __builtin_prefetch(page.values + strip * page.tile_bytes + line);
+  }
   score_fixed<Float, Tile>(page, queries, scores);
-  float sums[kQueries];
-  turn_into_weights(page, padded_rows(page), scores, partial, sums);
+  const Rows rows = padded_rows(page);
+  turn_into_weights(page, rows, scores, partial);
   for (u32 strip = 0; strip < page.strips; ++strip) {
     FixedTile<Float> model;
     model.open(page, page.values + strip * page.tile_bytes);
     alignas(64) Strip outputs;
     weigh(Tile{model.codes(page)}, scores, {page.first, page.last}, outputs);
+    Floats centred{};
+    for (u32 row = rows.first; row < rows.last; row += kRowsTogether) {
+      centred += load<Floats>(scores[row]) * model.centred_from(row);
+    }
     float* total = partial.outputs + strip * kStripFloats;
     for (u32 q = 0; q < kQueries; ++q) {
+      const float share = sum_for(q, centred);
       rotate(outputs[q]);
       WL_EACH_IN_SHARE (i)
-        total[q * kTileColumns + i] += outputs[q][i] * model.gains[i] + sums[q] * model.means[i];
+        total[q * kTileColumns + i] += outputs[q][i] * model.gains[i] + share * model.means[i];
     }
     for (u32 odd = 0; odd < model.odd_count; ++odd) {
       const u32 row = model.odd_rows[odd];
-      model.excess_of(page, row, outputs[0]);
+      model.restore_odd(page, row, outputs[0]);
       for (u32 q = 0; q < kQueries; ++q) {
         WL_EACH_IN_SHARE (i) total[q * kTileColumns + i] += scores[row][q] * outputs[0][i];
       }
@@ -265,7 +276,8 @@ void attend_page(const HeadPage& page, const float* queries, Partial& partial) {
   fixed::with_float(page.number, [&]<class Float>(Float) {
     if (page.bits == 0) return attend_raw<Float>(page, strips, partial);
     if (page.bits == 4) return attend_fixed<Float, FourBitCodes>(page, strips, partial);
-    attend_fixed<Float, AnyCodes>(page, strips, partial);
+    if (page.bits > 6) return attend_fixed<Float, AnyCodes<128>>(page, strips, partial);
+    attend_fixed<Float, AnyCodes<32>>(page, strips, partial);
   });
 }
 

@@ -71,23 +71,61 @@ struct Codes {
   u32 bits;
 };
 
+#ifdef __AVX2__
+/// Of any width, with at most so many levels above zero.
+template <u32 kLevels>
 struct AnyCodes : Codes {
+  /// The codes of a vector are read as the bytes that end with them. A row never starts a chunk.
   struct Row : InOrder {
-    Share<float> values;
+    const AnyCodes& tile;
+    const std::byte* start;
+    float scale;
 
-    [[nodiscard]] WL_INLINE Floats get(u32 i) const { return load<Floats>(values + i * kWidth); }
+    [[nodiscard]] WL_INLINE Floats get(u32 i) const {
+      const std::byte* end = start + (i + 1) * (kWidth / 8) * tile.bits;
+#ifdef __AVX512F__
+      const auto bytes = _mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(end - 16));
+      const auto pairs = bits_as<Words>(_mm512_shuffle_epi8(bytes, bits_as<__m512i>(tile.picks)));
+#else
+      const auto bytes = _mm256_broadcastsi128_si256(load<__m128i>(end - 16));
+      const auto pairs = bits_as<Words>(_mm256_shuffle_epi8(bytes, bits_as<__m256i>(tile.picks)));
+#endif
+      return look_up(pairs >> tile.shifts & ((1U << tile.bits) - 1)) * scale;
+    }
+
+    [[nodiscard]] WL_INLINE Floats look_up(Words code) const {
+#ifdef __AVX512F__
+      const auto among = [&](u32 first) WL_LAMBDA -> Floats {
+        return _mm512_permutex2var_ps(load<Floats>(tile.levels + first), bits_as<__m512i>(code),
+                                      load<Floats>(tile.levels + first + 16));
+      };
+      Floats level = among(0);
+      if constexpr (kLevels > 32) {
+        const auto is_upper = (code & 32) != 0;
+        level =
+            (code & 64) != 0 ? (is_upper ? among(96) : among(64)) : (is_upper ? among(32) : level);
+      }
+      // The table has the negative levels too, after the others.
+      return bits_as<Floats>((bits_as<Words>(level) & ~fixed::kSignBit) |
+                             (code << (32 - tile.bits) & fixed::kSignBit));
+#else
+      return _mm256_i32gather_ps(tile.levels, bits_as<__m256i>(code), sizeof(float));
+#endif
+    }
   };
 
+  /// For each lane: the two bytes that hold its code, and where it starts in them.
+  Words picks = each_lane<Words>([this](u32 lane) WL_LAMBDA {
+    return (16 - kWidth / 8 * bits + lane * bits / 8) * 0x101 + 0x100;
+  });
+  Words shifts = each_lane<Words>([this](u32 lane) WL_LAMBDA { return lane * bits % 8; });
+
   [[nodiscard]] WL_INLINE Row row(u32 number) const {
-    Share<u32> found;
-    get_codes(codes + number * 8 * bits, bits, found);
-    Row row;
-    WL_EACH_IN_SHARE (i) row.values[i] = levels[static_cast<int>(found[i])] * scales[number];
-    return row;
+    __builtin_prefetch(codes + number * 8 * bits + 2048);
+    return {{}, *this, codes + number * 8 * bits, scales[number]};
   }
 };
 
-#ifdef __AVX2__
 /// All levels fit in a register, so a lookup is one shuffle.
 struct FourBitCodes : Codes {
   struct Row {
@@ -121,7 +159,24 @@ struct FourBitCodes : Codes {
   }
 };
 #else
-using FourBitCodes = AnyCodes;
+template <u32>
+struct AnyCodes : Codes {
+  struct Row : InOrder {
+    Share<float> values;
+
+    [[nodiscard]] WL_INLINE Floats get(u32 i) const { return load<Floats>(values + i * kWidth); }
+  };
+
+  [[nodiscard]] WL_INLINE Row row(u32 number) const {
+    Share<u32> found;
+    get_codes(codes + number * 8 * bits, bits, found);
+    Row row;
+    WL_EACH_IN_SHARE (i) row.values[i] = levels[static_cast<int>(found[i])] * scales[number];
+    return row;
+  }
+};
+
+using FourBitCodes = AnyCodes<8>;
 #endif
 
 }  // namespace widelane::WL_LEVEL

@@ -1,4 +1,4 @@
-"""A stored disk tier opens as it did, and keys, chunks and pools are as docs/store-format.md says."""
+"""A stored disk tier still opens, and keys, chunks and pools are as docs/store-format.md says."""
 
 import hashlib
 import shutil

@@ -72,7 +72,7 @@ class Server(Process):
         )
         return result.stdout.removesuffix(b"\n")
 
-    def keys(self, pattern="*"):
+    def names(self, pattern="*"):
         return sorted(self.ask("KEYS", pattern).decode().split())
 
 

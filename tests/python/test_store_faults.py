@@ -91,7 +91,7 @@ def test_a_full_server(server, policy, caplog):
         assert store.stats()["tiers"][0]["capacity"] == 4 << 20
         assert ("OOM" in caplog.text) == (policy == "noeviction")
         store.clear()
-        assert server.keys() == []
+        assert server.names() == []
 
 
 def test_a_cluster_resharded_under_load(tmp_path):
@@ -126,13 +126,13 @@ def saved_again(store, sequence):
 def test_a_slot_that_is_half_moved(tmp_path):
     with Cluster(tmp_path) as cluster, open_store(cluster.url, timeout=20) as store:
         sequence = saved(store, 32)
-        source, target, _ = sorted(cluster.nodes, key=lambda node: not node.keys())
-        head, part = source.keys()
+        source, target, _ = sorted(cluster.nodes, key=lambda node: not node.names())
+        head, part = source.names()
         slot = source.ask("CLUSTER", "KEYSLOT", head).decode()
         target.ask("CLUSTER", "SETSLOT", slot, "IMPORTING", source.ask("CLUSTER", "MYID").decode())
         source.ask("CLUSTER", "SETSLOT", slot, "MIGRATING", target.ask("CLUSTER", "MYID").decode())
         source.ask("MIGRATE", "127.0.0.1", target.port, part, 0, 5000)
-        assert target.keys() == [part]
+        assert target.names() == [part]
         assert sequence.load(store) == 32
 
 
@@ -152,22 +152,22 @@ DAMAGE = {
 def test_a_damaged_value_is_deleted_and_the_prefix_before_it_is_kept(server, damage, caplog):
     with open_store(server.url, codec="raw", chunk_tokens=128, timeout=20) as store:
         saved(store, 128, shape=LARGE)
-        before = server.keys()
+        before = server.names()
         sequence = saved(store, 256, shape=LARGE)
-        head, a, b, _ = sorted(set(server.keys()) - set(before))
+        head, a, b, _ = sorted(set(server.names()) - set(before))
         assert int(server.ask("STRLEN", a)) <= 4_000_000
         DAMAGE[damage](server, head, a, b)
         assert sequence.load(store) == 128
         assert counted(store, "failures", operation="read") == 1
         assert "chunk" in caplog.text
-        assert head not in server.keys()
+        assert head not in server.names()
         assert saved_again(store, sequence) == 256
 
 
 def test_another_chunks_value_is_not_taken(server):
     with open_store(server.url, codec="raw", timeout=20) as store:
         sequences = [saved(store, 32, seed) for seed in (0, 1)]
-        _, first, _, second = server.keys()
+        _, first, _, second = server.names()
         server.ask("COPY", first, second, "REPLACE")
         assert sorted(sequence.load(store) for sequence in sequences) == [0, 32]
 
@@ -187,14 +187,14 @@ def test_a_lower_tier_makes_up_for_a_damaged_file(server, tmp_path):
 def test_values_expire_unless_they_are_used(server):
     with open_store(f"{server.url}?ttl=1h", timeout=20) as store:
         sequence = saved(store, 40)
-        assert all(3500 < int(server.ask("TTL", key)) <= 3600 for key in server.keys())
-        server.ask("EXPIRE", server.keys()[1], 100)
+        assert all(3500 < int(server.ask("TTL", key)) <= 3600 for key in server.names())
+        server.ask("EXPIRE", server.names()[1], 100)
         sequence.load(store)
         store.flush()
-        assert all(int(server.ask("TTL", key)) > 3500 for key in server.keys())
+        assert all(int(server.ask("TTL", key)) > 3500 for key in server.names())
     with open_store(f"{server.url}?ttl=50ms", timeout=20) as store:
         saved(store, 40, 1)
-        eventually(lambda: len(server.keys()) == 4)
+        eventually(lambda: len(server.names()) == 4)
 
 
 def test_clear_takes_only_what_is_ours_and_files_are_private(server, tmp_path):
@@ -208,12 +208,12 @@ def test_clear_takes_only_what_is_ours_and_files_are_private(server, tmp_path):
         foreign = [tmp_path / "new" / "notes", chunk.with_name("notes"), chunk.parents[1] / "notes"]
         for path in foreign:
             path.write_text("mine")
-        keys = sorted(["other", "widelane:1:notes", server.keys()[0] + ":notes"])
+        keys = sorted(["other", "widelane:1:notes", server.names()[0] + ":notes"])
         for key in keys:
             server.ask("SET", key, "mine")
-        server.ask("DEL", server.keys("*}")[1])
+        server.ask("DEL", server.names("*}")[1])
         store.clear()
-        assert server.keys() == keys
+        assert server.names() == keys
         left = {path for path in (tmp_path / "new").rglob("*") if path.is_file()}
         assert {path.name for path in left - set(foreign)} == {"index", "lock"}
         assert left > set(foreign)

@@ -1,4 +1,4 @@
-"""One suite for every tier. Mooncake's clients listen everywhere, so it gets a network of its own."""
+"""One suite for every tier. Mooncake's clients listen everywhere, so it has its own network."""
 
 import contextlib
 import importlib.util

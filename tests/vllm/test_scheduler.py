@@ -131,10 +131,10 @@ def test_a_fault_between_lookup_and_load_ends_in_recomputing(start, tmp_path, fa
         engine = start(tiers=[server.url], timeout=0.5)
         waits = {"parameters": {"extra_args": {"kv_transfer_params": {"widelane_await": True}}}}
         engine.run(prompt(128), **waits)
-        before = server.keys()
+        before = server.names()
         engine.run(prompt(260), **waits)
         assert engine.answers["1"].kv_transfer_params == {"widelane_tokens": 256}
-        parts = [key for key in server.keys("*:0") if key not in before]
+        parts = [key for key in server.names("*:0") if key not in before]
         engine.forget()
         engine.before_loads = {
             "killed": server.kill,

@@ -32,7 +32,7 @@ _MOST_SAMPLES, _MOST_SITES = 4, 256
 def settle() -> None:
     if torch.cuda.is_initialized():
         for device in range(torch.cuda.device_count()):
-            if torch._C._cuda_hasPrimaryContext(device):
+            if torch._C._cuda_hasPrimaryContext(device):  # type: ignore[attr-defined]
                 torch.cuda.synchronize(device)
 
 

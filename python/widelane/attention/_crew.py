@@ -146,8 +146,9 @@ class Crew:
     ) -> Callable[[], Answer]:
         """Returns the call that waits.
 
-        `leaving` is [keys and values, rows, heads, tokens, channels], and is appended where `is_real`,
-        [rows, tokens], says so. `queries` is [rows, reaches a row, heads, queries a head, channels].
+        `leaving` is [keys and values, rows, heads, tokens, channels], and is appended where
+        `is_real`, [rows, tokens], says so. `queries` is [rows, reaches a row, heads, queries a
+        head, channels].
         """
         leaving, queries = (None if t is None else t.detach().cpu() for t in (leaving, queries))
         heads = next(t.shape[2] for t in (leaving, queries) if t is not None)

@@ -14,7 +14,7 @@ from ._worker import Answer, Call, HostWorker
 
 _MAGIC = b"WLA1"
 _OPEN, _CALL, _CLOSE = range(3)
-# The kind; a codec's bits or a dtype; edits, reaches, heads, tokens, queries a head, channels; scale.
+# Kind; a codec's bits or a dtype; edits, reaches, heads, tokens, queries a head, channels; scale
 _REQUEST = struct.Struct("<4sBB6If")
 # The bytes held, and the length of a complaint.
 _REPLY = struct.Struct("<qI")

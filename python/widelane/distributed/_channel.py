@@ -6,7 +6,7 @@ import struct
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -45,7 +45,7 @@ class Channel:
         self.rank = dist.get_rank()
         if dist.get_rank(group) < 0:
             raise Error(f"rank {self.rank} is not in the group")
-        self._group: Any = group or dist.group.WORLD
+        self._group = cast(Any, group or dist.group.WORLD)
         self.ranks: list[int] = dist.get_process_group_ranks(self._group)
         others = [rank for rank in self.ranks if rank != self.rank]
         if peer is not None and peer not in others:

@@ -65,7 +65,7 @@ class _Step(NamedTuple):
 
 class _Trace(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[_Step] = []
         self.peak = 0
         self._held = 0
@@ -108,7 +108,7 @@ def _trace(module: torch.nn.Module, example: Any, batch: int) -> _Trace:
         weights = {name: stand_in(tensor) for name, tensor in named}
         given = tree_map_only(torch.Tensor, batched, example)
         args, kwargs = ((), given) if isinstance(given, dict) else (given, {})
-        with _Trace() as trace:
+        with (trace := _Trace()):
             torch.func.functional_call(module, weights, args, kwargs)
     return trace
 

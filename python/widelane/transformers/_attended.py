@@ -49,7 +49,7 @@ class AttendedLayer(DynamicLayer):
     def attend(
         self, queries: torch.Tensor, mask: torch.Tensor | None, scale: float, wait: Waiter
     ) -> torch.Tensor:
-        """`queries` are [rows, heads, tokens, channels], and `mask` is [rows, columns] on the host."""
+        """`queries` are [rows, heads, tokens, channels], and `mask` [rows, columns] on the CPU."""
         rows, _, count, channels = queries.shape
         heads, kept = self.tail.shape[2], max(self._local, count)
         grouped = queries.unflatten(1, (heads, -1))
@@ -239,7 +239,7 @@ class AttendedLayer(DynamicLayer):
         return torch.cat(outputs, 3), torch.cat(sums, 3)
 
     @property
-    def keys(self) -> Any:  # type: ignore[override]
+    def keys(self) -> Any:
         raise Error("this cache's keys and values are on its workers, and cannot be read back")
 
     values = keys  # type: ignore[assignment]

@@ -70,12 +70,12 @@ def offload_attention(
     timeout: float | str = 60,
     group: Any = None,
 ) -> "OffloadedAttention":
-    """Keeps the model's KV caches on `workers`, which answer its queries. `generate` works as before.
+    """Keeps the model's KV caches on `workers`, which answer its queries.
 
     A worker is "cpu", with up to `capacity` of this process's memory, or "rank:N", which runs
     `widelane.attention.serve()`. They `share` the "heads" or the "requests". The newest
-    `local_tokens` stay with the model. With `overlap`, the halves of a batch take turns, so that the
-    model computes one while the workers attend to the other.
+    `local_tokens` stay with the model. With `overlap`, the halves of a batch take turns, so that
+    the model computes one while the workers attend to the other. `generate` works as before.
     """
     check_model(model)
     names = [workers] if isinstance(workers, str) else list(workers)
@@ -311,7 +311,7 @@ def examine(model: Model, needs_strips: bool) -> tuple[int, int]:
             or len(heads) == len(cache.layers)
         ):
             raise Error(
-                f"{name}'s layers share or change their cached keys, or have values of another width"
+                f"{name}'s layers share or change their cached keys, or have values unlike them"
             )
         if (
             key.dtype not in LOSSY_DTYPES
@@ -319,7 +319,8 @@ def examine(model: Model, needs_strips: bool) -> tuple[int, int]:
             or (needs_strips and key.shape[3] % 64)
         ):
             raise Error(
-                f"workers take 16- or 32-bit heads of up to 512, under fixed a multiple of 64, not {key.shape[3]} of {key.dtype}"
+                "workers take 16- or 32-bit heads of up to 512, under fixed a multiple of 64, "
+                f"not {key.shape[3]} of {key.dtype}"
             )
         heads.append((key.shape[1], query.shape[1] // key.shape[1]))
         return query

@@ -217,7 +217,8 @@ def _one_row(name: str, value: Any) -> torch.Tensor:
         or (tensor.is_floating_point() and tensor.numel())
     ):
         raise Error(
-            f"{name} must be a batch of one, as [1, tokens] integers, not {tensor.dtype} {list(tensor.shape)}"
+            f"{name} must be a batch of one, as [1, tokens] integers, "
+            f"not {tensor.dtype} {list(tensor.shape)}"
         )
     return tensor.reshape(-1).long().contiguous()
 

@@ -45,7 +45,9 @@ def scope_of(given: Any, model: Model, ids: torch.Tensor) -> Scope:
         token = getattr(model.config, name, None)
         if token is not None and bool((ids == token).any()):
             raise Error(f'the tokens hold the {name}: name what it stands for in scope["media"]')
-    return Scope(names["tenant"], json.dumps([names["adapter"], _active_adapters(model)]), media)
+    return Scope(
+        str(names["tenant"]), json.dumps([names["adapter"], _active_adapters(model)]), media
+    )
 
 
 def arithmetic_of(model: Model) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class Pages:
             sizes.add(cache.shape[2])
             number = _number_in(name)
             obstacle = _obstacle(settings, spec, cache)
+            views: tuple[_native.View | None, ...]
             if obstacle:
                 self.exact.setdefault(obstacle, []).append(number)
                 views = _view(cache), None
@@ -78,7 +79,7 @@ def _backend_of(settings: Settings, name: str) -> str:
 
 def _halves(cache: torch.Tensor, spec: Any, backend: str) -> tuple[torch.Tensor, ...]:
     if backend != "CPU_ATTN":
-        return cache.split([spec.head_size, spec.head_size_v], -1)
+        return cache[..., : spec.head_size], cache[..., spec.head_size :]
     # A head's page there is its keys, transposed, and then its values.
     blocks, heads, tokens, _ = cache.shape
     keys, values = cache.view(blocks, heads, 2, -1).unbind(2)

@@ -1,4 +1,4 @@
-"""The scheduler's side: it looks prefixes up, decides how much to fetch, and orders the transfers."""
+"""The scheduler's side: it looks prefixes up, decides how much to fetch, and orders transfers."""
 
 import itertools
 import json
@@ -68,12 +68,7 @@ class Scheduler:
         """The tokens to load after `computed`, or None while that is not known."""
         tracked = self._track(request)
         usable = self._whole(request.num_tokens)
-        if (
-            tracked is None
-            or tracked.has_loaded
-            or request.skip_reading_prefix_cache
-            or usable <= computed
-        ):
+        if tracked is None or tracked.has_loaded or _must_compute(request) or usable <= computed:
             return 0
         if not self._adapter_of(request).done():
             return None
@@ -222,6 +217,13 @@ class Scheduler:
                 Transfer(tracked.request.request_id, sequence, blocks, is_awaited=awaited)
             )
             tracked.saved = tokens
+
+
+def _must_compute(request: Any) -> bool:
+    """As it does for the log-probabilities of its prompt."""
+    parameters = request.sampling_params or request.pooling_params
+    is_kept_out = getattr(request, "skip_reading_external_kv", False)
+    return bool(is_kept_out or parameters.skip_reading_prefix_cache)
 
 
 def _is_awaited(request: Any) -> bool:

@@ -128,7 +128,7 @@ def _specs_of(config: Any, cache: Any) -> dict[str, Any]:
             raise Error(f"{name} above 1 is not supported: it spreads a block over ranks")
     if getattr(config.cache_config, "calculate_kv_scales", False):
         raise Error("calculate_kv_scales is not supported: each run would have its own scales")
-    specs = {}
+    specs: dict[str, Any] = {}
     for group in cache.kv_cache_groups:
         shared = getattr(group, "kv_cache_spec", None)
         own = getattr(shared or group, "kv_cache_specs", None) or dict.fromkeys(

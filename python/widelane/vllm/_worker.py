@@ -85,7 +85,8 @@ class Worker:
         return News([news], timings) if news or timings else None
 
     def drain(self) -> None:
-        wait([*self._loads.values(), *(saves[-1] for saves in self._saves.values())])  # type: ignore[misc]
+        wait(self._loads.values())
+        wait([saves[-1] for saves in self._saves.values()])
 
     def close(self) -> None:
         self._loader.shutdown()
