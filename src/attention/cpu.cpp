@@ -147,7 +147,7 @@ struct FixedTile {
   alignas(64) Share<float> gains;
   alignas(64) float scales[kPageTokens];
   /// 1 for the rows to which the means are added.
-  alignas(64) float centred[kPageTokens];
+  alignas(64) float centred[kPageTokens + kWidth];
   u16 odd_rows[kPageTokens];
   u32 odd_count;
 
@@ -172,14 +172,14 @@ struct FixedTile {
     }
   }
 
-  [[nodiscard]] WL_INLINE Codes codes(const HeadPage& page) const {
-    return {chunk + page.parts.codes, scales,
+  [[nodiscard]] WL_INLINE Codes codes(const HeadPage& page, const std::byte* next) const {
+    return {chunk + page.parts.codes, next, scales,
             fixed::kTables.levels + fixed::levels_start(page.bits), page.bits};
   }
 
   /// Laid out like the scores from `row` on.
   [[nodiscard]] WL_INLINE Floats centred_from(u32 row) const {
-    return each_lane<Floats>([&](u32 lane) WL_LAMBDA { return centred[row + lane / kQueries]; });
+    return repeat_lanes<kQueries>(load<Floats>(centred + row));
   }
 
   void restore_odd(const HeadPage& page, u32 row, Share<float>& values) const {
@@ -207,7 +207,7 @@ void score_fixed(const HeadPage& page, const Strip* queries, ByRow& scores) {
   alignas(64) Share<float> work;
   for (u32 strip = 0; strip < page.strips; ++strip) {
     models[strip].open(page, page.keys + strip * page.tile_bytes);
-    keys[strip] = Tile{models[strip].codes(page)};
+    keys[strip] = Tile{models[strip].codes(page, page.values + strip * page.tile_bytes)};
     for (u32 q = 0; q < kQueries; ++q) {
       WL_EACH_IN_SHARE (i) work[i] = queries[strip][q][i] * models[strip].gains[i];
       rotate(work);
@@ -236,10 +236,6 @@ void score_fixed(const HeadPage& page, const Strip* queries, ByRow& scores) {
 template <class Float, class Tile>
 void attend_fixed(const HeadPage& page, const Strip* queries, Partial& partial) {
   alignas(64) ByRow scores;
-  for (u32 strip = 0; strip < page.strips; ++strip) {
-    for (u32 line = 0; line < page.parts.codes; line += 64)
-      __builtin_prefetch(page.values + strip * page.tile_bytes + line);
-  }
   score_fixed<Float, Tile>(page, queries, scores);
   const Rows rows = padded_rows(page);
   turn_into_weights(page, rows, scores, partial);
@@ -247,7 +243,8 @@ void attend_fixed(const HeadPage& page, const Strip* queries, Partial& partial) 
     FixedTile<Float> model;
     model.open(page, page.values + strip * page.tile_bytes);
     alignas(64) Strip outputs;
-    weigh(Tile{model.codes(page)}, scores, {page.first, page.last}, outputs);
+    weigh(Tile{model.codes(page, page.next_keys + strip * page.tile_bytes)}, scores,
+          {page.first, page.last}, outputs);
     Floats centred{};
     for (u32 row = rows.first; row < rows.last; row += kRowsTogether) {
       centred += load<Floats>(scores[row]) * model.centred_from(row);

@@ -118,7 +118,10 @@ class Run {
     });
     const auto& [sequence, first] = reaches_[block.row];
     for (std::size_t page = task.first_page; page < task.last_page; ++page) {
-      const HeadPage own = sequence->pages[page].of_head(sequence->form, block.head, first);
+      HeadPage own = sequence->pages[page].of_head(sequence->form, block.head, first);
+      if (page + 1 < task.last_page) {
+        own.next_keys = sequence->pages[page + 1].of_head(sequence->form, block.head, first).keys;
+      }
       for (std::size_t i = 0; i < groups; ++i)
         kernel()(own, queries + i * group_floats_, partials_[task.group + i]);
     }

@@ -27,6 +27,8 @@ struct HeadPage {
   /// 0 if it is raw.
   u32 bits;
   FixedChunk parts;
+  /// Only a hint, of what to fetch early.
+  const std::byte* next_keys = keys;
 };
 
 /// Attention over some of a sequence's tokens: its weights are exp(score - peak), not yet divided

@@ -66,9 +66,16 @@ struct RawTile {
 /// The levels of a `fixed` tile times their rows' scales, still rotated.
 struct Codes {
   const std::byte* codes;
+  /// The chunk that is read after this one.
+  const std::byte* next;
   const float* scales;
   const float* levels;
   u32 bits;
+
+  WL_INLINE void fetch_beyond(const std::byte* row, u32 number) const {
+    __builtin_prefetch(row + 2048);
+    __builtin_prefetch(next + 8 * number, 0, 2);
+  }
 };
 
 #ifdef __AVX2__
@@ -121,7 +128,7 @@ struct AnyCodes : Codes {
   Words shifts = each_lane<Words>([this](u32 lane) WL_LAMBDA { return lane * bits % 8; });
 
   [[nodiscard]] WL_INLINE Row row(u32 number) const {
-    __builtin_prefetch(codes + number * 8 * bits + 2048);
+    fetch_beyond(codes + number * 8 * bits, number);
     return {{}, *this, codes + number * 8 * bits, scales[number]};
   }
 };
@@ -148,7 +155,7 @@ struct FourBitCodes : Codes {
   };
 
   [[nodiscard]] WL_INLINE Row row(u32 number) const {
-    __builtin_prefetch(codes + number * 32 + 2048);
+    fetch_beyond(codes + number * 32, number);
     const auto words = load<__m256i>(codes + number * 32);
 #ifdef __AVX512F__
     return {bits_as<Words>(_mm512_maskz_broadcast_i64x4(0xFF, words)),

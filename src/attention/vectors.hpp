@@ -33,6 +33,17 @@ WL_INLINE Vector each_lane(const Make& make) {
   return each_lane<Vector>(make, std::make_integer_sequence<u32, kWidth>());
 }
 
+template <u32 kTimes, u32... kLane>
+WL_INLINE Floats repeat_lanes(Floats from, std::integer_sequence<u32, kLane...>) {
+  return __builtin_shufflevector(from, from, kLane / kTimes...);
+}
+
+/// The first lanes, each so many times.
+template <u32 kTimes>
+WL_INLINE Floats repeat_lanes(Floats from) {
+  return repeat_lanes<kTimes>(from, std::make_integer_sequence<u32, kWidth>());
+}
+
 /// The sums of neighbouring lanes of `a`, and then of `b`.
 template <u32... kLane>
 WL_INLINE Floats add_pairs(Floats a, Floats b, std::integer_sequence<u32, kLane...>) {

@@ -192,9 +192,8 @@ class Engine:
         )
         worker.clear_connector_metadata()
         names = list(step.num_scheduled_tokens)
-        indices = {name: index for index, name in enumerate(names)}
         return ModelRunnerOutput(
-            names, indices, sampled, kv_connector_output=pickle.loads(pickle.dumps(said))
+            names, sampled, kv_connector_output=pickle.loads(pickle.dumps(said))
         )
 
     def _attend(self, request, first, rank):
