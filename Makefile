@@ -56,6 +56,9 @@ $(VLLM)/installed: pyproject.toml | .venv/build.installed
 	echo 'torch==2.13.0' > $(VLLM)/overrides.txt
 	$(VLLM_PIP) --override $(VLLM)/overrides.txt --group vllm
 	$(VLLM_PIP) --no-deps --target $(VLLM)/official vllm==0.35.0
+	@# `vllm serve` asks for its version under the official name.
+	cd $(VLLM)/lib/python*/site-packages && mkdir vllm-0.32.0+cpu.dist-info && \
+	  printf 'Name: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0+cpu.dist-info/METADATA
 	@touch $@
 
 # Needs a GPU, and compute-sanitizer from a CUDA toolkit. The sanitizer makes launches wait, which

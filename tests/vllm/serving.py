@@ -16,6 +16,7 @@ from pools import eventually, free_port
 # Before vLLM is imported or started.
 os.environ |= {
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_CACHE_ROOT": str(Path(sys.prefix, "cache")),
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",

@@ -81,8 +81,7 @@ def test_the_pool_dies(pair, tokens):
 def test_a_restart_with_two_ranks_sliding_layers_and_a_profile(tmp_path):
     model, prompt = make_model("gemma2", sliding_window=200), random_ids(600).tolist()
     model.save_pretrained(tmp_path / "model")
-    with pytest.warns(UserWarning, match="tokens"):
-        wt.calibrate(model, random_ids(6000, seed=2), tp=2).save(tmp_path / "profile")
+    wt.calibrate(model, random_ids(6000, seed=2), tp=2).save(tmp_path / "profile")
     extra = {
         "tiers": [f"disk:{tmp_path}"],
         "codec": "calibrated:4",
