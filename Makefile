@@ -45,7 +45,8 @@ test: install .venv/test.installed
 	WIDELANE_BUILD_DIR=$(BUILD) $(BIN)/python -m pytest
 
 # The build for CPUs generates. The official package cannot, but its scheduler runs on the same
-# dependencies.
+# dependencies. Without bytecode, each of a dozen processes would compile vLLM anew.
+test-vllm: export PYTHONDONTWRITEBYTECODE :=
 test-vllm: wheel $(VLLM)/installed
 	$(VLLM_PIP) --reinstall --no-deps $(BUILD)/dist/widelane-*.whl
 	PYTHONPATH=$(VLLM)/official $(VLLM)/bin/python -m pytest tests/vllm/test_scheduler.py

@@ -18,7 +18,7 @@ constexpr double kLargestWhole = 0x1p53;
 
 /// As Windows PowerShell saves text. Only keys and numbers matter, so the rest need not survive.
 std::string from_utf16(std::string_view bytes) {
-  const std::size_t low = bytes.starts_with("\xFF") ? 0 : 1;
+  const std::size_t low = bytes.starts_with('\xFF') ? 0 : 1;
   std::string text;
   for (std::size_t i = 2; i + 1 < bytes.size(); i += 2) {
     const bool is_ascii = bytes[i + 1 - low] == 0 && (bytes[i + low] & 0x80) == 0;

@@ -65,6 +65,7 @@ void Arrivals::read(Level& level, const std::vector<std::size_t>& indices) {
   std::vector<bool> is_taken(indices.size());
   try {
     std::vector<Entry> entries;
+    entries.reserve(indices.size());
     for (const std::size_t i : indices) entries.push_back(pieces_[i].entry);
     level.tier->read(entries, source.transfer, [&](std::size_t at, const Arrival& arrival) {
       is_taken[at] = take(indices[at], level, entries[at], arrival);

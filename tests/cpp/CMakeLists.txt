@@ -16,6 +16,7 @@ add_executable(widelane_test
   pages_test.cpp
   plan_test.cpp
   samples.cpp
+  soak_test.cpp
   store_test.cpp)
 if(WIDELANE_HAS_CUDA)
   target_sources(widelane_test PRIVATE streams_test.cpp)

@@ -192,27 +192,5 @@ TEST(Store, FieldsOfAKeyCannotRunTogether) {
   EXPECT_TRUE(refuses("token id -1", [&] { found([](Prefix& other) { other.tokens[3] = -1; }); }));
 }
 
-using Tiers = InFolder;
-
-TEST_F(Tiers, EightThreadsGetOnlyRightAnswers) {
-  Store store({"ram:200KiB", disk("600KiB")}, small_chunks());
-  std::atomic<std::int64_t> tokens = 0;
-  std::vector<std::jthread> threads;
-  for (unsigned seed = 0; seed < 8; ++seed) {
-    threads.emplace_back([&, seed] {
-      std::mt19937 random(seed);
-      for (int i = 0; i < 150; ++i) {
-        const Sequence sequence(1 + random() % 100, random() % 12, 20);
-        if (i % 2 == 0) sequence.save(store);
-        tokens += sequence.load(store).tokens;
-        if (random() % 100 == 0) random() % 2 == 0 ? store.clear() : store.verify();
-      }
-    });
-  }
-  threads.clear();
-  EXPECT_GT(tokens, 10'000);
-  EXPECT_TRUE(store.flush());
-}
-
 }  // namespace
 }  // namespace widelane::test

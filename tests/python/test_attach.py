@@ -146,8 +146,11 @@ def test_a_models_own_moves_are_found_and_only_their_module_stays_watched(device
 def test_accelerates_device_map(device, far):
     model, ids = make_model("llama-3.1").to(device), random_ids(2, 64).to(device)
     wanted, tokens = step(model, ids), model.generate(ids, max_new_tokens=4)
-    places = {"": str(device), "model.layers.3": str(far)}
-    model = accelerate.dispatch_model(model, places, main_device=str(device))
+    # accelerate would take a plain "cpu" to mean offloading.
+    near = f"{device.type}:0"
+    model = accelerate.dispatch_model(
+        model, {"": near, "model.layers.3": str(far)}, main_device=near
+    )
     with attach(model, "lossless") as attached:
         assert all(error_of(*pair) < 1e-6 for pair in zip(step(model, ids), wanted, strict=True))
         assert torch.equal(model.generate(ids, max_new_tokens=4), tokens)
