@@ -115,6 +115,7 @@ TEST_F(Disk, WhatWasFlushedOutlivesTwoHundredKills) {
 
 TEST_F(Disk, WritersShareItsCapacity) {
   std::vector<std::jthread> writers;
+  writers.reserve(4);
   for (int writer = 0; writer < 4; ++writer) {
     writers.emplace_back([&, writer] {
       Store store({disk("480KiB")}, small_chunks());

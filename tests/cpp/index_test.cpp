@@ -4,6 +4,7 @@
 
 #include <map>
 #include <random>
+#include <ranges>
 
 #include "store/speeds.hpp"
 #include "store/valkey/cluster.hpp"
@@ -13,7 +14,7 @@ namespace {
 
 /// As a store does it: the part that is there is touched, and the rest is added.
 void request(Index& index, const std::vector<Id>& chain, bool is_reuse = true) {
-  for (auto id = chain.rbegin(); id != chain.rend(); ++id) index.touch(*id, is_reuse);
+  for (const Id id : std::views::reverse(chain)) index.touch(id, is_reuse);
   for (Id parent; const Id id : chain) {
     if (index.find(id) == nullptr) {
       const auto victims = index.victims_for(parent, 1);
