@@ -87,7 +87,9 @@ def test_a_git_url_without_cuda(run, checkout, tmp_path, environment, assert_wor
     run(*git, "add", "--all")
     run(*git, "commit", "--no-gpg-sign", "--no-verify", "--message=Working tree")
 
-    without_cuda = "--config-settings=cmake.define.WIDELANE_CUDA=OFF"
-    run(environment / "bin/pip", "install", without_cuda, f"git+{source.as_uri()}")
+    # Optimising would take most of the time, and the built wheel has shown that it works.
+    settings = ["cmake.define.WIDELANE_CUDA=OFF", "cmake.build-type=None"]
+    options = [f"--config-settings={setting}" for setting in settings]
+    run(environment / "bin/pip", "install", *options, f"git+{source.as_uri()}")
     assert_works()
     assert "built without CUDA" in run(environment / "bin/python", "-c", ASK_FOR_A_GPU)
