@@ -219,7 +219,8 @@ Json Json::object(const Members& members) {
   Json joined;
   joined.text_ = "{";
   for (const auto& [key, value] : members) {
-    joined.text_ += (joined.text_.size() > 1 ? "," : "") + Json(key).text_ + ":" + value.text_;
+    if (joined.text_.size() > 1) joined.text_ += ',';
+    joined.text_ += Json(key).text_ + ":" + value.text_;
   }
   joined.text_ += '}';
   return joined;

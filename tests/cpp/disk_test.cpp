@@ -96,6 +96,7 @@ TEST_F(Disk, WhatWasFlushedOutlivesTwoHundredKills) {
     // It starts with the sequence that the last one was killed in.
     const int first = flushed.empty() ? 0 : flushed.back() + 1;
     const pid_t child = fork();
+    ASSERT_GE(child, 0);
     if (child == 0) keep_saving(disk("1GiB"), first, ends[1]);
     close(ends[1]);
     const Descriptor reports(ends[0]);
