@@ -140,6 +140,9 @@ class Simulation {
     service.computed_blocks = meeting.computed;
     service.computing = computing(meeting.computed) + rest;
     service.seconds = meeting.seconds + rest;
+    // With nothing to wait for, the prompt is computed in one pass.
+    if (meeting.computed == blocks)
+      service.seconds = service.computing = setting_.prefill(0, request.tokens);
     return service;
   }
 

@@ -32,7 +32,8 @@ def python_names():
             yield path + (parameters_of(value) if callable(value) else "")
             for member, part in sorted(vars(value).items()) if inspect.isclass(value) else ():
                 if not member.startswith("_"):
-                    yield f"{path}.{member}{parameters_of(part) if inspect.isfunction(part) else ''}"
+                    parameters = parameters_of(part) if inspect.isfunction(part) else ""
+                    yield f"{path}.{member}{parameters}"
 
 
 def flags(*words):

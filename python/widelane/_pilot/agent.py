@@ -1,12 +1,13 @@
 """Runs inside each of the program's processes that imports torch, and leaves its findings."""
 
 import atexit
+import contextlib
 import json
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +27,26 @@ def start() -> None:
     orders = json.loads((folder / "orders.json").read_text())
     # So that the runs can be compared. The program's own seed comes later, and wins.
     torch.manual_seed(orders["seed"] + int(os.environ.get("RANK", "0")))
-    actor = Observer(orders["trials"]) if orders["trials"] else Remedies(orders["remedies"])
-    atexit.register(_Agent(actor).report, folder)
+    atexit.register(_Agent(orders["trials"], orders["remedies"]).report, folder)
 
 
 class _Depth(threading.local):
     value = 0
 
+    @contextlib.contextmanager
+    def deeper(self) -> Iterator[None]:
+        """What modules return meanwhile is not the program's output."""
+        self.value += 1
+        try:
+            yield
+        finally:
+            self.value -= 1
+
 
 class _Agent:
-    def __init__(self, actor: Observer | Remedies) -> None:
-        self._actor, self._depth = actor, _Depth()
+    def __init__(self, trials: list[str], remedies: list[dict[str, str]]) -> None:
+        self._depth = _Depth()
+        self._actor = Observer(trials) if trials else Remedies(remedies, self._depth.deeper)
         self._began: float | None = None
         self._rank = 0
         self._first: list[torch.Tensor] = []
@@ -65,12 +75,8 @@ class _Agent:
         is_outermost = not self._depth.value
         if is_outermost:
             self._begin()
-        self._depth.value += 1
-        try:
-            with self._actor.calling(args[0], is_outermost):
-                output = original(*args, **kwargs)
-        finally:
-            self._depth.value -= 1
+        with self._depth.deeper(), self._actor.calling(args[0], is_outermost):
+            output = original(*args, **kwargs)
         if is_outermost:
             self._keep(output)
         return output

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
 from torch.overrides import TorchFunctionMode
 
 from .._torch import LOSSY_DTYPES
@@ -168,7 +169,7 @@ class Observer(TorchFunctionMode):
             self._site(kind, place).add(tensor, time.perf_counter() - start, sample)
         return result
 
-    def _average(self, group: Any, bucket: Any) -> torch.futures.Future[torch.Tensor]:
+    def _average(self, group: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         buffer = bucket.buffer().div_(dist.get_world_size(group))
         self._timed("ddp", "all ranks", lambda: self._all_reduce(buffer, group=group), buffer, True)
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future()

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,11 +17,14 @@ from .calls import Call, is_unhooked_ddp
 from .kinds import CACHES
 from .patches import around, when_imported
 
+Context = contextlib.AbstractContextManager[None]
 _AS_IT_IS = contextlib.nullcontext()
 
 
 class Remedies:
-    def __init__(self, wanted: list[dict[str, str]]) -> None:
+    def __init__(self, wanted: list[dict[str, str]], aside: Callable[[], Context]) -> None:
+        """`aside` hides the calls with which an adapter examines the model."""
+        self._aside = aside
         self._codecs = {remedy["kind"]: remedy["codec"] for remedy in wanted}
         self._places = {(remedy["kind"], remedy["place"]) for remedy in wanted}
         self._applied: set[str] = set()
@@ -40,9 +44,7 @@ class Remedies:
             self._applied.add("split")
         return {"applied": sorted(self._applied)}
 
-    def calling(
-        self, module: torch.nn.Module, is_outermost: bool
-    ) -> contextlib.AbstractContextManager[None]:
+    def calling(self, module: torch.nn.Module, is_outermost: bool) -> Context:
         if "ddp" in self._codecs and is_unhooked_ddp(module):
             ddp: Any = module
             state = CompressionState(self._codecs["ddp"], ddp.process_group)
@@ -72,8 +74,9 @@ class Remedies:
         # A cache that holds tokens already is the program's to keep.
         if given is None or not given.get_seq_length():
             try:
-                kwargs |= {"past_key_values": self._cache_for(model, kwargs.get("attention_mask"))}
-                kwargs["cache_implementation"] = None
+                with self._aside():
+                    cache = self._cache_for(model, kwargs.get("attention_mask"))
+                kwargs |= {"past_key_values": cache, "cache_implementation": None}
             except Error as error:
                 warnings.warn(f"widelane cannot offload the cache: {error}", stacklevel=1)
         return original(model, *args, **kwargs)

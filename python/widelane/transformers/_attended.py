@@ -239,7 +239,7 @@ class AttendedLayer(DynamicLayer):
         return torch.cat(outputs, 3), torch.cat(sums, 3)
 
     @property
-    def keys(self) -> Any:
+    def keys(self) -> Any:  # type: ignore[override]
         raise Error("this cache's keys and values are on its workers, and cannot be read back")
 
-    values = keys  # type: ignore[assignment]
+    values = keys

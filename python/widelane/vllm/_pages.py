@@ -33,13 +33,12 @@ class Pages:
             sizes.add(cache.shape[2])
             number = _number_in(name)
             obstacle = _obstacle(settings, spec, cache)
-            views: tuple[_native.View | None, ...]
             if obstacle:
                 self.exact.setdefault(obstacle, []).append(number)
-                views = _view(cache), None
+                keys, values = _view(cache), None
             else:
-                views = tuple(map(_view, _halves(cache, spec, _backend_of(settings, name))))
-            layers.append((number, *views, _first_head(settings, spec, rank), bool(obstacle)))
+                keys, values = map(_view, _halves(cache, spec, _backend_of(settings, name)))
+            layers.append((number, keys, values, _first_head(settings, spec, rank), bool(obstacle)))
             self.device = cache.device
         if len(sizes) != 1:
             raise Error(
