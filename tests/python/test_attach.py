@@ -143,11 +143,13 @@ def test_a_models_own_moves_are_found_and_only_their_module_stays_watched(device
     }
 
 
-def test_accelerates_device_map(device, far):
+def test_accelerates_device_map(device, far, monkeypatch):
+    if device.type == "cpu":
+        # Moved to "cpu:1", a weight would stay where it is and stop being a Parameter.
+        monkeypatch.setattr(accelerate.hooks, "set_module_tensor_to_device", lambda *_, **__: None)
     model, ids = make_model("llama-3.1").to(device), random_ids(2, 64).to(device)
     wanted, tokens = step(model, ids), model.generate(ids, max_new_tokens=4)
-    # accelerate would take a plain "cpu" to mean offloading.
-    near = f"{device.type}:0"
+    near = str(ids.device)
     model = accelerate.dispatch_model(
         model, {"": near, "model.layers.3": str(far)}, main_device=near
     )

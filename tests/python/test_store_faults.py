@@ -69,8 +69,18 @@ def test_a_server_killed_paused_and_restarted_under_load(server, caplog):
             start()
         settles_at(lengths, 100)
         assert counted(store, "failures", tier="pool") > 0
-    assert "Connection refused" in caplog.text
-    assert "no answer for 300 ms" in caplog.text
+    # Only a second's first cause is logged, and which one that is depends on the threads.
+    assert f"127.0.0.1:{server.port}: " in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("stop", "cause"), [(Server.kill, "Connection refused"), (Server.pause, "no answer for 300 ms")]
+)
+def test_the_log_names_the_cause(server, stop, cause, caplog):
+    stop(server)
+    with open_store(server.url) as store:
+        assert Sequence(100).load(store) == 0
+    assert cause in caplog.text
 
 
 def test_a_restart_between_calls_is_no_fault(server):
