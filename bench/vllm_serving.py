@@ -41,7 +41,7 @@ def lmcache(log: Path) -> Iterator[tuple[str, str]]:
     """Its multiprocess mode, whose server keeps the KV in RAM while engines come and go."""
     port = str(free_port())
     where = ["--host", "127.0.0.1", "--port", port, "--disable-observability"]
-    sizes = ["--l1-size-gb", "2", "--eviction-policy", "LRU"]
+    sizes = ["--l1-size-gb", "2", "--eviction-policy", "LRU", "--supported-transfer-mode", "auto"]
     with log.open("w") as output:
         command = [sys.executable, "-m", "lmcache.v1.multiprocess.server", *where, *sizes]
         server = subprocess.Popen(command, stdout=output, stderr=output)
