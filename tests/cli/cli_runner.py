@@ -45,8 +45,7 @@ class Widelane:
         return result
 
     def json(self, *arguments):
-        words = arguments.index("--") if "--" in arguments else len(arguments)
-        return json.loads(self.run(*arguments[:words], "--json", *arguments[words:]).stdout)
+        return json.loads(self.run(*arguments, "--json").stdout)
 
     def round_trip(self, data, *options):
         """Returns what unpack gives, and what pack reported. Inspect must report the same."""
