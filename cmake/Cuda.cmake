@@ -35,6 +35,11 @@ if(WIDELANE_CUDA AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
 endif()
 
 if(WIDELANE_CUDA AND (CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX}))
+  if(CMAKE_VERSION VERSION_LESS 3.25.2)
+    message(FATAL_ERROR
+      "The GPU back end needs CMake 3.25.2 or later, for C++20 in CUDA, and this is "
+      "${CMAKE_VERSION}. Run `pip install cmake`, or pass -DWIDELANE_CUDA=OFF.")
+  endif()
   if(NOT DEFINED ENV{CUDAARCHS})
     # sm_80 code also runs on sm_86 and sm_89; its PTX covers cards that are not listed.
     set(CMAKE_CUDA_ARCHITECTURES "80;90-real;100-real;120-real" CACHE STRING "GPUs to build for")

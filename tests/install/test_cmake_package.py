@@ -1,4 +1,7 @@
 import shutil
+import sys
+
+import pytest
 
 
 def test_the_example_builds_against_an_installed_tree(
@@ -21,3 +24,13 @@ def test_the_example_builds_against_an_installed_tree(
     assert "pack" in run(prefix / "bin/widelane", "--help")
     video = ("bench", "--codec", "video:22", "--devices", "cpu", "--size", "64KiB")
     assert "encoded by x265" in run(prefix / "bin/widelane", *video)
+
+
+def test_the_oldest_cmake_configures_for_the_cpu_and_says_what_cuda_needs(run, checkout, tmp_path):
+    run(sys.executable, "-m", "pip", "install", "--target", "old", "cmake==3.22.*")
+    configure = (tmp_path / "old/cmake/data/bin/cmake", "-S", checkout, "--preset", "release")
+
+    run(*configure, "-B", tmp_path / "cpu", "-DWIDELANE_CUDA=OFF", "-DWIDELANE_FFMPEG=ON")
+    assert "libwidelane_ffmpeg.so" in (tmp_path / "cpu/cmake_install.cmake").read_text()
+    with pytest.raises(AssertionError, match=r"needs CMake 3\.25\.2"):
+        run(*configure, "-B", tmp_path / "gpu", "-DCMAKE_CUDA_COMPILER=nvcc")
