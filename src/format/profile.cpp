@@ -127,9 +127,10 @@ ProfileGroup read_group(const Tensors& tensors, const std::string& prefix, u32 f
 void check_slots(std::span<const std::int32_t> slots) {
   for (std::size_t at = 0; at < slots.size(); at += kProfileSymbols) {
     const auto table = slots.subspan(at, kProfileSymbols);
-    require(std::ranges::min(table) >= 0 && table.back() > 0 &&
-                std::reduce(table.begin(), table.end(), std::int64_t{}) == 1 << kProfilePrecision,
-            "a table must share out 1,024 slots, with some for its last symbol");
+    require(
+        std::ranges::min(table) >= 0 && table.back() > 0 &&
+            std::accumulate(table.begin(), table.end(), std::int64_t{}) == 1 << kProfilePrecision,
+        "a table must share out 1,024 slots, with some for its last symbol");
   }
 }
 

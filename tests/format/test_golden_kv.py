@@ -74,9 +74,11 @@ def test_a_profile_that_breaks_a_rule_is_refused_whatever_its_checksum():
     file = PROFILE.read_bytes()
     (length,) = struct.unpack_from("<Q", file)
     header = json.loads(file[8 : 8 + length])
+    slots = struct.unpack_from("<4i", file, 8 + length + header["tables"]["data_offsets"][0])
     for name, value, message in [
         ("version", struct.pack("<i", 2), "format version 2"),
         ("tables", struct.pack("<i", 5), "1,024 slots"),
+        ("tables", struct.pack("<4i", 2**31 - 1, 2**31 - 1, 2, sum(slots)), "1,024 slots"),
         ("steps", struct.pack("<f", 1e-30), "steps must fall"),
         ("0.pairs", struct.pack("<i", 99), "each channel once"),
         ("0.layers", struct.pack("<i", 1), "two groups"),
