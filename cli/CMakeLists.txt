@@ -13,9 +13,12 @@ add_executable(widelane_cli
   model_commands.cpp
   pack.cpp
   parser.cpp
+  pilot.cpp
+  plan.cpp
   report_json.cpp
   report_text.cpp
   signals.cpp
+  store.cpp
   terminal.cpp
   unpack.cpp)
 set_target_properties(widelane_cli PROPERTIES

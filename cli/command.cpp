@@ -10,6 +10,13 @@ std::string Arguments::text(const std::string& name, const std::string& fallback
   return has(name) ? given.find(name)->second : fallback;
 }
 
+std::vector<std::string> Arguments::all(const std::string& name) const {
+  std::vector<std::string> values;
+  for (auto [each, end] = given.equal_range(name); each != end; ++each)
+    values.push_back(each->second);
+  return values;
+}
+
 std::optional<int> Arguments::integer(const std::string& name, int lowest, int highest) const {
   if (!has(name)) return std::nullopt;
   const std::string digits = text(name);

@@ -35,6 +35,7 @@ struct Arguments {
 
   [[nodiscard]] bool has(const std::string& name) const { return given.contains(name); }
   [[nodiscard]] std::string text(const std::string& name, const std::string& fallback = "") const;
+  [[nodiscard]] std::vector<std::string> all(const std::string& name) const;
   /// Throws a UsageError unless the value is absent, or a whole number in the range.
   [[nodiscard]] std::optional<int> integer(const std::string& name, int lowest, int highest) const;
 };
@@ -47,6 +48,8 @@ struct Command {
   /// Every command takes --help and --json besides.
   std::vector<Parameter> parameters;
   std::function<void(const Arguments&)> run;
+  /// A command that has these is only their heading.
+  std::vector<Command> commands{};
 };
 
 /// For parsing what was typed with the library's own parsers: their Error becomes a UsageError.
@@ -69,5 +72,10 @@ Command inspect_command();
 Command bench_command();
 Command calibrate_command();
 Command evaluate_command();
+Command pilot_command();
+Command probe_command();
+Command plan_command();
+Command replay_command();
+Command store_command();
 
 }  // namespace widelane::cli

@@ -11,16 +11,16 @@ namespace {
 
 // The current folder is not a place to import from: it may be a downloaded model's.
 constexpr const char* kScript = R"(
-import sys
+import importlib, sys
 sys.path[:] = filter(None, sys.path)
 try:
-    from widelane.transformers._commands import main
+    module = importlib.import_module(sys.argv[1])
 except ImportError as error:
     sys.exit(
-        f"widelane: {sys.argv[1]} needs Widelane's Python package, torch and transformers, and "
+        f"widelane: {sys.argv[2]} needs Widelane's Python package, torch and transformers, and "
         f"{sys.executable} says: {error}. Install 'widelane[transformers]', or set WIDELANE_PYTHON"
     )
-sys.exit(main(*sys.argv[1:]))
+sys.exit(module.main(*sys.argv[2:]))
 )";
 
 std::string find_python() {
@@ -35,8 +35,8 @@ std::string find_python() {
 
 }  // namespace
 
-void hand_over(const std::string& command, const Arguments& arguments) {
-  std::vector<std::string> words{find_python(), "-c", kScript, command};
+void hand_over(const std::string& module, const std::string& command, const Arguments& arguments) {
+  std::vector<std::string> words{find_python(), "-c", kScript, module, command};
   for (const auto& [name, value] : arguments.given)
     words.emplace_back(name).append("=").append(value);
   std::vector<char*> pointers(words.size() + 1);

@@ -9,6 +9,7 @@ namespace widelane::cli {
 
 /// Becomes the Python that WIDELANE_PYTHON names, or else the one beside this program, or else
 /// the one on PATH.
-[[noreturn]] void hand_over(const std::string& command, const Arguments& arguments);
+[[noreturn]] void hand_over(const std::string& module, const std::string& command,
+                            const Arguments& arguments);
 
 }  // namespace widelane::cli

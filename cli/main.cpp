@@ -23,8 +23,9 @@ int fail(std::string_view message, int status) {
 int run(int argc, const char* const* argv) {
   try {
     const std::array commands{
-        pack_command(),  unpack_command(),    inspect_command(),
-        bench_command(), calibrate_command(), evaluate_command(),
+        pack_command(),      unpack_command(),   inspect_command(), bench_command(),
+        calibrate_command(), evaluate_command(), pilot_command(),   probe_command(),
+        plan_command(),      replay_command(),   store_command(),
     };
     dispatch(commands, argc, argv);
     if (!std::cout.flush()) throw Error("cannot write to standard output");

@@ -40,7 +40,7 @@ struct Range {
     }
     given->second = name_of(dtype);
   }
-  hand_over(command, arguments);
+  hand_over("widelane.transformers._commands", command, arguments);
 }
 
 }  // namespace

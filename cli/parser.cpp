@@ -15,8 +15,9 @@ void add_parameter(CLI::App& app, const Parameter& parameter, Arguments& argumen
         name, [&arguments, name] { arguments.given.emplace(name, ""); }, parameter.help);
     return;
   }
-  const auto keep = [&arguments, name](const std::string& text) {
-    if (text.empty()) throw UsageError(name + " is empty");
+  const auto keep = [&arguments, name,
+                     passed_on = positional && parameter.many](const std::string& text) {
+    if (text.empty() && !passed_on) throw UsageError(name + " is empty");
     arguments.given.emplace(name, text);
   };
   using Texts = std::vector<std::string>;
@@ -30,10 +31,23 @@ void add_parameter(CLI::App& app, const Parameter& parameter, Arguments& argumen
 void add_command(CLI::App& root, const Command& command, Arguments& arguments) {
   CLI::App& app = *root.add_subcommand(command.name, command.summary);
   for (const Parameter& parameter : command.parameters) add_parameter(app, parameter, arguments);
-  add_parameter(app, {"--json", "Print the result as one JSON object"}, arguments);
+  for (const Command& inner : command.commands) add_command(app, inner, arguments);
+  app.require_subcommand(0, 1);
+  if (command.run) add_parameter(app, {"--json", "Print the result as one JSON object"}, arguments);
   std::string footer = "Examples:";
   for (const std::string& example : command.examples) footer += "\n  " + example;
   app.footer(footer);
+}
+
+void run_named(const CLI::App& app, std::span<const Command> commands, const Arguments& arguments) {
+  const auto command = std::ranges::find_if(
+      commands, [&](const Command& each) { return app.got_subcommand(each.name); });
+  if (command == commands.end()) {
+    std::cerr << app.help();
+    throw UsageError("name a subcommand");
+  }
+  if (command->run) return command->run(arguments);
+  run_named(*app.get_subcommand(command->name), command->commands, arguments);
 }
 
 }  // namespace
@@ -53,17 +67,13 @@ void dispatch(std::span<const Command> commands, int argc, const char* const* ar
     root.exit(request);
     return;
   } catch (const CLI::ParseError& error) {
-    const auto named = root.get_subcommands();
-    throw UsageError(std::string(error.what()) + "; see 'widelane " +
-                     (named.empty() ? "" : named.front()->get_name() + " ") + "--help'");
+    std::string words;
+    for (auto named = root.get_subcommands(); !named.empty(); named = named[0]->get_subcommands()) {
+      words += named[0]->get_name() + " ";
+    }
+    throw UsageError(std::string(error.what()) + "; see 'widelane " + words + "--help'");
   }
-  const auto command = std::ranges::find_if(
-      commands, [&](const Command& each) { return root.got_subcommand(each.name); });
-  if (command == commands.end()) {
-    std::cerr << root.help();
-    throw UsageError("name a subcommand");
-  }
-  command->run(arguments);
+  run_named(root, commands, arguments);
 }
 
 }  // namespace widelane::cli

@@ -8,7 +8,10 @@
 #include <cmath>
 #include <cstdio>
 #include <iostream>
+#include <sstream>
 #include <utility>
+
+#include "format/files/output_file.hpp"
 
 namespace widelane::cli {
 namespace {
@@ -51,6 +54,25 @@ std::string printable(std::string_view text) {
     }
   }
   return shown;
+}
+
+void print_lines(std::ostream& out, const std::string& text) {
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) out << printable(line) << '\n';
+}
+
+void show(const Answer& answer, bool as_json, std::ostream& out) {
+  if (as_json) {
+    out << answer.json << '\n';
+  } else {
+    print_lines(out, answer.text);
+  }
+}
+
+void write_text(const std::filesystem::path& path, const std::string& text) {
+  files::OutputFile file(path);
+  file.write(std::as_bytes(std::span(text)));
+  file.commit();
 }
 
 std::string readable_size(std::uint64_t bytes) {

@@ -8,12 +8,22 @@
 #include <string_view>
 
 #include "format/files/archive.hpp"
+#include "widelane/plan.hpp"
 
 namespace widelane::cli {
 
 /// Shows control characters, marks that reorder text, and bytes that are not UTF-8 as \xNN, so that
 /// a name from a file cannot drive the terminal or forge a line.
 std::string printable(std::string_view text);
+
+/// Prints each line through printable().
+void print_lines(std::ostream& out, const std::string& text);
+
+/// Its JSON, or else its text.
+void show(const Answer& answer, bool as_json, std::ostream& out);
+
+/// Replaces the file whole, or not at all.
+void write_text(const std::filesystem::path& path, const std::string& text);
 
 /// "512 B", "8.44 MiB".
 std::string readable_size(std::uint64_t bytes);

@@ -2,14 +2,20 @@
 # headers. `widelane` is the same objects as the shared library that is installed.
 find_package(Threads REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
+find_package(OpenSSL 3.0 REQUIRED)
+find_path(WIDELANE_HIREDIS_INCLUDE hiredis/hiredis.h REQUIRED)
+# Static where there is a choice, since its name changes with each release.
+find_library(WIDELANE_HIREDIS NAMES libhiredis.a hiredis REQUIRED)
 find_path(WIDELANE_NVCODEC_INCLUDE ffnvcodec/nvEncodeAPI.h REQUIRED DOC "nv-codec-headers 11.1 or later")
 
 add_library(widelane_settings INTERFACE)
 target_include_directories(widelane_settings INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
-target_include_directories(widelane_settings SYSTEM INTERFACE ${WIDELANE_NVCODEC_INCLUDE})
-target_link_libraries(widelane_settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
+target_include_directories(widelane_settings SYSTEM INTERFACE ${WIDELANE_NVCODEC_INCLUDE} ${WIDELANE_HIREDIS_INCLUDE})
+target_link_libraries(widelane_settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS} OpenSSL::SSL ${WIDELANE_HIREDIS})
 
 add_library(widelane_objects OBJECT
+  attention/cache.cpp
+  attention/on_cpu.cpp
   codec/batch.cpp
   codec/calibrated/binding.cpp
   codec/calibrated/blas.cpp
@@ -33,6 +39,8 @@ add_library(widelane_objects OBJECT
   codec/video/software_module.cpp
   core/cpu_level.cpp
   core/dtype.cpp
+  core/host_memory.cpp
+  core/json.cpp
   core/shared_library.cpp
   core/strided.cpp
   core/threads.cpp
@@ -62,12 +70,59 @@ add_library(widelane_objects OBJECT
   link/kv_workspace.cpp
   link/live.cpp
   link/move.cpp
+  link/pages.cpp
   link/pinned_pool.cpp
   link/port.cpp
   link/segments.cpp
   link/survey.cpp
   link/to_host.cpp
-  link/transit.cpp)
+  link/transit.cpp
+  plan/batching.cpp
+  plan/chart.cpp
+  plan/config.cpp
+  plan/datasheets.cpp
+  plan/families.cpp
+  plan/fetching.cpp
+  plan/machine_file.cpp
+  plan/model.cpp
+  plan/offloading.cpp
+  plan/quantisation.cpp
+  plan/question.cpp
+  plan/roofline.cpp
+  plan/splitting.cpp
+  plan/topics.cpp
+  plan/tuner.cpp
+  plan/workload.cpp
+  probe/diagnosis.cpp
+  probe/inventory.cpp
+  probe/measure.cpp
+  probe/probe.cpp
+  probe/sample.cpp
+  store/arrivals.cpp
+  store/chunk.cpp
+  store/counters.cpp
+  store/disk_tier.cpp
+  store/folder.cpp
+  store/index.cpp
+  store/journal.cpp
+  store/keys.cpp
+  store/loading.cpp
+  store/memory_tier.cpp
+  store/mirror.cpp
+  store/pool_tier.cpp
+  store/replay.cpp
+  store/speeds.cpp
+  store/state.cpp
+  store/store.cpp
+  store/tier.cpp
+  store/trace.cpp
+  store/upkeep.cpp
+  store/valkey/address.cpp
+  store/valkey/cluster.cpp
+  store/valkey/connection.cpp
+  store/valkey/socket.cpp
+  store/valkey/valkey.cpp
+  store/writer.cpp)
 target_link_libraries(widelane_objects PRIVATE widelane_settings nlohmann_json::nlohmann_json)
 set_source_files_properties(codec/video/software_module.cpp PROPERTIES
   COMPILE_DEFINITIONS WIDELANE_LIBRARY_FOLDER="${CMAKE_INSTALL_LIBDIR}")
@@ -101,9 +156,10 @@ else()
 endif()
 set(objects $<TARGET_OBJECTS:widelane_objects>)
 
-# The format fixes each rounding of the decoder, so nothing may be fused.
+# The format fixes each rounding of the decoder, so nothing may be fused but in attention.
+set_source_files_properties(attention/cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 macro(widelane_cpu_kernels level)
-  add_library(widelane_${level} OBJECT codec/cpu_kernels.cpp codec/bounded/cpu.cpp)
+  add_library(widelane_${level} OBJECT attention/cpu.cpp codec/cpu_kernels.cpp codec/bounded/cpu.cpp)
   target_compile_definitions(widelane_${level} PRIVATE WL_LEVEL=${level})
   target_compile_options(widelane_${level} PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi ${ARGN}
     $<$<CXX_COMPILER_ID:GNU>:-fschedule-insns -fsched-pressure>) # Lanes outnumber the registers.
@@ -112,7 +168,7 @@ macro(widelane_cpu_kernels level)
 endmacro()
 widelane_cpu_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  widelane_cpu_kernels(avx2 -mavx2 -mfma -mbmi2 -mpopcnt)
+  widelane_cpu_kernels(avx2 -mavx2 -mf16c -mfma -mbmi2 -mpopcnt)
   widelane_cpu_kernels(avx512 -mavx512bw -mavx512dq -mavx512vl -mfma -mbmi2 -mpopcnt -mprefer-vector-width=512)
 endif()
 

@@ -1,12 +1,10 @@
 #include "kit/sample.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
-#include <random>
 #include <tuple>
 
-#include "codec/fixed/arithmetic.hpp"
+#include "probe/sample.hpp"
 
 namespace widelane::bench {
 namespace {
@@ -39,23 +37,8 @@ Sample stack_commonest(files::TensorFile& file, std::size_t enough) {
 }
 
 Sample synthetic_sample() {
-  constexpr std::int64_t kHeads = 32;
-  constexpr std::int64_t kTokens = 512;
-  constexpr std::int64_t kChannels = 128;
-  Sample sample{DType::kBFloat16, {kHeads, kTokens, kChannels}, {}};
-  sample.bytes.resize(size_of(sample.dtype, sample.shape));
-  std::mt19937 random(1);
-  std::normal_distribution<float> normal;
-  for (std::int64_t channel = 0; channel < kHeads * kChannels; ++channel) {
-    const float spread = std::exp(0.5F * normal(random));
-    const float mean = 0.7F * spread * normal(random);
-    for (std::int64_t token = 0; token < kTokens; ++token) {
-      const std::int64_t at =
-          (channel / kChannels * kTokens + token) * kChannels + channel % kChannels;
-      store(&sample.bytes[2 * at], fixed::BFloat16::narrow(mean + spread * normal(random)));
-    }
-  }
-  return sample;
+  using namespace probing;
+  return {DType::kBFloat16, {kSampleHeads, kSampleTokens, kSampleChannels}, synthetic_kv()};
 }
 
 Sample tiled(const Sample& stack, std::size_t bytes) {

@@ -25,7 +25,6 @@ struct Sample {
 /// into [matrices, rows, channels]. It stops reading once it has `enough` bytes.
 Sample stack_commonest(files::TensorFile& file, std::size_t enough);
 
-/// Normal bfloat16 values with a mean and a spread for each channel, in the shape of a KV cache.
 Sample synthetic_sample();
 
 /// A stack's matrices repeated, or its first rows, to make about `bytes`.

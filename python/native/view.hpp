@@ -18,6 +18,15 @@ struct View {
   bool writable = true;
 };
 
+using Views = std::vector<const View*>;
+
+inline std::vector<TensorView> tensors_of(const Views& views) {
+  std::vector<TensorView> tensors;
+  tensors.reserve(views.size());
+  for (const View* view : views) tensors.push_back(view->tensor);
+  return tensors;
+}
+
 using Address = std::uintptr_t;
 using WithoutGil = nanobind::call_guard<nanobind::gil_scoped_release>;
 

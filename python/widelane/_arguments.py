@@ -98,6 +98,16 @@ def parse_size(name: str, value: Any) -> int:
         raise Error(f"{name}: {cause}") from None
 
 
+def parse_seconds(name: str, value: Any) -> float:
+    """Seconds above 0, or a text such as "50ms"."""
+    if not isinstance(value, (str, int, float)):
+        raise wrong_type(name, 'seconds, or a text such as "50ms"', value)
+    try:
+        return _native.parse_seconds(value if isinstance(value, str) else f"{value}s")
+    except Error as cause:
+        raise Error(f"{name}: {cause}") from None
+
+
 def _read_device(device: object) -> int:
     torch = sys.modules.get("torch")
     if isinstance(device, str) or (torch and isinstance(device, torch.device)):

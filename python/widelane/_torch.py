@@ -11,6 +11,8 @@ from ._arguments import CPU
 from ._native import Codec, Error, View
 
 NAME = "torch"
+#: Those that every lossy codec takes. The adapters leave all others exact.
+LOSSY_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 _AUTO = Codec.parse("auto", -1)
 _HOST = torch.device("cpu")
@@ -96,7 +98,13 @@ def move(array: torch.Tensor, target: int, codec: Codec, non_blocking: bool) -> 
     if array.requires_grad and torch.is_grad_enabled():
         tracked: torch.Tensor = _Move.apply(array, source, target, codec, non_blocking)  # type: ignore[no-untyped-call]
         return tracked
+    return carry(array, source, target, codec, non_blocking)
 
+
+def carry(
+    array: torch.Tensor, source: int, target: int, codec: Codec, non_blocking: bool
+) -> torch.Tensor:
+    """Always a copy, of which autograd knows nothing."""
     if (source == CPU) != (target == CPU) and (codec.is_auto or codec.is_raw):
         # The CPU codes more slowly than the link carries, so nothing beats a plain copy.
         if non_blocking:

@@ -10,6 +10,7 @@ namespace widelane {
 namespace {
 
 constexpr u64 kUnitsInATask = 32 << 10;
+constexpr u64 kLeastUnitsInARun = 8;
 
 std::vector<std::int64_t> strides_of(const TensorView& view) {
   if (!view.strides.empty()) return view.strides;
@@ -55,6 +56,14 @@ template <class Unit>
 void copy_range(const StridedCopy& copy, u64 index, u64 end) {
   while (index < end) {
     const u64 run_end = std::min(end, index + copy.sizes[0] - index % copy.sizes[0]);
+    if (copy.strides[0] == sizeof(Unit) && copy.sizes[0] >= kLeastUnitsInARun) {
+      std::byte* there = copy.strided + copy.offset_of(index);
+      std::byte* here = copy.dense + index * sizeof(Unit);
+      std::memcpy(copy.to_dense ? here : there, copy.to_dense ? there : here,
+                  (run_end - index) * sizeof(Unit));
+      index = run_end;
+      continue;
+    }
     for (auto offset = copy.offset_of(index); index < run_end; ++index, offset += copy.strides[0]) {
       copy.copy_unit<Unit>(index, offset);
     }

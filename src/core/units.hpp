@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace widelane {
 
@@ -13,7 +15,28 @@ std::string fold_case(std::string_view text);
 /// Takes "8GiB", "1.5 GB" or "4096B". Refuses bits, and a number without a unit.
 std::size_t parse_bytes(std::string_view text);
 
+// These four refuse zero, and what is negative.
+
+/// Bytes a second, from "12.5GB/s" or "100Gbps". Refuses what could be either bits or bytes.
+double parse_rate(std::string_view text);
+/// From "50ms", "1.5 s", "10min", "2h" or "7d".
+double parse_seconds(std::string_view text);
+/// From "8192" or "8,192". "32k" is 32 * 1,024, as for contexts, and "1M" 1,024 times that.
+std::int64_t parse_count(std::string_view text);
+double parse_number(std::string_view text);
+
 /// Such as "1.5 GiB".
 std::string format_bytes(std::size_t bytes);
+/// Three digits and a decimal prefix, such as "12.5 GB/s" or "40 us".
+std::string format_quantity(double value, std::string_view unit);
+/// Three digits, or all those before the point.
+std::string format_number(double value);
+
+using Table = std::vector<std::vector<std::string>>;
+/// In aligned columns.
+std::string format_table(const Table& table);
+
+/// The three names that are fewest edits away, in a list.
+std::string nearest_names(std::string_view name, std::vector<std::string> names);
 
 }  // namespace widelane

@@ -4,6 +4,7 @@
 #include "codec/video/frames.hpp"
 #include "link/choice.hpp"
 #include "link/dense.hpp"
+#include "link/pages.hpp"
 #include "link/survey.hpp"
 #include "link/transit.hpp"
 
@@ -82,24 +83,6 @@ Frame encode_on_gpu(FrameInfo info, const Layout& layout, const GpuEnd& tensor) 
   return adopt(std::move(info), std::move(memory), size, port);
 }
 
-Frame copy_to_gpu(const Frame& frame, Device device) {
-  const gpu::Scope scope(device);
-  Port port(device, {});
-  port.settle();  // Every copy below is waited for.
-  gpu::Memory memory = gpu::allocate(frame.size(), device, port.lasting(), gpu::Lifetime::kLasting);
-  if (frame.device().is_cuda()) {
-    Port origin(frame.device(), {});
-    origin.settle();
-    copy_between(frame.size(),
-                 {const_cast<std::byte*>(frame.data()), frame.device(), origin.lasting()},
-                 {memory.get(), device, port.lasting()}, {uses_peer(frame.device(), device)});
-  } else {
-    gpu::copy(memory.get(), frame.data(), frame.size(), port.lasting());
-    gpu::synchronize(port.lasting());
-  }
-  return adopt(frame.info(), std::move(memory), frame.size(), port);
-}
-
 Frame on_host(const Frame& frame) {
   if (!frame.device().is_cuda()) return frame;
   const auto bytes = std::make_shared<std::vector<std::byte>>(frame.size());
@@ -122,6 +105,24 @@ void decode_on_gpu(const Layout& layout, const Frame& frame, const GpuEnd& tenso
 }
 
 }  // namespace
+
+Frame copy_to_gpu(const Frame& frame, Device device) {
+  const gpu::Scope scope(device);
+  Port port(device, {});
+  port.settle();  // Every copy below is waited for.
+  gpu::Memory memory = gpu::allocate(frame.size(), device, port.lasting(), gpu::Lifetime::kLasting);
+  if (frame.device().is_cuda()) {
+    Port origin(frame.device(), {});
+    origin.settle();
+    copy_between(frame.size(),
+                 {const_cast<std::byte*>(frame.data()), frame.device(), origin.lasting()},
+                 {memory.get(), device, port.lasting()}, {uses_peer(frame.device(), device)});
+  } else {
+    gpu::copy(memory.get(), frame.data(), frame.size(), port.lasting());
+    gpu::synchronize(port.lasting());
+  }
+  return adopt(frame.info(), std::move(memory), frame.size(), port);
+}
 
 Frame encode(const TensorView& tensor, const Codec& codec, Device device, Stream stream) {
   validate_source(tensor);

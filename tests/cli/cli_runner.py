@@ -45,7 +45,8 @@ class Widelane:
         return result
 
     def json(self, *arguments):
-        return json.loads(self.run(*arguments, "--json").stdout)
+        words = arguments.index("--") if "--" in arguments else len(arguments)
+        return json.loads(self.run(*arguments[:words], "--json", *arguments[words:]).stdout)
 
     def round_trip(self, data, *options):
         """Returns what unpack gives, and what pack reported. Inspect must report the same."""

@@ -1,16 +1,23 @@
 find_package(GTest REQUIRED)
 
 add_executable(widelane_test
+  attention_test.cpp
   batch_test.cpp
   bounded_test.cpp
   calibrated_test.cpp
   choice_test.cpp
   conformance_test.cpp
   damage_test.cpp
+  disk_test.cpp
   fixed_test.cpp
+  index_test.cpp
   link_test.cpp
   names_test.cpp
-  samples.cpp)
+  pages_test.cpp
+  plan_test.cpp
+  samples.cpp
+  soak_test.cpp
+  store_test.cpp)
 if(WIDELANE_HAS_CUDA)
   target_sources(widelane_test PRIVATE streams_test.cpp)
 endif()

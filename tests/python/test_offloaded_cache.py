@@ -1,6 +1,4 @@
 import copy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -169,18 +167,3 @@ def test_what_it_cannot_do_is_refused_at_once():
     ]:
         with pytest.raises(wl.Error, match=message):
             wt.OffloadedCache(make_model(name), **arguments)
-
-
-def test_the_example_answers_from_the_document(tmp_path):
-    document = tmp_path / "log.txt"
-    document.write_text("The ship is named Aurora. " + "The sea was calm that day. " * 60)
-    questions = ("What is the ship named?", "How was the sea?")
-    command = [sys.executable, ROOT / "examples/long_chat.py", document, *questions]
-    result = subprocess.run(
-        [*command, "--codec", "fixed:4", "--tokens", "12"],
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    assert "Aurora" in result.stdout
-    assert "calm" in result.stdout

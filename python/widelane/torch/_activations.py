@@ -12,7 +12,6 @@ from .._fetch import lane_of, offload_codec, restore, to_host
 from .._native import Codec, Error, Fetch
 
 _LOSSLESS = parse_codec("lossless", -1)
-_LOSSY_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Their backward steps exponentiate what they made, or need its small values.
 _DELICATE = ("Softmax", "Exp", "Log")
 
@@ -136,6 +135,6 @@ class _Offloader:
     def _codec_for(self, tensor: torch.Tensor) -> Codec:
         source = tensor if tensor._base is None else tensor._base
         maker = "" if source.grad_fn is None else source.grad_fn.name()
-        may_change = tensor.requires_grad and tensor.dtype in _LOSSY_DTYPES
+        may_change = tensor.requires_grad and tensor.dtype in _torch.LOSSY_DTYPES
         is_safe = may_change and not any(word in maker for word in _DELICATE)
         return self._codec if is_safe or not self._codec.is_lossy else _LOSSLESS

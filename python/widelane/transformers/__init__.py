@@ -1,9 +1,21 @@
 """Widelane for the models of Hugging Face's transformers."""
 
+from ._attention import offload_attention
 from ._calibrate import calibrate
 from ._dump import dump_cache
 from ._evaluate import Damage, evaluate
 from ._load import load_cache
 from ._offloaded import OffloadedCache
+from ._prefix import load_prefix, save_prefix
 
-__all__ = ["Damage", "OffloadedCache", "calibrate", "dump_cache", "evaluate", "load_cache"]
+__all__ = [
+    "Damage",
+    "OffloadedCache",
+    "calibrate",
+    "dump_cache",
+    "evaluate",
+    "load_cache",
+    "load_prefix",
+    "offload_attention",
+    "save_prefix",
+]

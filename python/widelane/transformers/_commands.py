@@ -2,17 +2,16 @@
 
 import dataclasses
 import importlib.util
-import json
 import os
 import sys
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from .._command_line import Options, Result, UsageError, check_output, run
 from .._native import Error
 from .._profile import Profile
 from ._calibrate import calibrate
@@ -20,61 +19,17 @@ from ._evaluate import evaluate, read_codecs
 from ._model import Model, name_of
 from ._report import plot, table
 
-_BAD_DATA, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
-
-
-class _UsageError(Error):
-    pass
-
-
-class _Options:
-    """From arguments of the form --NAME=VALUE, which may repeat."""
-
-    def __init__(self, arguments: list[str]) -> None:
-        self.all: dict[str, list[str]] = {}
-        for argument in arguments:
-            name, _, value = argument.removeprefix("--").partition("=")
-            self.all.setdefault(name, []).append(value)
-
-    def get(self, name: str) -> str | None:
-        return self.all[name][0] if name in self.all else None
-
-    def path(self, name: str) -> Path:
-        return Path(self.all[name][0])
-
-    def integers(self, *names: str) -> dict[str, Any]:
-        return {name: int(self.all[name][0]) for name in names if name in self.all}
-
 
 def main(command: str, *arguments: str) -> int:
-    if not sys.stderr.isatty():
-        transformers.utils.logging.disable_progress_bar()
-    shown: set[str] = set()
-
-    def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        if str(message) not in shown:
-            shown.add(str(message))
-            _say(f"warning: {message}")
-
-    warnings.showwarning = show
-    options = _Options(list(arguments))
-    try:
-        text, fields = {"calibrate": _calibrate, "evaluate": _evaluate}[command](options)
-    except KeyboardInterrupt:
-        return _INTERRUPTED
-    except (Error, OSError) as error:
-        _say(str(error))
-        return _BAD_USAGE if isinstance(error, _UsageError) else _BAD_DATA
-    print(json.dumps(fields) if "json" in options.all else text)
-    return 0
+    return run({"calibrate": _calibrate, "evaluate": _evaluate}[command], arguments)
 
 
-def _calibrate(options: _Options) -> tuple[str, dict[str, Any]]:
+def _calibrate(options: Options) -> Result:
     text, out = _readable(options.path("text")), options.path("out")
-    _check_output(out, text)
+    check_output(out, [text])
     if out.exists() and "force" not in options.all:
         raise Error(f"{out} exists; pass --force to replace it")
-    model, tokenizer = _load_model(options)
+    model, tokenizer = load_model(options)
     start = time.monotonic()
     profile = calibrate(model, text, tokenizer, **options.integers("tokens", "tp", "pp"))
     profile.save(out)
@@ -93,21 +48,21 @@ def _calibrate(options: _Options) -> tuple[str, dict[str, Any]]:
     ), fields
 
 
-def _evaluate(options: _Options) -> tuple[str, dict[str, Any]]:
+def _evaluate(options: Options) -> Result:
     codecs, split, picture = options.all["codec"], options.get("split"), options.get("plot")
     try:
         read_codecs(codecs, "profile" in options.all, split is not None)
     except Error as error:
-        raise _UsageError(error) from None
+        raise UsageError(error) from None
     text = _readable(options.path("text"))
     if picture is not None:
         if Path(picture).suffix.lower() not in (".svg", ".png", ".pdf"):
-            raise _UsageError("--plot takes a file that ends in .svg, .png or .pdf")
+            raise UsageError("--plot takes a file that ends in .svg, .png or .pdf")
         if not importlib.util.find_spec("matplotlib"):
             raise Error("--plot needs matplotlib: pip install matplotlib")
-        _check_output(Path(picture), text)
+        check_output(Path(picture), [text])
     profile = Profile(options.path("profile")) if "profile" in options.all else None
-    model, tokenizer = _load_model(options)
+    model, tokenizer = load_model(options)
     sizes = options.integers("windows", "prefix", "tail", "facts")
     results = evaluate(model, text, codecs, tokenizer, profile=profile, split=split, **sizes)
 
@@ -124,7 +79,9 @@ def _evaluate(options: _Options) -> tuple[str, dict[str, Any]]:
     }
 
 
-def _load_model(options: _Options) -> tuple[Model, Any]:
+def load_model(options: Options) -> tuple[Model, Any]:
+    if not sys.stderr.isatty():
+        transformers.utils.logging.disable_progress_bar()
     name = options.all["model"][0]
     placement = options.get("device-map") or ("cuda" if torch.cuda.is_available() else "cpu")
     if placement == "cuda" and "device-map" not in options.all and torch.cuda.device_count() > 1:
@@ -133,7 +90,7 @@ def _load_model(options: _Options) -> tuple[Model, Any]:
     try:
         device = None if spread else torch.device(placement)
     except RuntimeError:
-        raise _UsageError(f"--device-map takes auto, cpu or cuda:N, not {placement!r}") from None
+        raise UsageError(f"--device-map takes auto, cpu or cuda:N, not {placement!r}") from None
     # Most CPUs are far slower in 16 bits.
     dtype = options.get("dtype") or ("float32" if placement == "cpu" else "auto")
     try:
@@ -150,16 +107,3 @@ def _readable(path: Path) -> Path:
     if not os.access(path, os.R_OK):
         raise Error(f"cannot read the text {path}: it does not exist, or is not readable")
     return path
-
-
-def _check_output(path: Path, text: Path) -> None:
-    """Before minutes of work."""
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise Error(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
-    if path.exists() and (path.samefile(text) or not path.is_file()):
-        raise _UsageError(f"{path} is the text, or no regular file, and would be overwritten")
-
-
-def _say(message: str) -> None:
-    printable = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message)
-    print(f"widelane: {printable}", file=sys.stderr)

@@ -1,6 +1,6 @@
 #include "codec/video/nvenc.hpp"
 
-#include <optional>
+#include <utility>
 
 #include "codec/video/nvenc_session.hpp"
 #include "core/gpu.hpp"
@@ -55,10 +55,10 @@ void configure(NV_ENC_CONFIG& config, const StreamSettings& settings) {
   set(vui.colourMatrix, 6);
 }
 
-// NOLINTBEGIN(bugprone-unchecked-optional-access): only a failure, which ends its use, empties it.
 class NvencEncoder : public Encoder {
  public:
-  explicit NvencEncoder(Device device) : Encoder(device), session_(std::in_place, device) {}
+  explicit NvencEncoder(Device device)
+      : Encoder(device), session_(std::make_unique<NvencSession>(device)) {}
   NvencEncoder(const NvencEncoder&) = delete;
   NvencEncoder& operator=(const NvencEncoder&) = delete;
   ~NvencEncoder() override {
@@ -152,7 +152,7 @@ class NvencEncoder : public Encoder {
   void initialise(const StreamSettings& settings) {
     if (is_initialised_) {
       close();
-      session_.emplace(desk.device());
+      session_ = std::make_unique<NvencSession>(desk.device());
     }
     if (!session_->offers(fastest_preset())) throw Unavailable("NVENC lacks the preset P1");
     const PictureFormat& format = settings.format;
@@ -162,7 +162,8 @@ class NvencEncoder : public Encoder {
                       &configuration_for(settings)->change.reInitEncodeParams);
     is_initialised_ = true;
     // The driver keeps the pointers. On the default stream, sessions would take turns.
-    session_->require("take a CUDA stream", &Api::nvEncSetIOCudaStreams, &stream_, &stream_);
+    auto* address = static_cast<NV_ENC_CUSTREAM_PTR>(&stream_);
+    session_->require("take a CUDA stream", &Api::nvEncSetIOCudaStreams, address, address);
     NV_ENC_CREATE_BITSTREAM_BUFFER output{};
     output.version = NV_ENC_CREATE_BITSTREAM_BUFFER_VER;
     session_->require("make an output buffer", &Api::nvEncCreateBitstreamBuffer, &output);
@@ -230,7 +231,7 @@ class NvencEncoder : public Encoder {
     surface_.reset();
   }
 
-  std::optional<NvencSession> session_;
+  std::unique_ptr<NvencSession> session_;
   void* stream_ = desk.stream().handle;
   bool is_initialised_ = false;
   StreamSettings settings_;
@@ -242,7 +243,6 @@ class NvencEncoder : public Encoder {
   NV_ENC_OUTPUT_PTR output_ = nullptr;
   u32 pictures_ = 0;
 };
-// NOLINTEND(bugprone-unchecked-optional-access)
 
 }  // namespace
 

@@ -18,7 +18,6 @@ class NvencSession {
 
   template <class Call, class... Arguments>
   NVENCSTATUS attempt(Call NV_ENCODE_API_FUNCTION_LIST::* call, Arguments... arguments) const {
-    // NOLINTNEXTLINE(bugprone-multi-level-implicit-pointer-conversion): the API takes streams so.
     return (calls_.*call)(handle_, arguments...);
   }
   template <class Call, class... Arguments>

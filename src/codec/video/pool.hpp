@@ -25,7 +25,7 @@ class Pool {
   /// Calls use(session) on one that nobody else has. If no more can be made, it waits for one that
   /// is held, and throws Unavailable only when none is. A session that has thrown is destroyed.
   template <class Use>
-  void with_session(Use use) {  // NOLINT(performance-unnecessary-value-param)
+  void with_session(const Use& use) {
     std::unique_ptr<Session> session = take();
     try {
       use(*session);

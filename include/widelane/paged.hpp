@@ -1,0 +1,72 @@
+// KV caches as serving engines keep them: in blocks of tokens that lie anywhere in a pool.
+//
+// Both calls start after the work queued on the stream, and return when they are done. Any thread
+// may call; neither can be captured in a CUDA graph.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "widelane/calibrated.hpp"
+#include "widelane/frame.hpp"
+
+namespace widelane {
+
+struct PagedLayer {
+  /// Its number in the model.
+  int layer = 0;
+  /// [blocks, heads, tokens in a block, channels], with any strides. A cache that is not paged is
+  /// one block.
+  TensorView keys{};
+  /// Without a shape if the layer has one tensor only.
+  TensorView values{};
+  /// Of a tensor-parallel rank.
+  int first_head = 0;
+  /// Keeps it lossless under any codec, as latent attention needs. So are dtypes that `fixed`
+  /// does not take, such as fp8, and layers that a profile leaves out.
+  bool is_exact = false;
+};
+
+/// One sequence's cache.
+struct PagedKv {
+  /// They share a device, and the number of tokens in a block.
+  std::vector<PagedLayer> layers;
+  /// Which block holds the sequence's first tokens, which the next, and so on.
+  std::vector<std::int64_t> blocks{0};
+  Stream stream{};
+};
+
+/// The tokens from `first` up to `last`.
+struct TokenRange {
+  std::int64_t first = 0;
+  std::int64_t last = 0;
+
+  [[nodiscard]] std::int64_t size() const { return last - first; }
+  bool operator==(const TokenRange&) const = default;
+};
+
+struct PagedCoding {
+  Codec codec{};
+  /// For calibrated, and for video if it is to use one.
+  std::optional<Profile> profile{};
+};
+
+/// Layers that are alike share a frame.
+using PagedFrames = std::vector<std::variant<Frame, KvFrame>>;
+
+/// The frames land in host memory, pinned if they come from a GPU. The range is copied once on its
+/// own device, so take a long sequence a few hundred tokens at a time. Only a profile needs
+/// `tokens`, which are those of the range.
+WIDELANE_API PagedFrames encode_pages(const PagedKv& kv, TokenRange range,
+                                      const PagedCoding& coding, const KvTokens& tokens = {});
+
+/// `range` is where the frames' tokens belong, of which only those within `wanted` are written. If
+/// a frame is damaged, or is not of these layers, it throws and has written nothing.
+WIDELANE_API void decode_pages(const PagedFrames& frames, TokenRange range,
+                               const PagedCoding& coding, const PagedKv& kv,
+                               std::optional<TokenRange> wanted = {});
+
+}  // namespace widelane

@@ -1,0 +1,155 @@
+// KV caches kept by prefix, in tiers from a GPU to a pool that many machines share. docs/store.md
+// is the guide. Any thread may call. A tier's fault is never thrown at a request: it is a miss,
+// which is counted and logged.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "widelane/paged.hpp"
+#include "widelane/plan.hpp"
+
+namespace widelane {
+
+/// All that a sequence's KV depends on, beside the store's codec and profile.
+struct Prefix {
+  /// Something other than its token that enters the model at a place: a picture's digest, say.
+  struct Media {
+    std::int64_t token;
+    std::string digest;
+  };
+
+  /// A hash of the weights and of the settings that shape KV.
+  std::string model;
+  /// For people. It is not part of the key.
+  std::string model_name{};
+  /// The dtype, the parallel rank, and anything else that makes KV of another form.
+  std::string layout{};
+  std::string adapter{};
+  std::string tenant{};
+  /// From 0 to 2^31 - 1, and at most 2^24 of them.
+  std::vector<std::int64_t> tokens{};
+  /// Empty if they count up from 0.
+  std::vector<std::int64_t> positions{};
+  std::vector<Media> media{};
+  /// Whether the model also has a state that is not kept by token, such as a recurrent one. Such a
+  /// prefix is found only whole, as it was saved.
+  bool has_state = false;
+  /// A promise that saved prefixes have a multiple of so many tokens, which shortens a lookup.
+  std::int64_t block_tokens = 1;
+};
+
+/// How long a model takes to compute a prefix, as a guess that observations replace for a while.
+class WIDELANE_API PrefillSpeed {
+ public:
+  /// After `doubling_tokens`, attention makes a token take twice `seconds_a_token`.
+  PrefillSpeed(double seconds_a_token, double doubling_tokens);
+
+  [[nodiscard]] double seconds(TokenRange range) const;
+  [[nodiscard]] bool is_measured() const;
+  void observe(TokenRange range, double seconds);
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+/// Lets a load compute from the front while it fetches from the back.
+struct Recompute {
+  PrefillSpeed speed;
+  /// Computes the range, into the caller's own memory, on top of the ranges before it. It should
+  /// give up once `is_overtaken` says so. Returns the share that it did, which is 1 if it finished.
+  std::function<double(TokenRange range, const std::function<bool()>& is_overtaken)> compute;
+};
+
+struct StoreOptions {
+  PagedCoding coding{};
+  /// From 16 to 65,536. Stores that differ in it share nothing.
+  std::int64_t chunk_tokens = 256;
+  /// What may wait to be written to disk or a pool. A save that would pass it waits.
+  std::size_t write_buffer_bytes = std::size_t{1} << 30;
+  /// How long a server or a lock may be silent. A call is also given 10 us for each byte.
+  double timeout_seconds = 2;
+  /// Told of faults, from any thread. The default writes to standard error.
+  std::function<void(const std::string&)> log{};
+};
+
+/// Everything, or what matches the fields that are given.
+struct Selection {
+  /// A Prefix's `model` or `model_name`, or the id that stats() shows.
+  std::optional<std::string> model{};
+  std::optional<std::string> tenant{};
+};
+
+class WIDELANE_API Store {
+ public:
+  /// The longest stored prefix of a sequence. It holds on to those of its chunks that are in
+  /// memory.
+  class WIDELANE_API Hit {
+   public:
+    [[nodiscard]] std::int64_t tokens() const;
+
+    struct State;
+
+   private:
+    friend class Store;
+    std::shared_ptr<const State> state_;
+  };
+
+  struct Loaded {
+    /// The range up to here is done: computed up to `computed`, and fetched from there on.
+    std::int64_t tokens = 0;
+    std::int64_t computed = 0;
+  };
+
+  /// Each of `tiers` is "gpu:SIZE", "ram:SIZE", "disk:DIR", "disk:DIR:SIZE", or a URL such as
+  /// "valkey://HOST:PORT". None means 2 GiB of RAM, and a folder in the user's cache.
+  explicit Store(const std::vector<std::string>& tiers = {}, StoreOptions options = {});
+  Store(Store&&) noexcept;
+  Store& operator=(Store&&) noexcept;
+  /// Waits for the writes under way.
+  ~Store();
+
+  /// Codes the chunks that some tier lacks, and returns when `kv` and `state` are no longer needed.
+  /// `kv` holds all the prefix's tokens. It must not have been through another lossy codec than the
+  /// store's, which nothing here can check.
+  void save(const Prefix& prefix, const PagedKv& kv, std::span<const TensorView> state = {});
+  /// Waits for earlier saves to reach every tier, and for the disk to hold them. Returns whether
+  /// no write has failed since the last flush.
+  bool flush();
+
+  /// At most `most` tokens count. Leave one, for the model to compute logits from.
+  [[nodiscard]] Hit find(const Prefix& prefix, std::int64_t most);
+  /// For a caller that holds `first` tokens, and can compute only after a load: the token up to
+  /// which fetching is quicker.
+  [[nodiscard]] std::int64_t worth_fetching(const Hit& hit, std::int64_t first,
+                                            const PrefillSpeed& speed);
+  /// Writes `range` of the hit, or as much of its start as is still there, into `kv`, and with the
+  /// hit's last token `state`. Nothing is written once it has returned.
+  Loaded load(const Hit& hit, TokenRange range, const PagedKv& kv,
+              std::span<const TensorView> state = {}, Recompute* recompute = nullptr);
+
+  /// This object's counters, in Prometheus's text format.
+  [[nodiscard]] std::string metrics() const;
+
+  // These go through all that the tiers hold, and do throw their faults.
+  Answer stats(const Selection& selection = {});
+  /// Reads every chunk, and removes those that are damaged.
+  Answer verify(const Selection& selection = {});
+  Answer clear(const Selection& selection = {});
+
+  struct State;
+  explicit Store(std::unique_ptr<State> state);
+  [[nodiscard]] State& state() const;
+
+ private:
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace widelane

@@ -1,0 +1,113 @@
+#include "engine.hpp"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "view.hpp"
+
+namespace nb = nanobind;
+
+namespace widelane::python {
+namespace {
+
+using storage::Engine;
+
+constexpr std::size_t kMostKeysAtOnce = 512;
+constexpr u64 kMostBytesAtOnce = 16 << 20;
+
+class PythonEngine final : public Engine {
+ public:
+  explicit PythonEngine(nb::object object)
+      : object_(std::move(object)), place_(nb::cast<std::string>(object_.attr("place"))) {}
+
+  ~PythonEngine() override {
+    const nb::gil_scoped_acquire gil;
+    object_.reset();
+  }
+
+  [[nodiscard]] std::string place() const override { return place_; }
+  u64 capacity() override { return 0; }
+
+  void get(std::span<const Read> reads, storage::Transfer& transfer, const Done& done) override {
+    for (std::size_t first = 0; first < reads.size() && !transfer.is_cancelled;) {
+      std::vector<std::string> keys;
+      for (u64 bytes = 0; first + keys.size() < reads.size() && keys.size() < kMostKeysAtOnce &&
+                          bytes < kMostBytesAtOnce;) {
+        bytes += reads[first + keys.size()].expected_bytes;
+        keys.push_back(reads[first + keys.size()].key);
+      }
+      std::vector<Got> results(keys.size(), Got::kAbsent);
+      with_gil([&] {
+        const nb::object values = object_.attr("get")(keys);
+        for (std::size_t i = 0; i < keys.size(); ++i) {
+          const nb::object value = values[i];
+          const auto bytes = bytes_in_buffer(value);
+          if (bytes.empty()) continue;
+          const nb::gil_scoped_release release;
+          const auto room = reads[first + i].room(bytes.size());
+          std::copy_n(bytes.begin(), room.size(), room.begin());
+          results[i] = room.empty() ? Got::kRefused : Got::kValue;
+          transfer.received += bytes.size();
+        }
+      });
+      for (const Got got : results) done(first++, got);
+    }
+  }
+
+  void set(std::span<const Write> writes) override {
+    for (const Write& write : writes) put(write, "set");
+  }
+
+  bool set_new(const Write& write) override { return put(write, "set_new"); }
+
+  void touch(std::span<const std::string> keys) override {
+    with_gil([&] { object_.attr("touch")(std::vector(keys.begin(), keys.end())); });
+  }
+
+  void erase(std::span<const std::string> keys) override {
+    with_gil([&] { object_.attr("erase")(std::vector(keys.begin(), keys.end())); });
+  }
+
+  std::vector<std::string> keys_from(const std::string& start) override {
+    std::vector<std::string> keys;
+    with_gil([&] { keys = nb::cast<std::vector<std::string>>(object_.attr("keys_from")(start)); });
+    return keys;
+  }
+
+ private:
+  template <class Work>
+  void with_gil(const Work& work) const {
+    const nb::gil_scoped_acquire gil;
+    try {
+      work();
+    } catch (const nb::python_error& error) {
+      throw Error(place_ + ": " + nb::str(error.value()).c_str());
+    }
+  }
+
+  /// The value is a copy, as a call that has timed out may still be reading it.
+  bool put(const Write& write, const char* method) {
+    std::string value;
+    for (const storage::Bytes piece : write.pieces)
+      value.append(reinterpret_cast<const char*>(piece.data()), piece.size());
+    bool is_new = false;
+    with_gil([&] {
+      is_new = object_.attr(method)(write.key, nb::bytes(value.data(), value.size()))
+                   .is(nb::bool_(true));
+    });
+    return is_new;
+  }
+
+  nb::object object_;
+  std::string place_;
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> engine_of(nb::object object) {
+  return std::make_unique<PythonEngine>(std::move(object));
+}
+
+}  // namespace widelane::python

@@ -1,0 +1,190 @@
+#include "store.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "engine.hpp"
+#include "store/mirror.hpp"
+#include "view.hpp"
+
+namespace nb = nanobind;
+
+namespace widelane::python {
+namespace {
+
+using Range = std::pair<std::int64_t, std::int64_t>;
+
+constexpr std::size_t kMostUnreadFaults = 100;
+
+/// The store's threads leave their faults here, so that they need not take the GIL.
+struct Faults {
+  std::mutex mutex;
+  std::vector<std::string> unread;
+};
+
+/// Closing waits for threads that may need the GIL, so the package does it in a call without.
+class OwnedStore {
+ public:
+  OwnedStore(const std::vector<std::string>& tiers, StoreOptions options,
+             const nb::callable& open_engine, bool mirrors) {
+    options.log = [faults = faults_](const std::string& message) {
+      const std::scoped_lock lock(faults->mutex);
+      if (faults->unread.size() < kMostUnreadFaults) faults->unread.push_back(message);
+    };
+    const auto open = [&](std::string_view spec, double timeout) {
+      {
+        const nb::gil_scoped_acquire gil;
+        nb::object engine = open_engine(std::string(spec), timeout);
+        if (!engine.is_none()) return storage::pool_tier(engine_of(std::move(engine)));
+      }
+      return (mirrors ? storage::open_mirrored_tier : storage::open_tier)(spec, timeout);
+    };
+    const nb::gil_scoped_release release;
+    store_ =
+        std::make_shared<Store>(std::make_unique<Store::State>(tiers, std::move(options), open));
+  }
+
+  /// A call keeps it open, whatever another thread does.
+  std::shared_ptr<Store> operator->() {
+    const std::scoped_lock lock(mutex_);
+    if (!store_) throw Error("the store is closed");
+    return store_;
+  }
+
+  void close() {
+    std::shared_ptr<Store> last;
+    const std::scoped_lock lock(mutex_);
+    last.swap(store_);
+  }
+
+  std::vector<std::string> take_faults() {
+    const std::scoped_lock lock(faults_->mutex);
+    return std::exchange(faults_->unread, {});
+  }
+
+ private:
+  std::shared_ptr<Faults> faults_ = std::make_shared<Faults>();
+  std::mutex mutex_;
+  std::shared_ptr<Store> store_;
+};
+
+/// Keeps the views, and so their memory, alive.
+struct Pools {
+  std::vector<PagedLayer> layers;
+  nb::object owner;
+};
+
+Range load(OwnedStore& self, const Store::Hit& hit, Range range, const Pools& pools,
+           const Shape& blocks, Address stream, const Views& state,
+           const std::optional<PrefillSpeed>& speed, const std::optional<nb::handle>& compute) {
+  std::optional<Recompute> recompute;
+  if (speed && compute) {
+    recompute = {
+        *speed, [compute = *compute](TokenRange part, const std::function<bool()>& is_overtaken) {
+          const nb::gil_scoped_acquire gil;
+          return nb::cast<double>(
+              compute(part.first, part.last, nb::cpp_function([&] { return is_overtaken(); })));
+        }};
+  }
+  const auto loaded =
+      self->load(hit, {range.first, range.second}, {pools.layers, blocks, {pointer(stream)}},
+                 tensors_of(state), recompute ? &*recompute : nullptr);
+  return {loaded.tokens, loaded.computed};
+}
+
+template <Answer (Store::*kUpkeep)(const Selection&)>
+Answer upkeep(OwnedStore& self, std::optional<std::string> model,
+              std::optional<std::string> tenant) {
+  return (*self.operator->().*kUpkeep)({std::move(model), std::move(tenant)});
+}
+
+void bind_descriptions(nb::module_& module) {
+  nb::class_<Prefix>(module, "Prefix")
+      .def("__init__",
+           [](Prefix* self, std::string model, std::string model_name, std::string layout,
+              std::string adapter, std::string tenant, nb::handle tokens, Shape positions,
+              const std::vector<std::pair<std::int64_t, std::string>>& media, bool has_state,
+              std::int64_t block_tokens) {
+             const auto bytes = bytes_in_buffer(tokens);
+             Shape ids(bytes.size() / sizeof(std::int64_t));
+             std::copy_n(bytes.begin(), ids.size() * sizeof(std::int64_t),
+                         reinterpret_cast<std::byte*>(ids.data()));
+             new (self) Prefix{
+                 std::move(model),  std::move(model_name), std::move(layout),    std::move(adapter),
+                 std::move(tenant), std::move(ids),        std::move(positions), {},
+                 has_state,         block_tokens};
+             for (const auto& [token, digest] : media) self->media.push_back({token, digest});
+           });
+  using Layer = std::tuple<int, const View*, std::optional<const View*>, int, bool>;
+  nb::class_<Pools>(module, "Pools").def("__init__", [](Pools* self, const nb::list& given) {
+    std::vector<PagedLayer> layers;
+    for (const auto& [layer, keys, values, first_head, is_exact] :
+         nb::cast<std::vector<Layer>>(given)) {
+      layers.push_back(
+          {layer, keys->tensor, values ? (*values)->tensor : TensorView{}, first_head, is_exact});
+    }
+    new (self) Pools{std::move(layers), given};
+  });
+  nb::class_<PrefillSpeed>(module, "PrefillSpeed")
+      .def(nb::init<double, double>())
+      .def("observe", [](PrefillSpeed& self, std::int64_t first, std::int64_t last,
+                         double seconds) { self.observe({first, last}, seconds); });
+  nb::class_<Store::Hit>(module, "Hit").def_prop_ro("tokens", &Store::Hit::tokens);
+}
+
+}  // namespace
+
+void bind_store(nb::module_& module) {
+  bind_descriptions(module);
+  nb::class_<OwnedStore>(module, "Store")
+      .def("__init__",
+           [](OwnedStore* self, const std::vector<std::string>& tiers, const Codec& codec,
+              std::optional<Profile> profile, std::int64_t chunk_tokens, std::size_t write_buffer,
+              double timeout, const nb::callable& open_engine, bool mirrors) {
+             new (self) OwnedStore(
+                 tiers, {{codec, std::move(profile)}, chunk_tokens, write_buffer, timeout},
+                 open_engine, mirrors);
+           })
+      .def(
+          "save",
+          [](OwnedStore& self, const Prefix& prefix, const Pools& pools, const Shape& blocks,
+             Address stream, const Views& state) {
+            self->save(prefix, {pools.layers, blocks, {pointer(stream)}}, tensors_of(state));
+          },
+          WithoutGil())
+      .def(
+          "find",
+          [](OwnedStore& self, const Prefix& prefix, std::int64_t most) {
+            return self->find(prefix, most);
+          },
+          WithoutGil())
+      .def(
+          "worth_fetching",
+          [](OwnedStore& self, const Store::Hit& hit, std::int64_t first,
+             const PrefillSpeed& speed) { return self->worth_fetching(hit, first, speed); },
+          WithoutGil())
+      .def("load", load, WithoutGil())
+      .def(
+          "flush", [](OwnedStore& self) { return self->flush(); }, WithoutGil())
+      .def(
+          "metrics", [](OwnedStore& self) { return self->metrics(); }, WithoutGil())
+      .def("stats", upkeep<&Store::stats>, WithoutGil())
+      .def("verify", upkeep<&Store::verify>, WithoutGil())
+      .def("clear", upkeep<&Store::clear>, WithoutGil())
+      .def("take_news",
+           [](OwnedStore& self) {
+             const std::string news = storage::take_news(self->state());
+             return nb::bytes(news.data(), news.size());
+           })
+      .def("learn",
+           [](OwnedStore& self, const nb::bytes& news) {
+             storage::learn(self->state(), {news.c_str(), news.size()});
+           })
+      .def("close", &OwnedStore::close, WithoutGil())
+      .def("take_faults", &OwnedStore::take_faults);
+}
+
+}  // namespace widelane::python

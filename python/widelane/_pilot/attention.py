@@ -1,0 +1,61 @@
+"""Times a model's attention on a worker in host memory, as the rival of an offloaded cache."""
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._arguments import parse_codec
+from .._native import Error
+
+_STEPS = 8
+
+
+def queries_a_head(module: torch.nn.Module) -> int:
+    """0 unless `offload_attention` takes this module."""
+    if "transformers" not in sys.modules or not hasattr(module, "generate"):
+        return 0
+    from ..transformers._attention import examine
+
+    try:
+        return examine(module, needs_strips=False)[1]
+    except Exception:  # Whatever the model makes of being examined, its program must go on.
+        return 0
+
+
+def try_attention(
+    codec: str, samples: Sequence[tuple[torch.Tensor, torch.device]], group: int
+) -> dict[str, Any] | None:
+    """A layer's step takes `call_seconds`, and `byte_seconds` for each byte of its cache."""
+    if not group or not samples or not codec.startswith(("lossless", "fixed")):
+        return None
+    sample, device = samples[-1]
+    if sample.dim() != 4:
+        return None
+    spec = "raw" if codec == "lossless" else codec
+    try:
+        short, whole = (_step(spec, kv.to(device), group) for kv in (sample[:, :, :1], sample))
+    except Error:
+        return None
+    return {"call_seconds": short, "byte_seconds": max(whole - short, 0) / (2 * sample.nbytes)}
+
+
+def _step(codec: str, kv: torch.Tensor, group: int) -> float:
+    from ..attention._crew import Crew
+    from ..transformers._attended import AttendedLayer
+
+    crew = Crew(["cpu"], parse_codec(codec, -1), True, None, 60, None)
+    layer, newest, times = AttendedLayer(crew, 0, None, 0), kv[:, :, -1:], []
+    queries = newest.repeat_interleave(group, 1)
+    try:
+        layer.update(kv, kv)
+        for _ in range(_STEPS):
+            start = time.perf_counter()
+            layer.update(newest, newest)
+            layer.attend(queries, None, kv.shape[3] ** -0.5, lambda waiting: waiting()).cpu()
+            times.append(time.perf_counter() - start)
+    finally:
+        crew.close()
+    return min(times)

@@ -1,0 +1,94 @@
+"""Turns the advice on inside a program that knows nothing of it."""
+
+import contextlib
+import importlib
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._native import Error
+from ..distributed import CompressionState, compression_hook
+from ..distributed._collectives import LEAST_CODED_BYTES
+from ..torch import Attachment, attach, offload_activations
+from .calls import Call, is_unhooked_ddp
+from .kinds import CACHES
+from .patches import around, when_imported
+
+Context = contextlib.AbstractContextManager[None]
+_AS_IT_IS = contextlib.nullcontext()
+
+
+class Remedies:
+    def __init__(self, wanted: list[dict[str, str]], aside: Callable[[], Context]) -> None:
+        """`aside` hides the calls with which an adapter examines the model."""
+        self._aside = aside
+        self._codecs = {remedy["kind"]: remedy["codec"] for remedy in wanted}
+        self._places = {(remedy["kind"], remedy["place"]) for remedy in wanted}
+        self._applied: set[str] = set()
+        self._attachments: list[Attachment] = []
+        self._met: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        if "activations" in self._codecs:
+            around(torch.autograd.graph.save_on_cpu, "__init__", self._save_on_cpu)
+        self._cache_kinds = CACHES & self._codecs.keys()
+        if self._cache_kinds or "attention" in self._codecs:
+            when_imported(
+                "transformers.generation.utils",
+                lambda module: around(module.GenerationMixin, "generate", self._generate),
+            )
+
+    def findings(self) -> dict[str, Any]:
+        if any(attachment.statistics for attachment in self._attachments):
+            self._applied.add("split")
+        return {"applied": sorted(self._applied)}
+
+    def calling(self, module: torch.nn.Module, is_outermost: bool) -> Context:
+        if "ddp" in self._codecs and is_unhooked_ddp(module):
+            ddp: Any = module
+            state = CompressionState(self._codecs["ddp"], ddp.process_group)
+            ddp.register_comm_hook(state, compression_hook)
+            self._applied.add("ddp")
+        if is_outermost and "split" in self._codecs and module not in self._met:
+            self._met.update(module.modules())
+            try:
+                self._attachments.append(attach(module, self._codecs["split"]))
+            except Error as error:
+                warnings.warn(f"widelane cannot attach: {error}", stacklevel=1)
+        return _AS_IT_IS
+
+    def communicate(self, call: Call) -> None:
+        if (call.kind, call.place) in self._places and call.tensor.nbytes >= LEAST_CODED_BYTES:
+            call.coded(self._codecs[call.kind])
+            self._applied.add(call.kind)
+        else:
+            call.plain()
+
+    def _save_on_cpu(self, _: Any, hooks: Any, /, *args: Any, **kwargs: Any) -> None:
+        vars(hooks).update(vars(offload_activations(self._codecs["activations"])))
+        self._applied.add("activations")
+
+    def _generate(self, original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = kwargs.get("past_key_values")
+        # A cache that holds tokens already is the program's to keep.
+        if given is None or not given.get_seq_length():
+            try:
+                with self._aside():
+                    cache = self._cache_for(model, kwargs.get("attention_mask"))
+                kwargs |= {"past_key_values": cache, "cache_implementation": None}
+            except Error as error:
+                warnings.warn(f"widelane cannot offload the cache: {error}", stacklevel=1)
+        return original(model, *args, **kwargs)
+
+    def _cache_for(self, model: Any, mask: Any) -> Any:
+        adapters = importlib.import_module("widelane.transformers")
+        if "attention" not in self._codecs:
+            codec = self._codecs[min(self._cache_kinds)]
+            cache = adapters.OffloadedCache(model, codec, attention_mask=mask)
+            self._applied |= self._cache_kinds
+            return cache
+        if not hasattr(model.get_decoder(), "widelane_attention"):
+            adapters.offload_attention(model, codec=self._codecs["attention"])
+        self._applied.add("attention")
+        return None

@@ -1,0 +1,136 @@
+"""KV caches kept by prefix, in tiers."""
+
+import contextlib
+import logging
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from . import _native
+from ._answer import Answer
+from ._arguments import parse_codec, parse_integer, parse_seconds, parse_size
+from ._errors import raises_error, wrong_type
+from ._profile import ProfileLike, as_profile
+
+_log = logging.getLogger("widelane")
+
+
+class Store:
+    """Keeps KV compressed, near the GPU while it is hot. Any thread may use it.
+
+    Each tier is "gpu:SIZE", "ram:SIZE", "disk:DIR", "disk:DIR:SIZE", or a pool's URL such as
+    "valkey://HOST:PORT". The default is 2 GiB of RAM, and a folder in the user's cache. A tier's
+    fault is a miss, which is counted, and logged to the logger "widelane".
+    """
+
+    #: Whether the tiers in memory are those of other processes, of which it is only told.
+    _mirrors = False
+
+    @raises_error
+    def __init__(
+        self,
+        tiers: Sequence[str] | str | None = None,
+        codec: str = "lossless",
+        *,
+        profile: "ProfileLike | None" = None,
+        chunk_tokens: int = 256,
+        write_buffer: int | str = "1GiB",
+        timeout: float | str = 2,
+    ) -> None:
+        specs = [tiers] if isinstance(tiers, str) else list(tiers or ())
+        for spec in specs:
+            if not isinstance(spec, str):
+                raise wrong_type("a tier", 'a string such as "ram:2GiB"', spec)
+        self._codec = parse_codec(codec, -1)
+        self._profile = None if profile is None else as_profile(profile)
+        self._store = _native.Store(
+            specs,
+            self._codec,
+            None if self._profile is None else self._profile._loaded,
+            parse_integer("chunk_tokens", chunk_tokens, 16, 65536),
+            parse_size("write_buffer", write_buffer),
+            parse_seconds("timeout", timeout),
+            _open_engine,
+            self._mirrors,
+        )
+        self._close = weakref.finalize(self, _close, self._store, os.getpid())
+
+    @raises_error
+    def flush(self) -> bool:
+        """Waits for earlier saves to reach every tier. Returns whether no write has failed."""
+        with self._logging() as store:
+            return store.flush()
+
+    @raises_error
+    def metrics(self) -> str:
+        """This object's counters, in Prometheus's text format."""
+        with self._logging() as store:
+            return store.metrics()
+
+    @raises_error
+    def stats(self, *, model: Any = None, tenant: str | None = None) -> Answer:
+        """What each tier holds. `model` is a model, or the name or id that this shows."""
+        with self._logging() as store:
+            return Answer(store.stats(_text_for(model), tenant))
+
+    @raises_error
+    def verify(self, *, model: Any = None, tenant: str | None = None) -> Answer:
+        """Reads every chunk, and removes those that are damaged."""
+        with self._logging() as store:
+            return Answer(store.verify(_text_for(model), tenant))
+
+    @raises_error
+    def clear(self, *, model: Any = None, tenant: str | None = None) -> Answer:
+        """Removes every chunk, or one model's or tenant's, and nothing that is not Widelane's."""
+        with self._logging() as store:
+            return Answer(store.clear(_text_for(model), tenant))
+
+    def close(self) -> None:
+        """Finishes the writes under way, and frees the memory. So does the end of the program."""
+        self._close()
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _logging(self) -> Iterator[_native.Store]:
+        try:
+            yield self._store
+        finally:
+            _log_faults(self._store)
+
+
+Store.__module__ = "widelane"
+
+
+def _log_faults(store: _native.Store) -> None:
+    for message in store.take_faults():
+        _log.warning("%s", message)
+
+
+def _close(store: _native.Store, process: int) -> None:
+    if os.getpid() == process:
+        store.close()
+        _log_faults(store)
+
+
+def _open_engine(spec: str, timeout: float) -> Any:
+    if not spec.strip().lower().startswith("mooncake:"):
+        return None
+    from ._mooncake import Mooncake
+
+    return Mooncake(spec.strip(), timeout)
+
+
+def _text_for(model: Any) -> str | None:
+    if model is None or isinstance(model, str):
+        return model
+    from .transformers._identity import fingerprint
+    from .transformers._model import check_model
+
+    check_model(model)
+    return fingerprint(model)

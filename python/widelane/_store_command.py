@@ -1,0 +1,18 @@
+"""`widelane store`, when a tier is Mooncake's."""
+
+from ._command_line import Options, Result, run
+from ._native import FormatError
+from ._store import Store
+
+
+def main(command: str, *arguments: str) -> int:
+    def upkeep(options: Options) -> Result:
+        with Store(options.all["TIER"], timeout=10) as store:
+            answer = getattr(store, command)(
+                model=options.get("model"), tenant=options.get("tenant")
+            )
+        if answer.get("damaged"):
+            raise FormatError(f"some chunks were damaged: {answer}".rstrip())
+        return str(answer).rstrip(), answer
+
+    return run(upkeep, arguments)

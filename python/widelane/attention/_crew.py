@@ -1,0 +1,220 @@
+"""Several workers, which share a layer's heads or a batch's requests."""
+
+import collections
+import contextlib
+import itertools
+import queue
+import re
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from .._native import Codec, Error
+from ._ranks import RankWorker
+from ._worker import Answer, Call, Edit, HostWorker
+
+
+class Line:
+    """To one worker. Calls are made in order, on a thread of their own."""
+
+    def __init__(self, name: str, worker: HostWorker | RankWorker) -> None:
+        self.name, self.worker = name, worker
+        #: Of the tensors, or for another process of all that was sent and received.
+        self.bytes = 0
+        self._failure = ""
+        # Unlike an executor's, its `put` is safe in a finaliser.
+        self._queue: queue.SimpleQueue[tuple[Call | None, Future[Answer] | None]] = (
+            queue.SimpleQueue()
+        )
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def ask(self, call: Call) -> Future[Answer]:
+        future: Future[Answer] = Future()
+        if not self._thread.is_alive():
+            raise Error(f"the worker {self.name} has been detached")
+        self._queue.put((call, future))
+        return future
+
+    def tell(self, edit: Edit, sequence: int, number: int) -> None:
+        self._queue.put((Call([(edit, sequence, number)]), None))
+
+    def close(self) -> None:
+        self._queue.put((None, None))
+        self._thread.join()
+
+    def _serve(self) -> None:
+        # Calls that nobody waits for travel with the next, or when there is no next.
+        edits: list[tuple[int, int, int]] = []
+        while True:
+            call, future = self._queue.get()
+            if call is None:
+                break
+            edits += call.edits
+            call.edits, edits = edits, []
+            if future is None and not self._queue.empty():
+                edits = call.edits
+                continue
+            future = future or Future()
+            try:
+                future.set_result(self._answer(call))
+            except Error as error:
+                future.set_exception(Error(f"the worker {self.name}: {error}"))
+            del call, future
+        with contextlib.suppress(RuntimeError, ValueError):
+            if not self._failure:
+                self.worker.close()
+
+    def _answer(self, call: Call) -> Answer:
+        if self._failure:
+            raise Error(self._failure)
+        try:
+            answer = self.worker.answer(call)
+        except Error:
+            raise
+        except Exception as cause:
+            # A reply may still be on its way, so nothing more can be asked.
+            self._failure = f"it has died or stalled ({str(cause).partition(chr(10))[0]})"
+            raise Error(self._failure) from cause
+        if isinstance(self.worker, RankWorker):
+            self.bytes = self.worker.wire.bytes
+        else:
+            self.bytes += sum(
+                t.nbytes for t in (call.tokens, call.queries, *(answer or ())) if t is not None
+            )
+        return answer
+
+
+class Lease:
+    """One layer's part of one request, on its workers until nothing refers to this."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, lines: Sequence[Line]) -> None:
+        self.lines, self.number = lines, next(self._numbers)
+
+    def edit(self, edit: Edit, number: int) -> None:
+        for line in self.lines:
+            line.tell(edit, self.number, number)
+
+    def copy(self) -> "Lease":
+        twin = Lease(self.lines)
+        self.edit(Edit.COPY, twin.number)
+        return twin
+
+    def __del__(self) -> None:
+        self.edit(Edit.RELEASE, 0)
+
+
+class Crew:
+    def __init__(
+        self,
+        names: Sequence[str],
+        codec: Codec,
+        by_heads: bool,
+        capacity: int | str | None,
+        timeout: float,
+        group: Any,
+    ) -> None:
+        workers = [_open(name, codec, capacity, timeout, group) for name in names]
+        self.lines = [Line(name, worker) for name, worker in zip(names, workers, strict=True)]
+        self._by_heads = by_heads
+        self._turns: dict[int, int] = collections.defaultdict(int)
+        try:
+            self.settle()
+        except Error:
+            self.close()
+            raise
+
+    def lease(self, layer: int) -> Lease:
+        self._turns[layer] += 1
+        return Lease(
+            self.lines if self._by_heads else [self.lines[self._turns[layer] % len(self.lines)]]
+        )
+
+    def start(
+        self,
+        leases: list[Lease],
+        leaving: torch.Tensor | None,
+        is_real: torch.Tensor | None,
+        queries: torch.Tensor | None,
+        firsts: list[list[int]],
+        scale: float,
+    ) -> Callable[[], Answer]:
+        """Returns the call that waits.
+
+        `leaving` is [keys and values, rows, heads, tokens, channels], and is appended where
+        `is_real`, [rows, tokens], says so. `queries` is [rows, reaches a row, heads, queries a
+        head, channels].
+        """
+        leaving, queries = (None if t is None else t.detach().cpu() for t in (leaving, queries))
+        heads = next(t.shape[2] for t in (leaving, queries) if t is not None)
+        asked = []
+        for index, line in enumerate(self.lines):
+            rows = [row for row, lease in enumerate(leases) if line in lease.lines]
+            edges = (
+                [heads * (index + i) // len(self.lines) for i in (0, 1)]
+                if self._by_heads
+                else [0, heads]
+            )
+            if not rows or edges[0] == edges[1]:
+                continue
+            chosen, own = slice(None) if len(rows) == len(leases) else rows, slice(*edges)
+            call = Call(scale=scale)
+            if leaving is not None:
+                tokens = leaving[:, chosen, own].transpose(1, 2)
+                counts = (
+                    [tokens.shape[3]] * len(rows)
+                    if is_real is None
+                    else is_real[chosen].sum(1).tolist()
+                )
+                call.tokens = (
+                    tokens.flatten(2, 3) if is_real is None else tokens[:, :, is_real[chosen]]
+                )
+                call.edits = [
+                    (Edit.APPEND, leases[r].number, n)
+                    for r, n in zip(rows, counts, strict=True)
+                    if n
+                ]
+            if queries is not None:
+                call.queries = queries[chosen, :, own].flatten(0, 1).contiguous()
+                call.reaches = [
+                    (leases[row].number, first) for row in rows for first in firsts[row]
+                ]
+            asked.append((chosen, own, line.ask(call)))
+        return lambda: _gathered(
+            queries, [(chosen, own, future.result()) for chosen, own, future in asked]
+        )
+
+    def settle(self) -> None:
+        for future in [line.ask(Call()) for line in self.lines]:
+            future.result()
+
+    def close(self) -> None:
+        for line in self.lines:
+            line.close()
+
+
+def _gathered(queries: torch.Tensor | None, parts: list[tuple[Any, slice, Answer]]) -> Answer:
+    if queries is None:
+        return None
+    whole = torch.empty_like(queries), queries.new_empty(queries.shape[:-1], dtype=torch.float32)
+    for rows, heads, answer in parts:
+        for tensor, part in zip(whole, answer or (), strict=True):
+            tensor[rows, :, heads] = part.unflatten(0, (-1, queries.shape[1]))
+    return whole
+
+
+def _open(
+    name: str, codec: Codec, capacity: int | str | None, timeout: float, group: Any
+) -> HostWorker | RankWorker:
+    if name == "cpu":
+        return HostWorker(codec, capacity)
+    if rank := re.fullmatch("rank:([0-9]{1,9})", name):
+        return RankWorker(int(rank[1]), group, codec, timeout)
+    if name.startswith("cuda"):
+        raise Error(f"the worker {name}: attention over KV on a GPU is not built yet")
+    raise Error(f'a worker is "cpu" or "rank:N", not {name!r}')

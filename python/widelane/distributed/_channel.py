@@ -1,0 +1,173 @@
+"""Carries frames between the ranks of a process group."""
+
+import hashlib
+import os
+import struct
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+from .. import _native
+from .._fetch import to_host
+from .._native import Codec, Error
+from ._neighbours import ROUND_BYTES, Neighbour, Outbox
+
+_DESCRIPTION_BYTES, _DIGEST_BYTES = 256, 16
+_NETWORK_PIECE_BYTES, _LEAST_PIECE_BYTES = 4 << 20, 1 << 20
+# A frame's size, and where it lies in its sender's outbox.
+_NOTICE, _NOT_THERE = struct.Struct("<qq"), -1
+#: By rank.
+Frames = dict[int, _native.Frame]
+
+
+@dataclass
+class _Acquaintances:
+    outbox: Outbox = field(default_factory=Outbox)
+    met: set[int] = field(default_factory=set)
+    near: dict[int, Neighbour] = field(default_factory=dict)
+
+
+_by_group: "weakref.WeakKeyDictionary[Any, _Acquaintances]" = weakref.WeakKeyDictionary()
+
+
+class Channel:
+    """To one `peer`, or else to the whole group. Ranks are the world's, as in torch's calls."""
+
+    def __init__(self, group: Any, device: torch.device, peer: int | None) -> None:
+        if not dist.is_initialized():
+            raise Error(
+                "there is no process group: call torch.distributed.init_process_group first"
+            )
+        self.rank = dist.get_rank()
+        if dist.get_rank(group) < 0:
+            raise Error(f"rank {self.rank} is not in the group")
+        self._group = cast(Any, group or dist.group.WORLD)
+        self.ranks: list[int] = dist.get_process_group_ranks(self._group)
+        others = [rank for rank in self.ranks if rank != self.rank]
+        if peer is not None and peer not in others:
+            raise Error(f"rank {peer!r} is not another rank of the group")
+        self.peers = others if peer is None else [peer]
+        self._on_gpu = device.type == "cuda"
+        takes_host = "cpu:" in dist.get_backend_config(group)
+        self._carrier = torch.device("cpu") if takes_host else device
+        options = getattr(self._group._get_backend(self._carrier), "options", None)
+        self._patience = getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
+
+        if self._group not in _by_group:
+            _by_group[self._group] = _Acquaintances()
+        known = _by_group[self._group]
+        self._outbox, self._near = known.outbox, known.near
+        self._meet([rank for rank in self.peers if rank not in known.met])
+        known.met.update(self.peers)
+        self.piece_bytes = _NETWORK_PIECE_BYTES
+        if self.peers and all(rank in self._near for rank in self.peers):
+            self.piece_bytes = max(ROUND_BYTES // len(self.peers), _LEAST_PIECE_BYTES)
+
+    def agree(self, description: str) -> None:
+        """Raises on every rank unless all describe the same call, which would otherwise hang."""
+        text = f"{description}, in pieces of {self.piece_bytes >> 10} KiB".encode()
+        digest = hashlib.blake2b(text, digest_size=_DIGEST_BYTES).digest()
+        mine = (digest + text).ljust(_DESCRIPTION_BYTES)[:_DESCRIPTION_BYTES]
+        for peer, found in self._swap(dict.fromkeys(self.peers, mine)).items():
+            if found != mine:
+                theirs = found[_DIGEST_BYTES:].decode(errors="replace").strip()
+                raise Error(
+                    f"the ranks disagree: rank {self.rank} has {text.decode()}, and rank {peer} "
+                    f"has {theirs}"
+                )
+
+    def encode(self, piece: torch.Tensor, codec: Codec, readers: Sequence[int]) -> _native.Frame:
+        """For `produce`. The frame lasts until its round has been consumed."""
+        is_shared = not codec.is_video and any(rank in self._near for rank in readers)
+        return (self._outbox.encode(piece, codec) if is_shared else None) or to_host(piece, codec)
+
+    def rounds(
+        self,
+        count: int,
+        produce: Callable[[int], Frames],
+        sources: Sequence[int],
+        consume: Callable[[int, Frames], object],
+    ) -> None:
+        """In each round, sends what `produce` gives, and hands a frame of each source to `consume`.
+
+        While one round is under way, the one before is consumed and the next produced.
+        """
+        under_way: Callable[[], Frames] | None = None
+        for number in range(count + 1):
+            before, under_way = under_way, None
+            if number < count:
+                self._outbox.next_round()
+                under_way = self._start(produce(number), sources)
+            if before is not None:
+                consume(number - 1, before())
+        # The next call may be with other ranks, and would write over what these still read.
+        self._swap({rank: b"." for rank in self.peers if rank in self._near})
+
+    def _meet(self, strangers: Sequence[int]) -> None:
+        if not strangers:
+            return
+        may_share = os.environ.get("WIDELANE_SHARED_MEMORY") != "0"
+        hopes = {rank: Neighbour(rank, self._outbox) for rank in strangers}
+        cards = self._swap({rank: hope.card for rank, hope in hopes.items()})
+        mine = {rank: bytes([may_share and hopes[rank].connect(cards[rank])]) for rank in strangers}
+        theirs = self._swap(mine)
+        self._near.update({r: hopes[r] for r in strangers if any(mine[r]) and any(theirs[r])})
+
+    def _start(self, frames: Frames, sources: Sequence[int]) -> Callable[[], Frames]:
+        """Returns the call that waits for the round's frames."""
+        notices, copies, outgoing = dict.fromkeys(self.peers, bytes(_NOTICE.size)), {}, {}
+        for rank, frame in frames.items():
+            offset = self._outbox.offsets.get(frame) if rank in self._near else None
+            notices[rank] = _NOTICE.pack(frame.nbytes, _NOT_THERE if offset is None else offset)
+            if offset is None:
+                if frame not in copies:
+                    copies[frame] = self._tensor_of(frame.borrow())
+                outgoing[rank] = copies[frame]
+        heard = self._swap(notices)
+        places = {rank: _NOTICE.unpack(heard[rank]) for rank in sources}
+        pinned = self._on_gpu and self._carrier.type == "cpu"
+        incoming = {
+            rank: torch.empty(size, dtype=torch.uint8, device=self._carrier, pin_memory=pinned)
+            for rank, (size, offset) in places.items()
+            if offset == _NOT_THERE
+        }
+        works = self._post(outgoing, incoming)
+
+        def finish() -> Frames:
+            for work in works:
+                work.wait()
+            return {
+                rank: _native.Frame.view(incoming[rank].cpu().numpy().data)
+                if rank in incoming
+                else self._near[rank].frame(offset, size, self._on_gpu)
+                for rank, (size, offset) in places.items()
+            }
+
+        return finish
+
+    def _swap(self, messages: dict[int, bytes]) -> dict[int, bytes]:
+        """Each rank answers with as many bytes as it was sent."""
+        near = [rank for rank in messages if rank in self._near]
+        for rank in near:
+            self._near[rank].tell(messages[rank])
+        outgoing = {r: self._tensor_of(text) for r, text in messages.items() if r not in near}
+        incoming = {rank: torch.empty_like(tensor) for rank, tensor in outgoing.items()}
+        for work in self._post(outgoing, incoming):
+            work.wait()
+        heard = {rank: self._near[rank].hear(len(messages[rank]), self._patience) for rank in near}
+        return heard | {rank: bytes(tensor.tolist()) for rank, tensor in incoming.items()}
+
+    def _tensor_of(self, data: bytes | memoryview) -> torch.Tensor:
+        return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self._carrier)
+
+    def _post(self, outgoing: dict[int, torch.Tensor], incoming: dict[int, torch.Tensor]) -> Any:
+        operations = [
+            dist.P2POp(call, tensor, rank, self._group)
+            for call, tensors in ((dist.irecv, incoming), (dist.isend, outgoing))
+            for rank, tensor in tensors.items()
+        ]
+        return dist.batch_isend_irecv(operations) if operations else []

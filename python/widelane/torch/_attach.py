@@ -1,0 +1,245 @@
+"""Sends the tensors that cross devices inside a model through the link."""
+
+import contextlib
+import dataclasses
+import difflib
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .._arguments import Device, parse_codec, parse_device, parse_integer
+from .._errors import raises_error, wrong_type
+from .._link import synchronize
+from .._native import Codec, Error
+from ._carrier import Carrier, Traffic
+from ._split import Pipeline, place, stages_of
+from ._watcher import Watcher, resolved
+
+_attached: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
+
+
+@raises_error
+def attach(
+    model: torch.nn.Module,
+    codec: str = "auto",
+    *,
+    devices: Sequence[Device] = (),
+    boundaries: str | Sequence[str] = (),
+    micro_batches: int = 1,
+    channel_axis: int = -1,
+) -> "Attachment":
+    """Codes what crosses devices in `model`'s calls. Masks, ids and gradients stay exact.
+
+    `devices` spreads its stack of blocks over them, and `micro_batches` then overlaps transfers
+    with computing. The inputs of the modules named in `boundaries` go through the host, even on one
+    card.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise wrong_type("model", "a torch.nn.Module", model)
+    if any(module in _attached for module in model.modules()):
+        raise Error("the model, or a part of it, is attached already: call detach() first")
+    parsed = parse_codec(codec, channel_axis)
+    if parsed.is_calibrated:
+        raise Error(f"{parsed.spec} codes a model's KV cache, not its activations")
+    if isinstance(devices, str):
+        raise wrong_type("devices", 'a list such as ["cuda:0", "cuda:1"]', devices)
+    for device in devices:
+        parse_device(device)
+    count = parse_integer("micro_batches", micro_batches, 1, 64)
+    if count > 1 and not devices:
+        raise Error("micro_batches needs devices to spread the model over")
+    named = [boundaries] if isinstance(boundaries, str) else list(boundaries)
+    return Attachment(model, parsed, [resolved(device) for device in devices], named, count)
+
+
+class Attachment:
+    """What `attach` returns. As a context, it detaches at its end."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        codec: Codec,
+        devices: list[torch.device],
+        boundaries: list[str],
+        micro_batches: int,
+    ) -> None:
+        self._model = model
+        self._modules = {name or type(model).__name__: m for name, m in model.named_modules()}
+        self._carrier = Carrier(model, codec)
+        self._crossers: set[str] = set()
+        self._watcher = Watcher(self._carrier, self._crossers)
+        self._pipeline = Pipeline(devices, micro_batches)
+        self._is_in_call = self._has_run = False
+        self._watching = contextlib.ExitStack()
+        self._undo = contextlib.ExitStack()
+        with self._undo:
+            for name in boundaries:
+                self._add_boundary(name)
+            if devices:
+                self._split(devices)
+            for name, module in self._modules.items():
+                for hook in _device_hooks(module):
+                    self._precede(name, module, hook)
+            _wrap(self._undo, model, "forward", self._run)
+            self._undo.push(self._watching)
+            self._watch(set(self._modules))
+            _attached.add(model)
+            self._undo.callback(_attached.discard, model)
+            self._undo = self._undo.pop_all()
+
+    @property
+    def statistics(self) -> dict[str, Traffic]:
+        """By the name of the module at which the tensors crossed."""
+        return {name: dataclasses.replace(t) for name, t in self._carrier.traffic.items()}
+
+    @raises_error
+    def detach(self) -> None:
+        """Leaves the model as it was, and where it was. Raises if a transfer has failed."""
+        self._undo.close()
+        synchronize()
+
+    def __enter__(self) -> "Attachment":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.detach()
+
+    def _run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        name = next(iter(self._modules))
+        self._is_in_call = True
+        try:
+            with self._watcher.visiting(name, not self._has_run or name in self._crossers):
+                output = self._pipeline.run(forward, args, kwargs)
+        finally:
+            self._is_in_call = False
+            self._carrier.crossed.clear()
+        if not self._has_run:
+            self._has_run = True
+            self._watch(self._crossers)
+        return output
+
+    def _watch(self, names: set[str]) -> None:
+        """Turns the watcher on in the code of these modules, and off in what they call."""
+        self._watching.close()
+        callees = {id(callee) for name in names for callee in _callees(self._modules[name])}
+        for name, module in self._modules.items():
+            if module is not self._model and (name in names or id(module) in callees):
+                visit = functools.partial(self._visit, name, name in names)
+                _wrap(self._watching, module, "forward", visit)
+
+    def _visit(
+        self, name: str, on: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self._watcher.visiting(name, on):
+            return forward(*args, **kwargs)
+
+    def _carry(
+        self, name: str, role: str, value: Any, device: torch.device | None, exact: bool = False
+    ) -> Any:
+        with self._watcher.visiting(name, False):
+            carried = self._carrier.carry_all(name, role, value, device, exact)
+        if not self._is_in_call:
+            self._carrier.crossed.clear()
+        return carried
+
+    def _inputs_to(
+        self, name: str, device: torch.device | None, skipped: Sequence[str] = ()
+    ) -> Callable[[Any, Any, Any], tuple[Any, Any]]:
+        """A forward pre-hook."""
+        roles = _positional_names(self._modules[name])
+
+        def hook(_: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+            names = [*roles, *map(str, range(len(roles), len(args)))]
+            given = dict(zip(names, args, strict=False)) | kwargs
+            wanted = {key: value for key, value in given.items() if key not in skipped}
+            given |= self._carry(name, "", wanted, device)
+            return tuple(given[key] for key in names[: len(args)]), {k: given[k] for k in kwargs}
+
+        return hook
+
+    def _before(self, name: str, hook: Callable[[Any, Any, Any], Any]) -> None:
+        handle = self._modules[name].register_forward_pre_hook(hook, with_kwargs=True)
+        self._undo.callback(handle.remove)
+
+    def _after(self, name: str, hook: Callable[[Any, Any, Any], Any]) -> None:
+        self._undo.callback(self._modules[name].register_forward_hook(hook).remove)
+
+    def _add_boundary(self, name: str) -> None:
+        if name not in self._modules:
+            nearest = difflib.get_close_matches(str(name), self._modules, 3, 0.3)
+            raise Error(f"the model has no module {name!r}; the nearest names are {nearest}")
+        if type(self._modules[name]).forward is torch.nn.Module.forward:
+            raise Error(f"{name} is never called: name a module in it, such as {name}.0")
+        self._before(name, self._inputs_to(name, None))
+
+    def _split(self, devices: list[torch.device]) -> None:
+        if any(_device_hooks(module) for module in self._modules.values()):
+            raise Error("accelerate has placed this model already: leave out devices")
+        stages = stages_of(self._model, len(devices))
+        homes = {id(module): devices[0] for module in self._modules.values()}
+        for number, (stage, device) in enumerate(zip(stages, devices, strict=True)):
+            first, last = next(iter(stage)), next(reversed(stage))
+            if number and device == devices[number - 1]:
+                self._before(first, self._inputs_to(first, None))
+            for name, block in stage.items():
+                homes |= {id(module): device for module in block.modules()}
+                if device != devices[0] or (number and name == first):
+                    self._before(name, self._inputs_to(name, device))
+            self._before(first, lambda *_, number=number: self._pipeline.enter(number))
+            self._after(last, lambda *_, number=number: self._pipeline.leave(number))
+        if devices[-1] != devices[0]:
+            self._after(last, lambda _, __, output: self._carry(last, "output", output, devices[0]))
+        self._undo.callback(place, self._model, place(self._model, homes))
+
+    def _precede(self, name: str, module: torch.nn.Module, hook: Any) -> None:
+        """Moves the tensors first, which leaves accelerate's hook nothing to do."""
+        if hook.execution_device is not None:
+            skipped = [hook.skip_keys] if isinstance(hook.skip_keys, str) else hook.skip_keys
+            inputs = self._inputs_to(name, resolved(hook.execution_device), skipped or ())
+
+            def pre_forward(original: Callable[..., Any], _: Any, /, *args: Any, **kw: Any) -> Any:
+                # This hook notes where its inputs were, to send the output there.
+                if not hook.io_same_device:
+                    args, kw = inputs(module, args, kw)
+                with self._watcher.visiting(name, False):
+                    return original(module, *args, **kw)
+
+            _wrap(self._undo, hook, "pre_forward", pre_forward)
+
+        def post_forward(original: Callable[..., Any], _: Any, output: Any) -> Any:
+            if hook.io_same_device and hook.input_device is not None:
+                output = self._carry(name, "output", output, hook.input_device, exact=True)
+            with self._watcher.visiting(name, False):
+                return original(module, output)
+
+        _wrap(self._undo, hook, "post_forward", post_forward)
+
+
+def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` is given the method that it stands in for, whose signature it keeps."""
+    original = getattr(owner, name)
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, original)
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, functools.update_wrapper(functools.partial(wrapper, original), original))
+
+
+def _device_hooks(module: torch.nn.Module) -> list[Any]:
+    hook = vars(module).get("_hf_hook")
+    return [h for h in getattr(hook, "hooks", [hook]) if hasattr(h, "io_same_device")]
+
+
+def _callees(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    for child in module.children():
+        is_holder = type(child).forward is torch.nn.Module.forward
+        yield from _callees(child) if is_holder else [child]
+
+
+def _positional_names(module: torch.nn.Module) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

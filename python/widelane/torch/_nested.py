@@ -1,0 +1,46 @@
+"""Tensors inside tuples, lists, dicts and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+
+def parts_of(value: Any) -> dict[Any, Any] | None:
+    """None unless it is a container."""
+    if isinstance(value, (tuple, list)):
+        return dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def with_parts(container: Any, parts: dict[Any, Any]) -> Any:
+    if isinstance(container, (tuple, list)):
+        return getattr(type(container), "_make", type(container))(parts.values())
+    if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
+        return parts
+    twin = copy.copy(container)
+    for key, part in parts.items():
+        if isinstance(twin, MutableMapping):
+            twin[key] = part
+        else:
+            object.__setattr__(twin, key, part)  # It may be frozen.
+    return twin
+
+
+def map_leaves(change: Callable[[str, Any], Any], value: Any, path: str = "") -> Any:
+    """A container in which nothing changed is not copied, as its callee may write into it."""
+    parts = parts_of(value)
+    if parts is None:
+        return change(path, value)
+    changed = {key: map_leaves(change, part, f"{path}.{key}") for key, part in parts.items()}
+    is_same = all(changed[key] is part for key, part in parts.items())
+    return value if is_same else with_parts(value, changed)
+
+
+def leaves_of(value: Any) -> list[Any]:
+    parts = parts_of(value)
+    return [value] if parts is None else [x for part in parts.values() for x in leaves_of(part)]

@@ -1,0 +1,96 @@
+"""Finds the `.to()`, `.cuda()` and `.cpu()` calls in a model's own code that cross devices.
+
+Watching costs microseconds for every torch call. So the first call of the model is watched whole,
+and later ones only in the code of those modules that had a crossing.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
+
+from ._carrier import Carrier
+
+_MOVES = {torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.cpu}
+
+
+def destination(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> torch.device | None:
+    """Where a call of torch's sends its tensor, if that is another device."""
+    if function not in _MOVES:
+        return None
+    given = [*args[1:], *kwargs.values()]
+    named = next((x for x in given if type(x) in (str, int, torch.device)), None)
+    like = next((x.device for x in given if isinstance(x, torch.Tensor)), None)
+    default = None if function is torch.Tensor.to else function.__name__
+    wanted = next((x for x in (named, like, default) if x is not None), None)
+    if wanted is None:
+        return None
+    device = resolved(wanted)
+    return None if device == args[0].device else device
+
+
+def resolved(device: str | int | torch.device) -> torch.device:
+    found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    is_bare = found.type == "cuda" and found.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if is_bare else found
+
+
+@dataclass
+class _Visit:
+    name: str
+    crossings: int = 0
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, carrier: Carrier, crossers: set[str]) -> None:
+        super().__init__()
+        self._carrier, self._crossers = carrier, crossers
+        self.visits: list[_Visit] = []
+        self.is_on = False
+
+    def turn(self, on: bool) -> None:
+        if on and not self.is_on:
+            TorchFunctionMode.__enter__(self)
+            self.is_on = True
+        # Under a mode of the user's, this one has to stay.
+        elif not on and _get_current_function_mode() is self:
+            self.__exit__(None, None, None)
+            self.is_on = False
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        device = destination(function, args, kwargs)
+        if device is None:
+            return function(*args, **kwargs)
+        visit = self.visits[-1]
+        self._crossers.add(visit.name)
+        visit.crossings += 1
+        moved = self._carrier.carry(visit.name, visit.crossings, args[0], device, exact=False)
+        return function(moved, *args[1:], **kwargs)  # It may ask for a dtype too.
+
+
+class Watcher(threading.local):
+    """Its mode is each thread's own, as torch's are."""
+
+    def __init__(self, carrier: Carrier, crossers: set[str]) -> None:
+        self._mode = _Mode(carrier, crossers)
+
+    @contextlib.contextmanager
+    def visiting(self, name: str, on: bool) -> Iterator[None]:
+        mode = self._mode
+        was_on = mode.is_on
+        mode.visits.append(_Visit(name))
+        mode.turn(on)
+        try:
+            yield
+        finally:
+            mode.visits.pop()
+            mode.turn(was_on)

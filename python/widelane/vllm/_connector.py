@@ -1,0 +1,107 @@
+"""vLLM's interface, passed on to whichever side this instance is."""
+
+from typing import Any
+
+import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
+
+from ._scheduler import Scheduler
+from ._settings import Settings
+from ._statistics import Exporter, Meter, Statistics
+from ._worker import Worker
+
+
+class WidelaneConnector(KVConnectorBase_V1):
+    """Keeps vLLM's KV in a `widelane.Store`. Saves and loads run beside the model's steps."""
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._settings = Settings(vllm_config, kv_cache_config)
+        self._side: Scheduler | Worker | None = None
+        if role == KVConnectorRole.SCHEDULER:
+            self._side = self._scheduler = Scheduler(self._settings)
+            self._meter = Meter(self._scheduler.store, left_out="evictions")
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    def shutdown(self) -> None:
+        if self._side is not None:
+            self._side.close()
+            self._side = None
+
+    def get_kv_connector_stats(self) -> Statistics | None:
+        return self._meter.take() if self._side is not None else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Statistics:
+        return Statistics(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> Exporter:
+        return Exporter(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+    # In the scheduler.
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.offer(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.allocated(request, blocks.get_block_ids()[0], num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Any:
+        return self._scheduler.orders_for(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._scheduler.hear(connector_output)
+
+    def request_finished(
+        self, request: Any, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return self._scheduler.finish(request, block_ids)
+
+    def reset_cache(self) -> bool:
+        self._scheduler.forget()
+        return True
+
+    # In a worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self.shutdown()
+        self._side = self._worker = Worker(self._settings, kv_caches)
+        self._meter = Meter(self._worker.store, left_out="asked")
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.drain()
+
+    def handle_preemptions(self, kv_connector_metadata: Any) -> None:
+        self._worker.before_step(kv_connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._worker.start_loads(self._get_connector_metadata())
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once all its layers are there."""
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
+    ) -> None:
+        """All layers are saved together, after the step."""
+
+    def wait_for_save(self) -> None:
+        self._worker.after_step(self._get_connector_metadata())
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
+        return self._worker.take_finished()
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.take_bad_blocks()
+
+    def build_connector_worker_meta(self) -> Any:
+        return self._worker.take_news()

@@ -1,0 +1,232 @@
+#include <algorithm>
+#include <cstring>
+#include <unordered_map>
+
+#include "attention/sequence.hpp"
+#include "core/host_memory.hpp"
+#include "core/strided.hpp"
+#include "core/units.hpp"
+#include "widelane/attention.hpp"
+#include "widelane/batch.hpp"
+
+namespace widelane {
+
+using namespace attention;
+
+Shape attention::byte_strides(const TensorView& view, std::size_t rank, const char* name) {
+  validate_source(view);
+  if (view.shape.size() != rank || view.device.is_cuda() ||
+      !Codec{Codec::Kind::kFixed, 4}.takes(view.dtype) ||
+      (!view.strides.empty() && view.strides.back() != 1 && view.shape.back() > 1)) {
+    throw Error(
+        std::string(name) + " must have " + std::to_string(rank) +
+        " axes of 16- or 32-bit floats on the host, with channels next to each other, and is " +
+        describe(view.dtype, view.shape));
+  }
+  Shape strides(rank, static_cast<std::int64_t>(size_of(view.dtype)));
+  for (std::size_t axis = rank - 1; axis-- > 0;) {
+    strides[axis] = view.strides.empty() ? strides[axis + 1] * view.shape[axis + 1]
+                                         : view.strides[axis] * strides.back();
+  }
+  return strides;
+}
+
+HeadPage Page::of_head(const Form& form, u32 head, std::int64_t from) const {
+  const auto& layout = memory->layout;
+  const u64 tile = layout ? layout->chunk_bytes : kPageTokens * kTileColumns * size_of(form.dtype);
+  const std::byte* keys =
+      memory->bytes.get() + (layout ? layout->index_end() : 0) + u64{head} * form.strips() * tile;
+  return {
+      keys,
+      keys + u64{form.heads} * form.strips() * tile,
+      tile,
+      form.strips(),
+      static_cast<u32>(std::max<std::int64_t>(from - first, 0)),
+      tokens,
+      traits_of(form.dtype).number,
+      layout ? layout->bits : 0,
+      layout ? FixedChunk::of(layout->tiling, layout->number_bytes, layout->bits) : FixedChunk{}};
+}
+
+struct AttentionCache::State {
+  Codec codec;
+  std::size_t capacity;
+  std::size_t used = 0;
+  /// Last, as its pages count themselves out.
+  std::unordered_map<std::int64_t, Sequence> sequences{};
+
+  std::shared_ptr<Memory> allocate(std::size_t bytes, const std::optional<Layout>& layout = {}) {
+    if (bytes > capacity - used) {
+      throw Error("it is full: " + format_bytes(used) + " of " + format_bytes(capacity) +
+                  " are in use, and a page takes " + format_bytes(bytes));
+    }
+    auto memory = std::make_unique<Memory>(recycled_memory(bytes), layout);
+    used += bytes;
+    return {memory.release(), [this, bytes](Memory* freed) {
+              used -= bytes;
+              delete freed;
+            }};
+  }
+
+  void code(const Form& form, Page& page) {
+    const TensorView raw{page.memory->bytes.get(), form.dtype, form.shape()};
+    const Layout layout = Layout::of(frame_info(codec, raw.dtype, raw.shape));
+    auto coded = allocate(layout.max_frame_bytes(), layout);
+    const std::span frame(coded->bytes.get(), layout.max_frame_bytes());
+    std::int64_t size = 0;
+    encode_into({&raw, 1}, codec, {&frame, 1}, &size, {});
+    page.memory = std::move(coded);
+  }
+};
+
+namespace {
+
+/// Copies tokens from `first` on of one side, behind those that the page has.
+void fill(const Form& form, const Page& page, u32 side, const TensorView& from,
+          const Shape& strides, std::int64_t first, u32 count) {
+  const std::size_t row_bytes = kTileColumns * strides[2];
+  for (u32 tile = 0; tile < form.heads * form.strips(); ++tile) {
+    const u32 left = tile % form.strips() * kTileColumns;
+    const std::size_t bytes = std::min(kTileColumns, form.channels - left) * strides[2];
+    const std::byte* source = static_cast<const std::byte*>(from.data) +
+                              tile / form.strips() * strides[0] + first * strides[1] +
+                              left * strides[2];
+    std::byte* target =
+        page.memory->bytes.get() +
+        (u64{side * form.heads * form.strips() + tile} * kPageTokens + page.tokens) * row_bytes;
+    for (u32 i = 0; i < count; ++i, source += strides[1], target += row_bytes) {
+      std::memcpy(target, source, bytes);
+      std::memset(target + bytes, 0, row_bytes - bytes);
+    }
+  }
+}
+
+void copy_rows(const Form& form, const Page& from, const Memory& to) {
+  const std::size_t row_bytes = kTileColumns * size_of(form.dtype);
+  for (std::int64_t tile = 0; tile < form.shape()[0]; ++tile) {
+    const std::size_t at = tile * kPageTokens * row_bytes;
+    std::memcpy(to.bytes.get() + at, from.memory->bytes.get() + at, from.tokens * row_bytes);
+  }
+}
+
+}  // namespace
+
+AttentionCache::AttentionCache(const Codec& codec, std::size_t capacity_bytes)
+    : state_(std::make_unique<State>(codec, capacity_bytes)) {
+  if (!codec.knows_size() || codec.channel_axis != -1)
+    throw Error("attention runs over raw or fixed:BITS, and not " + codec.spec());
+}
+
+AttentionCache::AttentionCache(AttentionCache&&) noexcept = default;
+AttentionCache& AttentionCache::operator=(AttentionCache&&) noexcept = default;
+AttentionCache::~AttentionCache() = default;
+
+std::size_t AttentionCache::bytes() const { return state_->used; }
+
+void AttentionCache::append(std::int64_t sequence, const TensorView& keys,
+                            const TensorView& values) {
+  const std::array strides{byte_strides(keys, 3, "the keys"),
+                           byte_strides(values, 3, "the values")};
+  const bool is_fixed = state_->codec.kind == Codec::Kind::kFixed;
+  if (keys.shape != values.shape || keys.dtype != values.dtype)
+    throw Error("the keys and the values differ in shape or dtype");
+  if (keys.shape[0] < 1 || keys.shape[0] > 1024 || keys.shape[2] < 1 ||
+      keys.shape[2] > kMostChannels || (is_fixed && keys.shape[2] % kTileColumns != 0)) {
+    throw Error(
+        "attention takes 1 to 1024 heads of 1 to 512 channels, under fixed a multiple of 64, and "
+        "not " +
+        describe(keys.dtype, keys.shape));
+  }
+  const Form form{keys.dtype, static_cast<u32>(keys.shape[0]), static_cast<u32>(keys.shape[2])};
+  const auto known = state_->sequences.find(sequence);
+  const Sequence* old = known == state_->sequences.end() ? nullptr : &known->second;
+  if (old != nullptr && old->form != form)
+    throw Error("the keys differ from the sequence's in heads, channels or dtype");
+
+  // The pages are built aside, so that running out of room changes nothing.
+  const std::size_t raw_bytes = size_of(form.dtype, form.shape());
+  std::vector<Page> pages;
+  std::int64_t end = old != nullptr ? old->tokens : 0;
+  const Page* open = old == nullptr || old->pages.empty() ? nullptr : &old->pages.back();
+  const bool continues = open != nullptr && open->tokens < kPageTokens && !open->memory->layout;
+  if (continues) {
+    const bool is_shared = open->memory.use_count() > 1;
+    pages.push_back(
+        {is_shared ? state_->allocate(raw_bytes) : open->memory, open->first, open->tokens});
+    if (is_shared) copy_rows(form, *open, *pages.back().memory);
+  }
+  for (std::int64_t done = 0; done < keys.shape[1];) {
+    if (pages.empty() || pages.back().tokens == kPageTokens)
+      pages.push_back({state_->allocate(raw_bytes), end, 0});
+    Page& page = pages.back();
+    const auto count =
+        static_cast<u32>(std::min<std::int64_t>(kPageTokens - page.tokens, keys.shape[1] - done));
+    fill(form, page, 0, keys, strides[0], done, count);
+    fill(form, page, 1, values, strides[1], done, count);
+    page.tokens += count;
+    done += count;
+    end += count;
+    if (is_fixed && page.tokens == kPageTokens) state_->code(form, page);
+  }
+  Sequence& own = state_->sequences.try_emplace(sequence, form).first->second;
+  if (continues) own.pages.pop_back();
+  own.pages.insert(own.pages.end(), pages.begin(), pages.end());
+  own.tokens = end;
+}
+
+void AttentionCache::copy(std::int64_t from, std::int64_t to) {
+  const auto known = state_->sequences.find(from);
+  known == state_->sequences.end()
+      ? release(to)
+      : void(state_->sequences.insert_or_assign(to, Sequence(known->second)));
+}
+
+void AttentionCache::crop(std::int64_t sequence, std::int64_t tokens) {
+  const auto known = state_->sequences.find(sequence);
+  if (known == state_->sequences.end() || tokens >= known->second.tokens) return;
+  auto& [form, pages, count] = known->second;
+  count = std::max<std::int64_t>(tokens, 0);
+  while (!pages.empty() && pages.back().first >= count) pages.pop_back();
+  if (!pages.empty()) pages.back().tokens = count - pages.back().first;
+}
+
+void AttentionCache::forget_before(std::int64_t sequence, std::int64_t token) {
+  const auto known = state_->sequences.find(sequence);
+  if (known == state_->sequences.end()) return;
+  for (auto& pages = known->second.pages; !pages.empty() && pages.front().last() <= token;)
+    pages.pop_front();
+}
+
+void AttentionCache::release(std::int64_t sequence) { state_->sequences.erase(sequence); }
+
+void AttentionCache::attend(std::span<const Reach> reaches, const TensorView& queries, float scale,
+                            const TensorView& outputs, const TensorView& log_sum_exps) const {
+  byte_strides(queries, 4, "the queries");
+  validate_target(outputs);
+  validate_target(log_sum_exps);
+  const Shape& shape = queries.shape;
+  if (shape[0] != std::ssize(reaches) || shape[3] > kMostChannels || outputs.shape != shape ||
+      log_sum_exps.dtype != DType::kFloat32 || log_sum_exps.device.is_cuda() ||
+      log_sum_exps.shape != Shape(shape.begin(), shape.end() - 1) || !is_dense(log_sum_exps)) {
+    throw Error("the outputs, their log-sum-exps or the reaches do not suit queries of " +
+                describe(queries.dtype, shape));
+  }
+  std::vector<Reached> reached;
+  for (const auto [number, first] : reaches) {
+    const auto known = state_->sequences.find(number);
+    const Sequence* own = known == state_->sequences.end() || first >= known->second.tokens
+                              ? nullptr
+                              : &known->second;
+    if (own != nullptr && (own->form.heads != shape[1] || own->form.channels != shape[3])) {
+      throw Error("the queries differ from the sequence's keys in heads or channels");
+    }
+    if (own != nullptr && (own->pages.empty() || first < own->pages.front().first)) {
+      throw Error("a query reaches the token " + std::to_string(first) +
+                  ", which the sequence does not hold");
+    }
+    reached.push_back({own, first});
+  }
+  attend_on_cpu(reached, queries, scale, outputs, static_cast<float*>(log_sum_exps.data));
+}
+
+}  // namespace widelane

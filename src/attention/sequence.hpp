@@ -1,0 +1,60 @@
+// One layer's keys and values of one request.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+
+#include "attention/page.hpp"
+#include "format/layout.hpp"
+
+namespace widelane::attention {
+
+struct Form {
+  DType dtype;
+  u32 heads;
+  u32 channels;
+
+  [[nodiscard]] u32 strips() const { return ceil_div(channels, kTileColumns); }
+  /// Of a page, as it is coded.
+  [[nodiscard]] Shape shape() const { return {2 * heads * strips(), kPageTokens, kTileColumns}; }
+  bool operator==(const Form&) const = default;
+};
+
+/// Sequences may share it.
+struct Memory {
+  std::shared_ptr<std::byte> bytes;
+  /// If it is a `fixed` frame.
+  std::optional<Layout> layout{};
+};
+
+struct Page {
+  std::shared_ptr<Memory> memory;
+  std::int64_t first;
+  u32 tokens;
+
+  [[nodiscard]] std::int64_t last() const { return first + tokens; }
+  /// From the sequence's token `from` on.
+  [[nodiscard]] HeadPage of_head(const Form& form, u32 head, std::int64_t from) const;
+};
+
+struct Sequence {
+  Form form;
+  std::deque<Page> pages{};
+  std::int64_t tokens = 0;
+};
+
+/// Refuses what is not a tensor of this rank that the kernels take, and returns its strides in
+/// bytes.
+Shape byte_strides(const TensorView& view, std::size_t rank, const char* name);
+
+struct Reached {
+  /// Null without tokens.
+  const Sequence* sequence;
+  std::int64_t first;
+};
+
+void attend_on_cpu(std::span<const Reached> reaches, const TensorView& queries, float scale,
+                   const TensorView& outputs, float* log_sum_exps);
+
+}  // namespace widelane::attention

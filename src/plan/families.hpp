@@ -1,0 +1,41 @@
+// What a config's model_type implies, and its fields do not say.
+#pragma once
+
+#include <string_view>
+
+#include "core/json.hpp"
+
+namespace widelane::planning {
+
+enum Habit : unsigned {
+  kTiesEmbeddings = 1U << 0,  ///< Unless the config says otherwise.
+  kNeedsHeadDim = 1U << 1,    ///< Its default is not the hidden size over the heads.
+  kQkvBias = 1U << 2,
+  kAllBiases = 1U << 3,
+  kHeadNorms = 1U << 4,  ///< On each head's query and key.
+  kWideNorms = 1U << 5,  ///< On all heads' queries and keys together.
+  kFourNorms = 1U << 6,
+  kLayerNorms = 1U << 7,  ///< Which have a bias.
+  kUngated = 1U << 8,
+  kOutputGate = 1U << 9,
+  kSwitchedWindow = 1U << 10,  ///< By use_sliding_window, from the layer max_window_layers on.
+  kSharedGate = 1U << 11,      ///< A shared expert, behind a gate of one output.
+  kLatent = 1U << 12,
+};
+
+struct Family {
+  std::string_view type;
+  unsigned habits = 0;
+  /// Without layer_types, the last of every so many layers has full attention.
+  int period = 0;
+
+  [[nodiscard]] bool has(Habit habit) const { return (habits & habit) != 0; }
+};
+
+/// Refuses a type whose layers are not known.
+const Family& family_of(const Fields& config);
+
+/// Those of a vision tower, or 0 if its kind is not known.
+double vision_parameters(const Fields& vision, double text_hidden);
+
+}  // namespace widelane::planning

@@ -1,0 +1,99 @@
+#include "plan/fetching.hpp"
+
+#include "plan/meeting.hpp"
+#include "plan/question.hpp"
+
+namespace widelane::planning {
+
+double supply_of(const Link& link, const Machine& machine) {
+  if (link.kind == Link::Kind::kNvlink) return link.bytes_per_second * machine.gpus;
+  if (link.kind == Link::Kind::kPcie) return link.bytes_per_second * machine.uplinks;
+  const double own = link.bytes_per_second * (link.kind == Link::Kind::kNetwork ? machine.nics : 1);
+  return machine.to_gpu ? std::min(own, machine.to_gpu->bytes_per_second * machine.uplinks) : own;
+}
+
+double fetch_seconds(double bytes, const Link& link, const CodecCost& codec,
+                     const Machine& machine) {
+  if (bytes == 0) return 0;
+  const double rate = std::min(supply_of(link, machine) * codec.ratio,
+                               codec.decode_bytes_per_second * machine.gpus);
+  return link.latency_seconds + codec.latency_seconds + bytes / rate;
+}
+
+double prefill_seconds(const Model& model, const Machine& machine, double past, double tokens) {
+  if (tokens == 0) return 0;
+  return machine.gpu.roofline.times(machine.gpus).seconds(model.operators(1, past, tokens));
+}
+
+Answer answer_fetch(Question& question) {
+  const Model model = question.model();
+  const double tokens = question.count("tokens", {}, kMostTokens);
+  Machine machine = question.machine();
+  // Bare figures say nothing of a card's slot, or of its memory.
+  const bool is_named = question.has("gpu") || question.has("machine");
+  const Link link = question.link(machine, machine.network);
+  if (!is_named) machine.to_gpu.reset();
+  const double supply = supply_of(link, machine);
+  question.note(
+      "all links", supply, format_rate(supply),
+      std::to_string(machine.nics) + " NICs and " + std::to_string(machine.uplinks) + " uplinks");
+  const CodecCost codec = question.codec(model.kv_dtype, machine);
+
+  // After a fetch, the last token has still to be computed for its logits.
+  const double last = prefill_seconds(model, machine, tokens - 1, 1);
+  const auto units = static_cast<std::int64_t>(tokens);
+  const auto compute = [&](std::int64_t count) {
+    return prefill_seconds(model, machine, 0, static_cast<double>(count)) +
+           (count < units ? last : 0);
+  };
+  const auto fetch = [&](std::int64_t count) {
+    const double bytes =
+        model.kv_bytes(static_cast<double>(count)) + model.state_bytes * codec.ratio;
+    return count == 0 ? 0 : fetch_seconds(bytes, link, codec, machine) + last;
+  };
+  const Meeting both = meet(units, compute, fetch);
+  const std::string decision = name_of_decision(decide(units, compute, fetch).computed, units);
+
+  const double kv_bytes = model.kv_bytes(tokens);
+  const double flops = flops_of(model.operators(1, 0, tokens));
+  const double break_even =
+      (kv_bytes + model.state_bytes) / flops * machine.gpu.roofline.flops_per_second * machine.gpus;
+  const std::string lack =
+      is_named || question.has("memory")
+          ? shortfall(model.weight_bytes() + kv_bytes, machine.gpu, machine.gpus)
+          : "";
+  const std::string store = "store = widelane.Store([TIER], codec=\"" + codec.spec + "\"); ";
+  const std::string load = store + "widelane.transformers.load_prefix(store, model, ids, policy=\"";
+  const std::string fetching = load + "fetch\")";
+  const std::string computing = "model(ids)";
+  const std::string meeting = load + "auto\")";
+
+  std::string text =
+      "The KV cache of " + format_number(tokens) + " tokens takes " + format_size(kv_bytes);
+  if (model.state_bytes > 0) text += ", and the recurrent state " + format_size(model.state_bytes);
+  text += ". Prefill takes " + format_quantity(flops, "FLOP") + ".\n\n";
+  text += format_table({{"Option", "First token", "Call"},
+                        {"fetch", format_seconds(fetch(units)), fetching},
+                        {"recompute", format_seconds(compute(units)), computing},
+                        {"both", format_seconds(both.seconds), meeting}});
+  text += "\nComputing and fetching meet at token " + std::to_string(both.computed) +
+          ".\nFetching raw KV breaks even at " + format_rate(break_even) + " (" +
+          format_quantity(8 * break_even, "bit/s") + ").\nDecision: " + decision + ".\n";
+  if (!lack.empty()) text += "Note that " + lack + ".\n";
+  return question.answer(
+      {{"decision", decision},
+       {"kv_bytes", kv_bytes},
+       {"state_bytes", model.state_bytes},
+       {"parameters", model.parameters()},
+       {"prefill_flops", flops},
+       {"break_even_bytes_per_second", break_even},
+       {"fetch_seconds", fetch(units)},
+       {"recompute_seconds", compute(units)},
+       {"both_seconds", both.seconds},
+       {"meeting_token", both.computed},
+       {"calls", Json::object({{"fetch", fetching}, {"recompute", computing}, {"both", meeting}})},
+       {"warning", lack.empty() ? Json() : Json(lack)}},
+      text);
+}
+
+}  // namespace widelane::planning

@@ -1,0 +1,99 @@
+#include "plan/model.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace widelane::planning {
+namespace {
+
+// A layer's norms, sums, RoPE and activation: kernels, and passes over the hidden state.
+constexpr double kPointwiseKernels = 6;
+constexpr double kPointwisePasses = 4;
+
+/// The pairs of a query and a key among a sequence's first `tokens`.
+double pairs_within(double tokens, double window) {
+  const double ramp = std::min(tokens, window);
+  return ramp * (ramp + 1) / 2 + (tokens - ramp) * ramp;
+}
+
+}  // namespace
+
+double Model::parameters() const {
+  double total = other_parameters;
+  for (const Matrix& matrix : matrices) total += matrix.parameters();
+  return total;
+}
+
+double Model::active_parameters() const {
+  double total = other_parameters;
+  for (const Matrix& matrix : matrices) {
+    total += matrix.parameters() / matrix.experts * matrix.active;
+  }
+  return total;
+}
+
+double Model::weight_bytes() const {
+  double bits = other_parameters * other_bits;
+  for (const Matrix& matrix : matrices) bits += matrix.parameters() * matrix.bits;
+  return std::ceil(bits / 8);
+}
+
+double Model::kv_bytes(double tokens) const {
+  double values = 0;
+  for (const Attention& kind : attention) {
+    values += kind.layers * kind.cached_values * std::min(tokens, kind.window);
+  }
+  return values * static_cast<double>(size_of(kv_dtype));
+}
+
+double Model::working_bytes(double tokens) const {
+  double widest = 0;
+  for (const Matrix& matrix : matrices) {
+    if (matrix.part == Matrix::Part::kHead) continue;
+    widest = std::max(widest, matrix.active * (matrix.inputs + matrix.outputs));
+  }
+  return tokens * (widest + 2 * hidden) * value_bytes();
+}
+
+Operators Model::linear_operators(double batch, double tokens) const {
+  Operators all;
+  const double rows = batch * tokens;
+  for (const Matrix& matrix : matrices) {
+    // Only a sequence's last token needs logits.
+    const double own = matrix.part == Matrix::Part::kHead ? batch : rows;
+    const double read = matrix.experts * (1 - std::pow(1 - matrix.active / matrix.experts, own));
+    const double size = matrix.inputs * matrix.outputs;
+    const double passing = own * matrix.active * (matrix.inputs + matrix.outputs) * value_bytes();
+    all.push_back({matrix.name, matrix.layers, 2 * own * matrix.active * size,
+                   read * size * matrix.bits / 8 + passing});
+  }
+  if (state_bytes > 0) {
+    all.push_back({"recurrence", 1, rows * recurrent_flops_per_token, 2 * batch * state_bytes});
+  }
+  all.push_back({"pointwise", kPointwiseKernels * layers, 0,
+                 kPointwisePasses * rows * hidden * value_bytes()});
+  return all;
+}
+
+Operators Model::attention_operators(double batch, double past, double tokens,
+                                     double kv_ratio) const {
+  Operators all;
+  for (const Attention& kind : attention) {
+    const double pairs = pairs_within(past + tokens, kind.window) - pairs_within(past, kind.window);
+    const double head = tokens == 1 ? kind.decoding_head_values : kind.head_values;
+    const double cached = (std::min(past, kind.window - 1) + tokens) * kind.cached_values *
+                          static_cast<double>(size_of(kv_dtype)) / kv_ratio;
+    all.push_back({std::isinf(kind.window) ? "attention" : "sliding attention", kind.layers,
+                   2 * batch * pairs * kind.heads * head,
+                   batch * (cached + tokens * kind.heads * head * value_bytes())});
+  }
+  return all;
+}
+
+Operators Model::operators(double batch, double past, double tokens) const {
+  Operators all = attention_operators(batch, past, tokens);
+  for (Operator& each : linear_operators(batch, tokens)) all.push_back(std::move(each));
+  return all;
+}
+
+}  // namespace widelane::planning

@@ -1,0 +1,97 @@
+// What every question shares: reading its options, and showing each input with its origin.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/json.hpp"
+#include "core/units.hpp"
+#include "format/files/errors.hpp"
+#include "plan/machine.hpp"
+#include "plan/model.hpp"
+#include "widelane/plan.hpp"
+
+namespace widelane::planning {
+
+struct Option {
+  const char* name;
+  const char* value;
+  const char* help;
+};
+
+struct Topic {
+  const char* name;
+  const char* summary;
+  std::vector<const char*> examples;
+  std::vector<Option> options;
+  Answer (*answer)(class Question& question);
+};
+
+/// "fetch", "batch", "offload" and "split".
+const std::vector<Topic>& topics();
+/// Those that describe the model and the machine, and then `own`.
+std::vector<Option> with_common_options(const std::vector<Option>& own);
+
+/// A wrong option is a files::UsageError that names it.
+class Question {
+ public:
+  Question(const PlanOptions& options, const std::vector<Option>& known);
+
+  [[nodiscard]] bool has(const std::string& name) const { return options_.contains(name); }
+  [[nodiscard]] const std::string& text(const std::string& name) const;
+
+  template <class Parse>
+  auto parsed(const std::string& name, Parse parse) const {
+    const std::string& given = text(name);
+    try {
+      return parse(given);
+    } catch (const FormatError&) {
+      throw;
+    } catch (const Error& error) {
+      refuse(name, error.what());
+    }
+  }
+
+  // These also note what they read as inputs.
+  double count(const std::string& name, std::optional<double> absent, double most);
+  /// Infinite if it is absent.
+  double seconds(const std::string& name);
+  Model model();
+  Machine machine(int default_gpus = 1);
+  /// --link, or else `otherwise`.
+  Link link(const Machine& machine, const std::optional<Link>& otherwise);
+  CodecCost codec(const Codec& codec, DType dtype, const Machine& machine);
+  /// --codec, or else raw.
+  CodecCost codec(DType dtype, const Machine& machine);
+
+  void note(const std::string& name, const Json& value, const std::string& shown,
+            const std::string& origin);
+  [[noreturn]] static void refuse(const std::string& name, const std::string& why);
+
+  /// The inputs, and then these.
+  [[nodiscard]] Answer answer(Json::Members fields, const std::string& text) const;
+
+ private:
+  const PlanOptions& options_;
+  Json::Members inputs_;
+  Table shown_{{"Input", "Value", "From"}};
+};
+
+/// Empty if `needed` fits in so many of `processor`; else a sentence that says by how much not.
+std::string shortfall(double needed, const Processor& processor, double count);
+
+inline std::string format_seconds(double seconds) { return format_quantity(seconds, "s"); }
+inline std::string format_rate(double rate) { return format_quantity(rate, "B/s"); }
+inline std::string format_size(double bytes) {
+  return format_bytes(static_cast<std::size_t>(std::min(bytes, 0x1p63)));
+}
+
+inline constexpr double kMostTokens = 1 << 30;
+inline constexpr double kMostBatch = 1 << 20;
+
+Answer answer_fetch(Question& question);
+Answer answer_batch(Question& question);
+Answer answer_offload(Question& question);
+Answer answer_split(Question& question);
+
+}  // namespace widelane::planning

@@ -1,0 +1,30 @@
+// What a step computes and holds, as its batch grows.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "plan/model.hpp"
+
+namespace widelane::planning {
+
+struct Workload {
+  std::string name;
+  /// The same operators at every batch.
+  std::function<Operators(double batch)> operators;
+  double fixed_bytes = 0;
+  double bytes_per_item = 0;
+  /// What throughput counts, and how many of them one item of a batch is.
+  std::string unit = "items";
+  double units_per_item = 1;
+};
+
+/// "resnet50", "mlp", or "mlp:" and its widths. Activations are 16-bit.
+std::optional<Workload> built_in(std::string_view name, double weight_bits);
+/// From the JSON that docs/planning.md describes.
+Workload described(std::string_view json);
+Workload prefill_of(const Model& model, double tokens);
+Workload decode_of(const Model& model, double tokens);
+
+}  // namespace widelane::planning

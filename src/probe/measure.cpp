@@ -1,0 +1,239 @@
+#include "probe/measure.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <random>
+
+#include "codec/calibrated/products.hpp"
+#include "core/descriptor.hpp"
+#include "core/gpu.hpp"
+#include "core/threads.hpp"
+#include "format/files/errors.hpp"
+#include "probe/sample.hpp"
+#include "widelane/attention.hpp"
+#include "widelane/batch.hpp"
+#include "widelane/link.hpp"
+
+namespace widelane::probing {
+namespace {
+
+using planning::Link;
+using Memory = std::shared_ptr<std::byte>;
+// Larger than any cache.
+constexpr std::size_t kLarge = 256 << 20;
+constexpr std::size_t kPage = 4096;
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+void finish(Device device) {
+  if (device.is_cuda()) gpu::synchronize(Stream{});
+}
+
+/// The median of three runs of about 10 ms. Calls on `device`, which is current, are not waited for
+/// one by one.
+double seconds_of(Device device, const std::function<void()>& call) {
+  const auto run = [&](int calls) {
+    const double start = now();
+    for (int i = 0; i < calls; ++i) call();
+    finish(device);
+    return (now() - start) / calls;
+  };
+  run(1);
+  const int calls = static_cast<int>(std::clamp(0.01 / run(1), 1.0, 200.0));
+  std::array times{run(calls), run(calls), run(calls)};
+  std::ranges::sort(times);
+  return times[1];
+}
+
+Memory on_host(std::size_t bytes) {
+  Memory memory(static_cast<std::byte*>(std::aligned_alloc(kPage, bytes + -bytes % kPage)),
+                std::free);
+  if (!memory) throw Error("out of memory for the probe");
+  std::memset(memory.get(), 1, bytes);
+  return memory;
+}
+
+Memory allocate(Device device, std::size_t bytes) {
+  const gpu::Scope scope(device);
+  return device.is_cuda() ? gpu::allocate_unpooled(bytes, device) : on_host(bytes);
+}
+
+Memory filled(Device device, std::size_t bytes, std::span<const std::byte> pattern) {
+  Memory memory = allocate(device, bytes);
+  for (std::size_t at = 0; at < bytes; at += pattern.size()) {
+    const Shape shape{static_cast<std::int64_t>(std::min(pattern.size(), bytes - at))};
+    move({const_cast<std::byte*>(pattern.data()), DType::kUInt8, shape},
+         {memory.get() + at, DType::kUInt8, shape, device}, {.codec = {Codec::Kind::kRaw}});
+  }
+  return memory;
+}
+
+/// Numbers near 1 with random signs and fractions, as float16 or float32. Zeros would draw less
+/// power, and run faster than real weights.
+std::vector<std::uint16_t> noise() {
+  std::vector<std::uint16_t> halves(1 << 20);
+  std::mt19937 random(1);
+  for (std::uint16_t& half : halves) half = (random() & 0x83FF) | 0x3800;
+  return halves;
+}
+
+}  // namespace
+
+planning::Roofline measure_products(Device device) {
+  const gpu::Scope scope(device);
+  const bool on_gpu = device.is_cuda();
+  const std::size_t value = on_gpu ? 2 : 4;
+  const u32 most_rows = on_gpu ? 4096 : 512;
+  const u32 widest = on_gpu ? 8192 : 2048;
+  const auto pattern = noise();
+  const Memory weights = filled(device, kLarge, std::as_bytes(std::span(pattern)));
+  const Memory inputs =
+      filled(device, value * most_rows * widest, std::as_bytes(std::span(pattern)));
+  const Memory outputs = allocate(device, value * most_rows * widest);
+  std::vector<planning::Timing> timings;
+  for (const u32 side : {widest / 8, widest / 2, widest}) {
+    for (const u32 share : {most_rows, 256U, 64U, 32U, 16U, 8U, 4U, 1U}) {
+      const u32 rows = most_rows / share;
+      const std::size_t matrix = value * side * side;
+      std::size_t turn = 0;
+      planning::Timing& timing =
+          timings.emplace_back(planning::product(rows, side, side, static_cast<double>(value)));
+      timing.seconds = seconds_of(device, [&] {
+        // Other weights each time, as in a model.
+        const std::byte* next = weights.get() + turn++ % (kLarge / matrix) * matrix;
+        const calibrated::Product product{
+            rows, side, side, {inputs.get(), side}, {next, side}, {outputs.get(), side}, true};
+        on_gpu ? calibrated::multiply_on_gpu(product, {}) : calibrated::multiply_on_cpu(product);
+      });
+    }
+  }
+  return planning::Roofline::fit(timings);
+}
+
+double measure_memory(Device device) {
+  const gpu::Scope scope(device);
+  const Memory from = allocate(device, kLarge);
+  const Memory to = allocate(device, kLarge);
+  const auto threads = static_cast<std::size_t>(cpu_threads());
+  const std::size_t part = kLarge / threads;
+  return 2.0 * kLarge / seconds_of(device, [&] {
+           if (device.is_cuda()) return gpu::copy(to.get(), from.get(), kLarge, {});
+           parallel_for(threads, kLarge, [&](std::size_t i) {
+             std::memcpy(to.get() + i * part, from.get() + i * part, part);
+           });
+         });
+}
+
+Link measure_link(Device source, Device target) {
+  constexpr std::int64_t kBytes = kLarge / 4;
+  const gpu::Scope scope(source.is_cuda() ? source : target);
+  const auto end_at = [](Device device) {
+    Memory memory = device.is_cuda() ? allocate(device, kBytes)
+                                     : Memory(static_cast<std::byte*>(gpu::allocate_pinned(kBytes)),
+                                              gpu::free_pinned);
+    if (!memory) throw Error("the system refused to pin memory");
+    return memory;
+  };
+  const Memory from = end_at(source);
+  const Memory to = end_at(target);
+  const auto seconds_for = [&](std::int64_t bytes) {
+    return seconds_of(Device::cpu(), [&] {
+      move({from.get(), DType::kUInt8, {bytes}, source}, {to.get(), DType::kUInt8, {bytes}, target},
+           {.codec = {Codec::Kind::kRaw}});
+    });
+  };
+  const double latency = seconds_for(kPage);
+  return {name_of(source) + " to " + name_of(target), Link::Kind::kPcie,
+          kBytes / (seconds_for(kBytes) - latency), latency, planning::kMeasured};
+}
+
+planning::CodecCost measure_codec(const Codec& codec, Device device) {
+  const gpu::Scope scope(device);
+  const std::vector<std::byte> sample = synthetic_kv();
+  const std::int64_t heads = kSampleHeads * (device.is_cuda() ? 32 : 4);
+  const Memory values = filled(device, sample.size() / kSampleHeads * heads, sample);
+  const Memory results = filled(device, 16, std::vector<std::byte>(16));
+  const auto seconds_for = [&](const Shape& shape) {
+    const TensorView tensor{values.get(), DType::kBFloat16, shape, device};
+    const std::size_t room = max_frame_bytes(codec, tensor.dtype, shape);
+    const std::size_t spare = workspace_bytes({&tensor, 1}, codec);
+    const Memory coded = allocate(device, room);
+    const Memory workspace = allocate(device, spare + 16);
+    const std::span frame(coded.get(), room);
+    const std::span<const std::byte> written = frame;
+    const double encoding = seconds_of(device, [&] {
+      encode_into({&tensor, 1}, codec, {&frame, 1}, reinterpret_cast<std::int64_t*>(results.get()),
+                  {workspace.get(), spare});
+    });
+    return std::pair(encoding, seconds_of(device, [&] {
+                       decode_into({&written, 1}, codec, {&tensor, 1},
+                                   reinterpret_cast<Status*>(results.get() + 8),
+                                   {workspace.get(), spare});
+                     }));
+  };
+  const Shape whole{heads, kSampleTokens, kSampleChannels};
+  const auto [encoding, decoding] = seconds_for(whole);
+  const auto [first, last] = seconds_for({1, kSampleTokens, kSampleChannels});
+  const auto bytes = static_cast<double>(size_of(DType::kBFloat16, whole));
+  return {codec.spec(),       1, bytes / encoding, bytes / decoding, (first + last) / 2,
+          planning::kMeasured};
+}
+
+double measure_attention(const Codec& codec) {
+  std::vector<std::byte> sample = synthetic_kv();
+  const TensorView page{
+      sample.data(), DType::kBFloat16, {kSampleHeads, kSampleTokens, kSampleChannels}};
+  AttentionCache cache(codec, 2 * kLarge);
+  for (std::size_t held = 0; held < kLarge; held += 2 * sample.size()) cache.append(0, page, page);
+  const Shape shape{1, kSampleHeads, 4, kSampleChannels};
+  std::vector<float> outputs(kSampleHeads * 4 * kSampleChannels);
+  std::vector<float> sums(kSampleHeads * 4);
+  const AttentionCache::Reach all{0};
+  return kLarge / seconds_of(Device::cpu(), [&] {
+           cache.attend({&all, 1}, {sample.data(), page.dtype, shape}, 0.01F,
+                        {outputs.data(), DType::kFloat32, shape},
+                        {sums.data(), DType::kFloat32, {1, kSampleHeads, 4}});
+         });
+}
+
+Disk measure_disk(const std::filesystem::path& folder) {
+  constexpr std::size_t kBlock = 4 << 20;
+  constexpr double kLongest = 4;
+  std::string name = folder / ".widelane-XXXXXX";
+  const Descriptor file(mkostemp(name.data(), O_CLOEXEC));
+  if (!file || unlink(name.c_str()) != 0) files::fail_io("write in", folder);
+  const bool is_direct = fcntl(file.get(), F_SETFL, O_DIRECT) == 0;
+  const auto pattern = noise();
+  const Memory block = filled(Device::cpu(), kBlock, std::as_bytes(std::span(pattern)));
+
+  double start = now();
+  std::size_t size = 0;
+  for (; size < kLarge && now() - start < kLongest; size += kBlock) {
+    errno = ENOSPC;  // For a short write.
+    if (write(file.get(), block.get(), kBlock) != kBlock) files::fail_io("write in", folder);
+  }
+  if (fdatasync(file.get()) != 0) files::fail_io("write in", folder);
+  const double writing = static_cast<double>(size) / (now() - start);
+  posix_fadvise(file.get(), 0, 0, POSIX_FADV_DONTNEED);
+
+  const auto read_at = [&](std::size_t offset, std::size_t bytes) {
+    if (pread(file.get(), block.get(), bytes, static_cast<off_t>(offset)) < 0)
+      files::fail_io("read in", folder);
+  };
+  start = now();
+  std::size_t read = 0;
+  for (; read < size && now() - start < kLongest; read += kBlock) read_at(read, kBlock);
+  const double reading = static_cast<double>(read) / (now() - start);
+  std::mt19937 random(1);
+  const double latency =
+      seconds_of(Device::cpu(), [&] { read_at(random() % (size / kPage) * kPage, kPage); });
+  return {{"disk", Link::Kind::kDisk, reading, latency, planning::kMeasured}, writing, is_direct};
+}
+
+}  // namespace widelane::probing

@@ -1,0 +1,298 @@
+// A file for each chunk, and a journal that the processes share.
+#include "store/disk_tier.hpp"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+
+#include "store/journal.hpp"
+
+namespace widelane::storage {
+namespace {
+
+using Change = Record::Kind;
+
+constexpr u64 kDefaultCapacity = u64{32} << 30;
+constexpr u64 kBlock = 4096;
+// For more, one sync of the file system is quicker.
+constexpr std::size_t kMostFilesSynced = 512;
+constexpr std::size_t kMostErasedAtOnce = 1024;
+
+std::string file_of(Id id) {
+  const std::string name = to_hex(id);
+  return name.substr(0, 2).append("/").append(name, 2);
+}
+
+u64 blocks_of(u64 bytes) { return ceil_div(bytes, kBlock) * kBlock; }
+
+class DiskTier final : public Tier {
+ public:
+  DiskTier(std::unique_ptr<Folder> folder, std::optional<u64> capacity, double timeout)
+      : folder_(std::move(folder)),
+        given_capacity_(capacity),
+        timeout_(timeout),
+        journal_(*folder_) {
+    journal_.catch_up();
+    if (!journal_.is_damaged() && capacity.value_or(index().capacity()) == index().capacity())
+      return;
+    // A disk that is full, or locked, is a fault for later calls to report.
+    try {
+      const Turn turn(*this);
+    } catch (const Error&) {
+      if (!folder_->open("lock", O_RDWR | O_CREAT)) throw;
+    }
+  }
+
+  [[nodiscard]] Kind kind() const override { return Kind::kDisk; }
+  [[nodiscard]] std::string place() const override { return folder_->path().parent_path(); }
+
+  u64 capacity() override {
+    const std::scoped_lock lock(mutex_);
+    return index().capacity();
+  }
+
+  std::vector<std::optional<Entry>> find(std::span<const Name> names) override {
+    const std::scoped_lock lock(mutex_);
+    journal_.catch_up();
+    std::vector<std::optional<Entry>> found(names.size());
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      if (const Index::Item* item = index().find(names[i].id))
+        found[i] = Entry{names[i], item->bytes};
+    }
+    return found;
+  }
+
+  void read(std::span<const Entry> entries, Transfer& transfer, const Deliver& deliver) override {
+    for (std::size_t i = 0; i < entries.size() && !transfer.is_cancelled; ++i) {
+      Arrival arrival = read(entries[i], transfer);
+      transfer.received += entries[i].bytes;
+      if (!arrival.chunk) forget(entries[i], arrival.damage.empty());
+      deliver(i, std::move(arrival));
+    }
+  }
+
+  Put put(const ChunkPtr& chunk) override {
+    const Label& label = chunk->label();
+    const std::vector<Bytes> pieces = chunk->pieces();
+    Turn turn(*this);
+    if (index().find(label.id()) != nullptr) return Put::kPresent;
+    const u64 bytes = blocks_of(chunk->size());
+    const auto victims = index().victims_for(label.parent, bytes);
+    if (!victims) return Put::kDeclined;
+    evict(turn, *victims);
+    turn.change({{.kind = Change::kAdd,
+                  .is_reuse = index().is_back(label.id()),
+                  .bytes = bytes,
+                  .id = label.id(),
+                  .owner = label.owner,
+                  .parent = label.parent}},
+                [&] {
+                  const Descriptor file =
+                      folder_->open(file_of(label.id()), O_WRONLY | O_CREAT | O_TRUNC);
+                  for (u64 offset = 0; const Bytes piece : pieces) {
+                    folder_->write(file, offset, piece);
+                    offset += piece.size();
+                  }
+                });
+    if (unsynced_.size() <= kMostFilesSynced) unsynced_.push_back(label.id());
+    return Put::kStored;
+  }
+
+  void touch(std::span<const Name> names, bool is_reuse) override {
+    const auto found = find(names);
+    std::vector<Record> records;
+    for (const auto& entry : found | std::views::reverse) {
+      if (entry)
+        records.push_back({.kind = Change::kTouch, .is_reuse = is_reuse, .id = entry->name.id});
+    }
+    if (!records.empty()) Turn(*this).change(std::move(records), [] {});
+  }
+
+  void erase(std::span<const Entry> entries) override {
+    std::vector<Id> ids;
+    for (const Entry& entry : entries) ids.push_back(entry.name.id);
+    Turn turn(*this);
+    remove(turn, ids);
+  }
+
+  void sync() override {
+    std::vector<Id> ids;
+    {
+      const std::scoped_lock lock(mutex_);
+      ids.swap(unsynced_);
+    }
+    if (ids.empty()) return;
+    if (ids.size() > kMostFilesSynced) return folder_->sync_all();
+    std::set<std::string> names{".", "index"};
+    for (const Id id : ids) names.insert({file_of(id), file_of(id).substr(0, 2)});
+    for (const std::string& name : names | std::views::reverse) {
+      if (const Descriptor file = folder_->open(name, O_RDONLY)) folder_->sync(file);
+    }
+  }
+
+  void list(const std::function<void(const Entry&)>& visit) override {
+    const std::scoped_lock lock(mutex_);
+    journal_.catch_up();
+    index().for_each([&](const Index::Item& item) { visit({{item.id, item.owner}, item.bytes}); });
+  }
+
+  void tidy(const std::function<bool(const Owner&)>& /*owners*/) override {
+    const Turn turn(*this);
+    rebuild();
+  }
+
+ private:
+  /// The right to change the folder. It starts by mending what the last writer left.
+  class Turn {
+   public:
+    explicit Turn(DiskTier& tier)
+        : tier_(tier),
+          writing_(tier.writing_),
+          folder_(*tier.folder_, tier.timeout_),
+          index_(tier.mutex_) {
+      Journal& journal = tier.journal_;
+      journal.catch_up();
+      if (journal.is_damaged()) tier.rebuild();
+      if (!journal.unfinished().empty()) roll_back();
+      if (journal.is_long()) journal.replace(journal.index());
+      if (const auto capacity = tier.given_capacity_) {
+        change({{.kind = Change::kCapacity, .bytes = *capacity}}, [] {});
+        tier.given_capacity_.reset();
+        tier.evict(*this, journal.index().victims_for({}, 0).value_or(std::vector<Id>{}));
+      }
+    }
+
+    /// Lookups go on while `work` does the file calls.
+    template <class Work>
+    void change(std::vector<Record> records, const Work& work) {
+      try {
+        tier_.journal_.append(std::move(records));
+        index_.unlock();
+        work();
+        index_.lock();
+        tier_.journal_.append({Record{}});
+      } catch (const Error&) {
+        if (!index_.owns_lock()) index_.lock();
+        tier_.journal_.catch_up();
+        roll_back();
+        throw;
+      }
+    }
+
+   private:
+    /// A file that was being written goes, and so do those that were being removed.
+    void roll_back() {
+      std::vector<Record> erased;
+      for (const Record& record : tier_.journal_.unfinished()) {
+        if (record.kind == Change::kErase) erased.push_back(record);
+        if (record.kind == Change::kErase || record.kind == Change::kAdd)
+          tier_.folder_->remove(file_of(record.id));
+      }
+      if (erased.empty()) return tier_.journal_.abandon();
+      tier_.journal_.append({Record{}});
+    }
+
+    DiskTier& tier_;
+    std::scoped_lock<std::mutex> writing_;
+    FolderLock folder_;
+    std::unique_lock<std::mutex> index_;
+  };
+
+  [[nodiscard]] const Index& index() const { return journal_.index(); }
+
+  Arrival read(const Entry& entry, const Transfer& transfer) {
+    const Descriptor file = folder_->open(file_of(entry.name.id), O_RDONLY);
+    if (!file) return {};
+    const u64 size = folder_->status(file).st_size;
+    if (size > entry.bytes + entry.bytes / 2) return {{}, "its file has grown"};
+    Buffer buffer = Buffer::of(size, transfer.bound_for);
+    buffer.bytes = buffer.bytes.first(folder_->read(file, 0, buffer.bytes));
+    return arrival_of(buffer, entry.name);
+  }
+
+  /// Under the lock, it cannot be that another process is only now writing the chunk again.
+  void forget(const Entry& entry, bool was_absent) {
+    Turn turn(*this);
+    const bool is_back = was_absent ? folder_->status(file_of(entry.name.id)).has_value()
+                                    : read(entry, {}).chunk != nullptr;
+    if (!is_back && index().find(entry.name.id) != nullptr) remove(turn, std::array{entry.name.id});
+  }
+
+  void evict(Turn& turn, std::span<const Id> ids) {
+    remove(turn, ids);
+    evictions_ += ids.size();
+  }
+
+  void remove(Turn& turn, std::span<const Id> ids) {
+    while (!ids.empty()) {
+      const auto some = ids.first(std::min(ids.size(), kMostErasedAtOnce));
+      std::vector<Record> records;
+      for (const Id id : some) records.push_back({.kind = Change::kErase, .id = id});
+      const auto remove_files = [&] {
+        for (const Id id : some) folder_->remove(file_of(id));
+      };
+      try {
+        turn.change(records, remove_files);
+      } catch (const Error&) {
+        remove_files();  // On a full disk, that makes room for the records.
+        turn.change(records, [] {});
+      }
+      ids = ids.subspan(some.size());
+    }
+  }
+
+  /// The files say what there is. The old index, as far as it can be read, says how old it is.
+  void rebuild() {
+    std::vector<Index::Item> found;
+    for (const std::string& inner : folder_->names_in(".")) {
+      if (!from_hex<u8>(inner)) continue;
+      for (const std::string& name : folder_->names_in(inner)) {
+        if (const auto id = from_hex<Id>(inner + name)) {
+          if (const auto item = item_of(*id)) found.push_back(*item);
+        }
+      }
+    }
+    std::ranges::sort(found, {}, &Index::Item::id);
+    const u64 capacity = index().capacity() > 0
+                             ? index().capacity()
+                             : std::min(kDefaultCapacity, folder_->free_bytes() / 2);
+    Index rebuilt(given_capacity_.value_or(capacity));
+    for (const Index::Item& item : found) {
+      if (index().find(item.id) == nullptr) rebuilt.restore(item);
+    }
+    index().for_each([&](const Index::Item& item) {
+      if (std::ranges::binary_search(found, item.id, {}, &Index::Item::id)) rebuilt.restore(item);
+    });
+    journal_.replace(rebuilt);
+  }
+
+  std::optional<Index::Item> item_of(Id id) {
+    if (const Index::Item* known = index().find(id)) return *known;
+    const auto status = folder_->status(file_of(id));
+    if (!status || !S_ISREG(status->st_mode)) return {};
+    std::array<std::byte, Chunk::kLabelBytes> start{};
+    folder_->read(folder_->open(file_of(id), O_RDONLY), 0, start);
+    const Owner owner = Chunk::label_of(start).value_or(Label{}).owner;
+    return Index::Item{id, owner, blocks_of(std::min<u64>(status->st_size, kMostChunkBytes)), 0, 0};
+  }
+
+  std::unique_ptr<Folder> folder_;
+  /// Until it has been written.
+  std::optional<u64> given_capacity_;
+  double timeout_;
+  std::mutex writing_;
+  std::mutex mutex_;
+  Journal journal_;
+  std::vector<Id> unsynced_;
+};
+
+}  // namespace
+
+std::unique_ptr<Tier> disk_tier(std::unique_ptr<Folder> folder, std::optional<u64> capacity,
+                                double timeout) {
+  return std::make_unique<DiskTier>(std::move(folder), capacity, timeout);
+}
+
+}  // namespace widelane::storage

@@ -1,0 +1,43 @@
+// A key-value server under a pool. Any thread may call, and every call has a deadline.
+#pragma once
+
+#include <string>
+
+#include "store/tier.hpp"
+
+namespace widelane::storage {
+
+class Engine {
+ public:
+  struct Read {
+    std::string key;
+    /// Where a value of `bytes` goes. Empty refuses it.
+    std::function<std::span<std::byte>(u64 bytes)> room;
+    u64 expected_bytes = 0;
+  };
+  struct Write {
+    std::string key;
+    std::vector<Bytes> pieces;
+  };
+  enum class Got { kValue, kAbsent, kRefused };
+  using Done = std::function<void(std::size_t index, Got got)>;
+
+  virtual ~Engine() = default;
+
+  [[nodiscard]] virtual std::string place() const = 0;
+  virtual u64 capacity() = 0;
+
+  virtual void get(std::span<const Read> reads, Transfer& transfer, const Done& done) = 0;
+  virtual void set(std::span<const Write> writes) = 0;
+  /// Returns false, and leaves it, if the key has a value.
+  virtual bool set_new(const Write& write) = 0;
+  /// Puts off their eviction and their expiry.
+  virtual void touch(std::span<const std::string> keys) = 0;
+  virtual void erase(std::span<const std::string> keys) = 0;
+  /// `start` has no character that patterns treat specially. A key may come twice.
+  virtual std::vector<std::string> keys_from(const std::string& start) = 0;
+};
+
+std::unique_ptr<Tier> pool_tier(std::unique_ptr<Engine> engine);
+
+}  // namespace widelane::storage

@@ -1,0 +1,47 @@
+// The chunks that a tier has lately given up. One that comes back has been reused, if too late.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "format/checksum.hpp"
+#include "store/keys.hpp"
+
+namespace widelane::storage {
+
+/// Two Bloom filters, of which the older is cleared when the newer is full.
+class Ghosts {
+ public:
+  /// It remembers three to six times as many as the tier `holds`.
+  void add(Id id, std::size_t holds) {
+    if (room_ == 0) {
+      room_ = 3 * std::max<std::size_t>(holds, 16);
+      std::swap(filters_[0], filters_[1]);
+      filters_[0].assign(room_ / 3, 0);
+    }
+    --room_;
+    filters_[0][hash_of(id) % filters_[0].size()] |= bits_of(id);
+  }
+
+  [[nodiscard]] bool may_have(Id id) const {
+    return std::ranges::any_of(filters_, [&](const std::vector<u64>& words) {
+      return !words.empty() && (~words[hash_of(id) % words.size()] & bits_of(id)) == 0;
+    });
+  }
+
+ private:
+  static u64 hash_of(Id id) { return scramble(scramble(id.low) + id.high); }
+
+  static u64 bits_of(Id id) {
+    u64 bits = 0;
+    for (u64 hash = scramble(hash_of(id)), i = 0; i < 6; ++i, hash >>= 6)
+      bits |= u64{1} << (hash & 63);
+    return bits;
+  }
+
+  std::array<std::vector<u64>, 2> filters_;
+  std::size_t room_ = 0;
+};
+
+}  // namespace widelane::storage

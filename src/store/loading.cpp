@@ -1,0 +1,157 @@
+// A load decides again whenever it learns something: from how fast bytes are arriving, and how fast
+// the model has computed. Fetching never stops for computing, so a wrong guess costs little.
+#include "store/loading.hpp"
+
+#include <algorithm>
+
+#include "plan/meeting.hpp"
+#include "store/arrivals.hpp"
+
+namespace widelane::storage {
+namespace {
+
+using Fate = Arrivals::Fate;
+
+// No computing is begun to save less.
+constexpr double kLeastGain = 0.02;
+// A tier has this share of the time of recomputing to show its speed.
+constexpr double kGraceShare = 0.03;
+constexpr double kLeastGrace = 0.03;
+constexpr double kLongestWait = 0.02;
+
+class Load {
+ public:
+  Load(Store::State& store, std::vector<Piece> pieces, const Destination& destination,
+       Recompute* recompute)
+      : pieces_(std::move(pieces)),
+        range_(destination.range),
+        recompute_(recompute),
+        arrivals_(std::make_shared<Arrivals>(store, pieces_, destination)) {
+    if (recompute != nullptr)
+      grace_ = std::max(kGraceShare * recompute->speed.seconds(range_), kLeastGrace);
+  }
+
+  Store::Loaded run() {
+    if (is_hopeless()) return {range_.first, range_.first};
+    try {
+      arrivals_->start(recompute_ != nullptr);
+      for (auto seen = arrivals_->progress(grace_); !is_over(seen);
+           seen = arrivals_->progress(grace_)) {
+        const std::size_t count =
+            recompute_ != nullptr ? share_to_compute(seen.seconds, end_of(seen)) : 0;
+        count > 0 ? compute(count)
+                  : arrivals_->wait(seen, recompute_ != nullptr ? kLongestWait : 1);
+      }
+    } catch (...) {
+      arrivals_->stop();
+      throw;
+    }
+    arrivals_->stop();
+    end_ = end_of(arrivals_->progress(grace_));
+    return {token_at(end_), token_at(computed_)};
+  }
+
+  [[nodiscard]] std::vector<Piece> fetched() const {
+    std::vector<Piece> pieces;
+    for (std::size_t i = computed_; i < end_; ++i) pieces.push_back(arrivals_->served(i));
+    return pieces;
+  }
+
+ private:
+  [[nodiscard]] std::int64_t token_at(std::size_t piece) const {
+    return piece == 0 ? range_.first : std::min(pieces_[piece - 1].link.range.last, range_.last);
+  }
+
+  /// The first piece that is lost, and has not been computed. Without its state, none is of use.
+  [[nodiscard]] std::size_t end_of(const Arrivals::Progress& seen) const {
+    std::size_t end = computed_;
+    while (end < pieces_.size() && seen.fates[end] != Fate::kLost) ++end;
+    return end < pieces_.size() && pieces_.back().link.has_state ? computed_ : end;
+  }
+
+  [[nodiscard]] bool is_over(const Arrivals::Progress& seen) const {
+    const auto needed = std::span(seen.fates).first(end_of(seen)).subspan(computed_);
+    return std::ranges::find(needed, Fate::kAwaited) == needed.end();
+  }
+
+  /// Of the pieces from `computed_` up to `end`, where each still takes so many `seconds` to fetch.
+  [[nodiscard]] std::size_t share_to_compute(const std::vector<double>& seconds,
+                                             std::size_t end) const {
+    const auto computing = [&](std::int64_t count) {
+      return recompute_->speed.seconds({token_at(computed_), token_at(computed_ + count)});
+    };
+    // Tiers are read side by side.
+    const auto fetching = [&](std::int64_t count) {
+      std::map<const Level*, double> by_level;
+      double longest = 0;
+      for (std::size_t i = end - count; i < end; ++i)
+        longest = std::max(longest, by_level[pieces_[i].level] += seconds[i]);
+      return longest;
+    };
+    const auto count = static_cast<std::int64_t>(end - computed_);
+    const planning::Meeting best = planning::decide(count, computing, fetching);
+    return fetching(count) - best.seconds < kLeastGain ? 0 : best.computed;
+  }
+
+  /// Only on measurements. A guess gets a try.
+  [[nodiscard]] bool is_hopeless() const {
+    if (recompute_ == nullptr || !recompute_->speed.is_measured()) return false;
+    std::vector<double> seconds;
+    for (const Piece& piece : pieces_) {
+      const auto speed = piece.entry.held ? std::nullopt : piece.level->observed.get();
+      seconds.push_back(speed ? static_cast<double>(piece.entry.bytes) / *speed : 0);
+    }
+    return share_to_compute(seconds, pieces_.size()) == pieces_.size();
+  }
+
+  void compute(std::size_t count) {
+    const TokenRange range{token_at(computed_), token_at(computed_ + count)};
+    const auto is_overtaken = [&] {
+      const auto seen = arrivals_->progress(grace_);
+      return is_over(seen) && end_of(seen) >= computed_ + count;
+    };
+    const double start = now();
+    const double share = recompute_->compute(range, is_overtaken);
+    if (share > 0) recompute_->speed.observe(range, (now() - start) / share);
+    share >= 1 ? void(computed_ += count) : void(recompute_ = nullptr);
+  }
+
+  std::vector<Piece> pieces_;
+  TokenRange range_;
+  Recompute* recompute_;
+  std::shared_ptr<Arrivals> arrivals_;
+  double grace_ = 0;
+  std::size_t computed_ = 0;
+  std::size_t end_ = 0;
+};
+
+}  // namespace
+
+Store::Loaded load_pieces(Store::State& store, std::span<const Piece> pieces,
+                          const Destination& destination, Recompute* recompute) {
+  const TokenRange range = destination.range;
+  std::vector<Piece> needed;
+  std::ranges::copy_if(pieces, std::back_inserter(needed), [&](const Piece& piece) {
+    return piece.link.range.last > range.first && piece.link.range.first < range.last;
+  });
+  Load load(store, std::move(needed), destination, recompute);
+  const Store::Loaded loaded = load.run();
+  const char* decision = loaded.tokens == loaded.computed ? "recompute"
+                         : loaded.computed == range.first ? "fetch"
+                                                          : "both";
+  store.counters.add(Counter::kDecisions, decision, 1);
+  // First, so that what moves up does not push out its own prefix.
+  store.note_reuse(pieces);
+  for (const auto& [link, level, entry] : load.fetched()) {
+    store.counters.add(
+        Counter::kHitTokens, level->name,
+        std::min(link.range.last, range.last) - std::max(link.range.first, range.first));
+    store.counters.add(Counter::kReadBytes, level->name, entry.bytes);
+    std::shared_ptr<const void> reservation;
+    for (auto above = store.levels.begin(); entry.held && &*above != level; ++above)
+      store.put(*above, entry.held, reservation, false);
+  }
+  return loaded;
+}
+
+}  // namespace widelane::storage

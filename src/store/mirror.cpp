@@ -1,0 +1,85 @@
+#include "store/mirror.hpp"
+
+#include <unordered_map>
+
+#include "core/units.hpp"
+
+namespace widelane::storage {
+namespace {
+
+/// Without an id, it tells the level's speed. Without bytes, the chunk has gone.
+struct Item {
+  u64 level;
+  Id id;
+  u64 bytes;
+};
+
+class Mirror final : public Tier {
+ public:
+  explicit Mirror(Kind kind) : kind_(kind) {}
+
+  [[nodiscard]] Kind kind() const override { return kind_; }
+  [[nodiscard]] std::string place() const override { return "other processes"; }
+  u64 capacity() override { return 0; }
+
+  std::vector<std::optional<Entry>> find(std::span<const Name> names) override {
+    const std::scoped_lock lock(mutex_);
+    std::vector<std::optional<Entry>> found(names.size());
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      if (const auto size = sizes_.find(names[i].id.low); size != sizes_.end())
+        found[i] = Entry{names[i], size->second};
+    }
+    return found;
+  }
+
+  void note(Id id, u64 bytes) {
+    const std::scoped_lock lock(mutex_);
+    bytes > 0 ? void(sizes_[id.low] = bytes) : void(sizes_.erase(id.low));
+  }
+
+  void read(std::span<const Entry>, Transfer&, const Deliver&) override { refuse(); }
+  Put put(const ChunkPtr&) override { refuse(); }
+  void erase(std::span<const Entry>) override { refuse(); }
+  void list(const std::function<void(const Entry&)>&) override { refuse(); }
+  void touch(std::span<const Name>, bool) override {}
+
+ private:
+  [[noreturn]] static void refuse() { throw Error("its chunks are in other processes"); }
+
+  Kind kind_;
+  std::mutex mutex_;
+  std::unordered_map<u64, u64> sizes_;
+};
+
+}  // namespace
+
+std::string take_news(Store::State& store) {
+  std::vector<Item> items;
+  for (u64 index = 0; Level& level : store.levels) {
+    for (const auto& [id, bytes] : level.tier->take_changes()) items.push_back({index, id, bytes});
+    if (const auto speed = level.observed.take_if_fresh())
+      items.push_back({index, {}, static_cast<u64>(*speed) + 1});
+    ++index;
+  }
+  return {reinterpret_cast<const char*>(items.data()), items.size() * sizeof(Item)};
+}
+
+void learn(Store::State& store, std::string_view news) {
+  for (; news.size() >= sizeof(Item); news.remove_prefix(sizeof(Item))) {
+    const auto item = load<Item>(news.data());
+    Level& level = store.levels.at(item.level);
+    if (item.id == Id{}) {
+      level.observed.observe(static_cast<double>(item.bytes));
+    } else if (auto* mirror = dynamic_cast<Mirror*>(level.tier.get())) {
+      mirror->note(item.id, item.bytes);
+    }
+  }
+}
+
+std::unique_ptr<Tier> open_mirrored_tier(std::string_view spec, double timeout) {
+  const std::string kind = fold_case(spec.substr(0, spec.find(':')));
+  if (kind != "ram" && kind != "gpu") return open_tier(spec, timeout);
+  return std::make_unique<Mirror>(kind == "ram" ? Tier::Kind::kRam : Tier::Kind::kGpu);
+}
+
+}  // namespace widelane::storage

@@ -1,0 +1,218 @@
+// A chunk in a pool is parts that are named after their write, and a head that names that write.
+// The head is set last, and once.
+#include <algorithm>
+#include <set>
+
+#include "format/checksum.hpp"
+#include "store/engine.hpp"
+
+namespace widelane::storage {
+namespace {
+
+// Servers slow down sharply on larger values.
+constexpr u64 kPartBytes = 4'000'000;
+constexpr std::string_view kStart = "widelane:1:";
+
+struct Head {
+  u64 bytes;
+  u64 stamp;
+  u64 checksum;
+
+  static Head of(u64 bytes, u64 stamp, Id id) {
+    return {bytes, stamp, seal_checksum(stamp, bytes, id.low, id.high)};
+  }
+  bool operator==(const Head&) const = default;
+};
+
+// The braces keep a chunk's keys on one node of a cluster.
+std::string head_of(const Name& name) {
+  return std::string(kStart) + to_hex(name.owner) + ":{" + to_hex(name.id) + "}";
+}
+
+/// That of the chunk to which a key belongs, if it is a key of ours.
+std::optional<Name> name_in(std::string_view key) {
+  const std::size_t length = head_of({}).size();
+  if (key.size() < length) return {};
+  const auto owner = from_hex<Owner>(key.substr(kStart.size(), 32));
+  const auto id = from_hex<Id>(key.substr(length - 33, 32));
+  if (!owner || !id || !key.starts_with(head_of({*id, *owner}))) return {};
+  const std::string_view rest = key.substr(length);
+  const bool is_part = rest.size() > 18 && rest[0] == ':' && from_hex<u64>(rest.substr(1, 16)) &&
+                       rest[17] == ':' &&
+                       rest.find_first_not_of("0123456789", 18) == std::string_view::npos;
+  if (!rest.empty() && !is_part) return {};
+  return Name{*id, *owner};
+}
+
+std::vector<std::string> parts_of(const Entry& entry) {
+  std::vector<std::string> keys;
+  const std::string start = head_of(entry.name) + ':' + to_hex(entry.stamp) + ':';
+  for (u64 i = 0; i * kPartBytes < entry.bytes; ++i) keys.push_back(start + std::to_string(i));
+  return keys;
+}
+
+std::vector<std::string> keys_of(std::span<const Entry> entries) {
+  std::vector<std::string> keys;
+  for (const Entry& entry : entries) {
+    keys.push_back(head_of(entry.name));
+    for (std::string& part : parts_of(entry)) keys.push_back(std::move(part));
+  }
+  return keys;
+}
+
+class PoolTier final : public Tier {
+ public:
+  explicit PoolTier(std::unique_ptr<Engine> engine) : engine_(std::move(engine)) {}
+
+  [[nodiscard]] Kind kind() const override { return Kind::kPool; }
+  [[nodiscard]] std::string place() const override { return engine_->place(); }
+  u64 capacity() override { return engine_->capacity(); }
+
+  /// A damaged head is found as a chunk of no bytes, which a read then reports and erases.
+  std::vector<std::optional<Entry>> find(std::span<const Name> names) override {
+    std::vector<Head> heads(names.size());
+    std::vector<Engine::Read> reads;
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      const auto room = std::as_writable_bytes(std::span(&heads[i], 1));
+      reads.push_back({head_of(names[i]),
+                       [room](u64 bytes) { return room.first(bytes == room.size() ? bytes : 0); }});
+    }
+    std::vector<std::optional<Entry>> found(names.size());
+    Transfer transfer;
+    engine_->get(reads, transfer, [&](std::size_t i, Engine::Got got) {
+      if (got == Engine::Got::kAbsent) return;
+      const Head& head = heads[i];
+      const bool is_whole = got == Engine::Got::kValue && head.bytes <= kMostChunkBytes &&
+                            head == Head::of(head.bytes, head.stamp, names[i].id);
+      found[i] = is_whole ? Entry{names[i], head.bytes, head.stamp} : Entry{names[i]};
+    });
+    return found;
+  }
+
+  void read(std::span<const Entry> entries, Transfer& transfer, const Deliver& deliver) override {
+    struct Assembly {
+      Buffer buffer;
+      u64 awaited = 0;
+      Engine::Got worst = Engine::Got::kValue;
+    };
+    std::vector<Assembly> assemblies(entries.size());
+    std::vector<Engine::Read> reads;
+    std::vector<std::size_t> entry_of;
+    const auto finish = [&](std::size_t i, Arrival arrival) {
+      // Even if a part is only missing, so that the chunk can be written again.
+      if (!arrival.chunk) erase({&entries[i], 1});
+      deliver(i, std::move(arrival));
+    };
+    for (std::size_t i = 0; i < entries.size(); ++i) {
+      if (entries[i].bytes == 0) finish(i, {{}, "its head is damaged"});
+      for (std::string& key : parts_of(entries[i])) {
+        const u64 offset = assemblies[i].awaited++ * kPartBytes;
+        const u64 size = std::min(kPartBytes, entries[i].bytes - offset);
+        const auto room = [&, i, offset, size](u64 bytes) {
+          Buffer& buffer = assemblies[i].buffer;
+          if (bytes != size) return std::span<std::byte>();
+          if (!buffer.owner) buffer = Buffer::of(entries[i].bytes, transfer.bound_for);
+          return buffer.bytes.subspan(offset, size);
+        };
+        reads.push_back({std::move(key), room, size});
+        entry_of.push_back(i);
+      }
+    }
+    engine_->get(reads, transfer, [&](std::size_t part, Engine::Got got) {
+      const std::size_t i = entry_of[part];
+      assemblies[i].worst = std::max(assemblies[i].worst, got);
+      if (--assemblies[i].awaited > 0) return;
+      const Assembly whole = std::move(assemblies[i]);
+      if (whole.worst == Engine::Got::kValue)
+        return finish(i, arrival_of(whole.buffer, entries[i].name));
+      finish(i, {{}, whole.worst == Engine::Got::kRefused ? "a part has the wrong size" : ""});
+    });
+  }
+
+  Put put(const ChunkPtr& chunk) override {
+    const Entry entry{
+        {chunk->label().id(), chunk->label().owner}, chunk->size(), chunk->checksum()};
+    std::vector<Engine::Write> writes;
+    for (std::string& key : parts_of(entry)) writes.push_back({std::move(key), {}});
+    u64 offset = 0;
+    for (Bytes piece : chunk->pieces()) {
+      while (!piece.empty()) {
+        const u64 size = std::min<u64>(piece.size(), kPartBytes - offset % kPartBytes);
+        writes[offset / kPartBytes].pieces.push_back(piece.first(size));
+        piece = piece.subspan(size);
+        offset += size;
+      }
+    }
+    const Head head = Head::of(entry.bytes, entry.stamp, entry.name.id);
+    const Engine::Write last{head_of(entry.name), {std::as_bytes(std::span(&head, 1))}};
+    engine_->set(writes);
+    if (engine_->set_new(last)) return Put::kStored;
+    const auto winner = find({&entry.name, 1}).front();
+    if (!winner || winner->bytes == 0) {
+      engine_->set({&last, 1});
+      return Put::kStored;
+    }
+    if (winner->stamp != entry.stamp) engine_->erase(parts_of(entry));
+    return Put::kPresent;
+  }
+
+  /// The server evicts, and knows nothing of prefixes. The first chunks are touched last.
+  void touch(std::span<const Name> names, bool /*is_reuse*/) override {
+    std::vector<std::string> keys = keys_of(present(names));
+    std::ranges::reverse(keys);
+    engine_->touch(keys);
+  }
+
+  void erase(std::span<const Entry> entries) override { engine_->erase(keys_of(entries)); }
+
+  void list(const std::function<void(const Entry&)>& visit) override {
+    for (const Entry& entry : entries_among(keys())) visit(entry);
+  }
+
+  void tidy(const std::function<bool(const Owner&)>& owners) override {
+    std::set<std::string> stray = keys();
+    for (const std::string& key : keys_of(entries_among(stray))) stray.erase(key);
+    std::erase_if(stray, [&](const std::string& key) {
+      return !owners(name_in(key).value_or(Name{}).owner);
+    });
+    engine_->erase(std::vector(stray.begin(), stray.end()));
+  }
+
+ private:
+  std::set<std::string> keys() {
+    std::set<std::string> ours;
+    for (std::string& key : engine_->keys_from(std::string(kStart))) {
+      if (name_in(key)) ours.insert(std::move(key));
+    }
+    return ours;
+  }
+
+  /// The chunks to which these keys belong, though a head may have come only since.
+  std::vector<Entry> entries_among(const std::set<std::string>& keys) {
+    std::vector<Name> names;
+    for (const std::string& key : keys) {
+      const auto name = name_in(key);
+      if (name && (names.empty() || head_of(names.back()) != head_of(*name)))
+        names.push_back(*name);
+    }
+    return present(names);
+  }
+
+  std::vector<Entry> present(std::span<const Name> names) {
+    std::vector<Entry> entries;
+    for (const auto& entry : find(names)) {
+      if (entry) entries.push_back(*entry);
+    }
+    return entries;
+  }
+
+  std::unique_ptr<Engine> engine_;
+};
+
+}  // namespace
+
+std::unique_ptr<Tier> pool_tier(std::unique_ptr<Engine> engine) {
+  return std::make_unique<PoolTier>(std::move(engine));
+}
+
+}  // namespace widelane::storage

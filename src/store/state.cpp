@@ -1,0 +1,163 @@
+#include "store/state.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "core/gpu.hpp"
+#include "format/files/errors.hpp"
+
+namespace widelane {
+namespace storage {
+namespace {
+
+constexpr std::size_t kMostTiers = 16;
+
+std::size_t rank_of(const std::unique_ptr<Tier>& tier) {
+  return static_cast<std::size_t>(tier->kind());
+}
+
+StoreOptions settled(StoreOptions options) {
+  Codec& codec = options.coding.codec;
+  if (codec.kind == Codec::Kind::kAuto) codec = {};
+  codec = Codec::parse(codec.spec());
+  if (codec.needs_context() && !options.coding.profile) {
+    throw Error(codec.spec() + " needs a profile: make one with `widelane calibrate`");
+  }
+  // It would only keep equal chunks apart.
+  if (!codec.needs_context() && codec.kind != Codec::Kind::kVideo) options.coding.profile.reset();
+  if (options.chunk_tokens < 16 || options.chunk_tokens > 65536)
+    throw Error("chunk_tokens must be from 16 to 65536");
+  if (!std::isfinite(options.timeout_seconds) || options.timeout_seconds <= 0)
+    throw Error("the timeout must be above 0");
+  return options;
+}
+
+}  // namespace
+
+Level::Level(std::unique_ptr<Tier> own, std::string own_name, Counters& counters)
+    : tier(std::move(own)),
+      name(std::move(own_name)),
+      writer(tier->is_memory() ? nullptr : std::make_unique<Writer>(*tier, name, counters)) {}
+
+double Level::speed() const {
+  return observed.get().value_or(std::array{200e9, 20e9, 3e9, 3e9}.at(rank_of(tier)));
+}
+
+std::shared_ptr<const Stream> Streams::borrow(Device device) {
+  const std::scoped_lock lock(mutex_);
+  const gpu::Scope scope(device);
+  const auto idle = idle_.extract(device.index);
+  const Stream stream = idle ? idle.mapped() : device.is_cuda() ? gpu::create_stream() : Stream{};
+  return {new Stream(stream), [this, device](const Stream* used) {
+            const std::unique_ptr<const Stream> owned(used);
+            const std::scoped_lock again(mutex_);
+            idle_.emplace(device.index, *used);
+          }};
+}
+
+}  // namespace storage
+
+using namespace storage;
+
+Store::State::State(std::vector<std::string> specs, StoreOptions given, const Opener& open)
+    : options(settled(std::move(given))),
+      process(getpid()),
+      counters(options.log),
+      allowance(options.write_buffer_bytes) {
+  if (specs.empty()) specs = {"ram:2GiB", "disk"};
+  if (specs.size() > kMostTiers) throw files::UsageError("a store has at most 16 tiers");
+  std::vector<std::unique_ptr<Tier>> tiers;
+  for (const std::string& spec : specs) {
+    try {
+      tiers.push_back(open(spec, options.timeout_seconds));
+    } catch (const FormatError&) {
+      throw;
+    } catch (const Error& error) {
+      // By number, as it may hold a password.
+      throw files::UsageError("tier " + std::to_string(tiers.size() + 1) + ": " + error.what());
+    }
+  }
+  std::ranges::stable_sort(tiers, {}, rank_of);
+  const Codec& codec = options.coding.codec;
+  if (tiers.front()->kind() == Tier::Kind::kGpu && !codec.runs_in_graph()) {
+    throw files::UsageError("a gpu tier cannot hold " + codec.spec() +
+                            ", whose frames are decoded from the host");
+  }
+  std::array<int, 4> counts{};
+  for (auto& tier : tiers) {
+    std::string name = std::array{"gpu", "ram", "disk", "pool"}.at(rank_of(tier));
+    if (const int count = ++counts.at(rank_of(tier)); count > 1) name += std::to_string(count);
+    for (const Counter counter : {Counter::kHitTokens, Counter::kReadBytes, Counter::kWrittenBytes})
+      counters.add(counter, name, 0);
+    levels.emplace_back(std::move(tier), name, counters);
+  }
+  for (const char* decision : {"fetch", "recompute", "both"})
+    counters.add(Counter::kDecisions, decision, 0);
+  for (const Counter counter :
+       {Counter::kAskedTokens, Counter::kKvBytes, Counter::kCodedBytes, Counter::kSavedBytes})
+    counters.add(counter, "", 0);
+}
+
+Store::State::~State() {
+  std::unique_lock lock(mutex_);
+  ended_.wait(lock, [&] { return threads_ == 0; });
+}
+
+std::optional<Store::State::Found> Store::State::find(Level& level, std::span<const Link> links) {
+  Found found(links.size());
+  std::vector<Name> names;
+  for (std::size_t i = 0; i < links.size(); ++i) {
+    const Name name{links[i].label.id(), links[i].label.owner};
+    const ChunkPtr waiting = level.writer ? level.writer->waiting(name.id) : nullptr;
+    if (waiting) found[i] = Entry{name, waiting->size(), 0, waiting};
+    if (!waiting) names.push_back(name);
+  }
+  Found stored;
+  if (!counters.attempt(level.name, "find", [&] { stored = level.tier->find(names); })) return {};
+  for (auto next = stored.begin(); auto& entry : found) {
+    if (!entry) entry = std::move(*next++);
+  }
+  return found;
+}
+
+void Store::State::put(Level& level, const ChunkPtr& chunk,
+                       std::shared_ptr<const void>& reservation, bool waits) {
+  if (level.writer) {
+    if (!reservation) reservation = allowance.reserve(chunk->size(), waits);
+    if (reservation) level.writer->put(chunk, reservation);
+    return;
+  }
+  const bool has_worked = counters.attempt(level.name, "write", [&] {
+    if (level.tier->put(chunk) == Tier::Put::kStored)
+      counters.add(Counter::kWrittenBytes, level.name, chunk->size());
+  });
+  if (!has_worked) has_lost_a_write = true;
+}
+
+void Store::State::touch(Level& level, std::vector<Name> names, bool is_reuse) {
+  level.writer ? level.writer->touch(std::move(names), is_reuse)
+               : level.tier->touch(names, is_reuse);
+}
+
+void Store::State::note_reuse(std::span<const Piece> pieces) {
+  std::vector<Name> names;
+  for (const Piece& piece : pieces) names.push_back(piece.entry.name);
+  for (Level& level : levels) touch(level, names, true);
+}
+
+void Store::State::start(std::function<void()> work) {
+  const std::scoped_lock lock(mutex_);
+  std::thread([this, work = std::move(work)]() mutable {
+    work();
+    work = nullptr;
+    const std::scoped_lock again(mutex_);
+    --threads_;
+    ended_.notify_all();
+  }).detach();
+  ++threads_;
+}
+
+}  // namespace widelane

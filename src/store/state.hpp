@@ -1,0 +1,88 @@
+// The inside of a Store.
+#pragma once
+
+#include <sys/types.h>
+
+#include "store/speeds.hpp"
+#include "store/writer.hpp"
+
+namespace widelane {
+namespace storage {
+
+struct Level {
+  Level(std::unique_ptr<Tier> own, std::string own_name, Counters& counters);
+
+  /// In coded bytes a second: as observed lately, or else a hopeful guess.
+  [[nodiscard]] double speed() const;
+
+  std::unique_ptr<Tier> tier;
+  /// "ram", "disk", "disk2".
+  std::string name;
+  Estimate observed{30};
+  /// Null for a tier in memory, which is written at once.
+  std::unique_ptr<Writer> writer;
+};
+
+/// A chunk of a hit, and the nearest tier that has it.
+struct Piece {
+  Link link;
+  Level* level;
+  Entry entry;
+};
+
+/// Streams are made once and kept.
+class Streams {
+ public:
+  /// It goes back when the result is dropped. For the host, it is the default.
+  std::shared_ptr<const Stream> borrow(Device device);
+
+ private:
+  std::mutex mutex_;
+  std::multimap<int, Stream> idle_;
+};
+
+using Opener = std::function<std::unique_ptr<Tier>(std::string_view spec, double timeout)>;
+
+}  // namespace storage
+
+struct Store::Hit::State {
+  const Store::State* store;
+  std::vector<storage::Piece> pieces;
+  std::int64_t tokens;
+};
+
+struct Store::State {
+  using Found = std::vector<std::optional<storage::Entry>>;
+
+  State(std::vector<std::string> specs, StoreOptions given, const storage::Opener& open);
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State();
+
+  /// Empty after a fault. Chunks that wait to be written count.
+  std::optional<Found> find(storage::Level& level, std::span<const storage::Link> links);
+  /// In the background, unless the tier is in memory. Without a reservation, one is taken.
+  void put(storage::Level& level, const storage::ChunkPtr& chunk,
+           std::shared_ptr<const void>& reservation, bool waits);
+  static void touch(storage::Level& level, std::vector<storage::Name> names, bool is_reuse);
+  /// Marks a hit's chunks as wanted again, in each tier that may hold them.
+  void note_reuse(std::span<const storage::Piece> pieces);
+  /// On a thread that the store waits for only when it closes.
+  void start(std::function<void()> work);
+
+  StoreOptions options;
+  pid_t process;
+  storage::Counters counters;
+  storage::Allowance allowance;
+  storage::Streams streams;
+  /// From the nearest.
+  std::deque<storage::Level> levels;
+  std::atomic<bool> has_lost_a_write{false};
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable ended_;
+  std::size_t threads_ = 0;
+};
+
+}  // namespace widelane

@@ -1,0 +1,253 @@
+// Saving and finding.
+#include "widelane/store.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/strided.hpp"
+#include "link/pages.hpp"
+#include "store/loading.hpp"
+#include "widelane/link.hpp"
+
+namespace widelane {
+namespace {
+
+using namespace storage;
+
+// A state is sought this many chunks before the last shared one, for a saved prefix that went on a
+// little further in the same way.
+constexpr std::size_t kChunksBack = 2;
+
+ChunkPtr code(Store::State& store, const Prefix& prefix, const Link& link, const PagedKv& kv,
+              std::span<const TensorView> state) {
+  const auto [first, last] = link.range;
+  std::vector<std::int64_t> positions(last - first);
+  std::iota(positions.begin(), positions.end(), first);
+  if (!prefix.positions.empty())
+    std::copy_n(&prefix.positions[first], positions.size(), positions.begin());
+  const KvTokens tokens{std::span(prefix.tokens).subspan(first, last - first), positions,
+                        first == 0};
+  PagedFrames frames = encode_pages(kv, link.range, store.options.coding, tokens);
+  u64 bytes = bytes_a_token(kv) * (last - first);
+  if (!link.has_state) state = {};
+  for (const TensorView& tensor : state) {
+    frames.emplace_back(encode(tensor, {}, Device::cpu(), kv.stream));
+    bytes += size_of(tensor.dtype, tensor.shape);
+  }
+  auto chunk =
+      std::make_shared<Chunk>(link.label, prefix.model_name, std::move(frames), state.size());
+  store.counters.add(Counter::kKvBytes, "", bytes);
+  store.counters.add(Counter::kCodedBytes, "", chunk->size());
+  store.counters.add(Counter::kSavedBytes, "", bytes - std::min(bytes, chunk->size()));
+  return chunk;
+}
+
+/// One request's lookups. A tier that fails is not asked again.
+class Search {
+ public:
+  explicit Search(Store::State& store) : store_(store) {
+    for (Level& level : store.levels) levels_.push_back(&level);
+  }
+
+  /// As many of `links` as are there without a gap.
+  std::vector<Piece> leading(std::span<const Link> links) {
+    std::vector<std::optional<Piece>> found(links.size());
+    for (Level*& level : levels_) {
+      const auto first = static_cast<std::size_t>(
+          std::ranges::find(found, false, &std::optional<Piece>::has_value) - found.begin());
+      for (auto& [i, piece] : ask(level, links.subspan(first))) {
+        if (!found[first + i]) found[first + i] = std::move(piece);
+      }
+    }
+    std::vector<Piece> pieces;
+    for (auto& piece : found) {
+      if (!piece) break;
+      pieces.push_back(std::move(*piece));
+    }
+    return pieces;
+  }
+
+  /// The last of `links` that is there.
+  std::optional<Piece> longest(std::span<const Link> links) {
+    std::optional<Piece> best;
+    for (Level*& level : levels_) {
+      if (auto found = ask(level, links); !found.empty()) {
+        links = links.subspan(found.back().first + 1);
+        best = std::move(found.back().second);
+      }
+    }
+    return best;
+  }
+
+ private:
+  std::vector<std::pair<std::size_t, Piece>> ask(Level*& level, std::span<const Link> links) {
+    std::vector<std::pair<std::size_t, Piece>> pieces;
+    if (level == nullptr || links.empty()) return pieces;
+    auto found = store_.find(*level, links);
+    if (!found) level = nullptr;
+    for (std::size_t i = 0; found && i < links.size(); ++i) {
+      if (auto& entry = (*found)[i])
+        pieces.emplace_back(i, Piece{links[i], level, std::move(*entry)});
+    }
+    return pieces;
+  }
+
+  Store::State& store_;
+  std::vector<Level*> levels_;
+};
+
+}  // namespace
+
+Store::Store(const std::vector<std::string>& tiers, StoreOptions options)
+    : Store(std::make_unique<State>(tiers, std::move(options), open_tier)) {}
+
+Store::Store(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Store::Store(Store&&) noexcept = default;
+
+Store& Store::operator=(Store&& other) noexcept {
+  std::swap(state_, other.state_);
+  return *this;
+}
+
+Store::~Store() {
+  // A forked child has none of the threads that closing waits for.
+  if (state_ && state_->process != getpid()) std::ignore = state_.release();
+}
+
+Store::State& Store::state() const {
+  if (!state_) throw Error("the store has been moved from");
+  if (state_->process != getpid())
+    throw Error("a store does not survive a fork: open another in the child");
+  return *state_;
+}
+
+void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const TensorView> state) {
+  State& store = this->state();
+  const std::vector<Link> links = Chain(prefix, store.options).whole();
+  validate(kv, {0, std::ssize(prefix.tokens)}, false);
+  if (prefix.has_state == state.empty())
+    throw Error("a prefix is saved with a state if, and only if, it has_state");
+  struct Need {
+    std::vector<Level*> levels;
+    bool is_stored = false;
+    ChunkPtr on_host;
+  };
+  std::vector<Need> needs(links.size());
+  for (Level& level : store.levels) {
+    const auto found = store.find(level, links);
+    if (!found) store.has_lost_a_write = true;
+    std::vector<Name> held;
+    for (std::size_t i = 0; found && i < links.size(); ++i) {
+      const auto& entry = (*found)[i];
+      if (!entry || entry->bytes == 0) {
+        needs[i].levels.push_back(&level);
+        continue;
+      }
+      held.push_back(entry->name);
+      needs[i].is_stored = true;
+      if (entry->held && level.tier->kind() != Tier::Kind::kGpu) needs[i].on_host = entry->held;
+    }
+    State::touch(level, std::move(held), false);
+  }
+  for (std::size_t i = 0; i < links.size(); ++i) {
+    const auto& [levels, is_stored, on_host] = needs[i];
+    // `kv` may be that chunk decoded, and coding it again would add to its loss.
+    if (levels.empty() || (is_stored && !on_host && store.options.coding.codec.is_lossy()))
+      continue;
+    const ChunkPtr chunk = on_host ? on_host : code(store, prefix, links[i], kv, state);
+    std::shared_ptr<const void> reservation;
+    for (Level* level : levels) store.put(*level, chunk, reservation, true);
+  }
+}
+
+bool Store::flush() {
+  bool is_whole = !state().has_lost_a_write.exchange(false);
+  for (Level& level : state().levels)
+    is_whole = (!level.writer || level.writer->flush()) && is_whole;
+  return is_whole;
+}
+
+std::int64_t Store::Hit::tokens() const { return state_ ? state_->tokens : 0; }
+
+Store::Hit Store::find(const Prefix& prefix, std::int64_t most) {
+  State& store = state();
+  const Chain chain(prefix, store.options);
+  most = std::clamp<std::int64_t>(most, 0, std::ssize(prefix.tokens));
+  store.counters.add(Counter::kAskedTokens, "", most);
+  const std::int64_t size = store.options.chunk_tokens;
+  Search search(store);
+  // A chunk that goes past `most` serves in part, but a state is of its last token.
+  const auto wanted = std::min<std::size_t>(chain.full().size(),
+                                            prefix.has_state ? most / size : ceil_div(most, size));
+  std::vector<Piece> pieces = search.leading(std::span(chain.full()).first(wanted));
+  if (prefix.has_state) {
+    std::vector<Link> endings;
+    for (std::size_t chunks = pieces.size() - std::min(pieces.size(), kChunksBack);
+         chunks <= pieces.size(); ++chunks) {
+      std::ranges::copy(chain.endings(chunks, most), std::back_inserter(endings));
+    }
+    const auto ending = search.longest(endings);
+    pieces.resize(ending ? ending->link.range.first / size : 0);
+    if (ending) pieces.push_back(*ending);
+  } else if (std::ssize(pieces) * size < most) {
+    if (auto ending = search.longest(chain.endings(pieces.size(), kMaxElements)))
+      pieces.push_back(std::move(*ending));
+  }
+  const std::int64_t tokens = pieces.empty() ? 0 : std::min(pieces.back().link.range.last, most);
+  Hit hit;
+  hit.state_ = std::make_shared<Hit::State>(&store, std::move(pieces), tokens);
+  return hit;
+}
+
+std::int64_t Store::worth_fetching(const Hit& hit, std::int64_t first, const PrefillSpeed& speed) {
+  if (hit.tokens() <= first) return first;
+  const Hit::State& found = *hit.state_;
+  if (found.store != &state()) throw Error("the hit is another store's");
+  std::int64_t best = first;
+  double least = speed.seconds({first, found.tokens});
+  double fetching = 0;
+  for (const Piece& piece : found.pieces) {
+    const std::int64_t last = std::min(piece.link.range.last, found.tokens);
+    if (last <= first) continue;
+    // A link that has not been timed lately gets a try, or it never would be.
+    if (!piece.entry.held)
+      fetching +=
+          static_cast<double>(piece.entry.bytes) / piece.level->observed.get().value_or(1e18);
+    const bool can_stop = last == found.tokens || !found.pieces.back().link.has_state;
+    if (const double seconds = fetching + speed.seconds({last, found.tokens});
+        can_stop && seconds < least) {
+      std::tie(best, least) = std::pair(last, seconds);
+    }
+  }
+  if (best == first) {
+    state().counters.add(Counter::kDecisions, "recompute", 1);
+    state().note_reuse(found.pieces);
+  }
+  return best;
+}
+
+Store::Loaded Store::load(const Hit& hit, TokenRange range, const PagedKv& kv,
+                          std::span<const TensorView> state, Recompute* recompute) {
+  State& store = this->state();
+  range.last = std::max(std::min(range.last, hit.tokens()), range.first);
+  validate(kv, range, true);
+  for (const TensorView& tensor : state) validate_target(tensor);
+  if (range.size() == 0) return {range.first, range.first};
+  const Hit::State& found = *hit.state_;
+  if (found.store != &store) throw Error("the hit is another store's");
+  if (found.pieces.back().link.has_state && (state.empty() || range.last < found.tokens)) {
+    throw Error("a hit with a state is loaded to its end, and needs tensors for the state");
+  }
+  return load_pieces(store, found.pieces, {range, kv, state}, recompute);
+}
+
+std::string Store::metrics() const {
+  State& store = state();
+  for (const Level& level : store.levels)
+    store.counters.set(Counter::kEvictions, level.name, level.tier->evictions());
+  return store.counters.in_prometheus();
+}
+
+}  // namespace widelane

@@ -1,0 +1,164 @@
+// stats, verify and clear.
+#include <algorithm>
+
+#include "core/json.hpp"
+#include "core/units.hpp"
+#include "store/state.hpp"
+
+namespace widelane {
+namespace {
+
+using namespace storage;
+
+constexpr std::size_t kReadAtOnce = 256;
+
+/// What one tier holds of a selection.
+class Holdings {
+ public:
+  Holdings(Level& level, const Selection& selection) : level_(level), selection_(selection) {
+    if (level.writer) level.writer->drain();
+    level.tier->list([&](const Entry& entry) { entries_.push_back(entry); });
+    for (const Entry& entry : entries_) samples_[entry.name.owner.model].push_back(entry);
+    std::erase_if(entries_, [&](const Entry& entry) { return !takes(entry.name.owner); });
+  }
+
+  [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
+
+  bool takes(const Owner& owner) {
+    if (selection_.tenant && tenant_tag(*selection_.tenant) != owner.tenant) return false;
+    if (!selection_.model) return true;
+    const std::string& model = *selection_.model;
+    if (model == to_hex(owner.model) || model_tag(model) == owner.model) return true;
+    // A hub's name for a model starts with its publisher.
+    const std::string& name = name_of(owner.model);
+    return !name.empty() && (model == name || model.ends_with('/' + name));
+  }
+
+  /// As one of the model's chunks has it.
+  const std::string& name_of(u64 model) {
+    const auto [known, is_new] = names_.try_emplace(model);
+    if (!is_new) return known->second;
+    bool is_found = false;
+    for (const Entry& entry : samples_[model]) {
+      Transfer transfer;
+      level_.tier->read({&entry, 1}, transfer, [&](std::size_t, const Arrival& arrival) {
+        is_found = arrival.chunk != nullptr;
+        if (is_found) known->second = arrival.chunk->model_name();
+      });
+      if (is_found) break;
+    }
+    return known->second;
+  }
+
+  void tidy() {
+    level_.tier->tidy([&](const Owner& owner) { return takes(owner); });
+  }
+
+ private:
+  Level& level_;
+  const Selection& selection_;
+  std::vector<Entry> entries_;
+  std::map<u64, std::vector<Entry>> samples_;
+  std::map<u64, std::string> names_;
+};
+
+u64 bytes_in(std::span<const Entry> entries) {
+  u64 bytes = 0;
+  for (const Entry& entry : entries) bytes += entry.bytes;
+  return bytes;
+}
+
+Json::Members describe(const Level& level, std::span<const Entry> entries) {
+  return {{"tier", level.name},
+          {"place", level.tier->place()},
+          {"chunks", entries.size()},
+          {"bytes", bytes_in(entries)}};
+}
+
+std::string in_words(const Level& level, std::span<const Entry> entries) {
+  return level.name + " (" + level.tier->place() + "): " + std::to_string(entries.size()) +
+         (entries.size() == 1 ? " chunk, " : " chunks, ") + format_bytes(bytes_in(entries));
+}
+
+/// A tier's listing, once what an unfinished write or a lost index hid from it is there.
+Holdings mended(Level& level, const Selection& selection) {
+  Holdings(level, selection).tidy();
+  return {level, selection};
+}
+
+}  // namespace
+
+Answer Store::stats(const Selection& selection) {
+  std::string text;
+  std::vector<Json> tiers;
+  for (Level& level : state().levels) {
+    Holdings holdings(level, selection);
+    std::map<Owner, std::vector<Entry>> by_owner;
+    for (const Entry& entry : holdings.entries()) by_owner[entry.name.owner].push_back(entry);
+    Table table{{"", "Model", "Id", "Tenant", "Chunks", "Size"}};
+    std::vector<Json> owners;
+    for (const auto& [owner, entries] : by_owner) {
+      const std::string& name = holdings.name_of(owner.model);
+      const bool has_tenant = owner.tenant != tenant_tag("");
+      table.push_back({"", name, to_hex(owner.model), has_tenant ? to_hex(owner.tenant) : "none",
+                       std::to_string(entries.size()), format_bytes(bytes_in(entries))});
+      owners.push_back(Json::object({{"model", name},
+                                     {"id", to_hex(owner.model)},
+                                     {"tenant", has_tenant ? Json(to_hex(owner.tenant)) : Json()},
+                                     {"chunks", entries.size()},
+                                     {"bytes", bytes_in(entries)}}));
+    }
+    const u64 capacity = level.tier->capacity();
+    text += in_words(level, holdings.entries()) +
+            (capacity > 0 ? " of " + format_bytes(capacity) : "") + '\n';
+    if (!owners.empty()) text += format_table(table);
+    Json::Members fields = describe(level, holdings.entries());
+    fields.emplace_back("capacity", capacity > 0 ? Json(capacity) : Json());
+    fields.emplace_back("models", Json::list(owners));
+    tiers.push_back(Json::object(fields));
+  }
+  return {text, Json::object({{"tiers", Json::list(tiers)}}).text()};
+}
+
+Answer Store::verify(const Selection& selection) {
+  std::string text;
+  std::vector<Json> tiers;
+  u64 all_damaged = 0;
+  for (Level& level : state().levels) {
+    // Not mended first, which would forget a missing file without a word.
+    Holdings holdings(level, selection);
+    u64 damaged = 0;
+    u64 missing = 0;
+    for (std::span rest(holdings.entries()); !rest.empty();
+         rest = rest.subspan(std::min(rest.size(), kReadAtOnce))) {
+      Transfer transfer;
+      level.tier->read(rest.first(std::min(rest.size(), kReadAtOnce)), transfer,
+                       [&](std::size_t, const Arrival& arrival) {
+                         if (!arrival.chunk) ++(arrival.damage.empty() ? missing : damaged);
+                       });
+    }
+    holdings.tidy();
+    all_damaged += damaged;
+    text += in_words(level, holdings.entries()) + "; " + std::to_string(damaged) + " damaged and " +
+            std::to_string(missing) + " incomplete" +
+            (damaged + missing > 0 ? ", which are removed\n" : "\n");
+    Json::Members fields = describe(level, holdings.entries());
+    fields.insert(fields.end(), {{"damaged", damaged}, {"incomplete", missing}});
+    tiers.push_back(Json::object(fields));
+  }
+  return {text, Json::object({{"damaged", all_damaged}, {"tiers", Json::list(tiers)}}).text()};
+}
+
+Answer Store::clear(const Selection& selection) {
+  std::string text;
+  std::vector<Json> tiers;
+  for (Level& level : state().levels) {
+    const Holdings holdings = mended(level, selection);
+    level.tier->erase(holdings.entries());
+    text += in_words(level, holdings.entries()) + ", removed\n";
+    tiers.push_back(Json::object(describe(level, holdings.entries())));
+  }
+  return {text, Json::object({{"tiers", Json::list(tiers)}}).text()};
+}
+
+}  // namespace widelane

@@ -1,0 +1,230 @@
+#include "store/valkey/socket.hpp"
+
+#include <arpa/inet.h>
+#include <linux/sockios.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+
+#include <cstring>
+#include <future>
+#include <thread>
+
+#include "core/units.hpp"
+#include "store/clock.hpp"
+
+namespace widelane::storage::valkey {
+namespace {
+
+constexpr double kSecondsAByte = 1e-5;
+constexpr int kPollMilliseconds = 10;
+constexpr std::size_t kMostAtOnce = 1 << 30;
+
+using Addresses = std::shared_ptr<addrinfo>;
+
+[[noreturn]] void fail(int error) { throw Error(std::strerror(error)); }
+
+[[noreturn]] void fail_tls(const std::string& what) {
+  const unsigned long code = ERR_get_error();
+  const char* reason =
+      ERR_SYSTEM_ERROR(code) ? std::strerror(ERR_GET_REASON(code)) : ERR_reason_error_string(code);
+  ERR_clear_error();
+  throw Error(what + ": " + (reason != nullptr ? reason : "the connection was closed"));
+}
+
+Addresses look_up(const Node& node) {
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  const int error =
+      getaddrinfo(node.host.c_str(), std::to_string(node.port).c_str(), &hints, &found);
+  if (error != 0) throw Error(gai_strerror(error));
+  return {found, freeaddrinfo};
+}
+
+/// A name server cannot be interrupted, so a thread is left to wait for it.
+Addresses resolve(const Node& node, const Deadline& deadline) {
+  if (is_numeric(node.host)) return look_up(node);
+  std::packaged_task<Addresses()> task([node] { return look_up(node); });
+  std::future<Addresses> answer = task.get_future();
+  std::thread(std::move(task)).detach();
+  while (answer.wait_for(std::chrono::milliseconds(kPollMilliseconds)) != std::future_status::ready)
+    deadline.check();
+  return answer.get();
+}
+
+/// OpenSSL's own writes to a socket would raise SIGPIPE.
+BIO* quiet_writer(int descriptor) {
+  static const BIO_METHOD* const kMethod = [] {
+    BIO_METHOD* method = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "quiet socket");
+    BIO_meth_set_write(method, [](BIO* bio, const char* data, int size) {
+      const auto file = static_cast<int>(reinterpret_cast<std::intptr_t>(BIO_get_data(bio)));
+      const auto sent = static_cast<int>(::send(file, data, size, MSG_NOSIGNAL));
+      BIO_clear_retry_flags(bio);
+      if (sent < 0 && (errno == EAGAIN || errno == EINTR)) BIO_set_retry_write(bio);
+      return sent;
+    });
+    BIO_meth_set_ctrl(
+        method, [](BIO*, int command, long, void*) { return command == BIO_CTRL_FLUSH ? 1L : 0L; });
+    return method;
+  }();
+  BIO* bio = BIO_new(kMethod);
+  if (bio == nullptr) fail_tls("TLS");
+  BIO_set_data(bio, reinterpret_cast<void*>(static_cast<std::intptr_t>(descriptor)));
+  BIO_set_init(bio, 1);
+  return bio;
+}
+
+}  // namespace
+
+Deadline::Deadline(double timeout, const std::atomic<bool>* is_cancelled)
+    : timeout_(timeout),
+      is_cancelled_(is_cancelled),
+      last_(now()),
+      end_(last_ + 10 * timeout),
+      paused_at_(last_) {}
+
+void Deadline::pause() { paused_at_ = now(); }
+
+void Deadline::resume() {
+  last_ = now();
+  end_ += last_ - paused_at_;
+}
+
+void Deadline::moved(u64 bytes) {
+  last_ = now();
+  end_ += kSecondsAByte * static_cast<double>(bytes);
+}
+
+void Deadline::check() const {
+  if (is_cancelled_ != nullptr && *is_cancelled_) throw Error("cancelled");
+  if (now() > last_ + timeout_) throw Timeout("no answer for " + format_quantity(timeout_, "s"));
+  if (now() > end_) throw Timeout("it answers more slowly than 100 kB/s");
+}
+
+bool is_numeric(const std::string& host) {
+  in6_addr any{};
+  return inet_pton(AF_INET, host.c_str(), &any) == 1 ||
+         inet_pton(AF_INET6, host.c_str(), &any) == 1;
+}
+
+std::shared_ptr<SSL_CTX> tls_for(const Address& address) {
+  if (!address.uses_tls) return {};
+  std::shared_ptr<SSL_CTX> tls(SSL_CTX_new(TLS_client_method()), SSL_CTX_free);
+  if (!tls) fail_tls("TLS");
+  SSL_CTX_set_min_proto_version(tls.get(), TLS1_2_VERSION);
+  SSL_CTX_set_verify(tls.get(), SSL_VERIFY_PEER, nullptr);
+  SSL_CTX_set_mode(tls.get(), SSL_MODE_ENABLE_PARTIAL_WRITE);
+  // Never a prompt on the terminal.
+  SSL_CTX_set_default_passwd_cb(tls.get(), [](char*, int, int, void*) { return -1; });
+  const int trusts = address.ca.empty() ? SSL_CTX_set_default_verify_paths(tls.get())
+                                        : SSL_CTX_load_verify_file(tls.get(), address.ca.c_str());
+  if (trusts != 1) fail_tls("cannot read its ca");
+  if (address.certificate.empty()) return tls;
+  const std::string& key = address.key.empty() ? address.certificate : address.key;
+  if (SSL_CTX_use_certificate_chain_file(tls.get(), address.certificate.c_str()) != 1)
+    fail_tls("cannot read its cert");
+  if (SSL_CTX_use_PrivateKey_file(tls.get(), key.c_str(), SSL_FILETYPE_PEM) != 1)
+    fail_tls("cannot read its key");
+  return tls;
+}
+
+Socket::Socket(const Node& node, SSL_CTX* tls, const std::string& name, Deadline& deadline)
+    : session_(nullptr, SSL_free) {
+  connect(node, deadline);
+  if (tls == nullptr) return;
+  session_.reset(SSL_new(tls));
+  SSL* session = session_.get();
+  if (session == nullptr || SSL_set_rfd(session, file_.get()) != 1 ||
+      SSL_set1_host(session, name.c_str()) != 1)
+    fail_tls("TLS");
+  SSL_set0_wbio(session, quiet_writer(file_.get()));
+  if (!is_numeric(name)) SSL_set_tlsext_host_name(session, name.c_str());
+  finish([&] { return SSL_connect(session); }, deadline);
+}
+
+void Socket::connect(const Node& node, Deadline& deadline) {
+  const Addresses addresses = resolve(node, deadline);
+  int error = 0;
+  for (const addrinfo* each = addresses.get(); each != nullptr; each = each->ai_next) {
+    file_ = Descriptor(socket(each->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    error = file_ && ::connect(file_.get(), each->ai_addr, each->ai_addrlen) == 0 ? 0 : errno;
+    if (error == EINPROGRESS) {
+      wait(POLLOUT, deadline);
+      socklen_t size = sizeof error;
+      getsockopt(file_.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+    }
+    if (error == 0) break;
+  }
+  if (error != 0) fail(error);
+  const int on = 1;
+  setsockopt(file_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+}
+
+void Socket::wait(short events, Deadline& deadline) const {
+  pollfd watched{file_.get(), events, 0};
+  for (int before = 0; poll(&watched, 1, kPollMilliseconds) <= 0;) {
+    // On a slow link, the kernel is still sending long after it has taken the bytes.
+    int unsent = 0;
+    ioctl(file_.get(), SIOCOUTQ, &unsent);
+    if (unsent < std::exchange(before, unsent)) deadline.moved(0);
+    deadline.check();
+  }
+}
+
+int Socket::finish(const std::function<int()>& call, Deadline& deadline) {
+  for (;;) {
+    ERR_clear_error();
+    const int result = call();
+    if (result > 0) return result;
+    const int why = SSL_get_error(session_.get(), result);
+    if (why != SSL_ERROR_WANT_READ && why != SSL_ERROR_WANT_WRITE) fail_tls("TLS");
+    wait(why == SSL_ERROR_WANT_READ ? POLLIN : POLLOUT, deadline);
+    deadline.check();
+  }
+}
+
+void Socket::send(Bytes bytes, Deadline& deadline) {
+  while (!bytes.empty()) {
+    const auto size = static_cast<int>(std::min(bytes.size(), kMostAtOnce));
+    const ssize_t sent =
+        session_ ? finish([&] { return SSL_write(session_.get(), bytes.data(), size); }, deadline)
+                 : ::send(file_.get(), bytes.data(), size, MSG_NOSIGNAL);
+    if (sent >= 0) {
+      bytes = bytes.subspan(sent);
+      deadline.moved(sent);
+      deadline.check();
+    } else if (errno == EAGAIN || errno == EINTR) {
+      wait(POLLOUT, deadline);
+    } else {
+      fail(errno);
+    }
+  }
+}
+
+std::size_t Socket::receive(std::span<std::byte> into, Deadline& deadline) {
+  const auto size = static_cast<int>(std::min(into.size(), kMostAtOnce));
+  for (;;) {
+    const ssize_t count =
+        session_ ? finish([&] { return SSL_read(session_.get(), into.data(), size); }, deadline)
+                 : recv(file_.get(), into.data(), size, 0);
+    if (count == 0) throw Error("the server closed the connection");
+    if (count > 0) {
+      deadline.moved(count);
+      deadline.check();
+      return count;
+    }
+    if (errno != EAGAIN && errno != EINTR) fail(errno);
+    wait(POLLIN, deadline);
+  }
+}
+
+bool Socket::is_stale() const {
+  pollfd watched{file_.get(), POLLIN, 0};
+  return poll(&watched, 1, 0) != 0;
+}
+
+}  // namespace widelane::storage::valkey

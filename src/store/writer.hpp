@@ -1,0 +1,71 @@
+// Writes in the background: a thread for each tier, under one cap on what waits.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <thread>
+
+#include "store/counters.hpp"
+#include "store/tier.hpp"
+
+namespace widelane::storage {
+
+class Writer {
+ public:
+  Writer(Tier& tier, std::string name, Counters& counters);
+  /// Finishes what is queued.
+  ~Writer();
+
+  void put(ChunkPtr chunk, std::shared_ptr<const void> reservation);
+  /// Dropped if the tier is far behind.
+  void touch(std::vector<Name> names, bool is_reuse);
+  /// Waits for what has been queued so far.
+  void drain();
+  /// Also syncs the tier. Returns whether no put has failed since the last call.
+  bool flush();
+  /// A chunk that waits here is as good as stored.
+  [[nodiscard]] ChunkPtr waiting(Id id) const;
+
+ private:
+  struct Task {
+    ChunkPtr chunk{};
+    std::shared_ptr<const void> reservation{};
+    std::vector<Name> touched{};
+    bool is_reuse = false;
+  };
+
+  void push(Task task);
+  void serve();
+  bool carry_out(const Task& task);
+
+  Tier& tier_;
+  std::string name_;
+  Counters& counters_;
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Task> tasks_;
+  std::map<Id, ChunkPtr> waiting_;
+  u64 finished_ = 0;
+  std::atomic<bool> has_failed_{false};
+  bool is_closing_ = false;
+  std::thread thread_;
+};
+
+/// Bytes that may wait to be written.
+class Allowance {
+ public:
+  explicit Allowance(u64 bytes) : cap_(bytes) {}
+
+  /// Held until the result is dropped. One chunk may pass the cap alone. Null if there is no room,
+  /// and it is not to wait.
+  std::shared_ptr<const void> reserve(u64 bytes, bool waits);
+
+ private:
+  u64 cap_;
+  u64 held_ = 0;
+  std::mutex mutex_;
+  std::condition_variable freed_;
+};
+
+}  // namespace widelane::storage

@@ -1,0 +1,152 @@
+import html.parser
+import os
+
+import pytest
+
+NAME = "<script>alert(1)</script>"
+# To torch, "cpu:1" is another device. Plain transfers are slowed, as on a poor link.
+SPLIT = f"""
+import sys, time, torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+assert sys.argv[1:] == ["--size", ""], sys.argv
+
+class SlowLink(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten._to_copy.default and kwargs.get("device") == far:
+            time.sleep(0.2 * (args[0].data_ptr() == model.sent))
+        return function(*args, **(kwargs or {{}}))
+
+class Hop(torch.nn.Module):
+    def forward(self, x):
+        model.sent = x.data_ptr()
+        return x.to(far)
+
+far, model = torch.device("cpu:1"), torch.nn.Sequential(torch.nn.Linear(256, 256))
+model.add_module({NAME!r}, Hop())
+with torch.no_grad(), SlowLink():
+    for _ in range(3):
+        model(9 * torch.randn(512, 256))
+print("done")
+"""
+
+RANKS = """
+import time, torch, torch.distributed as dist
+
+def slowly(call):
+    def slow(group, tensors, *rest):
+        time.sleep(0.3 * (tensors[0].dtype != torch.uint8))
+        return call(group, tensors, *rest)
+    return slow
+
+for name in ("allreduce", "send", "recv"):
+    setattr(dist.ProcessGroup, name, slowly(getattr(dist.ProcessGroup, name)))
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
+x = torch.randn(256, 256)
+model(x).sum().backward()
+dist.recv(x, 0) if dist.get_rank() else dist.send(x, 1)
+dist.all_reduce(x)
+dist.all_reduce(x, dist.ReduceOp.MAX)
+dist.destroy_process_group()
+"""
+
+GENERATE = """
+import torch, transformers as tf
+config = tf.LlamaConfig(vocab_size=99, hidden_size=64, intermediate_size=64, num_hidden_layers=2,
+                        num_attention_heads=2, eos_token_id=None)
+model = tf.LlamaForCausalLM(config).bfloat16()
+# With one token to choose, a near tie cannot send two runs different ways.
+model.generate(torch.randint(99, (2, 600)), max_new_tokens=3, suppress_tokens=list(range(1, 99)))
+"""
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = set(), ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        assert not {"src", "href"} & dict(attributes).keys()
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_a_split_is_found_advised_and_applied(cli):
+    cli.write("my script.py", SPLIT.encode())
+    result = cli.run("pilot", "--apply", "--codec=fixed:4", "--", "my script.py", "--size", "")
+    assert 'widelane.torch.attach(model, codec="fixed:4")' in result.stdout
+    assert "Measured with the advice on" in result.stdout
+    assert "outputs differ by up to 0." in result.stdout
+    assert "Between two runs" not in result.stdout
+    assert result.stderr.count("done") == 3
+    page = Page(cli.read("widelane-pilot.html").decode())
+    assert NAME in page.text
+    assert "1.5 MiB" in page.text
+    assert "svg" in page.tags
+    assert "script" not in page.tags
+
+
+def test_torchrun(cli, monkeypatch):
+    monkeypatch.setitem(os.environ, "GLOO_SOCKET_IFNAME", "lo")
+    cli.write("train.py", RANKS.encode())
+    launch = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    report = cli.json("pilot", "--apply", "--codec=fixed:8", "--", *launch, "train.py")
+    assert report["processes"] == 2
+    assert {site["kind"]: site["bytes"] for site in report["sites"]} == {
+        "ddp": 4 * 257 * 256,
+        "send": 4 * 256 * 256,
+        "all_reduce": 4 * 256 * 256,
+    }
+    assert report["applied"]["kinds"] == ["all_reduce", "ddp", "send"]
+    assert 0 < report["applied"]["output_change"] < 0.03
+
+
+def test_a_large_cache_is_offloaded_without_changing_the_output(cli):
+    cli.write("chat.py", GENERATE.encode())
+    report = cli.json("pilot", "chat.py", "--apply", "--out", "chat.html")
+    assert [(site["kind"], site["bytes"]) for site in report["sites"]] == [
+        ("cache", 2 * 2 * 2 * 602 * 64 * 2)
+    ]
+    assert report["applied"]["kinds"] == ["cache"]
+    assert report["applied"]["output_change"] == 0
+
+
+def test_attention_in_host_memory_is_weighed_against_the_offloaded_cache(cli):
+    script = GENERATE.replace("num_attention_heads=2", "num_attention_heads=2, head_dim=128")
+    cli.write("chat.py", script.replace("600", "2000").encode())
+    report = cli.json("pilot", "chat.py", "--apply", "--codec=fixed:8")
+    best, other = (advice for advice in report["advice"] if advice["codec"] == "fixed:8")
+    assert {best["kind"], other["kind"]} == {"attention", "cache"}
+    assert (best["helps"], other["helps"]) == (True, False)
+    assert best["seconds_saved"] >= other["seconds_saved"]
+    assert report["applied"]["kinds"] == [best["kind"]]
+    assert report["applied"]["output_change"] < 0.03
+
+
+def test_it_says_when_nothing_would_help(cli):
+    result = cli.run("pilot", "--model", "openai-community/gpt2", "--tokens", "64", "--apply")
+    assert "KV cache" in result.stdout
+    assert "Compression would not help" in result.stdout
+    assert "Measured" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"), [("raise SystemExit(3)", "status 3"), ("", "called no torch module")]
+)
+def test_a_program_that_fails_or_does_nothing(cli, script, cause):
+    cli.write("a.py", script.encode())
+    assert cause in cli.run("pilot", "a.py", status=1).stderr
+    assert not (cli.folder / "widelane-pilot.html").exists()
+
+
+def test_mistakes(cli):
+    cli.write("a.py", b"")
+    cli.fails("pilot", cause="name a script", status=2)
+    cli.fails("pilot", "a.py", "--codec", "video:20", cause="--codec takes", status=2)
+    cli.fails("pilot", "a.py", "--out", "a.py", cause="would be overwritten", status=2)
+    cli.fails("pilot", "no-such-launcher", cause="neither", status=2)
+    cli.fails("pilot", "b.py", cause="no script b.py")

@@ -1,0 +1,127 @@
+#include <algorithm>
+#include <numeric>
+
+#include "samples.hpp"
+
+namespace widelane::test {
+namespace {
+
+constexpr std::int64_t kLayers = 3, kBlocks = 12, kHeads = 2, kTokens = 16, kChannels = 64;
+const Shape kSizes{kLayers, 2, kBlocks, kHeads, kTokens, kChannels};
+using Order = std::array<int, 6>;
+
+// The axes of kSizes from the outermost, as engines have them.
+constexpr std::array kOrders{Order{0, 1, 2, 4, 3, 5}, Order{0, 2, 1, 3, 4, 5},
+                             Order{2, 0, 3, 4, 1, 5}, Order{0, 2, 3, 1, 5, 4}};
+
+struct Pool {
+  Pool(DType type, const Order& order, Device place, const Bytes& values)
+      : dtype(type), device(place), memory(place, values) {
+    for (std::int64_t stride = 1, i = 5; i >= 0; stride *= kSizes[order[i--]])
+      strides[order[i]] = stride;
+  }
+
+  [[nodiscard]] PagedKv pages(const Shape& blocks) const {
+    PagedKv kv{{}, blocks};
+    const auto view = [&](int layer, int half) {
+      return TensorView{memory.data() + (layer * strides[0] + half * strides[1]) * size_of(dtype),
+                        dtype,
+                        {kSizes.begin() + 2, kSizes.end()},
+                        device,
+                        {strides.begin() + 2, strides.end()}};
+    };
+    for (int layer = 0; layer < kLayers; ++layer)
+      kv.layers.push_back({layer, view(layer, 0), view(layer, 1)});
+    return kv;
+  }
+
+  /// Calls `visit` with the offset of each value of these tokens, in the order of a dense cache.
+  template <class Visit>
+  void for_each(const Shape& blocks, TokenRange range, const Visit& visit) const {
+    for (std::int64_t plane = 0; plane < kLayers * 2 * kHeads; ++plane) {
+      for (std::int64_t token = range.first; token < range.last; ++token) {
+        const Shape at{plane / (2 * kHeads), plane / kHeads % 2, blocks[token / kTokens],
+                       plane % kHeads, token % kTokens};
+        const auto row = std::inner_product(at.begin(), at.end(), strides.begin(), std::int64_t{0});
+        for (std::int64_t channel = 0; channel < kChannels; ++channel)
+          visit((row + channel * strides[5]) * size_of(dtype));
+      }
+    }
+  }
+
+  [[nodiscard]] Bytes dense(const Shape& blocks, TokenRange range) const {
+    const Bytes all = memory.read();
+    Bytes values;
+    for_each(blocks, range, [&](std::size_t at) {
+      values.insert(values.end(), &all[at], &all[at] + size_of(dtype));
+    });
+    return values;
+  }
+
+  DType dtype;
+  Device device;
+  Buffer memory;
+  Shape strides = Shape(6);
+};
+
+using Pages = Everywhere;
+WL_RUN_EVERYWHERE(Pages);
+
+const Shape kFrom{7, 2, 3, 4, 11, 0};
+const Shape kTo{5, 6, 1, 10, 9, 8};
+
+TEST_P(Pages, AreCodedAsTheDenseCacheIsAndLandOnlyInTheirBlocks) {
+  const Sample sample = make_sample(DType::kBFloat16, kSizes);
+  for (const char* spec : {"lossless", "fixed:4"}) {
+    for (std::size_t i = 0; i < kOrders.size(); ++i) {
+      for (const TokenRange range :
+           {TokenRange{0, 96}, TokenRange{5, 83}, TokenRange{16, 64}, TokenRange{17, 18}}) {
+        const PagedCoding coding{Codec::parse(spec)};
+        const Pool source(sample.dtype, kOrders[i], device(), sample.bytes);
+        const PagedFrames frames = encode_pages(source.pages(kFrom), range, coding);
+        ASSERT_EQ(frames.size(), 1);
+        const Sample dense{sample.dtype,
+                           {2 * kLayers, kHeads, range.size(), kChannels},
+                           source.dense(kFrom, range)};
+        const Bytes frame = encode_on(device(), dense, coding.codec);
+        ASSERT_EQ(bytes_of(std::get<Frame>(frames[0])), frame);
+
+        const Pool target(sample.dtype, kOrders[(i + 1) % kOrders.size()], device(),
+                          Bytes(sample.bytes.size()));
+        decode_pages(frames, range, coding, target.pages(kTo));
+        ASSERT_EQ(target.dense(kTo, range), decode_on(device(), frame));
+        Bytes rest = target.memory.read();
+        target.for_each(kTo, range, [&](std::size_t at) { rest[at] = rest[at + 1] = {}; });
+        ASSERT_EQ(rest, Bytes(rest.size()));
+      }
+    }
+  }
+}
+
+TEST_P(Pages, ThatAreFp8OrMarkedExactStayLossless) {
+  for (const DType dtype : {DType::kFloat8E4M3, DType::kUInt8, DType::kBFloat16}) {
+    const Sample sample = make_sample(dtype, kSizes, Pattern::kRandomBytes);
+    const Pool source(dtype, kOrders[0], device(), sample.bytes);
+    const Pool target(dtype, kOrders[1], device(), Bytes(sample.bytes.size()));
+    PagedKv from = source.pages(kFrom), to = target.pages(kTo);
+    for (int layer = 0; layer < kLayers; ++layer)
+      from.layers[layer].is_exact = to.layers[layer].is_exact = dtype == DType::kBFloat16;
+    const PagedCoding coding{Codec::parse("fixed:2")};
+    decode_pages(encode_pages(from, {0, 90}, coding), {0, 90}, coding, to);
+    EXPECT_EQ(target.dense(kTo, {0, 90}), source.dense(kFrom, {0, 90}));
+  }
+}
+
+TEST_P(Pages, AreUntouchedByADamagedFrameAndBlocksAreChecked) {
+  const Sample sample = make_sample(DType::kBFloat16, kSizes);
+  const Pool pool(sample.dtype, kOrders[0], device(), sample.bytes);
+  Bytes frame = bytes_of(std::get<Frame>(encode_pages(pool.pages(kFrom), {0, 96}, {}).front()));
+  frame[frame.size() - 40] ^= std::byte{1};
+  EXPECT_THROW(decode_pages({Frame::view(frame)}, {0, 96}, {}, pool.pages(kTo)), FormatError);
+  EXPECT_EQ(pool.memory.read(), sample.bytes);
+  EXPECT_TRUE(refuses("no block 12", [&] { encode_pages(pool.pages({3, 12}), {0, 17}, {}); }));
+  EXPECT_TRUE(refuses("do not hold 97", [&] { encode_pages(pool.pages(kFrom), {0, 97}, {}); }));
+}
+
+}  // namespace
+}  // namespace widelane::test

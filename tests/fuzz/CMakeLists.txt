@@ -1,0 +1,16 @@
+add_library(widelane_parsers STATIC parsers.cpp repairs.cpp)
+target_compile_definitions(widelane_parsers PRIVATE WIDELANE_GOLDEN="${PROJECT_SOURCE_DIR}/tests/golden")
+target_link_libraries(widelane_parsers PUBLIC widelane_files widelane_core)
+
+find_package(GTest REQUIRED)
+add_executable(widelane_fuzz_test fuzz_test.cpp)
+target_link_libraries(widelane_fuzz_test PRIVATE widelane_parsers GTest::gtest_main)
+set_target_properties(widelane_fuzz_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+add_test(NAME fuzz COMMAND widelane_fuzz_test)
+
+if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
+  add_executable(widelane_fuzzer fuzzer.cpp)
+  target_link_libraries(widelane_fuzzer PRIVATE widelane_parsers)
+  target_link_options(widelane_fuzzer PRIVATE -fsanitize=fuzzer)
+  set_target_properties(widelane_fuzzer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+endif()

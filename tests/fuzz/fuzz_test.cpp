@@ -1,0 +1,70 @@
+// A quick run of each parser on seeded mutations. fuzzer.cpp is the long one.
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "parsers.hpp"
+#include "widelane/error.hpp"
+
+namespace widelane::fuzzing {
+namespace {
+
+constexpr int kMutants = 400;
+
+void mutate(Bytes& bytes, std::mt19937& random) {
+  // Headers come first, and are small.
+  const std::size_t at =
+      random() % (random() % 2 == 0 ? bytes.size() : std::min<std::size_t>(bytes.size(), 128));
+  switch (random() % 8) {
+    case 0:
+      return bytes.resize(at + 1);
+    case 1:
+      bytes[at] = std::byte{0xFF};
+      return;
+    case 2:
+      bytes[at] = std::byte('0' + random() % 10);
+      return;
+    case 3:
+      bytes[at] = bytes[random() % bytes.size()];
+      return;
+    default:
+      bytes[at] ^= std::byte(1 << random() % 8);
+  }
+}
+
+bool accepts(const Parser& parser, const Bytes& bytes) {
+  try {
+    parser.read(bytes);
+    return true;
+  } catch (const Error& error) {
+    EXPECT_STRNE(error.what(), "");
+    return false;
+  }
+}
+
+class Fuzz : public testing::TestWithParam<std::size_t> {};
+INSTANTIATE_TEST_SUITE_P(Each, Fuzz, testing::Range<std::size_t>(0, parsers().size()),
+                         [](const auto& own) { return parsers()[own.param].name; });
+
+TEST_P(Fuzz, MutantsAreReadOrRefused) {
+  const Parser& parser = parsers()[GetParam()];
+  std::vector<Bytes> seeds = parser.seeds();
+  std::erase_if(seeds, [&](const Bytes& seed) { return !accepts(parser, seed); });
+  if (seeds.empty() && parser.name == "packet") GTEST_SKIP() << "needs the software video module";
+  ASSERT_FALSE(seeds.empty());
+  std::mt19937 random(1);
+  int changed_and_read = 0;
+  for (int i = 0; i < kMutants; ++i) {
+    const Bytes& seed = seeds[i % seeds.size()];
+    Bytes mutant = seed;
+    parser.repair(mutant);
+    ASSERT_EQ(mutant, seed) << "a repair spoils seed " << i;
+    for (int count = i % 3; count >= 0; --count) mutate(mutant, random);
+    parser.repair(mutant);
+    changed_and_read += accepts(parser, mutant) && mutant != seed ? 1 : 0;
+  }
+  EXPECT_GT(changed_and_read, 0) << "no mutant got past the checksums";
+}
+
+}  // namespace
+}  // namespace widelane::fuzzing

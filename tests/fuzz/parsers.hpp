@@ -1,0 +1,24 @@
+// Everything of Widelane's that reads bytes which it did not write in this process.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "repairs.hpp"
+
+namespace widelane::fuzzing {
+
+using Bytes = std::vector<std::byte>;
+
+struct Parser {
+  std::string name;
+  std::function<std::vector<Bytes>()> seeds;
+  /// Goes as far as a user's call would. It may throw a widelane::Error, and nothing else.
+  std::function<void(const Bytes&)> read;
+  std::function<void(Mutant)> repair = [](Mutant) {};
+};
+
+const std::vector<Parser>& parsers();
+
+}  // namespace widelane::fuzzing

@@ -1,0 +1,232 @@
+import copy
+import gc
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as tf
+from tiny_models import cache_of, make_model, random_ids
+
+import widelane as wl
+import widelane.transformers as wt
+from widelane._arguments import parse_codec
+from widelane.attention._worker import Call, Edit, HostWorker
+
+WIDE = {"head_dim": 64}
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("channels", [64, 128, 256])
+def test_the_error_is_within_twice_torchs(dtype, channels):
+    torch.manual_seed(0)
+    tokens, queries = (
+        torch.randn(2, 2, 3000, channels).to(dtype),
+        torch.randn(1, 2, 4, channels).mul(2).to(dtype),
+    )
+    call = Call([(Edit.APPEND, 0, 3000)], tokens, [(0, 0)], queries, channels**-0.5)
+    ours, _ = HostWorker(parse_codec("raw", -1), None).answer(call)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    exact = attend(queries.double(), *tokens[:, None].double())
+    assert (ours - exact).norm() <= 2 * (attend(queries, *tokens[:, None]) - exact).norm()
+
+
+def generated(model, ids, **options):
+    torch.manual_seed(0)
+    out = model.generate(
+        ids, max_new_tokens=12, output_logits=True, return_dict_in_generate=True, **options
+    )
+    return out.sequences, torch.stack(out.logits)
+
+
+def assert_same(found, wanted):
+    assert torch.equal(found[0], wanted[0])
+    assert torch.allclose(found[1], wanted[1], atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["llama-3.1", "qwen3", "gemma3", "mistral", "gpt2", "partial-rope"]
+)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"workers": ["cpu"], "local_tokens": 0},
+        {"workers": ["cpu"] * 2, "overlap": True},
+        {"workers": ["cpu"] * 3, "local_tokens": 5},
+        {"workers": ["cpu"] * 3, "share": "heads", "local_tokens": 1},
+    ],
+    ids=str,
+)
+def test_a_padded_batch_generates_as_before(name, options, device):
+    model, ids = make_model(name).to(device), random_ids(3, 60).to(device)
+    mask = (torch.arange(60) >= torch.tensor([[0], [57], [20]])).long().to(device)
+    wanted = generated(model, ids, attention_mask=mask)
+    with wt.offload_attention(model, **options) as offloaded:
+        assert_same(generated(model, ids, attention_mask=mask), wanted)
+        assert offloaded.link_bytes > 0
+    assert torch.equal(generated(model, ids, attention_mask=mask)[1], wanted[1])
+
+
+@pytest.mark.parametrize("name", ["llama-3.1", "gemma3"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"num_beams": 3},
+        {"do_sample": True, "num_return_sequences": 2},
+        {"prompt_lookup_num_tokens": 5},
+        {"prefill_chunk_size": 17},
+    ],
+    ids=str,
+)
+def test_ways_to_generate(name, how):
+    model, ids = make_model(name), random_ids(1, 20).repeat(1, 3)
+    wanted = generated(model, ids, **how)
+    with wt.offload_attention(model, ["cpu"] * 2, local_tokens=2, overlap=True):
+        assert_same(generated(model, ids, **how), wanted)
+
+
+@pytest.mark.parametrize("name", ["llama-3.1", "gemma3"])
+def test_a_cache_from_before_is_taken_over_copied_and_continued(name):
+    model, ids = make_model(name), random_ids(1, 1300)
+    wanted, cache = model(ids).logits, cache_of(model, ids[:, :600])
+    with wt.offload_attention(model):
+        for first, last in ((600, 1100), (1100, 1101), (1101, 1300)):
+            for own in (copy.deepcopy(cache), cache):
+                found = model(ids[:, first:last], past_key_values=own).logits
+                assert torch.allclose(found, wanted[:, first:last], atol=1e-3)
+    with pytest.raises(wl.Error, match="detached"):
+        cache.layers[0].crew.settle()
+
+
+def test_fixed_pages_are_small_and_marked():
+    model, ids = make_model("llama-3.1", **WIDE), random_ids(1, 2100)
+    wanted = model(ids).logits[:, -1]
+    with wt.offload_attention(model, codec="fixed:6") as offloaded:
+        cache = cache_of(model, ids[:, :-1])
+        found = model(ids[:, -1:], past_key_values=cache).logits[:, -1]
+        assert 0 < (found - wanted).norm() < 0.1 * wanted.norm()
+        page = 4 * 2 * 2 * 512 * 64 * 4
+        assert offloaded.held_bytes[0] < (1 + 4 * 0.22) * page
+        assert cache.widelane_lossy == ("fixed:6",)
+        with pytest.raises(wl.Error, match="AttendedLayer"):
+            wt.dump_cache(cache, model)
+
+
+def test_a_full_worker_refuses_one_request_and_finished_ones_free_their_pages():
+    model, ids, page = make_model("llama-3.1", **WIDE), random_ids(1, 2000), 2 * 2 * 512 * 64 * 4
+    wanted = model(ids[:, :101]).logits[:, -1]
+    with wt.offload_attention(model, capacity=10 * page) as offloaded:
+        kept = cache_of(model, ids[:, :100])
+        refused = tf.DynamicCache()
+        with pytest.raises(wl.Error, match="worker cpu: it is full"):
+            model(ids, past_key_values=refused)
+        with pytest.raises(wl.Error, match="emptied by a failure"):
+            model(ids[:, :1], past_key_values=refused)
+        gc.collect()
+        assert offloaded.held_bytes == [4 * page]
+        assert torch.allclose(
+            model(ids[:, 100:101], past_key_values=kept).logits[:, -1], wanted, atol=1e-4
+        )
+        del kept
+        model.generate(ids[:, :50], max_new_tokens=3)
+        assert offloaded.held_bytes == [0]
+
+
+def test_what_workers_do_not_compute_is_refused_when_attaching():
+    sinks = tf.GptOssConfig(
+        vocab_size=50,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_local_experts=4,
+        pad_token_id=0,
+    )
+    for model, options, cause in [
+        (make_model("gemma2"), {}, "soft caps"),
+        (tf.AutoModelForCausalLM.from_config(sinks), {}, "sinks"),
+        (make_model("mla"), {}, "MLA"),
+        (make_model("gated-delta"), {}, "linear_attention"),
+        (make_model("gpt-j"), {}, "attention interface"),
+        (make_model("qwen3"), {"codec": "fixed:4"}, "multiple of 64, not 32"),
+        (make_model("qwen3"), {"codec": "lossless"}, "raw or fixed"),
+        (make_model("qwen3"), {"workers": ["tpu"]}, "'tpu'"),
+        (make_model("qwen3"), {"workers": ["rank:1"]}, "no process group"),
+    ]:
+        with pytest.raises(wl.Error, match=cause):
+            wt.offload_attention(model, **options)
+        assert model.generate(random_ids(1, 4) % 50, max_new_tokens=1).shape == (1, 5)
+
+
+def test_smollm2_gives_the_same_tokens():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = tf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    text = (Path(__file__).parents[2] / "LICENSE").read_text()[:3000]
+    ids = tf.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    wanted = model.generate(ids, max_new_tokens=20)
+    for count in (1, 2, 3):
+        with wt.offload_attention(model, ["cpu"] * count):
+            assert torch.equal(model.generate(ids, max_new_tokens=20), wanted)
+
+
+SERVE = """
+import sys, torch.distributed as dist, widelane.attention
+dist.init_process_group("gloo", sys.argv[1], world_size=3, rank=int(sys.argv[2]))
+while True:
+    widelane.attention.serve(capacity="16MiB")
+"""
+
+
+@pytest.fixture
+def ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    meeting = f"file://{tmp_path}/meeting"
+    processes = [
+        subprocess.Popen([sys.executable, "-c", SERVE, meeting, rank], stderr=subprocess.DEVNULL)
+        for rank in "12"
+    ]
+    torch.distributed.init_process_group("gloo", meeting, world_size=3, rank=0)
+    yield processes
+    for process in processes:
+        process.kill()
+        process.wait()
+    torch.distributed.destroy_process_group()
+
+
+def test_workers_in_other_processes(ranks):
+    sizes = {
+        "hidden_size": 1024,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 2,
+    }
+    model, ids = make_model("llama-3.1", **sizes, initializer_range=0.03), random_ids(2, 1500)
+    wanted = generated(model, ids[:, :80], num_beams=2)
+    with wt.offload_attention(model, ["rank:1", "cpu", "rank:2"], overlap=True):
+        assert_same(generated(model, ids[:, :80], num_beams=2), wanted)
+
+    formula = (2 + 2 / 4) * 4 * 1024 * 2 * 2
+    with wt.offload_attention(model, ["rank:1", "rank:2"], "fixed:4") as offloaded:
+        for tokens in (40, 1499):
+            cache = cache_of(model, ids[:, :tokens])
+            before = offloaded.held_bytes and offloaded.link_bytes
+            model(ids[:, -1:], past_key_values=cache)
+            assert offloaded.link_bytes - before == pytest.approx(formula, rel=0.1)
+        with pytest.raises(wl.Error, match="worker rank:1: it is full"):
+            cache_of(model, random_ids(20, 40))
+        model(ids[:, -1:], past_key_values=cache)
+
+    for rank, fault in ((1, signal.SIGKILL), (2, signal.SIGSTOP)):
+        with wt.offload_attention(model, [f"rank:{rank}"], timeout=3):
+            cache = cache_of(model, ids[:, :40])
+            os.kill(ranks[rank - 1].pid, fault)
+            with pytest.raises(wl.Error, match=f"worker rank:{rank}: it has died or stalled"):
+                model(ids[:, -1:], past_key_values=cache)

@@ -1,0 +1,103 @@
+"""Real generation, on vLLM's build for CPUs."""
+
+import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as tf
+from pools import Server, eventually
+from serving import MODEL, Service, engine, flag
+from tiny_models import make_model, random_ids
+
+import widelane.transformers as wt
+
+TEXT = (Path(__file__).parents[2] / "LICENSE").read_text()
+
+
+@pytest.fixture(scope="module")
+def tokens():
+    return tf.AutoTokenizer.from_pretrained(MODEL)(TEXT).input_ids
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pair")
+    with Server(folder) as pool:
+        shared = flag(tiers=["ram:64MiB", pool.url], timeout=20)
+        with (
+            engine(folder / "prefill", *shared) as prefill,
+            engine(folder / "decode", *shared) as decode,
+        ):
+            urls = ("--prefill", prefill.url, "--decode", decode.url)
+            with Service(
+                [sys.executable, "-m", "widelane.vllm.proxy", *urls], folder / "proxy"
+            ) as proxy:
+                yield pool, prefill.wait(), decode.wait(), proxy.wait()
+
+
+def gains(service, name):
+    before = service.counted(name)
+    return lambda: service.counted(name) - before
+
+
+def test_decode_reuses_what_prefill_stored(pair, tokens):
+    _, prefill, decode, proxy = pair
+    reused, prompt = gains(decode, "hit_tokens"), tokens[:2048]
+    answer = proxy.complete(prompt)
+    assert eventually(reused) == 2048
+    assert answer == prefill.complete(prompt)
+    chat = {
+        "messages": [{"role": "user", "content": TEXT[3000:4500]}],
+        "max_tokens": 3,
+        "stream": True,
+    }
+    assert proxy.open("/v1/chat/completions", chat).read().rstrip().endswith(b"data: [DONE]")
+    eventually(lambda: reused() >= 2048 + 256)
+
+
+def test_thirty_two_requests_at_once(pair, tokens):
+    _, prefill, decode, _ = pair
+    choose = random.Random(1)
+    prompts = [tokens[i % 4 + 1 :][: choose.choice([128, 255, 256, 257, 400])] for i in range(32)]
+    awaited = {"kv_transfer_params": {"widelane_await": True}}
+    reused, failures = gains(decode, "hit_tokens"), gains(decode, "failures")
+    with ThreadPoolExecutor(32) as pool:
+        first = list(pool.map(lambda prompt: prefill.complete(prompt, 4, **awaited), prompts))
+        assert list(pool.map(lambda prompt: decode.complete(prompt, 4), prompts)) == first
+    eventually(lambda: reused() >= 4 * 256)
+    assert failures() == 0
+
+
+def test_the_pool_dies(pair, tokens):
+    pool, prefill, decode, proxy = pair
+    pool.kill()
+    assert proxy.complete(tokens[50:350]) == prefill.complete(tokens[50:350])
+    eventually(lambda: decode.counted("failures") > 0)
+
+
+def test_a_restart_with_two_ranks_sliding_layers_and_a_profile(tmp_path):
+    model, prompt = make_model("gemma2", sliding_window=200), random_ids(600).tolist()
+    model.save_pretrained(tmp_path / "model")
+    wt.calibrate(model, random_ids(6000, seed=2), tp=2).save(tmp_path / "profile")
+    extra = {
+        "tiers": [f"disk:{tmp_path}"],
+        "codec": "calibrated:4",
+        "profile": str(tmp_path / "profile"),
+        "policy": "fetch",
+    }
+    options = ("--skip-tokenizer-init", "--tensor-parallel-size", 2, *flag(**extra))
+    with torch.no_grad():
+        wanted = model(torch.tensor([prompt])).logits[0, -1].argmax().item()
+    for reused in (0, 2 * 512):
+        with engine(tmp_path / "log", *options, model=tmp_path / "model") as service:
+            assert service.wait().complete(prompt, 1) == [wanted]
+            eventually(lambda reused=reused: service.counted("hit_tokens") == reused)
+            if not reused:
+                # Pages that were misread would not fit the profile, and be kept exact.
+                assert (
+                    eventually(lambda: service.counted("coded_bytes"))
+                    < service.counted("kv_bytes") / 5
+                )
