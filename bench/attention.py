@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from widelane._arguments import parse_codec
-from widelane.attention._worker import Call, Edit, HostWorker
+from widelane.attention._worker import Call, Edit, LocalWorker
 
 LAYERS, HEADS, GROUP, TOKENS, CHANNELS = 4, 8, 4, 32768, 128
 
@@ -40,7 +40,7 @@ def main() -> None:
     }
     sizes = {}
     for codec in ("raw", "fixed:4", "fixed:8"):
-        worker = HostWorker(parse_codec(codec, -1), None)
+        worker = LocalWorker(parse_codec(codec, -1), None)
         for layer in range(LAYERS):
             worker.answer(Call([(Edit.APPEND, layer, TOKENS)], kv[layer]))
         sizes[codec] = f", in {worker.held_bytes / kv.nbytes:.1%} of the memory"

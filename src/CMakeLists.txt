@@ -16,6 +16,7 @@ target_link_libraries(widelane_settings INTERFACE Threads::Threads ${CMAKE_DL_LI
 add_library(widelane_objects OBJECT
   attention/cache.cpp
   attention/on_cpu.cpp
+  attention/on_gpu.cpp
   codec/batch.cpp
   codec/calibrated/binding.cpp
   codec/calibrated/blas.cpp
@@ -61,6 +62,7 @@ add_library(widelane_objects OBJECT
   format/profile.cpp
   format/tiling.cpp
   link/between.cpp
+  link/blocks.cpp
   link/choice.cpp
   link/fetch.cpp
   link/frames.cpp
@@ -133,6 +135,7 @@ endif()
 
 if(WIDELANE_HAS_CUDA)
   target_sources(widelane_objects PRIVATE
+    attention/kernels.cu
     codec/bounded/decode.cu
     codec/bounded/encode.cu
     codec/calibrated/cublas.cpp
@@ -144,15 +147,16 @@ if(WIDELANE_HAS_CUDA)
     codec/run_gpu.cu
     codec/video/steps.cu
     core/gpu.cpp
-    core/strided.cu)
+    core/strided.cu
+    link/block_copy.cu)
   target_compile_options(widelane_objects PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
   # Only the encoder divides or takes roots, and it need not be exact.
   set_source_files_properties(codec/calibrated/kernels.cu codec/fixed/kernels.cu PROPERTIES COMPILE_OPTIONS "--prec-div=false;--prec-sqrt=false")
   target_link_libraries(widelane_settings INTERFACE CUDA::cudart_static)
 else()
-  target_sources(widelane_objects PRIVATE codec/calibrated/kernels_absent.cpp codec/run_gpu_absent.cpp
-    codec/video/steps_absent.cpp core/gpu_absent.cpp)
+  target_sources(widelane_objects PRIVATE attention/kernels_absent.cpp codec/calibrated/kernels_absent.cpp
+    codec/run_gpu_absent.cpp codec/video/steps_absent.cpp core/gpu_absent.cpp link/block_copy_absent.cpp)
 endif()
 set(objects $<TARGET_OBJECTS:widelane_objects>)
 

@@ -11,14 +11,17 @@
 
 namespace widelane {
 
-/// Sequences of keys and values in host memory, in pages of 512 tokens. A sequence is one layer's
+/// Sequences of keys and values on one device, in pages of 512 tokens. A sequence is one layer's
 /// part of one request, under a number of the caller's choosing. One thread may use it at a time.
 ///
-/// Tensors are bfloat16, float16 or float32, on the host, with channels next to each other.
+/// Tensors are bfloat16, float16 or float32, on that device, with channels next to each other. On a
+/// GPU, calls queue their work on `stream`, which must outlive the cache, and cannot be captured in
+/// a CUDA graph.
 class WIDELANE_API AttentionCache {
  public:
   /// `codec` is raw or fixed. Under fixed, a page is coded once it is full, and never restored.
-  AttentionCache(const Codec& codec, std::size_t capacity_bytes);
+  AttentionCache(const Codec& codec, std::size_t capacity_bytes, Device device = {},
+                 Stream stream = {});
   AttentionCache(AttentionCache&&) noexcept;
   AttentionCache& operator=(AttentionCache&&) noexcept;
   ~AttentionCache();

@@ -2,6 +2,10 @@
 //
 // Both calls start after the work queued on the stream, and return when they are done. Any thread
 // may call; neither can be captured in a CUDA graph.
+//
+// The blocks of all layers pass through at most three buffers of 32 MiB, a launch for each, while
+// the link carries the others. The whole range is copied on its device only under a profile, video
+// or bounded, for integers, and from a frame that lies on a GPU.
 #pragma once
 
 #include <cstdint>
@@ -57,14 +61,14 @@ struct PagedCoding {
 /// Layers that are alike share a frame.
 using PagedFrames = std::vector<std::variant<Frame, KvFrame>>;
 
-/// The frames land in host memory, pinned if they come from a GPU. The range is copied once on its
-/// own device, so take a long sequence a few hundred tokens at a time. Only a profile needs
-/// `tokens`, which are those of the range.
+/// The frames land in host memory, pinned if they come from a GPU. Only a profile needs `tokens`,
+/// which are those of the range.
 WIDELANE_API PagedFrames encode_pages(const PagedKv& kv, TokenRange range,
                                       const PagedCoding& coding, const KvTokens& tokens = {});
 
 /// `range` is where the frames' tokens belong, of which only those within `wanted` are written. If
-/// a frame is damaged, or is not of these layers, it throws and has written nothing.
+/// a frame is damaged, or is not of these layers, it throws, and each value in the pool is either
+/// as it was or restored.
 WIDELANE_API void decode_pages(const PagedFrames& frames, TokenRange range,
                                const PagedCoding& coding, const PagedKv& kv,
                                std::optional<TokenRange> wanted = {});

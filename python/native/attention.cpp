@@ -12,7 +12,11 @@ namespace widelane::python {
 
 void bind_attention(nb::module_& module) {
   nb::class_<AttentionCache>(module, "AttentionCache")
-      .def(nb::init<const Codec&, std::size_t>())
+      .def("__init__",
+           [](AttentionCache* self, const Codec& codec, std::size_t capacity, int device,
+              Address stream) {
+             new (self) AttentionCache(codec, capacity, Device{device}, {pointer(stream)});
+           })
       .def(
           "append",
           [](AttentionCache& self, std::int64_t sequence, const View& keys, const View& values) {

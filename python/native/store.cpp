@@ -102,6 +102,9 @@ Answer upkeep(OwnedStore& self, std::optional<std::string> model,
 }
 
 void bind_descriptions(nb::module_& module) {
+  module.def("packed_ids", [](const Shape& ids) {
+    return nb::bytes(ids.data(), ids.size() * sizeof(std::int64_t));
+  });
   nb::class_<Prefix>(module, "Prefix")
       .def("__init__",
            [](Prefix* self, std::string model, std::string model_name, std::string layout,

@@ -3,11 +3,12 @@
 #include <unordered_map>
 
 #include "attention/sequence.hpp"
+#include "codec/job.hpp"
+#include "core/gpu.hpp"
 #include "core/host_memory.hpp"
 #include "core/strided.hpp"
 #include "core/units.hpp"
 #include "widelane/attention.hpp"
-#include "widelane/batch.hpp"
 
 namespace widelane {
 
@@ -15,14 +16,15 @@ using namespace attention;
 
 Shape attention::byte_strides(const TensorView& view, std::size_t rank, const char* name) {
   validate_source(view);
-  if (view.shape.size() != rank || view.device.is_cuda() ||
-      !Codec{Codec::Kind::kFixed, 4}.takes(view.dtype) ||
+  if (view.shape.size() != rank || !Codec{Codec::Kind::kFixed, 4}.takes(view.dtype) ||
       (!view.strides.empty() && view.strides.back() != 1 && view.shape.back() > 1)) {
-    throw Error(
-        std::string(name) + " must have " + std::to_string(rank) +
-        " axes of 16- or 32-bit floats on the host, with channels next to each other, and is " +
-        describe(view.dtype, view.shape));
+    throw Error(std::string(name) + " must have " + std::to_string(rank) +
+                " axes of 16- or 32-bit floats, with channels next to each other, and is " +
+                describe(view.dtype, view.shape));
   }
+  if (view.device.is_cuda() &&
+      reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0)
+    throw Error(std::string(name) + " are not aligned to their dtype");
   Shape strides(rank, static_cast<std::int64_t>(size_of(view.dtype)));
   for (std::size_t axis = rank - 1; axis-- > 0;) {
     strides[axis] = view.strides.empty() ? strides[axis + 1] * view.shape[axis + 1]
@@ -51,6 +53,8 @@ HeadPage Page::of_head(const Form& form, u32 head, std::int64_t from) const {
 struct AttentionCache::State {
   Codec codec;
   std::size_t capacity;
+  Device device;
+  Stream stream;
   std::size_t used = 0;
   /// Last, as its pages count themselves out.
   std::unordered_map<std::int64_t, Sequence> sequences{};
@@ -60,7 +64,10 @@ struct AttentionCache::State {
       throw Error("it is full: " + format_bytes(used) + " of " + format_bytes(capacity) +
                   " are in use, and a page takes " + format_bytes(bytes));
     }
-    auto memory = std::make_unique<Memory>(recycled_memory(bytes), layout);
+    auto memory = std::make_unique<Memory>(
+        device.is_cuda() ? gpu::allocate(bytes, device, stream, gpu::Lifetime::kLasting)
+                         : recycled_memory(bytes),
+        layout);
     used += bytes;
     return {memory.release(), [this, bytes](Memory* freed) {
               used -= bytes;
@@ -69,13 +76,23 @@ struct AttentionCache::State {
   }
 
   void code(const Form& form, Page& page) {
-    const TensorView raw{page.memory->bytes.get(), form.dtype, form.shape()};
+    const TensorView raw{page.memory->bytes.get(), form.dtype, form.shape(), device};
     const Layout layout = Layout::of(frame_info(codec, raw.dtype, raw.shape));
     auto coded = allocate(layout.max_frame_bytes(), layout);
-    const std::span frame(coded->bytes.get(), layout.max_frame_bytes());
-    std::int64_t size = 0;
-    encode_into({&raw, 1}, codec, {&frame, 1}, &size, {});
+    Job job = Job::whole(layout, raw.data, coded->bytes.get(), layout.max_frame_bytes());
+    device.is_cuda() ? run_on_gpu(job, Direction::kEncode, stream)
+                     : run_on_cpu({&job, 1}, Direction::kEncode);
     page.memory = std::move(coded);
+  }
+
+  void require_here(std::initializer_list<const TensorView*> views) const {
+    for (const TensorView* view : views) {
+      if (view->device != device)
+        throw Error("a tensor is on " + name_of(view->device) + ", and the cache on " +
+                    name_of(device));
+    }
+    if (device.is_cuda() && gpu::is_capturing(stream))
+      throw Error("an attention cache cannot be captured in a CUDA graph");
   }
 };
 
@@ -101,6 +118,19 @@ void fill(const Form& form, const Page& page, u32 side, const TensorView& from,
   }
 }
 
+void fill_on_gpu(const Form& form, const Page& page, std::array<Vectors, 2> from,
+                 std::int64_t first, u32 count, Stream stream) {
+  for (Vectors& side : from) side.data += first * side.vector;
+  launch_filling({{from[0], from[1]},
+                  page.memory->bytes.get(),
+                  form.heads,
+                  form.channels,
+                  form.strips(),
+                  page.tokens,
+                  count},
+                 stream);
+}
+
 void copy_rows(const Form& form, const Page& from, const Memory& to) {
   const std::size_t row_bytes = kTileColumns * size_of(form.dtype);
   for (std::int64_t tile = 0; tile < form.shape()[0]; ++tile) {
@@ -111,8 +141,10 @@ void copy_rows(const Form& form, const Page& from, const Memory& to) {
 
 }  // namespace
 
-AttentionCache::AttentionCache(const Codec& codec, std::size_t capacity_bytes)
-    : state_(std::make_unique<State>(codec, capacity_bytes)) {
+AttentionCache::AttentionCache(const Codec& codec, std::size_t capacity_bytes, Device device,
+                               Stream stream)
+    : state_(std::make_unique<State>(codec, capacity_bytes, device, stream)) {
+  const gpu::Scope usable(device);
   if (!codec.knows_size() || codec.channel_axis != -1)
     throw Error("attention runs over raw or fixed:BITS, and not " + codec.spec());
 }
@@ -127,6 +159,9 @@ void AttentionCache::append(std::int64_t sequence, const TensorView& keys,
                             const TensorView& values) {
   const std::array strides{byte_strides(keys, 3, "the keys"),
                            byte_strides(values, 3, "the values")};
+  const gpu::Scope scope(state_->device);
+  state_->require_here({&keys, &values});
+  const bool on_gpu = state_->device.is_cuda();
   const bool is_fixed = state_->codec.kind == Codec::Kind::kFixed;
   if (keys.shape != values.shape || keys.dtype != values.dtype)
     throw Error("the keys and the values differ in shape or dtype");
@@ -153,7 +188,10 @@ void AttentionCache::append(std::int64_t sequence, const TensorView& keys,
     const bool is_shared = open->memory.use_count() > 1;
     pages.push_back(
         {is_shared ? state_->allocate(raw_bytes) : open->memory, open->first, open->tokens});
-    if (is_shared) copy_rows(form, *open, *pages.back().memory);
+    if (const Memory& own = *pages.back().memory; is_shared) {
+      on_gpu ? gpu::copy(own.bytes.get(), open->memory->bytes.get(), raw_bytes, state_->stream)
+             : copy_rows(form, *open, own);
+    }
   }
   for (std::int64_t done = 0; done < keys.shape[1];) {
     if (pages.empty() || pages.back().tokens == kPageTokens)
@@ -161,8 +199,13 @@ void AttentionCache::append(std::int64_t sequence, const TensorView& keys,
     Page& page = pages.back();
     const auto count =
         static_cast<u32>(std::min<std::int64_t>(kPageTokens - page.tokens, keys.shape[1] - done));
-    fill(form, page, 0, keys, strides[0], done, count);
-    fill(form, page, 1, values, strides[1], done, count);
+    if (on_gpu) {
+      fill_on_gpu(form, page, {vectors_of(keys, strides[0]), vectors_of(values, strides[1])}, done,
+                  count, state_->stream);
+    } else {
+      fill(form, page, 0, keys, strides[0], done, count);
+      fill(form, page, 1, values, strides[1], done, count);
+    }
     page.tokens += count;
     done += count;
     end += count;
@@ -204,9 +247,11 @@ void AttentionCache::attend(std::span<const Reach> reaches, const TensorView& qu
   byte_strides(queries, 4, "the queries");
   validate_target(outputs);
   validate_target(log_sum_exps);
+  const gpu::Scope scope(state_->device);
+  state_->require_here({&queries, &outputs, &log_sum_exps});
   const Shape& shape = queries.shape;
   if (shape[0] != std::ssize(reaches) || shape[3] > kMostChannels || outputs.shape != shape ||
-      log_sum_exps.dtype != DType::kFloat32 || log_sum_exps.device.is_cuda() ||
+      log_sum_exps.dtype != DType::kFloat32 ||
       log_sum_exps.shape != Shape(shape.begin(), shape.end() - 1) || !is_dense(log_sum_exps)) {
     throw Error("the outputs, their log-sum-exps or the reaches do not suit queries of " +
                 describe(queries.dtype, shape));
@@ -226,7 +271,9 @@ void AttentionCache::attend(std::span<const Reach> reaches, const TensorView& qu
     }
     reached.push_back({own, first});
   }
-  attend_on_cpu(reached, queries, scale, outputs, static_cast<float*>(log_sum_exps.data));
+  auto* const sums = static_cast<float*>(log_sum_exps.data);
+  state_->device.is_cuda() ? attend_on_gpu(reached, queries, scale, outputs, sums, state_->stream)
+                           : attend_on_cpu(reached, queries, scale, outputs, sums);
 }
 
 }  // namespace widelane

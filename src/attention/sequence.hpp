@@ -5,7 +5,7 @@
 #include <memory>
 #include <optional>
 
-#include "attention/page.hpp"
+#include "attention/launch.hpp"
 #include "format/layout.hpp"
 
 namespace widelane::attention {
@@ -47,6 +47,7 @@ struct Sequence {
 /// Refuses what is not a tensor of this rank that the kernels take, and returns its strides in
 /// bytes.
 Shape byte_strides(const TensorView& view, std::size_t rank, const char* name);
+Vectors vectors_of(const TensorView& view, const Shape& strides);
 
 struct Reached {
   /// Null without tokens.
@@ -56,5 +57,7 @@ struct Reached {
 
 void attend_on_cpu(std::span<const Reached> reaches, const TensorView& queries, float scale,
                    const TensorView& outputs, float* log_sum_exps);
+void attend_on_gpu(std::span<const Reached> reaches, const TensorView& queries, float scale,
+                   const TensorView& outputs, float* log_sum_exps, Stream stream);
 
 }  // namespace widelane::attention

@@ -12,15 +12,6 @@ namespace {
 constexpr u64 kUnitsInATask = 32 << 10;
 constexpr u64 kLeastUnitsInARun = 8;
 
-std::vector<std::int64_t> strides_of(const TensorView& view) {
-  if (!view.strides.empty()) return view.strides;
-  std::vector<std::int64_t> strides(view.shape.size(), 1);
-  for (std::size_t axis = strides.size(); axis-- > 1;) {
-    strides[axis - 1] = strides[axis] * view.shape[axis];
-  }
-  return strides;
-}
-
 StridedCopy plan_copy(const TensorView& view, std::byte* dense, bool to_dense) {
   StridedCopy copy{static_cast<std::byte*>(view.data), dense, to_dense, 1, 0, 1, {}, {}};
   const auto element = static_cast<std::int64_t>(size_of(view.dtype));
@@ -105,6 +96,15 @@ std::size_t validate_target(const TensorView& view) {
     }
   }
   return bytes;
+}
+
+Shape strides_of(const TensorView& view) {
+  if (!view.strides.empty()) return view.strides;
+  Shape strides(view.shape.size(), 1);
+  for (std::size_t axis = strides.size(); axis-- > 1;) {
+    strides[axis - 1] = strides[axis] * view.shape[axis];
+  }
+  return strides;
 }
 
 bool has_dense_strides(const TensorView& view) {

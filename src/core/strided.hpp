@@ -13,6 +13,8 @@ std::size_t validate_source(const TensorView& view);
 /// Also refuses a view that repeats its elements.
 std::size_t validate_target(const TensorView& view);
 
+/// Its own, or those of a row-major array.
+Shape strides_of(const TensorView& view);
 /// Whether the strides are those of a row-major array.
 bool has_dense_strides(const TensorView& view);
 /// Whether code on the view's device can read it in place as a row-major array.

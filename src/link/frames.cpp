@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "codec/video/frames.hpp"
+#include "core/host_memory.hpp"
 #include "link/choice.hpp"
 #include "link/dense.hpp"
 #include "link/pages.hpp"
@@ -11,15 +12,40 @@
 namespace widelane {
 namespace {
 
-Frame encode_on_host(FrameInfo info, const Layout& layout, std::byte* tensor) {
+/// Calls `use` with the job and the window of each segment of blocks on the host, in turn.
+template <class Use>
+void each_window(const Layout& layout, const std::byte* frame, u64 frame_bytes, Use use) {
+  const Segments segments(layout, Segments::kNeither, layout.max_frame_bytes(), true);
+  const auto memory = recycled_memory(segments.window_bytes());
+  for (u32 k = 0; k < segments.size(); ++k) {
+    const Window window = segments.window(k, memory.get());
+    Job job = segments.job(k, window);
+    job.begin = job.first == 0 ? layout.index_end() : layout.entry_in(frame, job.first - 1).end;
+    job.limit = frame_bytes;
+    if (job.begin > job.limit) check(Status::kBadIndex);
+    job.header = job.first == 0 ? const_cast<std::byte*>(frame) : nullptr;
+    job.index =
+        const_cast<std::byte*>(frame) + layout.header.bytes + job.first * sizeof(IndexEntry);
+    job.chunks = const_cast<std::byte*>(frame) + job.begin;
+    use(job, window);
+  }
+}
+
+Frame encode_on_host(FrameInfo info, const Layout& layout, const GpuEnd& tensor) {
   std::unique_ptr<void, decltype(&std::free)> memory(std::malloc(layout.max_frame_bytes()),
                                                      &std::free);
   if (!memory) throw Error("out of memory for a frame of " + describe(info.dtype, info.shape));
   std::int64_t size = 0;
-  Job job =
-      Job::whole(layout, tensor, static_cast<std::byte*>(memory.get()), layout.max_frame_bytes());
-  job.end = &size;
-  run_on_cpu({&job, 1}, Direction::kEncode);
+  auto* const frame = static_cast<std::byte*>(memory.get());
+  std::memcpy(frame, layout.header.quads, layout.header.bytes);
+  const auto run = [&](Job job, const Window& window) {
+    if (tensor.blocks != nullptr) tensor.blocks->gather(window, {});
+    job.end = &size;
+    run_on_cpu({&job, 1}, Direction::kEncode);
+  };
+  tensor.blocks != nullptr
+      ? each_window(layout, frame, layout.max_frame_bytes(), run)
+      : run(Job::whole(layout, tensor.data, frame, layout.max_frame_bytes()), {});
   void* whole = memory.release();
   void* shrunk = std::realloc(whole, size);
   memory.reset(shrunk != nullptr ? shrunk : whole);
@@ -90,12 +116,16 @@ Frame on_host(const Frame& frame) {
   return Frame::view(*bytes, bytes);
 }
 
-void decode_on_host(const Layout& layout, const Frame& frame, std::byte* tensor) {
-  Status status = Status::kOk;
-  Job job = Job::whole(layout, tensor, frame.data(), frame.size());
-  job.status = &status;
-  run_on_cpu({&job, 1}, Direction::kDecode);
-  check(status);
+void decode_on_host(const Layout& layout, const Frame& frame, const GpuEnd& tensor) {
+  const auto run = [&](Job job, const Window& window) {
+    Status status = Status::kOk;
+    job.status = &status;
+    run_on_cpu({&job, 1}, Direction::kDecode);
+    check(status);
+    if (tensor.blocks != nullptr) tensor.blocks->scatter(window, {});
+  };
+  tensor.blocks != nullptr ? each_window(layout, frame.data(), frame.size(), run)
+                           : run(Job::whole(layout, tensor.data, frame.data(), frame.size()), {});
 }
 
 void decode_on_gpu(const Layout& layout, const Frame& frame, const GpuEnd& tensor) {
@@ -124,6 +154,20 @@ Frame copy_to_gpu(const Frame& frame, Device device) {
   return adopt(frame.info(), std::move(memory), frame.size(), port);
 }
 
+Frame encode_blocks(FrameInfo info, const GpuEnd& tensor) {
+  require_live(tensor.device, tensor.stream);
+  const Layout layout = Layout::of(info);
+  return (tensor.device.is_cuda() ? encode_to_pinned : encode_on_host)(std::move(info), layout,
+                                                                       tensor);
+}
+
+void decode_blocks(const Frame& frame, const GpuEnd& tensor) {
+  require_live(tensor.device, tensor.stream);
+  const Layout layout = Layout::of(frame.info());
+  if (!tensor.device.is_cuda()) return decode_on_host(layout, frame, tensor);
+  decode_from_host(layout, {frame.data(), frame.size()}, tensor);
+}
+
 Frame encode(const TensorView& tensor, const Codec& codec, Device device, Stream stream) {
   validate_source(tensor);
   FrameInfo info = frame_info(codec, tensor.dtype, tensor.shape);
@@ -136,8 +180,7 @@ Frame encode(const TensorView& tensor, const Codec& codec, Device device, Stream
   const Dense dense(as_coded(tensor, info.codec), stream);
   const GpuEnd source{dense.read(), tensor.device, stream};
   const Frame frame = layout.kind == Codec::Kind::kVideo ? encode_by_video(std::move(info), source)
-                      : !tensor.device.is_cuda()
-                          ? encode_on_host(std::move(info), layout, source.data)
+                      : !tensor.device.is_cuda() ? encode_on_host(std::move(info), layout, source)
                       : device.is_cuda() ? encode_on_gpu(std::move(info), layout, source)
                                          : encode_to_pinned(std::move(info), layout, source);
   if (!layout.knows_size() && layout.kind != Codec::Kind::kVideo && tensor.device.is_cuda())
@@ -159,7 +202,7 @@ void decode(const Frame& frame, const TensorView& out, Stream stream) {
   if (layout.kind == Codec::Kind::kVideo) {
     video::decode_frame(on_host(frame), {target.data, out.device, stream});
   } else if (!out.device.is_cuda()) {
-    decode_on_host(layout, on_host(frame), target.data);
+    decode_on_host(layout, on_host(frame), target);
   } else if (!frame.device().is_cuda()) {
     decode_from_host(layout, {frame.data(), frame.size()}, target);
   } else {

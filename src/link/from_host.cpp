@@ -28,18 +28,26 @@ void decode_at_once(const Layout& layout, std::span<const std::byte> frame, cons
 
 void decode_in_segments(const Layout& layout, const Segments& segments,
                         std::span<const std::byte> frame, const GpuEnd& tensor) {
-  const u64 slot_bytes = kCopyAlignment + pad_for_copy(layout.max_bytes(0, segments.most_chunks()));
+  const u64 slot_bytes = segments.window_bytes() + kCopyAlignment +
+                         pad_for_copy(layout.max_bytes(0, segments.most_chunks()));
   const u64 ring_bytes = segments.slots() * slot_bytes;
   const auto index = frame.first(layout.index_end()).subspan(layout.header.bytes);
   const gpu::Memory staging =
-      gpu::allocate(ring_bytes + index.size(), tensor.device, tensor.stream);
+      gpu::allocate(ring_bytes + index.size() + sizeof(Status), tensor.device, tensor.stream);
   Port port(tensor.device, tensor.stream);
+  // Every block of a scattering kernel reads the status, which is too slow across the link.
+  auto* const status = tensor.blocks != nullptr
+                           ? reinterpret_cast<Status*>(staging.get() + ring_bytes + index.size())
+                           : &port.mailbox().status;
 
   port.fork();
+  if (tensor.blocks != nullptr) gpu::clear(status, sizeof(Status), port.copy());
   gpu::copy(staging.get() + ring_bytes, index.data(), index.size(), port.copy());
   u64 offset = layout.index_end();
   for (u32 k = 0; k < segments.size(); ++k) {
-    Job job = segments.job(k, tensor.data);
+    std::byte* const slot = staging.get() + k % kRingSlots * slot_bytes;
+    Job job = tensor.blocks != nullptr ? segments.job(k, segments.window(k, slot))
+                                       : segments.job(k, tensor.data);
     const u64 end = load<u64>(&index[u64{job.first + job.count - 1} * sizeof(IndexEntry)]);
     // Frame::view has walked the index, but the bytes are the caller's and may have changed since.
     if (end < offset || end > frame.size() || end - offset > job.limit) check(Status::kBadIndex);
@@ -47,16 +55,22 @@ void decode_in_segments(const Layout& layout, const Segments& segments,
     // The copy starts early, at an aligned address.
     const u64 skew = skew_of(frame.data() + offset);
     const u64 early = skew <= offset && skew % sizeof(Quad) == 0 ? skew : 0;
-    job.chunks = staging.get() + k % kRingSlots * slot_bytes + early;
+    job.chunks = slot + segments.window_bytes() + early;
     job.begin = offset;
     job.limit = end;
-    job.status = &port.mailbox().status;
+    job.status = status;
     if (k >= kRingSlots) gpu::wait(port.copy(), port.emptied(k));
     gpu::copy(job.chunks - early, frame.data() + offset - early, end - offset + early, port.copy());
     port.follow(port.work(k), port.copy());
     run_on_gpu(job, Direction::kDecode, port.work(k));
     gpu::record(port.emptied(k), port.work(k));
+    if (tensor.blocks != nullptr)
+      tensor.blocks->scatter(segments.window(k, slot), port.work(k), status);
     offset = end;
+  }
+  if (tensor.blocks != nullptr) {
+    for (u32 k = 0; k < segments.slots(); ++k) gpu::wait(port.copy(), port.emptied(k));
+    gpu::copy(&port.mailbox().status, status, sizeof(Status), port.copy());
   }
   port.finish();
 }
@@ -66,6 +80,11 @@ void decode_in_segments(const Layout& layout, const Segments& segments,
 void decode_from_host(const Layout& layout, std::span<const std::byte> frame,
                       const GpuEnd& tensor) {
   const gpu::Scope scope(tensor.device);
+  if (tensor.blocks != nullptr) {
+    return fit_in_memory([&](u64 most_segment) {
+      decode_in_segments(layout, {layout, Segments::kEnd, most_segment, true}, frame, tensor);
+    });
+  }
   const bool addressable =
       pinned_pool_holds(frame.data()) && skew_of(frame.data()) % sizeof(Quad) == 0;
   // A lossless chunk is read a little at a time, which would wait on the link at every step.

@@ -1,4 +1,5 @@
-// Tensors that are coded alike are gathered into one stack, [tensors, heads, tokens, channels].
+// Tensors that are coded alike make one stack, [tensors, heads, tokens, channels]. A large one
+// passes through the pipeline's windows, and a small one is a window itself.
 #include "link/pages.hpp"
 
 #include <algorithm>
@@ -9,8 +10,10 @@
 #include "core/gpu.hpp"
 #include "core/host_memory.hpp"
 #include "core/strided.hpp"
-#include "core/threads.hpp"
 #include "format/layout.hpp"
+#include "link/choice.hpp"
+#include "link/segments.hpp"
+#include "link/tuning.hpp"
 #include "widelane/link.hpp"
 
 namespace widelane {
@@ -21,12 +24,6 @@ using std::to_string;
 std::vector<const TensorView*> tensors_of(const PagedLayer& layer) {
   if (layer.values.shape.empty()) return {&layer.keys};
   return {&layer.keys, &layer.values};
-}
-
-Shape strides_of(const TensorView& pool) {
-  if (!pool.strides.empty()) return pool.strides;
-  const Shape& shape = pool.shape;
-  return {shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1};
 }
 
 enum class Way { kLossless, kByCodec, kByProfile };
@@ -45,6 +42,10 @@ Way way_of(const PagedLayer& layer, const PagedCoding& coding) {
   return Way::kLossless;
 }
 
+bool are_alike(const TensorView& a, const TensorView& b) {
+  return a.dtype == b.dtype && a.shape[1] == b.shape[1] && a.shape[3] == b.shape[3];
+}
+
 /// What one frame holds.
 class Stack {
  public:
@@ -53,10 +54,7 @@ class Stack {
   [[nodiscard]] Way way() const { return way_; }
 
   [[nodiscard]] bool takes(Way way, const TensorView& pool) const {
-    const TensorView& own = *members_.front().pool;
-    return way == way_ &&
-           (way == Way::kByProfile || (pool.dtype == own.dtype && pool.shape[1] == own.shape[1] &&
-                                       pool.shape[3] == own.shape[3]));
+    return way == way_ && (way == Way::kByProfile || are_alike(pool, *members_.front().pool));
   }
 
   void add(const PagedLayer& layer, const TensorView& pool) {
@@ -76,9 +74,8 @@ class Stack {
   /// A raw frame on the host is such a stack already. Returns whether this one is.
   bool borrow(const Frame& frame) {
     const FrameInfo& info = frame.info();
-    const TensorView own = view();
-    if (info.codec.kind != Codec::Kind::kRaw || frame.device().is_cuda() || own.device.is_cuda() ||
-        info.dtype != own.dtype || info.shape != own.shape)
+    if (info.codec.kind != Codec::Kind::kRaw || frame.device().is_cuda() ||
+        device_of(*kv_).is_cuda() || !holds(info))
       return false;
     on_host_ = {std::shared_ptr<void>(),
                 const_cast<std::byte*>(frame.data()) + Layout::of(info).index_end()};
@@ -103,10 +100,40 @@ class Stack {
 
   /// Between the blocks and the stack, for the tokens of `part`.
   void copy(TokenRange part, bool to_stack) const {
-    const auto copy_member = [&](std::size_t i) { copy(members_[i], part, to_stack); };
-    if (!on_gpu_) return parallel_for(members_.size(), bytes_, copy_member);
-    const gpu::Scope scope(device_of(*kv_));
-    for (std::size_t i = 0; i < members_.size(); ++i) copy_member(i);
+    for (auto first = members_.begin(); first != members_.end() && bytes_ > 0;) {
+      const auto last = std::find_if(first, members_.end(), [&](const Member& member) {
+        return !are_alike(*member.pool, *first->pool);
+      });
+      const Blocks alike = blocks_of({first, last}, part);
+      const Window window{static_cast<std::byte*>(view_of(*first).data), 0,
+                          (last == members_.end() ? bytes_ : last->offset) - first->offset};
+      to_stack ? alike.gather(window, kv_->stream) : alike.scatter(window, kv_->stream);
+      first = last;
+    }
+  }
+
+  [[nodiscard]] Frame encode(const Codec& codec) {
+    const TensorView all = view();
+    const Codec chosen = all.device.is_cuda() ? choose_codec(codec, all, Device::cpu()) : codec;
+    if (FrameInfo info = frame_info(chosen, all.dtype, all.shape); takes_windows(info)) {
+      const Blocks blocks = blocks_of(members_, range_);
+      return encode_blocks(std::move(info), {nullptr, all.device, kv_->stream, &blocks});
+    }
+    allocate();
+    copy(range_, true);
+    return widelane::encode(view(), chosen, Device::cpu(), kv_->stream);
+  }
+
+  /// Returns whether the tokens of `part` have yet to be copied from the stack.
+  [[nodiscard]] bool decode(const Frame& frame, TokenRange part) {
+    if (!frame.device().is_cuda() && holds(frame.info()) && takes_windows(frame.info())) {
+      const Blocks blocks = blocks_of(members_, part);
+      decode_blocks(frame, {nullptr, device_of(*kv_), kv_->stream, &blocks});
+      return false;
+    }
+    allocate();
+    widelane::decode(frame, view(), kv_->stream);
+    return true;
   }
 
  private:
@@ -122,41 +149,24 @@ class Stack {
 
   [[nodiscard]] TensorView view_of(const Member& member) const {
     const TensorView& pool = *member.pool;
-    return {(on_gpu_ ? on_gpu_.get() : on_host_.get()) + member.offset, pool.dtype, shape_of(pool),
-            pool.device};
+    std::byte* memory = on_gpu_ ? on_gpu_.get() : on_host_.get();
+    return {memory + member.offset, pool.dtype, shape_of(pool), pool.device};
   }
 
-  void copy(const Member& member, TokenRange part, bool to_stack) const {
-    const TensorView& pool = *member.pool;
-    const Shape strides = strides_of(pool);
-    const auto value = static_cast<std::int64_t>(size_of(pool.dtype));
-    const std::int64_t size = pool.shape[2];
-    const std::int64_t channels = pool.shape[3];
-    auto* const stacked = static_cast<std::byte*>(view_of(member).data);
-    for (std::int64_t token = part.first; token < part.last;) {
-      const std::int64_t index = token / size;
-      const std::int64_t count = std::min(size - token % size, part.last - token);
-      // Whole blocks that are neighbours in the pool go together.
-      std::int64_t blocks = 1;
-      while (count == size && token + (blocks + 1) * size <= part.last &&
-             kv_->blocks[index + blocks] == kv_->blocks[index] + blocks) {
-        ++blocks;
-      }
-      const std::int64_t heads = blocks * count == range_.size() ? pool.shape[1] : 1;
-      for (std::int64_t head = 0; head < pool.shape[1]; head += heads) {
-        const std::int64_t offset =
-            kv_->blocks[index] * strides[0] + head * strides[1] + token % size * strides[2];
-        const TensorView run{static_cast<std::byte*>(pool.data) + offset * value,
-                             pool.dtype,
-                             {heads, blocks, count, channels},
-                             pool.device,
-                             {strides[1], strides[0], strides[2], strides[3]}};
-        std::byte* dense =
-            stacked + (head * range_.size() + token - range_.first) * channels * value;
-        to_stack ? gather(run, dense, kv_->stream) : scatter(dense, run, kv_->stream);
-      }
-      token += blocks * count;
-    }
+  [[nodiscard]] bool holds(const FrameInfo& info) const {
+    const TensorView own = view();
+    return info.dtype == own.dtype && info.shape == own.shape;
+  }
+
+  [[nodiscard]] bool takes_windows(const FrameInfo& info) const {
+    return bytes_ > link_tuning.most_window && info.codec.channel_axis < 0 &&
+           has_windows(Layout::of(info));
+  }
+
+  [[nodiscard]] Blocks blocks_of(std::span<const Member> alike, TokenRange part) const {
+    std::vector<const TensorView*> pools;
+    for (const Member& member : alike) pools.push_back(member.pool);
+    return {pools, *kv_, range_, part};
   }
 
   Way way_;
@@ -236,14 +246,13 @@ PagedFrames encode_pages(const PagedKv& kv, TokenRange range, const PagedCoding&
   validate(kv, range, false);
   PagedFrames frames;
   for (Stack& stack : stacks_of(kv, range, coding)) {
-    stack.allocate();
-    stack.copy(range, true);
     if (stack.way() == Way::kByProfile && coding.profile) {
+      stack.allocate();
+      stack.copy(range, true);
       frames.emplace_back(
           encode_kv(*coding.profile, coding.codec, stack.layers(), tokens, kv.stream));
     } else {
-      const Codec codec = stack.way() == Way::kByCodec ? coding.codec : Codec{};
-      frames.emplace_back(encode(stack.view(), codec, Device::cpu(), kv.stream));
+      frames.emplace_back(stack.encode(stack.way() == Way::kByCodec ? coding.codec : Codec{}));
     }
   }
   return frames;
@@ -265,17 +274,19 @@ void restore_pages(const PagedFrames& frames, TokenRange range, const PagedCodin
   };
   if (!std::ranges::equal(stacks, frames, is_of))
     throw Error("the frames are of other layers, or of another codec");
+  std::vector<const Stack*> filled;
   for (std::size_t i = 0; i < stacks.size(); ++i) {
-    const auto* frame = std::get_if<Frame>(&frames[i]);
-    if (are_checked && frame != nullptr && stacks[i].borrow(*frame)) continue;
-    stacks[i].allocate();
-    if (frame != nullptr) {
-      decode(*frame, stacks[i].view(), kv.stream);
+    Stack& stack = stacks[i];
+    if (const auto* frame = std::get_if<Frame>(&frames[i])) {
+      if ((are_checked && stack.borrow(*frame)) || stack.decode(*frame, part))
+        filled.push_back(&stack);
     } else if (coding.profile) {
-      decode_kv(*coding.profile, std::get<KvFrame>(frames[i]), stacks[i].layers(), kv.stream);
+      stack.allocate();
+      decode_kv(*coding.profile, std::get<KvFrame>(frames[i]), stack.layers(), kv.stream);
+      filled.push_back(&stack);
     }
   }
-  for (const Stack& stack : stacks) stack.copy(part, false);
+  for (const Stack* stack : filled) stack->copy(part, false);
   if (const Device device = device_of(kv); device.is_cuda()) {
     const gpu::Scope scope(device);
     gpu::synchronize(kv.stream);

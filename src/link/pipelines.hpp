@@ -1,9 +1,10 @@
-// The three pipelines. Their tensors are dense and on a GPU, and their codecs settled.
+// The three pipelines. Their tensors are on a GPU, and their codecs settled.
 #pragma once
 
 #include <span>
 
 #include "format/layout.hpp"
+#include "link/blocks.hpp"
 #include "link/pinned_pool.hpp"
 #include "widelane/link.hpp"
 
@@ -14,6 +15,8 @@ struct GpuEnd {
   std::byte* data;
   Device device;
   Stream stream;
+  /// Stands in for `data`, to and from the host only, and only if has_windows().
+  const Blocks* blocks = nullptr;
 };
 
 /// Writes a whole frame into pinned memory of the layout's most bytes, and returns its length.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "codec/job.hpp"
+#include "link/block_copy.hpp"
 
 namespace widelane {
 
@@ -19,10 +20,11 @@ struct Segment {
 class Segments {
  public:
   /// Which ends of the pipeline have a codec, and so small segments.
-  enum Ends : u8 { kStart = 1, kEnd = 2, kBoth = 3 };
+  enum Ends : u8 { kNeither = 0, kStart = 1, kEnd = 2, kBoth = 3 };
 
-  /// A segment's chunks take at most `most_bytes`, or it is one chunk.
-  Segments(const Layout& layout, Ends ends, u64 most_bytes);
+  /// A segment's chunks take at most `most_bytes`, or it is one chunk. With `in_windows`,
+  /// each covers a window of the tensor.
+  Segments(const Layout& layout, Ends ends, u64 most_bytes, bool in_windows = false);
 
   [[nodiscard]] u32 size() const { return static_cast<u32>(list_.size()); }
   [[nodiscard]] const Segment& operator[](u32 k) const { return list_[k]; }
@@ -35,12 +37,26 @@ class Segments {
   /// The job for segment `k`, with offsets that count from its first chunk. The caller adds where
   /// its index and chunks lie.
   [[nodiscard]] Job job(u32 k, void* tensor) const;
+  /// The same where only a window of the tensor exists.
+  [[nodiscard]] Job job(u32 k, const Window& window) const {
+    return job(k, window.data - window.first);
+  }
+
+  [[nodiscard]] Window window(u32 k, std::byte* data) const;
+  /// Room for any one window, or 0 without them.
+  [[nodiscard]] u64 window_bytes() const { return window_bytes_; }
 
  private:
   Layout layout_;
   std::vector<Segment> list_;
   u32 most_chunks_ = 0;
+  u64 window_bytes_ = 0;
 };
+
+/// Whether runs of its chunks cover runs of the tensor's bytes.
+inline bool has_windows(const Layout& layout) {
+  return !layout.in_panels && layout.kind != Codec::Kind::kVideo;
+}
 
 /// Calls `pipeline` with the most bytes for a segment, and again with fewer if the GPU has no room
 /// for its buffers. It must allocate them before it queues any work.

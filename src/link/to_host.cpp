@@ -38,17 +38,20 @@ u64 copy_raw(const Layout& layout, const GpuEnd& tensor, std::byte* frame) {
 // coded. The index counts from each segment's start, until the host adds where that came to lie.
 u64 encode_in_segments(const Layout& layout, const GpuEnd& tensor, std::byte* frame,
                        u64 most_segment) {
-  const Segments segments(layout, Segments::kStart, most_segment);
+  const Segments segments(layout, Segments::kStart, most_segment, tensor.blocks != nullptr);
   const u64 coded_bytes = pad_for_copy(layout.max_bytes(0, segments.most_chunks()));
-  const u64 slot_bytes = coded_bytes + pad_for_copy(segments.scratch_bytes());
+  const u64 slot_bytes =
+      segments.window_bytes() + coded_bytes + pad_for_copy(segments.scratch_bytes());
   const u64 ring_bytes = segments.slots() * slot_bytes;
   const gpu::Memory staging =
       gpu::allocate(ring_bytes + layout.index_bytes(), tensor.device, tensor.stream);
   Port port(tensor.device, tensor.stream);
+  const auto slot_of = [&](u32 k) { return staging.get() + k % kRingSlots * slot_bytes; };
   const auto job_of = [&](u32 k) {
-    Job job = segments.job(k, tensor.data);
+    Job job = tensor.blocks != nullptr ? segments.job(k, segments.window(k, slot_of(k)))
+                                       : segments.job(k, tensor.data);
     job.index = staging.get() + ring_bytes + u64{job.first} * sizeof(IndexEntry);
-    job.chunks = staging.get() + k % kRingSlots * slot_bytes;
+    job.chunks = slot_of(k) + segments.window_bytes();
     job.scratch = job.chunks + coded_bytes;
     job.end = &port.mailbox().ends[k % kRingSlots];
     return job;
@@ -59,6 +62,8 @@ u64 encode_in_segments(const Layout& layout, const GpuEnd& tensor, std::byte* fr
   std::vector<u64> starts{layout.index_end()};
   for (u32 k = 0, queued = 0; k < segments.size(); ++k) {
     for (; queued < lesser(k + kRingSlots, segments.size()); ++queued) {
+      if (tensor.blocks != nullptr)
+        tensor.blocks->gather(segments.window(queued, slot_of(queued)), port.work(queued));
       if (queued >= kRingSlots) gpu::wait(port.work(queued), port.emptied(queued));
       run_on_gpu(job_of(queued), Direction::kEncode, port.work(queued));
       gpu::record(port.filled(queued), port.work(queued));
@@ -91,9 +96,10 @@ u64 encode_in_segments(const Layout& layout, const GpuEnd& tensor, std::byte* fr
 u64 encode_to_host(const Layout& layout, const GpuEnd& tensor, std::byte* frame) {
   const gpu::Scope scope(tensor.device);
   std::memcpy(frame, layout.header.quads, layout.header.bytes);
-  if (layout.max_frame_bytes() <= link_tuning.direct_write)
+  const bool is_dense = tensor.blocks == nullptr;
+  if (is_dense && layout.max_frame_bytes() <= link_tuning.direct_write)
     return write_directly(layout, tensor, frame);
-  if (layout.kind == Codec::Kind::kRaw) return copy_raw(layout, tensor, frame);
+  if (is_dense && layout.kind == Codec::Kind::kRaw) return copy_raw(layout, tensor, frame);
   u64 length = 0;
   fit_in_memory(
       [&](u64 most_segment) { length = encode_in_segments(layout, tensor, frame, most_segment); });

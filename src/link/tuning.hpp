@@ -13,6 +13,8 @@ struct LinkTuning {
   u64 least_lossless_segment = 10 << 20;
   /// The most coded bytes in a segment.
   u64 most_segment = 24 << 20;
+  /// The most of a paged cache that is dense at once, in each slot of a ring.
+  u64 most_window = 32 << 20;
   /// What a link could have carried in the gap between two copies.
   u64 copy_gap = 200 << 10;
   /// A ring of longer pieces between GPUs falls out of the host's cache.

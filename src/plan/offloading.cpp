@@ -132,11 +132,11 @@ std::string call_of(const Design& design, const Model& model, bool on_cpu,
   const auto is_latent = [](const Attention& kind) {
     return kind.head_values != kind.decoding_head_values;
   };
-  if (!on_cpu || design.cards > 1 || model.state_bytes > 0 ||
+  if (design.cards > 1 || model.state_bytes > 0 ||
       std::ranges::any_of(model.attention, is_latent)) {
     return "modelled only";
   }
-  const std::string workers = design.workers == 1 ? R"(["cpu"])"
+  const std::string workers = design.workers == 1 ? (on_cpu ? R"(["cpu"])" : R"(["cuda:1"])")
                                                   : R"([f"rank:{r}" for r in range(1, )" +
                                                         std::to_string(design.workers + 1) + ")]";
   return "wt.offload_attention(model, " + workers + ", \"" + codec +

@@ -185,20 +185,23 @@ planning::CodecCost measure_codec(const Codec& codec, Device device) {
           planning::kMeasured};
 }
 
-double measure_attention(const Codec& codec) {
-  std::vector<std::byte> sample = synthetic_kv();
+double measure_attention(const Codec& codec, Device device) {
+  const gpu::Scope scope(device);
+  const std::size_t bytes = device.is_cuda() ? 4 * kLarge : kLarge;
+  const std::vector<std::byte> sample = synthetic_kv();
+  const Memory values = filled(device, sample.size(), sample);
   const TensorView page{
-      sample.data(), DType::kBFloat16, {kSampleHeads, kSampleTokens, kSampleChannels}};
-  AttentionCache cache(codec, 2 * kLarge);
-  for (std::size_t held = 0; held < kLarge; held += 2 * sample.size()) cache.append(0, page, page);
+      values.get(), DType::kBFloat16, {kSampleHeads, kSampleTokens, kSampleChannels}, device};
+  AttentionCache cache(codec, 2 * bytes, device);
+  for (std::size_t held = 0; held < bytes; held += 2 * sample.size()) cache.append(0, page, page);
   const Shape shape{1, kSampleHeads, 4, kSampleChannels};
-  std::vector<float> outputs(kSampleHeads * 4 * kSampleChannels);
-  std::vector<float> sums(kSampleHeads * 4);
+  const Memory outputs = allocate(device, size_of(page.dtype, shape));
+  const Memory sums = allocate(device, sizeof(float) * kSampleHeads * 4);
   const AttentionCache::Reach all{0};
-  return kLarge / seconds_of(Device::cpu(), [&] {
-           cache.attend({&all, 1}, {sample.data(), page.dtype, shape}, 0.01F,
-                        {outputs.data(), DType::kFloat32, shape},
-                        {sums.data(), DType::kFloat32, {1, kSampleHeads, 4}});
+  return static_cast<double>(bytes) / seconds_of(device, [&] {
+           cache.attend({&all, 1}, {values.get(), page.dtype, shape, device}, 0.01F,
+                        {outputs.get(), page.dtype, shape, device},
+                        {sums.get(), DType::kFloat32, {1, kSampleHeads, 4}, device});
          });
 }
 

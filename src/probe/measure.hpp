@@ -16,8 +16,8 @@ double measure_memory(Device device);
 /// At least one end is a GPU.
 planning::Link measure_link(Device source, Device target);
 planning::CodecCost measure_codec(const Codec& codec, Device device);
-/// On the CPU, in the sense of Processor::attention.
-double measure_attention(const Codec& codec);
+/// In the sense of Processor::attention.
+double measure_attention(const Codec& codec, Device device);
 
 struct Disk {
   planning::Link reading;

@@ -68,10 +68,9 @@ class Survey {
     table_.push_back({"  a copy", rate(copying) + ", read and written"});
     extras_.emplace_back(
         device.is_cuda() ? "gpu_copy_bytes_per_second" : "cpu_copy_bytes_per_second", copying);
-    if (device.is_cuda()) return found;
     std::string rates;
     for (const char* spec : {"raw", "fixed:8", "fixed:4"}) {
-      found.attention[spec] = measure_attention(Codec::parse(spec));
+      found.attention[spec] = measure_attention(Codec::parse(spec), device);
       rates += (rates.empty() ? "" : ", ") + rate(found.attention[spec]) + " over " + spec;
     }
     table_.push_back({"  attention", rates});

@@ -2,6 +2,7 @@ import html.parser
 import os
 
 import pytest
+import torch
 
 NAME = "<script>alert(1)</script>"
 # To torch, "cpu:1" is another device. Plain transfers are slowed, as on a poor link.
@@ -58,6 +59,19 @@ config = tf.LlamaConfig(vocab_size=99, hidden_size=64, intermediate_size=64, num
 model = tf.LlamaForCausalLM(config).bfloat16()
 # With one token to choose, a near tie cannot send two runs different ways.
 model.generate(torch.randint(99, (2, 600)), max_new_tokens=3, suppress_tokens=list(range(1, 99)))
+"""
+
+ON_GPU = """
+import torch, transformers as tf
+config = tf.LlamaConfig(vocab_size=99, hidden_size=1024, intermediate_size=1024, eos_token_id=None,
+                        num_hidden_layers=4, num_attention_heads=8)
+model, ids = tf.LlamaForCausalLM(config).bfloat16().cuda(), torch.randint(99, (16, 2000)).cuda()
+model.generate(ids, max_new_tokens=8, cache_implementation="offloaded",
+               suppress_tokens=list(range(1, 99)))
+for _ in range(3):
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        loss = model(ids, labels=ids, use_cache=False).loss
+    loss.backward()
 """
 
 
@@ -125,6 +139,15 @@ def test_attention_in_host_memory_is_weighed_against_the_offloaded_cache(cli):
     assert best["seconds_saved"] >= other["seconds_saved"]
     assert report["applied"]["kinds"] == [best["kind"]]
     assert report["applied"]["output_change"] < 0.03
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_what_torch_and_transformers_offload_from_a_gpu(cli):
+    cli.write("a.py", ON_GPU.encode())
+    report = cli.json("pilot", "a.py", "--apply", "--codec=fixed:4")
+    assert {"offloaded_cache", "activations"} <= {site["kind"] for site in report["sites"]}
+    assert "activations" in report["applied"]["kinds"]
+    assert report["applied"]["output_change"] < 0.3
 
 
 def test_it_says_when_nothing_would_help(cli):

@@ -8,9 +8,10 @@ namespace {
 
 constexpr std::int64_t kHeads = 2, kPage = 512;
 
-class Attention : public Everywhere {};
-INSTANTIATE_TEST_SUITE_P(On, Attention, testing::ValuesIn(kPlaces, kPlaces + 3),
-                         testing::PrintToStringParamName());
+using Attention = Everywhere;
+WL_RUN_EVERYWHERE(Attention);
+
+Device here() { return Attention::GetParam().device; }
 
 struct Kv {
   Kv(DType dtype, std::int64_t count, std::int64_t width, unsigned seed)
@@ -28,26 +29,31 @@ struct Kv {
     }
   }
 
-  [[nodiscard]] TensorView part(int side, std::int64_t first, std::int64_t count) const {
-    auto* data =
-        const_cast<std::byte*>(&sides[side].bytes[first * channels * size_of(sides[side].dtype)]);
-    return {
-        data, sides[side].dtype, {kHeads, count, channels}, {}, {tokens * channels, channels, 1}};
+  [[nodiscard]] TensorView part(const Buffer& side, std::int64_t first, std::int64_t count) const {
+    const DType dtype = sides[0].dtype;
+    return {side.data() + first * channels * size_of(dtype),
+            dtype,
+            {kHeads, count, channels},
+            here(),
+            {tokens * channels, channels, 1}};
   }
 
   void append_to(AttentionCache& cache, std::int64_t sequence, std::int64_t first,
-                 std::int64_t last) const {
-    for (std::int64_t count = 1; first < last; first += count, count = count * 7 % 900) {
+                 std::int64_t last, std::int64_t count = 1) const {
+    const Buffer keys(here(), sides[0].bytes), values(here(), sides[1].bytes);
+    for (; first < last; first += count, count = count * 7 % 900) {
       count = std::min(count, last - first);
-      cache.append(sequence, part(0, first, count), part(1, first, count));
+      cache.append(sequence, part(keys, first, count), part(values, first, count));
     }
   }
 
   /// Its full pages become what the codec gives back.
   void pass_through(const Codec& codec) {
-    for (std::int64_t first = 0; first + kPage <= tokens; first += kPage) {
-      for (const int side : {0, 1})
-        decode(encode(part(side, first, kPage), codec, {}), part(side, first, kPage));
+    for (Sample& side : sides) {
+      const Buffer own(here(), side.bytes);
+      for (std::int64_t first = 0; first + kPage <= tokens; first += kPage)
+        decode(encode(part(own, first, kPage), codec, here()), part(own, first, kPage));
+      side.bytes = own.read();
     }
   }
 
@@ -66,9 +72,14 @@ struct Queries {
   Result ask(const AttentionCache& cache, const std::vector<AttentionCache::Reach>& reaches) {
     Result result{std::vector<float>(values.size(), 7),
                   std::vector<float>(values.size() / shape[3], 7)};
-    cache.attend(reaches, {values.data(), DType::kFloat32, shape}, scale(),
-                 {result.outputs.data(), DType::kFloat32, shape},
-                 {result.log_sum_exps.data(), DType::kFloat32, {shape[0], kHeads, shape[2]}});
+    const Buffer asked(here(), std::as_bytes(std::span(values)));
+    const Buffer outputs(here(), std::as_bytes(std::span(result.outputs)));
+    const Buffer sums(here(), std::as_bytes(std::span(result.log_sum_exps)));
+    cache.attend(reaches, {asked.data(), DType::kFloat32, shape, here()}, scale(),
+                 {outputs.data(), DType::kFloat32, shape, here()},
+                 {sums.data(), DType::kFloat32, {shape[0], kHeads, shape[2]}, here()});
+    outputs.read(std::as_writable_bytes(std::span(result.outputs)));
+    sums.read(std::as_writable_bytes(std::span(result.log_sum_exps)));
     return result;
   }
 
@@ -112,7 +123,7 @@ struct Queries {
 TEST_P(Attention, OverRawPagesOfARaggedBatchWithWindows) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
     for (const auto& [channels, each] : {std::pair(64, 1), {128, 4}, {256, 3}, {80, 7}, {8, 37}}) {
-      AttentionCache cache({Codec::Kind::kRaw}, 1 << 30);
+      AttentionCache cache({Codec::Kind::kRaw}, 1 << 30, device());
       const std::array sequences{Kv(dtype, 1100, channels, 1), Kv(dtype, 1, channels, 3),
                                  Kv(dtype, 512, channels, 5)};
       for (int i = 0; i < 3; ++i) sequences[i].append_to(cache, i, 0, sequences[i].tokens);
@@ -135,7 +146,7 @@ TEST_P(Attention, OverFixedPagesIsThatOverWhatTheyDecodeTo) {
     for (int bits = 2; bits <= 8; bits += dtype == DType::kFloat32 ? 1 : 2) {
       const std::int64_t channels = 64 << bits % 3;
       const Codec codec{Codec::Kind::kFixed, bits};
-      AttentionCache cache(codec, 1 << 30);
+      AttentionCache cache(codec, 1 << 30, device());
       Kv kv(dtype, 1100, channels, 1);
       kv.append_to(cache, 0, 0, kv.tokens);
       kv.pass_through(codec);
@@ -151,10 +162,19 @@ TEST_P(Attention, OverFixedPagesIsThatOverWhatTheyDecodeTo) {
   }
 }
 
+TEST_P(Attention, OfMoreQueriesThanAreAnsweredAtOnce) {
+  AttentionCache cache({Codec::Kind::kRaw}, 1 << 30, device());
+  const Kv kv(DType::kFloat16, 520, 512, 1);
+  kv.append_to(cache, 0, 0, kv.tokens);
+  Queries queries(200, 45, 512);
+  const Result result = queries.ask(cache, std::vector<AttentionCache::Reach>(200, {0, 508}));
+  for (const int row : {0, 199}) EXPECT_LT(queries.error_of(result, row, kv, 508, 520), 1e-4);
+}
+
 TEST_P(Attention, NanHarmsOnlyTheQueriesThatReachIt) {
   for (const char* spec : {"raw", "fixed:4"}) {
     for (const int side : {0, 1}) {
-      AttentionCache cache(Codec::parse(spec), 1 << 30);
+      AttentionCache cache(Codec::parse(spec), 1 << 30, device());
       Kv kv(DType::kFloat32, 600, 64, 1);
       store(&kv.sides[side].bytes[sizeof(float) * 64 * 101], NAN);
       kv.append_to(cache, 0, 0, 600);
@@ -166,17 +186,16 @@ TEST_P(Attention, NanHarmsOnlyTheQueriesThatReachIt) {
   }
 }
 
-TEST(AttentionCache, CopiesSharePagesAndFreeThem) {
+TEST_P(Attention, CopiesSharePagesAndFreeThem) {
   constexpr std::size_t kPageBytes = 2 * kHeads * kPage * 64 * sizeof(float);
-  AttentionCache cache({Codec::Kind::kRaw}, 5 * kPageBytes);
+  AttentionCache cache({Codec::Kind::kRaw}, 5 * kPageBytes, device());
   const Kv kv(DType::kFloat32, 2000, 64, 1), other(DType::kFloat32, 50, 64, 3);
   kv.append_to(cache, 0, 0, 1100);
   cache.copy(0, 1);
   EXPECT_EQ(cache.bytes(), 3 * kPageBytes);
   cache.crop(1, 600);
   other.append_to(cache, 1, 0, 50);
-  EXPECT_TRUE(
-      refuses("it is full", [&] { cache.append(0, kv.part(0, 0, 2000), kv.part(1, 0, 2000)); }));
+  EXPECT_TRUE(refuses("it is full", [&] { kv.append_to(cache, 0, 0, 2000, 2000); }));
   EXPECT_EQ(cache.bytes(), 4 * kPageBytes);
   cache.crop(1, 600);
   kv.append_to(cache, 1, 600, 700);

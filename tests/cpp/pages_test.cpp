@@ -1,18 +1,22 @@
 #include <algorithm>
 #include <numeric>
 
+#include "link/tuning.hpp"
 #include "samples.hpp"
 
 namespace widelane::test {
 namespace {
 
-constexpr std::int64_t kLayers = 3, kBlocks = 12, kHeads = 2, kTokens = 16, kChannels = 64;
+constexpr std::int64_t kLayers = 3, kBlocks = 12, kHeads = 2, kTokens = 16, kChannels = 128;
 const Shape kSizes{kLayers, 2, kBlocks, kHeads, kTokens, kChannels};
 using Order = std::array<int, 6>;
 
-// The axes of kSizes from the outermost, as engines have them.
-constexpr std::array kOrders{Order{0, 1, 2, 4, 3, 5}, Order{0, 2, 1, 3, 4, 5},
-                             Order{2, 0, 3, 4, 1, 5}, Order{0, 2, 3, 1, 5, 4}};
+// The axes of kSizes from the outermost. vLLM's back ends for GPUs keep a token's keys and values
+// side by side, by token or by head, and may put the layers inside the blocks. Then come keys apart
+// from values, and channels apart from each other, as on the CPU.
+constexpr std::array kOrders{Order{0, 2, 4, 3, 1, 5}, Order{0, 2, 3, 4, 1, 5},
+                             Order{2, 0, 3, 4, 1, 5}, Order{0, 1, 2, 4, 3, 5},
+                             Order{0, 2, 1, 3, 4, 5}, Order{0, 2, 3, 1, 5, 4}};
 
 struct Pool {
   Pool(DType type, const Order& order, Device place, const Bytes& values)
@@ -64,7 +68,13 @@ struct Pool {
   Shape strides = Shape(6);
 };
 
-using Pages = Everywhere;
+class Pages : public Everywhere {
+ protected:
+  void TearDown() override {
+    link_tuning = {};
+    Everywhere::TearDown();
+  }
+};
 WL_RUN_EVERYWHERE(Pages);
 
 const Shape kFrom{7, 2, 3, 4, 11, 0};
@@ -72,12 +82,13 @@ const Shape kTo{5, 6, 1, 10, 9, 8};
 
 TEST_P(Pages, AreCodedAsTheDenseCacheIsAndLandOnlyInTheirBlocks) {
   const Sample sample = make_sample(DType::kBFloat16, kSizes);
-  for (const char* spec : {"lossless", "fixed:4"}) {
-    for (std::size_t i = 0; i < kOrders.size(); ++i) {
+  for (const char* spec : {"raw", "lossless", "fixed:4"}) {
+    for (std::size_t i = 0; i < 2 * kOrders.size(); ++i) {
+      link_tuning.most_window = i < kOrders.size() ? 1 << 20 : 20 << 10;
       for (const TokenRange range :
            {TokenRange{0, 96}, TokenRange{5, 83}, TokenRange{16, 64}, TokenRange{17, 18}}) {
         const PagedCoding coding{Codec::parse(spec)};
-        const Pool source(sample.dtype, kOrders[i], device(), sample.bytes);
+        const Pool source(sample.dtype, kOrders[i % kOrders.size()], device(), sample.bytes);
         const PagedFrames frames = encode_pages(source.pages(kFrom), range, coding);
         ASSERT_EQ(frames.size(), 1);
         const Sample dense{sample.dtype,
@@ -96,6 +107,25 @@ TEST_P(Pages, AreCodedAsTheDenseCacheIsAndLandOnlyInTheirBlocks) {
       }
     }
   }
+}
+
+TEST_P(Pages, TakeOnlyWhatIsWantedAndNothingDamagedFromWindows) {
+  link_tuning.most_window = 20 << 10;
+  const Sample sample = make_sample(DType::kBFloat16, kSizes);
+  const Pool source(sample.dtype, kOrders[0], device(), sample.bytes);
+  const Pool target(sample.dtype, kOrders[1], device(), Bytes(sample.bytes.size()));
+  const PagedFrames frames = encode_pages(source.pages(kFrom), {3, 96}, {});
+  decode_pages(frames, {3, 96}, {}, target.pages({5, 6, 1}), TokenRange{20, 41});
+  EXPECT_EQ(target.dense(kTo, {20, 41}), source.dense(kFrom, {20, 41}));
+  for (const TokenRange rest : {TokenRange{0, 20}, TokenRange{41, 96}})
+    EXPECT_EQ(target.dense(kTo, rest), Bytes(source.dense(kFrom, rest).size()));
+
+  Bytes frame = bytes_of(std::get<Frame>(frames[0]));
+  frame[frame.size() / 2] ^= std::byte{1};
+  EXPECT_THROW(decode_pages({Frame::view(frame)}, {3, 96}, {}, target.pages(kTo)), FormatError);
+  const Bytes found = target.dense(kTo, {3, 96}), right = source.dense(kFrom, {3, 96});
+  for (std::size_t i = 0; i < found.size(); ++i)
+    ASSERT_TRUE(found[i] == right[i] || found[i] == std::byte{}) << i;
 }
 
 TEST_P(Pages, ThatAreFp8OrMarkedExactStayLossless) {

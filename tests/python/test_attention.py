@@ -13,8 +13,8 @@ from tiny_models import cache_of, make_model, random_ids
 
 import widelane as wl
 import widelane.transformers as wt
-from widelane._arguments import parse_codec
-from widelane.attention._worker import Call, Edit, HostWorker
+from widelane._arguments import parse_codec, parse_device
+from widelane.attention._worker import Call, Edit, LocalWorker
 
 WIDE = {"head_dim": 64}
 
@@ -27,17 +27,19 @@ def _no_grad():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("channels", [64, 128, 256])
-def test_the_error_is_within_twice_torchs(dtype, channels):
+def test_the_error_is_within_twice_torchs(dtype, channels, device):
     torch.manual_seed(0)
     tokens, queries = (
         torch.randn(2, 2, 3000, channels).to(dtype),
         torch.randn(1, 2, 4, channels).mul(2).to(dtype),
     )
     call = Call([(Edit.APPEND, 0, 3000)], tokens, [(0, 0)], queries, channels**-0.5)
-    ours, _ = HostWorker(parse_codec("raw", -1), None).answer(call)
+    ours, _ = LocalWorker(parse_codec("raw", -1), None, parse_device(device)).answer(call)
     attend = torch.nn.functional.scaled_dot_product_attention
     exact = attend(queries.double(), *tokens[:, None].double())
-    assert (ours - exact).norm() <= 2 * (attend(queries, *tokens[:, None]) - exact).norm()
+    assert (ours - exact).norm() <= 2 * (
+        attend(queries.to(device), *tokens[:, None].to(device)).cpu() - exact
+    ).norm()
 
 
 def generated(model, ids, **options):
@@ -87,18 +89,18 @@ def test_a_padded_batch_generates_as_before(name, options, device):
     ],
     ids=str,
 )
-def test_ways_to_generate(name, how):
+def test_ways_to_generate(name, how, device):
     model, ids = make_model(name), random_ids(1, 20).repeat(1, 3)
     wanted = generated(model, ids, **how)
-    with wt.offload_attention(model, ["cpu"] * 2, local_tokens=2, overlap=True):
+    with wt.offload_attention(model, ["cpu", device], local_tokens=2, overlap=True):
         assert_same(generated(model, ids, **how), wanted)
 
 
 @pytest.mark.parametrize("name", ["llama-3.1", "gemma3"])
-def test_a_cache_from_before_is_taken_over_copied_and_continued(name):
+def test_a_cache_from_before_is_taken_over_copied_and_continued(name, device):
     model, ids = make_model(name), random_ids(1, 1300)
     wanted, cache = model(ids).logits, cache_of(model, ids[:, :600])
-    with wt.offload_attention(model):
+    with wt.offload_attention(model, [device]):
         for first, last in ((600, 1100), (1100, 1101), (1101, 1300)):
             for own in (copy.deepcopy(cache), cache):
                 found = model(ids[:, first:last], past_key_values=own).logits
@@ -107,10 +109,10 @@ def test_a_cache_from_before_is_taken_over_copied_and_continued(name):
         cache.layers[0].crew.settle()
 
 
-def test_fixed_pages_are_small_and_marked():
+def test_fixed_pages_are_small_and_marked(device):
     model, ids = make_model("llama-3.1", **WIDE), random_ids(1, 2100)
     wanted = model(ids).logits[:, -1]
-    with wt.offload_attention(model, codec="fixed:6") as offloaded:
+    with wt.offload_attention(model, [device], "fixed:6") as offloaded:
         cache = cache_of(model, ids[:, :-1])
         found = model(ids[:, -1:], past_key_values=cache).logits[:, -1]
         assert 0 < (found - wanted).norm() < 0.1 * wanted.norm()
@@ -121,13 +123,13 @@ def test_fixed_pages_are_small_and_marked():
             wt.dump_cache(cache, model)
 
 
-def test_a_full_worker_refuses_one_request_and_finished_ones_free_their_pages():
+def test_a_full_worker_refuses_one_request_and_finished_ones_free_their_pages(device):
     model, ids, page = make_model("llama-3.1", **WIDE), random_ids(1, 2000), 2 * 2 * 512 * 64 * 4
     wanted = model(ids[:, :101]).logits[:, -1]
-    with wt.offload_attention(model, capacity=10 * page) as offloaded:
+    with wt.offload_attention(model, [device], capacity=10 * page) as offloaded:
         kept = cache_of(model, ids[:, :100])
         refused = tf.DynamicCache()
-        with pytest.raises(wl.Error, match="worker cpu: it is full"):
+        with pytest.raises(wl.Error, match=f"worker {device}: it is full"):
             model(ids, past_key_values=refused)
         with pytest.raises(wl.Error, match="emptied by a failure"):
             model(ids[:, :1], past_key_values=refused)
@@ -159,6 +161,7 @@ def test_what_workers_do_not_compute_is_refused_when_attaching():
         (make_model("qwen3"), {"codec": "fixed:4"}, "multiple of 64, not 32"),
         (make_model("qwen3"), {"codec": "lossless"}, "raw or fixed"),
         (make_model("qwen3"), {"workers": ["tpu"]}, "'tpu'"),
+        (make_model("qwen3"), {"workers": ["cuda:99"]}, "cuda:99"),
         (make_model("qwen3"), {"workers": ["rank:1"]}, "no process group"),
     ]:
         with pytest.raises(wl.Error, match=cause):
@@ -178,10 +181,11 @@ def test_smollm2_gives_the_same_tokens():
 
 
 SERVE = """
-import sys, torch.distributed as dist, widelane.attention
+import sys, torch, torch.distributed as dist, widelane.attention
 dist.init_process_group("gloo", sys.argv[1], world_size=3, rank=int(sys.argv[2]))
+device = "cuda" if sys.argv[2] == "2" and torch.cuda.is_available() else "cpu"
 while True:
-    widelane.attention.serve(capacity="16MiB")
+    widelane.attention.serve(device=device, capacity="16MiB")
 """
 
 

@@ -12,15 +12,16 @@ from typing import Any
 
 import torch
 
+from .._arguments import parse_device
 from .._native import Codec, Error
 from ._ranks import RankWorker
-from ._worker import Answer, Call, Edit, HostWorker
+from ._worker import Answer, Call, Edit, LocalWorker
 
 
 class Line:
     """To one worker. Calls are made in order, on a thread of their own."""
 
-    def __init__(self, name: str, worker: HostWorker | RankWorker) -> None:
+    def __init__(self, name: str, worker: LocalWorker | RankWorker) -> None:
         self.name, self.worker = name, worker
         #: Of the tensors, or for another process of all that was sent and received.
         self.bytes = 0
@@ -210,11 +211,9 @@ def _gathered(queries: torch.Tensor | None, parts: list[tuple[Any, slice, Answer
 
 def _open(
     name: str, codec: Codec, capacity: int | str | None, timeout: float, group: Any
-) -> HostWorker | RankWorker:
-    if name == "cpu":
-        return HostWorker(codec, capacity)
+) -> LocalWorker | RankWorker:
+    if name == "cpu" or name.startswith("cuda"):
+        return LocalWorker(codec, capacity, parse_device(name))
     if rank := re.fullmatch("rank:([0-9]{1,9})", name):
         return RankWorker(int(rank[1]), group, codec, timeout)
-    if name.startswith("cuda"):
-        raise Error(f"the worker {name}: attention over KV on a GPU is not built yet")
-    raise Error(f'a worker is "cpu" or "rank:N", not {name!r}')
+    raise Error(f'a worker is "cpu", "cuda:N" or "rank:N", not {name!r}')

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._arguments import Device, parse_device
 from .._errors import raises_error
 from .._native import Codec, Error
-from ._worker import Answer, Call, HostWorker
+from ._worker import Answer, Call, LocalWorker
 
 _MAGIC = b"WLA1"
 _OPEN, _CALL, _CLOSE = range(3)
@@ -116,13 +117,16 @@ class RankWorker:
 
 
 @raises_error
-def serve(main: int = 0, *, capacity: int | str | None = None, group: Any = None) -> None:
+def serve(
+    main: int = 0, *, device: Device = "cpu", capacity: int | str | None = None, group: Any = None
+) -> None:
     """Makes this rank a worker of the rank `main`, until that detaches.
 
-    It keeps up to `capacity` of KV in host memory: bytes, or a size such as "64GiB". The default is
-    half of the machine's.
+    It keeps up to `capacity` of KV on `device`: bytes, or a size such as "64GiB". The default is
+    half of the host's memory, or nine tenths of what is free on a GPU.
     """
-    wire, worker = _Wire(main, group), HostWorker(Codec.parse("raw", -1), capacity)
+    place = parse_device(device)
+    wire, worker = _Wire(main, group), LocalWorker(Codec.parse("raw", -1), capacity, place)
     while True:
         magic, kind, variant, *sizes, scale = _REQUEST.unpack(
             wire.receive_bytes(_FOR_EVER, _REQUEST.size)
@@ -132,7 +136,9 @@ def serve(main: int = 0, *, capacity: int | str | None = None, group: Any = None
         if kind == _CLOSE:
             return
         if kind == _OPEN:
-            worker = HostWorker(Codec.parse(f"fixed:{variant}" if variant else "raw", -1), capacity)
+            worker = LocalWorker(
+                Codec.parse(f"fixed:{variant}" if variant else "raw", -1), capacity, place
+            )
             continue
         call = _receive_call(wire, _DTYPES[variant], sizes, scale)
         try:

@@ -1,5 +1,6 @@
-"""What a worker is asked, and one that answers from this process's memory."""
+"""What a worker is asked, and one that answers from this process's memory or GPU."""
 
+import contextlib
 import enum
 import os
 from dataclasses import dataclass, field
@@ -41,40 +42,57 @@ class Call:
 Answer = tuple[torch.Tensor, torch.Tensor] | None
 
 
-class HostWorker:
-    def __init__(self, codec: _native.Codec, capacity: int | str | None) -> None:
-        half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-        self._cache = _native.AttentionCache(
-            codec, half if capacity is None else parse_size("capacity", capacity)
-        )
+class LocalWorker:
+    """Calls and answers are on the host, wherever its pages are."""
+
+    def __init__(self, codec: _native.Codec, capacity: int | str | None, device: int = CPU) -> None:
+        self._device = torch.device(_native.device_name(device))
+        self._stream = None if device == CPU else torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        if capacity is not None:
+            room = parse_size("capacity", capacity)
+        elif device == CPU:
+            room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        else:
+            room = torch.cuda.mem_get_info(device)[0] * 9 // 10
+        handle = 0 if self._stream is None else self._stream.cuda_stream
+        self._cache = _native.AttentionCache(codec, room, device, handle)
 
     @property
     def held_bytes(self) -> int:
         return self._cache.nbytes
 
     def answer(self, call: Call) -> Answer:
+        try:
+            with self._stream or contextlib.nullcontext():
+                self._edit(call)
+                return None if call.queries is None else self._attend(call, call.queries)
+        except torch.OutOfMemoryError as cause:
+            raise _native.Error(f"it is full: {self._device} is out of memory") from cause
+
+    def close(self) -> None:
+        del self._cache
+
+    def _edit(self, call: Call) -> None:
         cache, taken = self._cache, 0
+        tokens: Any = None if call.tokens is None else call.tokens.to(self._device)
         for edit, sequence, number in call.edits:
             if edit == Edit.APPEND:
-                tokens: Any = call.tokens
                 cache.append(sequence, *map(_view, tokens[:, :, taken : taken + number]))
                 taken += number
             elif edit == Edit.RELEASE:
                 cache.release(sequence)
             else:
                 (cache.copy, cache.crop, cache.forget_before)[edit](sequence, number)
-        if call.queries is None:
-            return None
-        outputs = torch.empty(call.queries.shape, dtype=call.queries.dtype, device="cpu")
-        log_sum_exps = outputs.new_empty(outputs.shape[:-1], dtype=torch.float32)
-        cache.attend(
-            call.reaches, _view(call.queries), call.scale, _view(outputs), _view(log_sum_exps)
-        )
-        return outputs, log_sum_exps
 
-    def close(self) -> None:
-        del self._cache
+    def _attend(self, call: Call, queries: torch.Tensor) -> Answer:
+        queries = queries.to(self._device)
+        outputs = queries.new_empty(queries.shape)
+        log_sum_exps = queries.new_empty(queries.shape[:-1], dtype=torch.float32)
+        self._cache.attend(
+            call.reaches, _view(queries), call.scale, _view(outputs), _view(log_sum_exps)
+        )
+        return outputs.cpu(), log_sum_exps.cpu()
 
 
 def _view(tensor: torch.Tensor) -> _native.View:
-    return _torch.view(tensor, CPU, 0, False)
+    return _torch.view(tensor, _torch.device_of(tensor), 0, False)

@@ -72,7 +72,7 @@ def offload_attention(
 ) -> "OffloadedAttention":
     """Keeps the model's KV caches on `workers`, which answer its queries.
 
-    A worker is "cpu", with up to `capacity` of this process's memory, or "rank:N", which runs
+    A worker is "cpu" or "cuda:N", with up to `capacity` of that memory, or "rank:N", which runs
     `widelane.attention.serve()`. They `share` the "heads" or the "requests". The newest
     `local_tokens` stay with the model. With `overlap`, the halves of a batch take turns, so that
     the model computes one while the workers attend to the other. `generate` works as before.

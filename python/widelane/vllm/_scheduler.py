@@ -3,7 +3,6 @@
 import itertools
 import json
 import secrets
-import struct
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -186,7 +185,7 @@ class Scheduler:
         if not adapter.done() or adapter.exception() or getattr(lora, "load_inplace", False):
             return None
         if more := request.all_token_ids[len(tracked.tokens) // 8 : count]:
-            tracked.tokens += struct.pack(f"{len(more)}q", *more)
+            tracked.tokens += _native.packed_ids(more)
         media = [(each.mm_position.offset, each.identifier) for each in request.mm_features or ()]
         variant = json.dumps([adapter.result(), self._epoch])
         return Sequence(tracked.tokens[: 8 * count], variant, request.cache_salt or "", media)

@@ -1,0 +1,59 @@
+// The kernels of kernels.cu. They run on the current device, and all pointers are to its memory.
+#pragma once
+
+#include "attention/page.hpp"
+
+namespace widelane::attention {
+
+/// [rows, heads, tokens or queries, channels], with strides in bytes.
+struct Vectors {
+  std::byte* data;
+  std::int64_t row, head, vector;
+  Number number;
+};
+
+/// One page that one row of queries reaches.
+struct PageEntry {
+  const std::byte* tiles;
+  u32 row;
+  /// Its place among the partial results. Those of a row are neighbours.
+  u32 place;
+  u32 first, last;
+};
+
+/// Attention for `count` of each head's queries, from `first_query` on.
+struct Pass {
+  Vectors queries, outputs;
+  float* log_sum_exps;
+  /// [places, heads, count, stride()]: a page's outputs, and then their peak and sum.
+  float* partials;
+  /// Each row's first place, and the end of the last.
+  const u32* places;
+  u32 rows, heads, each, channels, strips, first_query, count;
+  float scale;
+  // The rest describe the pages of one launch.
+  const PageEntry* pages;
+  Number number;
+  u32 bits;
+  u32 tile_bytes;
+  FixedChunk parts;
+
+  [[nodiscard]] WL_INLINE u32 stride() const { return strips * kTileColumns + 2; }
+  [[nodiscard]] WL_INLINE float* partial(u32 place, u32 head, u32 query) const {
+    return partials + ((u64{place} * heads + head) * count + query) * stride();
+  }
+};
+
+void launch_attention(const Pass& pass, u32 pages, Stream stream);
+void launch_merge(const Pass& pass, Stream stream);
+
+/// Writes `count` keys and values into a raw page, from its row `first` on.
+struct Filling {
+  Vectors tokens[2];
+  std::byte* tiles;
+  u32 heads, channels, strips, first, count;
+};
+
+void launch_filling(const Filling& filling, Stream stream);
+
+}  // namespace widelane::attention
