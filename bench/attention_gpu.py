@@ -74,10 +74,12 @@ def generation() -> None:
     stock = decode(model, DynamicCache(config=CONFIG, offloading=True), prompt, 1)[0]
     print(f"transformers' offloading: {1e3 * stock:.1f} ms a token")
     for worker in ("cpu", "cuda:0"):
-        for codec in ("raw", "fixed:4"):
-            with wt.offload_attention(model, [worker], codec):
+        for codec, local in (("raw", 0), ("fixed:4", 0), ("fixed:4", 16)):
+            with wt.offload_attention(model, [worker], codec, local_tokens=local):
                 seconds = decode(model, DynamicCache(config=CONFIG), prompt, 1)[0]
-            print(f"{worker}, {codec}: {1e3 * seconds:.1f} ms a token, {stock / seconds:.2f}x")
+            print(
+                f"{worker}, {codec}, {local} local: {1e3 * seconds:.1f} ms, {stock / seconds:.2f}x"
+            )
 
 
 if __name__ == "__main__":

@@ -147,6 +147,7 @@ void bind_codecs(nb::module_& module) {
       .def_prop_ro("is_calibrated", &Codec::needs_context)
       .def_prop_ro("is_video", [](const Codec& self) { return self.kind == Codec::Kind::kVideo; })
       .def_prop_ro("is_auto", [](const Codec& self) { return self.kind == Codec::Kind::kAuto; })
+      .def_prop_ro("knows_size", &Codec::knows_size)
       .def_prop_ro("is_raw", [](const Codec& self) { return self.kind == Codec::Kind::kRaw; });
 }
 

@@ -1,5 +1,7 @@
 #include "link/segments.hpp"
 
+#include <bit>
+
 #include "core/gpu.hpp"
 #include "link/tuning.hpp"
 
@@ -29,11 +31,11 @@ Segments::Segments(const Layout& layout, Ends ends, u64 most_bytes, bool in_wind
   if (in_windows) most = lesser(most, rounded_down(link_tuning.most_window / tile_bytes));
   const u64 least =
       layout.knows_size() ? link_tuning.least_segment : link_tuning.least_lossless_segment;
-  const u64 ramps = ends == kBoth ? 2 : 1;
+  const u64 ramps = std::popcount(u8{ends});
   std::vector<u32> ramp;
   u64 left = layout.chunks / together;
-  for (u64 count = rounded_down(least / tile_bytes); count < most && left >= (ramps + 1) * count;
-       count *= 3) {
+  for (u64 count = rounded_down(least / tile_bytes);
+       ramps > 0 && count < most && left >= (ramps + 1) * count; count *= 3) {
     ramp.push_back(static_cast<u32>(count));
     left -= ramps * count;
   }

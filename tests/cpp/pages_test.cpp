@@ -84,7 +84,9 @@ TEST_P(Pages, AreCodedAsTheDenseCacheIsAndLandOnlyInTheirBlocks) {
   const Sample sample = make_sample(DType::kBFloat16, kSizes);
   for (const char* spec : {"raw", "lossless", "fixed:4"}) {
     for (std::size_t i = 0; i < 2 * kOrders.size(); ++i) {
-      link_tuning.most_window = i < kOrders.size() ? 1 << 20 : 20 << 10;
+      link_tuning = {};
+      if (i >= kOrders.size())
+        link_tuning = {.least_segment = 1, .least_lossless_segment = 1, .most_window = 50 << 10};
       for (const TokenRange range :
            {TokenRange{0, 96}, TokenRange{5, 83}, TokenRange{16, 64}, TokenRange{17, 18}}) {
         const PagedCoding coding{Codec::parse(spec)};

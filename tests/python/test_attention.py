@@ -61,7 +61,9 @@ def assert_same(found, wanted):
 @pytest.mark.parametrize(
     "options",
     [
-        {"workers": ["cpu"], "local_tokens": 0},
+        {"workers": ["cpu"]},
+        {"workers": ["cpu"] * 2, "share": "requests"},
+        {"workers": ["cpu"] * 2, "overlap": True, "local_tokens": 16},
         {"workers": ["cpu"] * 2, "overlap": True},
         {"workers": ["cpu"] * 3, "local_tokens": 5},
         {"workers": ["cpu"] * 3, "share": "heads", "local_tokens": 1},

@@ -119,6 +119,24 @@ def test_every_rank_gets_what_it_should(body, codec, device, on_every_rank):
     on_every_rank(body, codec, device)
 
 
+def summing_in_pairs(rank, codec, device):
+    for pair in ([0, 1], [0, 2]):
+        group = dist.new_group(pair)
+        for shape, dtype in [*CASES, ((9_000, 4000), torch.float32)] if rank in pair else ():
+            terms = [values(other, shape, dtype, device) // 8 for other in pair]
+            found = terms[pair.index(rank)].clone()
+            wd.all_reduce(found, codec, group)
+            assert_near(found, sum(terms), codec)
+            both = [torch.empty_like(found, device="cpu") for _ in pair]
+            dist.all_gather(both, found.cpu(), group)
+            assert torch.equal(*both)
+
+
+@pytest.mark.parametrize("codec", ["lossless", "fixed:4"])
+def test_two_ranks_end_with_the_same_sum(codec, device, on_every_rank):
+    on_every_rank(summing_in_pairs, codec, device)
+
+
 def in_a_subgroup(rank):
     group, tensor = dist.new_group([0, 2]), torch.full((50_000,), rank + 1.0)
     if rank == 1:

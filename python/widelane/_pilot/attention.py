@@ -54,7 +54,7 @@ def _step(codec: str, kv: torch.Tensor, group: int) -> float:
         for _ in range(_STEPS):
             start = time.perf_counter()
             layer.update(newest, newest)
-            layer.attend(queries, None, kv.shape[3] ** -0.5, lambda waiting: waiting()).cpu()
+            layer.attend(queries, None, kv.shape[3] ** -0.5, None).cpu()
             times.append(time.perf_counter() - start)
     finally:
         crew.close()

@@ -19,55 +19,61 @@ from ._worker import Answer, Call, Edit, LocalWorker
 
 
 class Line:
-    """To one worker. Calls are made in order, on a thread of their own."""
+    """To one worker. Calls are made in order: on a thread of their own, or on one that waits."""
 
     def __init__(self, name: str, worker: LocalWorker | RankWorker) -> None:
         self.name, self.worker = name, worker
         #: Of the tensors, or for another process of all that was sent and received.
         self.bytes = 0
         self._failure = ""
-        # Unlike an executor's, its `put` is safe in a finaliser.
-        self._queue: queue.SimpleQueue[tuple[Call | None, Future[Answer] | None]] = (
-            queue.SimpleQueue()
-        )
+        # Unlike an executor, these two can be added to in a finaliser.
+        self._calls: collections.deque[tuple[Call, Future[Answer] | None]] = collections.deque()
+        self._goes_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._turn = threading.Lock()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
-    def ask(self, call: Call) -> Future[Answer]:
+    def ask(self, call: Call, waits: bool = False) -> Future[Answer]:
         future: Future[Answer] = Future()
         if not self._thread.is_alive():
             raise Error(f"the worker {self.name} has been detached")
-        self._queue.put((call, future))
+        self._calls.append((call, future))
+        # To wake a thread and be woken by it takes a good part of a layer's time.
+        if waits and isinstance(self.worker, LocalWorker):
+            self._work()
+        else:
+            self._goes_on.put(True)
         return future
 
     def tell(self, edit: Edit, sequence: int, number: int) -> None:
-        self._queue.put((Call([(edit, sequence, number)]), None))
+        self._calls.append((Call([(edit, sequence, number)]), None))
+        self._goes_on.put(True)
 
     def close(self) -> None:
-        self._queue.put((None, None))
+        self._goes_on.put(False)
         self._thread.join()
 
     def _serve(self) -> None:
-        # Calls that nobody waits for travel with the next, or when there is no next.
-        edits: list[tuple[int, int, int]] = []
-        while True:
-            call, future = self._queue.get()
-            if call is None:
-                break
-            edits += call.edits
-            call.edits, edits = edits, []
-            if future is None and not self._queue.empty():
-                edits = call.edits
-                continue
-            future = future or Future()
-            try:
-                future.set_result(self._answer(call))
-            except Error as error:
-                future.set_exception(Error(f"the worker {self.name}: {error}"))
-            del call, future
+        while self._goes_on.get():
+            self._work()
         with contextlib.suppress(RuntimeError, ValueError):
             if not self._failure:
                 self.worker.close()
+
+    def _work(self) -> None:
+        with self._turn:
+            # Calls that nobody waits for travel with the next, or when there is no next.
+            edits: list[tuple[int, int, int]] = []
+            while self._calls:
+                call, future = self._calls.popleft()
+                edits += call.edits
+                if future is None and self._calls:
+                    continue
+                call.edits, edits, future = edits, [], future or Future()
+                try:
+                    future.set_result(self._answer(call))
+                except Error as error:
+                    future.set_exception(Error(f"the worker {self.name}: {error}"))
 
     def _answer(self, call: Call) -> Answer:
         if self._failure:
@@ -144,8 +150,9 @@ class Crew:
         queries: torch.Tensor | None,
         firsts: list[list[int]],
         scale: float,
+        waits: bool = False,
     ) -> Callable[[], Answer]:
-        """Returns the call that waits.
+        """Returns the call that waits. With `waits`, the caller has nothing to do until then.
 
         `leaving` is [keys and values, rows, heads, tokens, channels], and is appended where
         `is_real`, [rows, tokens], says so. `queries` is [rows, reaches a row, heads, queries a
@@ -185,7 +192,7 @@ class Crew:
                 call.reaches = [
                     (leases[row].number, first) for row in rows for first in firsts[row]
                 ]
-            asked.append((chosen, own, line.ask(call)))
+            asked.append((chosen, own, line.ask(call, waits and line is self.lines[-1])))
         return lambda: _gathered(
             queries, [(chosen, own, future.result()) for chosen, own, future in asked]
         )
@@ -202,6 +209,8 @@ class Crew:
 def _gathered(queries: torch.Tensor | None, parts: list[tuple[Any, slice, Answer]]) -> Answer:
     if queries is None:
         return None
+    if len(parts) == 1 and (answer := parts[0][2]) is not None:
+        return answer[0].view(queries.shape), answer[1].view(queries.shape[:-1])
     whole = torch.empty_like(queries), queries.new_empty(queries.shape[:-1], dtype=torch.float32)
     for rows, heads, answer in parts:
         for tensor, part in zip(whole, answer or (), strict=True):

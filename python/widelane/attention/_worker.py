@@ -47,7 +47,7 @@ class LocalWorker:
 
     def __init__(self, codec: _native.Codec, capacity: int | str | None, device: int = CPU) -> None:
         self._device = torch.device(_native.device_name(device))
-        self._stream = None if device == CPU else torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._stream = None if device == CPU else torch.cuda.Stream(device)
         if capacity is not None:
             room = parse_size("capacity", capacity)
         elif device == CPU:

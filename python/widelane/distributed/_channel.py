@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from .. import _native
+from .. import _native, _torch
 from .._fetch import to_host
 from .._native import Codec, Error
 from ._neighbours import ROUND_BYTES, Neighbour, Outbox
@@ -63,13 +63,15 @@ class Channel:
         self._outbox, self._near = known.outbox, known.near
         self._meet([rank for rank in self.peers if rank not in known.met])
         known.met.update(self.peers)
+        self.is_near = bool(self.peers) and all(rank in self._near for rank in self.peers)
         self.piece_bytes = _NETWORK_PIECE_BYTES
-        if self.peers and all(rank in self._near for rank in self.peers):
+        if self.is_near:
             self.piece_bytes = max(ROUND_BYTES // len(self.peers), _LEAST_PIECE_BYTES)
 
     def agree(self, description: str) -> None:
         """Raises on every rank unless all describe the same call, which would otherwise hang."""
-        text = f"{description}, in pieces of {self.piece_bytes >> 10} KiB".encode()
+        way = "shared pieces" if self.is_near else "pieces"
+        text = f"{description}, in {way} of {self.piece_bytes >> 10} KiB".encode()
         digest = hashlib.blake2b(text, digest_size=_DIGEST_BYTES).digest()
         mine = (digest + text).ljust(_DESCRIPTION_BYTES)[:_DESCRIPTION_BYTES]
         for peer, found in self._swap(dict.fromkeys(self.peers, mine)).items():
@@ -80,10 +82,24 @@ class Channel:
                     f"has {theirs}"
                 )
 
-    def encode(self, piece: torch.Tensor, codec: Codec, readers: Sequence[int]) -> _native.Frame:
-        """For `produce`. The frame lasts until its round has been consumed."""
+    def encode(
+        self,
+        piece: torch.Tensor,
+        codec: Codec,
+        readers: Sequence[int],
+        restored: torch.Tensor | None,
+    ) -> _native.Frame:
+        """For `produce`. The frame lasts until its round has been consumed.
+
+        `restored`, which may be the piece, receives what the readers will decode.
+        """
         is_shared = not codec.is_video and any(rank in self._near for rank in readers)
-        return (self._outbox.encode(piece, codec) if is_shared else None) or to_host(piece, codec)
+        frame = self._outbox.encode(piece, codec, restored) if is_shared else None
+        if frame is None:
+            frame = to_host(piece, codec)
+            if restored is not None:
+                decode(frame, restored)
+        return frame
 
     def rounds(
         self,
@@ -171,3 +187,13 @@ class Channel:
             for rank, tensor in tensors.items()
         ]
         return dist.batch_isend_irecv(operations) if operations else []
+
+
+def decode(frame: _native.Frame, out: torch.Tensor) -> torch.Tensor:
+    device = _torch.device_of(out)
+    stream = _torch.current_stream(device)
+    view = _torch.view(out, device, stream, False)
+    if (frame.dtype, frame.shape) != (view.dtype, view.shape):
+        raise Error("another rank sent a frame that belongs to another call")
+    _native.decode(frame, out.data_ptr(), device, stream)
+    return out

@@ -4,7 +4,7 @@ Every rank then takes the decoded values, the one that made them too, or replica
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from .. import _native, _torch
 from .._arguments import parse_codec
 from .._errors import raises_error, wrong_type
 from .._native import Codec, Error
-from ._channel import Channel, Frames
+from ._channel import Channel, Frames, decode
 
 _RAW, _LOSSLESS = parse_codec("raw", -1), parse_codec("lossless", -1)
 LEAST_CODED_BYTES = 64 << 10
@@ -37,7 +37,7 @@ def recv(tensor: torch.Tensor, src: int, codec: str = "lossless", group: Any = N
     rows = call.rows(tensor)
     pieces = call.pieces(rows)
     call.channel.rounds(
-        len(pieces), lambda _: {}, [src], lambda i, frames: _decode(frames[src], pieces[i])
+        len(pieces), lambda _: {}, [src], lambda i, frames: decode(frames[src], pieces[i])
     )
     _write_back(rows, tensor)
 
@@ -69,38 +69,61 @@ def all_reduce(tensor: torch.Tensor, codec: str = "lossless", group: Any = None)
 def reduce(tensor: torch.Tensor, codec: str, group: Any, lost: torch.Tensor | None) -> None:
     """Adds what this rank's encoder lost to `lost`, which is contiguous and like `tensor`."""
     call = _Call("all_reduce", tensor, codec, group)
-    me, ranks, others = call.channel.rank, call.channel.ranks, call.channel.peers
+    others = call.channel.peers
     if not others:
         return
     rows = call.rows(tensor)
+    lost = call.rows(lost) if lost is not None and call.codec.is_lossy else None
+    (_swap_and_add if len(others) == 1 else _reduce_by_shards)(call, rows, lost)
+    _write_back(rows, tensor)
+
+
+def _swap_and_add(call: "_Call", rows: torch.Tensor, lost: torch.Tensor | None) -> None:
+    """Two ranks send no more this way than by shards, and code each value once."""
+    (other,), pieces = call.channel.peers, call.pieces(rows)
+    losses = [None] * len(pieces) if lost is None else call.pieces(lost)
+
+    def add(i: int, frames: Frames) -> None:
+        terms = pieces[i], decode(frames[other], torch.empty_like(pieces[i]))
+        # The order decides which NaN is kept.
+        torch.add(*terms[:: 1 if call.channel.rank < other else -1], out=pieces[i])
+
+    call.channel.rounds(
+        len(pieces),
+        lambda i: {other: call.encode(pieces[i], [other], pieces[i], losses[i])},
+        [other],
+        add,
+    )
+
+
+def _reduce_by_shards(call: "_Call", rows: torch.Tensor, lost: torch.Tensor | None) -> None:
+    me, ranks, others = call.channel.rank, call.channel.ranks, call.channel.peers
     count = math.ceil(len(call.pieces(rows)) / len(ranks))
 
     def shards_of(whole: torch.Tensor) -> dict[int, Sequence[torch.Tensor]]:
         parts = whole.tensor_split(max(count, 1) * len(ranks))
         return {rank: parts[i :: len(ranks)] for i, rank in enumerate(ranks)}
 
-    shards = shards_of(rows)
-    losses = shards_of(call.rows(lost)) if lost is not None and call.codec.is_lossy else None
+    shards, losses = shards_of(rows), None if lost is None else shards_of(lost)
 
-    def encode(rank: int, i: int) -> _native.Frame:
-        piece = shards[rank][i]
-        frame = call.encode(piece, others if rank == me else [rank])
-        if losses is not None:
-            losses[rank][i].add_(piece - _decode(frame, torch.empty_like(piece)))
-        return frame
+    def send(i: int) -> Frames:
+        return {
+            rank: call.encode(
+                shards[rank][i], [rank], None, None if losses is None else losses[rank][i]
+            )
+            for rank in others
+        }
 
     def add(i: int, frames: Frames) -> None:
         own = shards[me][i]
-        terms = (_decode(frame, torch.empty_like(own)) for frame in frames.values())
-        # One addition is rounded once as it is.
-        total = own.float() if len(frames) > 1 and own.dtype in _torch.LOSSY_DTYPES else own
+        terms = (decode(frame, torch.empty_like(own)) for frame in frames.values())
+        total = own.float() if own.dtype in _torch.LOSSY_DTYPES else own
         for term in terms:
             total += term
         own.copy_(total)
 
-    call.channel.rounds(count, lambda i: {rank: encode(rank, i) for rank in others}, others, add)
-    call.share(shards[me][:count], shards, lambda i: encode(me, i))
-    _write_back(rows, tensor)
+    call.channel.rounds(count, send, others, add)
+    call.share(shards[me][:count], shards, None if losses is None else losses[me])
 
 
 class _Call:
@@ -136,29 +159,49 @@ class _Call:
         return dense.view(-1, tensor.shape[-1]) if keeps_channels else dense.view(-1)
 
     def pieces(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
-        count = math.ceil(rows.nbytes / self.channel.piece_bytes)
+        size = rows.nbytes
+        # Shared memory needs no pipeline, so as much goes at once as its frames leave room for.
+        if self.channel.is_near and self.codec.is_lossy and self.codec.knows_size:
+            size = _native.max_frame_bytes(
+                _torch.view(rows, _torch.device_of(rows), 0, True), self.codec
+            )
+        count = math.ceil(size / self.channel.piece_bytes)
         return rows.tensor_split(count) if count else ()
 
-    def encode(self, piece: torch.Tensor, readers: Sequence[int]) -> _native.Frame:
-        return self.channel.encode(piece, self.codec, readers)
+    def encode(
+        self,
+        piece: torch.Tensor,
+        readers: Sequence[int],
+        restored: torch.Tensor | None = None,
+        lost: torch.Tensor | None = None,
+    ) -> _native.Frame:
+        """`restored` receives what the readers will decode, and `lost` gains what they miss."""
+        if self.codec.is_lossy and lost is None:
+            return self.channel.encode(piece, self.codec, readers, restored)
+        changed = None if lost is None else torch.empty_like(piece)
+        frame = self.channel.encode(piece, self.codec, readers, changed)
+        if lost is not None and changed is not None:
+            lost.add_(piece - changed)
+        if restored is not None:
+            restored.copy_(piece if changed is None else changed)
+        return frame
 
     def share(
         self,
         own: Sequence[torch.Tensor],
         outputs: dict[int, Sequence[torch.Tensor]],
-        encode: Callable[[int], _native.Frame] | None = None,
+        losses: Sequence[torch.Tensor] | None = None,
     ) -> None:
         """Every rank's pieces go to every rank."""
         me, others = self.channel.rank, self.channel.peers
-        kept: dict[int, _native.Frame] = {}
 
         def produce(i: int) -> Frames:
-            kept[i] = self.encode(own[i], others) if encode is None else encode(i)
-            return dict.fromkeys(others, kept[i])
+            lost = None if losses is None else losses[i]
+            return dict.fromkeys(others, self.encode(own[i], others, outputs[me][i], lost))
 
         def consume(i: int, frames: Frames) -> None:
-            for rank, frame in (frames | {me: kept.pop(i)}).items():
-                _decode(frame, outputs[rank][i])
+            for rank, frame in frames.items():
+                decode(frame, outputs[rank][i])
 
         self.channel.rounds(len(own), produce, others, consume)
 
@@ -179,16 +222,6 @@ def _check_outputs(outputs: Sequence[torch.Tensor] | None, like: torch.Tensor, r
 
     if outputs is not None and (len(outputs) != ranks or not all(map(fits, outputs))):
         raise Error(f"all_gather fills {ranks} tensors of {like.dtype} {list(like.shape)}")
-
-
-def _decode(frame: _native.Frame, out: torch.Tensor) -> torch.Tensor:
-    device = _torch.device_of(out)
-    stream = _torch.current_stream(device)
-    view = _torch.view(out, device, stream, False)
-    if (frame.dtype, frame.shape) != (view.dtype, view.shape):
-        raise Error("another rank sent a frame that belongs to another call")
-    _native.decode(frame, out.data_ptr(), device, stream)
-    return out
 
 
 def _write_back(rows: torch.Tensor, tensor: torch.Tensor) -> None:

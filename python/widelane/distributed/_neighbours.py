@@ -18,7 +18,7 @@ import torch
 from .. import _native, _torch
 from .._native import Codec, Error
 
-#: The tensors that one round sends, to all ranks together.
+#: What one round sends at most, to all ranks together.
 ROUND_BYTES = 16 << 20
 # A round is written while the two before it may still be read.
 _BAYS, _BAY_BYTES = 3, ROUND_BYTES + (1 << 20)
@@ -62,8 +62,10 @@ class Outbox:
     def next_round(self) -> None:
         self._bay, self._used, self.offsets = (self._bay + 1) % _BAYS, 0, {}
 
-    def encode(self, piece: torch.Tensor, codec: Codec) -> _native.Frame | None:
-        """None if the round has no room left."""
+    def encode(
+        self, piece: torch.Tensor, codec: Codec, restored: torch.Tensor | None
+    ) -> _native.Frame | None:
+        """None if the round has no room left. `restored` receives what the frame decodes to."""
         device = _torch.device_of(piece)
         stream = _torch.current_stream(device)
 
@@ -81,9 +83,16 @@ class Outbox:
         # The copy engine takes the frame out, so that no SM waits for the link.
         coded = piece.new_empty(room, dtype=torch.uint8) if piece.is_cuda else place
         length = piece.new_empty(1, dtype=torch.int64)
-        workspace = coded.new_empty(_native.workspace_bytes([source], codec))
-        _native.encode_into([source], [view(coded)], view(length), view(workspace), codec, stream)
-        size = int(length)
+        frames, workspace = (
+            [view(coded)],
+            view(coded.new_empty(_native.workspace_bytes([source], codec))),
+        )
+        _native.encode_into([source], frames, view(length), workspace, codec, stream)
+        if restored is not None:
+            # Nobody reads it, as nothing can have damaged the frame.
+            status = view(piece.new_empty(1, dtype=torch.int32))
+            _native.decode_into(frames, [view(restored)], status, workspace, codec, stream)
+        size = room if codec.knows_size else int(length)
         if piece.is_cuda:
             place[:size].copy_(coded[:size])
         self._used += size + -size % _ALIGNMENT

@@ -15,6 +15,10 @@ _MOST_SCORES = 1 << 26
 Waiter = Callable[[Callable[[], Answer]], Answer]
 
 
+def _awaited(waiting: Callable[[], Answer], wait: Waiter | None) -> Any:
+    return waiting() if wait is None else wait(waiting)
+
+
 class AttendedLayer(DynamicLayer):
     """Its first `sent` columns are on workers, less any padding, and the rest are in `tail`."""
 
@@ -39,7 +43,7 @@ class AttendedLayer(DynamicLayer):
         self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         new = torch.stack([key_states, value_states])
-        self.tail = torch.cat([self.tail, new], 3) if self.is_initialized else new
+        self.tail = torch.cat([self.tail, new], 3) if self.tail.shape[3] else new
         if not self.is_initialized:
             self.leases = [self.crew.lease(self._index) for _ in key_states]
         self.is_initialized = True
@@ -47,12 +51,17 @@ class AttendedLayer(DynamicLayer):
         return key_states, value_states
 
     def attend(
-        self, queries: torch.Tensor, mask: torch.Tensor | None, scale: float, wait: Waiter
+        self, queries: torch.Tensor, mask: torch.Tensor | None, scale: float, wait: Waiter | None
     ) -> torch.Tensor:
-        """`queries` are [rows, heads, tokens, channels], and `mask` [rows, columns] on the CPU."""
+        """`queries` are [rows, heads, tokens, channels], and `mask` [rows, columns] on the CPU.
+
+        `wait` may do other work until the workers have answered.
+        """
         rows, _, count, channels = queries.shape
         heads, kept = self.tail.shape[2], max(self._local, count)
         grouped = queries.unflatten(1, (heads, -1))
+        if count == 1 and self._local == 0:
+            return self._ask_alone(grouped, mask, scale, wait).view(queries.shape)
         # Only tokens that every query may see can be on the workers.
         leaving = self._take_older_than(kept, mask)
         waiting = None
@@ -68,7 +77,7 @@ class AttendedLayer(DynamicLayer):
             outputs = self._attend_alone(queries, mask, scale)
         else:
             near, near_sums = self._attend_to_tail(grouped, mask, scale)
-            answer: Any = wait(waiting)
+            answer = _awaited(waiting, wait)
             far, far_sums = (t.to(queries.device) for t in answer)
             if len(firsts[0]) > 1:
                 far, far_sums = far.movedim(1, 3), far_sums.movedim(1, 3)
@@ -76,11 +85,8 @@ class AttendedLayer(DynamicLayer):
             outputs = near.lerp(far.reshape(near.shape).float(), share).to(queries.dtype)
             self._forget_before([row[0] for row in firsts])
         if count > max(self._local, 1):
-            wait(
-                self.crew.start(
-                    self.leases, *self._take_older_than(self._local, mask), None, [], scale
-                )
-            )
+            leaving = self._take_older_than(self._local, mask)
+            _awaited(self.crew.start(self.leases, *leaving, None, [], scale), wait)
             self.tail = self.tail.clone()
         return outputs.view(rows, -1, count, channels)
 
@@ -203,6 +209,17 @@ class AttendedLayer(DynamicLayer):
             if mask is None
             else visible & (mask[:, None, None, self.sent :].to(device) | (ages == 0))
         )
+
+    def _ask_alone(
+        self, grouped: torch.Tensor, mask: torch.Tensor | None, scale: float, wait: Waiter | None
+    ) -> torch.Tensor:
+        """One new token goes to the workers too, which leaves nothing to merge."""
+        leaving = self._take_older_than(0, mask)
+        firsts, asked = self._firsts(1), grouped.permute(0, 3, 1, 2, 4)
+        waiting = self.crew.start(self.leases, *leaving, asked, firsts, scale, wait is None)
+        outputs: torch.Tensor = _awaited(waiting, wait)[0]
+        self._forget_before([row[0] for row in firsts])
+        return outputs.to(grouped.device, non_blocking=True)
 
     def _attend_alone(
         self, queries: torch.Tensor, mask: torch.Tensor | None, scale: float

@@ -63,7 +63,7 @@ def offload_attention(
     workers: Sequence[str] = ("cpu",),
     codec: str = "raw",
     *,
-    local_tokens: int = 16,
+    local_tokens: int = 0,
     share: str | None = None,
     overlap: bool = False,
     capacity: int | str | None = None,
@@ -166,7 +166,7 @@ class OffloadedAttention:
             with _attending(self._config):
                 if self._overlap and rows > 1 and cache.layers[0].sent:
                     return self._run_halves(kwargs, mask, rows)
-                return self._run_part(kwargs, mask, lambda waiting: waiting())
+                return self._run_part(kwargs, mask, None)
         except BaseException:
             # Its layers disagree now, and its pages are better used by others.
             cache.reset()
