@@ -27,20 +27,24 @@ def through_host(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return move(args), {name: move(value) for name, value in kwargs.items()}
 
 
-def times(model: torch.nn.Module, boundary: str, step: Callable[[], object]) -> dict[str, float]:
+def times(
+    model: torch.nn.Module, boundary: str, step: Callable[[], object], turns: int
+) -> dict[str, float]:
     """The rivals take turns, so that a drifting clock falls on all alike."""
     found: dict[str, list[float]] = {}
     module = model.get_submodule(boundary)
-    for _ in range(3):
+    for _ in range(turns):
         with module.register_forward_pre_hook(through_host, with_kwargs=True):
             found.setdefault(".to()", []).append(race({"": step}, 5)[""])
         for codec in CODECS:
             with attach(model, codec, boundaries=boundary):
                 found.setdefault(codec, []).append(race({"": step}, 5)[""])
-    return {name: sorted(each)[1] for name, each in found.items()}
+    return {name: sorted(each)[turns // 2] for name, each in found.items()}
 
 
-def compare(title: str, model: torch.nn.Module, boundary: str, step: Callable[[], object]) -> None:
+def compare(
+    title: str, model: torch.nn.Module, boundary: str, step: Callable[[], object], turns: int = 3
+) -> None:
     hidden = []
 
     def keep(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -51,8 +55,8 @@ def compare(title: str, model: torch.nn.Module, boundary: str, step: Callable[[]
     lone = torch.nn.Sequential(torch.nn.Identity())
     print(f"{title}: {list(hidden[0].shape)}; a step alone {race({'': step}, 5)['']:.2f} ms")
     for what, found in {
-        "hidden state alone": times(lone, "0", lambda: lone(hidden[0])),
-        "whole step": times(model, boundary, step),
+        "hidden state alone": times(lone, "0", lambda: lone(hidden[0]), 15),
+        "whole step": times(model, boundary, step, turns),
     }.items():
         cells = (f"{name} {t:.3f} ms ({found['.to()'] / t:.2f}x)" for name, t in found.items())
         print(f"  {what}: {', '.join(cells)}")
@@ -84,7 +88,7 @@ def llama() -> None:
         model(ids[:, :1], past_key_values=cache)
         cache.crop(-1)
 
-    compare("8B decode", model, boundary, token)
+    compare("8B decode", model, boundary, token, 21)
 
 
 if __name__ == "__main__":

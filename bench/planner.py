@@ -33,7 +33,7 @@ def seconds_of(step: Step, rounds: int = 5) -> float:
     times = []
     for _ in range(rounds):
         finish()
-        start, calls = time.perf_counter(), 1 if not times else max(1, int(0.01 / times[0]))
+        start, calls = time.perf_counter(), 1 if not times else max(1, int(0.04 / times[0]))
         for _ in range(calls):
             step()
         finish()

@@ -27,7 +27,8 @@ WL_DEVICE std::byte* vector_of(const Vectors& all, u32 row, u32 head, u32 i) {
 }
 
 template <class Tile>
-__global__ void __launch_bounds__(kThreads, 5) attend_pages(const __grid_constant__ Pass pass) {
+__global__ void __launch_bounds__(kThreads, Tile::kBlocks)
+    attend_pages(const __grid_constant__ Pass pass) {
   extern __shared__ Quad chunk[];
   __shared__ Exchange room;
   // The blocks that read the same page run together, and share it in the cache.

@@ -17,6 +17,9 @@ namespace widelane::attention {
 template <class Float>
 class RawTile {
  public:
+  /// On an SM at once. More would spill registers.
+  static constexpr u32 kBlocks = 4;
+
   WL_DEVICE RawTile(const Pass&, const PageEntry& page, std::byte*)
       : first_(page.first), count_(page.last - page.first) {}
 
@@ -24,11 +27,15 @@ class RawTile {
 
   [[nodiscard]] WL_DEVICE Run<Float> run(u32 row, u32 r) const {
     Run<Float> run{};
-    const auto* quads = reinterpret_cast<const uint4*>(tile_ + (row * kRun + r) * sizeof run);
+    const std::byte* at = tile_ + (row * kRun + r) * sizeof run;
     WL_UNROLL
     for (u32 i = 0; i < sizeof run / sizeof(Quad); ++i) {
-      const uint4 quad = row - first_ < count_ ? __ldg(quads + i) : uint4{};
-      memcpy(run.words + 4 * i, &quad, sizeof quad);
+      // Without a branch, many are in flight. A row's other half is wanted next.
+      u32* words = run.words + 4 * i;
+      asm("{.reg .pred p; setp.lt.u32 p, %5, %6;"
+          "@p ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];}"
+          : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+          : "l"(at + i * sizeof(Quad)), "r"(row - first_), "r"(count_));
     }
     return run;
   }
@@ -137,6 +144,8 @@ class FourBitCodes {
 template <class Float, class Codes>
 class FixedTile {
  public:
+  static constexpr u32 kBlocks = 5;
+
   WL_DEVICE FixedTile(const Pass& pass, const PageEntry& page, std::byte* shared)
       : parts_(pass.parts),
         codes_(pass.bits),

@@ -158,6 +158,25 @@ bool is_capturing(Stream stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+std::function<void()> capture(const std::function<void(Stream)>& queue) {
+  const std::shared_ptr<CUstream_st> stream(native(create_stream()), cudaStreamDestroy);
+  require(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeRelaxed), "start a graph");
+  cudaGraph_t made = nullptr;
+  try {
+    queue({stream.get()});
+  } catch (...) {
+    if (succeeded(cudaStreamEndCapture(stream.get(), &made))) cudaGraphDestroy(made);
+    throw;
+  }
+  require(cudaStreamEndCapture(stream.get(), &made), "capture a graph");
+  const std::shared_ptr<CUgraph_st> graph(made, cudaGraphDestroy);
+  cudaGraphExec_t ready = nullptr;
+  require(cudaGraphInstantiate(&ready, made), "prepare a graph");
+  return [own = std::shared_ptr<CUgraphExec_st>(ready, cudaGraphExecDestroy)] {
+    require(cudaGraphLaunch(own.get(), nullptr), "run a graph");
+  };
+}
+
 int multiprocessors() {
   int device = 0;
   int count = 0;

@@ -40,6 +40,9 @@ void synchronize(Stream stream);
 void synchronize(Event event);
 bool has_passed(Event event);
 bool is_capturing(Stream stream);
+/// Makes a graph of what `queue` puts on the stream that it is given. The result queues that on the
+/// default stream.
+std::function<void()> capture(const std::function<void(Stream)>& queue);
 int multiprocessors();
 /// The driver's CUcontext.
 void* current_context();

@@ -25,6 +25,7 @@ void synchronize(Stream) { refuse(); }
 void synchronize(Event) { refuse(); }
 bool has_passed(Event) { refuse(); }
 bool is_capturing(Stream) { refuse(); }
+std::function<void()> capture(const std::function<void(Stream)>&) { refuse(); }
 int multiprocessors() { refuse(); }
 void* current_context() { refuse(); }
 void drain(Device) noexcept {}

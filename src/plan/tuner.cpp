@@ -27,9 +27,10 @@ double median_of(std::vector<double> values) {
 }
 
 /// Kernels work in tiles, so sizes have three leading bits.
+double unit_at(double size) { return std::max(std::exp2(std::floor(std::log2(size)) - 2), 1.0); }
+
 std::int64_t rounded(double size) {
-  const double unit = std::max(std::exp2(std::floor(std::log2(size)) - 2), 1.0);
-  return std::llround(std::round(size / unit) * unit);
+  return std::llround(std::round(size / unit_at(size)) * unit_at(size));
 }
 
 }  // namespace
@@ -160,7 +161,8 @@ BatchTuner::BatchTuner(const Limits& limits) {
 
 BatchTuner BatchTuner::from_roofline(const PlanOptions& options) {
   const Fields answer = Fields::parse(plan("batch", options).json, "plan batch");
-  Limits limits{.start = answer.count("best_batch")};
+  const std::int64_t best = answer.count("best_batch");
+  Limits limits{.start = best - best % std::llround(unit_at(static_cast<double>(best)))};
   limits.largest = std::max(limits.largest, limits.start);
   if (options.contains("latency")) limits.seconds = parse_seconds(options.at("latency"));
   return BatchTuner(limits);

@@ -35,9 +35,9 @@ void finish(Device device) {
   if (device.is_cuda()) gpu::synchronize(Stream{});
 }
 
-/// The median of three runs of about 10 ms. Calls on `device`, which is current, are not waited for
-/// one by one.
-double seconds_of(Device device, const std::function<void()>& call) {
+/// The median of three runs of about `seconds`. Calls on `device`, which is current, are not waited
+/// for one by one.
+double seconds_of(Device device, const std::function<void()>& call, double seconds = 0.01) {
   const auto run = [&](int calls) {
     const double start = now();
     for (int i = 0; i < calls; ++i) call();
@@ -45,10 +45,20 @@ double seconds_of(Device device, const std::function<void()>& call) {
     return (now() - start) / calls;
   };
   run(1);
-  const int calls = static_cast<int>(std::clamp(0.01 / run(1), 1.0, 200.0));
+  const int calls = static_cast<int>(std::clamp(seconds / run(1), 1.0, 2e4 * seconds));
   std::array times{run(calls), run(calls), run(calls)};
   std::ranges::sort(times);
   return times[1];
+}
+
+/// As a serving engine runs it: from a graph of so many calls, and for long enough that the card
+/// slows to its power limit.
+double steady_seconds_of(Device gpu, const std::function<void(Stream)>& call, std::size_t calls) {
+  call({});
+  const auto graph = gpu::capture([&](Stream stream) {
+    for (std::size_t i = 0; i < calls; ++i) call(stream);
+  });
+  return seconds_of(gpu, graph, 0.1) / static_cast<double>(calls);
 }
 
 Memory on_host(std::size_t bytes) {
@@ -101,16 +111,18 @@ planning::Roofline measure_products(Device device) {
     for (const u32 share : {most_rows, 256U, 64U, 32U, 16U, 8U, 4U, 1U}) {
       const u32 rows = most_rows / share;
       const std::size_t matrix = value * side * side;
-      std::size_t turn = 0;
-      planning::Timing& timing =
-          timings.emplace_back(planning::product(rows, side, side, static_cast<double>(value)));
-      timing.seconds = seconds_of(device, [&] {
-        // Other weights each time, as in a model.
-        const std::byte* next = weights.get() + turn++ % (kLarge / matrix) * matrix;
+      const std::size_t matrices = kLarge / matrix;
+      // Other weights each time, as in a model.
+      const auto next = [&, turn = std::size_t{0}](Stream stream) mutable {
+        const std::byte* own = weights.get() + turn++ % matrices * matrix;
         const calibrated::Product product{
-            rows, side, side, {inputs.get(), side}, {next, side}, {outputs.get(), side}, true};
-        on_gpu ? calibrated::multiply_on_gpu(product, {}) : calibrated::multiply_on_cpu(product);
-      });
+            rows, side, side, {inputs.get(), side}, {own, side}, {outputs.get(), side}, true};
+        on_gpu ? calibrated::multiply_on_gpu(product, stream)
+               : calibrated::multiply_on_cpu(product);
+      };
+      timings.push_back(planning::product(rows, side, side, static_cast<double>(value)));
+      timings.back().seconds = on_gpu ? steady_seconds_of(device, next, matrices)
+                                      : seconds_of(device, std::bind_front(next, Stream{}));
     }
   }
   return planning::Roofline::fit(timings);

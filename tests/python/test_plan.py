@@ -309,7 +309,8 @@ def test_a_config_that_cannot_be_read_exactly_names_the_field(config, changes, f
 def test_the_tuner_starts_from_the_roofline():
     options = {"gpu": "T4", "latency": "5ms"}
     tuner = plan.BatchTuner.from_roofline("mlp", **options)
-    assert tuner.batch == plan.batch("mlp", **options)["best_batch"] > 100
+    best = plan.batch("mlp", **options)["best_batch"]
+    assert best >= tuner.batch > 0.8 * best > 100
     for _ in range(60):
         tuner.observe(tuner.batch, 0.002 + 1e-4 * tuner.batch)
     assert tuner.is_settled

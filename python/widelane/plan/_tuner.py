@@ -30,8 +30,10 @@ class BatchTuner:
     def from_roofline(
         cls, model: Any, example: Any = None, *, largest: int = _LARGEST, **options: Any
     ) -> "BatchTuner":
-        """Starts where `plan.batch` says, and keeps its latency limit."""
-        start = batch(model, example, **options)["best_batch"]
+        """Starts near where `plan.batch` says, and keeps its latency limit."""
+        best = batch(model, example, **options)["best_batch"]
+        # Kernels work in tiles, so it keeps three leading bits, as the sizes that follow do.
+        start = best - best % (1 << max(best.bit_length() - 3, 0))
         return cls(start, largest=largest, latency=options.get("latency"))
 
     @property
