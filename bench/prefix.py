@@ -70,12 +70,18 @@ def measure(arguments: argparse.Namespace, folder: str) -> None:
 
     for rate in ("10mbit", "30mbit", "100mbit", "300mbit", "1gbit", "10gbit", None):
         shape(rate, arguments.server)
-        rounds = 3 if not rate or "gbit" in rate else 1
-        with open_store(POOL) as store:
-            fetching = seconds(lambda s=store: first_token(s, "fetch"), rounds)
-        computing = seconds(first_token, 1) if rounds == 1 else computing
-        with open_store(POOL) as store:
-            cold, warm = (seconds(lambda s=store: first_token(s), n) for n in (1, rounds))
+        is_fast = not rate or "gbit" in rate
+        times = []
+        # The rivals take turns. On a slow link, one fetch is enough to show that it loses.
+        for turn in range(9 if is_fast else 5):
+            if is_fast or turn == 0:
+                with open_store(POOL) as store:
+                    fetching = seconds(lambda s=store: first_token(s, "fetch"), 1)
+            computing = computing if is_fast else seconds(first_token, 1)
+            with open_store(POOL) as store:
+                auto = [seconds(lambda s=store: first_token(s), 1) for _ in range(2)]
+            times.append((fetching, computing, *auto))
+        fetching, computing, cold, warm = map(statistics.median, zip(*times, strict=True))
         best = min(fetching, computing)
         print(
             f"{rate or 'unshaped'}: fetch {fetching:.3f} s, recompute {computing:.2f} s; auto "

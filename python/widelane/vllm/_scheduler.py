@@ -1,5 +1,6 @@
 """The scheduler's side: it looks prefixes up, decides how much to fetch, and orders transfers."""
 
+import array
 import itertools
 import json
 import secrets
@@ -7,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 from vllm.logger import init_logger
 
 from .. import _native
@@ -184,6 +186,10 @@ class Scheduler:
         lora = request.lora_request
         if not adapter.done() or adapter.exception() or getattr(lora, "load_inplace", False):
             return None
+        # A slice of such a prompt would make an object of each id, which takes most of a lookup.
+        if isinstance(prompt := request.prompt_token_ids, array.array):
+            ids = numpy.frombuffer(prompt, prompt.typecode)[len(tracked.tokens) // 8 : count]
+            tracked.tokens += ids.astype(numpy.int64).tobytes()
         if more := request.all_token_ids[len(tracked.tokens) // 8 : count]:
             tracked.tokens += _native.packed_ids(more)
         media = [(each.mm_position.offset, each.identifier) for each in request.mm_features or ()]
