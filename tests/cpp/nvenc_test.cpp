@@ -24,6 +24,7 @@ class Nvenc : public OnEachDevice {
   }
   void TearDown() override {
     OnEachDevice::TearDown();
+    if (driver_ == nullptr) return;
     EXPECT_EQ(driver_->open_sessions, 0);
     EXPECT_EQ(driver_->violations, std::vector<std::string>());
   }

@@ -5,9 +5,13 @@ import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import torch
+
 
 def parts_of(value: Any) -> dict[Any, Any] | None:
     """None unless it is a container."""
+    if value is None or isinstance(value, torch.Tensor):
+        return None
     if isinstance(value, (tuple, list)):
         return dict(enumerate(value))
     if isinstance(value, Mapping):
