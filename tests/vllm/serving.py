@@ -1,6 +1,7 @@
 """`vllm serve` on loopback, with its scheduler and its worker in processes of their own."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import time
 import urllib.request
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
 from pools import eventually, free_port
 
 # Before vLLM is imported or started.
@@ -88,7 +90,15 @@ class Service:
         self._process.wait()
 
 
-def engine(log, *options, model=MODEL):
+@functools.cache
+def checkpoint():
+    """One folder, so that engines that start together cannot be given different revisions."""
+    files = ["*config.json", "tokenizer.json", "model.safetensors"]
+    return snapshot_download(MODEL, allow_patterns=files)
+
+
+def engine(log, *options, model=None):
+    model = model or checkpoint()
     usual = (
         "--enforce-eager",
         "--dtype",

@@ -9,10 +9,11 @@ import pytest
 import torch
 import transformers as tf
 from pools import Server, eventually
-from serving import MODEL, Service, engine, flag
+from serving import MODEL, Service, checkpoint, engine, flag
 from tiny_models import make_model, random_ids
 
 import widelane.transformers as wt
+from widelane.vllm._checkpoint import folder_of
 
 TEXT = (Path(__file__).parents[2] / "LICENSE").read_text()
 
@@ -69,6 +70,11 @@ def test_thirty_two_requests_at_once(pair, tokens):
         assert list(pool.map(lambda prompt: decode.complete(prompt, 4), prompts)) == first
     eventually(lambda: reused() >= 4 * 256)
     assert failures() == 0
+
+
+def test_a_hubs_name_leads_to_its_weights():
+    folder = Path(checkpoint())
+    assert folder_of(MODEL, folder.name) == folder
 
 
 def test_the_pool_dies(pair, tokens):
