@@ -32,9 +32,8 @@ def main() -> None:
                 start = time.perf_counter()
                 found, _ = engine.scheduler.connector.get_num_new_matched_tokens(request, 0)
                 times.append(time.perf_counter() - start)
-            print(
-                f"{tier.partition(':')[0]}: {1e3 * statistics.median(times):.2f} ms, and {found} to fetch"
-            )
+            kind, median = tier.partition(":")[0], statistics.median(times)
+            print(f"{kind}: {1e3 * median:.2f} ms, and {found} to fetch")
             engine.close()
 
 

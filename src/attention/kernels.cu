@@ -167,8 +167,8 @@ void launch_attention(const Pass& pass, u32 pages, Stream stream) {
 }
 
 void launch_merge(const Pass& pass, Stream stream) {
-  merge_pages<<<{pass.rows * pass.heads * pass.count, pass.strips}, kMergingWarps * kLanes, 0,
-                native(stream)>>>(pass);
+  const dim3 blocks(pass.rows * pass.heads * pass.count, pass.strips);
+  merge_pages<<<blocks, kMergingWarps * kLanes, 0, native(stream)>>>(pass);
   gpu::check_launch();
 }
 
@@ -176,7 +176,7 @@ void launch_filling(const Filling& filling, Stream stream) {
   const auto kernel =
       filling.tokens[0].number == Number::kFloat32 ? fill_page<u32> : fill_page<u16>;
   const dim3 blocks(ceil_div(filling.count, kFilledRows), 2 * filling.heads * filling.strips);
-  kernel<<<blocks, {kTileColumns, kFilledRows}, 0, native(stream)>>>(filling);
+  kernel<<<blocks, dim3(kTileColumns, kFilledRows), 0, native(stream)>>>(filling);
   gpu::check_launch();
 }
 

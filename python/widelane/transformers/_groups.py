@@ -10,6 +10,7 @@ import torch
 from transformers import DynamicLayer
 
 from .._native import Error
+from .._torch import LOSSY_DTYPES
 from ._layers import Layer, is_latent, take_apart
 from ._model import Model, context_of, new_cache, prefill, text_config
 from ._rope import Rotation, find_rotation, steady_positions
@@ -96,7 +97,7 @@ def _obstacle(model: Model, layer: Layer) -> str | None:
     keys, values = layer.tensors["keys"], layer.tensors["values"]
     if keys.shape != values.shape or keys.shape[-1] % 2:
         return "keys and values of unequal or odd width"
-    if keys.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+    if keys.dtype not in LOSSY_DTYPES:
         return f"a cache of {keys.dtype}"
     return "a sliding window beside recurrent state" if layer.kind == "hybrid_sliding" else None
 
