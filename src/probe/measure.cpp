@@ -160,9 +160,11 @@ Link measure_link(Device source, Device target) {
            {.codec = {Codec::Kind::kRaw}});
     });
   };
-  const double latency = seconds_for(kPage);
-  return {name_of(source) + " to " + name_of(target), Link::Kind::kPcie,
-          kBytes / (seconds_for(kBytes) - latency), latency, planning::kMeasured};
+  const double whole = seconds_for(kBytes);
+  // On a card that others use, the short copy can be held up for longer than the long one takes.
+  const double latency = std::min(seconds_for(kPage), whole / 2);
+  return {name_of(source) + " to " + name_of(target), Link::Kind::kPcie, kBytes / (whole - latency),
+          latency, planning::kMeasured};
 }
 
 planning::CodecCost measure_codec(const Codec& codec, Device device) {
