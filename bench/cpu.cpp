@@ -5,12 +5,12 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <exception>
 #include <numeric>
 
 #include "core/cpu_level.hpp"
 #include "core/portable.hpp"
 #include "core/threads.hpp"
+#include "kit/program.hpp"
 #include "kit/rig.hpp"
 
 namespace widelane::bench {
@@ -102,15 +102,14 @@ void measure(const char* path) {
               encode(rig.sample().view(), {}, Device::cpu()).ratio());
 }
 
+void run(const std::vector<std::string>& words) {
+  if (words.empty()) throw Error("usage: bench_cpu FILE...");
+  for (const std::string& file : words) measure(file.c_str());
+}
+
 }  // namespace
 }  // namespace widelane::bench
 
 int main(int argc, char** argv) {
-  try {
-    if (argc < 2) throw widelane::Error("usage: bench_cpu FILE...");
-    for (int i = 1; i < argc; ++i) widelane::bench::measure(argv[i]);
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    return 1;
-  }
+  return widelane::bench::run_program(argc, argv, widelane::bench::run);
 }

@@ -5,9 +5,9 @@
 // Without a size it runs from 4 KiB to 1 GiB. A setting changes a field of LinkTuning, and `only`
 // picks one of codec, out, in and across, for the sizes that follow.
 #include <cstdio>
-#include <exception>
 
 #include "core/units.hpp"
+#include "kit/program.hpp"
 #include "kit/rig.hpp"
 #include "link/tuning.hpp"
 
@@ -102,10 +102,5 @@ void run(const std::vector<std::string>& words) {
 }  // namespace widelane::bench
 
 int main(int argc, char** argv) {
-  try {
-    widelane::bench::run({argv + 1, argv + argc});
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    return 1;
-  }
+  return widelane::bench::run_program(argc, argv, widelane::bench::run);
 }

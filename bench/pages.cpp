@@ -4,11 +4,11 @@
 //   bench_pages FILE [WINDOW]
 #include <algorithm>
 #include <cstdio>
-#include <exception>
 #include <numeric>
 #include <random>
 
 #include "core/units.hpp"
+#include "kit/program.hpp"
 #include "kit/rig.hpp"
 #include "link/tuning.hpp"
 #include "widelane/paged.hpp"
@@ -87,10 +87,5 @@ void run(const std::vector<std::string>& words) {
 }  // namespace widelane::bench
 
 int main(int argc, char** argv) {
-  try {
-    widelane::bench::run({argv + 1, argv + argc});
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    return 1;
-  }
+  return widelane::bench::run_program(argc, argv, widelane::bench::run);
 }

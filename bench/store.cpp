@@ -1,6 +1,7 @@
 // bench_store pool PORT: raw chunks from a server on loopback, beside redis-benchmark.
 // bench_store index DIR: a disk tier of 100,000 chunks, and then of a million.
 #include "widelane/store.hpp"
+#include "kit/program.hpp"
 
 #include <malloc.h>
 
@@ -118,17 +119,16 @@ void measure_index(const std::string& folder) {
   open().clear({.model = "bench"});
 }
 
+void run(const std::vector<std::string>& words) {
+  const std::string what = words.size() == 2 ? words[0] : "";
+  if (what != "pool" && what != "index")
+    throw Error("usage: bench_store pool PORT, or bench_store index DIR");
+  what == "pool" ? measure_pool(std::stoi(words[1])) : measure_index(words[1]);
+}
+
 }  // namespace
 }  // namespace widelane::bench
 
-int main(int argc, char** argv) try {
-  const std::string what = argc == 3 ? argv[1] : "";
-  if (what != "pool" && what != "index")
-    throw widelane::Error("usage: bench_store pool PORT, or bench_store index DIR");
-  what == "pool" ? widelane::bench::measure_pool(std::stoi(argv[2]))
-                 : widelane::bench::measure_index(argv[2]);
-  return 0;
-} catch (const std::exception& error) {
-  std::cerr << error.what() << '\n';
-  return 1;
+int main(int argc, char** argv) {
+  return widelane::bench::run_program(argc, argv, widelane::bench::run);
 }

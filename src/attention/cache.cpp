@@ -25,11 +25,9 @@ Shape attention::byte_strides(const TensorView& view, std::size_t rank, const ch
   if (view.device.is_cuda() &&
       reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0)
     throw Error(std::string(name) + " are not aligned to their dtype");
-  Shape strides(rank, static_cast<std::int64_t>(size_of(view.dtype)));
-  for (std::size_t axis = rank - 1; axis-- > 0;) {
-    strides[axis] = view.strides.empty() ? strides[axis + 1] * view.shape[axis + 1]
-                                         : view.strides[axis] * strides.back();
-  }
+  Shape strides = strides_of(view);
+  strides.back() = 1;  // A lone channel may have any stride.
+  for (std::int64_t& stride : strides) stride *= static_cast<std::int64_t>(size_of(view.dtype));
   return strides;
 }
 

@@ -159,7 +159,7 @@ struct FixedTile {
     memcpy(entries, chunk + page.parts.scales, sizeof entries);
     for (u32 row = 0; row < kPageTokens; ++row) {
       const u32 entry = entries[row];
-      is_odd[row] = (entry & ~fixed::kRowUncentred) >= fixed::kRowFirstExact;
+      is_odd[row] = fixed::is_odd_row(entry);
       scales[row] = fixed::scale_of(is_odd[row] ? 0 : entry);
       centred[row] = entry < fixed::kRowFirstExact ? 1 : 0;
     }

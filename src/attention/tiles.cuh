@@ -184,8 +184,8 @@ class FixedTile {
     WL_UNROLL
     for (u32 i = 0; i < kLaneRows; ++i) {
       const u32 entry = entry_of(row_of(i));
-      odd |= u32{is_odd(entry)} << i;
-      if (!is_odd(entry)) scores[i] += dots[i] * fixed::scale_of(entry);
+      odd |= u32{fixed::is_odd_row(entry)} << i;
+      if (!fixed::is_odd_row(entry)) scores[i] += dots[i] * fixed::scale_of(entry);
       if (entry < fixed::kRowFirstExact) scores[i] += offset;
     }
     each_odd(odd, [&](u32 own, u32 owner, const Columns& row) {
@@ -202,8 +202,8 @@ class FixedTile {
     WL_UNROLL
     for (u32 i = 0; i < kLaneRows; ++i) {
       const u32 entry = entry_of(row_of(i));
-      odd |= u32{is_odd(entry)} << i;
-      scaled[i] = is_odd(entry) ? 0 : weights[i] * fixed::scale_of(entry);
+      odd |= u32{fixed::is_odd_row(entry)} << i;
+      scaled[i] = fixed::is_odd_row(entry) ? 0 : weights[i] * fixed::scale_of(entry);
       if (entry < fixed::kRowFirstExact) centred += weights[i];
     }
     Products<typename Codes::Level>::weigh(*this, scaled, room, total);
@@ -233,11 +233,6 @@ class FixedTile {
       const float sign = (lane() & step) != 0 ? -1.0F : 1.0F;
       for (float& value : values) value = fmaf(sign, value, __shfl_xor_sync(~0U, value, step));
     }
-  }
-
-  /// Exact, or not finite.
-  WL_DEVICE static bool is_odd(u32 entry) {
-    return (entry & ~fixed::kRowUncentred) >= fixed::kRowFirstExact;
   }
 
   [[nodiscard]] WL_DEVICE u32 entry_of(u32 row) const {

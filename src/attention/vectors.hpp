@@ -8,17 +8,9 @@
 #include <initializer_list>
 #include <utility>
 
-#include "core/portable.hpp"
+#include "core/vector_width.hpp"
 
 namespace widelane::WL_LEVEL {
-
-#if defined(__AVX512F__)
-inline constexpr u32 kWidth = 16;
-#elif defined(__AVX2__)
-inline constexpr u32 kWidth = 8;
-#else
-inline constexpr u32 kWidth = 4;
-#endif
 
 using Floats = float __attribute__((vector_size(4 * kWidth)));
 using Words = u32 __attribute__((vector_size(4 * kWidth)));

@@ -12,9 +12,12 @@
 namespace widelane {
 namespace {
 
-/// Calls `use` with the job and the window of each segment of blocks on the host, in turn.
+/// Calls `use` with the job and the window of each segment of blocks on the host, in turn. A dense
+/// tensor is one job, and has no window.
 template <class Use>
-void each_window(const Layout& layout, const std::byte* frame, u64 frame_bytes, Use use) {
+void each_window(const Layout& layout, const GpuEnd& tensor, const std::byte* frame,
+                 u64 frame_bytes, Use use) {
+  if (tensor.blocks == nullptr) return use(Job::whole(layout, tensor.data, frame, frame_bytes), {});
   const Segments segments(layout, Segments::kNeither, layout.max_frame_bytes(), true);
   const auto memory = recycled_memory(segments.window_bytes());
   for (u32 k = 0; k < segments.size(); ++k) {
@@ -36,16 +39,12 @@ Frame encode_on_host(FrameInfo info, const Layout& layout, const GpuEnd& tensor)
                                                      &std::free);
   if (!memory) throw Error("out of memory for a frame of " + describe(info.dtype, info.shape));
   std::int64_t size = 0;
-  auto* const frame = static_cast<std::byte*>(memory.get());
-  std::memcpy(frame, layout.header.quads, layout.header.bytes);
-  const auto run = [&](Job job, const Window& window) {
-    if (tensor.blocks != nullptr) tensor.blocks->gather(window, {});
-    job.end = &size;
-    run_on_cpu({&job, 1}, Direction::kEncode);
-  };
-  tensor.blocks != nullptr
-      ? each_window(layout, frame, layout.max_frame_bytes(), run)
-      : run(Job::whole(layout, tensor.data, frame, layout.max_frame_bytes()), {});
+  each_window(layout, tensor, static_cast<std::byte*>(memory.get()), layout.max_frame_bytes(),
+              [&](Job job, const Window& window) {
+                if (tensor.blocks != nullptr) tensor.blocks->gather(window, {});
+                job.end = &size;
+                run_on_cpu({&job, 1}, Direction::kEncode);
+              });
   void* whole = memory.release();
   void* shrunk = std::realloc(whole, size);
   memory.reset(shrunk != nullptr ? shrunk : whole);
@@ -117,15 +116,13 @@ Frame on_host(const Frame& frame) {
 }
 
 void decode_on_host(const Layout& layout, const Frame& frame, const GpuEnd& tensor) {
-  const auto run = [&](Job job, const Window& window) {
+  each_window(layout, tensor, frame.data(), frame.size(), [&](Job job, const Window& window) {
     Status status = Status::kOk;
     job.status = &status;
     run_on_cpu({&job, 1}, Direction::kDecode);
     check(status);
     if (tensor.blocks != nullptr) tensor.blocks->scatter(window, {});
-  };
-  tensor.blocks != nullptr ? each_window(layout, frame.data(), frame.size(), run)
-                           : run(Job::whole(layout, tensor.data, frame.data(), frame.size()), {});
+  });
 }
 
 void decode_on_gpu(const Layout& layout, const Frame& frame, const GpuEnd& tensor) {

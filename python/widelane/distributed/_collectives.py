@@ -176,14 +176,16 @@ class _Call:
         lost: torch.Tensor | None = None,
     ) -> _native.Frame:
         """`restored` receives what the readers will decode, and `lost` gains what they miss."""
-        if self.codec.is_lossy and lost is None:
+        if lost is not None:
+            decoded = torch.empty_like(piece)
+            frame = self.channel.encode(piece, self.codec, readers, decoded)
+            lost.add_(piece - decoded)
+        elif self.codec.is_lossy:
             return self.channel.encode(piece, self.codec, readers, restored)
-        changed = None if lost is None else torch.empty_like(piece)
-        frame = self.channel.encode(piece, self.codec, readers, changed)
-        if lost is not None and changed is not None:
-            lost.add_(piece - changed)
+        else:
+            decoded, frame = piece, self.channel.encode(piece, self.codec, readers, None)
         if restored is not None:
-            restored.copy_(piece if changed is None else changed)
+            restored.copy_(decoded)
         return frame
 
     def share(

@@ -83,10 +83,8 @@ class Outbox:
         # The copy engine takes the frame out, so that no SM waits for the link.
         coded = piece.new_empty(room, dtype=torch.uint8) if piece.is_cuda else place
         length = piece.new_empty(1, dtype=torch.int64)
-        frames, workspace = (
-            [view(coded)],
-            view(coded.new_empty(_native.workspace_bytes([source], codec))),
-        )
+        frames = [view(coded)]
+        workspace = view(coded.new_empty(_native.workspace_bytes([source], codec)))
         _native.encode_into([source], frames, view(length), workspace, codec, stream)
         if restored is not None:
             # Nobody reads it, as nothing can have damaged the frame.

@@ -9,19 +9,12 @@
 #include <utility>
 
 #include "codec/entropy/code.hpp"
-#include "core/portable.hpp"
+#include "core/vector_width.hpp"
 
 #define WL_OUTLINE inline __attribute__((noinline))
 
 namespace widelane::WL_LEVEL {
 
-#if defined(__AVX512F__)
-inline constexpr u32 kWidth = 16;
-#elif defined(__AVX2__)
-inline constexpr u32 kWidth = 8;
-#else
-inline constexpr u32 kWidth = 4;
-#endif
 inline constexpr u32 kLanes = 32;
 inline constexpr u32 kParts = kLanes / kWidth;
 /// Rows that an encoder loads before it needs them. A CPU prefetches instead.

@@ -118,6 +118,8 @@ inline constexpr u32 kRowScaleMask = 0x3FFF;
 /// From here up, where that float would not be finite, the row is the exact row of that rank.
 inline constexpr u32 kRowFirstExact = 0x3FC0;
 
+/// Whether the row is exact or marks NaN, and so is more than levels times a scale.
+WL_INLINE bool is_odd_row(u32 entry) { return (entry & ~kRowUncentred) >= kRowFirstExact; }
 WL_INLINE float scale_of(u32 entry) { return bits_as<float>((entry & kRowScaleMask) << 17); }
 WL_INLINE u32 nearest_scale(float scale) {
   return lesser((bits_as<u32>(scale) + 0x10000) >> 17, kRowFirstExact - 1);
