@@ -167,6 +167,10 @@ macro(widelane_cpu_kernels level)
   target_compile_definitions(widelane_${level} PRIVATE WL_LEVEL=${level})
   target_compile_options(widelane_${level} PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi ${ARGN}
     $<$<CXX_COMPILER_ID:GNU>:-fschedule-insns -fsched-pressure>) # Lanes outnumber the registers.
+  if(CMAKE_CXX_FLAGS MATCHES "sanitize=address")
+    # Instrumented and inlined in full, these take a quarter of an hour to compile.
+    target_compile_definitions(widelane_${level} PRIVATE always_inline=unused)
+  endif()
   target_link_libraries(widelane_${level} PRIVATE widelane_settings)
   list(APPEND objects $<TARGET_OBJECTS:widelane_${level}>)
 endmacro()
