@@ -16,9 +16,6 @@ struct FrameInfo {
   Codec codec;
   DType dtype = DType::kUInt8;
   Shape shape;
-  /// Set for a lossless frame of integers that was written without prediction. decode() reads such
-  /// frames, and no encoder makes them.
-  bool unpredicted = false;
 };
 
 /// The most bytes that a frame of such a tensor takes.

@@ -41,6 +41,10 @@ struct Layout {
   [[nodiscard]] WL_INLINE bool knows_size() const {
     return kind == Codec::Kind::kRaw || kind == Codec::Kind::kFixed;
   }
+  /// Whether its chunks are lossless floats, of which a block of a GPU codes one.
+  [[nodiscard]] WL_INLINE bool has_strings() const {
+    return kind == Codec::Kind::kLossless && !in_panels && number != Number::kOpaque;
+  }
   [[nodiscard]] WL_INLINE u64 index_bytes() const { return u64{chunks} * sizeof(IndexEntry); }
   /// Where the first chunk starts.
   [[nodiscard]] WL_INLINE u64 index_end() const { return header.bytes + index_bytes(); }

@@ -38,6 +38,7 @@ Frame encode_on_host(FrameInfo info, const Layout& layout, const GpuEnd& tensor)
   std::unique_ptr<void, decltype(&std::free)> memory(std::malloc(layout.max_frame_bytes()),
                                                      &std::free);
   if (!memory) throw Error("out of memory for a frame of " + describe(info.dtype, info.shape));
+  prefer_huge_pages(memory.get(), layout.max_frame_bytes());
   std::int64_t size = 0;
   each_window(layout, tensor, static_cast<std::byte*>(memory.get()), layout.max_frame_bytes(),
               [&](Job job, const Window& window) {

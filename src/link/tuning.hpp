@@ -9,8 +9,8 @@ struct LinkTuning {
   /// Tensor bytes in the first segment. Segments triple from there, so that the link starts early,
   /// and shrink again where the last one's decoding would show.
   u64 least_segment = 4 << 20;
-  /// Lossless takes as long over one tile as over this much.
-  u64 least_lossless_segment = 10 << 20;
+  /// A warp takes as long over one tile of words as a GPU over this much.
+  u64 least_words_segment = 10 << 20;
   /// The most coded bytes in a segment.
   u64 most_segment = 24 << 20;
   /// The most of a paged cache that is dense at once, in each slot of a ring.
@@ -22,6 +22,9 @@ struct LinkTuning {
   /// Frames up to these sizes are written to, or read from, pinned memory by the kernel itself.
   u64 direct_write = 5 << 20;
   u64 direct_read = 5 << 20;
+  /// Kernels use an index of up to this many chunks in pinned memory. For more, its small reads and
+  /// writes take longer than one more copy.
+  u64 direct_index = 1024;
   /// Values in a section of a calibrated frame. Sections of a third of this run side by side.
   u64 kv_section = 32 << 20;
   /// Treats a card as its own peer, which is the only way to run that path on one.

@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <thread>
 
-#include "format/files/errors.hpp"
+#include "format/errors.hpp"
 #include "store/clock.hpp"
 
 namespace widelane::storage {

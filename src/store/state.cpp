@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "core/gpu.hpp"
-#include "format/files/errors.hpp"
+#include "format/errors.hpp"
 
 namespace widelane {
 namespace storage {
