@@ -20,6 +20,8 @@ from safetensors.torch import save_file
 from test_cli_plan import CONFIG
 from tiny_models import make_model
 
+import widelane as wl
+
 # .ci/run and tests/install run these tools, and tests/vllm the last.
 ELSEWHERE = ("make ", "git ", "pip ", "cmake ", "vllm ", "FLAG=")
 SERVERS = ("valkey-server ", "mooncake_master ")
@@ -80,6 +82,7 @@ def test_the_commands(cli, shell, page):
     cli.write("trace.jsonl", b'{"timestamp": 0, "input_length": 700, "hash_ids": [0, 1]}\n')
     cli.write("serve.py", b"import torch; torch.nn.Linear(8, 8)(torch.ones(8))")
     cli.write("train.py", TRAIN.encode())
+    wl.Store([f"disk:{cli.folder}"]).close()
     with Server(cli.folder) as pool:
         places = {"HuggingFaceTB/SmolLM2-135M-Instruct": "./tiny", "/mnt/nvme": "."}
         places |= {"/var/cache/kv": ".", "valkey://127.0.0.1:6379": pool.url}
@@ -87,6 +90,7 @@ def test_the_commands(cli, shell, page):
         places |= {"--devices 0,1": "--devices " + ("0,0" if torch.cuda.is_available() else "cpu")}
         # Only to save time.
         places |= {"--plot damage": "--windows 1 --facts 4 --plot damage"}
+        places |= {"--out smollm2": "--tokens 4000 --out smollm2"}
         places |= {"widelane bench": "widelane bench --size 1MiB"}
         for command in commands_of(page):
             assert shell(localised(command, places))

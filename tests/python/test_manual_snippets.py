@@ -43,7 +43,8 @@ def test_no_page_is_left_out():
 
 @pytest.mark.parametrize("page", OUTCOMES)
 def test_in_one_process(page, device, tmp_path):
-    model, ids = make_model("llama-3.1").to(device), random_ids(1, 40).to(device)
+    model = make_model("llama-3.1", **{"head_dim": 64} if page == "attention" else {}).to(device)
+    ids = random_ids(1, 40).to(device)
     profile_of("llama-3.1").save(tmp_path / "profile")
     generated, steps = [], Steps()
     model.generation_config.max_new_tokens = 4

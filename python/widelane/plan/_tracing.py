@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.flop_counter import flop_registry, sdpa_flop_count
+from torch.utils.flop_counter import flop_registry
 
 from .._errors import wrong_type
 from .._native import Error
@@ -77,10 +77,12 @@ class _Trace(TorchDispatchMode):
         if func.is_view or not outputs or name.startswith(("empty", "_unsafe_view")):
             return result
         flops = 0
-        if func.overloadpacket in flop_registry:
+        if name.startswith("_scaled_dot_product"):
+            # torch's own count refuses query heads that share their keys.
+            query, key, value = args[:3]
+            flops = 2 * query.shape[:-1].numel() * key.shape[-2] * (key.shape[-1] + value.shape[-1])
+        elif func.overloadpacket in flop_registry:
             flops = flop_registry[func.overloadpacket](*args, **(kwargs or {}), out_val=result)
-        elif name.startswith("_scaled_dot_product"):
-            flops = sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
         # A lookup reads only what it returns.
         read = outputs if name in ("embedding", "index", "index_select", "gather") else inputs
         size = sum(map(_stored_bytes, read + outputs))
