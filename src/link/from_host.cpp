@@ -7,6 +7,9 @@
 namespace widelane {
 namespace {
 
+// Each block's read of its entry crosses the link, which for many takes longer than one more copy.
+constexpr u32 kMostChunksIndexedRemotely = 1024;
+
 // Kernels read the frame's first `fetched` bytes from a copy, or if that is 0, all from pinned
 // memory. With `in_place`, the copy engine takes raw's chunks to the tensor.
 void decode_at_once(const Layout& layout, std::span<const std::byte> frame, const GpuEnd& tensor,
@@ -23,9 +26,8 @@ void decode_at_once(const Layout& layout, std::span<const std::byte> frame, cons
   port.finish_with(job, Direction::kDecode);
 }
 
-// With `direct`, kernels read the index and the last segment from pinned memory.
 void decode_in_segments(const Layout& layout, const Segments& segments,
-                        std::span<const std::byte> frame, const GpuEnd& tensor, bool direct) {
+                        std::span<const std::byte> frame, const GpuEnd& tensor) {
   const u64 slot_bytes = segments.window_bytes() + kCopyAlignment +
                          pad_for_copy(layout.max_bytes(0, segments.most_chunks()));
   const u64 ring_bytes = segments.slots() * slot_bytes;
@@ -40,9 +42,7 @@ void decode_in_segments(const Layout& layout, const Segments& segments,
 
   port.fork();
   if (tensor.blocks != nullptr) gpu::clear(status, sizeof(Status), port.copy());
-  auto* const pinned = const_cast<std::byte*>(frame.data());  // Decoding only reads it.
-  std::byte* const entries = direct ? pinned + layout.header.bytes : staging.get() + ring_bytes;
-  if (!direct) gpu::copy(entries, index.data(), index.size(), port.copy());
+  gpu::copy(staging.get() + ring_bytes, index.data(), index.size(), port.copy());
   u64 offset = layout.index_end();
   for (u32 k = 0; k < segments.size(); ++k) {
     std::byte* const slot = staging.get() + k % kRingSlots * slot_bytes;
@@ -51,7 +51,7 @@ void decode_in_segments(const Layout& layout, const Segments& segments,
     const u64 end = load<u64>(&index[u64{job.first + job.count - 1} * sizeof(IndexEntry)]);
     // Frame::view has walked the index, but the bytes are the caller's and may have changed since.
     if (end < offset || end > frame.size() || end - offset > job.limit) check(Status::kBadIndex);
-    job.index = entries + u64{job.first} * sizeof(IndexEntry);
+    job.index = staging.get() + ring_bytes + u64{job.first} * sizeof(IndexEntry);
     // The copy starts early, at an aligned address.
     const u64 skew = skew_of(frame.data() + offset);
     const u64 early = skew <= offset && skew % sizeof(Quad) == 0 ? skew : 0;
@@ -59,11 +59,6 @@ void decode_in_segments(const Layout& layout, const Segments& segments,
     job.begin = offset;
     job.limit = end;
     job.status = status;
-    if (direct && k + 1 == segments.size() && end - offset <= link_tuning.direct_read) {
-      job.chunks = pinned + offset;
-      run_on_gpu(job, Direction::kDecode, port.copy());
-      break;
-    }
     if (k >= kRingSlots) gpu::wait(port.copy(), port.emptied(k));
     gpu::copy(job.chunks - early, frame.data() + offset - early, end - offset + early, port.copy());
     port.follow(port.work(k), port.copy());
@@ -87,8 +82,7 @@ void decode_from_host(const Layout& layout, std::span<const std::byte> frame,
   const gpu::Scope scope(tensor.device);
   if (tensor.blocks != nullptr) {
     return fit_in_memory([&](u64 most_segment) {
-      decode_in_segments(layout, {layout, Segments::kEnd, most_segment, true}, frame, tensor,
-                         false);
+      decode_in_segments(layout, {layout, Segments::kEnd, most_segment, true}, frame, tensor);
     });
   }
   const bool addressable =
@@ -100,7 +94,7 @@ void decode_from_host(const Layout& layout, std::span<const std::byte> frame,
   if (layout.kind == Codec::Kind::kRaw) {
     const bool small = frame.size() <= link_tuning.direct_read;
     const u64 fetched = small ? frame.size()
-                        : addressable && layout.chunks <= link_tuning.direct_index
+                        : addressable && layout.chunks <= kMostChunksIndexedRemotely
                             ? 0
                             : layout.index_end();
     return decode_at_once(layout, frame, tensor, fetched, !small);
@@ -108,9 +102,7 @@ void decode_from_host(const Layout& layout, std::span<const std::byte> frame,
   fit_in_memory([&](u64 most_segment) {
     const Segments segments(layout, Segments::kEnd, most_segment);
     if (segments.size() == 1) return decode_at_once(layout, frame, tensor, frame.size(), false);
-    decode_in_segments(
-        layout, segments, frame, tensor,
-        addressable && layout.knows_size() && layout.chunks <= link_tuning.direct_index);
+    decode_in_segments(layout, segments, frame, tensor);
   });
 }
 

@@ -47,25 +47,18 @@ u64 encode_in_segments(const Layout& layout, const GpuEnd& tensor, std::byte* fr
       gpu::allocate(ring_bytes + layout.index_bytes(), tensor.device, tensor.stream);
   Port port(tensor.device, tensor.stream);
   const auto slot_of = [&](u32 k) { return staging.get() + k % kRingSlots * slot_bytes; };
-  // Kernels may write the index to the frame, and so start the link with the first segment too.
-  const bool direct = layout.knows_size() && layout.chunks <= link_tuning.direct_index;
-  const auto is_direct = [&](u32 k) {
-    return direct && k == 0 && layout.max_bytes(0, segments[0].count) <= link_tuning.direct_write;
-  };
-  std::byte* entry = frame + layout.header.bytes;
-  std::byte* const entries = direct ? entry : staging.get() + ring_bytes;
   const auto job_of = [&](u32 k) {
     Job job = tensor.blocks != nullptr ? segments.job(k, segments.window(k, slot_of(k)))
                                        : segments.job(k, tensor.data);
-    job.index = entries + u64{job.first} * sizeof(IndexEntry);
+    job.index = staging.get() + ring_bytes + u64{job.first} * sizeof(IndexEntry);
     job.chunks = slot_of(k) + segments.window_bytes();
     job.scratch = job.chunks + coded_bytes;
-    if (is_direct(k)) job.chunks = frame + layout.index_end();
     job.end = &port.mailbox().ends[k % kRingSlots];
     return job;
   };
 
   port.fork();
+  std::byte* entry = frame + layout.header.bytes;
   std::vector<u64> starts{layout.index_end()};
   for (u32 k = 0, queued = 0; k < segments.size(); ++k) {
     for (; queued < lesser(k + kRingSlots, segments.size()); ++queued) {
@@ -78,16 +71,14 @@ u64 encode_in_segments(const Layout& layout, const GpuEnd& tensor, std::byte* fr
     const Job job = job_of(k);
     layout.knows_size() ? gpu::wait(port.copy(), port.filled(k)) : gpu::synchronize(port.filled(k));
     if (k + 1 == segments.size()) {
-      if (!direct) gpu::copy(entry, entries, layout.index_bytes(), port.copy());
+      gpu::copy(entry, staging.get() + ring_bytes, layout.index_bytes(), port.copy());
       gpu::record(port.passed(0), port.copy());
     }
     std::byte* to = frame + starts.back();
     const u64 length = layout.knows_size() ? job.limit : *job.end;
     const u64 head = lesser(length, -skew_of(to) % kCopyAlignment);
-    if (!is_direct(k)) {
-      gpu::copy(to, job.chunks, head, port.copy());
-      gpu::copy(to + head, job.chunks + head, length - head, port.copy());
-    }
+    gpu::copy(to, job.chunks, head, port.copy());
+    gpu::copy(to + head, job.chunks + head, length - head, port.copy());
     gpu::record(port.emptied(k), port.copy());
     starts.push_back(starts.back() + length);
   }

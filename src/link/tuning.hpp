@@ -22,9 +22,6 @@ struct LinkTuning {
   /// Frames up to these sizes are written to, or read from, pinned memory by the kernel itself.
   u64 direct_write = 5 << 20;
   u64 direct_read = 5 << 20;
-  /// Kernels use an index of up to this many chunks in pinned memory. For more, its small reads and
-  /// writes take longer than one more copy.
-  u64 direct_index = 1024;
   /// Values in a section of a calibrated frame. Sections of a third of this run side by side.
   u64 kv_section = 32 << 20;
   /// Treats a card as its own peer, which is the only way to run that path on one.

@@ -14,8 +14,7 @@ class SmallSegments : public OnGpu {
                    .most_segment = 128 << 10,
                    .copy_gap = 2 << 10,
                    .direct_write = 32 << 10,
-                   .direct_read = 32 << 10,
-                   .direct_index = 16};
+                   .direct_read = 32 << 10};
   }
   void TearDown() override { link_tuning = {}; }
 

@@ -32,8 +32,9 @@ __global__ void __launch_bounds__(kMostTeam, 1) encode_fixed(const __grid_consta
   auto* staged = reinterpret_cast<std::byte*>(shared);
   prefetch_tile<sizeof(typename Float::Bits)>(job.numbers_of(tile), tile);
   auto* nearest = reinterpret_cast<u32*>(staged + job.layout.chunk_bytes);
-  share_table(nearest, kTables.nearest + fixed::nearest_start(bits),
-              fixed::nearest_size(bits) * sizeof(u32));
+  start_sharing(nearest, kTables.nearest + fixed::nearest_start(bits),
+                fixed::nearest_size(bits) * sizeof(u32));
+  __pipeline_commit();  // The team waits for it when it first meets.
   encode_fixed_tile<Float>(job.layout, tile, job.numbers_of(tile), nearest, staged, room);
   __syncthreads();
   const Chunk chunk = spaced_chunk(job, i);

@@ -2,6 +2,8 @@
 // of a row move 16-bit floats as neighbouring quads. The chunk lies in shared memory.
 #pragma once
 
+#include <cuda_pipeline_primitives.h>
+
 #include <cstddef>
 
 #include "codec/shared_memory.cuh"
@@ -30,7 +32,10 @@ WL_DEVICE u32 row_slot() { return threadIdx.x / kRowThreads; }
 WL_DEVICE u32 step_to(u32 i) { return i / kRun * 32 + i % kRun; }
 WL_DEVICE u32 column_of(u32 i) { return threadIdx.x % kRowThreads * kRun + step_to(i); }
 WL_DEVICE bool leads_row() { return threadIdx.x % kRowThreads == 0; }
-WL_DEVICE void sync_team() { __syncthreads(); }
+WL_DEVICE void sync_team() {
+  __pipeline_wait_prior(0);
+  __syncthreads();
+}
 WL_DEVICE bool in_any_row(bool condition) { return __any_sync(kWholeWarp, condition) != 0; }
 
 WL_DEVICE void add_up(u32& total, u32 value) {

@@ -5,6 +5,7 @@
 #include "codec/lossless/float_encoder.hpp"
 #include "codec/lossless/places.cuh"
 #include "codec/lossless/plain_tile.hpp"
+#include "codec/lossless/stagger.cuh"
 
 namespace widelane::warp {
 namespace {
@@ -46,15 +47,14 @@ class TileEncoder {
     }
     FloatModel<kNumber> model = survey.choose_model();
     if (index_ == 0) totals_.shapes[lane_index()] = model.shapes;
-    const bool has_part = index_ < parts_in<kNumber>(tile());
+    const auto refetch = [&] {
+      fetch_part();
+      return fetched();
+    };
     StringWriter strings(room());
-    const u32 bits = has_part ? FloatEncoder<kNumber>(tables, model)
-                                    .encode(fetched(), strings,
-                                            [&] {
-                                              fetch_part();
-                                              return fetched();
-                                            })
-                              : 0;
+    u32 bits = 0;
+    if (index_ < parts_in<kNumber>(tile()))
+      bits = FloatEncoder<kNumber>(tables, model).encode(fetched(), strings, refetch);
     const u32 parts = parts_in<kNumber>(tile());
     const Placing placing = place_strings(bits, parts, model.head);
     const u32 length = model.head.chunk_bytes(parts, placing.all);
@@ -236,7 +236,7 @@ class TileEncoder {
 
 template <Number kNumber>
 __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 3)
-    encode_floats(const __grid_constant__ Jobs jobs, Stamp stamp) {
+    encode_floats(const __grid_constant__ Jobs jobs, Stamp stamp, Stagger stagger) {
   __shared__ lossless::EncodingTables tables;
   __shared__ Totals totals;
   __shared__ TileRows found;
@@ -248,6 +248,7 @@ __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 3)
   if (threadIdx.x < sizeof totals / sizeof(Quad))
     reinterpret_cast<Quad*>(&totals)[threadIdx.x] = {};
   __syncthreads();
+  stagger.await_turn();
   const u32 length = TileEncoder<kNumber>(found, totals).encode(tables, [&](u32 known) {
     if (threadIdx.x == 0) Places(job, stamp).announce(blockIdx.x - job.ahead, known);
     return known;
@@ -279,8 +280,9 @@ void launch_floats_encode(const Jobs& jobs, u32 chunk_bytes, cudaStream_t stream
     clear_places<<<ceil_div(jobs.chunks, 256U), 256, 0, stream>>>(jobs);
   lossless::with_float(jobs.first.layout.number, [&]<Number kNumber>() {
     const u32 warps = lossless::warps_for(chunk_bytes);
-    launch_with_room<encode_floats<kNumber>>(jobs, warps * kLanes, warps * StringWriter::kBytes,
-                                             stream, Stamp::fresh());
+    const u32 room = warps * StringWriter::kBytes;
+    launch_with_room<encode_floats<kNumber>>(jobs, warps * kLanes, room, stream, Stamp::fresh(),
+                                             Stagger::of(jobs, room, chunk_bytes));
   });
 }
 

@@ -60,7 +60,7 @@ struct ColumnSample {
   [[nodiscard]] WL_DEVICE Lanes live() const { return counts & 0xFFU; }
   [[nodiscard]] WL_DEVICE Lanes zeros() const { return ((counts >> 16) - counts) & 0xFFU; }
   [[nodiscard]] WL_DEVICE Mask has_negative_zeros() const {
-    return counts >> 24 != ((counts >> 8) & 0xFFU);
+    return (counts >> 24) != ((counts >> 8) & 0xFFU);
   }
 
   /// tools/train_tables.py trains on these classes.
