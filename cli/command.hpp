@@ -66,6 +66,9 @@ auto as_usage(Parse&& parse) {
 Parameter threads_parameter();
 void apply_threads(const Arguments& arguments);
 
+/// The --plot option's value, if any. Throws a UsageError if it names one of the inputs.
+std::string plot_path(const Arguments& arguments);
+
 Command pack_command();
 Command unpack_command();
 Command inspect_command();

@@ -14,12 +14,13 @@ namespace {
 void run_probe(const Arguments& arguments) {
   apply_threads(arguments);
   const std::string path = arguments.text("--out", "widelane-machine.json");
-  // Opened first, so that a wrong path does not cost the measurements.
-  files::OutputFile file(path);
+  // Tried first, so that a wrong path does not cost the measurements, but not held through them,
+  // which a signal may end.
+  std::error_code absent;
+  if (!std::filesystem::is_fifo(path, absent)) const files::OutputFile trial(path);
   const Answer answer = probe(arguments.text("--disk"));
   const std::string json = answer.json + '\n';
-  file.write(std::as_bytes(std::span(json)));
-  file.commit();
+  write_text(path, json);
   std::ostream& out = report_stream(path);
   if (arguments.has("--json")) {
     out << json;
@@ -33,8 +34,8 @@ void run_plan(const std::string& question, const Arguments& arguments) {
   for (const auto& [name, value] : arguments.given) {
     if (name != "--json" && name != "--plot") options[name.substr(2)] = value;
   }
+  const std::string plot = plot_path(arguments);
   const Answer answer = plan(question, options);
-  const std::string plot = arguments.text("--plot");
   if (!plot.empty()) write_text(plot, answer.svg);
   show(answer, arguments.has("--json"), report_stream(plot));
 }
@@ -56,6 +57,15 @@ Command command_of(const planning::Topic& topic) {
 }
 
 }  // namespace
+
+std::string plot_path(const Arguments& arguments) {
+  std::string plot = arguments.text("--plot");
+  const std::filesystem::path model = arguments.text("--model");
+  const std::vector<std::filesystem::path> inputs{
+      model, model / "config.json", arguments.text("--machine"), arguments.text("TRACE")};
+  files::refuse_to_overwrite(inputs, plot);
+  return plot;
+}
 
 Command probe_command() {
   return {.name = "probe",

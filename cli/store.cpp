@@ -4,7 +4,6 @@
 #include <iostream>
 
 #include "command.hpp"
-#include "files/output_file.hpp"
 #include "hand_over.hpp"
 #include "store/replay.hpp"
 #include "store/state.hpp"
@@ -61,8 +60,7 @@ void run_replay(const Arguments& arguments) {
     if (arguments.has(flag)) options[option.name] = arguments.text(flag);
   }
   const std::filesystem::path trace = arguments.text("TRACE");
-  const std::string plot = arguments.text("--plot");
-  if (!plot.empty()) files::refuse_to_overwrite({&trace, 1}, plot);
+  const std::string plot = plot_path(arguments);
   const Answer answer = storage::replay(trace, arguments.all("--tier"), options, !plot.empty());
   if (!plot.empty()) write_text(plot, answer.svg);
   show(answer, arguments.has("--json"), report_stream(plot));

@@ -1,6 +1,5 @@
 #include "terminal.hpp"
 
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
@@ -80,11 +79,7 @@ std::string two_decimals(double value) {
 }
 
 std::ostream& report_stream(const std::filesystem::path& output) {
-  struct stat file{};
-  struct stat standard{};
-  const bool same = stat(output.c_str(), &file) == 0 && fstat(STDOUT_FILENO, &standard) == 0 &&
-                    file.st_dev == standard.st_dev && file.st_ino == standard.st_ino;
-  return same && !S_ISCHR(file.st_mode) ? std::cerr : std::cout;
+  return files::is_standard_output(output) ? std::cerr : std::cout;
 }
 
 ProgressLine::ProgressLine(std::string label)

@@ -1,5 +1,6 @@
 #include "core/json.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cmath>
@@ -27,8 +28,16 @@ std::string from_utf16(std::string_view bytes) {
   return text;
 }
 
-/// Also checks the nesting, before a tree is built.
-std::string without_python_numbers(std::string_view text, const std::string& source) {
+/// The length of the comment that starts `text`, or 0.
+std::size_t comment_length(std::string_view text) {
+  if (text.starts_with("//")) return std::min(text.find_first_of("\r\n"), text.size());
+  if (!text.starts_with("/*")) return 0;
+  const std::size_t end = text.find("*/", 2);
+  return end == std::string_view::npos ? text.size() : end + 2;
+}
+
+/// Without comments and Python's numbers. Also checks the nesting, before a tree is built.
+std::string plain_json(std::string_view text, const std::string& source) {
   std::string plain;
   plain.reserve(text.size());
   int depth = 0;
@@ -39,6 +48,11 @@ std::string without_python_numbers(std::string_view text, const std::string& sou
     if (next == '"') {
       in_string = !in_string;
     } else if (!in_string) {
+      if (const std::size_t comment = comment_length(text); comment > 0) {
+        // Its lines still count in a message.
+        plain.append(std::ranges::count(text.substr(0, comment), '\n'), '\n');
+        std::tie(piece, length) = std::pair(" ", comment);
+      }
       depth += (next == '[' || next == '{' ? 1 : 0) - (next == ']' || next == '}' ? 1 : 0);
       for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
         if (text.starts_with(word)) std::tie(piece, length) = std::pair("null", word.size());
@@ -119,8 +133,7 @@ struct Fields::Node {
 Fields Fields::parse(std::string_view text, const std::string& source) {
   std::shared_ptr<const Tree> root;
   try {
-    root = std::make_shared<const Tree>(
-        Tree::parse(without_python_numbers(text, source), nullptr, true, true));
+    root = std::make_shared<const Tree>(Tree::parse(plain_json(text, source)));
   } catch (const Tree::exception& error) {
     const std::string why = error.what();
     throw FormatError(source + " is not JSON: " + why.substr(why.find("] ") + 2, 200));

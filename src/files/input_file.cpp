@@ -16,16 +16,13 @@ namespace widelane::files {
 // Without O_NONBLOCK, opening a named pipe would wait for a writer before it could be refused.
 InputFile::InputFile(std::filesystem::path path)
     : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-  if (descriptor_ < 0) fail_io("open", path_);
+  if (!descriptor_) fail_io("open", path_);
   struct stat status{};
-  if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
-    close(descriptor_);
+  if (fstat(descriptor_.get(), &status) != 0 || !S_ISREG(status.st_mode)) {
     throw Error("cannot read " + path_.string() + ": it is not a regular file");
   }
   size_ = static_cast<std::uint64_t>(status.st_size);
 }
-
-InputFile::~InputFile() { close(descriptor_); }
 
 void InputFile::require(std::uint64_t offset, std::uint64_t count) const {
   if (offset <= size_ && count <= size_ - offset) return;
@@ -37,7 +34,8 @@ void InputFile::read(std::uint64_t offset, std::span<std::byte> into) const {
   require(offset, into.size());
   while (!into.empty()) {
     check_interrupt();
-    const ssize_t count = pread(descriptor_, into.data(), into.size(), static_cast<off_t>(offset));
+    const ssize_t count =
+        pread(descriptor_.get(), into.data(), into.size(), static_cast<off_t>(offset));
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_io("read", path_);
     if (count == 0) throw FormatError("the file was truncated while it was being read");

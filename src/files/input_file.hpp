@@ -7,14 +7,13 @@
 #include <span>
 #include <string>
 
+#include "core/descriptor.hpp"
+
 namespace widelane::files {
 
 class InputFile {
  public:
   explicit InputFile(std::filesystem::path path);
-  InputFile(const InputFile&) = delete;
-  InputFile& operator=(const InputFile&) = delete;
-  ~InputFile();
 
   [[nodiscard]] std::uint64_t size() const { return size_; }
 
@@ -27,7 +26,7 @@ class InputFile {
 
  private:
   std::filesystem::path path_;
-  int descriptor_;
+  Descriptor descriptor_;
   std::uint64_t size_ = 0;
 };
 

@@ -34,11 +34,21 @@ void refuse_to_overwrite(std::span<const fs::path> inputs, const fs::path& outpu
   }
 }
 
+bool is_standard_output(const fs::path& path) {
+  struct stat file{};
+  struct stat standard{};
+  return stat(path.c_str(), &file) == 0 && fstat(STDOUT_FILENO, &standard) == 0 &&
+         file.st_dev == standard.st_dev && file.st_ino == standard.st_ino && !S_ISCHR(file.st_mode);
+}
+
 OutputFile::OutputFile(fs::path path) : path_(std::move(path)) {
   struct stat earlier{};
   const bool exists = stat(path_.c_str(), &earlier) == 0;
   if (!exists && errno != ENOENT) fail_io("write", path_);
-  if (exists && !S_ISREG(earlier.st_mode)) {
+  if (is_standard_output(path_)) {
+    // The shell may have opened a file to append to it.
+    descriptor_ = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
+  } else if (exists && !S_ISREG(earlier.st_mode)) {
     descriptor_ = open(path_.c_str(), O_WRONLY | O_CLOEXEC);
   } else {
     // A symbolic link stays, and the file behind it is replaced.

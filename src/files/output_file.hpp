@@ -10,7 +10,8 @@
 namespace widelane::files {
 
 /// Writes to a temporary beside `path`, which commit() renames and the destructor otherwise
-/// removes. A device or a pipe is written in place, since a rename would replace it.
+/// removes. A device, a pipe or standard output is written in place, since a rename would replace
+/// it.
 class OutputFile {
  public:
   explicit OutputFile(std::filesystem::path path);
@@ -39,6 +40,9 @@ class OutputFile {
   std::vector<std::byte> buffer_;
   std::uint64_t flushed_ = 0;
 };
+
+/// Whether `path` is the pipe or file that standard output goes to.
+bool is_standard_output(const std::filesystem::path& path);
 
 /// An unused hidden name in `folder`.
 std::filesystem::path temporary_in(const std::filesystem::path& folder);

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <new>
 
+#include "core/dtype.hpp"
 #include "files/fields.hpp"
 #include "files/piece.hpp"
 #include "files/shard_index.hpp"
@@ -103,7 +104,7 @@ void PackReader::read_start() {
   origin_.bytes = fields.u64();
   if (codec_.kind == Codec::Kind::kBounded) codec_.bound = std::bit_cast<double>(fields.u64());
   if (origin_.container > Container::kShards || !is_stored_codec(codec_) ||
-      origin_.opaque_dtype > DType::kFloat4E2M1x2 || !fields.rest().empty()) {
+      (dtype != kNoDType && !is_dtype(dtype)) || !fields.rest().empty()) {
     throw FormatError("it names a container, codec or dtype that this Widelane does not know");
   }
 }

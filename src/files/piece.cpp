@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "core/dtype.hpp"
+
 namespace widelane::files {
 namespace {
 
@@ -67,9 +69,7 @@ TensorView view_of(std::span<std::byte> bytes, DType dtype, const Shape& shape,
 }
 
 void swap_byte_order(std::span<std::byte> bytes, DType dtype) {
-  const bool is_complex =
-      dtype == DType::kComplex32 || dtype == DType::kComplex64 || dtype == DType::kComplex128;
-  const std::size_t width = size_of(dtype) / (is_complex ? 2 : 1);
+  const std::size_t width = traits_of(dtype).number_bytes;
   if (width == 2) reverse_each<2>(bytes);
   if (width == 4) reverse_each<4>(bytes);
   if (width == 8) reverse_each<8>(bytes);

@@ -1,36 +1,15 @@
 #include "files/tensor_file.hpp"
 
-#include <cstring>
 #include <tuple>
 #include <utility>
 
+#include "core/strided.hpp"
 #include "files/detect.hpp"
 #include "files/layout.hpp"
 #include "files/piece.hpp"
 #include "format/errors.hpp"
 
 namespace widelane::files {
-namespace {
-
-std::vector<std::byte> to_row_major(std::span<std::byte> fortran, const TensorInfo& tensor) {
-  const Shape& shape = tensor.shape;
-  const Shape strides = view_of(fortran, tensor.dtype, shape, true).strides;
-  const std::size_t width = size_of(tensor.dtype);
-  std::vector<std::byte> dense(fortran.size());
-  Shape index(shape.size());
-  std::int64_t from = 0;
-  for (std::size_t to = 0; to < dense.size(); to += width) {
-    std::memcpy(&dense[to], &fortran[from * width], width);
-    for (std::size_t axis = shape.size(); axis-- > 0;) {
-      from += strides[axis];
-      if (++index[axis] < shape[axis]) break;
-      from -= strides[axis] * std::exchange(index[axis], 0);
-    }
-  }
-  return dense;
-}
-
-}  // namespace
 
 TensorFile::TensorFile(std::filesystem::path path) : path_(std::move(path)) {
   within(path_, [&] {
@@ -61,8 +40,10 @@ std::vector<std::byte> TensorFile::read(std::size_t index) {
   }
   position_.offset += values.size();
   if (place.big_endian) swap_byte_order(values, tensor.dtype);
-  if (place.fortran_order) return to_row_major(values, tensor);
-  return values;
+  if (!place.fortran_order) return values;
+  std::vector<std::byte> dense(values.size());
+  gather(view_of(values, tensor.dtype, tensor.shape, true), dense.data(), {});
+  return dense;
 }
 
 // An archive only reads forwards, so going back means opening it again.

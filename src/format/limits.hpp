@@ -4,13 +4,15 @@
 
 #include <cstddef>
 
+#include "core/json.hpp"
+
 namespace widelane::files {
 
 /// A safetensors header, or a shard index. The safetensors library has the same limit.
 inline constexpr std::size_t kMaxJsonBytes = 100'000'000;
 inline constexpr std::size_t kMaxNpyHeaderBytes = std::size_t{1} << 20;
 /// Brackets inside brackets, in JSON and in an npy header.
-inline constexpr int kMaxNesting = 32;
+inline constexpr int kMaxNesting = kMostJsonDepth;
 /// In one input, over all of its members.
 inline constexpr std::size_t kMaxTensors = 1'000'000;
 inline constexpr std::size_t kMaxMembers = 1'000'000;

@@ -48,6 +48,7 @@ CASES = {
     "member's name": ("tensors", zip_of({"x" * 5000: b""}), 0, "4096"),
     "config": ("config", b"{", GIB, "16 MiB"),
     "config nesting": ("config", DEEP, 0, "32"),
+    "nesting behind a comment": ("config", b'/* 24" */' + DEEP, 0, "32"),
     "layers": ("config", json.dumps(CONFIG | {"num_hidden_layers": 10**9}).encode(), 0, "4096"),
     "machine": ("machine", b"{", GIB, "16 MiB"),
     "machine nesting": ("machine", DEEP, 0, "32"),

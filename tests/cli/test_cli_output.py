@@ -74,6 +74,13 @@ def test_a_replaced_file_keeps_its_mode_and_its_links(cli):
     assert (cli.folder / "earlier").stat().st_mode & 0o777 == 0o640
 
 
+def test_standard_output_is_appended_to_if_the_shell_says_so(cli):
+    with (cli.folder / "earlier").open("ab") as file:
+        command = [PROGRAM, "unpack", "packed", "/dev/stdout"]
+        subprocess.run(command, cwd=cli.folder, stdout=file, check=True)
+    assert cli.read("earlier") == b"an earlier file" + FILE
+
+
 def test_the_report_stays_out_of_a_piped_output(cli):
     result = cli.run("pack", "in", "/dev/stdout", encoding=None)
     assert result.stdout == cli.read("packed")

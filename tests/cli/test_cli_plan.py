@@ -37,6 +37,18 @@ def test_probe_saves_what_plan_reads(cli):
     cli.fails("probe", "--disk", "absent", "--out", "here.json", cause="absent")
 
 
+@pytest.mark.parametrize("model", ["config.json", "."])
+def test_a_plot_does_not_replace_an_input(cli, model):
+    cli.fails("plan", "batch", "--model", model, "--plot", "config.json", cause="same", status=2)
+
+
+def test_comments_may_hold_anything(cli):
+    wanted = cli.json(*FETCH, "--link", "1GB/s")
+    noted = b'{/* 24" ]] */ "a": NaN, // "\r\n' + cli.read("config.json")[1:]
+    cli.write("config.json", noted)
+    assert cli.json(*FETCH, "--link", "1GB/s") == wanted
+
+
 def test_the_golden_machine_file_opens(cli):
     inputs = cli.json(*FETCH, "--machine", MACHINE, "--link", "host", "--codec", "lossless")[
         "inputs"
