@@ -118,6 +118,8 @@ class DiskTier final : public Tier {
   }
 
   void sync() override {
+    // Another thread may have taken this one's files, and not be through with them.
+    const std::scoped_lock turn(syncing_);
     std::vector<Id> ids;
     {
       const std::scoped_lock lock(mutex_);
@@ -283,6 +285,7 @@ class DiskTier final : public Tier {
   std::optional<u64> given_capacity_;
   double timeout_;
   std::mutex writing_;
+  std::mutex syncing_;
   std::mutex mutex_;
   Journal journal_;
   std::vector<Id> unsynced_;

@@ -37,7 +37,6 @@ class Journal {
   /// Changes that are under way, or whose writer has died.
   [[nodiscard]] const std::vector<Record>& unfinished() const { return unfinished_; }
   [[nodiscard]] bool is_long() const;
-  [[nodiscard]] const Descriptor& file() const { return file_; }
 
   // These need the lock.
   void append(std::vector<Record> records);

@@ -1,5 +1,6 @@
 #include "store/tier.hpp"
 
+#include <charconv>
 #include <cstdlib>
 
 #include "core/gpu.hpp"
@@ -27,10 +28,9 @@ std::unique_ptr<Tier> disk_in(std::string_view text, double timeout, bool may_be
   // A folder whose name ends in what looks like a size is written with a last slash.
   const std::size_t colon = text.rfind(':');
   const std::string_view end = text.substr(colon + 1);
-  if (colon != std::string_view::npos && end.find_first_of("0123456789-") == 0 &&
-      end.find('/') == std::string_view::npos) {
+  if (end.find_first_of("0123456789-") == 0 && end.find('/') == std::string_view::npos) {
     capacity = capacity_in(end);
-    text = text.substr(0, colon);
+    text = text.substr(0, colon == std::string_view::npos ? 0 : colon);
   }
   std::filesystem::path path = text;
   if (text.starts_with("~/")) path = home() / text.substr(2);
@@ -46,10 +46,12 @@ std::unique_ptr<Tier> disk_in(std::string_view text, double timeout, bool may_be
 }
 
 std::unique_ptr<Tier> gpu_in(std::string_view text) {
-  const bool has_index =
-      text.size() > 2 && text[1] == ':' && std::isdigit(static_cast<unsigned char>(text[0])) != 0;
-  const Device device = Device::cuda(has_index ? text[0] - '0' : 0);
-  const u64 capacity = capacity_in(text.substr(has_index ? 2 : 0));
+  int index = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), index);
+  const std::string_view rest = text.substr(end - text.data());
+  const bool has_index = error == std::errc() && index >= 0 && rest.starts_with(':');
+  const Device device = Device::cuda(has_index ? index : 0);
+  const u64 capacity = capacity_in(has_index ? rest.substr(1) : text);
   const gpu::Scope usable(device);
   return memory_tier(capacity, device);
 }

@@ -1,5 +1,6 @@
 // stats, verify and clear.
 #include <algorithm>
+#include <set>
 
 #include "core/json.hpp"
 #include "core/units.hpp"
@@ -43,12 +44,16 @@ class Holdings {
       Transfer transfer;
       level_.tier->read({&entry, 1}, transfer, [&](std::size_t, const Arrival& arrival) {
         is_found = arrival.chunk != nullptr;
+        if (!arrival.damage.empty()) damaged_.insert(entry.name.id);
         if (is_found) known->second = arrival.chunk->model_name();
       });
       if (is_found) break;
     }
     return known->second;
   }
+
+  /// Those that name_of() came upon, and that their tier has therefore removed.
+  [[nodiscard]] const std::set<Id>& damaged() const { return damaged_; }
 
   void tidy() {
     level_.tier->tidy([&](const Owner& owner) { return takes(owner); });
@@ -60,6 +65,7 @@ class Holdings {
   std::vector<Entry> entries_;
   std::map<u64, std::vector<Entry>> samples_;
   std::map<u64, std::string> names_;
+  std::set<Id> damaged_;
 };
 
 u64 bytes_in(std::span<const Entry> entries) {
@@ -127,14 +133,15 @@ Answer Store::verify(const Selection& selection) {
   for (Level& level : state().levels) {
     // Not mended first, which would forget a missing file without a word.
     Holdings holdings(level, selection);
-    u64 damaged = 0;
+    u64 damaged = holdings.damaged().size();
     u64 missing = 0;
     for (std::span rest(holdings.entries()); !rest.empty();
          rest = rest.subspan(std::min(rest.size(), kReadAtOnce))) {
       Transfer transfer;
       level.tier->read(rest.first(std::min(rest.size(), kReadAtOnce)), transfer,
-                       [&](std::size_t, const Arrival& arrival) {
-                         if (!arrival.chunk) ++(arrival.damage.empty() ? missing : damaged);
+                       [&](std::size_t i, const Arrival& arrival) {
+                         if (!arrival.chunk && !holdings.damaged().contains(rest[i].name.id))
+                           ++(arrival.damage.empty() ? missing : damaged);
                        });
     }
     holdings.tidy();

@@ -32,6 +32,14 @@ def test_stats_verify_and_clear(cli, folder):
     assert chunks() == 0
 
 
+def test_damage_that_hides_a_models_name_is_counted(cli, folder):
+    chunks = list(folder.glob("*/*/*"))
+    for chunk in chunks:
+        chunk.write_bytes(b"spoiled")
+    said = cli.run("store", "verify", folder, "--model", "publisher/model", status=1).stdout
+    assert f"{len(chunks)} damaged and 0 incomplete" in said
+
+
 def test_what_is_no_store_is_refused_and_not_made(cli):
     cli.fails("store", "stats", "disk:typo", cause="no store in typo", status=2)
     cli.fails("store", "clear", "ram:1GiB", cause="belongs to the process", status=2)

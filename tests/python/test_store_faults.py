@@ -297,6 +297,8 @@ def test_a_forked_child_gets_an_error_and_the_parent_goes_on(run_python, tmp_pat
     [
         (["ram:2"], {}, "tier 1.*8GiB"),
         (["ram:1GiB", "ram:0B"], {}, "tier 2.*above 0"),
+        (["disk:10"], {}, "tier 1.*8GiB"),
+        (["gpu:99:1GiB"], {}, "cuda:99|CUDA"),
         (["disk:/dev/null/x"], {}, "Not a directory"),
         (["valkey://pool:70000"], {}, "port"),
         (["valkeys://pool?ca=/absent"], {}, "No such file"),
