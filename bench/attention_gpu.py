@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 import widelane.transformers as wt
 from widelane import _native
 from widelane._arguments import parse_codec
-from widelane.attention._worker import _view
+from widelane._torch import view_in_place as _view
 
 ROWS, HEADS, GROUP, TOKENS, CHANNELS = 16, 8, 4, 32768, 128
 #: Calls between two waits.

@@ -70,6 +70,13 @@ class Profile:
         finally:
             partial.unlink(missing_ok=True)
 
+    def _check_model(self, fingerprint: str, name: str) -> None:
+        if fingerprint not in self._notes["fingerprints"]:
+            raise Error(
+                f"the profile is for another model: it was made for {self.model!r}, and "
+                f"{name!r} has other weights or settings"
+            )
+
     def __bytes__(self) -> bytes:
         return bytes(self._loaded.borrow())
 

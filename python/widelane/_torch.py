@@ -85,6 +85,10 @@ def view(array: torch.Tensor, device: int, stream: int, may_copy: bool) -> View:
     return View(address, _NUMBERS[array.dtype], array.shape, array.stride(), device, array, True)
 
 
+def view_in_place(array: torch.Tensor) -> View:
+    return view(array, device_of(array), 0, False)
+
+
 def empty(dtype: int, shape: tuple[int, ...], device: int) -> tuple[torch.Tensor, int]:
     if dtype not in _DTYPES:
         raise Error(f"torch {torch.__version__} has no {_native.dtype_name(dtype)}")

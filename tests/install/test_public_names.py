@@ -13,6 +13,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 MODULES = ["", ".attention", ".distributed", ".plan", ".torch", ".transformers"]
+# Functions return these, and users do not make them.
+HANDLES = {"Attachment", "OffloadedAttention"}
 
 
 def parameters_of(function):
@@ -29,10 +31,11 @@ def python_names():
         module = importlib.import_module("widelane" + name)
         for export in module.__all__:
             value, path = getattr(module, export), f"{module.__name__}.{export}"
-            yield path + (parameters_of(value) if callable(value) else "")
+            yield path + (parameters_of(value) if callable(value) and export not in HANDLES else "")
             for member, part in sorted(vars(value).items()) if inspect.isclass(value) else ():
                 if not member.startswith("_"):
-                    parameters = parameters_of(part) if inspect.isfunction(part) else ""
+                    function = getattr(part, "__func__", part)
+                    parameters = parameters_of(function) if inspect.isfunction(function) else ""
                     yield f"{path}.{member}{parameters}"
 
 

@@ -66,6 +66,17 @@ def test_under_a_lossy_codec_constants_and_ids_stay_exact(device):
     assert torch.allclose(torch.autograd.grad(loss, x)[0], expected, atol=1e-5)
 
 
+def test_under_a_lossy_codec_the_weights_that_autocast_makes_stay_exact(device):
+    layer = torch.nn.Linear(64, 64, device=device)
+    x = torch.randn(300, 64, device=device, requires_grad=True)
+    found = []
+    for context in (contextlib.nullcontext(), offload_activations("fixed:2", least=0)):
+        with torch.autocast(device.type, torch.bfloat16), context:
+            loss = layer(x).sum()
+        found += torch.autograd.grad(loss, x)
+    assert torch.equal(*found)
+
+
 def test_a_change_in_place_is_still_caught(device):
     x = torch.randn(4, device=device, requires_grad=True)
     with offload_activations():

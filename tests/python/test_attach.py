@@ -7,6 +7,7 @@ import inspect
 import accelerate
 import pytest
 import torch
+from samples import relative_error
 from tiny_models import make_model, random_ids
 from torch import nn
 
@@ -19,10 +20,6 @@ def far(device):
     if device.type == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     return torch.device(device.type, 1)
-
-
-def error_of(found, wanted):
-    return float((found.detach().cpu() - wanted.detach().cpu()).norm() / wanted.detach().norm())
 
 
 def step(model, ids):
@@ -53,7 +50,7 @@ def test_a_lossy_boundary_changes_the_hidden_state_alone(device):
     wanted = step(model, ids)
     with attach(model, "fixed:6", boundaries="model.layers.2") as attached:
         for found, exact in zip(step(model, ids), wanted, strict=True):
-            assert 0 < error_of(found, exact) < 0.1
+            assert 0 < relative_error(found, exact) < 0.1
     traffic = attached.statistics["model.layers.2"]
     assert traffic.bytes > traffic.lossy_bytes == 2 * 64 * 64 * 4
 
@@ -81,6 +78,7 @@ def guides(device):
             (1 - causal) * torch.finfo().min + torch.randn(64, 64),
             torch.arange(64 * 64.0).view(64, 64),
             torch.randint(999, (64, 64)),
+            torch.randn(64, 64).sin(),
             torch.randn(64, 64).to_sparse(),
         )
     ]
@@ -94,12 +92,30 @@ def test_nested_values_and_masks_whatever_they_are_called(device):
             Pair([hidden], Box({"x": hidden})), *exact, notes=notes, position_bias=hidden
         )
     for found in (args[0].first[0], args[0].second.content["x"]):
-        assert 0 < error_of(found, hidden) < 0.15
+        assert 0 < relative_error(found, hidden) < 0.15
     assert all(
         torch.equal(x.to_dense(), y.to_dense()) for x, y in zip(args[1:], exact, strict=True)
     )
     assert torch.equal(kwargs["position_bias"], hidden)
     assert kwargs["notes"] is notes
+
+
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Echo(), Echo()])
+        self.register_buffer("table", 3 * torch.randn(128, 64))
+
+    def forward(self):
+        return self.blocks[1](self.table, self.table[:64])[0]
+
+
+def test_a_buffer_stays_exact_when_it_is_moved_or_sliced(device):
+    model = Table()
+    wanted = model()
+    with attach(model, "fixed:4", devices=[torch.device(device.type, 0)] * 2) as attached:
+        assert all(torch.equal(x.cpu(), y) for x, y in zip(model(), wanted, strict=True))
+    assert attached.statistics["blocks.1"].tensors == 2
 
 
 class Hop(nn.Module):
@@ -131,7 +147,7 @@ def test_a_models_own_moves_are_found_and_only_their_module_stays_watched(device
         for _ in range(2):
             moved, others = model(hidden, *exact)
             assert moved.dtype == torch.float64
-            assert 0 < error_of(moved, hidden) < 0.15
+            assert 0 < relative_error(moved, hidden) < 0.15
             wanted = [*exact, model.hop.weight, hidden.cos()]
             assert all(torch.equal(x.cpu(), y.cpu()) for x, y in zip(others, wanted, strict=True))
         with pytest.raises(AttributeError):
@@ -154,11 +170,13 @@ def test_accelerates_device_map(device, far, monkeypatch):
         model, {"": near, "model.layers.3": str(far)}, main_device=near
     )
     with attach(model, "lossless") as attached:
-        assert all(error_of(*pair) < 1e-6 for pair in zip(step(model, ids), wanted, strict=True))
+        assert all(
+            relative_error(*pair) < 1e-6 for pair in zip(step(model, ids), wanted, strict=True)
+        )
         assert torch.equal(model.generate(ids, max_new_tokens=4), tokens)
     assert attached.statistics["model.layers.3"].gradient_bytes > 0
     with attach(model, "fixed:6") as attached:
-        assert 0 < error_of(step(model, ids)[0], wanted[0]) < 0.1
+        assert 0 < relative_error(step(model, ids)[0], wanted[0]) < 0.1
     assert attached.statistics["model.layers.3"].lossy_bytes == 2 * 64 * 64 * 4
     with pytest.raises(wl.Error, match="accelerate has placed"):
         attach(model, devices=[device, far])
@@ -172,7 +190,7 @@ def test_it_splits_a_stack_of_blocks(micro_batches, second, device, request):
     devices = [device, request.getfixturevalue(second)]
     with attach(model.cpu(), devices=devices, micro_batches=micro_batches) as attached:
         for found, exact in zip(step(model, ids), wanted, strict=True):
-            assert error_of(found, exact) <= (1e-5 if micro_batches > 1 else 0)
+            assert relative_error(found, exact) <= (1e-5 if micro_batches > 1 else 0)
         assert attached.statistics["model.layers.2"].gradient_bytes == 3 * 40 * 64 * 4
         assert torch.equal(model.generate(ids, max_new_tokens=4), tokens)
     assert all(weight.is_cpu for weight in model.parameters())

@@ -111,6 +111,15 @@ def test_a_cache_from_before_is_taken_over_copied_and_continued(name, device):
         cache.layers[0].crew.settle()
 
 
+def test_an_offloaded_cache_is_refused_and_keeps_its_tokens():
+    model, ids = make_model("llama-3.1"), random_ids(1, 40)
+    cache = wt.OffloadedCache(model)
+    model(ids[:, :30], past_key_values=cache)
+    with wt.offload_attention(model), pytest.raises(wl.Error, match="OffloadedCache"):
+        model(ids[:, 30:], past_key_values=cache)
+    assert cache.get_seq_length() == 30
+
+
 def test_fixed_pages_are_small_and_marked(device):
     model, ids = make_model("llama-3.1", **WIDE), random_ids(1, 2100)
     wanted = model(ids).logits[:, -1]

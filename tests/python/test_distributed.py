@@ -200,6 +200,9 @@ def disagreeing(rank):
     if rank < 2:
         with pytest.raises(wl.Error, match=r"disagree.*float16"):
             wd.send(torch.ones(9), 0) if odd else wd.recv(torch.ones(9).half(), 1)
+        for call in (wd.send, wd.recv):
+            with pytest.raises(wl.Error, match=r"disagree.*to rank 0"):
+                call(torch.ones(9), 1 - rank)
     tensor = torch.ones(9)
     wd.all_reduce(tensor)
     assert tensor[0] == RANKS

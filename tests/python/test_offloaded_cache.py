@@ -1,5 +1,4 @@
 import copy
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from tiny_models import cache_of, make_model, random_ids, relative_error, same
 import widelane as wl
 import widelane.transformers as wt
 
-ROOT = Path(__file__).parents[2]
 WIDE_WINDOW = {"sliding_window": 330}
 
 

@@ -9,6 +9,7 @@ import torch
 
 from .._arguments import parse_codec
 from .._native import Error
+from .kinds import spec_for
 
 _STEPS = 8
 
@@ -34,7 +35,7 @@ def try_attention(
     sample, device = samples[-1]
     if sample.dim() != 4:
         return None
-    spec = "raw" if codec == "lossless" else codec
+    spec = spec_for("attention", codec)
     try:
         short, whole = (_step(spec, kv.to(device), group) for kv in (sample[:, :, :1], sample))
     except Error:

@@ -77,7 +77,9 @@ class LocalWorker:
         tokens: Any = None if call.tokens is None else call.tokens.to(self._device)
         for edit, sequence, number in call.edits:
             if edit == Edit.APPEND:
-                cache.append(sequence, *map(_view, tokens[:, :, taken : taken + number]))
+                cache.append(
+                    sequence, *map(_torch.view_in_place, tokens[:, :, taken : taken + number])
+                )
                 taken += number
             elif edit == Edit.RELEASE:
                 cache.release(sequence)
@@ -89,10 +91,10 @@ class LocalWorker:
         outputs = queries.new_empty(queries.shape)
         log_sum_exps = queries.new_empty(queries.shape[:-1], dtype=torch.float32)
         self._cache.attend(
-            call.reaches, _view(queries), call.scale, _view(outputs), _view(log_sum_exps)
+            call.reaches,
+            _torch.view_in_place(queries),
+            call.scale,
+            _torch.view_in_place(outputs),
+            _torch.view_in_place(log_sum_exps),
         )
         return outputs.cpu(), log_sum_exps.cpu()
-
-
-def _view(tensor: torch.Tensor) -> _native.View:
-    return _torch.view(tensor, _torch.device_of(tensor), 0, False)

@@ -22,7 +22,7 @@ _WIDEST_ROW = 1 << 14
 @raises_error
 def send(tensor: torch.Tensor, dst: int, codec: str = "lossless", group: Any = None) -> None:
     """Rank `dst` calls `recv` with the same codec, and a tensor of the same dtype and shape."""
-    call = _Call("a transfer", tensor, codec, group, dst)
+    call = _Call(f"a transfer to rank {dst}", tensor, codec, group, dst)
     pieces = call.pieces(call.rows(tensor))
     call.channel.rounds(
         len(pieces), lambda i: {dst: call.encode(pieces[i], [dst])}, (), lambda *_: None
@@ -32,7 +32,7 @@ def send(tensor: torch.Tensor, dst: int, codec: str = "lossless", group: Any = N
 @raises_error
 def recv(tensor: torch.Tensor, src: int, codec: str = "lossless", group: Any = None) -> None:
     """Fills `tensor` from rank `src`'s `send`."""
-    call = _Call("a transfer", tensor, codec, group, src)
+    call = _Call(None, tensor, codec, group, src)
     rows = call.rows(tensor)
     pieces = call.pieces(rows)
     call.channel.rounds(
@@ -126,11 +126,11 @@ def _reduce_by_shards(call: "_Call", rows: torch.Tensor, lost: torch.Tensor | No
 
 
 class _Call:
-    """Is made only if all the ranks that take part agree on it."""
+    """Is made only if all the ranks that take part agree on it. A `recv` gives no name."""
 
     def __init__(
         self,
-        name: str,
+        name: str | None,
         tensor: torch.Tensor,
         codec: str,
         group: Any,
@@ -148,6 +148,7 @@ class _Call:
             # The others are waiting, and must hear of it.
             self.channel.agree(f"an error: {error}")
             raise
+        name = name or f"a transfer to rank {self.channel.rank}"
         self.channel.agree(f"{name} of {tensor.dtype} {list(tensor.shape)} by {asked.spec}")
 
     @staticmethod

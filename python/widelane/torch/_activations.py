@@ -137,4 +137,13 @@ class _Offloader:
         maker = "" if source.grad_fn is None else source.grad_fn.name()
         may_change = tensor.requires_grad and tensor.dtype in _torch.LOSSY_DTYPES
         is_safe = may_change and not any(word in maker for word in _DELICATE)
+        is_safe = is_safe and not _is_cast_parameter(source)
         return self._codec if is_safe or not self._codec.is_lossy else _LOSSLESS
+
+
+def _is_cast_parameter(tensor: torch.Tensor) -> bool:
+    """As autocast makes of a weight."""
+    step = tensor.grad_fn
+    if step is None or step.name() != "ToCopyBackward0":
+        return False
+    return isinstance(getattr(step.next_functions[0][0], "variable", None), torch.nn.Parameter)

@@ -69,9 +69,7 @@ class Attachment:
     ) -> None:
         self._model = model
         self._modules = {name or type(model).__name__: m for name, m in model.named_modules()}
-        self._carrier = Carrier(model, codec)
         self._crossers: set[str] = set()
-        self._watcher = Watcher(self._carrier, self._crossers)
         self._pipeline = Pipeline(devices, micro_batches)
         self._is_in_call = self._has_run = False
         self._watching = contextlib.ExitStack()
@@ -81,6 +79,9 @@ class Attachment:
                 self._add_boundary(name)
             if devices:
                 self._split(devices)
+            # Only now, because a buffer that has moved is another tensor.
+            self._carrier = Carrier(model, codec)
+            self._watcher = Watcher(self._carrier, self._crossers)
             for name, module in self._modules.items():
                 for hook in _device_hooks(module):
                     self._precede(name, module, hook)

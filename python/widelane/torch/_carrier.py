@@ -80,13 +80,14 @@ class Carrier:
         return _send(tensor, source, target, codec)
 
     def _is_activation(self, place: str, role: str | int, tensor: torch.Tensor) -> bool:
+        whole = tensor if tensor._base is None else tensor._base
         if (
             tensor.dtype not in _torch.LOSSY_DTYPES
             or tensor.dim() < 2
             or tensor.numel() < max(_LEAST_LOSSY_ROWS * tensor.shape[-1], 1)
             or isinstance(tensor, torch.nn.Parameter)
-            or isinstance(tensor._base, torch.nn.Parameter)
-            or id(tensor) in self._buffers
+            or isinstance(whole, torch.nn.Parameter)
+            or not self._buffers.isdisjoint((id(tensor), id(whole)))
         ):
             return False
         # Looking at values makes the host wait, so it is done once for each kind of tensor.
@@ -94,7 +95,8 @@ class Carrier:
         if kind not in self._verdicts:
             if len(self._verdicts) >= _MOST_VERDICTS:
                 self._verdicts.clear()
-            self._verdicts[kind] = _looks_computed(tensor, is_named=isinstance(role, str))
+            is_named = any(map(str.isalpha, str(role)))
+            self._verdicts[kind] = _looks_computed(tensor, is_named)
         return self._verdicts[kind]
 
 

@@ -1,6 +1,6 @@
 """Widelane for the models of Hugging Face's transformers."""
 
-from ._attention import offload_attention
+from ._attention import OffloadedAttention, offload_attention
 from ._calibrate import calibrate
 from ._dump import dump_cache
 from ._evaluate import Damage, evaluate
@@ -10,6 +10,7 @@ from ._prefix import load_prefix, save_prefix
 
 __all__ = [
     "Damage",
+    "OffloadedAttention",
     "OffloadedCache",
     "calibrate",
     "dump_cache",

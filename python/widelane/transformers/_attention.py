@@ -24,6 +24,7 @@ from ._attended import AttendedLayer
 from ._dump import LOSSY_MARK
 from ._layers import is_latent, take_apart
 from ._model import Model, check_model, evaluating, name_of, new_cache, prefill, text_config
+from ._offloaded import OffloadedCache
 
 _NAME = "widelane"
 _UNSUPPORTED = {
@@ -48,7 +49,7 @@ def _attention(
     module: Any, query: torch.Tensor, key: Any, value: Any, mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
     if _pass.attend is None:
-        # A vision tower, say.
+        # A module that shares the config, outside the model's own pass.
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     return _pass.attend(query, key, value, options).transpose(1, 2), None
 
@@ -180,6 +181,8 @@ class OffloadedAttention:
             getattr(layer, "crew", None) is self._crew for layer in cache.layers
         ):
             return cache
+        if isinstance(cache, OffloadedCache):
+            raise Error("workers cannot take over an OffloadedCache: pass a DynamicCache")
         given = take_apart(cache)
         own = take_apart(new_cache(self._model))
         layers = [

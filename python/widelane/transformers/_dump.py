@@ -13,14 +13,13 @@ from .._profile import Profile, ProfileLike, as_profile
 from ._dump_file import DumpWriter
 from ._identity import fingerprint
 from ._kv import encode_kv
-from ._layers import Layer, is_latent, take_apart
+from ._layers import KV, Layer, is_latent, take_apart
 from ._model import Model, check_model, context_of, dtype_name, name_of, text_config
 from ._rows import Row, by_token, rows_of
 from ._witness import true_positions
 
 #: The attribute in which a cache lists the lossy codecs that it has been through.
 LOSSY_MARK = "widelane_lossy"
-_KV = ("keys", "values")
 
 
 @raises_error
@@ -95,7 +94,7 @@ class _Dump:
 
     def add_by_row(self, codec: str) -> None:
         for index, layer in enumerate(self.layers):
-            for name in _KV if layer.seen else ():
+            for name in KV if layer.seen else ():
                 frames = [
                     self._add_frame(row.take(layer.tensors[name]), codec) for row in self.rows
                 ]
@@ -127,7 +126,7 @@ class _Dump:
             for row in self.rows:
                 kv = {}
                 for index in indices:
-                    keys, values = (row.take(self.layers[index].tensors[name]) for name in _KV)
+                    keys, values = (row.take(self.layers[index].tensors[name]) for name in KV)
                     kv[index] = keys.to(device), values.to(device)
                 tokens = (row.take(t[:, row.columns - held :], 1) for t in (ids, positions))
                 opens = row.count(held) == row.count(row.columns)
@@ -135,7 +134,7 @@ class _Dump:
                 frames.append(self.writer.add(frame.borrow(), frame))
             self.calibrated["parts"].append({"layers": sorted(indices), "rows": frames})
             for index in indices:
-                for name in _KV:
+                for name in KV:
                     self._describe(index, name)
 
     def finish(self, codec: str, lossy: list[str]) -> bytes:
@@ -157,11 +156,7 @@ class _Dump:
         )
 
     def _groups(self, profile: Profile) -> list[list[int]]:
-        if self.fingerprint not in profile._notes["fingerprints"]:
-            raise Error(
-                f"the profile is for another model: it was made for {profile.model!r}, and "
-                f"{name_of(self.model)!r} has other weights or settings"
-            )
+        profile._check_model(self.fingerprint, name_of(self.model))
         if not any(layer.seen for layer in self.layers):
             return []
         groups: list[list[int]] = profile._notes["groups"]

@@ -11,11 +11,10 @@ import torch
 from .. import _native, _torch
 from .._native import Error
 from ._identity import fingerprint
-from ._layers import Layer, is_latent, take_apart
+from ._layers import KV, Layer, is_latent, take_apart
 from ._model import Model, evaluating, input_device, name_of, new_cache, prefill, text_config
 from ._scope import arithmetic_of
 
-_KV = ("keys", "values")
 # Hopeful, so that computing gets a try and is measured.
 _GPU_FLOPS, _THREAD_FLOPS = 100e12, 60e9
 
@@ -31,7 +30,7 @@ class Form:
 
     @property
     def is_recurrent(self) -> bool:
-        return any(name not in _KV for layer in self.layers for name in layer.tensors)
+        return any(name not in KV for layer in self.layers for name in layer.tensors)
 
     @property
     def slides(self) -> bool:
@@ -46,7 +45,7 @@ class Form:
 
         def room(layer: Layer, name: str, like: torch.Tensor) -> torch.Tensor:
             shape = list(like.shape)
-            if name in _KV:
+            if name in KV:
                 shape[2] = min(tokens, layer.window - 1) if has_state and layer.window else tokens
             return like.new_empty(shape)
 
@@ -60,7 +59,7 @@ class Form:
         ]
 
     def is_paged(self, index: int, name: str, has_state: bool) -> bool:
-        return name in _KV and not (has_state and self.layers[index].window)
+        return name in KV and not (has_state and self.layers[index].window)
 
     def views(
         self, layers: list[Layer], has_state: bool
@@ -68,7 +67,7 @@ class Form:
         """The tensors that are kept by token, their stream, and the state."""
         paged, state = [], []
         for index, layer in enumerate(layers):
-            views = {name: _view(tensor) for name, tensor in layer.tensors.items()}
+            views = {name: _torch.view_in_place(tensor) for name, tensor in layer.tensors.items()}
             state += [v for name, v in views.items() if not self.is_paged(index, name, has_state)]
             if "keys" in views and self.is_paged(index, "keys", has_state):
                 paged.append((index, views["keys"], views["values"], 0, self.is_latent))
@@ -98,7 +97,7 @@ def form_of(model: Model) -> Form:
 def _signature(layers: list[Layer]) -> list[Any]:
     return [
         [
-            [name, str(tensor.dtype), *tensor.shape[1 :: 2 if name in _KV else 1]]
+            [name, str(tensor.dtype), *tensor.shape[1 :: 2 if name in KV else 1]]
             for name, tensor in layer.tensors.items()
         ]
         for layer in layers
@@ -112,7 +111,3 @@ def _guess_speed(model: Model) -> _native.PrefillSpeed:
     return _native.PrefillSpeed(
         flops / peak, flops / (4 * config.num_hidden_layers * embedding.shape[1])
     )
-
-
-def _view(tensor: torch.Tensor) -> _native.View:
-    return _torch.view(tensor, _torch.device_of(tensor), 0, False)

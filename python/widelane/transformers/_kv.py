@@ -21,7 +21,7 @@ def encode_kv(
 ) -> _native.KvFrame:
     """`rate` is a codec, or the step itself."""
     views, stream = _views(layers)
-    tokens = [_view(t.to("cpu", torch.int64).contiguous()) for t in (ids, positions)]
+    tokens = [_torch.view_in_place(t.to("cpu", torch.int64).contiguous()) for t in (ids, positions)]
     arguments = (views, tokens[0], tokens[1], opens_sequence, stream)
     if isinstance(rate, _native.Codec):
         return _native.encode_kv(profile._loaded, rate, *arguments)
@@ -32,10 +32,9 @@ def decode_kv(profile: Profile, frame: memoryview, layers: KvLayers) -> None:
     _native.decode_kv(profile._loaded, frame, *_views(layers))
 
 
-def _view(tensor: torch.Tensor) -> _native.View:
-    return _torch.view(tensor, _torch.device_of(tensor), 0, False)
-
-
 def _views(layers: KvLayers) -> tuple[list[tuple[int, _native.View, _native.View]], int]:
-    views = [(index, _view(keys), _view(values)) for index, (keys, values) in layers.items()]
+    views = [
+        (index, _torch.view_in_place(keys), _torch.view_in_place(values))
+        for index, (keys, values) in layers.items()
+    ]
     return views, _torch.current_stream(views[0][1].device)

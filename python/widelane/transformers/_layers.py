@@ -9,6 +9,7 @@ from transformers import Cache, DynamicCache, cache_utils
 from .._errors import wrong_type
 from .._native import Error, FormatError
 
+KV = ("keys", "values")
 # A dump's name for each kind of layer, and the classes that are of it. It comes back as the first.
 _KINDS = {
     "full": ("DynamicLayer", "StaticLayer"),

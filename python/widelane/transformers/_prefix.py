@@ -138,11 +138,8 @@ class _Request:
             raise Error("position_ids must have the shape of token_ids")
         self.scope = scope_of(scope, model, self.ids)
         self.form = form_of(model)
-        if store._profile and self.form.fingerprint not in store._profile._notes["fingerprints"]:
-            raise Error(
-                f"the store's profile is for another model: it was made for "
-                f"{store._profile.model!r}, and {name_of(model)!r} has other weights or settings"
-            )
+        if store._profile:
+            store._profile._check_model(self.form.fingerprint, name_of(model))
 
     def is_steady(self, tokens: int) -> bool:
         """Past some length, dynamic RoPE gives even the first tokens other keys."""

@@ -35,9 +35,11 @@ class Pages:
             obstacle = _obstacle(settings, spec, cache)
             if obstacle:
                 self.exact.setdefault(obstacle, []).append(number)
-                keys, values = _view(cache), None
+                keys, values = _torch.view_in_place(cache), None
             else:
-                keys, values = map(_view, _halves(cache, spec, _backend_of(settings, name)))
+                keys, values = map(
+                    _torch.view_in_place, _halves(cache, spec, _backend_of(settings, name))
+                )
             layers.append((number, keys, values, _first_head(settings, spec, rank), bool(obstacle)))
             self.device = cache.device
         if len(sizes) != 1:
@@ -89,7 +91,3 @@ def _first_head(settings: Settings, spec: Any, rank: int) -> int:
     ranks = settings.config.parallel_config.tensor_parallel_size
     heads = min(settings.config.model_config.get_total_num_kv_heads(), ranks * spec.num_kv_heads)
     return int(rank * heads // ranks)
-
-
-def _view(tensor: torch.Tensor) -> _native.View:
-    return _torch.view(tensor, _torch.device_of(tensor), 0, False)

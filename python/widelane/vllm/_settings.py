@@ -82,14 +82,8 @@ class Settings:
                 f"the profile is for tp={notes['tp']} and pp={notes['pp']}: make one with "
                 f"`widelane calibrate --tp {layout[0]} --pp {layout[1]}`"
             )
-        if (
-            remembered(["fingerprint", self.identity], self._fingerprint)
-            not in notes["fingerprints"]
-        ):
-            raise Error(
-                f"the profile is for another model: it was made for {store._profile.model!r}, and "
-                f"{self.name!r} has other weights or settings"
-            )
+        fingerprint = remembered(["fingerprint", self.identity], self._fingerprint)
+        store._profile._check_model(fingerprint, self.name)
 
     def _fingerprint(self) -> str:
         """As `calibrate` saw the model. The weights are mapped, and not loaded."""

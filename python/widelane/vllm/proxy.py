@@ -4,6 +4,7 @@ python -m widelane.vllm.proxy --prefill http://127.0.0.1:8001 --decode http://12
 """
 
 import argparse
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from typing import Any
@@ -67,7 +68,7 @@ class _Proxy:
                 self._prefill + path, json=first, headers=headers, timeout=timeout
             ) as answer:
                 return (await answer.json()).get("kv_transfer_params")
-        except (ClientError, TimeoutError, ValueError) as error:
+        except (ClientError, asyncio.TimeoutError, ValueError) as error:
             logging.getLogger("widelane").warning("the prefill server failed: %s", error)
             return None
 
