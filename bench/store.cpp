@@ -12,14 +12,12 @@
 #include <numeric>
 #include <random>
 
+#include "core/clock.hpp"
 #include "core/units.hpp"
 #include "kit/race.hpp"
-#include "store/clock.hpp"
 
 namespace widelane::bench {
 namespace {
-
-using storage::now;
 
 Prefix prefix_of(std::int64_t seed, std::int64_t tokens) {
   Prefix prefix{"bench"};

@@ -29,6 +29,7 @@ double parse_number(std::string_view text);
 std::string format_bytes(std::size_t bytes);
 /// Three digits and a decimal prefix, such as "12.5 GB/s" or "40 us".
 std::string format_quantity(double value, std::string_view unit);
+inline std::string format_rate(double rate) { return format_quantity(rate, "B/s"); }
 /// Three digits, or all those before the point.
 std::string format_number(double value);
 

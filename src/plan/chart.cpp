@@ -103,6 +103,7 @@ void draw(std::ostream& out, Chart chart) {
     const Chart::Series& series = chart.series[i];
     const std::string colour = kColours[i % kColours.size()];
     std::ostringstream path;
+    path.imbue(out.getloc());
     for (const auto& [x, y] : series.points) {
       path << (series.is_line && path.tellp() > 0 ? "L" : "M") << across.place(x, kLeft, kRight)
            << " " << up.place(y, kBottom, kTop) << "h0";

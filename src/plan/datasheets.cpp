@@ -75,7 +75,7 @@ std::vector<Link> links() {
     const double lane = (1 << generation) * 1e9 / 8 * 128 / 130;
     const std::string name = "PCIe " + std::to_string(generation);
     all.push_back({name, Kind::kPcie, 16 * lane, kLocalLatency});
-    for (const int lanes : {16, 8, 4, 1}) {
+    for (const int lanes : {16, 8, 4, 2, 1}) {
       all.push_back(
           {name + " x" + std::to_string(lanes), Kind::kPcie, lanes * lane, kLocalLatency});
     }
@@ -85,8 +85,8 @@ std::vector<Link> links() {
 
 std::string essence_of(std::string_view name) {
   std::string text = fold_case(name);
-  for (const std::string_view word : {"nvidia", "geforce", "tesla", "rtx", "sxm4", "sxm5", "sxm",
-                                      "80gb", "hbm3", "gen", ".0", "desktop"}) {
+  for (const std::string_view word :
+       {"nvidia", "geforce", "tesla", "rtx", "sxm4", "sxm5", "sxm", "80gb", "hbm3", "gen", ".0"}) {
     if (const std::size_t at = text.find(word); at != std::string::npos)
       text.erase(at, word.size());
   }
@@ -137,11 +137,7 @@ Machine machine_with(std::string_view gpu) {
 Machine machine_named(const std::string& name_or_path) {
   std::error_code unknown;
   if (std::filesystem::exists(name_or_path, unknown)) return read_machine(name_or_path);
-  const std::string folded = fold_case(name_or_path);
-  const std::string name = folded == "hgx"       ? "hgx-h100"
-                           : folded == "desktop" ? "2x4090"
-                                                 : name_or_path;
-  const Preset preset = named(kPresets, name, "a file, nor a preset");
+  const Preset preset = named(kPresets, name_or_path, "a file, nor a preset");
   Machine machine = machine_with(preset.card);
   if (preset.pcie != nullptr) connect(machine, named(kCards, preset.card, "a card"), preset.pcie);
   machine.name = preset.name;

@@ -4,13 +4,17 @@
 #include "plan/question.hpp"
 
 namespace widelane::planning {
+namespace {
 
+/// What all of a machine's links of this kind carry to its GPUs together.
 double supply_of(const Link& link, const Machine& machine) {
   if (link.kind == Link::Kind::kNvlink) return link.bytes_per_second * machine.gpus;
   if (link.kind == Link::Kind::kPcie) return link.bytes_per_second * machine.uplinks;
   const double own = link.bytes_per_second * (link.kind == Link::Kind::kNetwork ? machine.nics : 1);
   return machine.to_gpu ? std::min(own, machine.to_gpu->bytes_per_second * machine.uplinks) : own;
 }
+
+}  // namespace
 
 double fetch_seconds(double bytes, const Link& link, const CodecCost& codec,
                      const Machine& machine) {

@@ -6,9 +6,6 @@
 
 namespace widelane::planning {
 
-/// What all of a machine's links of this kind carry to its GPUs together.
-double supply_of(const Link& link, const Machine& machine);
-
 /// For `bytes` of raw KV. Decoding overlaps the transfer.
 double fetch_seconds(double bytes, const Link& link, const CodecCost& codec,
                      const Machine& machine);

@@ -81,7 +81,6 @@ class Question {
 std::string shortfall(double needed, const Processor& processor, double count);
 
 inline std::string format_seconds(double seconds) { return format_quantity(seconds, "s"); }
-inline std::string format_rate(double rate) { return format_quantity(rate, "B/s"); }
 inline std::string format_size(double bytes) {
   return format_bytes(static_cast<std::size_t>(std::min(bytes, 0x1p63)));
 }

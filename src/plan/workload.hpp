@@ -22,7 +22,7 @@ struct Workload {
 
 /// "resnet50", "mlp", or "mlp:" and its widths. Activations are 16-bit.
 std::optional<Workload> built_in(std::string_view name, double weight_bits);
-/// From the JSON that docs/planning.md describes.
+/// From the JSON that the Python package's tracer writes.
 Workload described(std::string_view json);
 Workload prefill_of(const Model& model, double tokens);
 Workload decode_of(const Model& model, double tokens);

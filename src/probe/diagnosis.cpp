@@ -37,16 +37,15 @@ std::vector<std::string> diagnose(const Findings& findings) {
   std::vector<std::string> sentences;
   if (slowest && slowest->bytes_per_second < memory) {
     sentences.push_back("The bottleneck is the link '" + slowest->name + "': at " +
-                        format_quantity(slowest->bytes_per_second, "B/s") + ", it is " +
+                        format_rate(slowest->bytes_per_second) + ", it is " +
                         format_number(memory / slowest->bytes_per_second) +
                         " times slower than the memory that the model computes in.");
     sentences.push_back(what_codecs_gain(machine, slowest->bytes_per_second));
   } else {
     const double codec = planning::cost_of({}, DType::kBFloat16, machine).decode_bytes_per_second;
     sentences.push_back("The bottleneck is memory: a model that decodes reads its weights at " +
-                        format_quantity(memory, "B/s") + ".");
-    sentences.push_back("Compression pays here on links slower than " +
-                        format_quantity(codec, "B/s") + ".");
+                        format_rate(memory) + ".");
+    sentences.push_back("Compression pays here on links slower than " + format_rate(codec) + ".");
   }
   for (std::size_t i = 0; i < findings.slots.size(); ++i) {
     const auto& slot = findings.slots[i];

@@ -9,6 +9,7 @@
 #include <random>
 
 #include "codec/calibrated/products.hpp"
+#include "core/clock.hpp"
 #include "core/descriptor.hpp"
 #include "core/gpu.hpp"
 #include "core/threads.hpp"
@@ -26,10 +27,6 @@ using Memory = std::shared_ptr<std::byte>;
 // Larger than any cache.
 constexpr std::size_t kLarge = 256 << 20;
 constexpr std::size_t kPage = 4096;
-
-double now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 void finish(Device device) {
   if (device.is_cuda()) gpu::synchronize(Stream{});

@@ -14,8 +14,6 @@ using planning::Link;
 
 constexpr std::array kPeerNames{"unavailable", "corrupts", "slower", "used"};
 
-std::string rate(double bytes_per_second) { return format_quantity(bytes_per_second, "B/s"); }
-
 class Survey {
  public:
   Answer run(const std::filesystem::path& folder) {
@@ -30,8 +28,9 @@ class Survey {
     for (int index = 0; index < gpus; ++index) add_gpu(Device::cuda(index));
     for (const char* spec : {"lossless", "fixed:8", "fixed:4", "bounded:0.01"}) {
       const auto& cost = machine.codecs.emplace_back(measure_codec(Codec::parse(spec), main));
-      table_.push_back({spec, "encodes " + rate(cost.encode_bytes_per_second) + ", decodes " +
-                                  rate(cost.decode_bytes_per_second) + " on " + name_of(main)});
+      table_.push_back({spec, "encodes " + format_rate(cost.encode_bytes_per_second) +
+                                  ", decodes " + format_rate(cost.decode_bytes_per_second) +
+                                  " on " + name_of(main)});
     }
     extras_.emplace_back("video_encoder", video("video encoder", video_encoder_of(main)));
     extras_.emplace_back("video_decoder", video("video decoder", video_decoder_of(main)));
@@ -63,15 +62,15 @@ class Survey {
          found.name + ", " + format_bytes(static_cast<std::size_t>(found.memory_bytes))});
     table_.push_back({"  products", format_quantity(roofline.flops_per_second, "FLOP/s") + " in " +
                                         (device.is_cuda() ? "float16" : "float32") + ", reading " +
-                                        rate(roofline.bytes_per_second) + ", after " +
+                                        format_rate(roofline.bytes_per_second) + ", after " +
                                         format_quantity(roofline.launch_seconds, "s")});
-    table_.push_back({"  a copy", rate(copying) + ", read and written"});
+    table_.push_back({"  a copy", format_rate(copying) + ", read and written"});
     extras_.emplace_back(
         device.is_cuda() ? "gpu_copy_bytes_per_second" : "cpu_copy_bytes_per_second", copying);
     std::string rates;
     for (const char* spec : {"raw", "fixed:8", "fixed:4"}) {
       found.attention[spec] = measure_attention(Codec::parse(spec), device);
-      rates += (rates.empty() ? "" : ", ") + rate(found.attention[spec]) + " over " + spec;
+      rates += (rates.empty() ? "" : ", ") + format_rate(found.attention[spec]) + " over " + spec;
     }
     table_.push_back({"  attention", rates});
     return found;
@@ -81,7 +80,7 @@ class Survey {
   void add_link(const Link& link, std::optional<Link>* kept, const std::string& remark = "") {
     if (kept != nullptr && (!*kept || link.bytes_per_second < (*kept)->bytes_per_second))
       *kept = link;
-    table_.push_back({link.name, rate(link.bytes_per_second) + " after " +
+    table_.push_back({link.name, format_rate(link.bytes_per_second) + " after " +
                                      format_quantity(link.latency_seconds, "s") +
                                      (remark.empty() ? "" : "; ") + remark});
     links_.push_back(Json::object({{"name", link.name},
@@ -93,7 +92,7 @@ class Survey {
   void add_disk(const std::filesystem::path& folder) {
     const Disk disk = measure_disk(folder);
     add_link(disk.reading, &found_.machine.disk,
-             "writes " + rate(disk.written_bytes_per_second) +
+             "writes " + format_rate(disk.written_bytes_per_second) +
                  (disk.is_direct ? "" : "; reads may be the page cache's"));
     extras_.emplace_back("disk_written_bytes_per_second", disk.written_bytes_per_second);
   }

@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdio>
 
-#include "store/clock.hpp"
+#include "core/clock.hpp"
 
 namespace widelane::storage {
 namespace {

@@ -6,8 +6,8 @@
 #include <cerrno>
 #include <thread>
 
+#include "core/clock.hpp"
 #include "format/errors.hpp"
-#include "store/clock.hpp"
 
 namespace widelane::storage {
 namespace {

@@ -235,7 +235,7 @@ ModelledTier tier_in(const std::string& spec, Question& question,
   if (tier.capacity == 0) Question::refuse("tier", "its size must be above 0");
   question.note(tier.name + " tier", tier.capacity,
                 format_bytes(tier.capacity) + (tier.is_shared() ? " in all, at " : " a node, at ") +
-                    planning::format_rate(tier.link.bytes_per_second),
+                    format_rate(tier.link.bytes_per_second),
                 tier.link.origin);
   return tier;
 }

@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "store/clock.hpp"
+#include "core/clock.hpp"
 
 namespace widelane::storage {
 

@@ -8,6 +8,7 @@
 #include <random>
 #include <set>
 
+#include "core/json.hpp"
 #include "plan/meeting.hpp"
 #include "plan/roofline.hpp"
 #include "probe/diagnosis.hpp"
@@ -121,6 +122,16 @@ TEST(BatchTuner, ComesCloseToASweepInTwelveSizes) {
       EXPECT_GE(share_of_best(tuner, curve, 4096), 0.95) << "from " << start;
     }
   }
+}
+
+TEST(BatchTuner, StartsFromTheRooflineAndKeepsItsLatency) {
+  const PlanOptions options{{"model", "resnet50"}, {"gpu", "H100"}, {"latency", "10ms"}};
+  const std::int64_t best = Fields::parse(plan("batch", options).json, "").count("best_batch");
+  BatchTuner tuner = BatchTuner::from_roofline(options);
+  EXPECT_LE(tuner.batch(), best);
+  EXPECT_GE(tuner.batch(), best * 3 / 4);
+  drive(tuner, saturating);
+  EXPECT_LE(saturating(tuner.batch()), 10e-3);
 }
 
 TEST(BatchTuner, KeepsALatencyLimit) {

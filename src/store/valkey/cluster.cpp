@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "store/clock.hpp"
+#include "core/clock.hpp"
 
 namespace widelane::storage::valkey {
 namespace {

@@ -13,8 +13,8 @@
 #include <future>
 #include <thread>
 
+#include "core/clock.hpp"
 #include "core/units.hpp"
-#include "store/clock.hpp"
 
 namespace widelane::storage::valkey {
 namespace {

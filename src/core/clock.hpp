@@ -2,10 +2,10 @@
 
 #include <chrono>
 
-namespace widelane::storage {
+namespace widelane {
 
 using Seconds = std::chrono::duration<double>;
 
 inline double now() { return Seconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
-}  // namespace widelane::storage
+}  // namespace widelane
