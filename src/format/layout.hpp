@@ -70,12 +70,4 @@ struct Layout {
 /// Validates the shape, and settles the codec.
 FrameInfo frame_info(const Codec& codec, DType dtype, const Shape& shape);
 
-/// The library's way to a Frame whose bytes it has just written.
-struct FrameAccess {
-  static Frame make(FrameInfo info, Device device, std::span<const std::byte> bytes,
-                    std::shared_ptr<const void> owner) {
-    return {std::move(info), device, bytes, std::move(owner)};
-  }
-};
-
 }  // namespace widelane

@@ -11,12 +11,6 @@ namespace {
 
 constexpr unsigned kThreads = 8;
 
-double resident_mebibytes() {
-  double pages = 0;
-  std::ifstream("/proc/self/statm") >> pages >> pages;
-  return pages * static_cast<double>(sysconf(_SC_PAGESIZE)) / (1 << 20);
-}
-
 class Soak : public InFolder {
  protected:
   struct Case {

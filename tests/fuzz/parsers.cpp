@@ -8,6 +8,7 @@
 
 #include "codec/calibrated/binding.hpp"
 #include "core/dtype.hpp"
+#include "core/inside.hpp"
 #include "files/fields.hpp"
 #include "files/packing.hpp"
 #include "files/tensor_file.hpp"
@@ -74,7 +75,7 @@ class Cache {
       : ids_(tokens) {
     std::iota(ids_.begin(), ids_.end(), 0);
     std::map<int, Shape> shapes;
-    for (const ProfileGroup& group : profile.state().contents.groups) {
+    for (const ProfileGroup& group : Inside::of(profile).contents.groups) {
       for (const int layer : group.layers)
         shapes[layer] = {group.first_head + group.heads, tokens, group.head_size};
     }
