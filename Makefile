@@ -71,7 +71,7 @@ sanitize-gpu: wheel
 	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/bin/widelane_test \
 	    --gtest_filter='*Gpu*-*Huge*:*NeitherWait*' || exit; \
 	done
-	WIDELANE_CORPUS=build/fuzz/corpus compute-sanitizer --error-exitcode 1 \
+	$(addprefix WIDELANE_CORPUS=,$(wildcard build/fuzz/corpus)) compute-sanitizer --error-exitcode 1 \
 	  $(BUILD)/bin/widelane_fuzz_test --gtest_filter='*Gpu*'
 
 bench-nvcomp: .venv/nvcomp.installed install $(CACHE)

@@ -53,9 +53,8 @@ def main() -> None:
             speeds = [
                 sample.nbytes / statistics.median(t) / 1e9 for t in zip(*times[name], strict=True)
             ]
-            cells.append(
-                f"{name} {sum(t.nbytes for t in tensors) / size:.3f} {speeds[0]:5.2f} {speeds[1]:5.2f}"
-            )
+            ratio = sum(t.nbytes for t in tensors) / size
+            cells.append(f"{name} {ratio:.3f} {speeds[0]:5.2f} {speeds[1]:5.2f}")
         print(f"{file.stem:20}", " | ".join(cells), flush=True)
 
 

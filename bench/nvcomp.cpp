@@ -155,6 +155,7 @@ double least_seconds(const std::function<void()>& run) {
 }
 
 void measure(const Sample& stack, std::size_t bytes) {
+  if (bytes < 8 << 10) throw Error("a size must be at least 8KiB");
   Rig rig(tiled(stack, bytes), Device::cuda());
   const Buffer source(Device::cuda(), rig.sample().bytes);
   const Buffer output(Device::cuda(), rig.bytes());

@@ -1,4 +1,4 @@
-"""How much longer the command takes over ten times the input, in each way that an input can grow."""
+"""How much longer the command takes over ten times the input, in each way that it can grow."""
 
 import io
 import json

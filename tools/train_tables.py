@@ -105,7 +105,8 @@ def main() -> None:
         found = table * CELLS + cells(bits, flip, exponent)
         counts += np.bincount(found[(bits & 0x7FFF) != 0], minlength=counts.size)
     print(
-        "// The float coder's symbols, from tools/train_tables.py. They are part of the frame format."
+        "// The float coder's symbols, from tools/train_tables.py. "
+        "They are part of the frame format."
     )
     print("// A cell at which a symbol of 2^k cells starts has 10 k plus the length of its code.")
     print('#pragma once\n\n#include "core/portable.hpp"\n\nnamespace widelane::lossless {\n')

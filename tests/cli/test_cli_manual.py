@@ -1,4 +1,4 @@
-"""Each page's commands run as they are written, on a tiny model and on servers of the test's own."""
+"""Each page's commands run as written, on a tiny model and on servers of the test's own."""
 
 import importlib.util
 import json
