@@ -100,22 +100,29 @@ def test_nested_values_and_masks_whatever_they_are_called(device):
     assert kwargs["notes"] is notes
 
 
+class Keeper(nn.Module):
+    def forward(self, *given):
+        self.given = given
+
+
 class Table(nn.Module):
     def __init__(self):
         super().__init__()
-        self.blocks = nn.ModuleList([Echo(), Echo()])
+        self.blocks = nn.ModuleList([Keeper(), Keeper()])
         self.register_buffer("table", 3 * torch.randn(128, 64))
 
     def forward(self):
-        return self.blocks[1](self.table, self.table[:64])[0]
+        self.blocks[1](self.table, self.table[:64])
 
 
 def test_a_buffer_stays_exact_when_it_is_moved_or_sliced(device):
     model = Table()
-    wanted = model()
-    with attach(model, "fixed:4", devices=[torch.device(device.type, 0)] * 2) as attached:
-        assert all(torch.equal(x.cpu(), y) for x, y in zip(model(), wanted, strict=True))
+    devices = ["cpu:0", "cpu:1"] if device.type == "cpu" else [device, device]
+    with attach(model, "fixed:4", devices=devices) as attached:
+        model()
     assert attached.statistics["blocks.1"].tensors == 2
+    for found in model.blocks[1].given:
+        assert torch.equal(found.cpu(), model.table[: len(found)])
 
 
 class Hop(nn.Module):
