@@ -50,8 +50,8 @@ __global__ void __launch_bounds__(5 * kLeastTeam, 1)
   const Job& job = share_job(jobs);
   const u32 i = blockIdx.x - job.ahead;
   const u32 bits = job.layout.bits;
-  auto* levels =
-      reinterpret_cast<float*>(shared + (kLineBytes + job.layout.chunk_bytes) / sizeof(Quad));
+  const u32 staged_quads = (kLineBytes + job.layout.chunk_bytes) / sizeof(Quad);
+  auto* levels = reinterpret_cast<float*>(shared + staged_quads);
   start_sharing(levels, kTables.levels + fixed::levels_start(bits),
                 fixed::levels_size(bits) * sizeof(float));
   Chunk chunk{};
