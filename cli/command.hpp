@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "format/errors.hpp"
+#include "format/files/errors.hpp"
 
 namespace widelane::cli {
 

@@ -6,7 +6,7 @@
 #include <iosfwd>
 #include <string>
 
-#include "files/report.hpp"
+#include "format/files/report.hpp"
 
 namespace widelane::cli {
 

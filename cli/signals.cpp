@@ -4,7 +4,7 @@
 #include <csignal>
 #include <initializer_list>
 
-#include "files/interrupt.hpp"
+#include "format/files/interrupt.hpp"
 
 namespace widelane::cli {
 namespace {

@@ -1,8 +1,7 @@
 #include <ostream>
 
 #include "command.hpp"
-#include "core/units.hpp"
-#include "files/packing.hpp"
+#include "format/files/packing.hpp"
 #include "report.hpp"
 #include "signals.hpp"
 #include "terminal.hpp"
@@ -20,7 +19,7 @@ void run(const Arguments& arguments) {
 
   if (arguments.has("--json")) return print_json(out, report, {.tensors = false, .verified = true});
   out << printable(output) << ": " << report.container << ", "
-      << format_bytes(report.original_bytes);
+      << readable_size(report.original_bytes);
   if (report.codec && report.codec->is_lossy()) out << ", after the lossy " << report.codec->spec();
   out << '\n';
 }

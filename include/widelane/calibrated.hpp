@@ -37,11 +37,9 @@ class WIDELANE_API Profile {
   [[nodiscard]] std::size_t resident_bytes(Device device) const;
 
   struct State;
-
- private:
-  friend struct Inside;
   [[nodiscard]] State& state() const { return *state_; }
 
+ private:
   std::shared_ptr<State> state_;
 };
 
@@ -76,11 +74,9 @@ class WIDELANE_API KvFrame {
   [[nodiscard]] std::uint64_t profile() const;
 
   struct State;
-
- private:
-  friend struct Inside;
   [[nodiscard]] const State& state() const { return *state_; }
 
+ private:
   std::shared_ptr<const State> state_;
 };
 

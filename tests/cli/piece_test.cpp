@@ -1,4 +1,4 @@
-#include "files/piece.hpp"
+#include "format/files/piece.hpp"
 
 #include <gtest/gtest.h>
 
@@ -6,8 +6,8 @@
 #include <random>
 #include <vector>
 
-#include "files/fields.hpp"
-#include "files/layout.hpp"
+#include "format/files/fields.hpp"
+#include "format/files/layout.hpp"
 
 namespace widelane::files {
 namespace {

@@ -2,9 +2,7 @@
 #pragma once
 
 #include <gtest/gtest.h>
-#include <unistd.h>
 
-#include <fstream>
 #include <functional>
 #include <random>
 #include <string>
@@ -20,12 +18,6 @@ namespace widelane::test {
 using bench::Buffer;
 using bench::Sample;
 using Bytes = std::vector<std::byte>;
-
-inline double resident_mebibytes() {
-  double pages = 0;
-  std::ifstream("/proc/self/statm") >> pages >> pages;
-  return pages * static_cast<double>(sysconf(_SC_PAGESIZE)) / (1 << 20);
-}
 
 enum class Pattern {
   kChannels,

@@ -6,7 +6,6 @@
 #include <string>
 
 #include "codec/calibrated/rate.hpp"
-#include "core/inside.hpp"
 #include "core/strided.hpp"
 
 namespace widelane::calibrated {
@@ -85,7 +84,7 @@ std::vector<u32> narrowed(std::span<const std::int64_t> values, u32 tokens, u32 
 }  // namespace
 
 Binding::Binding(const Profile& of, std::span<const KvLayer> layers, bool are_written)
-    : profile(&Inside::of(of)) {
+    : profile(&of.state()) {
   if (layers.empty()) throw Error("calibrated was given no layers");
   const TensorView& first = layers.front().keys;
   std::map<int, const KvLayer*> given;
