@@ -19,7 +19,7 @@ VLLM := build/vllm
 VLLM_PIP := $(BIN)/uv pip install --quiet --python $(VLLM)
 CACHE := build/demo/kv-cache.safetensors
 
-.PHONY: install wheel demo test test-vllm sanitize-gpu lint format packages clean
+.PHONY: install wheel demo test test-vllm sanitize-gpu bench-nvcomp lint format packages clean
 
 install: wheel
 	$(PIP) install --force-reinstall --no-deps $(BUILD)/dist/widelane-*.whl
@@ -66,14 +66,20 @@ $(VLLM)/installed: pyproject.toml | .venv/build.installed
 # Needs a GPU, and compute-sanitizer from a CUDA toolkit. The sanitizer makes launches wait, which
 # one test forbids, and is too slow for 4 GiB.
 sanitize-gpu: wheel
-	$(BIN)/cmake --build $(BUILD) --target widelane_test
+	$(BIN)/cmake --build $(BUILD) --target widelane_test widelane_fuzz_test
 	for tool in memcheck racecheck synccheck; do \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/bin/widelane_test \
 	    --gtest_filter='*Gpu*-*Huge*:*NeitherWait*' || exit; \
 	done
+	$(addprefix WIDELANE_CORPUS=,$(wildcard build/fuzz/corpus)) compute-sanitizer --error-exitcode 1 \
+	  $(BUILD)/bin/widelane_fuzz_test --gtest_filter='*Gpu*'
 
-# mypy reads torch's and numpy's types.
-lint: wheel .venv/lint.installed .venv/test.installed
+bench-nvcomp: .venv/nvcomp.installed install $(CACHE)
+	$(BIN)/cmake --build $(BUILD) --target bench_nvcomp
+	$(BUILD)/bin/bench_nvcomp $(CACHE) 16KiB 128KiB 1MiB 32MiB 256MiB
+
+# mypy reads torch's and numpy's types, and clang-tidy the headers of the benchmark's peer.
+lint: .venv/nvcomp.installed wheel .venv/lint.installed .venv/test.installed
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check

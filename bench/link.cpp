@@ -72,7 +72,7 @@ void run(const std::vector<std::string>& words) {
   const std::map<std::string, u64*> settings{
       {"least_segment", &link_tuning.least_segment},
       {"most_segment", &link_tuning.most_segment},
-      {"least_lossless_segment", &link_tuning.least_lossless_segment},
+      {"least_words_segment", &link_tuning.least_words_segment},
       {"copy_gap", &link_tuning.copy_gap},
       {"most_piece", &link_tuning.most_piece},
       {"direct_write", &link_tuning.direct_write},

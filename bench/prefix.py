@@ -73,6 +73,7 @@ def measure(arguments: argparse.Namespace, folder: str) -> None:
         is_fast = not rate or "gbit" in rate
         times = []
         # The rivals take turns. On a slow link, one fetch is enough to show that it loses.
+        # On a fast one, recomputing is not timed again.
         for turn in range(9 if is_fast else 5):
             if is_fast or turn == 0:
                 with open_store(POOL) as store:

@@ -1,6 +1,6 @@
 find_package(CLI11 2.1 REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
-add_subdirectory(${PROJECT_SOURCE_DIR}/src/format/files files)
+add_subdirectory(${PROJECT_SOURCE_DIR}/src/files files)
 add_subdirectory(${PROJECT_SOURCE_DIR}/bench/kit kit)
 
 add_executable(widelane_cli

@@ -5,6 +5,7 @@
 #include <ostream>
 
 #include "bench.hpp"
+#include "core/units.hpp"
 #include "report.hpp"
 #include "terminal.hpp"
 
@@ -37,13 +38,13 @@ void print_heading(std::ostream& out, const BenchReport& report) {
   } else {
     out << printable(report.file) << ", ";
     if (report.tensors < report.file_tensors) out << "the first " << report.tensors << " of ";
-    out << count_of(report.file_tensors, "tensor") << ", " << readable_size(report.bytes) << '\n';
+    out << count_of(report.file_tensors, "tensor") << ", " << format_bytes(report.bytes) << '\n';
   }
   out << "Device: "
       << (report.device.is_cuda()
               ? name_of(report.device) + ", " + report.hardware + ", over PCIe"
               : "the CPU, " + report.hardware + "; no GPU is used, so nothing crosses PCIe")
-      << "\nSpeeds: GB/s of " << report.sample << " (" << readable_size(report.sample_bytes)
+      << "\nSpeeds: GB/s of " << report.sample << " (" << format_bytes(report.sample_bytes)
       << "), median; every result was checked\n\n";
 }
 

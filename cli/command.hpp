@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "format/files/errors.hpp"
+#include "format/errors.hpp"
 
 namespace widelane::cli {
 

@@ -1,7 +1,7 @@
 #include <iostream>
 
 #include "command.hpp"
-#include "format/files/packing.hpp"
+#include "files/packing.hpp"
 #include "report.hpp"
 #include "terminal.hpp"
 #include "widelane/video.hpp"

@@ -1,7 +1,7 @@
 #include <iostream>
 
 #include "command.hpp"
-#include "format/files/packing.hpp"
+#include "files/packing.hpp"
 #include "format/header.hpp"
 #include "report.hpp"
 #include "signals.hpp"

@@ -4,7 +4,7 @@
 #include <iostream>
 
 #include "command.hpp"
-#include "format/files/output_file.hpp"
+#include "files/output_file.hpp"
 #include "plan/question.hpp"
 #include "terminal.hpp"
 

@@ -6,7 +6,7 @@
 #include <iosfwd>
 #include <string>
 
-#include "format/files/report.hpp"
+#include "files/report.hpp"
 
 namespace widelane::cli {
 

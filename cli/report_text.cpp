@@ -2,6 +2,7 @@
 #include <array>
 #include <ostream>
 
+#include "core/units.hpp"
 #include "report.hpp"
 #include "terminal.hpp"
 
@@ -36,8 +37,8 @@ std::size_t characters_in(const std::string& text) {
 }  // namespace
 
 std::string sizes_of(const files::Report& report) {
-  if (!report.codec) return readable_size(report.original_bytes);
-  return readable_size(report.original_bytes) + " -> " + readable_size(report.packed_bytes) +
+  if (!report.codec) return format_bytes(report.original_bytes);
+  return format_bytes(report.original_bytes) + " -> " + format_bytes(report.packed_bytes) +
          ", ratio " + two_decimals(ratio(report.original_bytes, report.packed_bytes)) + " (" +
          report.codec->spec() + ")";
 }

@@ -4,7 +4,7 @@
 #include <csignal>
 #include <initializer_list>
 
-#include "format/files/interrupt.hpp"
+#include "files/interrupt.hpp"
 
 namespace widelane::cli {
 namespace {

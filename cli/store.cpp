@@ -27,8 +27,8 @@ void run_upkeep(const std::string& name, Upkeep upkeep, const Arguments& argumen
     if (fold_case(tier).starts_with("mooncake:"))
       hand_over("widelane._store_command", name, arguments);
   }
-  Store store(std::make_unique<Store::State>(tiers, StoreOptions{.timeout_seconds = kTimeout},
-                                             storage::open_existing_tier));
+  Store store =
+      storage::open_store(tiers, {.timeout_seconds = kTimeout}, storage::open_existing_tier);
   Selection selection;
   if (arguments.has("--model")) selection.model = arguments.text("--model");
   if (arguments.has("--tenant")) selection.tenant = arguments.text("--tenant");

@@ -3,14 +3,12 @@
 #include <unistd.h>
 
 #include <array>
-#include <bit>
-#include <cmath>
 #include <cstdio>
 #include <iostream>
 #include <sstream>
 #include <utility>
 
-#include "format/files/output_file.hpp"
+#include "files/output_file.hpp"
 
 namespace widelane::cli {
 namespace {
@@ -72,13 +70,6 @@ void write_text(const std::filesystem::path& path, const std::string& text) {
   files::OutputFile file(path);
   file.write(std::as_bytes(std::span(text)));
   file.commit();
-}
-
-std::string readable_size(std::uint64_t bytes) {
-  constexpr std::array kUnits{" KiB", " MiB", " GiB", " TiB", " PiB", " EiB"};
-  if (bytes < 1024) return std::to_string(bytes) + " B";
-  const auto power = static_cast<int>(std::bit_width(bytes) - 1) / 10;
-  return two_decimals(std::ldexp(static_cast<double>(bytes), -10 * power)) + kUnits.at(power - 1);
 }
 
 std::string two_decimals(double value) {

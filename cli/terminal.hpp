@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "format/files/archive.hpp"
+#include "files/archive.hpp"
 #include "widelane/plan.hpp"
 
 namespace widelane::cli {
@@ -24,9 +24,6 @@ void show(const Answer& answer, bool as_json, std::ostream& out);
 
 /// Replaces the file whole, or not at all.
 void write_text(const std::filesystem::path& path, const std::string& text);
-
-/// "512 B", "8.44 MiB".
-std::string readable_size(std::uint64_t bytes);
 
 /// A number with two decimals.
 std::string two_decimals(double value);

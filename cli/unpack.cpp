@@ -1,7 +1,8 @@
 #include <ostream>
 
 #include "command.hpp"
-#include "format/files/packing.hpp"
+#include "core/units.hpp"
+#include "files/packing.hpp"
 #include "report.hpp"
 #include "signals.hpp"
 #include "terminal.hpp"
@@ -19,7 +20,7 @@ void run(const Arguments& arguments) {
 
   if (arguments.has("--json")) return print_json(out, report, {.tensors = false, .verified = true});
   out << printable(output) << ": " << report.container << ", "
-      << readable_size(report.original_bytes);
+      << format_bytes(report.original_bytes);
   if (report.codec && report.codec->is_lossy()) out << ", after the lossy " << report.codec->spec();
   out << '\n';
 }

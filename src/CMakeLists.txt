@@ -49,10 +49,10 @@ add_library(widelane_objects OBJECT
   format/checksum.cpp
   format/clips.cpp
   format/codec.cpp
-  format/files/errors.cpp
-  format/files/json_values.cpp
-  format/files/safetensors_header.cpp
-  format/files/tensor_entry.cpp
+  format/errors.cpp
+  format/json_values.cpp
+  format/safetensors_header.cpp
+  format/tensor_entry.cpp
   format/frame.cpp
   format/header.cpp
   format/kv_frame.cpp
@@ -141,8 +141,10 @@ if(WIDELANE_HAS_CUDA)
     codec/calibrated/cublas.cpp
     codec/calibrated/kernels.cu
     codec/fixed/kernels.cu
-    codec/lossless/decode.cu
-    codec/lossless/encode.cu
+    codec/lossless/float_decode.cu
+    codec/lossless/float_encode.cu
+    codec/lossless/plane_decode.cu
+    codec/lossless/plane_encode.cu
     codec/raw.cu
     codec/run_gpu.cu
     codec/video/steps.cu

@@ -1,4 +1,4 @@
-"""Trains the 16 tables of the lossless codec, and prints src/codec/lossless/frequencies.hpp.
+"""Trains the 16 tables of the lossless codec, and prints src/codec/lossless/symbols.hpp.
 
 The tables are part of the frame format: changing them needs a new format version. The classes here
 mirror choose_shape() in src/codec/lossless/float_model.hpp.
@@ -15,7 +15,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
-TABLES, SYMBOLS, SLOTS, ESCAPE = 16, 64, 1024, 31
+TABLES, CELLS, OUTSIDE, CODE_BITS = 16, 64, 31, 7
+ESCAPE_BITS = CODE_BITS + 10  # In place of a cell, a bfloat16 then needs all its top ten bits.
 CENTRE = 9  # Octaves from the bottom of a table's window to a channel's typical magnitude.
 
 
@@ -60,49 +61,58 @@ def classify(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         4,
     )
     half = (2 * mean).astype(np.int64)
-    return 2 * shape + (half & 1), negative > 0.5, np.maximum((half >> 1) - CENTRE, 0)
+    return 2 * shape + (half & 1), negative > 0.5, (half >> 1) - CENTRE
 
 
-def symbols(bits: np.ndarray, flip: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+def cells(bits: np.ndarray, flip: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     distance = ((bits >> 6) - (flip * 512 + 2 * exponent)) & 1023
-    step = distance & 511
-    return np.where(step >= ESCAPE, ESCAPE, step + 32 * (distance >> 9))
+    return np.minimum(distance & 511, OUTSIDE) + 32 * (distance >> 9)
 
 
-def frequencies(counts: np.ndarray) -> np.ndarray:
-    """Shares the slots for the least expected size. A symbol with none is sent as an escape."""
-    best, least = np.zeros(SYMBOLS, np.int64), np.inf
-    for rare in (2e-5, 5e-5, 1e-4, 2e-4, 4e-4):
-        share = counts / counts.sum()
-        dropped = share < rare
-        dropped[ESCAPE] = True
-        escaped = share[dropped].sum() + 1e-4
-        share[dropped] = 0
-        share[ESCAPE] = escaped
-        slots = (share > 0).astype(np.int64)
-        while slots.sum() < SLOTS:
-            slots[np.argmax(share * np.log1p(1 / np.maximum(slots, 1)))] += 1
-        cost = 10 * escaped - (share * np.log2(np.maximum(slots, 1) / SLOTS)).sum()
-        if cost < least:
-            best, least = slots, cost
-    return best
+def symbols(counts: np.ndarray) -> list[int]:
+    """The complete code of least expected size, by dynamic programming over cells and code space.
+
+    A cell at which a symbol of 2^k cells starts gets 10 k plus its code's length.
+    """
+    share = counts / counts.sum() + 2e-6
+    space = 2**CODE_BITS - 1  # The escape has the last code.
+    best: list[dict[int, tuple[float, list[int]]]] = [{} for _ in range(CELLS + 1)]
+    best[0][0] = (0.0, [])
+    for cell in range(CELLS):
+        choices = [(0, share[cell] * ESCAPE_BITS, [0])] + [
+            (
+                2 ** (CODE_BITS - length),
+                share[cell : cell + 2**k].sum() * (length + k),
+                [10 * k + length] + [0] * (2**k - 1),
+            )
+            for k in range(5)
+            if cell % 32 + 2**k <= OUTSIDE
+            for length in range(1, CODE_BITS + 1)
+        ]
+        for used, (cost, chosen) in best[cell].items():
+            for more, price, entries in choices:
+                ahead = best[cell + len(entries)]
+                if used + more <= space and cost + price < ahead.get(used + more, (np.inf,))[0]:
+                    ahead[used + more] = (cost + price, chosen + entries)
+    return best[CELLS][space][1]
 
 
 def main() -> None:
-    counts = np.zeros(TABLES * SYMBOLS)
+    counts = np.zeros(TABLES * CELLS)
     for matrix in samples(Path(sys.argv[1]).read_text()):
         bits = matrix.detach().bfloat16().view(torch.uint16).numpy().astype(np.int64)
         table, flip, exponent = classify(bits[1::3])
-        cells = table * SYMBOLS + symbols(bits, flip, exponent)
-        counts += np.bincount(cells[(bits & 0x7FFF) != 0], minlength=counts.size)
+        found = table * CELLS + cells(bits, flip, exponent)
+        counts += np.bincount(found[(bits & 0x7FFF) != 0], minlength=counts.size)
     print(
-        "// The slots of each symbol in each table of the float coder, from tools/train_tables.py."
+        "// The float coder's symbols, from tools/train_tables.py. "
+        "They are part of the frame format."
     )
-    print("// They are part of the frame format.\n#pragma once\n")
-    print('#include "core/portable.hpp"\n\nnamespace widelane::lossless {\n\n// clang-format off')
-    print(f"inline constexpr u16 kFrequencies[{TABLES}][{SYMBOLS}] = {{")
-    for row in counts.reshape(TABLES, SYMBOLS):
-        lines = [",".join(f"{f:4d}" for f in line) for line in frequencies(row).reshape(-1, 16)]
+    print("// A cell at which a symbol of 2^k cells starts has 10 k plus the length of its code.")
+    print('#pragma once\n\n#include "core/portable.hpp"\n\nnamespace widelane::lossless {\n')
+    print(f"// clang-format off\ninline constexpr u8 kSymbols[{TABLES}][{CELLS}] = {{")
+    for row in counts.reshape(TABLES, CELLS):
+        lines = [",".join(f"{s:2d}" for s in line) for line in np.reshape(symbols(row), (2, -1))]
         print("  {" + ",\n   ".join(lines) + "},")
     print("};\n// clang-format on\n\n}  // namespace widelane::lossless")
 

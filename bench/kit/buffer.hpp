@@ -13,6 +13,7 @@ namespace widelane::bench {
 
 class Buffer {
  public:
+  Buffer() = default;
   Buffer(Device device, std::size_t size) : device_(device), size_(size) {
     if (device.is_cuda()) {
       memory_ = gpu::allocate(size, device, {}, gpu::Lifetime::kLasting);
@@ -69,7 +70,7 @@ class Buffer {
   }
 
   Device device_;
-  std::size_t size_;
+  std::size_t size_ = 0;
   std::shared_ptr<std::byte> memory_;
 };
 

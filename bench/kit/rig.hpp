@@ -37,9 +37,11 @@ class Rig {
   Runner from_host(const std::optional<Codec>& codec);
   Runner to_gpu(const std::optional<Codec>& codec, Device target, bool non_blocking = false);
 
+  /// Overwrites memory that the device can reach, up to the sample's size.
+  void spoil(std::span<const std::byte> memory) const;
+
  private:
   const std::vector<std::byte>& expected(const std::optional<Codec>& codec);
-  void spoil(std::span<const std::byte> memory) const;
   /// A video encoder need not repeat itself, so a `fresh` frame has only to be as good as frame().
   void require_restored(const Buffer& buffer, const std::optional<Codec>& codec, bool fresh);
   void require_restored(const Frame& frame, const Codec& codec);

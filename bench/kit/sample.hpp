@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "format/files/tensor_file.hpp"
+#include "files/tensor_file.hpp"
 #include "widelane/tensor.hpp"
 
 namespace widelane::bench {

@@ -37,9 +37,11 @@ class WIDELANE_API Profile {
   [[nodiscard]] std::size_t resident_bytes(Device device) const;
 
   struct State;
-  [[nodiscard]] State& state() const { return *state_; }
 
  private:
+  friend struct Inside;
+  [[nodiscard]] State& state() const { return *state_; }
+
   std::shared_ptr<State> state_;
 };
 
@@ -74,9 +76,11 @@ class WIDELANE_API KvFrame {
   [[nodiscard]] std::uint64_t profile() const;
 
   struct State;
-  [[nodiscard]] const State& state() const { return *state_; }
 
  private:
+  friend struct Inside;
+  [[nodiscard]] const State& state() const { return *state_; }
+
   std::shared_ptr<const State> state_;
 };
 

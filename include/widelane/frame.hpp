@@ -16,9 +16,6 @@ struct FrameInfo {
   Codec codec;
   DType dtype = DType::kUInt8;
   Shape shape;
-  /// Set for a lossless frame of integers that was written without prediction. decode() reads such
-  /// frames, and no encoder makes them.
-  bool unpredicted = false;
 };
 
 /// The most bytes that a frame of such a tensor takes.
@@ -43,7 +40,7 @@ class WIDELANE_API Frame {
   void copy_to(std::span<std::byte> host) const;
 
  private:
-  friend struct FrameAccess;
+  friend struct Inside;
   Frame(FrameInfo info, Device device, std::span<const std::byte> bytes,
         std::shared_ptr<const void> owner)
       : info_(std::move(info)), device_(device), bytes_(bytes), owner_(std::move(owner)) {}

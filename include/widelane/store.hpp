@@ -145,10 +145,12 @@ class WIDELANE_API Store {
   Answer clear(const Selection& selection = {});
 
   struct State;
+
+ private:
+  friend struct Inside;
   explicit Store(std::unique_ptr<State> state);
   [[nodiscard]] State& state() const;
 
- private:
   std::unique_ptr<State> state_;
 };
 

@@ -14,6 +14,7 @@
 #include "attention.hpp"
 #include "calibrated.hpp"
 #include "core/gpu.hpp"
+#include "core/host_memory.hpp"
 #include "core/strided.hpp"
 #include "core/units.hpp"
 #include "dlpack.hpp"
@@ -180,6 +181,8 @@ void bind_link(nb::module_& module) {
       "decode",
       [](const OwnedFrame& owned, Address dense_out, int device, Address stream) {
         const FrameInfo& info = owned.frame.info();
+        if (!Device{device}.is_cuda())
+          prefer_huge_pages(pointer(dense_out), size_of(info.dtype, info.shape));
         decode(owned.frame, {pointer(dense_out), info.dtype, info.shape, {device}},
                {pointer(stream)});
       },

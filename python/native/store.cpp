@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/inside.hpp"
 #include "engine.hpp"
 #include "store/mirror.hpp"
 #include "view.hpp"
@@ -43,8 +44,7 @@ class OwnedStore {
       return (mirrors ? storage::open_mirrored_tier : storage::open_tier)(spec, timeout);
     };
     const nb::gil_scoped_release release;
-    store_ =
-        std::make_shared<Store>(std::make_unique<Store::State>(tiers, std::move(options), open));
+    store_ = std::make_shared<Store>(storage::open_store(tiers, std::move(options), open));
   }
 
   /// A call keeps it open, whatever another thread does.
@@ -179,12 +179,12 @@ void bind_store(nb::module_& module) {
       .def("clear", upkeep<&Store::clear>, WithoutGil())
       .def("take_news",
            [](OwnedStore& self) {
-             const std::string news = storage::take_news(self->state());
+             const std::string news = storage::take_news(Inside::of(*self.operator->()));
              return nb::bytes(news.data(), news.size());
            })
       .def("learn",
            [](OwnedStore& self, const nb::bytes& news) {
-             storage::learn(self->state(), {news.c_str(), news.size()});
+             storage::learn(Inside::of(*self.operator->()), {news.c_str(), news.size()});
            })
       .def("close", &OwnedStore::close, WithoutGil())
       .def("take_faults", &OwnedStore::take_faults);

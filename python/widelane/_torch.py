@@ -13,6 +13,8 @@ from ._native import Codec, Error, View
 NAME = "torch"
 #: Those that every lossy codec takes. The adapters leave all others exact.
 LOSSY_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+#: Below this, an adapter's plain copy is over before a codec would start.
+LEAST_CODED_BYTES = 64 << 10
 
 _AUTO = Codec.parse("auto", -1)
 _HOST = torch.device("cpu")

@@ -8,6 +8,7 @@
 #include "core/host_memory.hpp"
 #include "core/strided.hpp"
 #include "core/units.hpp"
+#include "format/header.hpp"
 #include "widelane/attention.hpp"
 
 namespace widelane {
@@ -145,6 +146,7 @@ AttentionCache::AttentionCache(const Codec& codec, std::size_t capacity_bytes, D
   const gpu::Scope usable(device);
   if (!codec.knows_size() || codec.channel_axis != -1)
     throw Error("attention runs over raw or fixed:BITS, and not " + codec.spec());
+  settle_codec(codec, DType::kFloat16, {});  // Refuses wrong bits now, and not at the first page.
 }
 
 AttentionCache::AttentionCache(AttentionCache&&) noexcept = default;

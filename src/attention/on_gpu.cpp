@@ -68,7 +68,6 @@ void attend_on_gpu(std::span<const Reached> reaches, const TensorView& queries, 
   };
   for (const Kind& kind : kinds) add(kind.pages);
   add(places);
-  const gpu::Scope scope(queries.device);
   const gpu::Memory memory =
       gpu::allocate(pad16(tables.size()) + at_once * query_bytes, queries.device, stream);
   gpu::copy(memory.get(), tables.data(), tables.size(), stream);

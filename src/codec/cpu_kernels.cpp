@@ -6,7 +6,7 @@
 #include "codec/calibrated/coder.hpp"
 #include "codec/fixed/decoder.hpp"
 #include "codec/fixed/encoder.hpp"
-#include "codec/lossless/tile_coder.hpp"
+#include "codec/lossless/floats_cpu.hpp"
 
 namespace widelane::WL_LEVEL {
 namespace {
@@ -14,29 +14,25 @@ namespace {
 u32 encode_lossless(const Layout& layout, const Tile& tile, const std::byte* numbers,
                     std::byte* chunk) {
   const TileRows rows{const_cast<std::byte*>(numbers), tile, layout.number_bytes};
-  return lossless::with_number(layout.number, [&]<Number kNumber>() {
-    if constexpr (kNumber == Number::kOpaque) {
-      PlaneEncoding room;
-      return encode_tile(rows, PlaneEncoder{&room}, chunk);
-    } else {
-      return encode_tile(rows, FloatEncoder<kNumber>{lossless::kEncodingTables.codes}, chunk);
-    }
-  });
+  if (layout.has_strings()) {
+    return lossless::with_float(layout.number, [&]<Number kNumber>() {
+      return encode_tile(rows, FloatTileEncoder<kNumber>{}, chunk);
+    });
+  }
+  PlaneEncoding room;
+  return encode_tile(rows, PlaneEncoder{&room}, chunk);
 }
 
 bool decode_lossless(const Layout& layout, const Tile& tile, const Chunk& chunk,
                      std::byte* numbers) {
   const TileRows rows{numbers, tile, layout.number_bytes};
+  if (layout.has_strings()) {
+    return lossless::with_float(
+        layout.number, [&]<Number kNumber>() { return decode_float_tile<kNumber>(chunk, rows); });
+  }
   WordReader words;
-  return lossless::with_number(layout.number, [&]<Number kNumber>() {
-    if constexpr (kNumber == Number::kOpaque) {
-      PlaneDecoding room;
-      return decode_tile(chunk, PlaneDecoder{&room}, words, rows);
-    } else {
-      return decode_tile(chunk, FloatDecoder<kNumber>{lossless::kDecodingTables.slots}, words,
-                         rows);
-    }
-  });
+  PlaneDecoding room;
+  return decode_tile(chunk, PlaneDecoder{&room}, words, rows);
 }
 
 void encode_fixed(const Layout& layout, const Tile& tile, const std::byte* numbers,

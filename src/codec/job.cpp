@@ -25,6 +25,7 @@ TensorView as_coded(const TensorView& view, const Codec& codec) {
 }
 
 u64 scratch_bytes(const Layout& layout, u32 count) {
+  if (layout.has_strings()) return u64{count} * lossless::kPlaceBytes;
   return layout.knows_size() ? 0 : lossless::Scratch::bytes(layout, count);
 }
 

@@ -17,7 +17,8 @@ struct Chunk {
   u64 end;  ///< As the index counts it.
 };
 
-/// Lets the host see a raw or fixed kernel finish some microseconds before its stream would say so.
+/// Lets the host see a kernel with a block for each chunk finish some microseconds before its
+/// stream would say so.
 struct Signal {
   u32* count;  ///< On the device: zero, and zero again afterwards.
   u32* done;   ///< In pinned memory.

@@ -3,6 +3,8 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include <atomic>
+
 #include "codec/job.hpp"
 #include "core/gpu.hpp"
 
@@ -33,12 +35,29 @@ struct Jobs {
 /// The jobs share their kind of number. `chunk_bytes` is the largest of their layouts'.
 void launch_raw(const Jobs& jobs, Direction direction, cudaStream_t stream);
 void launch_fixed(const Jobs& jobs, u32 chunk_bytes, Direction direction, cudaStream_t stream);
-void launch_lossless_encode(const Jobs& jobs, cudaStream_t stream);
-void launch_lossless_decode(const Jobs& jobs, cudaStream_t stream);
+void launch_floats_encode(const Jobs& jobs, u32 chunk_bytes, cudaStream_t stream);
+void launch_floats_decode(const Jobs& jobs, u32 chunk_bytes, cudaStream_t stream);
+void launch_planes_encode(const Jobs& jobs, cudaStream_t stream);
+void launch_planes_decode(const Jobs& jobs, cudaStream_t stream);
 void launch_panels_encode(const Jobs& jobs, cudaStream_t stream);
 void launch_panels_decode(const Jobs& jobs, cudaStream_t stream);
 /// Moves chunks from their slots in the scratch to their frames, and enters them in the index.
 void launch_chunk_packing(const Jobs& jobs, cudaStream_t stream);
+
+/// A block for each chunk, with `bytes` of dynamic shared memory.
+template <auto kKernel, class... More>
+void launch_with_room(const Jobs& jobs, u32 threads, u32 bytes, cudaStream_t stream, More... more) {
+  constexpr u32 kMost = 72 << 10;
+  static std::atomic<u64> granted;  // A bit for each device, since asking takes a microsecond.
+  int device = 0;
+  cudaGetDevice(&device);
+  const u64 bit = device < 64 ? u64{1} << device : 0;
+  if ((granted & bit) == 0 &&
+      cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMost) ==
+          cudaSuccess)
+    granted |= bit;
+  kKernel<<<jobs.chunks, threads, bytes, stream>>>(jobs, more...);
+}
 
 /// The same in all of a warp's threads in a way that the compiler can see, which spares it checks
 /// for divergence around every vote.
@@ -69,70 +88,125 @@ WL_DEVICE void sign_off(const Job& job, bool for_host) {
 }
 
 WL_DEVICE u64 sum_over_warp(u64 value) {
-  WL_UNROLL
-  for (int step = 1; step < 32; step *= 2) value += __shfl_xor_sync(~0U, value, step);
-  return value;
+  const auto sum_from = [value](u32 bit) {
+    return u64{__reduce_add_sync(~0U, static_cast<u32>(value >> bit) & 0xFFFFFF)} << bit;
+  };
+  return sum_from(0) + sum_from(24) + sum_from(48);
 }
 
 /// Every thread gets the sum. It is also a barrier.
-template <u32 kThreads>
 WL_DEVICE u64 sum_over_block(u64 value) {
-  __shared__ u64 parts[kThreads / 32];
+  __shared__ u64 parts[32];
   value = sum_over_warp(value);
   __syncthreads();
   if (threadIdx.x % 32 == 0) parts[threadIdx.x / 32] = value;
   __syncthreads();
-  u64 sum = 0;
-  for (const u64 part : parts) sum += part;
-  return sum;
+  return sum_over_warp(threadIdx.x % 32 < blockDim.x / 32 ? parts[threadIdx.x % 32] : 0);
 }
 
 /// Passes `count` quads from read(place) to write(place, quad), four for each thread at a time.
-/// Returns the sum of their checksum terms.
-template <u32 kThreads, class Read, class Write>
-WL_DEVICE u64 pass_quads(u32 count, Read read, Write write) {
+/// Returns the sum of the terms of this thread's, which are a block apart from `first` on.
+template <class Read, class Write>
+WL_DEVICE u64 pass_own_quads(u32 first, u32 count, Read read, Write write) {
   constexpr u32 kInFlight = 4;
   u64 sum = 0;
-  for (u32 first = threadIdx.x; first < count; first += kInFlight * kThreads) {
-    Quad quads[kInFlight];
+#pragma unroll 1
+  for (; first < count; first += kInFlight * blockDim.x) {
+    Quad quads[kInFlight] = {};
     WL_UNROLL
     for (u32 k = 0; k < kInFlight; ++k) {
-      if (first + k * kThreads < count) quads[k] = read(first + k * kThreads);
+      if (first + k * blockDim.x < count) quads[k] = read(first + k * blockDim.x);
     }
     WL_UNROLL
     for (u32 k = 0; k < kInFlight; ++k) {
-      if (first + k * kThreads >= count) break;
-      write(first + k * kThreads, quads[k]);
-      sum += checksum_term(quads[k], first + k * kThreads);
+      if (first + k * blockDim.x < count) write(first + k * blockDim.x, quads[k]);
     }
+    WL_UNROLL
+    for (u32 k = 0; k < kInFlight; ++k) sum += checksum_term(quads[k], first + k * blockDim.x);
   }
-  return sum_over_block<kThreads>(sum);
+  return sum;
+}
+
+/// Returns the sum of all their checksum terms.
+template <class Read, class Write>
+WL_DEVICE u64 pass_quads(u32 count, Read read, Write write) {
+  return sum_over_block(pass_own_quads(threadIdx.x, count, read, write));
 }
 
 /// The same between aligned memory, for a multiple of 16 bytes.
-template <u32 kThreads>
 WL_DEVICE u64 copy_summing(std::byte* to, const std::byte* from, u32 bytes) {
-  return pass_quads<kThreads>(
+  return pass_quads(
       bytes / sizeof(Quad), [from](u32 place) { return load<Quad>(from + place * sizeof(Quad)); },
       [to](u32 place, const Quad& quad) { store(to + place * sizeof(Quad), quad); });
 }
 
-/// Finds chunk `i`, has `read` return the sum of its checksum's terms, and judges it. The index may
-/// be across the link, so one thread reads it, in the background.
-template <class Read>
-WL_DEVICE Status read_chunk(const Job& job, u32 i, Read read) {
-  __shared__ IndexEntry entry;
-  __shared__ Status verdict;
-  Chunk chunk{};
-  if (!locate_chunk(job, i, chunk)) return Status::kBadIndex;
-  if (threadIdx.x == 0) __pipeline_memcpy_async(&entry, job.entry(i), sizeof entry);
+/// Starts a copy into shared memory. It is there after finish_sharing() and then a barrier. Each
+/// thread takes the quads from its `first` on, a block apart.
+WL_DEVICE void start_sharing(void* to, const void* from, u32 bytes, u32 first = threadIdx.x) {
+  constexpr u32 kAtOnce = 4;
+#pragma unroll 1
+  for (; first < bytes / sizeof(Quad); first += kAtOnce * blockDim.x) {
+    WL_UNROLL
+    for (u32 k = 0; k < kAtOnce; ++k) {
+      const u32 place = first + k * blockDim.x;
+      if (place < bytes / sizeof(Quad)) {
+        __pipeline_memcpy_async(static_cast<Quad*>(to) + place,
+                                static_cast<const Quad*>(from) + place, sizeof(Quad));
+      }
+    }
+  }
+}
+
+WL_DEVICE void finish_sharing() {
   __pipeline_commit();
-  const u64 sum = read(chunk);
   __pipeline_wait_prior(0);
-  if (threadIdx.x == 0)
-    verdict = verify_chunk(job, i, chunk, entry, job.seal(sum, i, chunk.length));
+}
+
+/// Copies the job of a block's chunk to shared memory, which spares a wait on memory for each
+/// field. Meanwhile it starts to share a table. It is a barrier.
+WL_DEVICE const Job& share_job(const Jobs& jobs, void* to = nullptr, const void* table = nullptr,
+                               u32 bytes = 0) {
+  __shared__ Job job;
+  Quad part{};
+  const bool copies = threadIdx.x < sizeof job / sizeof(Quad);
+  if (copies) part = reinterpret_cast<const Quad*>(&jobs.owner_of(blockIdx.x))[threadIdx.x];
+  start_sharing(to, table, bytes);
+  if (copies) reinterpret_cast<Quad*>(&job)[threadIdx.x] = part;
   __syncthreads();
-  return verdict;
+  return job;
+}
+
+inline constexpr u32 kLineBytes = 128;
+
+/// Fetches chunk `i` into shared memory, all of it at once, and judges it. It is a barrier, and
+/// also finishes any earlier sharing. `chunk` becomes the copy, up to kLineBytes into the room: a
+/// warp then moves whole lines to whole rows of banks.
+WL_DEVICE Status stage_chunk(const Job& job, u32 i, Quad* room, Chunk& chunk) {
+  __shared__ u64 sums[32];
+  __shared__ u64 wanted;
+  __shared__ Status verdict;
+  if (!locate_chunk(job, i, chunk)) {
+    finish_sharing();
+    return Status::kBadIndex;
+  }
+  const u32 length = chunk.length;
+  const u32 skew = reinterpret_cast<std::uintptr_t>(chunk.bytes) % kLineBytes / sizeof(Quad);
+  const u32 first = threadIdx.x - skew + (threadIdx.x < skew ? blockDim.x : 0);
+  Quad* const staged = room + skew;
+  start_sharing(staged, chunk.bytes, length, first);
+  chunk.bytes = reinterpret_cast<std::byte*>(staged);
+  if (threadIdx.x == 0) {
+    const auto entry = load<IndexEntry>(job.entry(i));
+    wanted = entry.checksum - job.seal(0, i, length);
+    verdict = verify_chunk(job, i, chunk, entry, entry.checksum);
+  }
+  finish_sharing();
+  u64 sum = sum_over_warp(pass_own_quads(
+      first, length / sizeof(Quad), [=](u32 place) { return staged[place]; }, [](u32, Quad) {}));
+  if (threadIdx.x % 32 == 0) sums[threadIdx.x / 32] = sum;
+  __syncthreads();
+  sum = sum_over_warp(threadIdx.x % 32 < blockDim.x / 32 ? sums[threadIdx.x % 32] : 0);
+  return verdict == Status::kOk && sum != wanted ? Status::kBadChecksum : verdict;
 }
 
 /// Copies a table into shared memory. The caller places the barrier.

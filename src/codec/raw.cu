@@ -33,7 +33,7 @@ __device__ __noinline__ u64 copy_ragged(std::byte* to, const std::byte* from, u3
       if (at + i < length) store(to + at + i, static_cast<u8>(words[i / 4] >> (i % 4 * 8)));
     }
   };
-  return pass_quads<kThreads>(ceil_div<u32>(length, sizeof(Quad)), read, write);
+  return pass_quads(ceil_div<u32>(length, sizeof(Quad)), read, write);
 }
 
 // A small frame's time is mostly the fetching of instructions, so the usual case has few.
@@ -42,7 +42,7 @@ WL_DEVICE u64 copy_chunk(std::byte* to, const std::byte* from, u32 length) {
           sizeof(Quad) !=
       0)
     return copy_ragged(to, from, length);
-  return pass_quads<kThreads>(
+  return pass_quads(
       length / sizeof(Quad), [from](u32 place) { return load<Quad>(from + place * sizeof(Quad)); },
       [=](u32 place, const Quad& quad) {
         if (to != from) store(to + place * sizeof(Quad), quad);
@@ -58,12 +58,25 @@ __global__ void __launch_bounds__(kThreads) encode_raw(const __grid_constant__ J
   sign_off(job, true);
 }
 
+// The index may be across the link, so one thread reads it, in the background.
+WL_DEVICE Status read_chunk(const Job& job, u32 i) {
+  __shared__ IndexEntry entry;
+  __shared__ Status verdict;
+  Chunk chunk{};
+  if (!locate_chunk(job, i, chunk)) return Status::kBadIndex;
+  start_sharing(&entry, job.entry(i), sizeof entry);
+  const u64 sum = copy_chunk(job.raw_bytes(i), chunk.bytes, chunk.length);
+  finish_sharing();
+  if (threadIdx.x == 0)
+    verdict = verify_chunk(job, i, chunk, entry, job.seal(sum, i, chunk.length));
+  __syncthreads();
+  return verdict;
+}
+
 __global__ void __launch_bounds__(kThreads) decode_raw(const __grid_constant__ Jobs jobs) {
   const Job& job = jobs.owner_of(blockIdx.x);
   const u32 i = blockIdx.x - job.ahead;
-  const Status status = read_chunk(job, i, [&](const Chunk& chunk) {
-    return copy_chunk(job.raw_bytes(i), chunk.bytes, chunk.length);
-  });
+  const Status status = read_chunk(job, i);
   if (status != Status::kOk) fail_chunk(job, i, status, threadIdx.x, kThreads);
   sign_off(job, status != Status::kOk);
 }

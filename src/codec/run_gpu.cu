@@ -41,10 +41,11 @@ void launch(std::span<Job> alike, Direction direction, Job* table, cudaStream_t 
     launch_fixed(jobs, chunk_bytes, direction, stream);
   } else if (jobs.first.layout.in_panels) {
     (direction == Direction::kEncode ? launch_panels_encode : launch_panels_decode)(jobs, stream);
-  } else if (direction == Direction::kEncode) {
-    launch_lossless_encode(jobs, stream);
+  } else if (jobs.first.layout.has_strings()) {
+    (direction == Direction::kEncode ? launch_floats_encode : launch_floats_decode)(
+        jobs, chunk_bytes, stream);
   } else {
-    launch_lossless_decode(jobs, stream);
+    (direction == Direction::kEncode ? launch_planes_encode : launch_planes_decode)(jobs, stream);
   }
   gpu::check_launch();
 }

@@ -70,6 +70,12 @@ class Shelf {
 
 }  // namespace
 
+void prefer_huge_pages(void* data, std::size_t bytes) {
+  constexpr std::size_t kHugePage = 2 << 20;
+  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, data, bytes) != nullptr)
+    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
 std::shared_ptr<std::byte> recycled_memory(std::size_t bytes) {
   if (bytes < kLeastKept) return {new std::byte[bytes], std::default_delete<std::byte[]>()};
   const Shelf::Block block = Shelf::get().take(bytes);

@@ -79,7 +79,9 @@ std::string read_text(const std::filesystem::path& path, std::size_t limit) {
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
   std::string text;
   std::array<char, 1 << 16> block{};
-  while (file && text.size() <= limit) {
+  std::error_code unknown;  // As for a pipe, whose size shows only as it is read.
+  const bool too_large = std::filesystem::file_size(path, unknown) > limit && !unknown;
+  while (file && !too_large && text.size() <= limit) {
     const std::size_t count = std::fread(block.data(), 1, block.size(), file.get());
     if (count == 0) break;
     text.append(block.data(), count);
@@ -87,7 +89,7 @@ std::string read_text(const std::filesystem::path& path, std::size_t limit) {
   if (!file || std::ferror(file.get()) != 0) {
     throw Error("cannot read " + path.string() + ": " + std::strerror(errno));
   }
-  if (text.size() > limit) {
+  if (too_large || text.size() > limit) {
     throw FormatError(path.string() + " is larger than " + format_bytes(limit));
   }
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) return from_utf16(text);

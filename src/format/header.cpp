@@ -16,7 +16,6 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr std::array<u8, 4> kMagic{'W', 'L', 'N', 'F'};
 constexpr u8 kLastAxis = 255;
-constexpr u8 kPredicted = 1;  // In place of the bits, for lossless.
 enum Field : u8 { kVersion = 4, kQuads, kCodec, kBits, kDType, kRank, kAxis, kShape };
 
 bool is_for_lone_tensors(Codec::Kind kind) {
@@ -42,10 +41,6 @@ FrameInfo read_fields(std::span<const u8> bytes) {
   if (info.codec.kind == Codec::Kind::kBounded) {
     if (at + sizeof(double) > bytes.size()) throw Error("its bound runs past its end");
     info.codec.bound = load<double>(&bytes[at]);
-  }
-  if (info.codec.kind == Codec::Kind::kLossless && is_integer(info.dtype)) {
-    info.unpredicted = bytes[kBits] == 0;
-    if (bytes[kBits] == kPredicted) info.codec.bits = 0;
   }
   size_of(info.dtype, info.shape);
   info.codec = settle_codec(info.codec, info.dtype, info.shape);
@@ -112,7 +107,7 @@ Codec settle_codec(Codec codec, DType dtype, const Shape& shape) {
 
 bool is_in_panels(const FrameInfo& info) {
   if (info.codec.kind == Codec::Kind::kBounded) return true;
-  return info.codec.kind == Codec::Kind::kLossless && is_integer(info.dtype) && !info.unpredicted;
+  return info.codec.kind == Codec::Kind::kLossless && is_integer(info.dtype);
 }
 
 Header write_header(const FrameInfo& info) {
@@ -120,7 +115,6 @@ Header write_header(const FrameInfo& info) {
   bytes[kVersion] = kFormatVersion;
   bytes[kCodec] = static_cast<u8>(info.codec.kind);
   bytes[kBits] = stored_amount(info.codec);
-  if (info.codec.kind == Codec::Kind::kLossless && is_in_panels(info)) bytes[kBits] = kPredicted;
   bytes[kDType] = static_cast<u8>(info.dtype);
   bytes[kRank] = static_cast<u8>(info.shape.size());
   bytes[kAxis] = static_cast<u8>(info.codec.channel_axis);

@@ -25,8 +25,11 @@ Tiling tiling_of(const FrameInfo& info, const DTypeTraits& traits) {
       groups *= std::exchange(rows, size);
     }
   }
-  return info.codec.kind == Codec::Kind::kLossless ? lossless_tiling(groups, rows, channels)
-                                                   : fixed_tiling(groups, rows, channels);
+  if (info.codec.kind != Codec::Kind::kLossless) return fixed_tiling(groups, rows, channels);
+  return lossless_tiling(groups, rows, channels,
+                         traits.number == Number::kOpaque
+                             ? kMaxTileRows
+                             : kMostFloatTileBytes / (kTileColumns * traits.number_bytes));
 }
 
 Shape coded_shape(const FrameInfo& info) {

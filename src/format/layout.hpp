@@ -41,6 +41,10 @@ struct Layout {
   [[nodiscard]] WL_INLINE bool knows_size() const {
     return kind == Codec::Kind::kRaw || kind == Codec::Kind::kFixed;
   }
+  /// Whether its chunks are lossless floats, of which a block of a GPU codes one.
+  [[nodiscard]] WL_INLINE bool has_strings() const {
+    return kind == Codec::Kind::kLossless && !in_panels && number != Number::kOpaque;
+  }
   [[nodiscard]] WL_INLINE u64 index_bytes() const { return u64{chunks} * sizeof(IndexEntry); }
   /// Where the first chunk starts.
   [[nodiscard]] WL_INLINE u64 index_end() const { return header.bytes + index_bytes(); }
@@ -65,13 +69,5 @@ struct Layout {
 
 /// Validates the shape, and settles the codec.
 FrameInfo frame_info(const Codec& codec, DType dtype, const Shape& shape);
-
-/// The library's way to a Frame whose bytes it has just written.
-struct FrameAccess {
-  static Frame make(FrameInfo info, Device device, std::span<const std::byte> bytes,
-                    std::shared_ptr<const void> owner) {
-    return {std::move(info), device, bytes, std::move(owner)};
-  }
-};
 
 }  // namespace widelane

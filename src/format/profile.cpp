@@ -10,8 +10,8 @@
 
 #include "core/dtype.hpp"
 #include "format/checksum.hpp"
-#include "format/files/errors.hpp"
-#include "format/files/safetensors_header.hpp"
+#include "format/errors.hpp"
+#include "format/safetensors_header.hpp"
 
 namespace widelane {
 namespace {

@@ -10,9 +10,10 @@ u64 fold_of(u64 channels) {
   return fold;
 }
 
-Tiling cut(u64 groups, u64 group_numbers, u64 width, bool by_channel) {
+Tiling cut(u64 groups, u64 group_numbers, u64 width, bool by_channel,
+           u64 most_rows = kMaxTileRows) {
   const u64 rows = ceil_div(group_numbers, width);
-  const u64 bands = greater<u64>(ceil_div<u64>(rows, kMaxTileRows), 1);
+  const u64 bands = greater<u64>(ceil_div(rows, most_rows), 1);
   return {groups,
           group_numbers,
           width,
@@ -22,19 +23,22 @@ Tiling cut(u64 groups, u64 group_numbers, u64 width, bool by_channel) {
           by_channel};
 }
 
-Tiling cut_flat(u64 numbers) { return cut(1, numbers, kTileColumns, false); }
+Tiling cut_flat(u64 numbers, u64 most_rows = kMaxTileRows) {
+  return cut(1, numbers, kTileColumns, false, most_rows);
+}
 
 }  // namespace
 
-Tiling lossless_tiling(u64 groups, u64 rows, u64 channels) {
+Tiling lossless_tiling(u64 groups, u64 rows, u64 channels, u32 most_rows) {
   // With fewer rows, the channels' models cost more than they save.
   constexpr u64 kLeastRows = 128;
   const u64 numbers = groups * rows * channels;
   if (numbers == 0) return cut_flat(0);
   const u64 fold = fold_of(channels);
-  if (rows >= kLeastRows * fold) return cut(groups, rows * channels, channels * fold, true);
-  if (groups * rows >= kLeastRows * fold) return cut(1, numbers, channels * fold, true);
-  return cut_flat(numbers);
+  if (rows >= kLeastRows * fold)
+    return cut(groups, rows * channels, channels * fold, true, most_rows);
+  if (groups * rows >= kLeastRows * fold) return cut(1, numbers, channels * fold, true, most_rows);
+  return cut_flat(numbers, most_rows);
 }
 
 Tiling fixed_tiling(u64 groups, u64 rows, u64 channels) {

@@ -11,6 +11,8 @@ namespace widelane {
 
 inline constexpr u32 kTileColumns = 64;
 inline constexpr u32 kMaxTileRows = 512;
+/// Lossless gives wide floats fewer rows, so that a tile fits in a GPU's shared memory.
+inline constexpr u32 kMostFloatTileBytes = 64 << 10;
 
 struct Tile {
   u64 first;   ///< The index of its first number.
@@ -55,7 +57,7 @@ struct Tiling {
 };
 
 /// The tilings of `groups` matrices of `rows` by `channels` numbers.
-Tiling lossless_tiling(u64 groups, u64 rows, u64 channels);
+Tiling lossless_tiling(u64 groups, u64 rows, u64 channels, u32 most_rows);
 Tiling fixed_tiling(u64 groups, u64 rows, u64 channels);
 
 }  // namespace widelane

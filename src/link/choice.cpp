@@ -20,10 +20,10 @@ struct Habits {
   double ratio, idle_seconds, bytes_per_second;
 };
 constexpr std::array<Habits, 5> kHabits{{{1.0, 1300e-6, 0.4e9},
-                                         {1.15, 200e-6, 3e9},
-                                         {1.45, 200e-6, 3e9},
-                                         {1.15, 300e-6, 3e9},
-                                         {1.1, 400e-6, 2e9}}};
+                                         {1.15, 35e-6, 8e9},
+                                         {1.45, 35e-6, 8e9},
+                                         {1.15, 35e-6, 8e9},
+                                         {1.1, 40e-6, 6e9}}};
 
 const Habits& habits_of(Number number) { return kHabits[static_cast<u8>(number)]; }
 

@@ -3,6 +3,7 @@
 
 #include "codec/video/frames.hpp"
 #include "core/host_memory.hpp"
+#include "core/inside.hpp"
 #include "link/choice.hpp"
 #include "link/dense.hpp"
 #include "link/pages.hpp"
@@ -38,6 +39,7 @@ Frame encode_on_host(FrameInfo info, const Layout& layout, const GpuEnd& tensor)
   std::unique_ptr<void, decltype(&std::free)> memory(std::malloc(layout.max_frame_bytes()),
                                                      &std::free);
   if (!memory) throw Error("out of memory for a frame of " + describe(info.dtype, info.shape));
+  prefer_huge_pages(memory.get(), layout.max_frame_bytes());
   std::int64_t size = 0;
   each_window(layout, tensor, static_cast<std::byte*>(memory.get()), layout.max_frame_bytes(),
               [&](Job job, const Window& window) {
@@ -49,7 +51,7 @@ Frame encode_on_host(FrameInfo info, const Layout& layout, const GpuEnd& tensor)
   void* shrunk = std::realloc(whole, size);
   memory.reset(shrunk != nullptr ? shrunk : whole);
   const std::span bytes(static_cast<const std::byte*>(memory.get()), size);
-  return FrameAccess::make(std::move(info), Device::cpu(), bytes, std::move(memory));
+  return Inside::make<Frame>(std::move(info), Device::cpu(), bytes, std::move(memory));
 }
 
 Frame encode_to_pinned(FrameInfo info, const Layout& layout, const GpuEnd& tensor) {
@@ -58,7 +60,7 @@ Frame encode_to_pinned(FrameInfo info, const Layout& layout, const GpuEnd& tenso
   auto block = std::make_shared<PinnedBlock>(take_pinned(lead + layout.max_frame_bytes()));
   const std::span bytes(block->data() + lead, encode_to_host(layout, tensor, block->data() + lead));
   block->shrink(lead + bytes.size());
-  return FrameAccess::make(std::move(info), Device::cpu(), bytes, std::move(block));
+  return Inside::make<Frame>(std::move(info), Device::cpu(), bytes, std::move(block));
 }
 
 Frame encode_by_video(FrameInfo info, const GpuEnd& tensor) {
@@ -74,14 +76,14 @@ Frame encode_by_video(FrameInfo info, const GpuEnd& tensor) {
         owner = block;
         return block->data();
       });
-  return FrameAccess::make(std::move(info), Device::cpu(), bytes, std::move(owner));
+  return Inside::make<Frame>(std::move(info), Device::cpu(), bytes, std::move(owner));
 }
 
 // The work on `memory` is over, and the caller's stream may not last as long as the frame.
 Frame adopt(FrameInfo info, gpu::Memory memory, u64 size, const Port& port) {
   memory.get_deleter().stream = port.lasting();
   const std::span bytes(memory.get(), size);
-  return FrameAccess::make(std::move(info), port.device(), bytes, std::move(memory));
+  return Inside::make<Frame>(std::move(info), port.device(), bytes, std::move(memory));
 }
 
 Frame encode_on_gpu(FrameInfo info, const Layout& layout, const GpuEnd& tensor) {

@@ -2,6 +2,7 @@
 
 #include "codec/calibrated/on_cpu.hpp"
 #include "codec/calibrated/rate.hpp"
+#include "core/inside.hpp"
 #include "link/port.hpp"
 
 namespace widelane {
@@ -27,7 +28,7 @@ KvFrame encode_kv_at(const Profile& profile, float step, std::span<const KvLayer
 KvFrame encode_kv(const Profile& profile, const Codec& codec, std::span<const KvLayer> layers,
                   const KvTokens& tokens, Stream stream) {
   const DType dtype = layers.empty() ? DType::kBFloat16 : layers.front().keys.dtype;
-  const ProfileContents& contents = profile.state().contents;
+  const ProfileContents& contents = Inside::of(profile).contents;
   if (codec.kind == Codec::Kind::kCalibrated) {
     return encode_kv_at(profile, calibrated::step_for(contents, codec.rate, dtype), layers, tokens,
                         stream);
@@ -43,10 +44,10 @@ KvFrame encode_kv(const Profile& profile, const Codec& codec, std::span<const Kv
 void decode_kv(const Profile& profile, const KvFrame& frame, std::span<const KvLayer> layers,
                Stream stream) {
   calibrated::Binding binding(profile, layers, true);
-  binding.follow(frame.state().header);
-  if (!binding.device.is_cuda()) return calibrated::decode_on_cpu(binding, frame.state());
+  binding.follow(Inside::of(frame).header);
+  if (!binding.device.is_cuda()) return calibrated::decode_on_cpu(binding, Inside::of(frame));
   require_live(binding.device, stream);
-  decode_kv_from_host(binding, frame.state(), stream);
+  decode_kv_from_host(binding, Inside::of(frame), stream);
 }
 
 }  // namespace widelane

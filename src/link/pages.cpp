@@ -9,6 +9,7 @@
 #include "core/dtype.hpp"
 #include "core/gpu.hpp"
 #include "core/host_memory.hpp"
+#include "core/inside.hpp"
 #include "core/strided.hpp"
 #include "format/layout.hpp"
 #include "link/choice.hpp"
@@ -35,7 +36,7 @@ Way way_of(const PagedLayer& layer, const PagedCoding& coding) {
   const bool is_video = coding.codec.kind == Codec::Kind::kVideo;
   if (!coding.codec.needs_context() && !(is_video && coding.profile)) return Way::kByCodec;
   if (!coding.profile) throw Error(coding.codec.spec() + " needs a profile");
-  for (const ProfileGroup& group : coding.profile->state().contents.groups) {
+  for (const ProfileGroup& group : Inside::of(*coding.profile).contents.groups) {
     const bool is_modelled = std::ranges::find(group.layers, layer.layer) != group.layers.end();
     if (is_modelled && !layer.values.shape.empty()) return Way::kByProfile;
   }

@@ -9,8 +9,8 @@ struct LinkTuning {
   /// Tensor bytes in the first segment. Segments triple from there, so that the link starts early,
   /// and shrink again where the last one's decoding would show.
   u64 least_segment = 4 << 20;
-  /// Lossless takes as long over one tile as over this much.
-  u64 least_lossless_segment = 10 << 20;
+  /// A warp takes as long over one tile of words as a GPU over this much.
+  u64 least_words_segment = 10 << 20;
   /// The most coded bytes in a segment.
   u64 most_segment = 24 << 20;
   /// The most of a paged cache that is dense at once, in each slot of a ring.

@@ -6,7 +6,7 @@
 
 #include "core/json.hpp"
 #include "core/units.hpp"
-#include "format/files/errors.hpp"
+#include "format/errors.hpp"
 #include "plan/machine.hpp"
 #include "plan/model.hpp"
 #include "widelane/plan.hpp"

@@ -13,7 +13,7 @@
 #include "core/descriptor.hpp"
 #include "core/gpu.hpp"
 #include "core/threads.hpp"
-#include "format/files/errors.hpp"
+#include "format/errors.hpp"
 #include "probe/sample.hpp"
 #include "widelane/attention.hpp"
 #include "widelane/batch.hpp"

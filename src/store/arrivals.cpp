@@ -148,7 +148,7 @@ void Arrivals::restore(const Piece& piece, const PagedKv& kv) const {
 
 void Arrivals::decode() {
   try {
-    const auto stream = store_.streams.borrow(device_);
+    const auto stream = borrow_stream(device_);
     PagedKv kv = destination_.kv;
     kv.stream = *stream;
     for (std::unique_lock lock(mutex_);;) {

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "core/clock.hpp"
-#include "format/files/errors.hpp"
+#include "format/errors.hpp"
 
 namespace widelane::storage {
 namespace {

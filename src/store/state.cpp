@@ -7,11 +7,13 @@
 #include <cmath>
 
 #include "core/gpu.hpp"
-#include "format/files/errors.hpp"
+#include "format/errors.hpp"
 
 namespace widelane {
 namespace storage {
 namespace {
+
+std::atomic<u64> stores_opened;
 
 constexpr std::size_t kMostTiers = 16;
 
@@ -46,15 +48,20 @@ double Level::speed() const {
   return observed.get().value_or(std::array{200e9, 20e9, 3e9, 3e9}.at(rank_of(tier)));
 }
 
-std::shared_ptr<const Stream> Streams::borrow(Device device) {
-  const std::scoped_lock lock(mutex_);
+std::shared_ptr<const Stream> borrow_stream(Device device) {
+  if (!device.is_cuda()) return std::make_shared<const Stream>();
+  struct Pool {
+    std::mutex mutex;
+    std::multimap<int, Stream> idle;
+  };
+  static Pool& pool = *new Pool;  // Loads may outlast the static destructors.
+  const std::scoped_lock lock(pool.mutex);
   const gpu::Scope scope(device);
-  const auto idle = idle_.extract(device.index);
-  const Stream stream = idle ? idle.mapped() : device.is_cuda() ? gpu::create_stream() : Stream{};
-  return {new Stream(stream), [this, device](const Stream* used) {
+  const auto idle = pool.idle.extract(device.index);
+  return {new Stream(idle ? idle.mapped() : gpu::create_stream()), [device](const Stream* used) {
             const std::unique_ptr<const Stream> owned(used);
-            const std::scoped_lock again(mutex_);
-            idle_.emplace(device.index, *used);
+            const std::scoped_lock again(pool.mutex);
+            pool.idle.emplace(device.index, *used);
           }};
 }
 
@@ -65,6 +72,7 @@ using namespace storage;
 Store::State::State(std::vector<std::string> specs, StoreOptions given, const Opener& open)
     : options(settled(std::move(given))),
       process(getpid()),
+      serial(++stores_opened),
       counters(options.log),
       allowance(options.write_buffer_bytes) {
   if (specs.empty()) specs = {"ram:2GiB", "disk"};

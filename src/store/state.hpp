@@ -30,23 +30,19 @@ struct Piece {
   Entry entry;
 };
 
-/// Streams are made once and kept.
-class Streams {
- public:
-  /// It goes back when the result is dropped. For the host, it is the default.
-  std::shared_ptr<const Stream> borrow(Device device);
-
- private:
-  std::mutex mutex_;
-  std::multimap<int, Stream> idle_;
-};
+/// One of the process's streams, which are made once and kept. It goes back when the result is
+/// dropped. For the host, it is the default.
+std::shared_ptr<const Stream> borrow_stream(Device device);
 
 using Opener = std::function<std::unique_ptr<Tier>(std::string_view spec, double timeout)>;
+
+/// A store whose tiers come from `open`.
+Store open_store(std::vector<std::string> specs, StoreOptions options, const Opener& open);
 
 }  // namespace storage
 
 struct Store::Hit::State {
-  const Store::State* store;
+  u64 store;  ///< Its serial, as a later store may get the same address.
   std::vector<storage::Piece> pieces;
   std::int64_t tokens;
 };
@@ -72,9 +68,9 @@ struct Store::State {
 
   StoreOptions options;
   pid_t process;
+  u64 serial;
   storage::Counters counters;
   storage::Allowance allowance;
-  storage::Streams streams;
   /// From the nearest.
   std::deque<storage::Level> levels;
   std::atomic<bool> has_lost_a_write{false};

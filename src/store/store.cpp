@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/inside.hpp"
 #include "core/strided.hpp"
 #include "link/pages.hpp"
 #include "store/loading.hpp"
@@ -100,8 +101,14 @@ class Search {
 
 }  // namespace
 
+Store storage::open_store(std::vector<std::string> specs, StoreOptions options,
+                          const Opener& open) {
+  return Inside::make<Store>(
+      std::make_unique<Store::State>(std::move(specs), std::move(options), open));
+}
+
 Store::Store(const std::vector<std::string>& tiers, StoreOptions options)
-    : Store(std::make_unique<State>(tiers, std::move(options), open_tier)) {}
+    : Store(open_store(tiers, std::move(options), open_tier)) {}
 
 Store::Store(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Store::Store(Store&&) noexcept = default;
@@ -197,14 +204,14 @@ Store::Hit Store::find(const Prefix& prefix, std::int64_t most) {
   }
   const std::int64_t tokens = pieces.empty() ? 0 : std::min(pieces.back().link.range.last, most);
   Hit hit;
-  hit.state_ = std::make_shared<Hit::State>(&store, std::move(pieces), tokens);
+  hit.state_ = std::make_shared<Hit::State>(store.serial, std::move(pieces), tokens);
   return hit;
 }
 
 std::int64_t Store::worth_fetching(const Hit& hit, std::int64_t first, const PrefillSpeed& speed) {
   if (hit.tokens() <= first) return first;
   const Hit::State& found = *hit.state_;
-  if (found.store != &state()) throw Error("the hit is another store's");
+  if (found.store != state().serial) throw Error("the hit is another store's");
   std::int64_t best = first;
   double least = speed.seconds({first, found.tokens});
   double fetching = 0;
@@ -236,7 +243,7 @@ Store::Loaded Store::load(const Hit& hit, TokenRange range, const PagedKv& kv,
   for (const TensorView& tensor : state) validate_target(tensor);
   if (range.size() == 0) return {range.first, range.first};
   const Hit::State& found = *hit.state_;
-  if (found.store != &store) throw Error("the hit is another store's");
+  if (found.store != store.serial) throw Error("the hit is another store's");
   if (found.pieces.back().link.has_state && (state.empty() || range.last < found.tokens)) {
     throw Error("a hit with a state is loaded to its end, and needs tensors for the state");
   }

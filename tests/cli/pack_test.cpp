@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "format/files/input_file.hpp"
-#include "format/files/output_file.hpp"
-#include "format/files/packing.hpp"
-#include "format/files/tensor_file.hpp"
+#include "files/input_file.hpp"
+#include "files/output_file.hpp"
+#include "files/packing.hpp"
+#include "files/tensor_file.hpp"
 
 namespace widelane::files {
 namespace {

@@ -1,4 +1,4 @@
-#include "format/files/piece.hpp"
+#include "files/piece.hpp"
 
 #include <gtest/gtest.h>
 
@@ -6,8 +6,8 @@
 #include <random>
 #include <vector>
 
-#include "format/files/fields.hpp"
-#include "format/files/layout.hpp"
+#include "files/fields.hpp"
+#include "files/layout.hpp"
 
 namespace widelane::files {
 namespace {

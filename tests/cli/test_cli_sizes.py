@@ -67,4 +67,4 @@ def test_a_file_of_twice_the_memory_limit_streams(cli, tensors, rows):
     # Threads' stacks count against the limit.
     cli.run("pack", "large", "packed", "--threads", 2, preexec_fn=limit)
     result = cli.run("unpack", "packed", "/dev/null", "--threads", 2, preexec_fn=limit)
-    assert "safetensors, 512." in result.stdout
+    assert "safetensors, 512" in result.stdout

@@ -16,9 +16,11 @@ TEST_P(Batch, GivesTheFramesOfSingleCalls) {
       if (codec.takes(dtype))
         samples.push_back(make_sample(dtype, {i % 7 * 50, i}, Pattern::kChannels, i));
     }
-    // Enough chunks that a block of the packing kernel takes several, from this job and from the
-    // next.
+    // More chunks than a GPU runs at once. A block of the kernel that packs bools then takes
+    // several, from one job and from the next.
     samples.insert(samples.begin() + 2, make_sample(DType::kBFloat16, {1100 * 64, 128}));
+    if (codec.takes(DType::kBool))
+      samples.insert(samples.end(), 2, make_sample(DType::kBool, {1100 * 64, 128}));
     const StagedBatch batch(device(), samples, codec);
     batch.encode();
     batch.decode();

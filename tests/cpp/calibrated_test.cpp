@@ -6,8 +6,10 @@
 #include <future>
 #include <iterator>
 
+#include "core/inside.hpp"
 #include "format/checksum.hpp"
 #include "format/kv_frame.hpp"
+#include "format/profile.hpp"
 #include "link/tuning.hpp"
 #include "samples.hpp"
 
@@ -89,7 +91,7 @@ struct Text {
     constexpr std::int64_t kRow = kHeads * kSize;
     for (std::int64_t token = 0; token < kTokens; ++token) {
       const std::int64_t from = token < frame.tokens() ? token : 10 + random() % 14;
-      ids.push_back(frame.state().header.ids[from]);
+      ids.push_back(Inside::of(frame).header.ids[from]);
       positions.push_back(from);
       for (std::int64_t plane = 0; plane < kPlanes; ++plane) {
         std::copy_n(&golden[(plane * frame.tokens() + from) * kRow], kRow,
@@ -176,6 +178,21 @@ TEST_P(Calibrated, ARankCodesAndRestoresOnlyItsOwnHeads) {
   EXPECT_TRUE(refuses("does not hold head 0", [&] { restore(device(), second); }));
 }
 
+TEST_P(Calibrated, AnEmphasisThatOverflowsKeepsTheValuesExact) {
+  Bytes bytes(profile().bytes().begin(), profile().bytes().end());
+  const ProfileContents contents = read_profile(bytes);
+  for (const float& emphasis : contents.emphasis)
+    store(&bytes[reinterpret_cast<const std::byte*>(&emphasis) - bytes.data()], 1e30F);
+  const std::size_t covered = bytes.size() - sizeof(u64);
+  store(&bytes[covered], checksum(std::span(bytes).first(covered)));
+  const Profile extreme(bytes);
+  const Cache source(device(), text_.values);
+  const Cache target(device(), zeros(kTokens));
+  decode_kv(extreme, encode_kv(extreme, at(2), source.layers(), {text_.ids, text_.positions}),
+            target.layers());
+  EXPECT_EQ(target.values(), text_.values);
+}
+
 TEST_P(Calibrated, ValuesThatNoCalibrationSawAreAllKeptExact) {
   for (float& value : text_.values) value *= 1e6F;
   link_tuning.kv_section = 1;
@@ -198,7 +215,7 @@ TEST_P(Calibrated, TheVideoLaneCarriesTheSameTransform) {
   EXPECT_LT(relative_error(restored, restore(Device::cpu(), fine)), 1e-3);
 
   Bytes damaged(fine.bytes().begin(), fine.bytes().end());
-  damaged[fine.state().start_of(1) - 99] ^= std::byte{1};
+  damaged[Inside::of(fine).start_of(1) - 99] ^= std::byte{1};
   const Cache target(device(), zeros(kTokens));
   EXPECT_TRUE(refuses<FormatError>(
       "checksum", [&] { decode_kv(profile(), KvFrame::view(damaged), target.layers()); }));
@@ -232,18 +249,18 @@ TEST_P(Calibrated, ThreadsShareAProfileWhileItGrowsOnTheDevice) {
 TEST_P(Calibrated, ADamagedChunkIsReportedAndItsTokensAreNan) {
   const KvFrame frame = text_.encode(device(), 3);
   Bytes bytes = copy_of(frame);
-  bytes[frame.state().start_of(1) + 700] ^= std::byte{4};
+  bytes[Inside::of(frame).start_of(1) + 700] ^= std::byte{4};
   const Cache target(device(), zeros(kTokens));
   EXPECT_TRUE(refuses<FormatError>(
       "checksum", [&] { decode_kv(profile(), KvFrame::view(bytes), target.layers()); }));
-  const std::int64_t span = tokens_in_chunk(frame.state().header.groups[0].rank);
+  const std::int64_t span = tokens_in_chunk(Inside::of(frame).header.groups[0].rank);
   EXPECT_EQ(std::ranges::count_if(target.values(), [](float value) { return std::isnan(value); }),
             std::min(span, kTokens - span) * kPlanes * kSize);
 }
 
 TEST_P(Calibrated, AnyBytesWithSoundChecksumsGiveACacheOrAnError) {
   const KvFrame frame = text_.encode(device(), 5);
-  const KvFrame::State& parts = frame.state();
+  const KvFrame::State& parts = Inside::of(frame);
   const Cache target(device(), zeros(kTokens));
   std::mt19937 random(2);
   int refused = 0;
@@ -283,7 +300,7 @@ TEST_P(Calibrated, NamesWhatDoesNotFit) {
                       [&] { decode_kv(profile(), frame, Cache(device(), zeros(7)).layers()); }));
   Bytes foreign = copy_of(frame);
   foreign[8] ^= std::byte{1};
-  reseal(foreign, frame.state());
+  reseal(foreign, Inside::of(frame));
   EXPECT_TRUE(refuses("needs the profile", [&] { restore(device(), KvFrame::view(foreign)); }));
   text_.ids[5] = 64;
   EXPECT_TRUE(refused("token id 64", layers, tokens));

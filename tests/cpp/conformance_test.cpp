@@ -100,6 +100,27 @@ TEST_P(Conformance, SeededRandomTensors) {
   }
 }
 
+// Noise makes a string grow, or only get ahead of its numbers, in every kind of part.
+TEST_P(Conformance, PatchesOfNoiseCostLittle) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
+    for (const Pattern pattern : {Pattern::kChannels, Pattern::kSparse}) {
+      for (const std::int64_t rows : {512, 389}) {
+        Sample sample = make_sample(dtype, {rows, 64}, pattern);
+        const std::size_t clean = encode_on(device(), sample, {}).size();
+        const Bytes noise = make_sample(dtype, {rows, 64}, Pattern::kRandomBytes).bytes;
+        const std::size_t size = size_of(dtype);
+        for (std::size_t at = 0; at < noise.size(); ++at) {
+          const std::size_t row = at / size / 64;
+          const std::size_t column = at / size % 32;
+          if (column < 2 ? row < 200 : column < 4 && row % 64 < 10) sample.bytes[at] = noise[at];
+        }
+        expect_conforms(sample, {});
+        EXPECT_LT(encode_on(device(), sample, {}).size(), clean + noise.size() / 12);
+      }
+    }
+  }
+}
+
 TEST_P(Conformance, SeededRandomPanels) {
   for (unsigned seed = 0; seed < 400; ++seed) {
     SCOPED_TRACE(seed);

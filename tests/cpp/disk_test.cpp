@@ -54,10 +54,9 @@ TEST_F(Disk, FillingUpAtAnyWriteLosesOnlyThatSave) {
   for (int writes = 0; writes < 24; ++writes) {
     SetUp();
     std::atomic<int> left = 1 << 20;
-    Store store(std::make_unique<Store::State>(
-        std::vector<std::string>{""}, small_chunks(), [&](std::string_view, double) {
-          return storage::disk_tier(std::make_unique<Filling>(own(), left), 8 * 12288, 2);
-        }));
+    Store store = storage::open_store({""}, small_chunks(), [&](std::string_view, double) {
+      return storage::disk_tier(std::make_unique<Filling>(own(), left), 8 * 12288, 2);
+    });
     const Sequence older(64, 0), earlier(32, 1), later(96, 2);
     older.save(store);
     earlier.save(store);

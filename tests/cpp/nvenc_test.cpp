@@ -134,7 +134,7 @@ TEST_P(Nvenc, TenThousandCallsLeakNothing) {
       decode(encode(tensor.like(sample.view()), video_at(30), Device::cpu()),
              out.like(sample.view()));
     }
-    return std::pair(resident_megabytes(), driver_->sessions_opened);
+    return std::pair(resident_mebibytes(), driver_->sessions_opened);
   };
   const auto before = run(200);
   const auto after = run(5000);

@@ -86,7 +86,7 @@ TEST_P(Pages, AreCodedAsTheDenseCacheIsAndLandOnlyInTheirBlocks) {
     for (std::size_t i = 0; i < 2 * kOrders.size(); ++i) {
       link_tuning = {};
       if (i >= kOrders.size())
-        link_tuning = {.least_segment = 1, .least_lossless_segment = 1, .most_window = 50 << 10};
+        link_tuning = {.least_segment = 1, .least_words_segment = 1, .most_window = 50 << 10};
       for (const TokenRange range :
            {TokenRange{0, 96}, TokenRange{5, 83}, TokenRange{16, 64}, TokenRange{17, 18}}) {
         const PagedCoding coding{Codec::parse(spec)};

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <gtest/gtest.h>
+#include <unistd.h>
 
+#include <fstream>
 #include <functional>
 #include <random>
 #include <string>
@@ -18,6 +20,12 @@ namespace widelane::test {
 using bench::Buffer;
 using bench::Sample;
 using Bytes = std::vector<std::byte>;
+
+inline double resident_mebibytes() {
+  double pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  return pages * static_cast<double>(sysconf(_SC_PAGESIZE)) / (1 << 20);
+}
 
 enum class Pattern {
   kChannels,

@@ -3,18 +3,13 @@
 #include <fstream>
 #include <thread>
 
+#include "link/tuning.hpp"
 #include "sequences.hpp"
 
 namespace widelane::test {
 namespace {
 
 constexpr unsigned kThreads = 8;
-
-double resident_mebibytes() {
-  double pages = 0;
-  std::ifstream("/proc/self/statm") >> pages >> pages;
-  return pages * static_cast<double>(sysconf(_SC_PAGESIZE)) / (1 << 20);
-}
 
 class Soak : public InFolder {
  protected:
@@ -62,8 +57,21 @@ class Soak : public InFolder {
     if (random() % 100 == 0) random() % 2 == 0 ? store.clear() : store.verify();
     const Case& own = cases_[random() % cases_.size()];
     if (random() % 4 > 0) return;
-    EXPECT_TRUE(decode_on(device, encode_on(device, own.sample, own.codec)) == own.restored)
-        << own.codec.spec();
+    EXPECT_TRUE(carry(own, device, random() % 4) == own.restored) << own.codec.spec();
+  }
+
+  // Through a frame on the host or on the device, or by a move that waits or does not.
+  static Bytes carry(const Case& own, Device device, unsigned route) {
+    const Buffer source(device, own.sample.bytes);
+    const Buffer target(device, own.sample.bytes.size());
+    const TensorView from = source.like(own.sample.view());
+    if (route < 2) {
+      decode(encode(from, own.codec, route == 0 ? Device::cpu() : device), target.like(from));
+    } else {
+      move(from, target.like(from), {.codec = own.codec, .non_blocking = route == 3});
+      synchronize();
+    }
+    return target.read();
   }
 
   std::vector<Case> cases_;
@@ -74,7 +82,13 @@ TEST_F(Soak, OnTheCpu) { run(Device::cpu()); }
 
 TEST_F(Soak, WithAGpu) {
   if (gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
+  link_tuning = {.least_segment = 128 << 10,
+                 .least_words_segment = 128 << 10,
+                 .most_segment = 256 << 10,
+                 .direct_write = 256 << 10,
+                 .direct_read = 256 << 10};
   run(Device::cuda());
+  link_tuning = {};
 }
 
 }  // namespace

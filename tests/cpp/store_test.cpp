@@ -73,12 +73,11 @@ class BehindAValve : public testing::Test {
   }
 
   Valve* valve = nullptr;
-  Store store{std::make_unique<Store::State>(std::vector<std::string>{""}, options(),
-                                             [&](std::string_view, double) {
-                                               auto own = std::make_unique<Valve>();
-                                               valve = own.get();
-                                               return own;
-                                             })};
+  Store store = open_store({""}, options(), [&](std::string_view, double) {
+    auto own = std::make_unique<Valve>();
+    valve = own.get();
+    return own;
+  });
   const Sequence sequence{256, 0};
 };
 

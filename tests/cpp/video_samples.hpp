@@ -36,12 +36,6 @@ inline double loss_of(const Sample& sample, const Bytes& restored) {
   return bench::error_of(sample, restored).value();
 }
 
-inline double resident_megabytes() {
-  double pages = 0;
-  std::ifstream("/proc/self/statm") >> pages >> pages;
-  return pages * 4096 / 1e6;
-}
-
 /// The video code is the same at every CPU level.
 class OnEachDevice : public Everywhere {
  protected:

@@ -67,7 +67,14 @@ def cases(seed):
             f"fixed:{bits}",
             -1,
         )
-    return made | panel_cases(generator) | video_cases(generator)
+    made |= panel_cases(generator) | video_cases(generator)
+    raw_strings = normal(70, 64).relu().half()
+    raw_strings[:, 6:8] = (
+        torch.randint(-(2**15), 2**15, (70, 2), generator=generator).short().view(torch.half)
+    )
+    made["lossless-raw-strings"] = (raw_strings, "lossless", -1)
+    made["lossless-short-bands"] = (normal(260, 64).relu().bfloat16().float(), "lossless", -1)
+    return made
 
 
 def panel_cases(generator):

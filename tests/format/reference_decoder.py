@@ -9,25 +9,14 @@ import struct
 
 import ml_dtypes
 import numpy as np
+import reference_floats
 import reference_panels
 import reference_video
 from reference_stream import Stream, listed, pad16, plane_step
 
 ELEMENT_BYTES = [1, 1, 1, 2, 2, 4, 4, 8, 8, 1, 1, 2, 2, 4, 8, 4, 8, 16, 1, 1, 1, 1]
-# By dtype: the type of a number, the bits of its head, and those of its tail's pieces.
-HALF, SINGLE, DOUBLE = (np.float16, 13, [3]), (np.float32, 16, [16]), (np.float64, 19, [13, 16, 16])
-FLOATS = {
-    11: HALF,
-    12: (ml_dtypes.bfloat16, 16, []),
-    13: SINGLE,
-    14: DOUBLE,
-    15: HALF,
-    16: SINGLE,
-    17: DOUBLE,
-}
-
-
-TABLES, LEVELS = listed("tables"), listed("levels")
+FLOATS = {11: np.float16, 12: ml_dtypes.bfloat16, 13: np.float32}
+LEVELS = listed("levels")
 
 
 def checksum(data, seed, position):
@@ -47,72 +36,30 @@ def checksum(data, seed, position):
     return (total + mix(mix(seed + position + 0x9E3779B97F4A7C15) + len(data))) % 2**64
 
 
-def float_row(stream, model, dropped, dtype, lanes):
-    """`lanes` has the lanes that are present on each side. Returns each side's numbers."""
-    _, head_bits, pieces = FLOATS[dtype]
-    sparse = len(model) == 192
-    shapes = struct.unpack_from("<64H", model)
-    zeros, symbols, numbers = [{}, {}], [], [{}, {}]
-    for side in (0, 1):
-        if sparse:
-            tables = {}
-            for lane in lanes[side]:
-                z = model[128 + 2 * lane + side]
-                both = 0 if z < 2 else 8 * (z >> 1) + 7
-                negative = both >> 1 if z % 2 else 0
-                tables[lane] = [negative, both - negative, 1024 - both]
-            for lane, (s, _) in stream.symbol(tables, 10, 0).items():
-                if s < 2:
-                    zeros[side][lane] = (1 - s) << head_bits + sum(pieces) - 1
-        coded = [lane for lane in lanes[side] if lane not in zeros[side]]
-        symbols.append(stream.symbol({j: TABLES[shapes[2 * j + side] >> 12] for j in coded}, 10, 6))
-        for lane, (s, low) in symbols[side].items():
-            shape = shapes[2 * lane + side]
-            sign = (s >> 5) + (shape >> 11 & 1) << head_bits - 1
-            numbers[side][lane] = (sign + s % 32 * 64 + low + shape % 2048 * 128) % 2**head_bits
-    for side in (0, 1):
-        escaped = [lane for lane, (s, _) in symbols[side].items() if s == 31]
-        for lane, top in stream.bits(escaped, head_bits - 6).items():
-            numbers[side][lane] = top * 64 + symbols[side][lane][1]
-    shared = stream.bits(lanes[0], 2 * (3 - dropped[0])) if pieces == [3] and not sparse else None
-    for side in (0, 1):
-        for width, drop in zip(pieces, dropped, strict=False):
-            n = width - drop
-            if shared is None:
-                tails = stream.bits(numbers[side], n)
-            else:
-                tails = {lane: (both >> n * side) % 2**n for lane, both in shared.items()}
-            numbers[side] = {j: x << width | tails[j] << drop for j, x in numbers[side].items()}
-    return [numbers[side] | zeros[side] for side in (0, 1)]
-
-
 def lossless_tile(chunk, present, dtype, unsigned):
     tile = np.zeros(present.shape, unsigned)
     if len(chunk) == pad16(present.sum() * unsigned.itemsize):
         tile[present] = np.frombuffer(chunk, unsigned, present.sum())
         return tile
-    mode, dropped, words, value = struct.unpack_from("<B3sIQ", chunk)
+    mode, words, value = struct.unpack_from("<B3xIQ", chunk)
     if mode == 0:
         return tile + np.frombuffer(chunk, unsigned, 1, 8)
-    model, stream = chunk[16 : 16 + value], Stream(chunk[16 + value :], words)
-    paired = mode != 3 and unsigned.itemsize == 2
-    sides = [slice(0, 64, 2), slice(1, 64, 2)] if paired else [slice(0, 32), slice(32, 64)]
-    rows = [[np.flatnonzero(row[side]).tolist() for side in sides] for row in present]
-    entries = iter(model)
-    for plane in range(unsigned.itemsize if mode == 3 else 1):
-        step = plane_step(stream, entries) if mode == 3 else None
-        for row, lanes in zip(tile, rows, strict=True):
-            found = map(step, lanes) if step else float_row(stream, model, dropped, dtype, lanes)
-            for side, numbers in zip(sides, found, strict=True):
-                for lane, number in numbers.items():
-                    row[side][lane] |= unsigned.type(number << 8 * plane)
+    if mode != 3:
+        return reference_floats.decode_tile(chunk, present, dtype, unsigned)
+    model, stream = iter(chunk[16 : 16 + value]), Stream(chunk[16 + value :], words)
+    for plane in range(unsigned.itemsize):
+        step = plane_step(stream, model)
+        for row, places in zip(tile, present, strict=True):
+            for side in (slice(0, 32), slice(32, 64)):
+                for lane, byte in step(np.flatnonzero(places[side]).tolist()).items():
+                    row[side][lane] |= unsigned.type(byte << 8 * plane)
     assert not stream.stack
     assert set(stream.x) == {2**16}
     return tile
 
 
 def fixed_tile(chunk, band_rows, by_channel, bits, dtype, unsigned):
-    number = FLOATS[dtype][0]
+    number = FLOATS[dtype]
     exact_rows = (
         min(band_rows // 16, 4 + band_rows // 320) if by_channel else (band_rows + 32) // 64
     )
@@ -212,7 +159,7 @@ def decode(frame):
     shape = shape or [1]
     axis = len(shape) - 1 if axis == 255 else axis
     before, after = shape[:axis], shape[axis + 1 :]
-    if codec == 3 or (codec, bits) == (1, 1):
+    if codec == 3 or (codec == 1 and 1 <= dtype <= 8):
         moved = np.zeros([*before, *after, shape[axis]], unsigned)
         tiles = reference_panels.tiles_of(moved.shape)
         for tile, chunk in zip(tiles, read_chunks(frame, len(tiles)), strict=True):
@@ -230,7 +177,8 @@ def decode(frame):
         min(codec, 2), math.prod(outer), math.prod(inner), shape[axis] * parts
     )
     length = math.prod(shape) * parts // groups
-    bands = max(1, math.ceil(length / width / 512))
+    most_rows = 1024 // unsigned.itemsize if codec == 1 and 11 <= dtype <= 17 else 512
+    bands = max(1, math.ceil(length / width / most_rows))
     band_rows = math.ceil(math.ceil(length / width) / bands)
     places = list(itertools.product(range(groups), range(bands), range(0, width, 64)))
 

@@ -67,7 +67,7 @@ def decode(frame, profile_file):
     count = sum(-(-tokens // span) for span in spans) + 1
     *chunks, exact = chunks_of(frame, length, count, checksum(frame[: length - 8], 0, 0))
     kept = list(struct.unpack_from(f"<{struct.unpack_from('<I', exact)[0]}I", exact, 4))
-    stored = np.frombuffer(exact[pad16(4 + 4 * len(kept)) :], FLOATS[dtype][0])
+    stored = np.frombuffer(exact[pad16(4 + 4 * len(kept)) :], FLOATS[dtype])
 
     heads = {}
     for (number, rank), span in zip(pairs, spans, strict=False):

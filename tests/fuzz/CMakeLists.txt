@@ -1,6 +1,6 @@
 add_library(widelane_parsers STATIC parsers.cpp repairs.cpp)
 target_compile_definitions(widelane_parsers PRIVATE WIDELANE_GOLDEN="${PROJECT_SOURCE_DIR}/tests/golden")
-target_link_libraries(widelane_parsers PUBLIC widelane_files widelane_core)
+target_link_libraries(widelane_parsers PUBLIC widelane_bench_kit widelane_core)
 
 find_package(GTest REQUIRED)
 add_executable(widelane_fuzz_test fuzz_test.cpp)

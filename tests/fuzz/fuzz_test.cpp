@@ -1,10 +1,11 @@
 // A quick run of each parser on seeded mutations. fuzzer.cpp is the long one.
 #include <gtest/gtest.h>
 
+#include <optional>
 #include <random>
 
 #include "parsers.hpp"
-#include "widelane/error.hpp"
+#include "widelane/widelane.hpp"
 
 namespace widelane::fuzzing {
 namespace {
@@ -64,6 +65,57 @@ TEST_P(Fuzz, MutantsAreReadOrRefused) {
     changed_and_read += accepts(parser, mutant) && mutant != seed ? 1 : 0;
   }
   EXPECT_GT(changed_and_read, 0) << "no mutant got past the checksums";
+}
+
+// What libFuzzer has kept in WIDELANE_CORPUS, or else seeded mutants.
+std::vector<Bytes> inputs_for(const Parser& parser) {
+  std::vector<Bytes> inputs;
+  if (const char* corpus = std::getenv("WIDELANE_CORPUS")) {
+    for (const auto& file :
+         std::filesystem::directory_iterator(std::filesystem::path(corpus) / parser.name))
+      inputs.push_back(contents_of(file));
+    return inputs;
+  }
+  const std::vector<Bytes> seeds = parser.seeds();
+  std::mt19937 random(2);
+  for (int i = 0; i < kMutants; ++i) {
+    mutate(inputs.emplace_back(seeds[i % seeds.size()]), random);
+    parser.repair(inputs.back());
+  }
+  return inputs;
+}
+
+// The driver decodes those, and by the standard's rules a damaged stream has no one result.
+bool is_video(const Bytes& bytes) {
+  try {
+    return Frame::view(bytes).info().codec.kind == Codec::Kind::kVideo;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+TEST(FuzzOnGpu, ItsDecodersAgreeWithTheCpus) {
+  if (gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
+  for (const Parser& parser : parsers()) {
+    if (!parser.decode) continue;
+    int counts[2] = {};
+    for (const Bytes& input : inputs_for(parser)) {
+      if (is_video(input)) continue;
+      const auto result_on = [&](Device device) -> std::optional<Bytes> {
+        try {
+          return parser.decode(input, device);
+        } catch (const Error&) {
+          return std::nullopt;
+        }
+      };
+      const std::optional<Bytes> wanted = result_on(Device::cpu());
+      EXPECT_TRUE(result_on(Device::cuda()) == wanted)
+          << parser.name << " of " << input.size() << " bytes";
+      ++counts[wanted ? 0 : 1];
+    }
+    std::cout << parser.name << ": " << counts[0] << " decoded, " << counts[1] << " refused\n";
+    EXPECT_GT(std::min(counts[0], counts[1]), 0);
+  }
 }
 
 }  // namespace

@@ -8,9 +8,11 @@
 
 #include "codec/calibrated/binding.hpp"
 #include "core/dtype.hpp"
-#include "format/files/fields.hpp"
-#include "format/files/packing.hpp"
-#include "format/files/tensor_file.hpp"
+#include "core/inside.hpp"
+#include "files/fields.hpp"
+#include "files/packing.hpp"
+#include "files/tensor_file.hpp"
+#include "kit/buffer.hpp"
 #include "store/chunk.hpp"
 #include "store/replay.hpp"
 #include "widelane/widelane.hpp"
@@ -43,13 +45,6 @@ fs::path written(const Bytes& bytes, const fs::path& name = "input") {
   return scratch() / name;
 }
 
-Bytes contents_of(const fs::path& path) {
-  Bytes bytes(fs::file_size(path));
-  std::ifstream(path, std::ios::binary)
-      .read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes));
-  return bytes;
-}
-
 /// The files below a golden folder whose paths end so.
 auto golden(const char* folder, const char* ending) {
   return [=] {
@@ -65,20 +60,22 @@ auto golden(const char* folder, const char* ending) {
   };
 }
 
-void restore(const Frame& frame) {
+Bytes restore(const Frame& frame, Device device) {
   const FrameInfo& info = frame.info();
-  if (size_of(info.dtype, info.shape) > kMostRestoredBytes) return;
-  Bytes tensor(size_of(info.dtype, info.shape));
-  decode(frame, {tensor.data(), info.dtype, info.shape});
+  if (size_of(info.dtype, info.shape) > kMostRestoredBytes) return {};
+  const bench::Buffer tensor(device, size_of(info.dtype, info.shape));
+  decode(frame, {tensor.data(), info.dtype, info.shape, device});
+  return tensor.read();
 }
 
 /// A cache with the layers that a profile describes.
 class Cache {
  public:
-  Cache(const Profile& profile, DType dtype, std::int64_t tokens) : ids_(tokens) {
+  Cache(const Profile& profile, DType dtype, std::int64_t tokens, Device device = {})
+      : ids_(tokens) {
     std::iota(ids_.begin(), ids_.end(), 0);
     std::map<int, Shape> shapes;
-    for (const ProfileGroup& group : profile.state().contents.groups) {
+    for (const ProfileGroup& group : Inside::of(profile).contents.groups) {
       for (const int layer : group.layers)
         shapes[layer] = {group.first_head + group.heads, tokens, group.head_size};
     }
@@ -87,10 +84,10 @@ class Cache {
         throw Error("it is too large to try");
       std::array<TensorView, 2> sides;
       for (TensorView& side : sides) {
-        Bytes& bytes = memory_.emplace_back(size_of(dtype, shape));
+        Bytes bytes(size_of(dtype, shape));
         for (std::size_t i = 0; i < bytes.size(); ++i)
           bytes[i] = std::byte(i % 2 == 1 ? 0x3F : i * 37);
-        side = {bytes.data(), dtype, shape};
+        side = {memory_.emplace_back(device, bytes).data(), dtype, shape, device};
       }
       layers.push_back({layer, sides[0], sides[1]});
     }
@@ -104,7 +101,7 @@ class Cache {
 
  private:
   std::vector<std::int64_t> ids_;
-  std::vector<Bytes> memory_;
+  std::vector<bench::Buffer> memory_;
 };
 
 const Profile& golden_profile() {
@@ -112,8 +109,16 @@ const Profile& golden_profile() {
   return profile;
 }
 
-void restore(const KvFrame& frame) {
-  decode_kv(golden_profile(), frame, Cache(golden_profile(), frame.dtype(), frame.tokens()).layers);
+// Its values agree between devices only within a tolerance, so it returns none.
+Bytes restore(const KvFrame& frame, Device device) {
+  decode_kv(golden_profile(), frame,
+            Cache(golden_profile(), frame.dtype(), frame.tokens(), device).layers);
+  return {};
+}
+
+template <class AnyFrame>
+Bytes decode_as(const Bytes& bytes, Device device) {
+  return restore(AnyFrame::view(bytes), device);
 }
 
 std::vector<Bytes> kv_frames() {
@@ -194,17 +199,24 @@ void read_chunk(Bytes bytes) {
   const auto label = storage::Chunk::label_of(bytes);
   const auto chunk = storage::Chunk::parse({bytes, nullptr}, label ? label->id() : storage::Id{});
   for (const auto& frame : chunk->frames())
-    std::visit([](const auto& own) { restore(own); }, frame);
+    std::visit([](const auto& own) { restore(own, {}); }, frame);
 }
 
 }  // namespace
 
+Bytes contents_of(const fs::path& path) {
+  Bytes bytes(fs::file_size(path));
+  std::ifstream(path, std::ios::binary)
+      .read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes));
+  return bytes;
+}
+
 const std::vector<Parser>& parsers() {
   static const std::vector<Parser> all{
-      {"frame", golden("frames", ".wlf"), [](const Bytes& bytes) { restore(Frame::view(bytes)); },
-       repair_frame},
-      {"calibrated", kv_frames, [](const Bytes& bytes) { restore(KvFrame::view(bytes)); },
-       repair_kv_frame},
+      {"frame", golden("frames", ".wlf"), [](const Bytes& bytes) { decode_as<Frame>(bytes, {}); },
+       repair_frame, decode_as<Frame>},
+      {"calibrated", kv_frames, [](const Bytes& bytes) { decode_as<KvFrame>(bytes, {}); },
+       repair_kv_frame, decode_as<KvFrame>},
       {"packet", golden("packets", ".wlv"), read_packet, repair_end},
       {"profile", golden("kv", ".profile"), read_profile, repair_end},
       {"pack", golden("packs", ".wl"),

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "files/fields.hpp"
+#include "files/pack_record.hpp"
 #include "format/checksum.hpp"
-#include "format/files/fields.hpp"
-#include "format/files/pack_record.hpp"
 #include "format/layout.hpp"
 #include "store/journal.hpp"
 

@@ -3,10 +3,12 @@
 import dataclasses
 import json
 import random
+import re
 import threading
 
 import pytest
 import torch
+from manual import blocks, localised
 from pools import Server
 from stand_in import BLOCK, VOCABULARY, WIDTH, Engine, plain_spec, save_model
 from vllm.lora.request import LoRARequest
@@ -252,3 +254,12 @@ def test_what_cannot_work_is_refused_at_start_up(start):
     with pytest.raises(wl.Error, match="kv_load_failure_policy is 'fail'") as error:
         start(transfer={"kv_load_failure_policy": "fail"})
     assert start(transfer=json.loads(str(error.value).split("'")[3])).run(prompt(20)) == 0
+
+
+@pytest.mark.parametrize("command", blocks("vllm", "sh"), ids=["alone", "in a pair"])
+def test_the_manuals_flag_starts_the_connector(start, command, tmp_path):
+    with Server(tmp_path) as pool:
+        places = {"/var/cache/kv": tmp_path, "valkey://127.0.0.1:6379": pool.url}
+        flag = json.loads(re.search("'({.*})'", localised(command, places), re.DOTALL)[1])
+        engine = start(**flag.pop("kv_connector_extra_config"), transfer=flag)
+        assert again(engine, prompt(300)) == 288

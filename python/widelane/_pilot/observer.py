@@ -17,8 +17,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
 from torch.overrides import TorchFunctionMode
 
-from .._torch import LOSSY_DTYPES
-from ..distributed._collectives import LEAST_CODED_BYTES
+from .._torch import LEAST_CODED_BYTES, LOSSY_DTYPES
 from ..torch._split import weight_bytes
 from ..torch._watcher import destination
 from .attention import queries_a_head, try_attention

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from .._native import Error
+from .._torch import LEAST_CODED_BYTES
 from ..distributed import CompressionState, compression_hook
-from ..distributed._collectives import LEAST_CODED_BYTES
 from ..torch import Attachment, attach, offload_activations
 from .calls import Call, is_unhooked_ddp
 from .kinds import CACHES

@@ -16,7 +16,6 @@ from .._native import Codec, Error
 from ._channel import Channel, Frames, decode
 
 _RAW, _LOSSLESS = parse_codec("raw", -1), parse_codec("lossless", -1)
-LEAST_CODED_BYTES = 64 << 10
 _WIDEST_ROW = 1 << 14
 
 
@@ -213,7 +212,7 @@ def _codec_for(tensor: torch.Tensor, asked: Codec) -> Codec:
     _torch.device_of(tensor)
     if asked.is_calibrated:
         raise Error(f"{asked.spec} codes a model's KV cache, not a lone tensor")
-    if tensor.nbytes < LEAST_CODED_BYTES:
+    if tensor.nbytes < _torch.LEAST_CODED_BYTES:
         return _RAW
     exact = asked.is_auto or (asked.is_lossy and tensor.dtype not in _torch.LOSSY_DTYPES)
     return _LOSSLESS if exact else asked

@@ -18,7 +18,6 @@ _AUTO = parse_codec("auto", -1)
 _GUIDES = re.compile(r"mask|ids|pos|rot|rope|freq|cos|sin|bias|time|temb|ind|label|target|weight")
 _LEAST_LOSSY_ROWS, _SAMPLE_VALUES, _LEAST_DISTINCT, _MOST_VERDICTS = 16, 4093, 64, 4096
 _MASKED, _LARGEST_WAVE = -1e4, 1.5
-_LEAST_CODED_BYTES = 64 << 10
 
 
 @dataclass
@@ -126,7 +125,11 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def _send(tensor: torch.Tensor, source: int, target: int, codec: Codec) -> torch.Tensor:
     # A step of decoding sends several of these, and torch's own copy starts soonest.
-    if tensor.nbytes < _LEAST_CODED_BYTES and not codec.is_lossy and CPU not in (source, target):
+    if (
+        tensor.nbytes < _torch.LEAST_CODED_BYTES
+        and not codec.is_lossy
+        and CPU not in (source, target)
+    ):
         passing = tensor.to("cpu", non_blocking=True) if source == target else tensor
         return passing.to(target, non_blocking=True)
     return _torch.carry(tensor, source, target, codec, non_blocking=CPU not in (source, target))

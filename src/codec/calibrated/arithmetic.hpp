@@ -144,8 +144,9 @@ WL_INLINE int quantise(float coefficient, float step) {
 /// Takes the sum of a token's energies. False if the token is to be kept exact, and so coded as 0.
 WL_INLINE bool fits(const Section& section, u32 token, float energy) {
   const float emphasis = section.emphasis_of(token);
+  // Strictly less, because a profile's emphasis can make the limit infinite too.
   return section.sinks[section.first_token + token] == 0 &&
-         energy <= kMostEnergy * emphasis * emphasis * static_cast<float>(section.rank);
+         energy < kMostEnergy * emphasis * emphasis * static_cast<float>(section.rank);
 }
 
 /// Records a token's level, or that it is to be kept exact.

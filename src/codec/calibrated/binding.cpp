@@ -6,6 +6,7 @@
 #include <string>
 
 #include "codec/calibrated/rate.hpp"
+#include "core/inside.hpp"
 #include "core/strided.hpp"
 
 namespace widelane::calibrated {
@@ -84,7 +85,7 @@ std::vector<u32> narrowed(std::span<const std::int64_t> values, u32 tokens, u32 
 }  // namespace
 
 Binding::Binding(const Profile& of, std::span<const KvLayer> layers, bool are_written)
-    : profile(&of.state()) {
+    : profile(&Inside::of(of)) {
   if (layers.empty()) throw Error("calibrated was given no layers");
   const TensorView& first = layers.front().keys;
   std::map<int, const KvLayer*> given;

@@ -81,7 +81,7 @@ WL_DEVICE u32 encode_coefficients(const calibrated::Section& section, u32 i, con
                                   std::byte* chunk) {
   using Integer = std::conditional_t<sizeof(Number) == sizeof(u16), u16, u32>;
   // A GPU loads so many steps' inputs while it codes the ones before, to cover the trip to memory.
-  constexpr u32 kBatch = kBytesAhead == 0 ? 1 : 4;
+  constexpr u32 kBatch = kLoadsAhead ? 4 : 1;
   struct Batch {
     Lanes bits[kBatch];
     std::int8_t tokens[kBatch];

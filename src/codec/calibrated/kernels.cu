@@ -99,9 +99,8 @@ __global__ void __launch_bounds__(kThreads)
   const u32* lengths = slots.lengths;
   u64 start = 0;
   for (u32 before = threadIdx.x; before < i; before += kThreads) start += lengths[before];
-  start = sum_over_block<kThreads>(start);
-  const u64 sum =
-      copy_summing<kThreads>(packed.bytes + start, slot_of(section, slots, i), lengths[i]);
+  start = sum_over_block(start);
+  const u64 sum = copy_summing(packed.bytes + start, slot_of(section, slots, i), lengths[i]);
   if (threadIdx.x != 0) return;
   packed.index[i] = {start + lengths[i],
                      seal_checksum(sum, lengths[i], packed.seed, section.first_chunk + i)};

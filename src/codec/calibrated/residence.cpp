@@ -6,7 +6,7 @@
 
 #include "codec/fixed/arithmetic.hpp"
 #include "core/gpu.hpp"
-#include "format/files/errors.hpp"
+#include "format/errors.hpp"
 
 namespace widelane {
 

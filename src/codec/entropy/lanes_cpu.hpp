@@ -17,8 +17,8 @@ namespace widelane::WL_LEVEL {
 
 inline constexpr u32 kLanes = 32;
 inline constexpr u32 kParts = kLanes / kWidth;
-/// Rows that an encoder loads before it needs them. A CPU prefetches instead.
-inline constexpr u32 kBytesAhead = 0;
+/// Whether an encoder loads things before it needs them. A CPU prefetches instead.
+inline constexpr bool kLoadsAhead = false;
 inline constexpr bool kSpecialises = false;
 
 template <class T>
@@ -78,6 +78,26 @@ WL_INLINE Lanes greatest(const Lanes& a, const Lanes& b) {
 WL_INLINE Lanes shift_signed(const Lanes& a, u32 bits) {
   WL_EACH_PART((Vector<std::int32_t>)a.parts[p] >> bits);
 }
+/// Only the low five bits of `count` count.
+WL_INLINE Lanes top_bits(const Lanes& a, const Lanes& count) {
+  WL_EACH_PART(a.parts[p] >> 1 >> (~count.parts[p] & 31));
+}
+WL_INLINE Lanes top_halves(const Lanes& low, const Lanes& high) {
+  return (low >> 16) | (high & 0xFFFF0000U);
+}
+WL_INLINE Part swap_bytes(Part a) {
+#if defined(__AVX512F__)
+  return (Part)_mm512_shuffle_epi8(
+      (__m512i)a, _mm512_set4_epi32(0x0C0D0E0F, 0x08090A0B, 0x04050607, 0x00010203));
+#elif defined(__AVX2__)
+  return (Part)_mm256_shuffle_epi8(
+      (__m256i)a,
+      _mm256_broadcastsi128_si256(_mm_set_epi32(0x0C0D0E0F, 0x08090A0B, 0x04050607, 0x00010203)));
+#else
+  return a << 24 | (a & 0xFF00) << 8 | (a >> 8 & 0xFF00) | a >> 24;
+#endif
+}
+WL_INLINE Lanes swap_bytes(const Lanes& a) { WL_EACH_PART(swap_bytes(a.parts[p])); }
 /// The bits of the float nearest to each lane, taken as signed.
 WL_INLINE Lanes float_bits(const Lanes& a) {
   WL_EACH_PART(__builtin_convertvector((Vector<std::int32_t>)a.parts[p], Vector<float>));
@@ -191,8 +211,10 @@ WL_INLINE Part gather_part(const void* table, Part index) {
 #endif
 }
 
-WL_INLINE Lanes gather(const u32* table, const Lanes& index) {
-  WL_EACH_PART(gather_part<sizeof(u32)>(table, index.parts[p]));
+/// The four bytes at the start of each entry, whatever its size.
+template <class T>
+WL_INLINE Lanes gather(const T* table, const Lanes& index) {
+  WL_EACH_PART(gather_part<sizeof(T)>(table, index.parts[p]));
 }
 
 /// Adds one to table[index] for each of the first `count` lanes.
@@ -220,15 +242,11 @@ struct Codes {
   Lanes packed;
 };
 
-WL_INLINE Lanes gather_packed(const Code* table, const Lanes& index) {
-  WL_EACH_PART(gather_part<sizeof(Code)>(table, index.parts[p]));
+WL_INLINE Codes look_up(const Code* table, const Lanes& index) { return {gather(table, index)}; }
+/// On a GPU it may be one too small.
+WL_INLINE Lanes divide_roughly(const Lanes& x, const Codes& codes) {
+  return divide(x, codes.packed >> 16);
 }
-WL_INLINE Codes look_up(const Code* table, const Lanes& index) {
-  return {gather_packed(table, index)};
-}
-WL_INLINE Lanes divide(const Lanes& x, const Codes& codes) { return divide(x, codes.packed >> 16); }
-/// May be one too small. It takes any `x`, and a code whose reciprocal is (2^32 - 1) / slots.
-WL_INLINE Lanes divide_roughly(const Lanes& x, const Codes& codes) { return divide(x, codes); }
 
 WL_INLINE Quad load_common(const std::byte* from) { return load<Quad>(from); }
 

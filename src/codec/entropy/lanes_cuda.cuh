@@ -13,8 +13,8 @@ namespace widelane::warp {
 
 inline constexpr u32 kLanes = 32;
 inline constexpr u32 kAllLanes = ~0U;
-/// What each lane of an encoder loads before it needs it, to cover the latency of memory.
-inline constexpr u32 kBytesAhead = 32;
+/// Whether an encoder loads things before it needs them, to cover the latency of memory.
+inline constexpr bool kLoadsAhead = true;
 /// Whether a loop is worth a copy for each of its common cases.
 inline constexpr bool kSpecialises = true;
 
@@ -29,12 +29,17 @@ WL_DEVICE Lanes select(Mask mask, Lanes a, Lanes b) { return mask ? a : b; }
 WL_DEVICE Lanes lane_index() { return threadIdx.x % kLanes; }
 WL_DEVICE bool any(Mask mask) { return __any_sync(kAllLanes, mask) != 0; }
 WL_DEVICE u32 or_across(Lanes a) { return __reduce_or_sync(kAllLanes, a); }
-WL_DEVICE Lanes gather(const u32* table, Lanes index) { return table[index]; }
+template <class T>
+WL_DEVICE Lanes gather(const T* table, Lanes index) {
+  return table[index];
+}
 WL_DEVICE Lanes divide(Lanes x, Lanes divisor) { return x / divisor; }
 
 WL_DEVICE Lanes least(Lanes a, Lanes b) { return min(a, b); }
 WL_DEVICE Lanes greatest(Lanes a, Lanes b) { return max(a, b); }
 WL_DEVICE Lanes shift_signed(Lanes a, u32 bits) { return static_cast<int>(a) >> bits; }
+WL_DEVICE Lanes top_bits(Lanes a, Lanes count) { return __funnelshift_l(a, 0, count); }
+WL_DEVICE Lanes top_halves(Lanes low, Lanes high) { return __byte_perm(low, high, 0x7632); }
 WL_DEVICE Lanes float_bits(Lanes a) { return __float_as_uint(__int2float_rn(a)); }
 
 WL_DEVICE u32 sum_across(Lanes a) { return __reduce_add_sync(kAllLanes, a); }
@@ -66,10 +71,6 @@ WL_DEVICE void tally(u32* table, Lanes index, u32 count) {
 
 using Codes = Code;
 WL_DEVICE Codes look_up(const Code* table, Lanes index) { return table[index]; }
-WL_DEVICE Lanes divide(Lanes x, const Codes& code) {
-  return __funnelshift_r(__umulhi(2 * x, code.reciprocal), 0, code.packed);
-}
-
 WL_DEVICE Lanes divide_roughly(Lanes x, const Codes& code) { return __umulhi(x, code.reciprocal); }
 
 /// Read as global memory, so that the compiler knows that every lane gets the same.

@@ -22,17 +22,7 @@ class RansEncoder {
     state_ = select(active, grown, state_);
   }
 
-  /// A symbol from a table, and the 16 - kPrecision plain bits that share its step.
-  template <u32 kPrecision>
-  WL_DEVICE void put_code(const Mask& active, const Codes& code, const Lanes& plain) {
-    const Lanes slots = code.packed >> 16;
-    spill(active & ((state_ | 0xFFFFU) >= code.packed));
-    const Lanes first = (code.packed >> 5) & ((1U << kPrecision) - 1);
-    const Lanes grown = state_ + first + divide(state_, code) * ((1U << kPrecision) - slots);
-    state_ = select(active, (grown << (16 - kPrecision)) + plain, state_);
-  }
-
-  /// The same with `count` plain bits, which is at most that many, and a code for divide_roughly().
+  /// A symbol from a table, and `count` plain bits that share its step: at most 16 - kPrecision.
   template <u32 kPrecision>
   WL_DEVICE void put_code_and_bits(const Mask& active, const Codes& code, const Lanes& plain,
                                    const Lanes& count) {
@@ -76,10 +66,8 @@ class RansDecoder {
   WL_DEVICE RansDecoder(const WordReader& words, const Lanes& state)
       : words_(words), state_(state) {}
 
-  /// The next `count` bits after skipping `skip`: a symbol's slot, or the plain bits beside it.
-  [[nodiscard]] WL_DEVICE Lanes peek(u32 count, u32 skip = 0) const {
-    return (state_ >> skip) & ((1U << count) - 1);
-  }
+  /// The next `count` bits, such as a symbol's slot.
+  [[nodiscard]] WL_DEVICE Lanes peek(u32 count) const { return state_ & ((1U << count) - 1); }
 
   /// Ends a step that looked at `bits` bits and found the `rank`th of a symbol's `slots`.
   WL_DEVICE void take_symbol(const Mask& active, u32 bits, const Lanes& slots, const Lanes& rank) {

@@ -34,7 +34,7 @@ WL_DEVICE void decode_fixed_rows(const Layout& layout, const Tile& tile, const s
   Share<float> gains;
   read_channels<Float>(chunk, parts, means, gains);
 
-  for (u32 first = 0; first < tile.rows; first += kRowsAtOnce) {
+  for (u32 first = 0; first < tile.rows; first += rows_at_once()) {
     const u32 row = lesser(first + row_slot(), tile.rows - 1);
     const u32 entry = load<u16>(chunk + parts.scales + 2 * row);
     const bool marks_nan = (entry & kRowMarksNan) != 0;

@@ -36,7 +36,7 @@ class FixedEncoder {
 
   WL_DEVICE void encode(const u32* nearest) const {
     for (u32 at = thread_index() * sizeof(Quad); at < parts_.bytes;
-         at += kTeamThreads * sizeof(Quad)) {
+         at += team_threads() * sizeof(Quad)) {
       store(chunk_ + at, Quad{});
     }
     if (thread_index() == 0) room_.totals = {};
@@ -76,23 +76,32 @@ class FixedEncoder {
     return fixed::magnitude_of(value) < fixed::kInfinity;
   }
 
-  // Calls use(row, values) on every row, with the next one already on its way. Threads that have no
-  // row left get the last one again.
-  template <class Use>
-  WL_DEVICE void each_row(Use use) const {
+  // Calls use(row, is mine, values) on rows row_of(0) to row_of(count - 1), `at_once` at a time and
+  // with the next already on their way. Threads that have no row left get the last one again.
+  template <class RowOf, class Use>
+  WL_DEVICE void each_of(u32 count, u32 at_once, RowOf row_of, Use use) const {
     Stored<Bits> next;
-    const auto row_from = [&](u32 first) { return lesser(first + row_slot(), tile_.rows - 1); };
+    const auto row_from = [&](u32 first) { return row_of(lesser(first + row_slot(), count - 1)); };
     const auto fetch = [&](u32 row) {
       read_share<kWhole>(row_at(row), tile_.columns_in(row), next);
     };
-    if (tile_.rows > 0) fetch(row_from(0));
-    for (u32 first = 0; first < tile_.rows; first += kRowsAtOnce) {
+    if (count > 0) fetch(row_from(0));
+    for (u32 first = 0; first < count; first += at_once) {
       Share<float> values;
       WL_EACH_IN_SHARE (i) values[i] = Float::widen(next.get(i));
-      fetch(row_from(first + kRowsAtOnce));
-      use(row_from(first), first + row_slot() < tile_.rows, values);
+      fetch(row_from(first + at_once));
+      use(row_from(first), first + row_slot() < count, values);
     }
   }
+  template <class Use>
+  WL_DEVICE void each_row(Use use) const {
+    each_of(tile_.rows, rows_at_once(), [](u32 row) { return row; }, use);
+  }
+
+  // A tall tile's statistics come from rows 0, 3, 4, 7 and so on.
+  [[nodiscard]] WL_DEVICE u32 halves() const { return tile_.rows >= 384 ? 1 : 0; }
+  [[nodiscard]] WL_DEVICE u32 sampled_rows() const { return tile_.rows >> halves(); }
+  [[nodiscard]] WL_DEVICE u32 sampled_row(u32 k) const { return (k << halves()) + (k & halves()); }
 
   WL_DEVICE void measure_rows() const {
     each_row([&](u32 row, bool is_mine, const Share<float>& values) {
@@ -115,7 +124,7 @@ class FixedEncoder {
   [[nodiscard]] WL_DEVICE u32 outlier_limit() const {
     u32 logs = 0;
     u32 rows = 0;
-    for (u32 row = thread_index(); row < tile_.rows; row += kTeamThreads) {
+    for (u32 row = thread_index(); row < tile_.rows; row += team_threads()) {
       if (room_.sizes[row] - 1 >= fixed::kInfinity) continue;
       logs += room_.sizes[row] >> 15;
       ++rows;
@@ -138,16 +147,20 @@ class FixedEncoder {
 
   WL_DEVICE void keep_exact_rows(u32 limit) const {
     const u32 count = lesser(parts_.exact_rows, tile_.rows);
+    u32 claims[kMaxTileRows / kLeastTeam];
+    WL_UNROLL_SHARE
+    for (u32 k = 0; k < kMaxTileRows / kLeastTeam; ++k) {
+      const u32 row = thread_index() + k * team_threads();
+      claims[k] = row < tile_.rows ? claim_of(row, limit) : 0;
+    }
     for (u32 rank = 0, taken = ~0U; rank < count; taken = room_.totals.exact[rank++]) {
       u32 best = 0;
-      for (u32 row = thread_index(); row < tile_.rows; row += kTeamThreads) {
-        const u32 claim = claim_of(row, limit);
-        best = greater(best, claim < taken ? claim : 0);
-      }
+      WL_UNROLL_SHARE
+      for (const u32 claim : claims) best = greater(best, claim < taken ? claim : 0);
       raise_to(room_.totals.exact[rank], best);
       sync_team();
     }
-    for (u32 rank = row_slot(); rank < count; rank += kRowsAtOnce) {
+    for (u32 rank = row_slot(); rank < count; rank += rows_at_once()) {
       const u32 row = kMaxTileRows - 1 - room_.totals.exact[rank] % kMaxTileRows;
       Stored<Bits> stored;
       read_share<kWhole>(row_at(row), tile_.columns_in(row), stored);
@@ -168,23 +181,23 @@ class FixedEncoder {
   WL_DEVICE void model_channels(u32 limit) const {
     u32 rows = 0;
     u32 last = 0;
-    for (u32 row = thread_index(); row < tile_.rows; row += kTeamThreads) {
-      if (!is_usual(row, limit)) continue;
+    for (u32 k = thread_index(); k < sampled_rows(); k += team_threads()) {
+      if (!is_usual(sampled_row(k), limit)) continue;
       ++rows;
-      last = row;
+      last = sampled_row(k);
     }
     add_up(room_.totals.usual_rows, rows);
     raise_to(room_.totals.last_usual, last);
     sync_team();
     if (room_.totals.usual_rows == 0) return;
     const Unit unit = Unit::near(limit);
-    sum_usual_rows(limit, unit);
+    if (thread_index() < kLeastTeam) sum_usual_rows(limit, unit);
     sync_team();
 
     const float weight = 1.0F / static_cast<float>(room_.totals.usual_rows);
     u32 widest = 0;
     u32 largest = 0;
-    for (u32 column = thread_index(); column < kTileColumns; column += kTeamThreads) {
+    for (u32 column = thread_index(); column < kTileColumns; column += team_threads()) {
       const float offset = room_.sums.total(column) * weight;
       const float variance = greater(0.0F, room_.squares.total(column) * weight - offset * offset);
       const Bits mean = fixed::saturate<Float>((room_.pivots[column] + offset) * unit.size);
@@ -197,7 +210,7 @@ class FixedEncoder {
     raise_to(room_.totals.mean, largest);
     sync_team();
     // The square root of the spread is halfway between equal errors and equal relative errors.
-    for (u32 column = thread_index(); column < kTileColumns; column += kTeamThreads) {
+    for (u32 column = thread_index(); column < kTileColumns; column += team_threads()) {
       const u32 below = room_.totals.variance - bits_as<u32>(room_.variances[column]);
       store(chunk_ + parts_.gains + column,
             static_cast<u8>(lesser((below / 4 + (1U << 18)) >> 19, 64U)));
@@ -206,6 +219,7 @@ class FixedEncoder {
   }
 
   // Sums are taken about one of the rows, so that a mean far above the spread does not swamp it.
+  // The least team takes them, so that a larger one rounds alike.
   WL_DEVICE void sum_usual_rows(u32 limit, Unit unit) const {
     Stored<Bits> stored;
     Share<float> pivots;
@@ -213,14 +227,16 @@ class FixedEncoder {
     Share<float> squares = {};
     read_share<kWhole>(row_at(room_.totals.last_usual), tile_.columns, stored);
     WL_EACH_IN_SHARE (i) pivots[i] = Float::widen(stored.get(i)) * unit.inverse;
-    each_row([&](u32 row, bool is_mine, const Share<float>& values) {
-      if (!is_mine || !is_usual(row, limit)) return;
-      WL_EACH_IN_SHARE (i) {
-        const float offset = values[i] * unit.inverse - pivots[i];
-        sums[i] += offset;
-        squares[i] += offset * offset;
-      }
-    });
+    const auto row_of = [&](u32 k) { return sampled_row(k); };
+    each_of(sampled_rows(), kLeastTeam / kRowThreads, row_of,
+            [&](u32 row, bool is_mine, const Share<float>& values) {
+              if (!is_mine || !is_usual(row, limit)) return;
+              WL_EACH_IN_SHARE (i) {
+                const float offset = values[i] * unit.inverse - pivots[i];
+                sums[i] += offset;
+                squares[i] += offset * offset;
+              }
+            });
     sum_columns(sums, room_.sums);
     sum_columns(squares, room_.squares);
     if (row_slot() == 0)
@@ -235,7 +251,7 @@ class FixedEncoder {
     read_channels<Float>(chunk_, parts_, means, weights);
     WL_EACH_IN_SHARE (i) {
       means[i] *= mean_unit.inverse;
-      weights[i] = 1.0F / weights[i];
+      weights[i] = divide_roughly(1.0F, weights[i]);
     }
     const float mean_energy = sum_of_row(means, means);
 
@@ -267,15 +283,16 @@ class FixedEncoder {
       if (!wanted) return;
       if (marks_nan)
         WL_EACH_IN_SHARE (i) codes[i] = (codes[i] & ~1U) | (is_finite(values[i]) ? 0 : 1);
-      put_codes(chunk_ + parts_.codes_of(row), bits_, codes);
+      put_codes(chunk_ + parts_.codes_of(row), bits_, codes, block);
       if (!leads_row()) return;
       store(entry_of(row), static_cast<u16>(scale | (marks_nan ? kRowMarksNan : 0) |
                                             (centred ? 0 : kRowUncentred)));
     });
   }
 
-  // Returns the row's scale. The codes are chosen for a normal distribution of the block's energy,
-  // and the scale is then fitted to them, which matters when one value dominates the block.
+  // Returns the row's scale, and leaves the codes' signs in the block. The codes are chosen for a
+  // normal distribution of the block's energy, and the scale is then fitted to them, which matters
+  // when one value dominates the block.
   WL_DEVICE u32 quantise(Share<float>& block, Unit unit, const u32* nearest,
                          Share<u32>& codes) const {
     using namespace fixed;
@@ -285,22 +302,22 @@ class FixedEncoder {
         unit.inverse;
     const auto last = static_cast<float>(nearest_size(bits_) - 1);
     const float to_fraction =
-        planned > 0x1p-100F ? static_cast<float>(resolution(bits_)) * kScaleUnit / (planned * last)
-                            : 0;
-    const u32 sign = 1U << (bits_ - 1);
-    rotate(block);
+        planned > 0x1p-100F
+            ? divide_roughly(static_cast<float>(resolution(bits_)) * kScaleUnit, planned * last)
+            : 0;
+    rotate_roughly(block);
     Share<float> levels;
+    Share<float> sizes;
     WL_EACH_IN_SHARE (i) {
       // Adding 2^23 leaves the nearest integer in the mantissa.
-      const u32 index = bits_as<u32>(at_most_one(fabsf(block[i]) * to_fraction) * last + 0x1p23F) -
-                        bits_as<u32>(0x1p23F);
-      const u32 found = nearest[static_cast<int>(index)];
-      codes[i] = found | (bits_as<u32>(block[i]) >> (32 - bits_) & sign);
-      levels[i] = bits_as<float>(found);
-      block[i] = fabsf(block[i]);
+      sizes[i] = fabsf(block[i]);
+      codes[i] = look_up<0x4B000000>(
+          nearest, bits_as<u32>(at_most_one(sizes[i] * to_fraction) * last + 0x1p23F));
+      levels[i] = bits_as<float>(codes[i]);
     }
-    return nearest_scale(sum_of_row(block, levels) / (sum_of_row(levels, levels) * kTileColumns) *
-                         unit.size);
+    return nearest_scale(
+        divide_roughly(sum_of_row(sizes, levels), sum_of_row(levels, levels) * kTileColumns) *
+        unit.size);
   }
 
   Tile tile_;

@@ -9,56 +9,59 @@ namespace {
 __device__ const fixed::Tables kTables = fixed::make_tables();
 
 // Shared memory holds the chunk and then a table, into which get_codes() may read.
-extern __shared__ Quad shared[];
+extern __shared__ __align__(kLineBytes) Quad shared[];
 
-// The first pass does too little with a row to hide the wait for the next.
-WL_DEVICE void prefetch_tile(const Job& job, const Tile& tile) {
-  const u32 size = job.layout.number_bytes;
-  for (u32 row = threadIdx.x; row < tile.rows; row += kTeamThreads) {
-    for (u32 at = 0; at < tile.columns_in(row) * size; at += 64) {
-      asm volatile(
-          "prefetch.global.L2 [%0];" ::"l"(job.numbers_of(tile) + row * tile.stride * size + at));
-    }
-  }
+/// Has all of a tile fetched into L2, for a first pass that does too little to hide the waits.
+template <u32 kNumberBytes>
+WL_DEVICE void prefetch_tile(const std::byte* numbers, const Tile& tile) {
+  const u32 offset = threadIdx.x % kNumberBytes * kTileColumns;
+  if (offset >= tile.columns * kNumberBytes) return;
+#pragma unroll 1
+  for (u32 row = threadIdx.x / kNumberBytes; row < tile.rows; row += blockDim.x / kNumberBytes)
+    asm volatile(
+        "prefetch.global.L2 [%0];" ::"l"(numbers + row * tile.stride * kNumberBytes + offset));
 }
 
 template <class Float>
-__global__ void __launch_bounds__(kTeamThreads, 4) encode_fixed(const __grid_constant__ Jobs jobs) {
+__global__ void __launch_bounds__(kMostTeam, 1) encode_fixed(const __grid_constant__ Jobs jobs) {
   __shared__ FixedEncoding room;
-  const Job& job = jobs.owner_of(blockIdx.x);
+  const Job& job = share_job(jobs);
   const u32 i = blockIdx.x - job.ahead;
   const u32 bits = job.layout.bits;
   const Tile tile = job.tile(i);
   auto* staged = reinterpret_cast<std::byte*>(shared);
-  prefetch_tile(job, tile);
+  prefetch_tile<sizeof(typename Float::Bits)>(job.numbers_of(tile), tile);
   auto* nearest = reinterpret_cast<u32*>(staged + job.layout.chunk_bytes);
-  share_table(nearest, kTables.nearest + fixed::nearest_start(bits),
-              fixed::nearest_size(bits) * sizeof(u32));
+  start_sharing(nearest, kTables.nearest + fixed::nearest_start(bits),
+                fixed::nearest_size(bits) * sizeof(u32));
+  __pipeline_commit();  // The team waits for it when it first meets.
   encode_fixed_tile<Float>(job.layout, tile, job.numbers_of(tile), nearest, staged, room);
   __syncthreads();
   const Chunk chunk = spaced_chunk(job, i);
-  const u64 sum = copy_summing<kTeamThreads>(chunk.bytes, staged, chunk.length);
+  const u64 sum = copy_summing(chunk.bytes, staged, chunk.length);
   if (threadIdx.x == 0) publish_chunk(job, i, chunk, job.seal(sum, i, chunk.length));
   sign_off(job, true);
 }
 
+// The bound leaves registers for five of the least teams.
 template <class Float>
-__global__ void __launch_bounds__(kTeamThreads, 5) decode_fixed(const __grid_constant__ Jobs jobs) {
-  const Job& job = jobs.owner_of(blockIdx.x);
+__global__ void __launch_bounds__(5 * kLeastTeam, 1)
+    decode_fixed(const __grid_constant__ Jobs jobs) {
+  const Job& job = share_job(jobs);
   const u32 i = blockIdx.x - job.ahead;
   const u32 bits = job.layout.bits;
-  auto* staged = reinterpret_cast<std::byte*>(shared);
-  auto* levels = reinterpret_cast<float*>(staged + job.layout.chunk_bytes);
-  share_table(levels, kTables.levels + fixed::levels_start(bits),
-              fixed::levels_size(bits) * sizeof(float));
-  const Status status = read_chunk(job, i, [&](const Chunk& chunk) {
-    return copy_summing<kTeamThreads>(staged, chunk.bytes, chunk.length);
-  });
+  const u32 staged_quads = (kLineBytes + job.layout.chunk_bytes) / sizeof(Quad);
+  auto* levels = reinterpret_cast<float*>(shared + staged_quads);
+  start_sharing(levels, kTables.levels + fixed::levels_start(bits),
+                fixed::levels_size(bits) * sizeof(float));
+  Chunk chunk{};
+  const Status status = stage_chunk(job, i, shared, chunk);
   if (status == Status::kOk) {
     const Tile tile = job.tile(i);
-    decode_fixed_tile<Float>(job.layout, tile, staged, levels, job.numbers_of(tile));
+    __builtin_assume(__isShared(chunk.bytes));
+    decode_fixed_tile<Float>(job.layout, tile, chunk.bytes, levels, job.numbers_of(tile));
   } else {
-    fail_chunk(job, i, status, threadIdx.x, kTeamThreads);
+    fail_chunk(job, i, status, threadIdx.x, blockDim.x);
   }
   sign_off(job, status != Status::kOk);
 }
@@ -70,17 +73,16 @@ namespace widelane {
 
 void launch_fixed(const Jobs& jobs, u32 chunk_bytes, Direction direction, cudaStream_t stream) {
   using namespace block;
-  constexpr u32 kMostShared = 48 << 10;     // The largest chunk with the largest table.
-  constexpr u32 kGrantedShared = 40 << 10;  // What a kernel may use without asking.
   const bool encode = direction == Direction::kEncode;
   const u32 bits = jobs.first.layout.bits;
-  const u32 bytes =
-      chunk_bytes + sizeof(u32) * (encode ? fixed::nearest_size(bits) : fixed::levels_size(bits));
+  const u32 bytes = kLineBytes + chunk_bytes +
+                    sizeof(u32) * (encode ? fixed::nearest_size(bits) : fixed::levels_size(bits));
+  // Where there are too few tiles to fill the GPU, larger teams finish each one sooner.
+  const u32 for_each_sm = ceil_div<u32>(jobs.chunks, gpu::multiprocessors());
+  const u32 threads = for_each_sm <= 2 ? kMostTeam / for_each_sm : kLeastTeam;
   fixed::with_float(jobs.first.layout.number, [&]<class Float>(Float) {
-    const auto kernel = encode ? encode_fixed<Float> : decode_fixed<Float>;
-    if (bytes > kGrantedShared)
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostShared);
-    kernel<<<jobs.chunks, kTeamThreads, bytes, stream>>>(jobs);
+    if (encode) return launch_with_room<encode_fixed<Float>>(jobs, threads, bytes, stream);
+    launch_with_room<decode_fixed<Float>>(jobs, threads, bytes, stream);
   });
 }
 

@@ -18,4 +18,10 @@
 #include "codec/fixed/team_cpu.hpp"
 #endif
 
+namespace widelane::WL_LEVEL {
+
+WL_DEVICE u32 rows_at_once() { return team_threads() / kRowThreads; }
+
+}  // namespace widelane::WL_LEVEL
+
 #define WL_EACH_IN_SHARE(i) WL_UNROLL_SHARE for (u32 i = 0; (i) < kShare; ++(i))

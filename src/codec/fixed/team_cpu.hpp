@@ -11,12 +11,13 @@
 namespace widelane::WL_LEVEL {
 
 inline constexpr u32 kShare = kTileColumns;
-inline constexpr u32 kTeamThreads = 1;
-inline constexpr u32 kRowsAtOnce = 1;
+inline constexpr u32 kLeastTeam = 1;
+inline constexpr u32 kRowThreads = 1;
 
 template <class T>
 using Share = T[kShare];
 
+WL_INLINE u32 team_threads() { return 1; }
 WL_INLINE u32 thread_index() { return 0; }
 WL_INLINE u32 row_slot() { return 0; }
 WL_INLINE u32 column_of(u32 i) { return i; }
@@ -67,6 +68,14 @@ WL_INLINE void rotate(Share<float>& values) {
   }
 }
 
+WL_INLINE void rotate_roughly(Share<float>& values) { rotate(values); }
+WL_INLINE float divide_roughly(float a, float b) { return a / b; }
+
+template <u32 kOffset>
+WL_INLINE u32 look_up(const u32* table, u32 index) {
+  return table[static_cast<int>(index - kOffset)];
+}
+
 /// A share as it lies in memory.
 template <class Bits>
 struct Stored {
@@ -101,10 +110,12 @@ WL_INLINE void write_share(std::byte* row, u32 columns, const Share<Bits>& bits)
   }
 }
 
-WL_INLINE void put_codes(std::byte* row, u32 bits, const Share<u32>& codes) {
+WL_INLINE void put_codes(std::byte* row, u32 bits, const Share<u32>& magnitudes,
+                         const Share<float>& values) {
   u8 bytes[kShare];
   WL_UNROLL_SHARE
-  for (u32 i = 0; i < kShare; ++i) bytes[i] = static_cast<u8>(codes[i]);
+  for (u32 i = 0; i < kShare; ++i)
+    bytes[i] = static_cast<u8>(magnitudes[i] | bits_as<u32>(values[i]) >> 31 << (bits - 1));
   std::byte packed[kShare + sizeof(u64)];
   for (std::size_t i = 0; i < 8; ++i) {
     u64 word = load<u64>(bytes + 8 * i);

@@ -2,8 +2,11 @@
 // of a row move 16-bit floats as neighbouring quads. The chunk lies in shared memory.
 #pragma once
 
+#include <cuda_pipeline_primitives.h>
+
 #include <cstddef>
 
+#include "codec/shared_memory.cuh"
 #include "core/portable.hpp"
 #include "format/tiling.hpp"
 
@@ -14,21 +17,25 @@ namespace widelane::block {
 
 inline constexpr u32 kShare = 16;
 inline constexpr u32 kRun = 8;
-inline constexpr u32 kTeamThreads = 128;
+inline constexpr u32 kLeastTeam = 128;
+inline constexpr u32 kMostTeam = 512;
 inline constexpr u32 kRowThreads = kTileColumns / kShare;
-inline constexpr u32 kRowsAtOnce = kTeamThreads / kRowThreads;
 inline constexpr u32 kWarp = 32;
 inline constexpr u32 kWholeWarp = ~0U;
 
 template <class T>
 using Share = T[kShare];
 
+WL_DEVICE u32 team_threads() { return blockDim.x; }
 WL_DEVICE u32 thread_index() { return threadIdx.x; }
 WL_DEVICE u32 row_slot() { return threadIdx.x / kRowThreads; }
 WL_DEVICE u32 step_to(u32 i) { return i / kRun * 32 + i % kRun; }
 WL_DEVICE u32 column_of(u32 i) { return threadIdx.x % kRowThreads * kRun + step_to(i); }
 WL_DEVICE bool leads_row() { return threadIdx.x % kRowThreads == 0; }
-WL_DEVICE void sync_team() { __syncthreads(); }
+WL_DEVICE void sync_team() {
+  __pipeline_wait_prior(0);
+  __syncthreads();
+}
 WL_DEVICE bool in_any_row(bool condition) { return __any_sync(kWholeWarp, condition) != 0; }
 
 WL_DEVICE void add_up(u32& total, u32 value) {
@@ -62,7 +69,7 @@ WL_DEVICE float sum_of_row(const Share<float>& a, const Share<float>& b) {
 
 /// Each warp's part is kept apart and added in order, so that a tensor always gives the same frame.
 struct ColumnSums {
-  float sums[kTeamThreads / kWarp][kTileColumns];
+  float sums[kLeastTeam / kWarp][kTileColumns];
 
   [[nodiscard]] WL_DEVICE float total(u32 column) const {
     float sum = 0;
@@ -83,10 +90,10 @@ WL_DEVICE void sum_columns(const Share<float>& values, ColumnSums& out) {
   }
 }
 
-/// Multiplies by Sylvester's Hadamard matrix: four stages in registers, two between threads.
-WL_DEVICE void rotate(Share<float>& values) {
+/// The stages of Sylvester's Hadamard matrix that stay within a thread, from `first` on.
+WL_DEVICE void rotate_within(Share<float>& values, u32 first) {
   WL_UNROLL
-  for (u32 step = 1; step < kShare; step *= 2) {
+  for (u32 step = first; step < kShare; step *= 2) {
     WL_UNROLL
     for (u32 i = 0; i < kShare; ++i) {
       if ((i & step) != 0) continue;
@@ -95,12 +102,48 @@ WL_DEVICE void rotate(Share<float>& values) {
       values[i] += other;
     }
   }
+}
+
+WL_DEVICE void rotate(Share<float>& values) {
+  rotate_within(values, 1);
   WL_UNROLL
   for (int step = 1; step < kRowThreads; step *= 2) {
     const float sign = (threadIdx.x & step) != 0 ? -1.0F : 1.0F;
     WL_UNROLL
     for (float& value : values) value = fmaf(sign, value, __shfl_xor_sync(kWholeWarp, value, step));
   }
+}
+
+/// To 11 bits, which an encoder can afford: the tensor cores take the first stage and the two
+/// between threads as a product of TF32 matrices. A warp's eight rows are twice the rows of its
+/// left one.
+WL_DEVICE void rotate_roughly(Share<float>& values) {
+  const u32 column = threadIdx.x % kWarp / kRowThreads;
+  const float even = __popc(threadIdx.x & column / 2) % 2 != 0 ? -1.0F : 1.0F;
+  const float odd = column % 2 != 0 ? -even : even;
+  WL_UNROLL
+  for (u32 i = 0; i < kShare; i += 4) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%10, %10, %10, %10};"
+        : "=f"(values[i]), "=f"(values[i + 1]), "=f"(values[i + 2]), "=f"(values[i + 3])
+        : "r"(__float_as_uint(values[i])), "r"(__float_as_uint(values[i + 2])),
+          "r"(__float_as_uint(values[i + 1])), "r"(__float_as_uint(values[i + 3])),
+          "r"(__float_as_uint(even)), "r"(__float_as_uint(odd)), "f"(0.0F));
+  }
+  rotate_within(values, 2);
+}
+
+/// For a divisor that is a normal number.
+WL_DEVICE float divide_roughly(float a, float b) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
+  return a * b;
+}
+
+/// table[index - kOffset], with the offset taken from the address once and for all.
+template <u32 kOffset>
+WL_DEVICE u32 look_up(const u32* table, u32 index) {
+  const u32 address = opaque(shared_address(table) - kOffset * 4);
+  return *shared_at<u32>(address + index * 4);
 }
 
 /// A share as it lies in memory.
@@ -168,13 +211,20 @@ WL_DEVICE void write_share(std::byte* row, u32 columns, const Share<Bits>& bits)
   }
 }
 
-/// A run's eight codes are `bits` bytes. Only the low byte of a code counts.
-WL_DEVICE void put_codes(std::byte* row, u32 bits, const Share<u32>& codes) {
-  const auto four = [&](u32 i) {
-    const u32 even = __byte_perm(codes[i], codes[i + 2], 0x0400) & 0x00FF00FFU;
-    const u32 odd = __byte_perm(codes[i + 1], codes[i + 3], 0x0400) & 0x00FF00FFU;
-    const u32 pairs = even + odd * (1U << bits);
-    return (pairs & 0xFFFFU) + (pairs >> 16) * (1U << 2 * bits);
+/// A run's eight codes are `bits` bytes. A code is the low bits of its `magnitudes`, whose next bit
+/// is clear, below the sign of its `values`.
+WL_DEVICE void put_codes(std::byte* row, u32 bits, const Share<u32>& magnitudes,
+                         const Share<float>& values) {
+  const u32 sign_places = ((1U << bits) + 1) * ((1U << 2 * bits) + 1) << (bits - 1);
+  const auto four = [&](u32 first) {
+    u32 codes = 0;
+    u32 signs = 0;
+    WL_UNROLL
+    for (u32 i = 0; i < 4; ++i) {
+      codes = __funnelshift_r(codes, magnitudes[first + i], bits);
+      signs = __funnelshift_l(__float_as_uint(values[first + 3 - i]), signs, bits);
+    }
+    return codes >> (32 - 4 * bits) | (signs & sign_places);
   };
   WL_UNROLL
   for (u32 run = 0; run < kShare; run += kRun) {

@@ -1,4 +1,4 @@
-// A coded lossless chunk: a head, a model, the stack of words, and the 32 states, each padded to 16
+// A chunk of rANS words: a head, a model, the stack of words, and the 32 states, each padded to 16
 // bytes.
 #pragma once
 
@@ -10,7 +10,7 @@ enum class ChunkMode : u8 { kConstant, kFloats, kSparseFloats, kPlanes, kLevels,
 
 struct alignas(16) ChunkHead {
   ChunkMode mode;
-  u8 dropped[3];  ///< Floats: low bits of each piece of the tail that are zero throughout the tile.
+  u8 unused[3];
   u32 words;
   u64 value;  ///< The constant, or else the bytes of the model.
 

@@ -1,151 +1,155 @@
-// Decodes a tile of floats, a row at a time. For each side: whether it is zero (in a sparse tile),
-// then its symbol with six more bits of mantissa. Then both sides' escapes, then both sides' tails.
+// Decodes one part of a tile of floats. A lane's string has, for each row and side, a symbol with
+// the rest of the head and then the tail. In a sparse tile a mark leads each four rows, and the
+// zeros that it names have at most their sign.
 #pragma once
 
-#include "codec/lossless/chunk.hpp"
 #include "codec/lossless/float_model.hpp"
+#include "codec/lossless/plain_tile.hpp"
+#include "codec/lossless/strings.hpp"
 
 namespace widelane::WL_LEVEL {
 
 template <Number kNumber>
 class FloatDecoder {
  public:
-  WL_DEVICE explicit FloatDecoder(const u32* slots) : slots_(slots) {}
+  /// `words` is the chunk as a StringReader takes it, with room for kOverrunBytes more.
+  WL_DEVICE FloatDecoder(const lossless::DecodingTables<kNumber>& tables, const std::byte* chunk,
+                         const std::byte* words, u32 length)
+      : entries_(tables.entries), chunk_(chunk), words_(words), length_(length) {}
 
-  /// False if the head is not that of a chunk of floats.
-  WL_DEVICE bool decode(const std::byte* chunk, const ChunkHead& head, RansDecoder& decoder,
-                        const TileRows& rows) const {
-    const bool sparse = head.mode == ChunkMode::kSparseFloats;
-    if (!sparse && head.mode != ChunkMode::kFloats) return false;
-    if (head.value != float_model_bytes(sparse)) return false;
-    WL_UNROLL
-    for (u32 piece = 0; piece != Format::kPieces; ++piece) {
-      if (head.dropped[piece] > Format::piece_bits(piece)) return false;
+  /// Safe on any bytes. False if they break the format's rules. Even an empty tile has a part 0.
+  WL_DEVICE bool decode(const TileRows& tile, u32 index) const {
+    using namespace lossless;
+    const TileRows part = part_of<kNumber>(tile, index);
+    if (length_ == tile.stored_bytes()) {
+      read_stored(part, chunk_ + index * Format::kPartRows * tile.tile.columns * Format::kBytes);
+      return true;
     }
-    const Lanes shapes = load_lanes<u32>(chunk + sizeof head);
-    const Lanes zeros =
-        sparse ? load_lanes<u16>(chunk + sizeof head + float_model_bytes(false)) : Lanes(0U);
-    const Model models[2] = {Model::of(shapes & 0xFFFFU, zeros & 0xFFU),
-                             Model::of(shapes >> 16, zeros >> 8)};
-    if (!rows.is_whole()) {
-      decode_rows<Rows::kAny>(head, models, decoder, rows);
-    } else if (sparse) {
-      decode_rows<Rows::kSparse>(head, models, decoder, rows);
-    } else {
-      decode_rows<Rows::kDense>(head, models, decoder, rows);
+    if (length_ == 0 || length_ > tile.stored_bytes()) return false;
+    const auto head = load<FloatHead>(chunk_);
+    if (head.mode == FloatMode::kConstant) {
+      fill_tile(part, load<u64>(chunk_ + sizeof head));
+      return length_ == sizeof(Quad);
     }
-    return true;
+    const u32 parts = parts_in<kNumber>(tile);
+    if (head.mode > FloatMode::kSparse || head.dropped > Format::kMostDropped ||
+        head.zero_bits > 1 || head.width > 12 || head.least > kMostStringBits ||
+        head.chunk_bytes(parts, 0) > length_) {
+      return false;
+    }
+    const auto lengths_of = [&](u32 k) WL_LAMBDA {
+      const StringReader fields(words_ + length_ - head.lengths_bytes(parts - k),
+                                lane_index() * head.width);
+      return top_bits(fields.peek(), head.width) + head.least;
+    };
+    Lanes before = 0U;
+    Lanes all = 0U;
+    WL_UNROLL_ON_GPU
+    for (u32 k = 0; k < kMostParts; ++k) {
+      const Lanes lengths = k < parts ? lengths_of(k) : 0U;
+      before = before + (k < index ? lengths : 0U);
+      all = all + lengths;
+    }
+    const Lanes own = lengths_of(index);
+    if (head.chunk_bytes(parts, sum_across(all)) != length_) return false;
+    const Lanes ends = running_sum(own) + (sum_across(before) + 8 * kStringsAt);
+    StringReader strings(words_, ends - own);
+    const FloatModel<kNumber> model{head, load_lanes<u32>(chunk_ + kShapesAt)};
+    const Mask raw = own == raw_bits<kNumber>(part, head.dropped);
+    model.is_plain(part) ? decode<true>(part, model, raw, strings)
+                         : decode<false>(part, model, raw, strings);
+    return !any(strings.place() != ends);
   }
 
  private:
   using Format = FloatFormat<kNumber>;
   using Row = FloatRow<kNumber>;
-  using Model = ColumnModel<kNumber>;
+  using Tables = lossless::DecodingTables<kNumber>;
+  using Table = LaneTable<typename Tables::Entry>;
 
-  template <Rows kRows>
-  WL_DEVICE void decode_rows(const ChunkHead& head, const Model (&models)[2], RansDecoder& decoder,
-                             const TileRows& rows) const {
-    constexpr bool kWhole = kRows != Rows::kAny;
-    const bool aligned = rows.is_aligned();
-    const u64 pitch = rows.pitch();
-    std::byte* at = rows.numbers;
-    const auto next_row = [&](u32 index) {
-      const u32 columns = kWhole ? kTileColumns : rows.tile.columns_in(index);
-      decode_row<kRows>(columns, head, models, decoder)
-          .write(at, columns, kWhole || (aligned && columns == kTileColumns));
-      at += pitch;
-    };
-    u32 index = 0;
-    if constexpr (kRows == Rows::kDense && Format::kPieces == 0) {
-      for (; index + 2 <= rows.tile.rows; index += 2) {  // Such a row has at most four steps.
-        decoder.top_up();
-        next_row(index);
-        next_row(index + 1);
-      }
-    }
-    for (; index < rows.tile.rows; ++index) {
-      decoder.top_up();
-      next_row(index);
-    }
-  }
+  // An absent place is skipped as if it were a marked zero without a sign.
+  struct Gaps {
+    Lanes marks = 0U;
+    Lanes zero_bits[2];
 
-  template <Rows kRows>
-  WL_DEVICE Row decode_row(u32 columns, const ChunkHead& head, const Model (&models)[2],
-                           RansDecoder& decoder) const {
-    using namespace lossless;
-    const bool sparse =
-        kRows == Rows::kAny ? head.mode == ChunkMode::kSparseFloats : kRows == Rows::kSparse;
-    Mask coded[2];
-    Lanes entries[2];
-    Lanes heads[2];
-    Lanes zeros[2] = {0U, 0U};
-    WL_UNROLL
-    for (u32 side = 0; side < 2; ++side) {
-      const Model& model = models[side];
-      coded[side] = kRows != Rows::kAny ? all_lanes()
-                                        : lane_index() < lanes_on<Format::kPaired>(side, columns);
-      if (sparse) {
-        const Lanes slot = decoder.peek(kPrecision);
-        const Mask zero = slot < model.zero_slots;
-        const Mask negative = slot < model.negative_slots;
-        const Lanes first =
-            select(zero, select(negative, 0U, model.negative_slots), model.zero_slots);
-        const Lanes end =
-            select(zero, select(negative, model.negative_slots, model.zero_slots), kSlots);
-        decoder.take_symbol(coded[side], kPrecision, end - first, slot - first);
-        zeros[side] = select(negative, Format::kSign, 0U);
-        coded[side] = coded[side] & !zero;
-      }
-      const Lanes entry =
-          gather(slots_, model.table * kSlots + decoder.peek(kPrecision, kPlainBits));
-      heads[side] = (place_symbol(entry) | decoder.peek(kPlainBits)) + model.window;
-      entries[side] = select(coded[side], entry, 0U);
-      decoder.take_symbol(coded[side], 16, entry & (kSlots - 1), entry >> 22);
-    }
-    if (any(((entries[0] | entries[1]) & kSlotEscapes) != 0U)) {
+    WL_DEVICE Gaps(u32 columns, u32 signs) {
       WL_UNROLL
       for (u32 side = 0; side < 2; ++side) {
-        const Mask escaped = (entries[side] & kSlotEscapes) != 0U;
-        const Lanes top = decoder.take_bits(escaped, Format::kHeadBits - kPlainBits);
-        heads[side] = select(
-            escaped, (top << kPlainBits) | (heads[side] & ((1U << kPlainBits) - 1)), heads[side]);
+        marks = marks | select(Row::present(side, columns), 0U, 0x80U >> side);
+        zero_bits[side] = select(Row::present(side, columns), signs, 0U);
       }
     }
-    if (Format::kDouble) decoder.top_up();
-    if (Format::kSharesTail && !sparse) {
-      const u32 count = Format::kTailBits - head.dropped[0];
-      const Lanes tails = count == 0 ? Lanes(0U) : decoder.take_bits(coded[0], 2 * count);
-      return Row::of(
-          {(heads[0] << Format::kTailBits) | ((tails & ((1U << count) - 1)) << head.dropped[0]),
-           (heads[1] << Format::kTailBits) | ((tails >> count) << head.dropped[0])},
-          {0U, 0U});
+  };
+
+  template <bool kPlain>
+  WL_DEVICE void decode(const TileRows& part, const FloatModel<kNumber>& model, const Mask& raw,
+                        StringReader& strings) const {
+    constexpr u32 kBatch = kPlain ? kWholeBatch<kNumber> : lossless::kMarkedRows;
+    const Table tables[2] = {{entries_, model.table(0, raw) << lossless::kCodeBits},
+                             {entries_, model.table(1, raw) << lossless::kCodeBits}};
+    const bool aligned = part.is_aligned();
+    const u64 pitch = part.pitch();
+    std::byte* at = part.numbers;
+    u32 columns = kPlain ? kTileColumns : part.tile.columns;
+    Gaps gaps(columns, model.head.zero_bits);
+    for (u32 first = 0; first < part.tile.rows; first += kBatch) {
+      const Lanes marks = !kPlain && model.is_sparse() ? take_marks(!raw, strings) : 0U;
+      WL_UNROLL_ON_GPU
+      for (u32 k = 0; k < kBatch; ++k, at += pitch) {
+        if (!kPlain && first + k + 1 >= part.tile.rows) {
+          if (first + k == part.tile.rows) return;
+          columns = part.tile.last_columns;
+          gaps = Gaps(columns, model.head.zero_bits);
+        }
+        take_row<kPlain>(model, tables, gaps, (marks << 2 * k) | gaps.marks, strings)
+            .write(at, columns, kPlain || (aligned && columns == kTileColumns));
+      }
     }
-    Lanes leading[2];
-    Lanes trailing[2] = {0U, 0U};
+  }
+
+  WL_DEVICE static Lanes take_marks(const Mask& marking, StringReader& strings) {
+    const Lanes next = strings.peek();
+    const Mask alike = next >= 1U << 31;
+    strings.skip(select(marking, select(alike, 2U, 9U), 0U));
+    return select(marking, select(alike, shift_signed(next << 1, 31), next >> 23), 0U);
+  }
+
+  template <bool kPlain>
+  WL_DEVICE static Row take_row(const FloatModel<kNumber>& model, const Table (&tables)[2],
+                                const Gaps& gaps, const Lanes& marks, StringReader& strings) {
+    const Lanes windows[2] = {model.window(0), model.window(1)};
+    Lanes heads[2];
+    Lanes pieces[2][3];
     WL_UNROLL
     for (u32 side = 0; side < 2; ++side) {
-      leading[side] = heads[side] << Format::kTailBits;
+      const Lanes entry = tables[side].by_code(strings.ahead());
+      const Lanes base =
+          (entry & ~lossless::kCountMask) * (0x10000U >> Tables::kShift) + windows[side];
+      Mask coded = all_lanes();
+      if constexpr (kPlain) {
+        heads[side] = strings.take_entry(entry) * (0x10000U >> lossless::kAheadBits) + opaque(base);
+      } else {
+        const u32 unread = lossless::kAheadBits + model.dropped_in_head();
+        const Lanes bits = top_bits(strings.peek(), entry) & (~0U << unread);
+        coded = (marks & (0x80U >> side)) == 0U;
+        heads[side] = select(coded, bits * (0x10000U >> lossless::kAheadBits) + base,
+                             strings.peek() & (u32{model.head.zero_bits} << 31));
+        strings.skip(select(coded, (entry & lossless::kCountMask) - unread, gaps.zero_bits[side]));
+      }
       WL_UNROLL
       for (u32 piece = 0; piece != Format::kPieces; ++piece) {
-        const u32 count = Format::piece_bits(piece) - head.dropped[piece];
-        if (count == 0) continue;
-        const Lanes bits = decoder.take_bits(coded[side], count) << head.dropped[piece];
-        if (piece == 0) leading[side] = leading[side] | bits;
-        if (piece > 0) trailing[side] = trailing[side] | (bits << (piece == 1 ? 16 : 0));
+        const u32 dropped = model.dropped_in(piece);
+        pieces[side][piece] = select(coded, (strings.peek() >> 16) & (~0U << dropped), 0U);
+        strings.skip(select(coded, 16 - dropped, 0U));
       }
-      leading[side] = select(coded[side], leading[side], zeros[side]);
-      trailing[side] = select(coded[side], trailing[side], 0U);
     }
-    return Row::of(leading, trailing);
+    return Row::of(heads, pieces);
   }
 
-  // An entry's sign and half-octave, where a head has them.
-  WL_DEVICE static Lanes place_symbol(const Lanes& entry) {
-    if constexpr (Format::kHeadBits == 16) return (entry >> 6) & 0x87C0U;
-    return ((entry >> 6) & 0x7C0U) | (((entry >> 21) & 1U) << (Format::kHeadBits - 1));
-  }
-
-  const u32* slots_;
+  const typename Tables::Entry* entries_;
+  const std::byte* chunk_;
+  const std::byte* words_;
+  u32 length_;
 };
 
 }  // namespace widelane::WL_LEVEL

@@ -1,86 +1,170 @@
-// What the float coder assumes of each column, and how an encoder chooses that from a sample of
-// rows.
+// What the float coder assumes of a tile, and how an encoder chooses that from a sample of rows.
 #pragma once
 
-#include "codec/lossless/rows.hpp"
+#include "codec/lossless/float_rows.hpp"
+#include "codec/lossless/strings.hpp"
 #include "codec/lossless/tables.hpp"
 
 namespace widelane::WL_LEVEL {
 
-/// What a loop over rows may take for granted. Dense and sparse tiles are whole.
-enum class Rows : u8 { kDense, kSparse, kAny };
+using lossless::FloatHead;
+using lossless::FloatMode;
 
-/// The two fields that a chunk stores for a column, unpacked.
 template <Number kNumber>
-struct ColumnModel {
-  Lanes table;
-  Lanes window;      ///< Added to a symbol's place in the head: the usual sign, and an exponent.
-  Lanes zero_slots;  ///< Sparse tiles: the slots of both zeros,
-  Lanes negative_slots;  ///< and, among them and first, those of -0.
+struct FloatModel {
+  using Format = FloatFormat<kNumber>;
 
-  WL_DEVICE static ColumnModel of(const Lanes& shape, const Lanes& zeros) {
-    constexpr u32 kHeadBits = FloatFormat<kNumber>::kHeadBits;
-    const Lanes level = zeros >> 1;
-    const Lanes zero_slots = select(level == 0U, 0U, (level << 3) + 7U);
-    return {shape >> 12, (((shape >> 11) & 1U) << (kHeadBits - 1)) + ((shape & 0x7FFU) << 7),
-            zero_slots, select((zeros & 1U) == 0U, 0U, zero_slots >> 1)};
+  FloatHead head;
+  /// 16 bits for each side: a table in the lowest four, and the window in the rest.
+  Lanes shapes;
+
+  [[nodiscard]] WL_DEVICE Lanes window(u32 side) const {
+    return (shapes << (16 - 16 * side)) & 0xFFF00000U;
+  }
+  [[nodiscard]] WL_DEVICE Lanes table(u32 side, const Mask& raw) const {
+    return select(raw, lossless::kRawTable, (shapes >> 16 * side) & 15U);
+  }
+  [[nodiscard]] WL_DEVICE bool is_sparse() const { return head.mode == FloatMode::kSparse; }
+  [[nodiscard]] WL_DEVICE u32 dropped_in_head() const { return dropped_above(Format::kTailBits); }
+  [[nodiscard]] WL_DEVICE u32 dropped_in(u32 piece) const {
+    return lesser(dropped_above(Format::kTailBits - 16 * (piece + 1)), 16U);
+  }
+  /// Whether the loop that checks nothing can take these rows.
+  [[nodiscard]] WL_DEVICE bool is_plain(const TileRows& part) const {
+    return part.is_whole() && part.tile.rows % kWholeBatch<kNumber> == 0 && !is_sparse() &&
+           dropped_in_head() == 0;
+  }
+
+ private:
+  [[nodiscard]] WL_DEVICE u32 dropped_above(u32 bits) const {
+    return greater<u32>(head.dropped, bits) - bits;
   }
 };
 
-/// Sums over at most 255 rows of one column. Magnitudes are in eighths of an octave.
-template <Number kNumber>
-class ColumnSample {
- public:
-  WL_DEVICE void add(const Mask& present, const Lanes& leading, const Lanes& trailing) {
-    using Format = FloatFormat<kNumber>;
-    const Lanes magnitude = leading & (Format::kSign - 1);
-    const Lanes eighths = magnitude >> (Format::kTailBits + 4);
-    const Lanes sign = leading >> (Format::kWordBits - 1);
-    const Mask zero = (magnitude | trailing) == 0U;
-    counts_ =
-        counts_ + select(zero, select(present, (sign << 24) + (1U << 16), 0U), (sign << 8) + 1U);
-    sum_ = sum_ + eighths;
-    squares_ = squares_ + eighths * eighths;
+/// Sums over at most 255 rows of one column. Magnitudes are in eighths of an octave, and a number
+/// is live unless that is zero.
+struct ColumnSample {
+  Lanes counts;  ///< A byte each, from the lowest: live, live and negative, all, negative.
+  Lanes sum;
+  Lanes squares;
+
+  template <Number kNumber>
+  WL_DEVICE void add(const Mask& present, const Lanes& leading) {
+    const Lanes eighths = opaque(leading + leading) >> (FloatFormat<kNumber>::kFineBits + 15);
+    const Lanes tally = opaque(leading >> 31) * 0x100U + 1U;
+    counts = counts + tally * (opaque(least(eighths, 1U)) + select(present, 0x10000U, 0U));
+    sum = sum + eighths;
+    squares = squares + eighths * eighths;
   }
 
-  [[nodiscard]] WL_DEVICE Lanes zeros() const { return (counts_ >> 16) & 0xFFU; }
+  [[nodiscard]] WL_DEVICE Lanes live() const { return counts & 0xFFU; }
+  [[nodiscard]] WL_DEVICE Lanes zeros() const { return ((counts >> 16) - counts) & 0xFFU; }
+  [[nodiscard]] WL_DEVICE Mask has_negative_zeros() const {
+    return (counts >> 24) != ((counts >> 8) & 0xFFU);
+  }
 
-  /// table << 12 | usual sign << 11 | exponent. tools/train_tables.py trains on these classes.
+  /// tools/train_tables.py trains on these classes.
+  template <Number kNumber>
   [[nodiscard]] WL_DEVICE Lanes choose_shape() const {
     constexpr u32 kOctavesBelow = 9;
-    const Lanes count = select(live() == 0U, 1U, live());
-    const Lanes negative = (counts_ >> 8) & 0xFFU;
+    const Lanes count = greatest(live(), 1U);
+    const Lanes negative = (counts >> 8) & 0xFFU;
     const Mask flip = count < negative + negative;
     const Lanes minority = select(flip, count - negative, negative) * 100U;
-    const Lanes spread = count * squares_ - sum_ * sum_;  // The variance times 64 count^2.
+    const Lanes spread = count * squares - sum * sum;  // The variance times 64 count^2.
     const Lanes unit = count * count;
     Lanes kind = select((minority < count) & (spread >= unit * 102U), 7U, 4U);
     kind = select(spread < unit * 51U, select(spread < unit * 13U, 6U, 5U), kind);
     kind = select(minority >= count * 15U, select(minority >= count * 28U, 2U, 3U), kind);
     kind = select(minority >= count * 39U, select(spread < unit * 198U, 0U, 1U), kind);
-    const Lanes half_octaves = divide(sum_, count << 2);
-    const Lanes octaves = half_octaves >> 1;
-    return (kind << 13) | ((half_octaves & 1U) << 12) | select(flip, 1U << 11, 0U) |
-           select(octaves < kOctavesBelow, 0U, octaves - kOctavesBelow);
+    const Lanes half_octaves = divide(sum, count << 2);
+    const Lanes window =
+        (((half_octaves >> 1) - kOctavesBelow) << (FloatFormat<kNumber>::kFineBits + 1)) +
+        select(flip, 0x8000U, 0U);
+    return (window & 0xFFFFU) | (kind << 1) | (half_octaves & 1U);
+  }
+};
+
+/// What an encoder learns of a tile. Those of its parts add up.
+template <Number kNumber>
+struct FloatSurvey {
+  using Format = FloatFormat<kNumber>;
+  using Row = FloatRow<kNumber>;
+
+  ColumnSample columns[2];
+  u64 ones;   ///< The bits that are set in some number,
+  u64 zeros;  ///< and those that are clear in some.
+
+  /// Adds a part's share of about 128 of the tile's rows.
+  WL_DEVICE void sample(const TileRows& part, u32 tile_rows) {
+    const u32 density = tile_rows <= 128 ? kPeriod : tile_rows <= 320 ? kPeriod / 2 : kPeriod / 4;
+    part.is_whole() && part.tile.rows % kPeriod == 0 ? add<true, true>(part, density)
+                                                     : add<true, false>(part, density);
   }
 
-  /// The share of zeros in 128ths << 1 | whether some are negative.
-  [[nodiscard]] WL_DEVICE Lanes choose_zeros() const {
-    const Lanes seen = zeros() + live();
-    const Lanes level = divide(zeros() * 127U, select(seen == 0U, 1U, seen));
-    return (select(level == 0U, 1U, level) << 1) | select((counts_ >> 24) == 0U, 0U, 1U);
+  /// Whether the sample suggests a constant or bits to drop. Every part must then be checked.
+  [[nodiscard]] WL_DEVICE bool has_doubts() const { return is_constant() || (ones & 1) == 0; }
+  WL_DEVICE void check(const TileRows& part) {
+    part.is_whole() && part.tile.rows % kPeriod == 0 ? add<false, true>(part, kPeriod)
+                                                     : add<false, false>(part, kPeriod);
+  }
+  [[nodiscard]] WL_DEVICE bool is_constant() const { return (ones & zeros) == 0; }
+
+  [[nodiscard]] WL_DEVICE FloatModel<kNumber> choose_model() const {
+    FloatHead head{FloatMode::kDense, 0, 0, 0, 0};
+    while (head.dropped < Format::kMostDropped && (ones >> head.dropped & 1) == 0) ++head.dropped;
+    const u32 dead = sum_across(columns[0].zeros() + columns[1].zeros());
+    if (64 * dead > sum_across(columns[0].live() + columns[1].live())) {
+      head.mode = FloatMode::kSparse;
+      head.zero_bits =
+          any(columns[0].has_negative_zeros() | columns[1].has_negative_zeros()) ? 1 : 0;
+    }
+    return {head, columns[0].template choose_shape<kNumber>() |
+                      (columns[1].template choose_shape<kNumber>() << 16)};
   }
 
  private:
-  [[nodiscard]] WL_DEVICE Lanes live() const { return counts_ & 0xFFU; }
+  static constexpr u32 kPeriod = 16;
 
-  Lanes counts_ = 0U;  // A byte each, from the lowest: non-zero, negative, zero, negative zero.
-  Lanes sum_ = 0U;
-  Lanes squares_ = 0U;
+  // Of each kPeriod rows it takes `density`, five apart, so that no short period hides in them.
+  template <bool kCounts, bool kWhole>
+  WL_DEVICE void add(const TileRows& part, u32 density) {
+    constexpr u32 kWords = Format::kBytes / 2;
+    constexpr u32 kBatch = kWhole ? 4 : 1;
+    Lanes set[2] = {0U, 0U};
+    Lanes clear[2] = {0U, 0U};
+    for (u32 turn = 0; turn < density; turn += kBatch) {
+      for (u32 first = 0; first < part.tile.rows; first += kPeriod) {
+        WL_UNROLL
+        for (u32 k = 0; k < kBatch; ++k) {
+          u32 width = 0;
+          const Row row = read_row<kNumber, kWhole>(part, first + 5 * (turn + k) % kPeriod, width);
+          Mask present[2];
+          WL_UNROLL
+          for (u32 side = 0; side < 2; ++side) {
+            present[side] = kWhole ? all_lanes() : Row::present(side, width);
+            if (kCounts) columns[side].template add<kNumber>(present[side], row.leading(side));
+          }
+          WL_UNROLL
+          for (u32 i = 0; i < kWords; ++i) {
+            const Lanes held = Format::kPaired ? select(present[0], 0xFFFFU, 0U) |
+                                                     select(present[1], 0xFFFF0000U, 0U)
+                                               : select(present[i % 2], ~0U, 0U);
+            set[i / 2] = set[i / 2] | row.words[i];
+            clear[i / 2] = clear[i / 2] | ((row.words[i] & held) ^ held);
+          }
+        }
+      }
+    }
+    ones |= across(set);
+    zeros |= across(clear);
+  }
+
+  WL_DEVICE static u64 across(const Lanes (&words)[2]) {
+    const u32 bits = or_across(words[0]);
+    if (Format::kDouble) return u64{bits} << 32 | or_across(words[1]);
+    return Format::kPaired ? (bits | bits >> 16) & 0xFFFFU : bits;
+  }
 };
-
-/// Each lane's two shapes as 16 bits each; in a sparse tile, then its two shares of zeros as a byte
-/// each.
-WL_DEVICE u32 float_model_bytes(bool sparse) { return kLanes * (sparse ? 6 : 4); }
 
 }  // namespace widelane::WL_LEVEL

@@ -14,6 +14,9 @@ static_assert(kMaxTileNumbers <= kMaxTileRows * kTileColumns);
 
 WL_INLINE u32 slot_bytes(const Layout& layout) { return layout.chunk_bytes + kOvershootBytes; }
 
+/// Floats wait in shared memory, and need only this for each chunk: see places.cuh.
+inline constexpr u32 kPlaceBytes = 2 * sizeof(Quad);
+
 /// On a GPU: a slot for each chunk, then each chunk's length.
 struct Scratch {
   WL_INLINE static u64 bytes(const Layout& layout, u32 count) {

@@ -1,80 +1,95 @@
-// The float coder's 16 tables, as its two directions look them up.
+// The float coder's prefix codes, as its two directions look them up.
 //
-// A symbol is a sign and one of 31 half-octaves in a channel's window: 32 * sign + half-octave.
-// Symbol 31 is the escape, for whatever has no slots.
+// A head less its column's window is a distance. A symbol is a run of cells among the distances,
+// and is written as its code and then the distance's place in the run. Taken as one number, those
+// bits differ from the distance by a constant, so either direction is a look-up and an addition.
 #pragma once
 
-#include "codec/entropy/code.hpp"
-#include "codec/lossless/frequencies.hpp"
-#include "core/dtype.hpp"
+#include <type_traits>
+
+#include "codec/lossless/float_format.hpp"
+#include "codec/lossless/symbols.hpp"
 
 namespace widelane::lossless {
 
-inline constexpr u32 kTables = 16;
-inline constexpr u32 kSymbols = 64;
-inline constexpr u32 kEscape = 31;
-inline constexpr u32 kPrecision = 10;
-inline constexpr u32 kSlots = 1U << kPrecision;
-/// The mantissa bits that share a step with the symbol.
-inline constexpr u32 kPlainBits = 16 - kPrecision;
+/// For a string that would otherwise grow: one symbol of every distance, with an empty code.
+inline constexpr u32 kRawTable = 16;
+inline constexpr u32 kTables = kRawTable + 1;
+/// For each sign. The last one stands for all that lies outside the window.
+inline constexpr u32 kCells = 32;
+/// An entry of either kind has the number of bits here. A decoder's counts kAheadBits more.
+inline constexpr u32 kCountMask = 31;
 
-/// In Code::packed, where the first slot leaves it free.
-inline constexpr u32 kCodeEscapes = 1U << 15;
-/// A slot's entry is rank << 22 | sign << 21 | half-octave << 12 | escape << 10 | slots, so that
-/// one shift and one mask put the symbol where a bfloat16 has it.
-inline constexpr u32 kSlotEscapes = 1U << 10;
-
+/// By table, cell and sign: the bits less the distance, shifted left by 8.
 struct alignas(16) EncodingTables {
-  Code codes[kTables * kSymbols];
-};
-struct alignas(16) DecodingTables {
-  u32 slots[kTables * kSlots];
+  u32 entries[kTables * kCells * 2];
 };
 
+/// By table and the next kCodeBits: the distance less the bits, shifted left by kShift.
+template <Number kNumber>
+struct alignas(256) DecodingTables {
+  static constexpr u32 kShift = FloatFormat<kNumber>::kDouble ? 3 : 0;
+  using Entry = std::conditional_t<kShift == 0, u16, u32>;
+
+  Entry entries[(kTables << kCodeBits) + 1];  // A gather reads past the last.
+};
+
+struct Symbol {
+  u32 first;  ///< Distance.
+  u32 place_bits;
+  u32 code;
+  u32 code_bits;
+
+  [[nodiscard]] constexpr u32 count() const { return code_bits + place_bits; }
+  [[nodiscard]] constexpr u32 surplus() const { return (code << place_bits) - first; }
+};
+
+/// Calls `use` on the escape, which spans every distance, and then on the other symbols.
+template <Number kNumber, class Use>
+constexpr void each_symbol(u32 table, Use use) {
+  constexpr u32 kFineBits = FloatFormat<kNumber>::kFineBits;
+  if (table == kRawTable) return use(Symbol{0, 16, 0, 0});
+  use(Symbol{0, 16, (1U << kCodeBits) - 1, kCodeBits});
+  for (u32 bits = 1, code = 0; bits <= kCodeBits; ++bits, code *= 2) {
+    for (u32 cell = 0; cell < 2 * kCells; ++cell) {
+      const u32 entry = kSymbols[table][cell];
+      if (entry % 10 != bits) continue;
+      use(Symbol{cell / kCells << 15 | cell % kCells << kFineBits, entry / 10 + kFineBits, code++,
+                 bits});
+    }
+  }
+}
+
+template <Number kNumber>
 constexpr EncodingTables make_encoding_tables() {
   EncodingTables tables{};
   for (u32 table = 0; table < kTables; ++table) {
-    const u32 base = table * kSymbols;
-    for (u32 symbol = 0, first = 0; symbol < kSymbols; first += kFrequencies[table][symbol++]) {
-      const u32 slots = kFrequencies[table][symbol];
-      if (slots > 0) tables.codes[base + symbol] = Code::of(first, slots);
-    }
-    tables.codes[base + kEscape].packed |= kCodeEscapes;
-    for (u32 symbol = 0; symbol < kSymbols; ++symbol) {
-      if (kFrequencies[table][symbol] == 0)
-        tables.codes[base + symbol] = tables.codes[base + kEscape];
-    }
+    each_symbol<kNumber>(table, [&](const Symbol& symbol) {
+      for (u32 at = 0; at < 2 * kCells; ++at) {
+        const u32 distance = at % 2 << 15 | at / 2 << FloatFormat<kNumber>::kFineBits;
+        if ((distance - symbol.first) >> symbol.place_bits == 0)
+          tables.entries[table * 2 * kCells + at] = symbol.surplus() << 8 | symbol.count();
+      }
+    });
   }
   return tables;
 }
 
-constexpr DecodingTables make_decoding_tables() {
-  DecodingTables tables{};
-  u32 at = 0;
-  for (const auto& frequencies : kFrequencies) {
-    for (u32 symbol = 0; symbol < kSymbols; ++symbol) {
-      const u32 entry = (symbol / 32) << 21 | (symbol % 32) << 12 |
-                        (symbol == kEscape ? kSlotEscapes : 0) | frequencies[symbol];
-      for (u32 rank = 0; rank < frequencies[symbol]; ++rank)
-        tables.slots[at++] = rank << 22 | entry;
-    }
+template <Number kNumber>
+constexpr DecodingTables<kNumber> make_decoding_tables() {
+  using Tables = DecodingTables<kNumber>;
+  Tables tables{};
+  for (u32 table = 0; table < kTables; ++table) {
+    each_symbol<kNumber>(table, [&](const Symbol& symbol) {
+      const u32 spare = kCodeBits - symbol.code_bits;
+      for (u32 rest = 0; rest >> spare == 0; ++rest) {
+        tables.entries[table << kCodeBits | symbol.code << spare | rest] =
+            static_cast<typename Tables::Entry>(-symbol.surplus() << Tables::kShift |
+                                                (symbol.count() + kAheadBits));
+      }
+    });
   }
   return tables;
-}
-
-#ifndef __CUDACC__
-inline constexpr EncodingTables kEncodingTables = make_encoding_tables();
-inline constexpr DecodingTables kDecodingTables = make_decoding_tables();
-#endif
-
-/// Calls `use` with `number` as a template argument.
-template <class Use>
-auto with_number(Number number, Use use) {
-  if (number == Number::kBFloat16) return use.template operator()<Number::kBFloat16>();
-  if (number == Number::kFloat16) return use.template operator()<Number::kFloat16>();
-  if (number == Number::kFloat32) return use.template operator()<Number::kFloat32>();
-  if (number == Number::kFloat64) return use.template operator()<Number::kFloat64>();
-  return use.template operator()<Number::kOpaque>();
 }
 
 }  // namespace widelane::lossless

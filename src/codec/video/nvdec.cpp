@@ -186,8 +186,11 @@ class NvdecDecoder : public Decoder {
   }
 
   int on_picture(CUVIDPICPARAMS& picture) {
-    if (!decoder_ || calls_.decode_picture(decoder_.get(), &picture) != CUDA_SUCCESS)
-      refuse_stream();
+    if (!decoder_) refuse_stream();
+    const CUresult result = calls_.decode_picture(decoder_.get(), &picture);
+    constexpr int kOutOfMemory = 2;  // No fault of the stream's. The headers do not name it.
+    if (static_cast<int>(result) == kOutOfMemory) require(result, "decode a picture");
+    if (result != CUDA_SUCCESS) refuse_stream();
     return 1;
   }
 

@@ -72,7 +72,7 @@ class Pool {
       lock.unlock();
       try {
         return make_();
-      } catch (const Error& error) {
+      } catch (const std::exception& error) {
         lock.lock();
         was_refused = true;
         refusal_ = error.what();

@@ -1,0 +1,289 @@
+// A block for each tile of floats, and a warp for each part. The warps survey the tile, write their
+// strings apart in shared memory, and join them there. The chunk then goes straight to its place in
+// the frame, which the lengths of the chunks before it give. Bound by instruction issue.
+#include "codec/launch.cuh"
+#include "codec/lossless/float_encoder.hpp"
+#include "codec/lossless/places.cuh"
+#include "codec/lossless/plain_tile.hpp"
+#include "codec/lossless/stagger.cuh"
+
+namespace widelane::warp {
+namespace {
+
+using lossless::kStringsAt;
+
+template <Number kNumber>
+__device__ const lossless::EncodingTables kTables = lossless::make_encoding_tables<kNumber>();
+
+// First each warp's numbers, then its strings, and then the chunk.
+extern __shared__ __align__(kLineBytes) Quad staged[];
+
+struct alignas(16) Totals {
+  u32 samples[2][3][kLanes];
+  u32 bits_seen[2][4];  // Ones and zeros, in the sample and in all the rows.
+  // What would otherwise stay in registers while the strings are joined.
+  FloatHead head;
+  u32 shapes[kLanes], string_bits, length;
+  u32 bits[lossless::kMostParts], shortest[lossless::kMostParts], longest[lossless::kMostParts];
+};
+
+// Leaves the chunk in `staged`.
+template <Number kNumber>
+class TileEncoder {
+ public:
+  WL_DEVICE TileEncoder(const TileRows& tile, Totals& totals)
+      : found_(tile), index_(warp_index()), totals_(totals) {}
+
+  /// Calls `announce` with the chunk's length as soon as that is known, and returns it.
+  template <class Announce>
+  WL_DEVICE u32 encode(const lossless::EncodingTables& tables, Announce announce) const {
+    if (tile().stored_bytes() <= sizeof(Quad)) return store_tile(announce);
+    fetch_part();
+    const Survey survey = survey_tile();
+    if (survey.is_constant()) {
+      if (threadIdx.x == 0)
+        staged[0] = {0, 0, static_cast<u32>(survey.ones), static_cast<u32>(survey.ones >> 32)};
+      return announce(sizeof(Quad));
+    }
+    FloatModel<kNumber> model = survey.choose_model();
+    if (index_ == 0) totals_.shapes[lane_index()] = model.shapes;
+    const auto refetch = [&] {
+      fetch_part();
+      return fetched();
+    };
+    StringWriter strings(room());
+    u32 bits = 0;
+    if (index_ < parts_in<kNumber>(tile()))
+      bits = FloatEncoder<kNumber>(tables, model).encode(fetched(), strings, refetch);
+    const u32 parts = parts_in<kNumber>(tile());
+    const Placing placing = place_strings(bits, parts, model.head);
+    const u32 length = model.head.chunk_bytes(parts, placing.all);
+    if (length >= tile().stored_bytes()) return store_tile(announce);
+    announce(length);
+    if (threadIdx.x == 0) {
+      totals_.head = model.head;
+      totals_.string_bits = placing.all;
+      totals_.length = length;
+    }
+    join(strings, bits, placing.before);
+    return totals_.length;
+  }
+
+ private:
+  using Survey = FloatSurvey<kNumber>;
+
+  struct Placing {
+    u32 before;  // The bits of the strings before this thread's.
+    u32 all;
+  };
+
+  WL_DEVICE static std::byte* chunk() { return reinterpret_cast<std::byte*>(staged); }
+  [[nodiscard]] WL_DEVICE TileRows tile() const {
+    assume_global(found_.numbers);
+    return {found_.numbers, found_.tile, FloatFormat<kNumber>::kBytes};
+  }
+  [[nodiscard]] WL_DEVICE TileRows part() const { return part_of<kNumber>(tile(), index_); }
+
+  [[nodiscard]] WL_DEVICE std::byte* room() const {
+    return chunk() + index_ * StringWriter::kBytes;
+  }
+  [[nodiscard]] WL_DEVICE TileRows fetched() const {
+    TileRows rows = part();
+    rows.numbers = room() + StringWriter::kNumbersAt;
+    rows.tile.stride = kTileColumns;
+    return rows;
+  }
+
+  // It also waits for this thread's share of the tables.
+  WL_DEVICE void fetch_part() const {
+    constexpr u32 kRowQuads = kTileColumns * FloatFormat<kNumber>::kBytes / sizeof(Quad);
+    constexpr u32 kRowsAtOnce = kLanes / kRowQuads;
+    const TileRows from = part();
+    const TileRows to = fetched();
+    __syncwarp();
+    if (from.tile.last_columns == kTileColumns &&
+        can_access(from.numbers, from.pitch(), sizeof(Quad))) {
+      const u32 first = lane_index() / kRowQuads;
+      const std::byte* at = from.row(first) + lane_index() % kRowQuads * sizeof(Quad);
+      WL_UNROLL
+      for (u32 row = 0; row < FloatFormat<kNumber>::kPartRows; row += kRowsAtOnce) {
+        if (first + row < from.tile.rows)
+          __pipeline_memcpy_async(to.row(row) + lane_index() * sizeof(Quad), at, sizeof(Quad));
+        at += kRowsAtOnce * from.pitch();
+      }
+    } else {
+#pragma unroll 4
+      for (u32 row = 0; row < from.tile.rows; ++row) {
+        FloatRow<kNumber>::read(from.row(row), from.tile.columns_in(row), false)
+            .write(to.row(row), kTileColumns, true);
+      }
+    }
+    finish_sharing();
+    __syncwarp();
+  }
+
+  template <class Announce>
+  WL_DEVICE u32 store_tile(Announce announce) const {
+    const u32 row_bytes = tile().tile.columns * tile().number_bytes;
+    write_stored(part(), chunk() + index_ * FloatFormat<kNumber>::kPartRows * row_bytes);
+    const u32 at = tile().count() * tile().number_bytes + threadIdx.x;
+    if (at < tile().stored_bytes()) chunk()[at] = std::byte{0};
+    return announce(tile().stored_bytes());
+  }
+
+  WL_DEVICE static void pool_bits(Survey& survey, u32 (&all)[4]) {
+    const u64 own = lane_index() < 2 ? survey.ones : survey.zeros;
+    if (lane_index() < 4)
+      atomicOr(&all[lane_index()], static_cast<u32>(own >> lane_index() % 2 * 32));
+    __syncthreads();
+    survey.ones = load<u64>(all);
+    survey.zeros = load<u64>(all + 2);
+  }
+
+  // Its barrier also publishes the tables.
+  [[nodiscard]] WL_DEVICE Survey survey_tile() const {
+    Survey survey{};
+    survey.sample(fetched(), tile().tile.rows);
+    WL_UNROLL
+    for (u32 side = 0; side < 2; ++side) {
+      atomicAdd(&totals_.samples[side][0][lane_index()], survey.columns[side].counts);
+      atomicAdd(&totals_.samples[side][1][lane_index()], survey.columns[side].sum);
+      atomicAdd(&totals_.samples[side][2][lane_index()], survey.columns[side].squares);
+    }
+    pool_bits(survey, totals_.bits_seen[0]);
+    if (survey.has_doubts()) {
+      survey.check(fetched());
+      pool_bits(survey, totals_.bits_seen[1]);
+    }
+    WL_UNROLL
+    for (u32 side = 0; side < 2; ++side) {
+      const auto& sums = totals_.samples[side];
+      survey.columns[side] = {sums[0][lane_index()], sums[1][lane_index()], sums[2][lane_index()]};
+    }
+    return survey;
+  }
+
+  WL_DEVICE Placing place_strings(u32 bits, u32 parts, FloatHead& head) const {
+    const u32 end = running_sum(bits);
+    const u32 shortest = __reduce_min_sync(kAllLanes, bits);
+    const u32 longest = max_across(bits);
+    if (lane_index() == kLanes - 1) {
+      totals_.bits[index_] = end;
+      totals_.shortest[index_] = shortest;
+      totals_.longest[index_] = longest;
+    }
+    __syncthreads();
+    const u32 part = lesser(lane_index(), parts - 1);
+    head.span_lengths(__reduce_min_sync(kAllLanes, totals_.shortest[part]),
+                      max_across(totals_.longest[part]));
+    const u32 total = lane_index() < parts ? totals_.bits[part] : 0;
+    return {sum_across(lane_index() < index_ ? total : 0) + end - bits, sum_across(total)};
+  }
+
+  // The chunk takes the strings' room, so they wait in registers. A thread stores the words in
+  // which its string has the last bit, and what is left of it is then added to the next word.
+  WL_DEVICE void join(const StringWriter& strings, u32 bits, u32 before) const {
+    constexpr u32 kStep = 8;
+    const u32 shift = before % 32;
+    const u32 whole = (shift + bits) / 32;
+    const u32 most = max_across(whole);
+    const auto word_or_zeros = [&](u32 k) { return k < ceil_div(bits, 32U) ? strings.word(k) : 0; };
+    const u32 rest = __funnelshift_r(word_or_zeros(whole), word_or_zeros(whole - 1), shift);
+    u32 words[StringWriter::kMostWords];
+    WL_UNROLL
+    for (u32 first = 0; first < StringWriter::kMostWords; first += kStep) {
+      if (first >= most) break;
+      WL_UNROLL
+      for (u32 k = first; k < first + kStep; ++k) words[k] = strings.word(k);
+    }
+    __syncthreads();
+
+    u32* const all = reinterpret_cast<u32*>(staged);
+    u32* const own = all + kStringsAt / 4 + before / 32;
+    WL_UNROLL
+    for (u32 first = 0; first < StringWriter::kMostWords; first += kStep) {
+      if (first >= most) break;
+      WL_UNROLL
+      for (u32 k = first; k < first + kStep; ++k) {
+        const u32 word = __funnelshift_r(words[k], k == 0 ? 0 : words[k - 1], shift);
+        if (k < whole) own[k] = word;
+      }
+    }
+    const u32 length = totals_.length;
+    const FloatHead head = totals_.head;
+    const u32 zeroed = kStringsAt / 4 + totals_.string_bits / 32 + threadIdx.x;
+    if (zeroed < length / 4) all[zeroed] = 0;
+    if (index_ == 0) store_lanes<u32>(chunk() + lossless::kShapesAt, totals_.shapes[lane_index()]);
+    if (threadIdx.x == 0) store(chunk(), head);
+    __syncthreads();
+
+    const auto add = [](u32* to, u32 word) {
+      if (word != 0) atomicOr(to, word);
+    };
+    add(own + whole, rest);
+    const u32 parts = parts_in<kNumber>(tile());
+    if (index_ >= parts) return;
+    const u32 place = 8 * (length - head.lengths_bytes(parts)) + threadIdx.x * head.width;
+    const u32 field = __funnelshift_r(0, bits - head.least, head.width);
+    add(all + place / 32, field >> place % 32);
+    add(all + place / 32 + 1, __funnelshift_r(0, field, place));
+  }
+
+  const TileRows& found_;  // In shared memory, which spares registers.
+  u32 index_;
+  Totals& totals_;
+};
+
+template <Number kNumber>
+__global__ void __launch_bounds__(lossless::kMostParts* kLanes, 3)
+    encode_floats(const __grid_constant__ Jobs jobs, Stamp stamp, Stagger stagger) {
+  __shared__ lossless::EncodingTables tables;
+  __shared__ Totals totals;
+  __shared__ TileRows found;
+  const Job& job = share_job(jobs, &tables, &kTables<kNumber>, sizeof tables);
+  if (threadIdx.x == 0) {
+    const Tile tile = job.tile(blockIdx.x - job.ahead);
+    found = {job.numbers_of(tile), tile, 0};
+  }
+  if (threadIdx.x < sizeof totals / sizeof(Quad))
+    reinterpret_cast<Quad*>(&totals)[threadIdx.x] = {};
+  __syncthreads();
+  stagger.await_turn();
+  const u32 length = TileEncoder<kNumber>(found, totals).encode(tables, [&](u32 known) {
+    if (threadIdx.x == 0) Places(job, stamp).announce(blockIdx.x - job.ahead, known);
+    return known;
+  });
+  finish_sharing();  // A tile too small to survey has not waited for the tables.
+  const u32 i = blockIdx.x - job.ahead;
+  const Chunk chunk = job.chunk_at(Places(job, stamp).find(i, length), length);
+  const u64 sum = copy_summing(chunk.bytes, reinterpret_cast<std::byte*>(staged), length);
+  if (threadIdx.x == 0) publish_chunk(job, i, chunk, job.seal(sum, i, length));
+  sign_off(job, true);
+}
+
+__global__ void clear_places(const __grid_constant__ Jobs jobs) {
+  const u32 task = blockIdx.x * blockDim.x + threadIdx.x;
+  if (task >= jobs.chunks) return;
+  const Job& job = jobs.owner_of(task);
+  Places(job, {}).clear(task - job.ahead);
+}
+
+}  // namespace
+}  // namespace widelane::warp
+
+namespace widelane {
+
+void launch_floats_encode(const Jobs& jobs, u32 chunk_bytes, cudaStream_t stream) {
+  using namespace warp;
+  // A graph replays its stamp.
+  if (gpu::is_capturing({stream}))
+    clear_places<<<ceil_div(jobs.chunks, 256U), 256, 0, stream>>>(jobs);
+  lossless::with_float(jobs.first.layout.number, [&]<Number kNumber>() {
+    const u32 warps = lossless::warps_for(chunk_bytes);
+    const u32 room = warps * StringWriter::kBytes;
+    launch_with_room<encode_floats<kNumber>>(jobs, warps * kLanes, room, stream, Stamp::fresh(),
+                                             Stagger::of(jobs, room, chunk_bytes));
+  });
+}
+
+}  // namespace widelane

@@ -1,0 +1,73 @@
+// A tile of floats on one core: its parts in turn.
+#pragma once
+
+#include "codec/lossless/float_decoder.hpp"
+#include "codec/lossless/float_encoder.hpp"
+#include "codec/lossless/tile_coder.hpp"
+
+namespace widelane::lossless {
+
+template <Number kNumber>
+inline constexpr EncodingTables kEncodingTables = make_encoding_tables<kNumber>();
+template <Number kNumber>
+inline constexpr DecodingTables<kNumber> kDecodingTables = make_decoding_tables<kNumber>();
+
+}  // namespace widelane::lossless
+
+namespace widelane::WL_LEVEL {
+
+/// For encode_tile().
+template <Number kNumber>
+struct FloatTileEncoder {
+  WL_INLINE u32 encode(const TileRows& tile, std::byte* chunk) const {
+    using namespace lossless;
+    const u32 parts = parts_in<kNumber>(tile);
+    FloatSurvey<kNumber> survey{};
+    for (u32 k = 0; k < parts; ++k) survey.sample(part_of<kNumber>(tile, k), tile.tile.rows);
+    for (u32 k = 0; k < parts && survey.has_doubts(); ++k) survey.check(part_of<kNumber>(tile, k));
+    if (survey.is_constant()) return write_constant_chunk(chunk, survey.ones);
+
+    FloatModel<kNumber> model = survey.choose_model();
+    const FloatEncoder<kNumber> encoder(kEncodingTables<kNumber>, model);
+    StringWriter strings;
+    BitAppender all(chunk + kStringsAt);
+    u32 lengths[kMostParts * kLanes];
+    for (u32 part = 0; part < parts; ++part) {
+      const TileRows rows = part_of<kNumber>(tile, part);
+      store(lengths + part * kLanes, encoder.encode(rows, strings, [&] { return rows; }));
+      strings.append_to(all);
+    }
+
+    u32 shortest = kMostStringBits;
+    u32 longest = 0;
+    for (u32 k = 0; k < parts * kLanes; ++k) {
+      shortest = lesser(shortest, lengths[k]);
+      longest = greater(longest, lengths[k]);
+    }
+    FloatHead& head = model.head;
+    head.span_lengths(shortest, longest);
+    const u32 length = head.chunk_bytes(parts, all.length());
+    const u32 strings_end = kStringsAt + ceil_div(all.length(), 8U);
+    memset(chunk + strings_end, 0, length - strings_end);
+    BitAppender fields(chunk + length - head.lengths_bytes(parts));
+    for (u32 k = 0; k < parts * kLanes; ++k) fields.put(lengths[k] - shortest, head.width);
+    swap_words(chunk + kStringsAt, chunk + kStringsAt, length - kStringsAt);
+    store(chunk, head);
+    store_lanes<u32>(chunk + kShapesAt, model.shapes);
+    return length;
+  }
+};
+
+template <Number kNumber>
+WL_INLINE bool decode_float_tile(const Chunk& chunk, const TileRows& tile) {
+  alignas(64) std::byte words[kMostFloatTileBytes + lossless::kOverrunBytes];
+  if (chunk.length < tile.stored_bytes()) swap_words(words, chunk.bytes, chunk.length);
+  const FloatDecoder<kNumber> decoder(lossless::kDecodingTables<kNumber>, chunk.bytes, words,
+                                      chunk.length);
+  for (u32 part = 0; part < greater(parts_in<kNumber>(tile), 1U); ++part) {
+    if (!decoder.decode(tile, part)) return false;
+  }
+  return true;
+}
+
+}  // namespace widelane::WL_LEVEL

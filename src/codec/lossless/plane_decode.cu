@@ -1,0 +1,33 @@
+// A warp for each tile of byte planes, with its tables and a ring of words in shared memory. Bound
+// by the latency of one state's steps.
+#include "codec/lossless/warp_decoder.cuh"
+
+namespace widelane::warp {
+namespace {
+
+constexpr u32 kWarps = 4;
+
+__global__ void __launch_bounds__(kWarps* kLanes) decode_planes(const __grid_constant__ Jobs jobs) {
+  __shared__ Quad rings[kWarps][WordReader::kRingQuads];
+  __shared__ PlaneDecoding rooms[kWarps];
+  const u32 warp = warp_index();
+  const u32 task = blockIdx.x * kWarps + warp;
+  if (task >= jobs.chunks) return;
+  const Job& job = jobs.owner_of(task);
+  const u32 i = task - job.ahead;
+  const Tile tile = job.tile(i);
+  decode_or_fail(job, i, TileRows{job.numbers_of(tile), tile, job.layout.number_bytes},
+                 PlaneDecoder{rooms + warp}, rings[warp]);
+}
+
+}  // namespace
+}  // namespace widelane::warp
+
+namespace widelane {
+
+void launch_planes_decode(const Jobs& jobs, cudaStream_t stream) {
+  using namespace warp;
+  decode_planes<<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, stream>>>(jobs);
+}
+
+}  // namespace widelane

@@ -1,0 +1,35 @@
+// A launch's first blocks would all fetch at once, and none would have its tile until nearly all
+// did. So those that share an SM take turns, and the first is coding while the last still waits.
+#pragma once
+
+#include "codec/launch.cuh"
+
+namespace widelane {
+
+struct Stagger {
+  u32 sms;
+  u32 blocks;  ///< That start together.
+  u32 cycles;  ///< In a turn.
+
+  /// For blocks that have `room` bytes of dynamic shared memory, and fetch about `bytes`.
+  static Stagger of(const Jobs& jobs, u32 room, u32 bytes) {
+    constexpr u32 kStaticRoom = 7 << 10;
+    constexpr u32 kMostTurns = 4;
+    constexpr u32 kBytesACycle = 16;  // An SM's share of an H100's memory.
+    const auto sms = static_cast<u32>(gpu::multiprocessors());
+    if (jobs.chunks <= sms) return {1, 0, 0};
+    int device = 0;
+    int shared = 0;
+    cudaGetDevice(&device);
+    cudaDeviceGetAttribute(&shared, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);
+    return {sms, sms * lesser(shared / (room + kStaticRoom), kMostTurns), bytes / kBytesACycle};
+  }
+
+  WL_DEVICE void await_turn() const {
+    if (blockIdx.x >= blocks) return;
+    const auto end = clock64() + blockIdx.x / sms * cycles;
+    while (clock64() < end) __nanosleep(100);
+  }
+};
+
+}  // namespace widelane

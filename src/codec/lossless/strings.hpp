@@ -1,0 +1,17 @@
+// A string of bits for each lane. Both headers below define:
+//
+//   StringReader   peek() has the next 24 bits or more at its top, and ahead() the next kAheadBits
+//                  at its bottom. skip() passes up to 23
+//   StringWriter   put() takes up to 23 bits, with nothing above them. finish() gives the lengths,
+//                  or kMostStringBits for one that passed kSlackBits more than allow() was told
+//   LaneTable      a table that starts at another place for each lane
+//
+// put_entry() and take_entry() find the count in a table's entry, whose next bits are zero: seven
+// of an encoder's, one of a decoder's. take_entry() returns kAheadBits more than it passes.
+#pragma once
+
+#ifdef __CUDACC__
+#include "codec/lossless/strings_cuda.cuh"
+#else
+#include "codec/lossless/strings_cpu.hpp"
+#endif

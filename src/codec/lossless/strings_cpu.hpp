@@ -1,0 +1,135 @@
+// Strings on the CPU, where each word has its top byte first. A reader gathers them. A writer notes
+// its lanes' bits side by side, and joins them one lane after another.
+#pragma once
+
+#include "codec/entropy/lanes.hpp"
+#include "codec/lossless/float_format.hpp"
+
+#define WL_UNROLL_ON_GPU _Pragma("GCC unroll 1")
+
+namespace widelane::WL_LEVEL {
+
+WL_INLINE Lanes opaque(const Lanes& value) { return value; }
+
+template <class T>
+class LaneTable {
+ public:
+  WL_INLINE LaneTable(const T* entries, const Lanes& first) : entries_(entries), first_(first) {}
+  WL_INLINE Lanes operator[](const Lanes& index) const { return gather(entries_, first_ + index); }
+  [[nodiscard]] WL_INLINE Lanes by_code(const Lanes& ahead) const { return (*this)[ahead >> 1]; }
+
+ private:
+  const T* entries_;
+  Lanes first_;
+};
+
+/// Between a chunk's words and bytes in order, which may be in one place.
+WL_INLINE void swap_words(std::byte* to, const std::byte* from, u32 bytes) {
+  u32 at = 0;
+  for (; at + sizeof(Part) <= bytes; at += sizeof(Part))
+    store(to + at, swap_bytes(load<Part>(from + at)));
+  for (; at < bytes; at += sizeof(u32)) store(to + at, __builtin_bswap32(load<u32>(from + at)));
+}
+
+class StringReader {
+ public:
+  WL_INLINE StringReader(const std::byte* bytes, const Lanes& place)
+      : bytes_(bytes), place_(place) {
+    skip(0U);
+  }
+
+  [[nodiscard]] WL_INLINE const Lanes& peek() const { return next_; }
+  [[nodiscard]] WL_INLINE Lanes ahead() const { return next_ >> (32 - lossless::kAheadBits); }
+  [[nodiscard]] WL_INLINE const Lanes& place() const { return place_; }
+
+  WL_INLINE void skip(const Lanes& count) {
+    place_ = place_ + count;
+    next_ = swap_bytes(gather(bytes_, place_ >> 3)) << (place_ & 7U);
+  }
+  WL_INLINE Lanes take_entry(const Lanes& entry) {
+    const Lanes bits = top_bits(next_, entry);
+    skip((entry & 31U) - lossless::kAheadBits);
+    return bits;
+  }
+
+ private:
+  const std::byte* bytes_;
+  Lanes place_, next_;
+};
+
+/// One string, which may write eight bytes past its end.
+class BitAppender {
+ public:
+  WL_INLINE explicit BitAppender(std::byte* bytes) : bytes_(bytes) {}
+
+  /// At most 56 bits.
+  WL_INLINE void put(u64 bits, u64 count) {
+    const u64 at = length_ / 8;
+    last_ = last_ << count | bits;
+    length_ += count;
+    store(bytes_ + at, __builtin_bswap64(last_ << ((8 * at - length_) & 63)));
+  }
+  [[nodiscard]] WL_INLINE u32 length() const { return static_cast<u32>(length_); }
+
+ private:
+  std::byte* bytes_;
+  u64 last_ = 0;
+  u64 length_ = 0;
+};
+
+class StringWriter {
+ public:
+  WL_INLINE void restart() {
+    end_ = notes_;
+    lengths_ = lost_ = 0U;
+    allowed_ = lossless::kSlackBits;
+  }
+  /// It has no need to lose a string, but does so that every machine writes the same frame.
+  WL_INLINE void allow(u32 bits_read) {
+    lost_ = lost_ | (lengths_ >= allowed_);
+    allowed_ = bits_read + lossless::kSlackBits;
+  }
+  WL_INLINE void put(const Lanes& bits, const Lanes& count) {
+    *end_++ = (bits << 8) | count;
+    lengths_ = lengths_ + count;
+  }
+  WL_INLINE void put_entry(const Lanes& bits, const Lanes& entry) { put(bits, entry & 31U); }
+  [[nodiscard]] WL_INLINE Lanes finish() {
+    *end_ = 0U;
+    allow(0);
+    return select(lost_, lossless::kMostStringBits, lengths_);
+  }
+
+  WL_INLINE void append_to(BitAppender& appender) const {
+    const auto pairs = static_cast<u32>(end_ - notes_ + 1) / 2;
+    u64 joined[kMostPuts / 2][kLanes];
+    for (u32 pair = 0; pair < pairs; ++pair) {
+      u32 two[2][kLanes];
+      memcpy(two, notes_ + 2 * pair, sizeof two);
+      for (u32 lane = 0; lane < kLanes; ++lane) {
+        const u64 first = two[0][lane];
+        const u64 second = two[1][lane];
+        joined[pair][lane] = ((first & ~u64{0xFF}) << (second & 0xFF)) + (first & 0xFF) + second;
+      }
+    }
+    BitAppender own = appender;  // No store can alias a local.
+    for (u32 lane = 0; lane < kLanes; ++lane) {
+#pragma GCC unroll 4
+      for (u32 pair = 0; pair < pairs; ++pair)
+        own.put(joined[pair][lane] >> 8, joined[pair][lane] & 63);
+    }
+    appender = own;
+  }
+
+ private:
+  /// One for each 16 bits of a part's numbers, and the marks.
+  static constexpr u32 kMostPuts = lossless::kMostStringBits / 16 + 16;
+
+  Lanes notes_[kMostPuts + 1];
+  Lanes* end_;
+  Lanes lengths_;
+  Mask lost_;
+  u32 allowed_;
+};
+
+}  // namespace widelane::WL_LEVEL

@@ -1,0 +1,126 @@
+// Strings in shared memory.
+#pragma once
+
+#include "codec/entropy/lanes.hpp"
+#include "codec/lossless/float_format.hpp"
+#include "codec/shared_memory.cuh"
+
+#define WL_UNROLL_ON_GPU WL_UNROLL
+
+namespace widelane::warp {
+
+/// Kept as an address, so that a look-up adds nothing but the index.
+template <class T>
+class LaneTable {
+ public:
+  WL_DEVICE LaneTable(const T* entries, Lanes first)
+      : address_(opaque(shared_address(entries + first))) {}
+  WL_DEVICE Lanes operator[](Lanes index) const {
+    return *shared_at<T>(address_ + index * u32{sizeof(T)});
+  }
+  /// By bits 1 to 7, in a table that is aligned to 256 bytes.
+  [[nodiscard]] WL_DEVICE Lanes by_code(Lanes ahead) const {
+    return *shared_at<T>(sizeof(T) == 2 ? address_ | (ahead & 0xFE)
+                                        : address_ + 2 * (ahead & 0xFE));
+  }
+
+ private:
+  u32 address_;
+};
+
+/// The next code comes out of one shift with the last symbol, so a look-up never waits for a word.
+class StringReader {
+ public:
+  WL_DEVICE StringReader(const std::byte* words, Lanes place)
+      : start_(shared_address(words)), address_(start_ + place / 32 * 4), shift_(place) {
+    high_ = shared_at<u32>(address_)[0];
+    low_ = shared_at<u32>(address_)[1];
+    ahead_ = peek() >> (32 - lossless::kAheadBits);
+  }
+
+  [[nodiscard]] WL_DEVICE Lanes peek() const { return __funnelshift_l(low_, high_, shift_); }
+  [[nodiscard]] WL_DEVICE Lanes ahead() const { return ahead_; }
+  [[nodiscard]] WL_DEVICE Lanes place() const { return (address_ - start_) * 8 + shift_ % 32; }
+
+  WL_DEVICE void skip(Lanes count) {
+    advance(count);
+    ahead_ = peek() >> (32 - lossless::kAheadBits);
+  }
+  WL_DEVICE Lanes take_entry(Lanes entry) {
+    ahead_ = top_bits(peek(), entry);
+    advance(entry - lossless::kAheadBits);
+    return ahead_;
+  }
+
+ private:
+  WL_DEVICE void advance(Lanes count) {
+    const u32 crossed = (shift_ ^ (shift_ + count)) & 32;
+    shift_ += count;
+    // Predicated by hand: the compiler would branch.
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %3, 0;"
+        "  @p mov.b32 %0, %1; @p ld.shared.u32 %1, [%2 + 8]; @p add.u32 %2, %2, 4; }"
+        : "+r"(high_), "+r"(low_), "+r"(address_)
+        : "r"(crossed));
+  }
+
+  u32 start_, address_;
+  u32 shift_;  // Only its low six bits mean anything.
+  u32 high_, low_, ahead_;
+};
+
+/// Word k of each lane's string lies in row k + 1, so that the lanes never share a bank. The
+/// numbers lie in the same room, from kNumbersAt, and a string stays behind those that are yet to
+/// be read.
+class StringWriter {
+ public:
+  static constexpr u32 kMostWords = lossless::kMostStringBits / 32;
+  static constexpr u32 kNumbersAt = lossless::kSlackBits / 8 * kLanes;
+  static constexpr u32 kBytes = kNumbersAt + kMostWords * kLanes * sizeof(u32);
+
+  WL_DEVICE explicit StringWriter(std::byte* room)
+      : words_(opaque(shared_address(room) + lane_index() * u32{sizeof(u32)})) {}
+
+  WL_DEVICE void restart() {
+    length_ = 0;
+    most_ = 0;
+    lost_ = false;
+  }
+  WL_DEVICE void allow(u32 bits_read) {
+    __syncwarp();
+    lost_ |= (length_ & kWholeWords) > most_;
+    most_ = bits_read + lossless::kSlackBits - 32;
+  }
+
+  /// Storing the last whole word again is cheaper than asking whether it is new.
+  WL_DEVICE void put(Lanes bits, Lanes count) {
+    high_ = __funnelshift_l(low_, high_, count);
+    low_ = __funnelshift_l(0, low_, count) + bits;
+    length_ += count;
+    *last_whole(most_) = __funnelshift_r(low_, high_, length_);
+  }
+  /// No sum of counts reaches the entry's other bits, so they need not be cleared.
+  WL_DEVICE void put_entry(Lanes bits, Lanes entry) { put(bits, entry); }
+
+  WL_DEVICE Lanes finish() {
+    allow(0);
+    last_whole(lossless::kMostStringBits)[kLanes] = __funnelshift_r(0, low_, length_);
+    return lost_ ? lossless::kMostStringBits : length_ & (kWholeWords + 31);
+  }
+
+  /// Up to word length / 32, which ends in zeros.
+  [[nodiscard]] WL_DEVICE u32 word(u32 k) const { return shared_at<u32>(words_)[(k + 1) * kLanes]; }
+
+ private:
+  static constexpr u32 kWholeWords = 4096 - 32;
+
+  [[nodiscard]] WL_DEVICE u32* last_whole(u32 most) const {
+    return shared_at<u32>(words_ + 4 * min(length_ & kWholeWords, most));
+  }
+
+  u32 words_;
+  u32 high_ = 0, low_ = 0, length_ = 0, most_ = 0;
+  bool lost_ = false;
+};
+
+}  // namespace widelane::warp

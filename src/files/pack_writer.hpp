@@ -1,0 +1,51 @@
+// Writes a pack front to back, choosing for each piece the record that suits it.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "files/archive.hpp"
+#include "files/layout.hpp"
+#include "files/output_file.hpp"
+#include "files/pack_record.hpp"
+#include "widelane/codec.hpp"
+
+namespace widelane::files {
+
+class PackWriter {
+ public:
+  /// `codec` is not kAuto.
+  PackWriter(OutputFile& output, const Origin& origin, const Codec& codec);
+
+  void begin_member(const Member& member, std::span<const std::byte> header);
+  /// Takes the member's next bytes, a piece of `tensor`, and may leave them changed.
+  void add_piece(std::span<std::byte> bytes, const Shape& shape, const TensorEntry& tensor);
+  /// Takes the member's next bytes, which are not worth a frame.
+  void add_bytes(std::span<const std::byte> bytes);
+  /// Returns what the member's records hold, in order.
+  std::vector<Extent> end_member();
+
+  void finish();
+
+ private:
+  [[nodiscard]] Codec codec_for(const TensorEntry& tensor, const Shape& shape) const;
+  bool try_frame(std::span<std::byte> bytes, const Shape& shape, const TensorEntry& tensor);
+  void flush_pool();
+  void write_block(std::span<const std::byte> block, bool try_deflate);
+  void write_record(RecordHead head, std::span<const std::byte> payload);
+
+  OutputFile& output_;
+  Codec codec_;
+  HeadChain chain_;
+  /// The share of its size that the current member took in the input.
+  double input_share_ = 1;
+  /// Small pieces wait here to share one record, and its head.
+  std::vector<std::byte> pool_;
+  std::vector<Extent> extents_;
+};
+
+/// Whether a tensor of this shape has an axis with that number. Negative counts from the end.
+bool has_axis(const Shape& shape, int axis);
+
+}  // namespace widelane::files

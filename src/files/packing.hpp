@@ -1,0 +1,31 @@
+// Packing, unpacking and inspecting files, in bounded memory. A FormatError starts with the
+// input's path. No failure leaves any output behind, or changes a file that was there before.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "files/archive.hpp"
+#include "files/report.hpp"
+#include "widelane/codec.hpp"
+
+namespace widelane::files {
+
+struct PackOptions {
+  /// Tensors that it does not take stay exact. Those without its channel axis use their last.
+  Codec codec{};
+  /// What opaque npy arrays of this item size hold.
+  std::optional<DType> opaque_dtype{};
+};
+
+Report pack(const std::filesystem::path& input, const std::filesystem::path& output,
+            const PackOptions& options = {}, const Progress& progress = {});
+
+/// `output` is a folder if the pack holds shards. The report's members have no tensors.
+Report unpack(const std::filesystem::path& input, const std::filesystem::path& output,
+              const Progress& progress = {});
+
+/// Checks every header; with `verify`, also reads and decodes everything else.
+Report inspect(const std::filesystem::path& path, bool verify, const Progress& progress = {});
+
+}  // namespace widelane::files

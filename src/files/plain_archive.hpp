@@ -1,0 +1,25 @@
+// Members that are files of their own.
+#pragma once
+
+#include "files/archive.hpp"
+#include "files/input_file.hpp"
+
+namespace widelane::files {
+
+class PlainArchive : public Archive {
+ public:
+  /// One file, or an index followed by its shards.
+  PlainArchive(Container container, std::vector<std::filesystem::path> paths);
+
+  std::optional<Member> next() override;
+  void read(std::span<std::byte> into) override;
+  void skip(std::uint64_t count) override;
+
+ private:
+  std::optional<InputFile> file_;
+  std::size_t opened_ = 0;
+  std::uint64_t offset_ = 0;
+  std::uint64_t earlier_bytes_ = 0;
+};
+
+}  // namespace widelane::files

@@ -1,0 +1,26 @@
+// What a file may claim. Each limit is checked before anything is allocated for the claim.
+// docs/limits.md states them.
+#pragma once
+
+#include <cstddef>
+
+#include "core/json.hpp"
+
+namespace widelane::files {
+
+/// A safetensors header, or a shard index. The safetensors library has the same limit.
+inline constexpr std::size_t kMaxJsonBytes = 100'000'000;
+inline constexpr std::size_t kMaxNpyHeaderBytes = std::size_t{1} << 20;
+/// Brackets inside brackets, in JSON and in an npy header.
+inline constexpr int kMaxNesting = kMostJsonDepth;
+/// In one input, over all of its members.
+inline constexpr std::size_t kMaxTensors = 1'000'000;
+inline constexpr std::size_t kMaxMembers = 1'000'000;
+inline constexpr std::size_t kMaxMemberNameBytes = 4096;
+
+/// The most of a tensor that is in memory at once, and the most that a pack's record restores.
+inline constexpr std::size_t kMaxPieceBytes = std::size_t{32} << 20;
+/// Bytes that are only passed along move in blocks of this size.
+inline constexpr std::size_t kBlockBytes = std::size_t{1} << 20;
+
+}  // namespace widelane::files
