@@ -7,6 +7,8 @@ JOBS ?= $(shell nproc)
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# Checkouts share one cache, and so does the test that builds a clone.
+export CCACHE_BASEDIR := $(CURDIR)
 # Without bytecode, each process that a test starts would compile torch or vLLM anew.
 export PYTHONDONTWRITEBYTECODE :=
 

@@ -105,24 +105,24 @@ WL_DEVICE u64 sum_over_block(u64 value) {
 }
 
 /// Passes `count` quads from read(place) to write(place, quad), four for each thread at a time.
-/// Returns the sum of the terms of this thread's, which are a block apart from `first` on.
+/// Returns the sum of the terms of this thread's, which are `step` apart from `first` on.
 template <class Read, class Write>
-WL_DEVICE u64 pass_own_quads(u32 first, u32 count, Read read, Write write) {
+WL_DEVICE u64 pass_own_quads(u32 first, u32 step, u32 count, Read read, Write write) {
   constexpr u32 kInFlight = 4;
   u64 sum = 0;
 #pragma unroll 1
-  for (; first < count; first += kInFlight * blockDim.x) {
+  for (; first < count; first += kInFlight * step) {
     Quad quads[kInFlight] = {};
     WL_UNROLL
     for (u32 k = 0; k < kInFlight; ++k) {
-      if (first + k * blockDim.x < count) quads[k] = read(first + k * blockDim.x);
+      if (first + k * step < count) quads[k] = read(first + k * step);
     }
     WL_UNROLL
     for (u32 k = 0; k < kInFlight; ++k) {
-      if (first + k * blockDim.x < count) write(first + k * blockDim.x, quads[k]);
+      if (first + k * step < count) write(first + k * step, quads[k]);
     }
     WL_UNROLL
-    for (u32 k = 0; k < kInFlight; ++k) sum += checksum_term(quads[k], first + k * blockDim.x);
+    for (u32 k = 0; k < kInFlight; ++k) sum += checksum_term(quads[k], first + k * step);
   }
   return sum;
 }
@@ -130,7 +130,7 @@ WL_DEVICE u64 pass_own_quads(u32 first, u32 count, Read read, Write write) {
 /// Returns the sum of all their checksum terms.
 template <class Read, class Write>
 WL_DEVICE u64 pass_quads(u32 count, Read read, Write write) {
-  return sum_over_block(pass_own_quads(threadIdx.x, count, read, write));
+  return sum_over_block(pass_own_quads(threadIdx.x, blockDim.x, count, read, write));
 }
 
 /// The same between aligned memory, for a multiple of 16 bytes.
@@ -176,37 +176,62 @@ WL_DEVICE const Job& share_job(const Jobs& jobs, void* to = nullptr, const void*
   return job;
 }
 
+/// The same, but a lone job is read from the kernel's arguments, and there is then no barrier.
+template <bool kLone>
+WL_DEVICE const Job& find_job(const Jobs& jobs, void* to, const void* table, u32 bytes) {
+  if constexpr (kLone) start_sharing(to, table, bytes);
+  return kLone ? jobs.first : share_job(jobs, to, table, bytes);
+}
+
 inline constexpr u32 kLineBytes = 128;
 
-/// Fetches chunk `i` into shared memory, all of it at once, and judges it. It is a barrier, and
-/// also finishes any earlier sharing. `chunk` becomes the copy, up to kLineBytes into the room: a
-/// warp then moves whole lines to whole rows of banks.
-WL_DEVICE Status stage_chunk(const Job& job, u32 i, Quad* room, Chunk& chunk) {
+/// Fetches chunk `i` into shared memory, all of it at once, and finishes any earlier sharing. The
+/// copy is up to kLineBytes into the room: a warp then moves whole lines to whole rows of banks.
+///
+/// After a barrier, every thread passes it to `decode`, which must be safe on any bytes and says
+/// whether they were sound. Meanwhile the threads from `first_idle` on judge it, or all of them if
+/// there are none. A chunk that fails becomes NaN.
+template <class Decode>
+WL_DEVICE void decode_staged(const Job& job, u32 i, Quad* room, u32 first_idle, Decode decode) {
   __shared__ u64 sums[32];
   __shared__ u64 wanted;
   __shared__ Status verdict;
+  const auto fail = [&](Status status) {
+    fail_chunk(job, i, status, threadIdx.x, blockDim.x);
+    sign_off(job, true);
+  };
+  Chunk chunk{};
   if (!locate_chunk(job, i, chunk)) {
     finish_sharing();
-    return Status::kBadIndex;
+    return fail(Status::kBadIndex);
   }
-  const u32 length = chunk.length;
   const u32 skew = reinterpret_cast<std::uintptr_t>(chunk.bytes) % kLineBytes / sizeof(Quad);
-  const u32 first = threadIdx.x - skew + (threadIdx.x < skew ? blockDim.x : 0);
   Quad* const staged = room + skew;
-  start_sharing(staged, chunk.bytes, length, first);
+  start_sharing(staged, chunk.bytes, chunk.length,
+                threadIdx.x - skew + (threadIdx.x < skew ? blockDim.x : 0));
   chunk.bytes = reinterpret_cast<std::byte*>(staged);
-  if (threadIdx.x == 0) {
-    const auto entry = load<IndexEntry>(job.entry(i));
-    wanted = entry.checksum - job.seal(0, i, length);
-    verdict = verify_chunk(job, i, chunk, entry, entry.checksum);
-  }
+  const bool judges = threadIdx.x == blockDim.x - 1;
+  const IndexEntry entry = judges ? load<IndexEntry>(job.entry(i)) : IndexEntry{};
   finish_sharing();
-  u64 sum = sum_over_warp(pass_own_quads(
-      first, length / sizeof(Quad), [=](u32 place) { return staged[place]; }, [](u32, Quad) {}));
-  if (threadIdx.x % 32 == 0) sums[threadIdx.x / 32] = sum;
   __syncthreads();
+
+  const u32 first = first_idle < blockDim.x ? first_idle : 0;
+  u64 sum = 0;
+  if (32 * warp_index() >= first) {
+    if (judges) {
+      wanted = entry.checksum - job.seal(0, i, chunk.length);
+      verdict = verify_chunk(job, i, chunk, entry, entry.checksum);
+    }
+    sum = sum_over_warp(pass_own_quads(
+        threadIdx.x - first, blockDim.x - first, chunk.length / sizeof(Quad),
+        [=](u32 place) { return staged[place]; }, [](u32, Quad) {}));
+  }
+  if (threadIdx.x % 32 == 0) sums[threadIdx.x / 32] = sum;
+  const bool sound = __syncthreads_and(decode(chunk)) != 0;
+
   sum = sum_over_warp(threadIdx.x % 32 < blockDim.x / 32 ? sums[threadIdx.x % 32] : 0);
-  return verdict == Status::kOk && sum != wanted ? Status::kBadChecksum : verdict;
+  if (verdict == Status::kOk && sum == wanted && sound) return sign_off(job, false);
+  fail(verdict != Status::kOk ? verdict : sum != wanted ? Status::kBadChecksum : Status::kBadChunk);
 }
 
 /// Copies a table into shared memory. The caller places the barrier.

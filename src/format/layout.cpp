@@ -26,10 +26,13 @@ Tiling tiling_of(const FrameInfo& info, const DTypeTraits& traits) {
     }
   }
   if (info.codec.kind != Codec::Kind::kLossless) return fixed_tiling(groups, rows, channels);
-  return lossless_tiling(groups, rows, channels,
-                         traits.number == Number::kOpaque
-                             ? kMaxTileRows
-                             : kMostFloatTileBytes / (kTileColumns * traits.number_bytes));
+  u32 most_rows = kMaxTileRows;
+  if (traits.number != Number::kOpaque) {
+    most_rows = kMostFloatTileBytes / (kTileColumns * traits.number_bytes);
+    if (groups * rows * channels <= kSmallFloatTensor)
+      most_rows = lesser(most_rows, kSmallFloatTileRows);
+  }
+  return lossless_tiling(groups, rows, channels, most_rows);
 }
 
 Shape coded_shape(const FrameInfo& info) {

@@ -13,6 +13,10 @@ inline constexpr u32 kTileColumns = 64;
 inline constexpr u32 kMaxTileRows = 512;
 /// Lossless gives wide floats fewer rows, so that a tile fits in a GPU's shared memory.
 inline constexpr u32 kMostFloatTileBytes = 64 << 10;
+/// Up to this many numbers it gives 16-bit floats fewer too, since an SM takes no longer over four
+/// parts than over one.
+inline constexpr u64 kSmallFloatTensor = 1 << 20;
+inline constexpr u32 kSmallFloatTileRows = 256;
 
 struct Tile {
   u64 first;   ///< The index of its first number.

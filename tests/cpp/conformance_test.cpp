@@ -77,6 +77,15 @@ TEST_P(Conformance, EveryRankAndOddSizes) {
   }
 }
 
+TEST_P(Conformance, TheTallTilesOfLargeTensors) {
+  for (unsigned pattern = 0; pattern < kPatterns; ++pattern) {
+    SCOPED_TRACE(pattern);
+    const auto kind = static_cast<Pattern>(pattern);
+    expect_conforms(make_sample(DType::kBFloat16, {17, 509, 127}, kind), {});
+    expect_conforms(make_sample(DType::kFloat16, {2, 2100, 256}, kind), {});
+  }
+}
+
 TEST_P(Conformance, SeededRandomTensors) {
   for (unsigned seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
@@ -105,12 +114,13 @@ TEST_P(Conformance, PatchesOfNoiseCostLittle) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
     for (const Pattern pattern : {Pattern::kChannels, Pattern::kSparse}) {
       for (const std::int64_t rows : {512, 389}) {
-        Sample sample = make_sample(dtype, {rows, 64}, pattern);
+        const Shape shape{size_of(dtype) == 2 ? 43 : 1, rows, 64};  // Enough for tall tiles.
+        Sample sample = make_sample(dtype, shape, pattern);
         const std::size_t clean = encode_on(device(), sample, {}).size();
-        const Bytes noise = make_sample(dtype, {rows, 64}, Pattern::kRandomBytes).bytes;
+        const Bytes noise = make_sample(dtype, shape, Pattern::kRandomBytes).bytes;
         const std::size_t size = size_of(dtype);
         for (std::size_t at = 0; at < noise.size(); ++at) {
-          const std::size_t row = at / size / 64;
+          const std::size_t row = at / size / 64 % rows;
           const std::size_t column = at / size % 32;
           if (column < 2 ? row < 200 : column < 4 && row % 64 < 10) sample.bytes[at] = noise[at];
         }

@@ -74,6 +74,9 @@ def cases(seed):
     )
     made["lossless-raw-strings"] = (raw_strings, "lossless", -1)
     made["lossless-short-bands"] = (normal(260, 64).relu().bfloat16().float(), "lossless", -1)
+    made["lossless-last-of-short-tiles"] = (torch.ones(2**14, 64).half(), "lossless", -1)
+    tall = torch.cat([normal(400, 64).relu(), torch.zeros(2**14 - 399, 64)]).bfloat16()
+    made["lossless-first-of-tall-tiles"] = (tall, "lossless", -1)
     return made
 
 

@@ -177,7 +177,9 @@ def decode(frame):
         min(codec, 2), math.prod(outer), math.prod(inner), shape[axis] * parts
     )
     length = math.prod(shape) * parts // groups
-    most_rows = 1024 // unsigned.itemsize if codec == 1 and 11 <= dtype <= 17 else 512
+    most_rows = 512
+    if codec == 1 and 11 <= dtype <= 17:
+        most_rows = min(1024 // unsigned.itemsize, 256 if groups * length <= 2**20 else 512)
     bands = max(1, math.ceil(length / width / most_rows))
     band_rows = math.ceil(math.ceil(length / width) / bands)
     places = list(itertools.product(range(groups), range(bands), range(0, width, 64)))

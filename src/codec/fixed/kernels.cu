@@ -54,16 +54,12 @@ __global__ void __launch_bounds__(5 * kLeastTeam, 1)
   auto* levels = reinterpret_cast<float*>(shared + staged_quads);
   start_sharing(levels, kTables.levels + fixed::levels_start(bits),
                 fixed::levels_size(bits) * sizeof(float));
-  Chunk chunk{};
-  const Status status = stage_chunk(job, i, shared, chunk);
-  if (status == Status::kOk) {
+  decode_staged(job, i, shared, blockDim.x, [&](const Chunk& chunk) {
     const Tile tile = job.tile(i);
     __builtin_assume(__isShared(chunk.bytes));
     decode_fixed_tile<Float>(job.layout, tile, chunk.bytes, levels, job.numbers_of(tile));
-  } else {
-    fail_chunk(job, i, status, threadIdx.x, blockDim.x);
-  }
-  sign_off(job, status != Status::kOk);
+    return true;
+  });
 }
 
 }  // namespace

@@ -14,28 +14,24 @@ __device__ const lossless::DecodingTables<kNumber> kTables =
 
 extern __shared__ __align__(kLineBytes) Quad staged[];
 
-template <Number kNumber>
+template <Number kNumber, bool kLone>
 __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 4)
     decode_floats(const __grid_constant__ Jobs jobs, Stagger stagger) {
   __shared__ lossless::DecodingTables<kNumber> tables;
-  const Job& job = share_job(jobs, &tables, &kTables<kNumber>, sizeof tables);
+  const Job& job = find_job<kLone>(jobs, &tables, &kTables<kNumber>, sizeof tables);
   const u32 i = blockIdx.x - job.ahead;
   __shared__ Tile found;
   if (threadIdx.x == kLanes) found = job.tile(i);
   stagger.await_turn();
-  Chunk chunk{};
-  Status status = stage_chunk(job, i, staged, chunk);
-  if (status == Status::kOk) {
+  const u32 parts = ceil_div(job.layout.tiling.band_rows, FloatFormat<kNumber>::kPartRows);
+  decode_staged(job, i, staged, parts * kLanes, [&](const Chunk& chunk) {
     const TileRows rows{job.numbers_of(found), found, FloatFormat<kNumber>::kBytes};
     assume_global(rows.numbers);
     const u32 part = warp_index();
     assume_shared(chunk.bytes);
     const FloatDecoder<kNumber> decoder(tables, chunk.bytes, chunk.bytes, chunk.length);
-    const bool sound = part >= greater(parts_in<kNumber>(rows), 1U) || decoder.decode(rows, part);
-    if (__syncthreads_and(sound) == 0) status = Status::kBadChunk;
-  }
-  if (status != Status::kOk) fail_chunk(job, i, status, threadIdx.x, blockDim.x);
-  sign_off(job, status != Status::kOk);
+    return part >= greater(parts_in<kNumber>(rows), 1U) || decoder.decode(rows, part);
+  });
 }
 
 }  // namespace
@@ -45,10 +41,15 @@ namespace widelane {
 
 void launch_floats_decode(const Jobs& jobs, u32 chunk_bytes, cudaStream_t stream) {
   using namespace warp;
+  const u32 room = kLineBytes + chunk_bytes + lossless::kOverrunBytes;
+  const Stagger stagger = Stagger::of(jobs, room, chunk_bytes / 3 * 2);
+  // Blocks that have an SM each can afford warps that only sum.
+  const u32 warps = stagger.blocks == 0 ? lossless::kMostParts : lossless::warps_for(chunk_bytes);
   lossless::with_float(jobs.first.layout.number, [&]<Number kNumber>() {
-    const u32 room = kLineBytes + chunk_bytes + lossless::kOverrunBytes;
-    launch_with_room<decode_floats<kNumber>>(jobs, lossless::warps_for(chunk_bytes) * kLanes, room,
-                                             stream, Stagger::of(jobs, room, chunk_bytes / 3 * 2));
+    jobs.count == 1 ? launch_with_room<decode_floats<kNumber, true>>(jobs, warps * kLanes, room,
+                                                                     stream, stagger)
+                    : launch_with_room<decode_floats<kNumber, false>>(jobs, warps * kLanes, room,
+                                                                      stream, stagger);
   });
 }
 

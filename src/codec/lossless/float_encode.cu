@@ -234,13 +234,13 @@ class TileEncoder {
   Totals& totals_;
 };
 
-template <Number kNumber>
+template <Number kNumber, bool kLone>
 __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 3)
     encode_floats(const __grid_constant__ Jobs jobs, Stamp stamp, Stagger stagger) {
   __shared__ lossless::EncodingTables tables;
   __shared__ Totals totals;
   __shared__ TileRows found;
-  const Job& job = share_job(jobs, &tables, &kTables<kNumber>, sizeof tables);
+  const Job& job = find_job<kLone>(jobs, &tables, &kTables<kNumber>, sizeof tables);
   if (threadIdx.x == 0) {
     const Tile tile = job.tile(blockIdx.x - job.ahead);
     found = {job.numbers_of(tile), tile, 0};
@@ -278,11 +278,15 @@ void launch_floats_encode(const Jobs& jobs, u32 chunk_bytes, cudaStream_t stream
   // A graph replays its stamp.
   if (gpu::is_capturing({stream}))
     clear_places<<<ceil_div(jobs.chunks, 256U), 256, 0, stream>>>(jobs);
+  const u32 warps = lossless::warps_for(chunk_bytes);
+  const u32 room = warps * StringWriter::kBytes;
+  const Stamp stamp = Stamp::fresh();
+  const Stagger stagger = Stagger::of(jobs, room, chunk_bytes / 4 * 3);
   lossless::with_float(jobs.first.layout.number, [&]<Number kNumber>() {
-    const u32 warps = lossless::warps_for(chunk_bytes);
-    const u32 room = warps * StringWriter::kBytes;
-    launch_with_room<encode_floats<kNumber>>(jobs, warps * kLanes, room, stream, Stamp::fresh(),
-                                             Stagger::of(jobs, room, chunk_bytes));
+    jobs.count == 1 ? launch_with_room<encode_floats<kNumber, true>>(jobs, warps * kLanes, room,
+                                                                     stream, stamp, stagger)
+                    : launch_with_room<encode_floats<kNumber, false>>(jobs, warps * kLanes, room,
+                                                                      stream, stamp, stagger);
   });
 }
 

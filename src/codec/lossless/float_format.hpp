@@ -31,7 +31,7 @@ inline constexpr u32 kMostStringBits = 2048;
 /// An encoder gives up on a string that gets this far ahead of its numbers' own bits.
 inline constexpr u32 kSlackBits = 64;
 /// What a damaged string may have a decoder read past the chunk.
-inline constexpr u32 kOverrunBytes = 416;
+inline constexpr u32 kOverrunBytes = 432;
 /// The longest code, and what a decoder takes past a symbol so as to have the next code with it.
 inline constexpr u32 kCodeBits = 7;
 inline constexpr u32 kAheadBits = 8;

@@ -8,10 +8,11 @@ namespace widelane {
 
 struct Stagger {
   u32 sms;
-  u32 blocks;  ///< That start together.
+  u32 blocks;  ///< That start together, or 0 if each has an SM.
   u32 cycles;  ///< In a turn.
 
-  /// For blocks that have `room` bytes of dynamic shared memory, and fetch about `bytes`.
+  /// For blocks that have `room` bytes of dynamic shared memory, and may start when the block
+  /// before them has fetched about `bytes`.
   static Stagger of(const Jobs& jobs, u32 room, u32 bytes) {
     constexpr u32 kStaticRoom = 7 << 10;
     constexpr u32 kMostTurns = 4;

@@ -35,6 +35,7 @@ class StringReader {
       : start_(shared_address(words)), address_(start_ + place / 32 * 4), shift_(place) {
     high_ = shared_at<u32>(address_)[0];
     low_ = shared_at<u32>(address_)[1];
+    next_ = shared_at<u32>(address_)[2];
     ahead_ = peek() >> (32 - lossless::kAheadBits);
   }
 
@@ -58,15 +59,17 @@ class StringReader {
     shift_ += count;
     // Predicated by hand: the compiler would branch.
     asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %3, 0;"
-        "  @p mov.b32 %0, %1; @p ld.shared.u32 %1, [%2 + 8]; @p add.u32 %2, %2, 4; }"
-        : "+r"(high_), "+r"(low_), "+r"(address_)
+        "{ .reg .pred p; setp.ne.u32 p, %4, 0;"
+        "  @p mov.b32 %0, %1; @p mov.b32 %1, %3;"
+        "  @p ld.shared.u32 %3, [%2 + 12]; @p add.u32 %2, %2, 4; }"
+        : "+r"(high_), "+r"(low_), "+r"(address_), "+r"(next_)
         : "r"(crossed));
   }
 
   u32 start_, address_;
   u32 shift_;  // Only its low six bits mean anything.
   u32 high_, low_, ahead_;
+  u32 next_;  // Loaded a word early, so that no symbol waits for it.
 };
 
 /// Word k of each lane's string lies in row k + 1, so that the lanes never share a bank. The
