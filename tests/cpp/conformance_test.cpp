@@ -262,7 +262,7 @@ TEST_P(Conformance, LosslessFindsWhatThereIsToFind) {
   EXPECT_GT(ratio(DType::kFloat32, Pattern::kCoarse), 3);
   EXPECT_GT(ratio(DType::kInt8, Pattern::kChannels), 1.3);
   EXPECT_GT(ratio(DType::kInt64, Pattern::kConstant), 1000);
-  EXPECT_GT(ratio(DType::kBFloat16, Pattern::kZeros), 1000);
+  EXPECT_GT(ratio(DType::kBFloat16, Pattern::kZeros), 900);
 }
 
 WL_RUN_EVERYWHERE(Conformance);

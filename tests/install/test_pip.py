@@ -87,9 +87,12 @@ def test_a_git_url_without_cuda(run, checkout, tmp_path, environment, assert_wor
     run(*git, "add", "--all")
     run(*git, "commit", "--no-gpg-sign", "--no-verify", "--message=Working tree")
 
-    # Optimising would take most of the time, and the built wheel has shown that it works.
-    settings = ["cmake.define.WIDELANE_CUDA=OFF", "cmake.build-type=None"]
+    # With paths relative to the clone, ccache finds the objects that `make` compiled.
+    cached = ["env", f"TMPDIR={tmp_path}", f"CCACHE_BASEDIR={tmp_path}"]
+    settings = ["cmake.define.WIDELANE_CUDA=OFF", "build-dir=build/make"]
+    if shutil.which("ccache"):
+        settings.append("cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache")
     options = [f"--config-settings={setting}" for setting in settings]
-    run(environment / "bin/pip", "install", *options, f"git+{source.as_uri()}")
+    run(*cached, environment / "bin/pip", "install", *options, f"git+{source.as_uri()}")
     assert_works()
     assert "built without CUDA" in run(environment / "bin/python", "-c", ASK_FOR_A_GPU)
