@@ -115,7 +115,7 @@ $(BIN)/python: | packages
 	@touch $@
 
 .venv/%.installed: pyproject.toml | .venv/pip.installed
-	$(PIP) install --group $*
+	$(PIP) install --no-compile --group $*
 	@touch $@
 
 # Two pips must not write to one environment at once. JOBS sets the compilers' parallelism.

@@ -164,6 +164,9 @@ set(objects $<TARGET_OBJECTS:widelane_objects>)
 
 # The format fixes each rounding of the decoder, so nothing may be fused but in attention.
 set_source_files_properties(attention/cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+# Without AVX2, scheduling attention's kernels takes ten times as long as the rest of compiling them.
+set_property(SOURCE attention/cpu.cpp APPEND PROPERTY COMPILE_OPTIONS
+  $<$<AND:$<CXX_COMPILER_ID:GNU>,$<STREQUAL:$<TARGET_PROPERTY:NAME>,widelane_baseline>>:-fno-schedule-insns>)
 macro(widelane_cpu_kernels level)
   add_library(widelane_${level} OBJECT attention/cpu.cpp codec/cpu_kernels.cpp codec/bounded/cpu.cpp)
   target_compile_definitions(widelane_${level} PRIVATE WL_LEVEL=${level})

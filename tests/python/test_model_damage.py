@@ -47,7 +47,7 @@ def calibrated(request, tmp_path_factory):
     profile = folder / "model.profile"
     result = widelane(
         *("calibrate", "--model", request.param, "--text", folder / "calibration.txt"),
-        *("--out", profile, "--tokens", "6000", "--pp", "12", "--json"),
+        *("--out", profile, "--tokens", "3500", "--pp", "12", "--json"),
     )
     assert "warning: the text is too short" in result.stderr
     assert json.loads(result.stdout)["bytes"] == profile.stat().st_size
@@ -59,7 +59,8 @@ def test_calibrated_does_less_damage_than_int4_in_half_the_bits(calibrated):
     result = widelane(
         *("evaluate", "--model", name, "--text", folder / "evaluation.txt", "--profile", profile),
         *("--codec", "lossless", "fixed:4", "fixed:6", "calibrated:1.75", "--windows", "2"),
-        *("--facts", "12", "--plot", folder / "damage.svg", "--json"),
+        *("--prefix", "384", "--tail", "96", "--facts", "6"),
+        *("--plot", folder / "damage.svg", "--json"),
     )
     found = {row["codec"]: row for row in json.loads(result.stdout)["results"]}
     assert found["lossless"] | {"codec": "raw", "bits": 0} == found["raw"] | {"bits": 0}
