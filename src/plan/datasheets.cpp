@@ -167,10 +167,10 @@ CodecCost cost_of(const Codec& codec, DType dtype, const Machine& machine) {
       return cost;
     case Codec::Kind::kLossless:
     case Codec::Kind::kAuto:
-      set(dtype == DType::kBFloat16 ? 1.52 : bits > 8 ? 1.18 : 1, 1240e9, 1590e9, 10e-6, share);
+      set(dtype == DType::kBFloat16 ? 1.52 : bits > 8 ? 1.18 : 1, 1222e9, 1592e9, 10e-6, share);
       break;
     case Codec::Kind::kFixed:
-      set(bits / (codec.bits + 0.48), 890e9, 1450e9, 12e-6, share);
+      set(bits / (codec.bits + 0.48), 867e9, 1509e9, 12e-6, share);
       break;
     case Codec::Kind::kCalibrated:
       set(bits / codec.rate, 111e9, 138e9, 700e-6,
