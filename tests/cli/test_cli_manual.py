@@ -67,7 +67,7 @@ def shell(cli):
     return run
 
 
-@pytest.mark.parametrize("page", filter(commands_of, pages_with("(?:sh|console)")))
+@pytest.mark.parametrize("page", list(filter(commands_of, pages_with("(?:sh|console)"))))
 def test_the_commands(cli, shell, page):
     make_model("llama-3.1", vocab_size=384, num_hidden_layers=2).save_pretrained(
         cli.folder / "tiny"
