@@ -43,10 +43,12 @@ demo: install $(CACHE)
 $(CACHE): examples/save_kv_cache.py | .venv/test.installed
 	$(BIN)/python examples/save_kv_cache.py LICENSE $@
 
+# The files with the fewest tests are the slowest, and must not be left until last.
 test: install .venv/test.installed
 	$(BIN)/cmake --build $(BUILD)
 	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
-	OMP_NUM_THREADS=1 WIDELANE_BUILD_DIR=$(BUILD) $(BIN)/python -m pytest -n $(JOBS) --dist loadfile
+	OMP_NUM_THREADS=1 WIDELANE_BUILD_DIR=$(BUILD) $(BIN)/python -m pytest -n $(JOBS) \
+	  --dist loadfile --no-loadscope-reorder
 
 # The build for CPUs generates. The official package cannot, but its scheduler runs on the same
 # dependencies.

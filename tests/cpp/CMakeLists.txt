@@ -39,7 +39,13 @@ target_link_libraries(widelane_test PRIVATE widelane_core GTest::gtest_main)
 
 # Every test that needs a GPU has that word in its name, and shows as skipped without one.
 # Golden files are found from the root of the project.
-add_test(NAME cpu COMMAND widelane_test --gtest_filter=-*Gpu* WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+add_test(NAME cpu COMMAND widelane_test --gtest_filter=-*Gpu*:On/Nvenc.* WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+if(TARGET nvenc_stand_in)
+  # These take as long as all the rest.
+  add_test(NAME nvenc COMMAND widelane_test --gtest_filter=On/Nvenc.*-*Gpu* WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(nvenc PROPERTIES COST 1)
+endif()
+set_tests_properties(cpu PROPERTIES COST 1)
 add_test(NAME gpu COMMAND widelane_test --gtest_filter=*Gpu* WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests.\n\\[  SKIPPED")
 
