@@ -43,7 +43,6 @@ demo: install $(CACHE)
 $(CACHE): examples/save_kv_cache.py | .venv/test.installed
 	$(BIN)/python examples/save_kv_cache.py LICENSE $@
 
-# The files with the fewest tests are the slowest, and must not be left until last.
 test: install .venv/test.installed
 	$(BIN)/cmake --build $(BUILD)
 	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error

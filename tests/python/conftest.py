@@ -52,3 +52,9 @@ def run_python():
         return result
 
     return run
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no worker is left alone with one at the end."""
+    slow = {"test_model_damage.py", "test_examples.py", "test_video.py", "test_tiers.py"}
+    items.sort(key=lambda item: item.path.name not in slow)
