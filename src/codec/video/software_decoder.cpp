@@ -12,10 +12,10 @@ class SoftwareDecoder : public Decoder {
  public:
   explicit SoftwareDecoder(Device device) : Decoder(device) {}
 
-  void start(const PictureFormat& format, Content content, int threads) override {
+  void start(const PictureFormat& format, Content content) override {
     format_ = format;
     coder_.reset(calls().open_decoder(
-        picture_of({.data = {}, .pitch = 0, .format = format, .alignment = {}}), threads,
+        picture_of({.data = {}, .pitch = 0, .format = format, .alignment = {}}),
         content == Content::kLive));
     if (!coder_) throw Unavailable("FFmpeg could not open an HEVC decoder");
   }

@@ -92,12 +92,12 @@ Result receive_packet(Coder* encoder, Packet& packet) {
   return result_of(status);
 }
 
-Coder* open_decoder(const Picture& like, int threads, bool is_live) {
+Coder* open_decoder(const Picture& like, bool is_live) {
   auto coder = make_coder(avcodec_find_decoder_by_name("hevc"));
   if (!coder) return nullptr;
   AVCodecContext* context = coder->context;
-  context->thread_count = threads;
-  context->thread_type = FF_THREAD_SLICE;
+  // With slice threads, FFmpeg 5.1 now and then gives another value at a corner of its blocks.
+  context->thread_count = 1;
   context->err_recognition = AV_EF_EXPLODE;
   // A stream that claims far larger pictures fails before they are allocated.
   context->max_pixels = 4 * std::int64_t{like.width} * like.height;

@@ -28,7 +28,7 @@ struct Calls {
   bool (*has_encoder)();
   /// Both return null on failure. `options` are x265's, as NAME=VALUE:NAME=VALUE.
   Coder* (*open_encoder)(const Picture& like, const char* preset, const char* options);
-  Coder* (*open_decoder)(const Picture& like, int threads, bool is_live);
+  Coder* (*open_decoder)(const Picture& like, bool is_live);
   void (*close)(Coder* coder);
 
   /// Null ends the stream.
