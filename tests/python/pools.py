@@ -8,12 +8,16 @@ import time
 
 SERVER = shutil.which("valkey-server") or "redis-server"
 CLIENT = shutil.which("valkey-cli") or "redis-cli"
+_held = []
 
 
 def free_port():
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        return unused.getsockname()[1]
+    """It stays bound, so that the kernel gives it to no other test. A server can still listen."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    _held.append(holder)
+    return holder.getsockname()[1]
 
 
 def eventually(condition, seconds=60):

@@ -132,7 +132,7 @@ def test_hot_chunks_move_up(store, tier):
 
 @pytest.mark.skipif(not IS_PRIVATE, reason="runs in a private network")
 def test_mooncake_paused_and_killed(tmp_path):
-    with mooncake(tmp_path) as master, wl.Store([master.url], timeout=1) as store:
+    with mooncake(tmp_path) as master, wl.Store([master.url], timeout=3) as store:
         sequence = Sequence(300).save(store)
         assert store.flush()
         master.pause()

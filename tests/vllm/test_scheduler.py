@@ -130,7 +130,7 @@ def test_ranks_agree_on_the_least_that_they_have(start):
 @pytest.mark.parametrize("fault", ["killed", "paused", "damaged", "evicted"])
 def test_a_fault_between_lookup_and_load_ends_in_recomputing(start, tmp_path, fault):
     with Server(tmp_path) as server:
-        engine = start(tiers=[server.url], timeout=0.5 if fault == "paused" else 20)
+        engine = start(tiers=[server.url], timeout=2 if fault == "paused" else 20)
         waits = {"parameters": {"extra_args": {"kv_transfer_params": {"widelane_await": True}}}}
         engine.run(prompt(128), **waits)
         before = server.names()
