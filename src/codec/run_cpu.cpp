@@ -100,7 +100,13 @@ void run_on_cpu(std::span<Job> jobs, Direction direction) {
   }
   std::vector<Placement> placements(jobs.size());
   std::atomic_flag reporting;
-  parallel_for(chunks, bytes, [&](std::size_t task) {
+  // Decoders work far apart, so that they do not all wait for one huge page to be cleared.
+  const u32 stretches =
+      direction == Direction::kDecode ? lesser<u32>(greater(chunks, 1U), cpu_threads()) : 1;
+  const u64 stretch = ceil_div(chunks, stretches);
+  parallel_for(stretch * stretches, bytes, [&](std::size_t turn) {
+    const u64 task = turn % stretches * stretch + turn / stretches;
+    if (task >= chunks) return;
     const auto found = std::ranges::upper_bound(jobs, task, {}, &Job::ahead) - 1;
     const Job& job = *found;
     const auto i = static_cast<u32>(task - job.ahead);

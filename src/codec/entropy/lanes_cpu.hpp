@@ -192,17 +192,15 @@ WL_INLINE Part gather_part(const void* table, Part index) {
   return (Part)_mm512_mask_i32gather_epi32(__m512i{}, 0xFFFF, (__m512i)index, table, kStride);
 #elif defined(__AVX2__)
   // AVX2's own gather is slower than this on AMD's cores, and on Intel's with recent microcode.
-  const auto four = [table](__m128i indices) __attribute__((always_inline)) {
+  const auto four = [table](u64 low, u64 high) __attribute__((always_inline)) {
     const auto at = [table](u64 i) __attribute__((always_inline)) {
-      return _mm_set1_epi32(load<int>(static_cast<const std::byte*>(table) + i * kStride));
+      return load<int>(static_cast<const std::byte*>(table) + i * kStride);
     };
-    const u64 low = _mm_cvtsi128_si64(indices);
-    const u64 high = _mm_extract_epi64(indices, 1);
-    return _mm_blend_epi32(_mm_blend_epi32(at(low & 0xFFFFFFFF), at(low >> 32), 2),
-                           _mm_blend_epi32(at(high & 0xFFFFFFFF), at(high >> 32), 8), 12);
+    return _mm_setr_epi32(at(low & 0xFFFFFFFF), at(low >> 32), at(high & 0xFFFFFFFF),
+                          at(high >> 32));
   };
-  return (Part)_mm256_set_m128i(four(_mm256_extracti128_si256((__m256i)index, 1)),
-                                four(_mm256_castsi256_si128((__m256i)index)));
+  const auto pairs = (__m256i)index;
+  return (Part)_mm256_set_m128i(four(pairs[2], pairs[3]), four(pairs[0], pairs[1]));
 #else
   const auto at = [&](int i) {
     return load<u32>(static_cast<const std::byte*>(table) + std::size_t{index[i]} * kStride);

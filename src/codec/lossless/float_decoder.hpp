@@ -123,12 +123,12 @@ class FloatDecoder {
     WL_UNROLL
     for (u32 side = 0; side < 2; ++side) {
       const Lanes entry = tables[side].by_code(strings.ahead());
-      const Lanes base =
-          (entry & ~lossless::kCountMask) * (0x10000U >> Tables::kShift) + windows[side];
       Mask coded = all_lanes();
       if constexpr (kPlain) {
-        heads[side] = strings.take_entry(entry) * (0x10000U >> lossless::kAheadBits) + opaque(base);
+        heads[side] = strings.take_head<Tables::kShift>(entry, windows[side]);
       } else {
+        const Lanes base =
+            (entry & ~lossless::kCountMask) * (0x10000U >> Tables::kShift) + windows[side];
         const u32 unread = lossless::kAheadBits + model.dropped_in_head();
         const Lanes bits = top_bits(strings.peek(), entry) & (~0U << unread);
         coded = (marks & (0x80U >> side)) == 0U;

@@ -35,6 +35,8 @@ inline constexpr u32 kOverrunBytes = 432;
 /// The longest code, and what a decoder takes past a symbol so as to have the next code with it.
 inline constexpr u32 kCodeBits = 7;
 inline constexpr u32 kAheadBits = 8;
+/// A table's entry has the number of bits here. A decoder's counts kAheadBits more.
+inline constexpr u32 kCountMask = 31;
 /// In a sparse tile, one mark tells the zeros of this many rows.
 inline constexpr u32 kMarkedRows = 4;
 inline constexpr u32 kShapesAt = 8;

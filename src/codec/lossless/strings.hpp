@@ -6,8 +6,8 @@
 //                  or kMostStringBits for one that passed kSlackBits more than allow() was told
 //   LaneTable      a table that starts at another place for each lane
 //
-// put_entry() and take_entry() find the count in a table's entry, whose next bits are zero: seven
-// of an encoder's, one of a decoder's. take_entry() returns kAheadBits more than it passes.
+// put_entry() and take_head() find the count in a table's entry, whose next bits are zero: seven
+// of an encoder's, one of a decoder's. Only the top half of what take_head() returns is the head.
 #pragma once
 
 #ifdef __CUDACC__

@@ -46,10 +46,13 @@ class StringReader {
     place_ = place_ + count;
     next_ = swap_bytes(gather(bytes_, place_ >> 3)) << (place_ & 7U);
   }
-  WL_INLINE Lanes take_entry(const Lanes& entry) {
-    const Lanes bits = top_bits(next_, entry);
-    skip((entry & 31U) - lossless::kAheadBits);
-    return bits;
+  /// It adds in the low half, since a core has fewer units that shift than units that add.
+  template <u32 kShift>
+  WL_INLINE Lanes take_head(const Lanes& entry, const Lanes& window) {
+    const Lanes count = (entry & lossless::kCountMask) - lossless::kAheadBits;
+    const Lanes bits = next_ >> (32U - count);
+    skip(count);
+    return (bits + ((entry & ~lossless::kCountMask) >> kShift) + (window >> 16)) << 16;
   }
 
  private:

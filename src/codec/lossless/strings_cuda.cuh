@@ -47,10 +47,12 @@ class StringReader {
     advance(count);
     ahead_ = peek() >> (32 - lossless::kAheadBits);
   }
-  WL_DEVICE Lanes take_entry(Lanes entry) {
+  template <u32 kShift>
+  WL_DEVICE Lanes take_head(Lanes entry, Lanes window) {
+    const Lanes base = (entry & ~lossless::kCountMask) * (0x10000U >> kShift) + window;
     ahead_ = top_bits(peek(), entry);
     advance(entry - lossless::kAheadBits);
-    return ahead_;
+    return ahead_ * (0x10000U >> lossless::kAheadBits) + opaque(base);
   }
 
  private:

@@ -17,8 +17,6 @@ inline constexpr u32 kRawTable = 16;
 inline constexpr u32 kTables = kRawTable + 1;
 /// For each sign. The last one stands for all that lies outside the window.
 inline constexpr u32 kCells = 32;
-/// An entry of either kind has the number of bits here. A decoder's counts kAheadBits more.
-inline constexpr u32 kCountMask = 31;
 
 /// By table, cell and sign: the bits less the distance, shifted left by 8.
 struct alignas(16) EncodingTables {
