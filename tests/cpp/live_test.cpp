@@ -1,3 +1,4 @@
+#include "format/packet.hpp"
 #include "video_samples.hpp"
 
 namespace widelane::test {
@@ -85,6 +86,14 @@ TEST_P(Live, EveryDamagedPacketIsRefusedAndTheStreamGoesOn) {
     EXPECT_THROW(receive(decoder, {sent[1].begin(), sent[1].begin() + at}), FormatError);
   }
   EXPECT_FALSE(receive(decoder, sent[1]).empty());
+}
+
+// FFmpeg answers a picture's timing that has no parameters before it with ENOMEM.
+TEST_P(Live, ABadStreamIsNotTakenForALackOfMemory) {
+  const u8 timing[] = {0, 0, 1, 0x4E, 1, 1, 1, 0x10, 0x80};
+  const Bytes packet = Packet{kShape, 0, 0, std::as_bytes(std::span(timing))}.write();
+  VideoDecoder decoder;
+  EXPECT_THROW(receive(decoder, packet, Device::cpu()), FormatError);
 }
 
 TEST_P(Live, RefusesWhatIsNotOnePicture) {

@@ -1,6 +1,7 @@
 #include "codec/video/ffmpeg/module.hpp"
 
 #include <algorithm>
+#include <cerrno>
 #include <cstring>
 #include <memory>
 #include <mutex>
@@ -141,10 +142,13 @@ int feed(Coder& decoder, Packet& input) {
 Result receive_picture(Coder* decoder, Packet& input, Picture& picture) {
   const AVFrame& frame = *decoder->frame;
   int status = 0;
+  errno = 0;
   while ((status = avcodec_receive_frame(decoder->context, decoder->frame)) == AVERROR(EAGAIN)) {
     if (status = feed(*decoder, input); status < 0) break;
   }
   picture = {{}, 0, decoder->context->width, decoder->context->height, 0};
+  // FFmpeg gives this status to some bad streams too. Only a failed allocation sets errno.
+  if (status == AVERROR(ENOMEM) && errno != ENOMEM) return Result::kFailed;
   if (status < 0) return result_of(status);
   if (frame.decode_error_flags != 0 || (frame.flags & AV_FRAME_FLAG_CORRUPT) != 0) {
     return Result::kFailed;
