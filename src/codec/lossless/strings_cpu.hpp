@@ -96,7 +96,9 @@ class StringWriter {
     *end_++ = (bits << 8) | count;
     lengths_ = lengths_ + count;
   }
-  WL_INLINE void put_entry(const Lanes& bits, const Lanes& entry) { put(bits, entry & 31U); }
+  WL_INLINE void put_entry(const Lanes& bits, const Lanes& entry) {
+    put(bits, entry & lossless::kCountMask);
+  }
   [[nodiscard]] WL_INLINE Lanes finish() {
     *end_ = 0U;
     allow(0);
