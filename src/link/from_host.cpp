@@ -88,8 +88,7 @@ void decode_from_host(const Layout& layout, std::span<const std::byte> frame,
   const bool addressable =
       pinned_pool_holds(frame.data()) && skew_of(frame.data()) % sizeof(Quad) == 0;
   // A chunk of words is read a little at a time, which would wait on the link at every step.
-  if (addressable && (layout.knows_size() || layout.has_strings()) &&
-      frame.size() <= link_tuning.direct_read)
+  if (addressable && has_a_block_a_chunk(layout) && frame.size() <= link_tuning.direct_read)
     return decode_at_once(layout, frame, tensor, 0, false);
   if (layout.kind == Codec::Kind::kRaw) {
     const bool small = frame.size() <= link_tuning.direct_read;

@@ -100,7 +100,7 @@ struct VideoDecoder::State {
 
   static void restore(video::Decoder& decoder, const Packet& packet, const Dense& dense) {
     const Clip clip = live_clip(DType::kUInt8, packet.shape);
-    if (packet.number == 0) decoder.start(clip.format, Content::kLive, cpu_threads());
+    if (packet.number == 0) decoder.start(clip.format, Content::kLive);
     u32 shown = 0;
     decoder.decode(packet.stream, [&](const Planes& planes) {
       if (++shown > 1) video::refuse_stream();

@@ -126,8 +126,7 @@ void Port::finish() {
 void Port::finish_with(Job job, Direction direction) {
   job.end = mailbox().ends;
   job.status = &mailbox().status;
-  if ((job.layout.knows_size() || job.layout.has_strings()) &&
-      job.layout.tensor_bytes <= kMostWatchedBytes)
+  if (has_a_block_a_chunk(job.layout) && job.layout.tensor_bytes <= kMostWatchedBytes)
     job.signal = {kit_->count, &mailbox().done};
   run_on_gpu(job, direction, caller_);
   if (job.signal.done == nullptr || !appears_soon(mailbox().done)) return finish();

@@ -29,8 +29,8 @@ Segments::Segments(const Layout& layout, Ends ends, u64 most_bytes, bool in_wind
       is_raw ? kRawChunkBytes : greater<u64>(u64{together} * tile_numbers * layout.number_bytes, 1);
   u64 most = rounded_down(most_bytes / greater(layout.chunk_bytes, 1U) / together);
   if (in_windows) most = lesser(most, rounded_down(link_tuning.most_window / tile_bytes));
-  const u64 least = layout.knows_size() || layout.has_strings() ? link_tuning.least_segment
-                                                                : link_tuning.least_words_segment;
+  const u64 least =
+      has_a_block_a_chunk(layout) ? link_tuning.least_segment : link_tuning.least_words_segment;
   const u64 ramps = std::popcount(u8{ends});
   std::vector<u32> ramp;
   u64 left = layout.chunks / together;

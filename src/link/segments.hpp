@@ -9,6 +9,12 @@
 
 namespace widelane {
 
+/// Whether a block of threads takes each chunk all at once. Otherwise a warp goes through its
+/// words.
+inline bool has_a_block_a_chunk(const Layout& layout) {
+  return layout.knows_size() || layout.has_strings();
+}
+
 /// Buffers in a ring: one being filled, one being emptied, and one to absorb a delay.
 inline constexpr u32 kRingSlots = 3;
 

@@ -117,14 +117,14 @@ void check_clip(const Clip& clip, std::span<const std::byte> chunk, u32 number_b
 }
 
 void decode_clip(const Clip& clip, std::span<const std::byte> chunk, Numbers tensor,
-                 Decoder& decoder, int threads) {
+                 Decoder& decoder) {
   const Desk& desk = decoder.desk;
   const auto head = load<ClipHead>(chunk.data());
   const ClipParts parts(clip, tensor.bytes(), head);
   const Scratch sides = desk.share(chunk.first(parts.stream));
   if (head.stream_bytes > 0) {
     u32 shown = 0;
-    decoder.start(clip.format, content_of(clip), threads);
+    decoder.start(clip.format, content_of(clip));
     decoder.decode(chunk.subspan(parts.stream, head.stream_bytes), [&](const Planes& planes) {
       if (shown == clip.pictures) refuse_stream();
       if (clip.holds_images()) {

@@ -16,7 +16,7 @@ Bytes encode_clip(const Clip& clip, Numbers tensor, const ClipOptions& options, 
                   int threads);
 /// The chunk has passed its checksum, and check_clip(). Throws FormatError for a bad stream.
 void decode_clip(const Clip& clip, std::span<const std::byte> chunk, Numbers tensor,
-                 Decoder& decoder, int threads);
+                 Decoder& decoder);
 
 /// Throws FormatError if anything but its stream breaks the format's rules.
 void check_clip(const Clip& clip, std::span<const std::byte> chunk, u32 number_bytes);

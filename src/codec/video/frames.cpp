@@ -87,16 +87,15 @@ void decode_frame(const Frame& frame, const Place& tensor) {
   const Clips clips = clips_of(frame.info());
   const Numbers numbers{tensor.data, frame.info().dtype};
   const Engines<Decoder> engines = decoders_of(tensor.device);
-  for_each_clip(clips, tensor, engines, [&](u32 i, int threads) {
+  for_each_clip(clips, tensor, engines, [&](u32 i, int /*threads*/) {
     const auto chunk = layout.chunk_in(frame.data(), i);
     try {
       if (checksum(chunk, layout.header.checksum, i) != layout.entry_in(frame.data(), i).checksum) {
         check(Status::kBadChecksum);
       }
       check_clip(clips[i], chunk, numbers.bytes());
-      engines.with_session(tensor.device, [&](Decoder& decoder) {
-        decode_clip(clips[i], chunk, numbers, decoder, threads);
-      });
+      engines.with_session(
+          tensor.device, [&](Decoder& decoder) { decode_clip(clips[i], chunk, numbers, decoder); });
     } catch (const FormatError&) {
       spoil_clip(clips[i], numbers.dtype, tensor);
       throw;

@@ -56,7 +56,7 @@ class Decoder {
   explicit Decoder(Device device) : desk(device) {}
   virtual ~Decoder() = default;
 
-  virtual void start(const PictureFormat& format, Content content, int threads) = 0;
+  virtual void start(const PictureFormat& format, Content content) = 0;
   /// Takes a whole stream, or one live picture. Shows each picture in order.
   virtual void decode(std::span<const std::byte> stream, const Show& show) = 0;
 

@@ -78,7 +78,7 @@ class NvdecDecoder : public Decoder {
   }
 
   // A parser keeps something of one stream into the next, so each has a new one.
-  void start(const PictureFormat& format, Content content, int /*threads*/) override {
+  void start(const PictureFormat& format, Content content) override {
     format_ = format;
     is_live_ = content == Content::kLive;
     CUVIDPARSERPARAMS parameters{};

@@ -45,7 +45,7 @@ double mean_error(Encoder& encoder, const PictureFormat& format) {
   decoders_of(device).with_session(device, [&](Decoder& decoder) {
     const Scratch target = decoder.desk.allocate(restored.size());
     decoder.desk.clear(target.get(), restored.size());
-    decoder.start(format, Content::kStack, 1);
+    decoder.start(format, Content::kStack);
     u32 i = 0;
     decoder.decode(stream, [&](const Planes& planes) {
       if (i == kPictures) refuse_stream();

@@ -12,7 +12,7 @@ class SoftwareDecoder : public Decoder {
  public:
   explicit SoftwareDecoder(Device device) : Decoder(device) {}
 
-  void start(const PictureFormat& format, Content content, int /*threads*/) override {
+  void start(const PictureFormat& format, Content content) override {
     format_ = format;
     coder_.reset(calls().open_decoder(
         picture_of({.data = {}, .pitch = 0, .format = format, .alignment = {}}),
