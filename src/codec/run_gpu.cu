@@ -1,6 +1,7 @@
 // Jobs on the GPU: one launch for each kind of number among them. Their table arrives as a kernel's
 // argument, which a CUDA graph keeps and which needs no host memory to stay alive.
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "codec/launch.cuh"
@@ -51,9 +52,10 @@ void launch(std::span<Job> alike, Direction direction, Job* table, cudaStream_t 
 }
 
 // Jobs with equal results can share a launch.
-std::pair<Number, bool> kernel_of(const Job& job) {
+std::tuple<Number, bool, bool> kernel_of(const Job& job) {
   const bool any_number = job.layout.in_panels || job.layout.kind == Codec::Kind::kRaw;
-  return {any_number ? Number::kOpaque : job.layout.number, job.layout.in_panels};
+  return {any_number ? Number::kOpaque : job.layout.number, job.layout.in_panels,
+          job.layout.is_picture()};
 }
 
 }  // namespace

@@ -45,6 +45,10 @@ struct Layout {
   [[nodiscard]] WL_INLINE bool has_strings() const {
     return kind == Codec::Kind::kLossless && !in_panels && number != Number::kOpaque;
   }
+  /// Whether it is in panels of one-byte integers that are not a series.
+  [[nodiscard]] bool is_picture() const {
+    return in_panels && number_bytes == 1 && !encoding.is_float() && !paneling.is_series;
+  }
   [[nodiscard]] WL_INLINE u64 index_bytes() const { return u64{chunks} * sizeof(IndexEntry); }
   /// Where the first chunk starts.
   [[nodiscard]] WL_INLINE u64 index_end() const { return header.bytes + index_bytes(); }

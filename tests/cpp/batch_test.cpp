@@ -21,6 +21,12 @@ TEST_P(Batch, GivesTheFramesOfSingleCalls) {
     samples.insert(samples.begin() + 2, make_sample(DType::kBFloat16, {1100 * 64, 128}));
     if (codec.takes(DType::kBool))
       samples.insert(samples.end(), 2, make_sample(DType::kBool, {1100 * 64, 128}));
+    // Pictures have a kernel that no other job may share.
+    if (codec.takes(DType::kUInt8)) {
+      samples.insert(samples.begin(),
+                     {make_sample(DType::kUInt8, {90, 70, 3}), make_sample(DType::kUInt8, {9000}),
+                      make_sample(DType::kInt8, {90, 200})});
+    }
     const StagedBatch batch(device(), samples, codec);
     batch.encode();
     batch.decode();

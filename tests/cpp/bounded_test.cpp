@@ -39,6 +39,18 @@ TEST_P(Bounded, HoldsForEveryValueOfTheSmallTypes) {
   }
 }
 
+TEST_P(Bounded, PicturesGetTheSameFramesEverywhere) {
+  for (const Shape& shape : {Shape{300, 131}, {40, 50}, {70, 45, 2}, {370, 45, 3}, {5, 40, 33}}) {
+    for (const DType dtype : {DType::kUInt8, DType::kInt8}) {
+      const auto sample = sample_of<u8>(dtype, shape, [](u64 i) { return i / 40 + i * i % 7; });
+      for (const Codec& codec : {Codec{Codec::Kind::kLossless}, bounded(1), bounded(20)}) {
+        EXPECT_LT(bits_of(sample, codec), 6);
+        EXPECT_TRUE(encode_on(device(), sample, codec) == encode_on(Device::cpu(), sample, codec));
+      }
+    }
+  }
+}
+
 TEST_P(Bounded, HoldsAtTheEndsOfEachIntegerType) {
   std::mt19937_64 random(1);
   for (const double bound : {0.0, 1.0, 1000.5, 2147483647.0, 1e10, 4.7e18, 9.3e18, 1e300}) {

@@ -14,8 +14,10 @@ constexpr u32 kWarps = 4;
 
 __device__ const bounded::EncodingTables kTables = bounded::make_encoding_tables();
 
-// More blocks would spill the rows in hand out of the registers.
-__global__ void __launch_bounds__(kWarps* kLanes, 5)
+// More blocks would spill the rows in hand out of the registers. Pictures have the most numbers for
+// their bytes, so they get a kernel of their own, which needs fewer.
+template <bool kOfPictures>
+__global__ void __launch_bounds__(kWarps* kLanes, kOfPictures ? 6 : 5)
     encode_panels(const __grid_constant__ Jobs jobs) {
   __shared__ bounded::EncodingTables tables;
   __shared__ PanelEncoding rooms[kWarps];
@@ -27,7 +29,7 @@ __global__ void __launch_bounds__(kWarps* kLanes, 5)
   Job& job = own_jobs[warp_index()];
   share_job(jobs, task, job);
   const u32 i = task - job.ahead;
-  const u32 length = encode_tile(PanelRows(job.layout, job.tensor, job.first + i),
+  const u32 length = encode_tile(PanelRows(job.layout, job.tensor, job.first + i, kOfPictures),
                                  PanelEncoder(job.layout, tables.codes, rooms + warp_index()),
                                  Scratch::slot(job.scratch, job.layout, i));
   if (is_leader()) Scratch::lengths(job.scratch, job.layout, job.count)[i] = length;
@@ -40,7 +42,8 @@ namespace widelane {
 
 void launch_panels_encode(const Jobs& jobs, cudaStream_t stream) {
   using namespace warp;
-  encode_panels<<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, stream>>>(jobs);
+  const auto kernel = jobs.first.layout.is_picture() ? encode_panels<true> : encode_panels<false>;
+  kernel<<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, stream>>>(jobs);
   launch_chunk_packing(jobs, stream);
 }
 

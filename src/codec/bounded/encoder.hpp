@@ -55,7 +55,7 @@ class PanelEncoder {
 
   // Noise is best predicted by its centre, which the base then is.
   WL_DEVICE void choose_wording(const PanelRows& rows) const {
-    const NumberType type{rows.number_bytes, layout_.encoding};
+    const NumberType type = rows.type();
     const Scale scale =
         scale_of(type, choose_ladder(rows, type, Bound(layout_.bound), room_.stage));
     const Panel panel = rows.panel(0);

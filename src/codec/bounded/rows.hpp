@@ -61,6 +61,7 @@ struct PanelRow {
   u64 run_stride;
   u32 stride;
   RowShape shape;
+  bool of_picture;  ///< See PanelRows.
 
   [[nodiscard]] WL_DEVICE Run run(u32 k) const {
     return {bytes + k * run_stride, shape.count(k), stride};
@@ -70,14 +71,26 @@ struct PanelRow {
       prefetch_rows(run(k).bytes - kPrefetchedRows * pitch, pitch, kLanes * stride);
   }
   [[nodiscard]] WL_DEVICE PanelRow below(u32 rows, u32 columns) const {
-    return {bytes + rows * pitch, pitch, run_stride, stride, {shape.is_flat, shape.runs, columns}};
+    return {bytes + rows * pitch,
+            pitch,
+            run_stride,
+            stride,
+            {shape.is_flat, shape.runs, columns},
+            of_picture};
   }
 };
 
 class PanelRows {
  public:
-  WL_DEVICE PanelRows(const Layout& layout, std::byte* tensor, u32 tile)
-      : number_bytes(layout.number_bytes), cut_(layout.paneling), tensor_(tensor), tile_(tile) {
+  /// `of_picture` is a constant that vouches for is_picture(), so that the compiler can drop the
+  /// code for all other tiles.
+  WL_DEVICE PanelRows(const Layout& layout, std::byte* tensor, u32 tile, bool of_picture = false)
+      : number_bytes(of_picture ? 1 : layout.number_bytes),
+        of_picture_(of_picture),
+        encoding_{of_picture ? u8{0} : layout.encoding.fraction_bits, layout.encoding.is_signed},
+        cut_(layout.paneling),
+        tensor_(tensor),
+        tile_(tile) {
     for (u32 i = 0; i < panels(); ++i) {
       const Panel one = panel(i);
       rows_ += one.rows;
@@ -86,7 +99,8 @@ class PanelRows {
   }
 
   [[nodiscard]] WL_DEVICE bool is_flat() const { return cut_.is_flat(); }
-  [[nodiscard]] WL_DEVICE bool is_series() const { return cut_.is_series; }
+  [[nodiscard]] WL_DEVICE bool is_series() const { return !of_picture_ && cut_.is_series; }
+  [[nodiscard]] WL_DEVICE NumberType type() const { return {number_bytes, encoding_}; }
   [[nodiscard]] WL_DEVICE u32 panels() const { return cut_.panels_in(tile_); }
   [[nodiscard]] WL_DEVICE Panel panel(u32 i) const { return cut_.panel(tile_, i); }
   [[nodiscard]] WL_DEVICE u32 rows() const { return rows_; }
@@ -94,12 +108,12 @@ class PanelRows {
   [[nodiscard]] WL_DEVICE u32 stored_bytes() const { return pad16(numbers_ * number_bytes); }
 
   [[nodiscard]] WL_DEVICE PanelRow top(const Panel& panel) const {
-    return {
-        tensor_ + panel.first * number_bytes,
-        cut_.row_stride * number_bytes,
-        (is_flat() ? kLanes : cut_.plane_stride) * number_bytes,
-        cut_.column_stride * number_bytes,
-        {is_flat(), is_flat() ? ceil_div(panel.columns, +kLanes) : panel.planes, panel.columns}};
+    return {tensor_ + panel.first * number_bytes,
+            cut_.row_stride * number_bytes,
+            (is_flat() ? kLanes : cut_.plane_stride) * number_bytes,
+            cut_.column_stride * number_bytes,
+            {is_flat(), is_flat() ? ceil_div(panel.columns, +kLanes) : panel.planes, panel.columns},
+            of_picture_};
   }
 
   /// Calls use(row, its index in its panel) on one row in `every`.
@@ -150,6 +164,8 @@ class PanelRows {
   u32 number_bytes;
 
  private:
+  bool of_picture_;
+  Encoding encoding_;
   const Paneling& cut_;
   std::byte* tensor_;
   u32 tile_;

@@ -77,19 +77,31 @@ WL_DEVICE u64 bits_at(const std::byte* number, u32 bytes) {
   return with_bits(bytes, [&]<class Bits>(Bits) -> u64 { return load<Bits>(number); });
 }
 
-WL_OUTLINE void read_words(const Wording& wording, PanelRow first, u32 rows, ReadStage& stage) {
+template <class Levels>
+WL_DEVICE void read_levels(const Wording& wording, const PanelRow& first, u32 rows,
+                           ReadStage& stage) {
+  using Level = typename Levels::Level;
+  const Levels levels(wording.scale);
+  const auto base = static_cast<Level>(wording.base);
+  const bool high = sizeof(Level) == 8 && wording.high;
+  stage.read<typename Levels::Bits>(first, rows, [=](typename Levels::Bits bits) {
+    const u64 offset = levels.level_of(bits) - base;
+    return static_cast<u32>(high ? (offset - widen_word(offset)) >> 32 : offset);
+  });
+}
+
+WL_OUTLINE void read_any_levels(const Wording& wording, PanelRow first, u32 rows,
+                                ReadStage& stage) {
   assume_shared(&wording);
   assume_shared(&stage);
-  with_levels(wording.scale.type, [&]<class Levels>() WL_LAMBDA {
-    using Level = typename Levels::Level;
-    const Levels levels(wording.scale);
-    const auto base = static_cast<Level>(wording.base);
-    const bool high = sizeof(Level) == 8 && wording.high;
-    stage.read<typename Levels::Bits>(first, rows, [=](typename Levels::Bits bits) {
-      const u64 offset = levels.level_of(bits) - base;
-      return static_cast<u32>(high ? (offset - widen_word(offset)) >> 32 : offset);
-    });
-  });
+  with_levels(wording.scale.type,
+              [&]<class Levels>() WL_LAMBDA { read_levels<Levels>(wording, first, rows, stage); });
+}
+
+WL_DEVICE void read_words(const Wording& wording, const PanelRow& first, u32 rows,
+                          ReadStage& stage) {
+  if (first.of_picture) return read_levels<SmallIntegerLevels<u8>>(wording, first, rows, stage);
+  read_any_levels(wording, first, rows, stage);
 }
 
 /// The low words of a wide tile wait in the tensor for the high ones.
