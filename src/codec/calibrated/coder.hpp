@@ -39,12 +39,11 @@ struct CoefficientModel {
   Lanes table;
   Lanes plain;  ///< The bits that are sent beside the symbol.
 
-  /// Takes any bytes. `components` are levels with the bias.
+  /// Takes any bytes.
   WL_DEVICE CoefficientModel(const Lanes& components, std::int8_t token) {
     constexpr u32 kMostLevel = kLevelBias + 55;
     constexpr u32 kFirstShared = kLevelBias + kProfileTables - 4;
-    const Lanes level =
-        least(greatest(components + static_cast<u32>(token), kLevelBias), kMostLevel);
+    const Lanes level = least(greatest(components + (kLevelBias + token), kLevelBias), kMostLevel);
     plain = (greatest(level, kFirstShared) - kFirstShared) >> 2U;
     table = level - (plain << 2U) - kLevelBias;
   }
@@ -58,8 +57,7 @@ struct CoefficientModel {
 WL_DEVICE Lanes from_int16(const Lanes& bits) { return (bits ^ 0x8000U) - 0x8000U; }
 
 WL_DEVICE Lanes levels_at(const calibrated::Section& section, u32 component) {
-  return load_lanes<u8>(reinterpret_cast<const std::byte*>(section.levels + component)) +
-         kLevelBias;
+  return load_lanes<u8>(reinterpret_cast<const std::byte*>(section.levels + component));
 }
 
 WL_DEVICE void put_coefficient(RansEncoder& stream, const Code* codes,
@@ -141,17 +139,54 @@ WL_DEVICE u32 encode_coefficients(const calibrated::Section& section, u32 i, con
   return parts.length(words);
 }
 
-WL_DEVICE Lanes take_coefficient(RansDecoder& stream, const u32* slots,
-                                 const CoefficientModel& model) {
+WL_DEVICE Lanes take_symbol(RansDecoder& stream, const u32* slots, const CoefficientModel& model) {
   const Lanes slot =
       gather(slots, (model.table << kProfilePrecision) + stream.peek(kProfilePrecision));
   stream.take_symbol(all_lanes(), kProfilePrecision, slot >> 16U, (slot & 0xFFFFU) >> 6U);
-  const Lanes symbol = slot & 63U;
+  return slot & 63U;
+}
+
+/// Takes what is sent beside a symbol, and returns the coefficient.
+WL_DEVICE Lanes take_rest(RansDecoder& stream, const CoefficientModel& model, const Lanes& symbol) {
   const Mask escaped = symbol == calibrated::kEscape;
-  if (!any(escaped | (model.plain != 0U))) return symbol - calibrated::kZeroSymbol;
   const Lanes bits = stream.take_lane_bits(select(escaped, 16U, model.plain));
   return select(escaped, from_int16(bits), (symbol << model.plain) + bits - model.lift());
 }
+
+/// Four tokens' levels, and what the lanes need to know of their components.
+struct FourTokens {
+  static constexpr u32 kCount = sizeof(u32);
+
+  u32 levels;
+  Lanes components;
+  Lanes spreads;
+
+  [[nodiscard]] WL_DEVICE CoefficientModel model(u32 j) const {
+    return {components, static_cast<std::int8_t>(levels >> (8 * j))};
+  }
+
+  /// Has no branch between its steps, so that a GPU overlaps all else with them.
+  WL_DEVICE void take(RansDecoder& stream, const u32* slots, Lanes (&values)[kCount]) const {
+    const CoefficientModel models[kCount] = {model(0), model(1), model(2), model(3)};
+    if (!any((models[0].plain | models[1].plain | models[2].plain | models[3].plain) != 0U)) {
+      RansDecoder hopeful = stream;
+      Lanes highest = 0U;
+      WL_UNROLL
+      for (u32 j = 0; j < kCount; ++j) {
+        const Lanes symbol = take_symbol(hopeful, slots, models[j]);
+        highest = greatest(highest, symbol);
+        values[j] = symbol - calibrated::kZeroSymbol;
+      }
+      if (!any(highest == calibrated::kEscape)) {
+        stream = hopeful;
+        return;
+      }
+    }
+    WL_UNROLL
+    for (u32 j = 0; j < kCount; ++j)
+      values[j] = take_rest(stream, models[j], take_symbol(stream, slots, models[j]));
+  }
+};
 
 /// Calls emit(where, 32 signed integers, the bits of their spreads). Safe on any bytes; false if
 /// they break the format's rules. `words` is left as the stream left it.
@@ -165,26 +200,34 @@ WL_DEVICE bool decode_coefficients(const calibrated::Section& section, u32 i, co
   if (any(state < kLeastState)) return false;
   words.open(chunk.bytes, parts.words_at(), count);
   RansDecoder stream(words, state);
-  const auto* spreads = reinterpret_cast<const std::byte*>(section.spreads);
+  const auto fetch = [&](u32 k, u32 token) WL_LAMBDA -> FourTokens {
+    return {load<u32>(chunk.bytes + parts.kLevelsAt + token), levels_at(section, k),
+            load_lanes<u32>(reinterpret_cast<const std::byte*>(section.spreads + k))};
+  };
+  constexpr u32 kCount = FourTokens::kCount;
+  Number* first = section.coefficients<Number>(parts.first);
+  const u32 width = section.width();
   // Each is loaded a turn early, as a GPU would otherwise wait for it.
-  Lanes next_levels = levels_at(section, 0);
-  Lanes next_spreads = load_lanes<u32>(spreads);
-  for (u32 k = 0; k < section.rank; k += kLanes) {
-    const Lanes levels = next_levels;
-    const Lanes own_spreads = next_spreads;
-    const u32 next = lesser(k + kLanes, section.rank - kLanes);
-    next_levels = levels_at(section, next);
-    next_spreads = load_lanes<u32>(spreads + next * sizeof(float));
-    Number* to = section.coefficients<Number>(parts.first) + k;
-    for (u32 token = 0; token < parts.tokens; token += sizeof(u32)) {
-      const u32 four = load<u32>(chunk.bytes + parts.kLevelsAt + token);
-      stream.top_up();
+  FourTokens next = fetch(0, 0);
+  for (u32 k = 0, token = 0; k < section.rank;) {
+    const FourTokens four = next;
+    const u32 left = parts.tokens - token;
+    Number* to = first + (token * width + k);
+    token = left > kCount ? token + kCount : 0;
+    k += token == 0 ? kLanes : 0;
+    stream.top_up();
+    next = fetch(lesser(k, section.rank - kLanes), token);
+    if (left >= kCount) {
+      Lanes values[kCount];
+      four.take(stream, slots, values);
       WL_UNROLL
-      for (u32 j = 0; j < sizeof(u32); ++j, to += section.width()) {
-        if (token + j == parts.tokens) break;
-        const CoefficientModel model(levels, static_cast<std::int8_t>(four >> (8 * j)));
-        emit(to, take_coefficient(stream, slots, model), own_spreads);
-      }
+      for (u32 j = 0; j < kCount; ++j) emit(to + j * width, values[j], four.spreads);
+      continue;
+    }
+    for (u32 j = 0; j < left; ++j) {
+      const CoefficientModel model = four.model(j);
+      emit(to + j * width, take_rest(stream, model, take_symbol(stream, slots, model)),
+           four.spreads);
     }
   }
   words = stream.words();
