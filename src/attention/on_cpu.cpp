@@ -1,7 +1,9 @@
 // A task is some queries of one head over a run of pages. Their partial results merge exactly.
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <limits>
+#include <memory>
 
 #include "attention/kernel.hpp"
 #include "attention/sequence.hpp"
@@ -68,20 +70,37 @@ class Run {
         blocks_.push_back(block);
       }
     }
-    sums_.resize(groups * group_floats_);
+    sums_ = std::make_unique_for_overwrite<float[]>(groups * group_floats_);
     for (std::size_t i = 0; i < groups; ++i)
       partials_.push_back({{kNever, kNever, kNever, kNever}, {}, &sums_[i * group_floats_]});
   }
 
   void carry_out(float scale, float* log_sum_exps) {
-    parallel_for(tasks_.size(), bytes_, [&](std::size_t i) { attend(tasks_[i], scale); });
-    parallel_for(blocks_.size(), sums_.size(), [&](std::size_t i) {
-      for (std::int64_t query = 0; query < blocks_[i].queries; ++query)
-        merge(blocks_[i], query, log_sum_exps);
-    });
+    const auto finish = [&](const Block& block) {
+      for (std::int64_t query = 0; query < block.queries; ++query)
+        merge(block, query, log_sum_exps);
+    };
+    for (const Block& block : blocks_) {
+      if (block.tasks == 0) finish(block);
+    }
+    // A block's last task merges it, while other threads are still at work.
+    std::vector<std::atomic<std::size_t>> done(blocks_.size());
+    const auto task = [&](std::size_t i) {
+      const std::size_t block = tasks_[i].block;
+      attend(tasks_[i], scale);
+      if (++done[block] == blocks_[block].tasks) finish(blocks_[block]);
+    };
+    parallel_for(tasks_.size(), bytes_, task, callers_rest());
   }
 
  private:
+  /// The caller goes on to run the model, which is slower once pages have swept its core's caches.
+  /// Where threads are many, it gives up this much of the call's time to keep them.
+  [[nodiscard]] double callers_rest() const {
+    constexpr double kSpared = 150e-6;
+    return cpu_threads() >= 8 && bytes_ >= 4 << 20 ? kSpared * cpu_threads() : 0;
+  }
+
   static std::pair<std::size_t, std::size_t> pages_of(const Reached& reach) {
     if (reach.sequence == nullptr) return {};
     const auto& pages = reach.sequence->pages;
@@ -106,6 +125,7 @@ class Run {
     const auto groups = ceil_div<std::size_t>(block.queries, kQueries);
     alignas(64) float queries[kMostQueries * kMostChannels];
     std::fill_n(queries, groups * group_floats_, 0.0F);
+    std::fill_n(partials_[task.group].outputs, groups * group_floats_, 0.0F);
     fixed::with_float(traits_of(queries_.dtype).number, [&]<class Float>(Float) {
       using Bits = typename Float::Bits;
       for (std::int64_t query = 0; query < block.queries; ++query) {
@@ -137,12 +157,15 @@ class Run {
       peak = std::max<double>(peak, partial_of(task).peaks[query % kQueries]);
     double total = 0;
     double sums[kMostChannels];
-    std::fill_n(sums, channels_, 0);
+    std::fill_n(sums, group_floats_ / kQueries, 0);
     for (const Task& task : tasks) {
       const Partial& partial = partial_of(task);
       const double weight = std::exp(partial.peaks[query % kQueries] - peak);
       total += weight * partial.sums[query % kQueries];
-      for (u32 i = 0; i < channels_; ++i) sums[i] += weight * partial.outputs[place_of(query, i)];
+      for (u32 left = 0; left < channels_; left += kTileColumns) {
+        const float* strip = partial.outputs + place_of(query, left);
+        for (u32 i = 0; i < kTileColumns; ++i) sums[left + i] += weight * strip[i];
+      }
     }
     const std::int64_t index = (block.row * queries_.shape[1] + block.head) * queries_.shape[2] +
                                block.first_query + query;
@@ -169,7 +192,7 @@ class Run {
   std::vector<Block> blocks_;
   std::vector<Task> tasks_;
   std::vector<Partial> partials_;
-  std::vector<float> sums_;
+  std::unique_ptr<float[]> sums_;
 };
 
 }  // namespace

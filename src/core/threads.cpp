@@ -15,6 +15,7 @@
 #include <system_error>
 #include <thread>
 
+#include "core/clock.hpp"
 #include "widelane/codec.hpp"
 
 namespace widelane {
@@ -28,14 +29,22 @@ struct Loop {
   std::size_t count;
   std::size_t wanted;       // Workers that may still join. Guarded by the pool's mutex.
   std::size_t working = 0;  // Likewise.
-  std::atomic<std::size_t> next{0};
+  std::atomic<std::size_t> next{0}, done{0};
 
   void work() {
     std::fenv_t callers;
     std::fegetenv(&callers);
     std::fesetenv(FE_DFL_ENV);
-    for (std::size_t i = next++; i < count; i = next++) task(i);
+    std::size_t own = 0;
+    for (std::size_t i = next++; i < count; i = next++, ++own) task(i);
+    done += own;
     std::fesetenv(&callers);
+  }
+
+  // It does not sleep, as an idle core may lose its caches.
+  void watch(double seconds) const {
+    for (const double end = now() + seconds; done < count && now() < end;)
+      std::this_thread::yield();
   }
 };
 
@@ -51,7 +60,7 @@ class Pool {
     return *pool;
   }
 
-  void run(Loop& loop) {
+  void run(Loop& loop, double rest) {
     std::unique_lock lock(mutex_);
     try {
       for (; workers_ < loop.wanted; ++workers_) std::thread([this] { serve(); }).detach();
@@ -61,6 +70,7 @@ class Pool {
     if (loop.wanted > 0) open_.push_back(&loop);
     for (std::size_t i = 0; i < loop.wanted; ++i) opened_.notify_one();
     lock.unlock();
+    if (rest > 0) loop.watch(rest);
     loop.work();
     lock.lock();
     open_.remove(&loop);
@@ -105,12 +115,13 @@ int default_threads() {
       kMaxThreads);
 }
 
-void run(const std::function<void(std::size_t)>& task, std::size_t count, std::size_t threads) {
+void run(const std::function<void(std::size_t)>& task, std::size_t count, std::size_t threads,
+         double rest) {
   Loop loop{task, count, threads > 0 ? threads - 1 : 0};
   if (loop.wanted == 0) {
     loop.work();
   } else {
-    Pool::get().run(loop);
+    Pool::get().run(loop, rest);
   }
 }
 
@@ -132,14 +143,14 @@ void set_cpu_threads(int count) {
 }
 
 void parallel_for(std::size_t count, std::size_t bytes,
-                  const std::function<void(std::size_t)>& task) {
+                  const std::function<void(std::size_t)>& task, double rest) {
   const std::size_t threads =
       std::min({count, bytes / kBytesForAThread, static_cast<std::size_t>(cpu_threads())});
-  run(task, count, threads);
+  run(task, count, threads, rest);
 }
 
 void on_threads(std::size_t count, const std::function<void(std::size_t)>& task) {
-  run(task, count, count);
+  run(task, count, count, 0);
 }
 
 }  // namespace widelane

@@ -171,6 +171,18 @@ TEST_P(Attention, OfMoreQueriesThanAreAnsweredAtOnce) {
   for (const int row : {0, 199}) EXPECT_LT(queries.error_of(result, row, kv, 508, 520), 1e-4);
 }
 
+TEST_P(Attention, OnSoManyThreadsThatTheCallerRests) {
+  AttentionCache cache({Codec::Kind::kRaw}, 1 << 30, device());
+  const Kv kv(DType::kBFloat16, 20 * kPage, 256, 1);
+  kv.append_to(cache, 0, 0, kv.tokens);
+  Queries queries(1, 2, 256);
+  const int threads = cpu_threads();
+  set_cpu_threads(16);
+  const Result result = queries.ask(cache, {{0}});
+  set_cpu_threads(threads);
+  EXPECT_LT(queries.error_of(result, 0, kv, 0, kv.tokens), 1e-4);
+}
+
 TEST_P(Attention, NanHarmsOnlyTheQueriesThatReachIt) {
   for (const char* spec : {"raw", "fixed:4"}) {
     for (const int side : {0, 1}) {
