@@ -127,8 +127,7 @@ class FloatDecoder {
       if constexpr (kPlain) {
         heads[side] = strings.take_head<Tables::kShift>(entry, windows[side]);
       } else {
-        const Lanes base =
-            (entry & ~lossless::kCountMask) * (0x10000U >> Tables::kShift) + windows[side];
+        const Lanes base = lossless::head_base<Tables::kShift>(entry, windows[side]);
         const u32 unread = lossless::kAheadBits + model.dropped_in_head();
         const Lanes bits = top_bits(strings.peek(), entry) & (~0U << unread);
         coded = (marks & (0x80U >> side)) == 0U;

@@ -42,6 +42,12 @@ inline constexpr u32 kMarkedRows = 4;
 inline constexpr u32 kShapesAt = 8;
 inline constexpr u32 kStringsAt = kShapesAt + 2 * kTileColumns;
 
+/// What the bits from a string are added to, for a head in the top half of a word.
+template <u32 kShift, class Word>
+WL_INLINE Word head_base(const Word& entry, const Word& window) {
+  return (entry & ~kCountMask) * (0x10000U >> kShift) + window;
+}
+
 enum class FloatMode : u8 { kConstant, kDense, kSparse };
 
 struct alignas(8) FloatHead {

@@ -49,7 +49,7 @@ class StringReader {
   }
   template <u32 kShift>
   WL_DEVICE Lanes take_head(Lanes entry, Lanes window) {
-    const Lanes base = (entry & ~lossless::kCountMask) * (0x10000U >> kShift) + window;
+    const Lanes base = lossless::head_base<kShift>(entry, window);
     ahead_ = top_bits(peek(), entry);
     advance(entry - lossless::kAheadBits);
     return ahead_ * (0x10000U >> lossless::kAheadBits) + opaque(base);
