@@ -61,15 +61,24 @@ model = tf.LlamaForCausalLM(config).bfloat16()
 model.generate(torch.randint(99, (2, 600)), max_new_tokens=3, suppress_tokens=list(range(1, 99)))
 """
 
+# The saved tensors' copies are slowed, so that the advice holds on a GPU that others keep busy.
 ON_GPU = """
-import torch, transformers as tf
+import time, torch, transformers as tf
+from torch.utils._python_dispatch import TorchDispatchMode
+
+class SlowLink(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten.copy_.default and args[0].is_pinned():
+            time.sleep(3e-10 * args[0].nbytes)
+        return function(*args, **(kwargs or {}))
+
 config = tf.LlamaConfig(vocab_size=99, hidden_size=1024, intermediate_size=1024, eos_token_id=None,
                         num_hidden_layers=4, num_attention_heads=8)
 model, ids = tf.LlamaForCausalLM(config).bfloat16().cuda(), torch.randint(99, (16, 2000)).cuda()
 model.generate(ids, max_new_tokens=8, cache_implementation="offloaded",
                suppress_tokens=list(range(1, 99)))
-for _ in range(3):
-    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+for _ in range(2):
+    with torch.autograd.graph.save_on_cpu(pin_memory=True), SlowLink():
         loss = model(ids, labels=ids, use_cache=False).loss
     loss.backward()
 """
