@@ -154,6 +154,13 @@ TEST_P(Calibrated, MoreBitsGiveLessErrorAndEveryPlaceReadsTheFrame) {
   }
 }
 
+TEST_P(Calibrated, ALoneLargeCoefficientEscapesItsTable) {
+  // A coarse frame leaves each token with only a few that are not zero.
+  text_.values = restore(Device::cpu(), text_.encode(Device::cpu(), 0.3));
+  for (const double bits : {0.5, 1.0, 2.0, 3.0})
+    EXPECT_LT(relative_error(restore(device(), text_.encode(device(), bits)), text_.values), 0.5);
+}
+
 TEST_P(Calibrated, NeitherAlignmentNorSectionsChangeTheResult) {
   const KvFrame frame = text_.encode(device(), 3);
   const std::vector<float> restored = restore(device(), frame);
