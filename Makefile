@@ -43,11 +43,15 @@ demo: install $(CACHE)
 $(CACHE): examples/save_kv_cache.py | .venv/test.installed
 	$(BIN)/python examples/save_kv_cache.py LICENSE $@
 
+# It reads the whole card's free memory, which tests beside it would change.
+ALONE = tests/python/test_video.py::test_ten_thousand_calls_leak_no_memory[cuda]
+
 test: install .venv/test.installed
 	$(BIN)/cmake --build $(BUILD)
 	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(BIN)/python -m pytest '$(ALONE)'
 	OMP_NUM_THREADS=1 WIDELANE_BUILD_DIR=$(BUILD) $(BIN)/python -m pytest -n $(JOBS) \
-	  --dist loadfile --no-loadscope-reorder
+	  --dist loadfile --no-loadscope-reorder --deselect '$(ALONE)'
 
 # The build for CPUs generates. The official package cannot, but its scheduler runs on the same
 # dependencies.
