@@ -86,7 +86,7 @@ class Carrier:
             or tensor.dim() < 2
             or tensor.numel() < max(_LEAST_LOSSY_ROWS * tensor.shape[-1], 1)
             or isinstance(tensor, torch.nn.Parameter)
-            or isinstance(whole, torch.nn.Parameter)
+            or (whole is not tensor and isinstance(whole, torch.nn.Parameter))
             or not self._buffers.isdisjoint((id(tensor), id(whole)))
         ):
             return False

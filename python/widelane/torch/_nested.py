@@ -14,7 +14,7 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
         return None
     if isinstance(value, (tuple, list)):
         return dict(enumerate(value))
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         return dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -22,6 +22,8 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
 
 
 def with_parts(container: Any, parts: dict[Any, Any]) -> Any:
+    if type(container) is dict:
+        return parts
     if isinstance(container, (tuple, list)):
         return getattr(type(container), "_make", type(container))(parts.values())
     if isinstance(container, Mapping) and not isinstance(container, MutableMapping):

@@ -4,10 +4,8 @@ Watching costs microseconds for every torch call. So the first call of the model
 and later ones only in the code of those modules that had a crossing.
 """
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -41,10 +39,20 @@ def resolved(device: str | int | torch.device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if is_bare else found
 
 
-@dataclass
 class _Visit:
-    name: str
-    crossings: int = 0
+    """A context for one call of a module. As a generator, it would take twice as long."""
+
+    def __init__(self, mode: "_Mode", name: str, on: bool) -> None:
+        self._mode, self._on, self._was_on = mode, on, mode.is_on
+        self.name, self.crossings = name, 0
+
+    def __enter__(self) -> None:
+        self._mode.visits.append(self)
+        self._mode.turn(self._on)
+
+    def __exit__(self, *_: object) -> None:
+        self._mode.visits.pop()
+        self._mode.turn(self._was_on)
 
 
 class _Mode(TorchFunctionMode):
@@ -55,11 +63,13 @@ class _Mode(TorchFunctionMode):
         self.is_on = False
 
     def turn(self, on: bool) -> None:
-        if on and not self.is_on:
+        if on == self.is_on:
+            return
+        if on:
             TorchFunctionMode.__enter__(self)
             self.is_on = True
         # Under a mode of the user's, this one has to stay.
-        elif not on and _get_current_function_mode() is self:
+        elif _get_current_function_mode() is self:
             self.__exit__(None, None, None)
             self.is_on = False
 
@@ -83,14 +93,5 @@ class Watcher(threading.local):
     def __init__(self, carrier: Carrier, crossers: set[str]) -> None:
         self._mode = _Mode(carrier, crossers)
 
-    @contextlib.contextmanager
-    def visiting(self, name: str, on: bool) -> Iterator[None]:
-        mode = self._mode
-        was_on = mode.is_on
-        mode.visits.append(_Visit(name))
-        mode.turn(on)
-        try:
-            yield
-        finally:
-            mode.visits.pop()
-            mode.turn(was_on)
+    def visiting(self, name: str, on: bool) -> _Visit:
+        return _Visit(self._mode, name, on)
