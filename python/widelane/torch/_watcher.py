@@ -40,7 +40,7 @@ def resolved(device: str | int | torch.device) -> torch.device:
 
 
 class _Visit:
-    """A context for one call of a module. As a generator, it would take twice as long."""
+    """A context for one call of a module. A class is entered sooner than a generator."""
 
     def __init__(self, mode: "_Mode", name: str, on: bool) -> None:
         self._mode, self._on, self._was_on = mode, on, mode.is_on
