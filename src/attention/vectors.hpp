@@ -12,7 +12,6 @@
 
 namespace widelane::WL_LEVEL {
 
-using Floats = float __attribute__((vector_size(4 * kWidth)));
 using Words = u32 __attribute__((vector_size(4 * kWidth)));
 
 template <class Vector, class Make, u32... kLane>

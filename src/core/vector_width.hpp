@@ -14,4 +14,6 @@ inline constexpr u32 kWidth = 8;
 inline constexpr u32 kWidth = 4;
 #endif
 
+using Floats = float __attribute__((vector_size(4 * kWidth)));
+
 }  // namespace widelane::WL_LEVEL

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstddef>
+#include <utility>
 
 #include "core/portable.hpp"
+#include "core/vector_width.hpp"
 #include "format/tiling.hpp"
 
 #define WL_UNROLL_SHARE _Pragma("GCC unroll 1")
@@ -51,21 +53,38 @@ WL_INLINE void sum_columns(const Share<float>& values, ColumnSums& out) {
   memcpy(out.sums, values, sizeof values);
 }
 
-/// Multiplies by Sylvester's Hadamard matrix, in six stages of one shape.
-WL_INLINE void rotate(Share<float>& values) {
-  const auto stage = [](const Share<float>& from, Share<float>& to) __attribute__((always_inline)) {
-    WL_UNROLL_SHARE
-    for (std::size_t i = 0; i < kShare / 2; ++i) {
-      to[i] = from[2 * i] + from[2 * i + 1];
-      to[i + kShare / 2] = from[2 * i] - from[2 * i + 1];
-    }
-  };
-  Share<float> other;
-  WL_UNROLL
-  for (u32 pair = 0; pair < 3; ++pair) {
-    stage(values, other);
-    stage(other, values);
+/// The sum and the difference of lanes kApart apart, and so on for twice that.
+template <u32 kApart, u32... kLane>
+WL_INLINE Floats rotate_lanes(Floats own, std::integer_sequence<u32, kLane...> lanes) {
+  if constexpr (kApart == kWidth) {
+    return own;
+  } else {
+    const Floats signs{((kLane & kApart) == 0 ? 1.0F : -1.0F)...};
+    return rotate_lanes<2 * kApart>(
+        __builtin_shufflevector(own, own, kLane ^ kApart...) + own * signs, lanes);
   }
+}
+
+/// Multiplies by Sylvester's Hadamard matrix. The order of the sums is the same at every width.
+WL_INLINE void rotate(Share<float>& values) {
+  constexpr u32 kCount = kShare / kWidth;
+  Floats vectors[kCount];
+  WL_UNROLL
+  for (u32 i = 0; i < kCount; ++i)
+    vectors[i] = rotate_lanes<1>(load<Floats>(values + i * kWidth),
+                                 std::make_integer_sequence<u32, kWidth>());
+  WL_UNROLL
+  for (u32 apart = 1; apart < kCount; apart *= 2) {
+    WL_UNROLL
+    for (u32 i = 0; i < kCount; ++i) {
+      if ((i & apart) != 0) continue;
+      const Floats sum = vectors[i] + vectors[i + apart];
+      vectors[i + apart] = vectors[i] - vectors[i + apart];
+      vectors[i] = sum;
+    }
+  }
+  WL_UNROLL
+  for (u32 i = 0; i < kCount; ++i) store(values + i * kWidth, vectors[i]);
 }
 
 WL_INLINE void rotate_roughly(Share<float>& values) { rotate(values); }
