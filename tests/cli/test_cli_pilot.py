@@ -31,8 +31,10 @@ with torch.no_grad(), SlowLink():
 print("done")
 """
 
+# A gloo thread that outlives Python can abort the process, so nothing may keep the group alive.
+# The model would, and so would torch.distributed.nn if DDP imported it after the group was made.
 RANKS = """
-import time, torch, torch.distributed as dist
+import time, torch, torch.distributed as dist, torch.distributed.nn
 
 def slowly(call):
     def slow(group, tensors, *rest):
@@ -49,6 +51,7 @@ model(x).sum().backward()
 dist.recv(x, 0) if dist.get_rank() else dist.send(x, 1)
 dist.all_reduce(x)
 dist.all_reduce(x, dist.ReduceOp.MAX)
+del model
 dist.destroy_process_group()
 """
 
