@@ -77,12 +77,17 @@ import torch, torch.distributed as dist, widelane.attention, widelane.transforme
 from tiny_models import make_model, random_ids
 model, ids = make_model("llama-3.1"), random_ids(1, 40)
 """
+# A DDP model keeps gloo's threads alive, and one that outlives Python can abort the process.
+ENDING = """
+del model
+dist.destroy_process_group()
+"""
 
 
 def run_among(ranks, script, folder, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
-    (folder / "script.py").write_text(f"{PRELUDE}{script}dist.destroy_process_group()\n")
+    (folder / "script.py").write_text(PRELUDE + script + ENDING)
     command = [sys.executable, *TORCHRUN, f"--nproc-per-node={ranks}", folder / "script.py"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
     assert result.returncode == 0, result.stderr
