@@ -19,7 +19,16 @@ from ._carrier import Carrier, Traffic
 from ._split import Pipeline, place, stages_of
 from ._watcher import Watcher, resolved
 
-_attached: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
+_attached: "weakref.WeakKeyDictionary[torch.nn.Module, Codec]" = weakref.WeakKeyDictionary()
+
+
+def lossy_codecs_of(model: torch.nn.Module) -> list[str]:
+    """The sorted specs of the lossy codecs attached to `model`, its parts, or a wrapper of it."""
+    lossy = [(root, codec.spec) for root, codec in list(_attached.items()) if codec.is_lossy]
+    if not lossy:
+        return []
+    own = set(map(id, model.modules()))
+    return sorted({spec for root, spec in lossy if not own.isdisjoint(map(id, root.modules()))})
 
 
 @raises_error
@@ -88,8 +97,8 @@ class Attachment:
             _wrap(self._undo, model, "forward", self._run)
             self._undo.push(self._watching)
             self._watch(set(self._modules))
-            _attached.add(model)
-            self._undo.callback(_attached.discard, model)
+            _attached[model] = codec
+            self._undo.callback(_attached.pop, model)
             self._undo = self._undo.pop_all()
 
     @property
