@@ -111,6 +111,7 @@ add_library(widelane_objects OBJECT
   store/loading.cpp
   store/memory_tier.cpp
   store/mirror.cpp
+  store/notes.cpp
   store/pool_tier.cpp
   store/replay.cpp
   store/speeds.cpp

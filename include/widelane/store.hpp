@@ -85,6 +85,8 @@ struct Selection {
   /// A Prefix's `model` or `model_name`, or the id that stats() shows.
   std::optional<std::string> model{};
   std::optional<std::string> tenant{};
+  /// Further values of `model`, for a model that has been stored under several.
+  std::vector<std::string> model_aliases{};
 };
 
 class WIDELANE_API Store {
@@ -118,7 +120,8 @@ class WIDELANE_API Store {
 
   /// Codes the chunks that some tier lacks, and returns when `kv` and `state` are no longer needed.
   /// `kv` holds all the prefix's tokens. It must not have been through another lossy codec than the
-  /// store's, which nothing here can check.
+  /// store's, which nothing here can check. A last chunk that is short, or has a state, stays
+  /// lossless, because a longer prefix will code its tokens again.
   void save(const Prefix& prefix, const PagedKv& kv, std::span<const TensorView> state = {});
   /// Waits for earlier saves to reach every tier, and for the disk to hold them. Returns whether
   /// no write has failed since the last flush.
@@ -134,6 +137,15 @@ class WIDELANE_API Store {
   /// hit's last token `state`. Nothing is written once it has returned.
   Loaded load(const Hit& hit, TokenRange range, const PagedKv& kv,
               std::span<const TensorView> state = {}, Recompute* recompute = nullptr);
+  /// Removes a hit that has proved wrong from every tier, so that the next save writes its chunks
+  /// again. It counts as a failure.
+  void discard(const Hit& hit);
+
+  /// A note is up to 64 KiB of the caller's own, which is kept exactly under a prefix's key. It is
+  /// cleared with the chunks of the prefix's model and tenant, and evicted after them.
+  [[nodiscard]] std::optional<std::string> read_note(const Prefix& prefix);
+  /// If the prefix has a note already, that one stays, and goes to the tiers that lack it.
+  void write_note(const Prefix& prefix, std::string_view note);
 
   /// This object's counters, in Prometheus's text format.
   [[nodiscard]] std::string metrics() const;

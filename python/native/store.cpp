@@ -96,9 +96,25 @@ Range load(OwnedStore& self, const Store::Hit& hit, Range range, const Pools& po
 }
 
 template <Answer (Store::*kUpkeep)(const Selection&)>
-Answer upkeep(OwnedStore& self, std::optional<std::string> model,
+Answer upkeep(OwnedStore& self, std::vector<std::string> models,
               std::optional<std::string> tenant) {
-  return (*self.operator->().*kUpkeep)({std::move(model), std::move(tenant)});
+  return (*self.operator->().*kUpkeep)({{}, std::move(tenant), std::move(models)});
+}
+
+std::optional<nb::bytes> read_note(OwnedStore& self, const Prefix& prefix) {
+  std::optional<std::string> note;
+  {
+    const nb::gil_scoped_release release;
+    note = self->read_note(prefix);
+  }
+  if (!note) return {};
+  return nb::bytes(note->data(), note->size());
+}
+
+void write_note(OwnedStore& self, const Prefix& prefix, const nb::bytes& note) {
+  const std::string_view bytes(note.c_str(), note.size());
+  const nb::gil_scoped_release release;
+  self->write_note(prefix, bytes);
 }
 
 void bind_descriptions(nb::module_& module) {
@@ -170,6 +186,11 @@ void bind_store(nb::module_& module) {
              const PrefillSpeed& speed) { return self->worth_fetching(hit, first, speed); },
           WithoutGil())
       .def("load", load, WithoutGil())
+      .def(
+          "discard", [](OwnedStore& self, const Store::Hit& hit) { self->discard(hit); },
+          WithoutGil())
+      .def("read_note", read_note)
+      .def("write_note", write_note)
       .def(
           "flush", [](OwnedStore& self) { return self->flush(); }, WithoutGil())
       .def(

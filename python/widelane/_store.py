@@ -72,19 +72,19 @@ class Store:
     def stats(self, *, model: Any = None, tenant: str | None = None) -> Answer:
         """What each tier holds. `model` is a model, or the name or id that this shows."""
         with self._logging() as store:
-            return Answer(store.stats(_text_for(model), tenant))
+            return Answer(store.stats(_names_for(model), tenant))
 
     @raises_error
     def verify(self, *, model: Any = None, tenant: str | None = None) -> Answer:
         """Reads every chunk, and removes those that are damaged."""
         with self._logging() as store:
-            return Answer(store.verify(_text_for(model), tenant))
+            return Answer(store.verify(_names_for(model), tenant))
 
     @raises_error
     def clear(self, *, model: Any = None, tenant: str | None = None) -> Answer:
         """Removes every chunk, or one model's or tenant's, and nothing that is not Widelane's."""
         with self._logging() as store:
-            return Answer(store.clear(_text_for(model), tenant))
+            return Answer(store.clear(_names_for(model), tenant))
 
     def close(self) -> None:
         """Finishes the writes under way, and frees the memory. So does the end of the program."""
@@ -126,11 +126,14 @@ def _open_engine(spec: str, timeout: float) -> Any:
     return Mooncake(spec.strip(), timeout)
 
 
-def _text_for(model: Any) -> str | None:
-    if model is None or isinstance(model, str):
-        return model
-    from .transformers._identity import fingerprint
+def _names_for(model: Any) -> list[str]:
+    """Empty for every model."""
+    if model is None:
+        return []
+    if isinstance(model, str):
+        return [model]
+    from .transformers._identity import fingerprints
     from .transformers._model import check_model
 
     check_model(model)
-    return fingerprint(model)
+    return fingerprints(model)

@@ -16,6 +16,11 @@ constexpr double kSpeedForManyReaders = 500e6;
 constexpr double kTellingSeconds = 0.1;
 constexpr u64 kTellingBytes = 4 << 20;
 
+bool is_lossless(const PagedFrames::value_type& frame) {
+  const auto* plain = std::get_if<Frame>(&frame);
+  return plain != nullptr && !plain->info().codec.is_lossy();
+}
+
 }  // namespace
 
 Arrivals::Arrivals(Store::State& store, std::vector<Piece> pieces, const Destination& destination)
@@ -142,7 +147,11 @@ void Arrivals::restore(const Piece& piece, const PagedKv& kv) const {
     if (frame == nullptr) throw FormatError("its state is not a frame");
     widelane::decode(*frame, state[i], kv.stream);
   }
-  restore_pages({chunk.frames().begin(), paged_end}, piece.link.range, store_.options.coding, kv,
+  const PagedFrames frames(chunk.frames().begin(), paged_end);
+  // An ending is written losslessly, but may be read in either form.
+  const bool is_exact =
+      piece.link.is_ending(store_.options.chunk_tokens) && std::ranges::all_of(frames, is_lossless);
+  restore_pages(frames, piece.link.range, is_exact ? PagedCoding{} : store_.options.coding, kv,
                 destination_.range, true);
 }
 

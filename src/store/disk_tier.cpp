@@ -224,7 +224,7 @@ class DiskTier final : public Tier {
 
   void evict(Turn& turn, std::span<const Id> ids) {
     remove(turn, ids);
-    evictions_ += ids.size();
+    count_evictions(ids);
   }
 
   void remove(Turn& turn, std::span<const Id> ids) {

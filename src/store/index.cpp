@@ -36,13 +36,24 @@ std::optional<std::vector<Id>> Index::victims_for(Id parent, u64 bytes) const {
     if (next[queue] == kNone) return -1.0;
     return static_cast<double>(time_ - nodes_[next[queue]].item.time) / (queue == 0 ? 1 : favour_);
   };
+  std::vector<const Item*> spared;
   for (u64 held = bytes_; held > capacity_ - bytes;) {
+    if (next[0] == kNone && next[1] == kNone) {
+      victims.push_back(spared.back()->id);
+      held -= spared.back()->bytes;
+      spared.pop_back();
+      continue;
+    }
     u32& chosen = next[age(0) >= age(1) ? 0 : 1];
     const Node& node = nodes_[chosen];
     if (node.item.id == parent) return {};
+    chosen = node.newer;
+    if (node.item.id.is_note() && chunks_by_owner_.contains(node.item.owner)) {
+      spared.push_back(&node.item);
+      continue;
+    }
     victims.push_back(node.item.id);
     held -= node.item.bytes;
-    chosen = node.newer;
   }
   return victims;
 }
@@ -84,7 +95,9 @@ void Index::erase(Id id) {
   if (node == kNone) return;
   ghosts_.add(id, size());
   unlink(node);
-  bytes_ -= nodes_[node].item.bytes;
+  const Item& item = nodes_[node].item;
+  bytes_ -= item.bytes;
+  if (!id.is_note() && --chunks_by_owner_[item.owner] == 0) chunks_by_owner_.erase(item.owner);
   free_.push_back(node);
   // What was pushed past the hole moves back into it.
   const std::size_t mask = slots_.size() - 1;
@@ -114,6 +127,7 @@ void Index::insert(const Item& item, u32 ahead_of) {
   nodes_[node].item = item;
   slots_[slot_of(item.id)] = node;
   bytes_ += item.bytes;
+  if (!item.id.is_note()) ++chunks_by_owner_[item.owner];
   link(node, ahead_of);
 }
 

@@ -2,12 +2,14 @@
 //
 // Chunks stand in two queues by age: those that have been reused, and the rest. The reused age
 // more slowly. A chunk is useless without its prefix, so it always stands ahead of its
-// parent: it is added there, and a prefix is touched from its last chunk to its first.
+// parent: it is added there, and a prefix is touched from its last chunk to its first. A note is
+// passed over while its owner has chunks here, since they may be of no use without it.
 #pragma once
 
 #include <array>
 #include <deque>
 #include <functional>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -84,6 +86,7 @@ class Index {
   /// Open addressing, at most half full.
   std::vector<u32> slots_ = std::vector<u32>(16, kNone);
   std::array<Queue, 2> queues_;
+  std::map<Owner, u32> chunks_by_owner_;
   Ghosts ghosts_;
 };
 

@@ -15,6 +15,7 @@ namespace {
 constexpr u32 kMediaMark = 0xFFFFFFFF;
 constexpr u32 kPositionMark = 0xFFFFFFFE;
 constexpr u32 kStateMark = 0xFFFFFFFD;
+constexpr u32 kNoteMark = 0xFFFFFFFC;
 
 template <class T>
 std::string bytes_of(T value) {
@@ -160,6 +161,15 @@ std::vector<Link> Chain::whole() const {
     links.push_back(link(links.size(), hash.so_far(has_state_), count, has_state_));
   }
   return links;
+}
+
+Label Chain::note() const {
+  Hash hash = after(0);
+  add(hash, {0, std::ssize(tokens_)});
+  hash.add(&kNoteMark, sizeof kNoteMark);
+  Digest digest = hash.so_far(false);
+  store(&digest[offsetof(Id, high)], Id::kNote);
+  return {digest, {}, owner_};
 }
 
 }  // namespace widelane::storage

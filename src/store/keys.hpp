@@ -19,7 +19,11 @@ struct Id {
   u64 low = 0;
   u64 high = 0;
 
+  /// The second half of every note's id: "WLN-NOTE".
+  static constexpr u64 kNote = 0x45544F4E2D4E4C57;
+
   static Id of(const Digest& digest) { return load<Id>(digest.data()); }
+  [[nodiscard]] bool is_note() const { return high == kNote; }
   auto operator<=>(const Id&) const = default;
 };
 
@@ -71,6 +75,11 @@ struct Link {
   Label label;
   TokenRange range;
   bool has_state = false;
+
+  /// Whether it can only be the last chunk of a prefix.
+  [[nodiscard]] bool is_ending(std::int64_t chunk_tokens) const {
+    return has_state || range.size() < chunk_tokens;
+  }
 };
 
 class Chain {
@@ -85,6 +94,8 @@ class Chain {
   [[nodiscard]] std::vector<Link> endings(std::size_t chunks, std::int64_t most) const;
   /// The chunks in which this very prefix is saved.
   [[nodiscard]] std::vector<Link> whole() const;
+  /// The label of this very prefix's note.
+  [[nodiscard]] Label note() const;
 
  private:
   class Hash;

@@ -44,9 +44,10 @@ class MemoryTier final : public Tier {
       const auto victims = index_.victims_for(label.parent, chunk->size());
       if (!victims) return Put::kDeclined;
       for (const Id victim : *victims) remove(victim);
-      evictions_ += victims->size();
+      count_evictions(*victims);
     }
-    ChunkPtr own = device_.is_cuda() ? on_gpu(*chunk) : chunk;
+    // Only the host reads a note.
+    ChunkPtr own = device_.is_cuda() && !label.id().is_note() ? on_gpu(*chunk) : chunk;
     const std::scoped_lock lock(mutex_);
     chunks_[label.id()] = std::move(own);
     index_.add(label.id(), label.parent, label.owner, chunk->size(), index_.is_back(label.id()));

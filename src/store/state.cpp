@@ -139,7 +139,7 @@ void Store::State::put(Level& level, const ChunkPtr& chunk,
     return;
   }
   const bool has_worked = counters.attempt(level.name, "write", [&] {
-    if (level.tier->put(chunk) == Tier::Put::kStored)
+    if (level.tier->put(chunk) == Tier::Put::kStored && !chunk->label().id().is_note())
       counters.add(Counter::kWrittenBytes, level.name, chunk->size());
   });
   if (!has_worked) has_lost_a_write = true;

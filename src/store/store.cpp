@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
+#include <set>
 
 #include "core/inside.hpp"
 #include "core/strided.hpp"
@@ -21,6 +23,13 @@ using namespace storage;
 // little further in the same way.
 constexpr std::size_t kChunksBack = 2;
 
+/// A longer prefix codes the tokens of an ending again, and each lossy pass would add to their
+/// error.
+PagedCoding coding_of(const Link& link, const StoreOptions& options) {
+  if (options.coding.codec.is_lossy() && link.is_ending(options.chunk_tokens)) return {};
+  return options.coding;
+}
+
 ChunkPtr code(Store::State& store, const Prefix& prefix, const Link& link, const PagedKv& kv,
               std::span<const TensorView> state) {
   const auto [first, last] = link.range;
@@ -30,7 +39,7 @@ ChunkPtr code(Store::State& store, const Prefix& prefix, const Link& link, const
     std::copy_n(&prefix.positions[first], positions.size(), positions.begin());
   const KvTokens tokens{std::span(prefix.tokens).subspan(first, last - first), positions,
                         first == 0};
-  PagedFrames frames = encode_pages(kv, link.range, store.options.coding, tokens);
+  PagedFrames frames = encode_pages(kv, link.range, coding_of(link, store.options), tokens);
   u64 bytes = bytes_a_token(kv) * (last - first);
   if (!link.has_state) state = {};
   for (const TensorView& tensor : state) {
@@ -161,8 +170,8 @@ void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const Tensor
   for (std::size_t i = 0; i < links.size(); ++i) {
     const auto& [levels, is_stored, on_host] = needs[i];
     // `kv` may be that chunk decoded, and coding it again would add to its loss.
-    if (levels.empty() || (is_stored && !on_host && store.options.coding.codec.is_lossy()))
-      continue;
+    const bool is_lossy = coding_of(links[i], store.options).codec.is_lossy();
+    if (levels.empty() || (is_stored && !on_host && is_lossy)) continue;
     const ChunkPtr chunk = on_host ? on_host : code(store, prefix, links[i], kv, state);
     std::shared_ptr<const void> reservation;
     for (Level* level : levels) store.put(*level, chunk, reservation, true);
@@ -248,6 +257,30 @@ Store::Loaded Store::load(const Hit& hit, TokenRange range, const PagedKv& kv,
     throw Error("a hit with a state is loaded to its end, and needs tensors for the state");
   }
   return load_pieces(store, found.pieces, {range, kv, state}, recompute);
+}
+
+void Store::discard(const Hit& hit) {
+  State& store = state();
+  if (hit.tokens() == 0) return;
+  if (hit.state_->store != store.serial) throw Error("the hit is another store's");
+  const std::vector<Piece>& pieces = hit.state_->pieces;
+  store.counters.fault(pieces.front().level->name, "check",
+                       "a stored prefix proved wrong, and is removed");
+  std::vector<Name> names;
+  std::set<Id> ids;
+  for (const Piece& piece : pieces) ids.insert(names.emplace_back(piece.entry.name).id);
+  // From the farthest, so that no load brings a chunk back into a tier that is done.
+  for (Level& level : store.levels | std::views::reverse) {
+    if (level.writer)
+      level.writer->withdraw([&](const Chunk& chunk) { return ids.contains(chunk.label().id()); });
+    store.counters.attempt(level.name, "erase", [&] {
+      std::vector<Entry> entries;
+      for (auto& entry : level.tier->find(names)) {
+        if (entry) entries.push_back(std::move(*entry));
+      }
+      level.tier->erase(entries);
+    });
+  }
 }
 
 std::string Store::metrics() const {

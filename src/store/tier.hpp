@@ -76,6 +76,11 @@ class Tier {
   [[nodiscard]] u64 evictions() const { return evictions_; }
 
  protected:
+  void count_evictions(std::span<const Id> ids) {
+    for (const Id id : ids) evictions_ += id.is_note() ? 0 : 1;
+  }
+
+ private:
   std::atomic<u64> evictions_{0};
 };
 

@@ -13,10 +13,27 @@ using namespace storage;
 
 constexpr std::size_t kReadAtOnce = 256;
 
+/// The sorted tags of every id and name that the selection's models may be stored under.
+std::vector<u64> model_tags(const Selection& selection) {
+  std::vector<std::string_view> models(selection.model_aliases.begin(),
+                                       selection.model_aliases.end());
+  if (selection.model) models.emplace_back(*selection.model);
+  std::set<u64> tags;
+  for (const std::string_view model : models) {
+    if (const auto shown = from_hex<u64>(model)) tags.insert(*shown);
+    // A hub's name for a model starts with its publisher.
+    for (std::size_t at = 0; at <= model.size(); ++at) {
+      if (at == 0 || model[at - 1] == '/') tags.insert(model_tag(model.substr(at)));
+    }
+  }
+  return {tags.begin(), tags.end()};
+}
+
 /// What one tier holds of a selection.
 class Holdings {
  public:
-  Holdings(Level& level, const Selection& selection) : level_(level), selection_(selection) {
+  Holdings(Level& level, const Selection& selection)
+      : level_(level), selection_(selection), models_(model_tags(selection)) {
     if (level.writer) level.writer->drain();
     level.tier->list([&](const Entry& entry) { entries_.push_back(entry); });
     for (const Entry& entry : entries_) samples_[entry.name.owner.model].push_back(entry);
@@ -27,12 +44,10 @@ class Holdings {
 
   bool takes(const Owner& owner) {
     if (selection_.tenant && tenant_tag(*selection_.tenant) != owner.tenant) return false;
-    if (!selection_.model) return true;
-    const std::string& model = *selection_.model;
-    if (model == to_hex(owner.model) || model_tag(model) == owner.model) return true;
-    // A hub's name for a model starts with its publisher.
+    if (models_.empty()) return true;
+    if (std::ranges::binary_search(models_, owner.model)) return true;
     const std::string& name = name_of(owner.model);
-    return !name.empty() && (model == name || model.ends_with('/' + name));
+    return !name.empty() && std::ranges::binary_search(models_, model_tag(name));
   }
 
   /// As one of the model's chunks has it.
@@ -62,28 +77,36 @@ class Holdings {
  private:
   Level& level_;
   const Selection& selection_;
+  std::vector<u64> models_;
   std::vector<Entry> entries_;
   std::map<u64, std::vector<Entry>> samples_;
   std::map<u64, std::string> names_;
   std::set<Id> damaged_;
 };
 
+/// Notes are left out of the figures.
+bool is_chunk(const Entry& entry) { return !entry.name.id.is_note(); }
+
+std::size_t chunks_in(std::span<const Entry> entries) {
+  return std::ranges::count_if(entries, is_chunk);
+}
+
 u64 bytes_in(std::span<const Entry> entries) {
   u64 bytes = 0;
-  for (const Entry& entry : entries) bytes += entry.bytes;
+  for (const Entry& entry : entries) bytes += is_chunk(entry) ? entry.bytes : 0;
   return bytes;
 }
 
 Json::Members describe(const Level& level, std::span<const Entry> entries) {
   return {{"tier", level.name},
           {"place", level.tier->place()},
-          {"chunks", entries.size()},
+          {"chunks", chunks_in(entries)},
           {"bytes", bytes_in(entries)}};
 }
 
 std::string in_words(const Level& level, std::span<const Entry> entries) {
-  return level.name + " (" + level.tier->place() + "): " + std::to_string(entries.size()) +
-         (entries.size() == 1 ? " chunk, " : " chunks, ") + format_bytes(bytes_in(entries));
+  return level.name + " (" + level.tier->place() + "): " + std::to_string(chunks_in(entries)) +
+         (chunks_in(entries) == 1 ? " chunk, " : " chunks, ") + format_bytes(bytes_in(entries));
 }
 
 /// A tier's listing, once what an unfinished write or a lost index hid from it is there.
@@ -100,7 +123,9 @@ Answer Store::stats(const Selection& selection) {
   for (Level& level : state().levels) {
     Holdings holdings(level, selection);
     std::map<Owner, std::vector<Entry>> by_owner;
-    for (const Entry& entry : holdings.entries()) by_owner[entry.name.owner].push_back(entry);
+    for (const Entry& entry : holdings.entries()) {
+      if (is_chunk(entry)) by_owner[entry.name.owner].push_back(entry);
+    }
     Table table{{"", "Model", "Id", "Tenant", "Chunks", "Size"}};
     std::vector<Json> owners;
     for (const auto& [owner, entries] : by_owner) {

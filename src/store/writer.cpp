@@ -43,6 +43,22 @@ void Writer::drain() {
   changed_.wait(lock, [this, goal = finished_ + tasks_.size()] { return finished_ >= goal; });
 }
 
+void Writer::withdraw(const std::function<bool(const Chunk&)>& is_unwanted) {
+  std::unique_lock lock(mutex_);
+  bool is_under_way = false;
+  for (Task& task : tasks_) {
+    if (!task.chunk || !is_unwanted(*task.chunk)) continue;
+    // The thread may be reading the first task.
+    if (&task == &tasks_.front()) {
+      is_under_way = true;
+      continue;
+    }
+    waiting_.erase(task.chunk->label().id());
+    task = {};
+  }
+  if (is_under_way) changed_.wait(lock, [this, before = finished_] { return finished_ > before; });
+}
+
 bool Writer::flush() {
   drain();
   const bool had_failed = has_failed_.exchange(false);
@@ -74,10 +90,11 @@ void Writer::serve() {
 }
 
 bool Writer::carry_out(const Task& task) {
+  if (!task.chunk && task.touched.empty()) return true;
   if (!task.chunk)
     return counters_.attempt(name_, "touch", [&] { tier_.touch(task.touched, task.is_reuse); });
   return counters_.attempt(name_, "write", [&] {
-    if (tier_.put(task.chunk) == Tier::Put::kStored)
+    if (tier_.put(task.chunk) == Tier::Put::kStored && !task.chunk->label().id().is_note())
       counters_.add(Counter::kWrittenBytes, name_, task.chunk->size());
   });
 }

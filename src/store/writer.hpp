@@ -22,6 +22,8 @@ class Writer {
   void touch(std::vector<Name> names, bool is_reuse);
   /// Waits for what has been queued so far.
   void drain();
+  /// Drops these chunks from the queue, and waits for one that is being written.
+  void withdraw(const std::function<bool(const Chunk&)>& is_unwanted);
   /// Also syncs the tier. Returns whether no put has failed since the last call.
   bool flush();
   /// A chunk that waits here is as good as stored.
