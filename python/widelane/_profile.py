@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import secrets
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -70,8 +71,8 @@ class Profile:
         finally:
             partial.unlink(missing_ok=True)
 
-    def _check_model(self, fingerprint: str, name: str) -> None:
-        if fingerprint not in self._notes["fingerprints"]:
+    def _check_model(self, fingerprints: Collection[str], name: str) -> None:
+        if not any(known in fingerprints for known in self._notes["fingerprints"]):
             raise Error(
                 f"the profile is for another model: it was made for {self.model!r}, and "
                 f"{name!r} has other weights or settings"

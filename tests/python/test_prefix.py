@@ -8,6 +8,7 @@ from tiny_models import CONFIGS, cache_of, make_model, profile_of, random_ids, r
 
 import widelane as wl
 import widelane.transformers as wt
+from widelane.transformers._form import Form
 from widelane.transformers._groups import forgetless_cache
 
 pytestmark = pytest.mark.usefixtures("_no_grad")
@@ -150,10 +151,9 @@ def test_a_pool_that_stalls_midway_is_met_by_computing(tmp_path, name, monkeypat
     with Server(tmp_path) as server, wl.Store([server.url], chunk_tokens=16, timeout=60) as far:
         save(far, model, ids[:, :190])
         assert far.flush()
-        form = wt._form.form_of(model)
-        empty = form.empty
+        empty = Form.empty
         # It is called between the lookup and the load.
-        monkeypatch.setattr(form, "empty", lambda *given: server.pause() or empty(*given))
+        monkeypatch.setattr(Form, "empty", lambda *given: server.pause() or empty(*given))
         cache, reused = wt.load_prefix(far, model, ids)
         server.resume()
         assert reused == 190

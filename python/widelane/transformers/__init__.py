@@ -1,12 +1,14 @@
 """Widelane for the models of Hugging Face's transformers."""
 
+from . import _generate  # noqa: F401
 from ._attention import OffloadedAttention, offload_attention
 from ._calibrate import calibrate
 from ._dump import dump_cache
 from ._evaluate import Damage, evaluate
 from ._load import load_cache
+from ._load_prefix import load_prefix
 from ._offloaded import OffloadedCache
-from ._prefix import load_prefix, save_prefix
+from ._save_prefix import save_prefix
 
 __all__ = [
     "Damage",

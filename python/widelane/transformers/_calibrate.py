@@ -17,7 +17,7 @@ from ._emphasis import EmphasisSums
 from ._features import UNIT, token_features
 from ._fit import Regression, fit_group
 from ._groups import Group, plan_groups
-from ._identity import fingerprint
+from ._identity import Identity
 from ._kv import KvLayers
 from ._model import Model, check_model, context_of, evaluating, name_of
 from ._probes import Probes
@@ -82,7 +82,7 @@ def calibrate_with(
         dtypes = (None, torch.bfloat16, torch.float16)
         notes = {
             "model": name_of(model),
-            "fingerprints": sorted({fingerprint(model, dtype) for dtype in dtypes}),
+            "fingerprints": sorted({Identity(model, dtype).fingerprint for dtype in dtypes}),
             "tp": tp,
             "pp": pp,
             "groups": [group.layers for group in groups],

@@ -1,5 +1,6 @@
 """A cache to bytes."""
 
+import contextlib
 import warnings
 from typing import Any
 
@@ -10,16 +11,18 @@ from .._errors import raises_error
 from .._link import encode
 from .._native import Codec, Error
 from .._profile import Profile, ProfileLike, as_profile
+from ._behaviour import Behaviour, Unmeasurable, behaviour_of
+from ._dump_check import Reading, likely_readings, true_reading
 from ._dump_file import DumpWriter
-from ._identity import fingerprint
+from ._identity import Identity, adapters_of
 from ._kv import encode_kv
-from ._layers import KV, Layer, is_latent, take_apart
-from ._model import Model, check_model, context_of, dtype_name, name_of, text_config
+from ._layers import KV, Layer, batch_of, is_latent, take_apart, tokens_in
+from ._model import Model, check_model, dtype_name, name_of, text_config, undisturbed
+from ._origin import lossy_codecs_in, origin_of
+from ._rope_deltas import has_rope_deltas, read_rope_deltas
 from ._rows import Row, by_token, rows_of
-from ._witness import true_positions
-
-#: The attribute in which a cache lists the lossy codecs that it has been through.
-LOSSY_MARK = "widelane_lossy"
+from ._verify import check_range
+from ._witness import Witness, witness_of
 
 
 @raises_error
@@ -35,29 +38,25 @@ def dump_cache(
 ) -> bytes:
     """Codes the cache that `model` computed for `token_ids`, [batch, tokens], for `load_cache`.
 
-    "calibrated:BITS" needs the ids and the model's `profile`, and "video:QP" is smaller with them.
+    With the ids, it raises an Error if the model, as it is now, computes another cache.
+    "calibrated:BITS" needs them and the model's `profile`, and "video:QP" is smaller with those.
     Give a padded batch's `attention_mask`, and any `position_ids` that the model was given.
     """
     check_model(model)
     parsed = parse_codec(codec, -1)
-    layers = take_apart(cache)
-    batch = next((t.shape[0] for layer in layers for t in layer.tensors.values()), 0)
-    tokens = max((layer.seen for layer in layers), default=0)
+    is_profiled = parsed.is_calibrated or (parsed.is_video and profile is not None)
+    if is_profiled and profile is None:
+        raise Error(f"{parsed.spec} needs a profile: make one with `widelane calibrate`")
+    if is_profiled and token_ids is None:
+        raise Error(f"{parsed.spec} needs the token ids that the cache was computed from")
+    loaded = as_profile(profile) if is_profiled and profile is not None else None
     given = {"token_ids": token_ids, "attention_mask": attention_mask, "position_ids": position_ids}
-    inputs = {
-        name: by_token(name, value, batch, tokens)
-        for name, value in given.items()
-        if value is not None and tokens
-    }
-    dump = _Dump(model, layers, rows_of(inputs.get("attention_mask"), batch, tokens))
-    earlier = list(getattr(cache, LOSSY_MARK, ()))
+    dump = _Dump(model, take_apart(cache), loaded)
+    dump.check(cache, {name: value for name, value in given.items() if value is not None})
+    earlier = list(lossy_codecs_in(cache))
     with torch.no_grad():
-        if parsed.is_calibrated or (parsed.is_video and profile is not None):
-            if profile is None:
-                raise Error(f"{parsed.spec} needs a profile: make one with `widelane calibrate`")
-            if token_ids is None:
-                raise Error(f"{parsed.spec} needs the token ids that the cache was computed from")
-            dump.add_calibrated(parsed, as_profile(profile), inputs, verify=not earlier)
+        if loaded:
+            dump.add_calibrated(parsed, loaded)
         elif parsed.is_lossy and not is_latent(text_config(model)):
             dump.add_by_row(parsed.spec)
         lossy = [parsed.spec] if any(dump.coded) and parsed.spec not in earlier else []
@@ -72,13 +71,81 @@ def dump_cache(
 
 
 class _Dump:
-    def __init__(self, model: Model, layers: list[Layer], rows: list[Row]) -> None:
-        self.model, self.layers, self.rows = model, layers, rows
-        self.fingerprint = fingerprint(model)
+    def __init__(self, model: Model, layers: list[Layer], profile: Profile | None) -> None:
+        self.model, self.layers = model, layers
+        self.identity = Identity(model)
+        if profile:
+            profile._check_model(self.identity.fingerprints, name_of(model))
         self.writer = DumpWriter()
         #: For each layer: how each of its tensors is stored.
         self.coded: list[dict[str, Any]] = [{} for _ in layers]
         self.calibrated: dict[str, Any] = {}
+        self.rows: list[Row] = []
+        self.inputs: dict[str, torch.Tensor] = {}
+        self.reading = Reading(None, None)
+        self.witness: Witness | None = None
+
+    def check(self, cache: Any, given: dict[str, Any]) -> None:
+        """Reads the inputs, has the model check the cache against them, and takes its witness."""
+        model, origin, tokens = self.model, origin_of(cache), tokens_in(self.layers)
+        is_current = origin is not None and origin.tokens == tokens
+        deltas = [origin.rope_deltas if origin and is_current else None, read_rope_deltas(model)]
+        self.reading = Reading(None, deltas[0] or deltas[1])
+        lengths = [tokens]
+        if not tokens and batch_of(self.layers) and "token_ids" in given:
+            # No layer counts its tokens, and the last id may be one that `generate` did not feed.
+            count = torch.as_tensor(given["token_ids"]).shape[-1]
+            lengths = [count, count - 1]
+        training = [module for module in model.modules() if module.training]
+        with undisturbed(model):
+            behaviour = self._behaviour()
+            if behaviour:
+                self.witness = witness_of(model, behaviour, tokens)
+            if behaviour and training and "token_ids" not in given:
+                self._refuse_dropout(behaviour, training)
+            judge = None if lossy_codecs_in(cache) else behaviour
+            for length in lengths[:-1]:
+                with contextlib.suppress(Error):
+                    return self._read(given, length, deltas, judge)
+            return self._read(given, lengths[-1], deltas, judge)
+
+    def _behaviour(self) -> Behaviour | None:
+        try:
+            behaviour = behaviour_of(self.model, self.identity)
+        except Unmeasurable:
+            return None
+        if behaviour.lost_state:
+            raise Error(behaviour.lost_state)
+        return behaviour
+
+    def _refuse_dropout(self, behaviour: Behaviour, training: list[torch.nn.Module]) -> None:
+        assert self.witness is not None
+        for module in training:
+            module.training = True
+        with contextlib.suppress(Unmeasurable):
+            if not witness_of(self.model, behaviour, self.witness.position).agrees_with(
+                self.witness
+            ):
+                raise Error(
+                    "the model is in training mode, where dropout changes its cache: call "
+                    "model.eval() before the cache is made, or pass token_ids to have it checked"
+                )
+        for module in training:
+            module.training = False
+
+    def _read(
+        self, given: dict[str, Any], tokens: int, deltas: list[Any], judge: Behaviour | None
+    ) -> None:
+        batch = batch_of(self.layers)
+        self.inputs = {n: by_token(n, value, batch, tokens) for n, value in given.items() if tokens}
+        self.rows = rows_of(self.inputs.get("attention_mask"), batch, tokens)
+        if (ids := self.inputs.get("token_ids")) is not None:
+            readings = likely_readings(self.model, self.inputs, deltas)
+            self.reading = readings[0]
+            if judge:
+                self.reading = true_reading(
+                    self.model, judge, self.layers, self.rows, ids, readings
+                )
 
     def add_the_rest(self, codec: str) -> list[int]:
         """Returns the layers that had any."""
@@ -100,20 +167,17 @@ class _Dump:
                 ]
                 self._describe(index, name)["rows"] = frames
 
-    def add_calibrated(
-        self, codec: Codec, profile: Profile, inputs: dict[str, torch.Tensor], verify: bool
-    ) -> None:
+    def add_calibrated(self, codec: Codec, profile: Profile) -> None:
         groups = self._groups(profile)
         if not groups:
             return
-        ids = inputs["token_ids"]
-        candidates = _likely_positions(inputs)
-        self._check_range(ids, candidates[0])
-        if max(int(c.max()) for c in candidates) >= profile._notes["steady_positions"]:
+        ids, positions = self.inputs["token_ids"], self.reading.positions
+        if positions is None:
+            positions = torch.arange(ids.shape[1]).expand_as(ids)
+        for row in self.rows:
+            check_range(self.model, row.take(ids, 1), row.take(positions, 1))
+        if max(int(positions.max()), ids.shape[1] - 1) >= profile._notes["steady_positions"]:
             return
-        positions = candidates[0]
-        if verify and groups[0][0] == 0:
-            positions = true_positions(self.model, self.layers[0], self.rows, ids, candidates)
 
         # Groups share a frame if they hold the same tokens in the same place.
         shared: dict[tuple[int, torch.dtype, torch.device], set[int]] = {}
@@ -141,7 +205,10 @@ class _Dump:
         return self.writer.finish(
             {
                 "model": name_of(self.model),
-                "fingerprint": self.fingerprint,
+                "fingerprint": self.identity.fingerprint,
+                "adapters": adapters_of(self.model),
+                "witness": self.witness and self.witness.to_json(),
+                "rope_deltas": (self.reading.rope_deltas or [0]) * has_rope_deltas(self.model),
                 "model_dtype": dtype_name(self.model.dtype),
                 "codec": codec,
                 "lossy": lossy,
@@ -156,7 +223,6 @@ class _Dump:
         )
 
     def _groups(self, profile: Profile) -> list[list[int]]:
-        profile._check_model(self.fingerprint, name_of(self.model))
         if not any(layer.seen for layer in self.layers):
             return []
         groups: list[list[int]] = profile._notes["groups"]
@@ -164,16 +230,6 @@ class _Dump:
             if index >= len(self.layers) or self.layers[index].seen != self.rows[0].columns:
                 raise Error(f"the cache is not this model's, or its layer {index} lacks tokens")
         return groups
-
-    def _check_range(self, ids: torch.Tensor, positions: torch.Tensor) -> None:
-        """Out of range, they would stop a GPU for good."""
-        vocabulary = self.model.get_input_embeddings().weight.shape[0]
-        rotary = getattr(text_config(self.model), "rope_parameters", None)
-        limits = {"token id": vocabulary, "position": 1 << 24 if rotary else context_of(self.model)}
-        for (name, limit), values in zip(limits.items(), (ids, positions), strict=True):
-            real = torch.cat([row.take(values, 1) for row in self.rows])
-            if len(wrong := real[(real < 0) | (real >= limit)]):
-                raise Error(f"the {name} {int(wrong[0])} is not from 0 to {limit - 1}")
 
     def _add_frame(self, tensor: torch.Tensor, codec: str) -> int:
         frame = encode(tensor, codec, "cpu")
@@ -184,12 +240,3 @@ class _Dump:
         described = {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
         self.coded[index][name] = described
         return described
-
-
-def _likely_positions(inputs: dict[str, torch.Tensor]) -> list[torch.Tensor]:
-    """`generate` skips padding when it counts, and a plain call of the model does not."""
-    if "position_ids" in inputs:
-        return [inputs["position_ids"]]
-    ids, mask = inputs["token_ids"], inputs.get("attention_mask")
-    counted = torch.arange(ids.shape[1]).expand_as(ids)
-    return [counted] if mask is None or mask.all() else [(mask.cumsum(1) - 1).clamp_min(0), counted]

@@ -13,7 +13,7 @@ from .._native import FormatError
 
 _START = struct.Struct("<4sII")
 _CHECKSUM = struct.Struct("<Q")
-_MAGIC, _VERSION = b"WLNC", 1
+_MAGIC, _VERSION = b"WLNC", 2
 _MOST_DESCRIPTION_BYTES = 64 << 20
 # A frame checks itself. Its header and first checksums tie it to its place in this dump.
 _ENDS_BYTES = 4096
@@ -41,17 +41,17 @@ class DumpWriter:
         return b"".join(parts)
 
 
-def read_dump(data: Any) -> tuple[dict[str, Any], list[memoryview]]:
-    """Returns the description and the frames, which share the memory of `data`."""
+def read_dump(data: Any) -> tuple[int, dict[str, Any], list[memoryview]]:
+    """Returns the version, the description and the frames, which share the memory of `data`."""
     memory = parse_buffer("the dump", data)
     if memory[: len(_MAGIC)] != _MAGIC:
         raise FormatError("not a dumped cache: it does not start with WLNC")
     if memory.nbytes < _START.size:
         raise FormatError("the dump is truncated inside its header")
     _, version, length = _START.unpack_from(memory)
-    if version != _VERSION:
+    if not 1 <= version <= _VERSION:
         raise FormatError(
-            f"the dump has format version {version}, and this Widelane reads version {_VERSION}"
+            f"the dump has format version {version}, and this Widelane reads 1 to {_VERSION}"
         )
     end = _START.size + length
     if length > _MOST_DESCRIPTION_BYTES or memory.nbytes < end + _CHECKSUM.size:
@@ -60,7 +60,8 @@ def read_dump(data: Any) -> tuple[dict[str, Any], list[memoryview]]:
         raise FormatError("the dump is damaged: the checksum of its description does not match")
     try:
         description = json.loads(bytes(memory[_START.size : end]))
-        return description, _split(memory[end + _CHECKSUM.size :], description["frames"])
+        frames = _split(memory[end + _CHECKSUM.size :], description["frames"])
+        return version, description, frames
     except (ValueError, TypeError, KeyError, RecursionError) as cause:
         raise FormatError(f"the dump's description is invalid: {cause!r}") from cause
 

@@ -1,109 +1,92 @@
-"""A model's fingerprint: a hash of its weights' values, and of the settings that shape its KV."""
+"""What a model is: its weights and config, and the adapters and hooks that are switched on."""
 
+import functools
 import hashlib
 import json
-import weakref
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+import re
+from typing import Any
 
 import torch
 
-from .._native import Error
-from ._model import Model, text_config
-
-_SETTINGS = (
-    "model_type",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "rope_parameters",
-    "rotary_dim",
-    "no_rope_layers",
-    "sliding_window",
-    "layer_types",
-)
-_PIECE_VALUES = 1 << 23
-_SAMPLE_VALUES = 128
+from .._config_identity import settings_of
+from ..torch._attach import lossy_codecs_of
+from ._model import Model
+from ._version_1 import fingerprint_1
+from ._weights import meshes_of, weights_of
 
 
-@dataclass
-class _Known:
-    """Writes through `.data`, as when an adapter is merged, leave no trace but in the values."""
+class Identity:
+    """Of a model as it is now. `rounded_to` gives that of the model loaded in another dtype."""
 
-    state: list[tuple[int, int]]
-    sample: list[torch.Tensor]
-    digests: dict[torch.dtype | None, bytes] = field(default_factory=dict)
+    def __init__(self, model: Model, rounded_to: torch.dtype | None = None) -> None:
+        self._model, self._weights = model, weights_of(model, rounded_to)
+        # transformers renames and reorders modules now and then, but keeps their numbers. Equal
+        # entries count once, so it does not matter whether tied weights have been copied apart.
+        entries = {
+            ".".join(re.findall(r"(?<![^.])\d+(?![^.])", weight.name)) + ":" + weight.digest.hex()
+            for weight in self._weights
+        }
+        self.fingerprint = _digest_of([sorted(entries), settings_of(model.config)])
+        for mesh in meshes_of(model):
+            self.fingerprint = _with_other_shards(self.fingerprint, mesh)
 
+    @functools.cached_property
+    def fingerprint_1(self) -> str:
+        return fingerprint_1(self._model, self._weights)
 
-_known: "weakref.WeakKeyDictionary[torch.nn.Module, _Known]" = weakref.WeakKeyDictionary()
-
-
-def fingerprint(model: Model, rounded_to: torch.dtype | None = None) -> str:
-    """Equal values match in any dtype. `rounded_to` gives that of the model loaded in one."""
-    weights = _weights_of(model)
-    state = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
-    sample = _sample_of(weights)
-    known = _known.get(model)
-    if not known or known.state != state or not all(map(torch.equal, known.sample, sample)):
-        known = _known[model] = _Known(state, sample)
-    if rounded_to not in known.digests:
-        known.digests[rounded_to] = _digest(weights, rounded_to)
-    return hashlib.sha256(known.digests[rounded_to] + _settings_of(model)).hexdigest()
-
-
-def _settings_of(model: Model) -> bytes:
-    config = text_config(model)
-    settings = {name: getattr(config, name, None) for name in _SETTINGS}
-    quantisation = getattr(model.config, "quantization_config", None)
-    settings["quantization"] = getattr(quantisation, "to_dict", lambda: quantisation)()
-    given = {name: value for name, value in settings.items() if value is not None}
-    return json.dumps(given, sort_keys=True, default=str).encode()
+    @property
+    def fingerprints(self) -> list[str]:
+        """All that a profile or a stored chunk may know it by."""
+        return [self.fingerprint, self.fingerprint_1]
 
 
-def _weights_of(model: Model) -> list[torch.Tensor]:
-    weights: dict[int, torch.Tensor] = {}
+def fingerprints(model: Model) -> list[str]:
+    return Identity(model).fingerprints
+
+
+def adapters_of(model: Model) -> str:
+    """A digest of what can be switched without changing a weight: PEFT's adapters, and the lossy
+    codecs of `attach`, which leave a short pass exact. It is empty if there is neither.
+    """
+    states: list[Any] = []
     for module in model.modules():
-        for name, tensor in (module._parameters | module._buffers).items():
-            if tensor is None or name in module._non_persistent_buffers_set:
-                continue
-            if tensor.is_meta:
-                raise Error(
-                    "the model's fingerprint needs its weights, and "
-                    f"{type(module).__name__}.{name} is offloaded or on the meta device"
-                )
-            weights[id(tensor)] = tensor
-    return list(weights.values())
+        own = vars(module)
+        if "_active_adapter" in own:
+            names = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+            states.append([own.get(name) for name in names])
+    states += lossy_codecs_of(model)
+    return _digest_of(states) if states else ""
 
 
-def _sample_of(weights: list[torch.Tensor]) -> list[torch.Tensor]:
-    pieces: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
-    with torch.no_grad():
-        for weight in weights:
-            if weight.dim() > 1 and weight.is_contiguous() and (count := weight.numel()):
-                stride = count // _SAMPLE_VALUES + 1
-                piece = weight.as_strided((count // stride,), (stride,))
-                pieces.setdefault((weight.device, weight.dtype), []).append(piece)
-        return [torch.cat(same).view(torch.uint8) for same in pieces.values()]
+def hooks_of(model: Model) -> list[Any]:
+    """Numbers for its forward hooks, and for each `forward` that is set on one module."""
+    registry = torch.nn.modules.module
+    found: list[Any] = [*registry._global_forward_pre_hooks, *registry._global_forward_hooks]
+    for module in model.modules():
+        own = vars(module)
+        found += [*own["_forward_pre_hooks"], *own["_forward_hooks"]]
+        if "forward" in own:
+            found.append(id(own["forward"]))
+    return found
 
 
-def _digest(weights: list[torch.Tensor], rounded_to: torch.dtype | None) -> bytes:
-    def of_weight(weight: torch.Tensor) -> bytes:
-        digest = hashlib.sha256(repr(tuple(weight.shape)).encode())
-        for piece in weight.detach().reshape(-1).split(_PIECE_VALUES):
-            canonical = _narrowest(piece, rounded_to).cpu().contiguous()
-            digest.update(str(canonical.dtype).encode())
-            digest.update(canonical.view(torch.uint8).numpy().data)
-        return digest.digest()
+def conditions_of(model: Model) -> int:
+    """Changes with the adapters, the hooks and any replaced `forward`, within this process.
 
-    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
-        return hashlib.sha256(b"".join(pool.map(of_weight, weights))).digest()
+    It says when the model is worth measuring again, and never that a cache is right.
+    """
+    methods = [id(kind.forward) for kind in dict.fromkeys(map(type, model.modules()))]
+    return hash((adapters_of(model), *hooks_of(model), *methods))
 
 
-def _narrowest(values: torch.Tensor, rounded_to: torch.dtype | None) -> torch.Tensor:
-    if not values.is_floating_point() or values.itemsize == 1:
-        return values
-    values = values.to(rounded_to or values.dtype)
-    for dtype in (torch.bfloat16, torch.float32):
-        narrow = values.to(dtype)
-        if narrow is values or torch.equal(narrow.to(values.dtype), values):
-            return narrow
-    return values
+def _with_other_shards(own: str, mesh: Any) -> str:
+    """A rank's KV depends on every rank's shards, and on which rank it is."""
+    for group in mesh.get_all_groups():
+        gathered = [""] * group.size()
+        torch.distributed.all_gather_object(gathered, own, group)
+        own = _digest_of(gathered)
+    return _digest_of([own, mesh.get_coordinate()])
+
+
+def _digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()

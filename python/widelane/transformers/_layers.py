@@ -1,13 +1,18 @@
-"""Takes transformers' cache layers apart into named tensors, and puts them together again."""
+"""Takes transformers' cache layers apart into named tensors, and puts them together again.
 
-from dataclasses import dataclass, field
+Every attribute of a cache and of its layers is either carried, or known to follow from what is
+carried. Any other is refused, so that state that a later transformers adds is never dropped.
+"""
+
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from transformers import Cache, DynamicCache, cache_utils
+from transformers import Cache, cache_utils
 
 from .._errors import wrong_type
 from .._native import Error, FormatError
+from ._model import Model, new_cache
 
 KV = ("keys", "values")
 # A dump's name for each kind of layer, and the classes that are of it. It comes back as the first.
@@ -15,12 +20,34 @@ _KINDS = {
     "full": ("DynamicLayer", "StaticLayer"),
     "sliding": ("DynamicSlidingWindowLayer", "StaticSlidingWindowLayer"),
     "indexed": ("DynamicIndexedLayer",),
+    "compressed": ("DynamicCompressedLayer",),
+    "compressed_sliding": ("DynamicSlidingWindowCompressedLayer",),
     "recurrent": ("LinearAttentionLayer",),
     "hybrid": ("LinearAttentionAndFullAttentionLayer",),
     "hybrid_sliding": ("LinearAttentionAndSlidingWindowAttentionLayer",),
+    "dummy": ("DummyLayer",),
 }
 _KIND_OF_CLASS = {name: kind for kind, names in _KINDS.items() for name in names}
 _MOST_STATES = 64
+_TABLES = ("conv_states", "recurrent_states", "compressed_states", "compression_tails")
+#: What assisted generation sets on a layer, so that it can take tokens back.
+RECORDING = ("record_past", "recurrent_states_to_keep", "recurrent_states_history")
+_KNOWN_OF_A_LAYER = {
+    # Carried.
+    *KV, *_TABLES, "indexer_keys", "sliding_window", "number_of_states", "has_previous_state",
+    "conv_kernel_size", "cumulative_length", "cumulative_length_int", "cumulative_length_linear",
+    # Following from that.
+    "dtype", "device", "indexer_dtype", "indexer_device", "_sliding_window_tensor",
+    "is_initialized", "is_indexer_initialized", "is_conv_states_initialized",
+    "is_recurrent_states_initialized",
+    # A static layer's room, and what serves only to take tokens back.
+    "max_cache_len", "batch_size", "num_heads", "k_head_dim", "v_head_dim", "_is_croppable",
+    *RECORDING, "compression_history",
+}  # fmt: skip
+_KNOWN_OF_A_CACHE = {
+    "layers", "layer_class_to_replicate", "offloading", "only_non_sliding", "prefetch_stream",
+    "_is_user_defined", "widelane_lossy", "widelane_origin",
+}  # fmt: skip
 
 
 @dataclass
@@ -31,11 +58,35 @@ class Layer:
     window: int | None = None
     #: For each recurrent state: whether it has been written, and its convolution's width.
     states: list[tuple[bool, int | None]] = field(default_factory=list)
+    #: A recurrent layer's own count of tokens, where transformers keeps one.
+    counted: int = 0
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    @property
+    def held(self) -> int:
+        """The tokens whose keys and values it has."""
+        return self.tensors["keys"].shape[2] if "keys" in self.tensors else 0
+
+    def is_by_token(self, name: str) -> bool:
+        """Keys, values, and sparse attention's index of [batch, tokens, channels]."""
+        is_index = name in ("indexer_keys", "compressed_states.indexer")
+        return name in KV or (is_index and self.tensors[name].shape[1] == self.seen)
+
+    def first_tokens(self, count: int) -> "Layer":
+        """Of a layer that has dropped none. Its other states stay as they are."""
+        cut = {
+            name: tensor.narrow(token_axis(name), 0, count) if self.is_by_token(name) else tensor
+            for name, tensor in self.tensors.items()
+        }
+        return replace(self, seen=count if self.seen else 0, tensors=cut)
 
     def fields(self) -> dict[str, Any]:
         """All that is needed beside the tensors, as JSON."""
         return {name: value for name, value in vars(self).items() if value and name != "tensors"}
+
+
+def token_axis(name: str) -> int:
+    return 2 if name in KV else 1
 
 
 def is_latent(config: Any) -> bool:
@@ -43,74 +94,132 @@ def is_latent(config: Any) -> bool:
     return bool(getattr(config, "kv_lora_rank", None))
 
 
+def tokens_in(layers: list[Layer]) -> int:
+    """0 also for recurrent layers that do not count their tokens."""
+    seen = max((layer.seen for layer in layers), default=0)
+    return seen or max((layer.counted for layer in layers), default=0)
+
+
+def batch_of(layers: list[Layer]) -> int:
+    return max((len(tensor) for layer in layers for tensor in layer.tensors.values()), default=0)
+
+
 def take_apart(cache: Any) -> list[Layer]:
     if not isinstance(cache, Cache):
         raise wrong_type("cache", "a transformers Cache, such as output.past_key_values", cache)
-    own_state = any(isinstance(value, (torch.Tensor, Cache)) for value in vars(cache).values())
-    if own_state or not hasattr(cache, "layers"):
-        raise Error(
-            f"{type(cache).__name__} keeps state outside its layers, which is not supported"
-        )
+    if not _is_offloaded(cache):
+        own = sorted(vars(cache).keys() - _KNOWN_OF_A_CACHE) + [
+            name
+            for name in ("get_seq_length", "get_mask_sizes", "get_query_offset")
+            if getattr(type(cache), name, None) is not getattr(Cache, name, None)
+        ]
+        if own:
+            raise Error(
+                f"{type(cache).__name__} keeps state outside its layers, which is not supported: "
+                f"{', '.join(own)}"
+            )
     return [_read(layer, index) for index, layer in enumerate(cache.layers)]
 
 
-def put_together(layers: list[Layer]) -> Any:
-    cache = DynamicCache()
-    if layers:
-        cache.layer_class_to_replicate = None
-        cache.layers = [_build(layer) for layer in layers]
+def put_together(layers: list[Layer], model: Model, tokens: int = 0) -> Any:
+    """A DynamicCache as this release of transformers makes it, whichever one `layers` came from.
+
+    `tokens` is the count for recurrent layers that came without one.
+    """
+    cache = new_cache(model)
+    blanks, tokens = list(cache.layers), tokens or tokens_in(layers)
+    for index, layer in enumerate(layers):
+        if layer.kind not in _KINDS or len(layer.states) > _MOST_STATES:
+            raise FormatError(f"the dump has a layer of an unknown kind, {layer.kind!r}")
+        blank = blanks[index] if index < len(blanks) else None
+        if blank is None and layer.kind == "dummy":
+            continue
+        if blank is None or layer.tensors:
+            window = _window_of(layer, getattr(blank, "sliding_window", None))
+            cache.layers[index : index + 1] = [_build(layer, window, tokens)]
     return cache
+
+
+def _is_offloaded(part: Any) -> bool:
+    return any(kind.__module__ == f"{__package__}._offloaded" for kind in type(part).__mro__)
 
 
 def _read(source: Any, index: int) -> Layer:
     name = type(source).__name__
-    if type(source).__module__ == f"{__package__}._offloaded":
+    if _is_offloaded(source):
         name = _KINDS["sliding" if source.is_sliding else "full"][0]
     elif name not in _KIND_OF_CLASS or type(source).__module__ != cache_utils.__name__:
         raise Error(f"layer {index} of the cache is a {name}, which is not supported")
-    layer = Layer(_KIND_OF_CLASS[name])
+    elif unknown := sorted(vars(source).keys() - _KNOWN_OF_A_LAYER):
+        raise Error(f"layer {index} of the cache has state that is not supported: {unknown[0]}")
+    layer = Layer(_KIND_OF_CLASS[name], counted=int(getattr(source, "cumulative_length_linear", 0)))
     if getattr(source, "is_sliding", False):
-        layer.window = int(source.get_max_length())
+        layer.window = int(getattr(source, "sliding_window", None) or source.get_max_length())
     if (keys := getattr(source, "keys", None)) is not None and keys.dim() == 4:
         layer.seen = int(source.get_seq_length())
-        layer.tensors = {"keys": keys, "values": source.values}
-        if name.startswith("Static"):
-            held = min(layer.seen, keys.shape[2])
-            first = max(0, held + 1 - layer.window) if layer.window else 0
-            layer.tensors = {name: t[:, :, first:held] for name, t in layer.tensors.items()}
+        if layer.seen:
+            held = slice(min(layer.seen, keys.shape[2]))
+            layer.tensors = {"keys": keys[:, :, held], "values": source.values[:, :, held]}
     if getattr(source, "is_indexer_initialized", False):
         layer.tensors["indexer_keys"] = source.indexer_keys
     for i in range(getattr(source, "number_of_states", 0)):
-        layer.states.append((bool(source.has_previous_state[i]), source.conv_kernel_size[i]))
-        for part in ("conv_states", "recurrent_states"):
-            if getattr(source, part)[i] is not None:
-                layer.tensors[f"{part}.{i}"] = getattr(source, part)[i]
+        width = source.conv_kernel_size[i]
+        layer.states.append((bool(source.has_previous_state[i]), width))
+        if (state := source.conv_states[i]) is not None:
+            # While it records its past, a layer keeps more columns than that, or fewer.
+            if (missing := width - state.shape[-1]) != 0:
+                state = torch.nn.functional.pad(state, (missing, 0))
+            layer.tensors[f"conv_states.{i}"] = state
+        if (state := source.recurrent_states[i]) is not None:
+            layer.tensors[f"recurrent_states.{i}"] = state
+    for table in ("compressed_states", "compression_tails"):
+        layer.tensors |= {f"{table}.{k}": t for k, t in getattr(source, table, {}).items()}
     return layer
 
 
-def _build(layer: Layer) -> Any:
-    if layer.kind not in _KINDS or len(layer.states) > _MOST_STATES:
-        raise FormatError(f"the dump has a layer of an unknown kind, {layer.kind!r}")
+def _window_of(layer: Layer, models: int | None) -> int | None:
+    """A static layer gives its room as its window, and version 1 wrote -1 for a hybrid one's."""
+    if layer.window and models and (layer.window < 0 or layer.seen <= layer.window < models):
+        return models
+    return layer.window
+
+
+def _build(layer: Layer, window: int | None, tokens: int) -> Any:
+    name, tensors = _KINDS[layer.kind][0], dict(layer.tensors)
+    if layer.kind == "indexed" and not hasattr(cache_utils, name):
+        name = _KINDS["compressed"][0]
+        tensors["compressed_states.indexer"] = tensors.pop("indexer_keys")
+    if not hasattr(cache_utils, name):
+        raise Error(f"the cache has a {name}, which needs a later release of transformers")
     arguments: dict[str, int] = {}
-    if layer.window:
-        arguments["sliding_window"] = layer.window
+    if window:
+        arguments["sliding_window"] = window
     if layer.states:
         arguments["number_of_states"] = len(layer.states)
-    built = getattr(cache_utils, _KINDS[layer.kind][0])(**arguments)
-    tensors = layer.tensors
+    built = getattr(cache_utils, name)(**arguments)
     if "keys" in tensors:
-        built.lazy_initialization(tensors["keys"], tensors["values"])
-        built.keys, built.values = tensors["keys"], tensors["values"]
-        if layer.window:
+        keys, values = tensors.pop("keys"), tensors.pop("values")
+        built.lazy_initialization(keys, values)
+        built.keys, built.values = keys, values
+        if window:
+            kept = slice(max(layer.held - window + 1, 0), None)
+            built.keys, built.values = keys[:, :, kept], values[:, :, kept]
             built.cumulative_length = layer.seen
     if "indexer_keys" in tensors:
-        built.update_indexer(tensors["indexer_keys"])
+        built.update_indexer(tensors.pop("indexer_keys"))
     for i, (written, width) in enumerate(layer.states):
         built.has_previous_state[i] = written
-        if (state := tensors.get(f"conv_states.{i}")) is not None:
+        if (state := tensors.pop(f"conv_states.{i}", None)) is not None:
             built.lazy_initialization(conv_states=state, state_idx=i, conv_kernel_size=width)
             built.conv_states[i] = state
-        if (state := tensors.get(f"recurrent_states.{i}")) is not None:
+        if (state := tensors.pop(f"recurrent_states.{i}", None)) is not None:
             built.lazy_initialization(recurrent_states=state, state_idx=i)
             built.recurrent_states[i] = state
+    if hasattr(built, "cumulative_length_linear") and layer.states and layer.states[0][0]:
+        built.cumulative_length_linear += layer.counted or tokens
+    for full_name, tensor in tensors.items():
+        table, _, key = full_name.partition(".")
+        if table not in _TABLES or not hasattr(built, table):
+            raise FormatError(f"the dump has a tensor of an unknown kind, {full_name!r}")
+        getattr(built, table)[key] = tensor
     return built

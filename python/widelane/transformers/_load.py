@@ -1,21 +1,35 @@
 """Bytes to a cache."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from transformers import cache_utils
 
 from .._errors import raises_error
 from .._link import decode
 from .._native import Error, FormatError
 from .._profile import Profile, ProfileLike, as_profile
-from ._dump import LOSSY_MARK
+from ._behaviour import Unmeasurable, behaviour_of
 from ._dump_file import read_dump
-from ._identity import fingerprint
+from ._identity import Identity, adapters_of
 from ._kv import decode_kv
-from ._layers import Layer, put_together
-from ._model import Model, check_model, dtype_name, input_device, layer_devices, name_of
+from ._layers import Layer, batch_of, put_together
+from ._model import (
+    Model,
+    check_model,
+    dtype_name,
+    input_device,
+    layer_devices,
+    name_of,
+    undisturbed,
+)
+from ._origin import LOSSY_MARK, Origin
+from ._rope_deltas import write_rope_deltas
 from ._rows import Row
+from ._witness import Witness, witness_of
 
 # What a description may ask for, for each byte of the dump. Padding takes no bytes at all.
 _MOST_VALUES_A_BYTE = 1 << 16
@@ -25,16 +39,24 @@ _MOST_VALUES_A_BYTE = 1 << 16
 def load_cache(data: Any, model: Model, *, profile: "ProfileLike | None" = None) -> Any:
     """Restores what `dump_cache` made, as a DynamicCache on the devices of `model`'s layers.
 
-    The cache's `widelane_lossy` lists the lossy codecs that it has been through.
+    It raises an Error unless `model` computes what the dump's model did. The cache's
+    `widelane_lossy` lists the lossy codecs that it has been through.
     """
     check_model(model)
-    description, frames = read_dump(data)
-    try:
-        if description["fingerprint"] != fingerprint(model):
-            raise Error(
-                f"the dump is for another model: it was made with {description['model']!r}, and "
-                f"{name_of(model)!r} has other weights or settings"
-            )
+    version, description, frames = read_dump(data)
+    with _invalid_description():
+        fingerprint, name = description["fingerprint"], description["model"]
+        adapters, witness, deltas = None, None, None
+        if version > 1:
+            adapters, deltas = description["adapters"], [*map(int, description["rope_deltas"])]
+            witness = description["witness"] and Witness.from_json(description["witness"])
+    identity = Identity(model)
+    if fingerprint != (identity.fingerprint if version > 1 else identity.fingerprint_1):
+        raise _misfit(name, model, "has other weights or settings")
+    if adapters not in (None, adapters_of(model)):
+        raise _misfit(name, model, "has other adapters, or another lossy attach(), switched on")
+    _check_witness(model, identity, witness, name)
+    with _invalid_description():
         restorer = _Restorer(description, frames, model)
         calibrated = description["calibrated"]
         if restorer.unfilled != {i for part in calibrated.get("parts", ()) for i in part["layers"]}:
@@ -43,11 +65,49 @@ def load_cache(data: Any, model: Model, *, profile: "ProfileLike | None" = None)
             restorer.decode_parts(calibrated["parts"], _checked(profile, description))
         if description["model_dtype"] != dtype_name(model.dtype):
             restorer.convert(description["model_dtype"], model.dtype)
-        cache = put_together(restorer.layers)
-        setattr(cache, LOSSY_MARK, tuple(description["lossy"]))
-    except (LookupError, TypeError, ValueError) as cause:
-        raise FormatError(f"the dump's description is invalid: {cause!r}") from cause
+        tokens, lossy = int(description["tokens"]), tuple(description["lossy"])
+        restorer.compact_indices()
+        cache = put_together(restorer.layers, model, tokens)
+    setattr(cache, LOSSY_MARK, lossy)
+    is_counted = tokens or not batch_of(restorer.layers)
+    Origin(tokens if is_counted else None, deltas or None, coded=tokens * bool(lossy)).mark(cache)
+    if deltas and tokens:
+        write_rope_deltas(model, deltas)
     return cache
+
+
+@contextlib.contextmanager
+def _invalid_description() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as cause:
+        raise FormatError(f"the dump's description is invalid: {cause!r}") from cause
+
+
+def _misfit(name: str, model: Model, difference: str) -> Error:
+    return Error(
+        f"the dump is for another model: it was made with {name!r}, and {name_of(model)!r} "
+        + difference
+    )
+
+
+def _check_witness(model: Model, identity: Identity, witness: Witness | None, name: str) -> None:
+    with undisturbed(model):
+        try:
+            behaviour = behaviour_of(model, identity)
+        except Unmeasurable:
+            if witness:
+                raise
+            return
+        if behaviour.lost_state:
+            raise Error(behaviour.lost_state)
+        if witness and not witness_of(model, behaviour, witness.position).agrees_with(witness):
+            raise _misfit(
+                name,
+                model,
+                "computes other keys and values from the same weights: a hook, a buffer or the "
+                "model's code differs",
+            )
 
 
 def _checked(given: "ProfileLike | None", description: dict[str, Any]) -> Profile:
@@ -100,6 +160,16 @@ class _Restorer:
                 for index, (keys, values) in kv.items():
                     row.put(whole[index]["keys"], keys)
                     row.put(whole[index]["values"], values)
+
+    def compact_indices(self) -> None:
+        """Where transformers has no indexed layer, sparse attention's index leaves padding out."""
+        if hasattr(cache_utils, "DynamicIndexedLayer"):
+            return
+        for layer in self.layers:
+            if (index := layer.tensors.get("indexer_keys")) is not None:
+                layer.tensors["indexer_keys"] = compact = torch.zeros_like(index)
+                for row in self.rows:
+                    compact[row.index, : row.count(row.columns)] = row.take(index, 1)
 
     def convert(self, old: str, new: torch.dtype) -> None:
         """Follows a model that was loaded in another dtype. Recurrent states keep their own."""

@@ -1,17 +1,23 @@
 """What is asked of any transformers model."""
 
 import contextlib
+import functools
+import inspect
+import random
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from .._errors import wrong_type
 from .._native import Error
 
 # A PreTrainedModel, or a wrapper that passes its attributes on, as torch.compile's and PEFT's do.
 Model: TypeAlias = Any
+
+#: What models call their cache, in one release of transformers or another.
+CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 
 
 def check_model(model: Model) -> None:
@@ -39,9 +45,13 @@ def context_of(model: Model) -> int:
     return int(getattr(text_config(model), "max_position_embeddings", None) or 1 << 24)
 
 
+def vocabulary_of(model: Model) -> int:
+    embedding = model.get_input_embeddings()
+    return int(getattr(embedding, "num_embeddings", None) or text_config(model).vocab_size)
+
+
 def input_device(model: Model) -> torch.device:
-    device: torch.device = model.get_input_embeddings().weight.device
-    return device
+    return _device_of(model.get_input_embeddings()) or _device_of(model) or torch.device("cpu")
 
 
 def layer_devices(model: Model) -> dict[int, torch.device]:
@@ -49,17 +59,48 @@ def layer_devices(model: Model) -> dict[int, torch.device]:
     devices: dict[int, torch.device] = {}
     for module in model.modules():
         index = vars(module).get("layer_idx")
-        if isinstance(index, int) and index not in devices:
-            weight = next(module.parameters(), None)
-            if weight is not None:
-                devices[index] = weight.device
+        if isinstance(index, int) and index not in devices and (device := _device_of(module)):
+            devices[index] = device
     return devices
+
+
+def accelerate_hooks(module: torch.nn.Module) -> list[Any]:
+    hook = vars(module).get("_hf_hook")
+    return [] if hook is None else list(getattr(hook, "hooks", [hook]))
+
+
+def _device_of(module: torch.nn.Module) -> torch.device | None:
+    """Offloaded weights are on the meta device, and their hook says where they are used."""
+    for inner in module.modules():
+        for hook in accelerate_hooks(inner):
+            if getattr(hook, "offload", False) and hook.execution_device is not None:
+                return torch.device(hook.execution_device)
+        for weight in inner.parameters(recurse=False):
+            if not weight.is_meta:
+                return weight.device
+    return None
+
+
+def takes(model: Model, argument: str) -> bool:
+    """Whether the transformers model, which may be inside a wrapper, names that argument."""
+    inner = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), model)
+    return argument in _arguments_of(type(inner))
+
+
+@functools.cache
+def _arguments_of(kind: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(kind.forward).parameters)
+
+
+def cache_keyword(model: Model) -> str:
+    """The name under which the model takes a cache, and returns it."""
+    return next((name for name in CACHE_KEYWORDS if takes(model, name)), "past_key_values")
 
 
 @contextlib.contextmanager
 def evaluating(model: Model) -> Iterator[None]:
     """Turns dropout off for a while."""
-    training = [module for module in model.modules() if module.training] if model.training else []
+    training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False
     try:
@@ -69,28 +110,85 @@ def evaluating(model: Model) -> Iterator[None]:
             module.training = True
 
 
+@contextlib.contextmanager
+def undisturbed(model: Model) -> Iterator[None]:
+    """For passes that the user did not ask for: they run without dropout, gradients or compiling.
+
+    Afterwards the random generators, and whatever the modules keep on themselves, are as before.
+    """
+    snapshots = [_Snapshot(module) for module in model.modules()]
+    cards = {device for snapshot in snapshots for device, _ in snapshot.weights}
+    generator = random.getstate()
+    try:
+        with (
+            torch.random.fork_rng([d for d in cards | {input_device(model)} if d.type == "cuda"]),
+            torch.compiler.set_stance("force_eager"),
+            torch.no_grad(),
+        ):
+            for snapshot in snapshots:
+                if snapshot.module.training:
+                    snapshot.module.training = False
+            yield
+    finally:
+        random.setstate(generator)
+        for snapshot in snapshots:
+            snapshot.restore()
+
+
+class _Snapshot:
+    """A module's attributes and buffers, by reference."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.module, self.weights = module, self._layout(module)
+        self._attributes, self._buffers = dict(vars(module)), dict(module._buffers)
+
+    def restore(self) -> None:
+        module = self.module
+        # Some quantised layers repack their weights in their first pass, and note that they have.
+        if self._layout(module) != self.weights:
+            module.training = self._attributes["training"]
+            return
+        for name in vars(module).keys() - self._attributes.keys():
+            if isinstance(vars(module)[name], torch.Tensor):
+                del vars(module)[name]
+        vars(module).update(self._attributes)
+        module._buffers.update(self._buffers)
+
+    @staticmethod
+    def _layout(module: torch.nn.Module) -> list[tuple[torch.device, Any]]:
+        return [
+            (tensor.device, (tensor.shape, tensor.dtype, tensor.is_meta or tensor.data_ptr()))
+            for name, tensor in (module._parameters | module._buffers).items()
+            if tensor is not None and name not in module._non_persistent_buffers_set
+        ]
+
+
 def new_cache(model: Model) -> Any:
     return DynamicCache(config=model.config)
 
 
 def prefill(model: Model, ids: torch.Tensor, cache: Any, **inputs: torch.Tensor) -> Any:
     """Fills `cache` from `ids`, a batch or one row, without computing logits."""
-    device = input_device(model)
-    inputs = {name: torch.atleast_2d(value).to(device) for name, value in inputs.items()}
     with torch.no_grad():
-        model.base_model(
-            input_ids=torch.atleast_2d(ids).to(device),
-            past_key_values=cache,
-            use_cache=True,
-            **inputs,
-        )
+        model.base_model(**_arguments(model, ids, cache, inputs))
     return cache
+
+
+def run(model: Model, ids: torch.Tensor, cache: Any, **inputs: torch.Tensor) -> Any:
+    """Calls the model as its user does, through every wrapper and hook, and returns its output."""
+    fewest = {"logits_to_keep": 1} if takes(model, "logits_to_keep") else {}
+    return model(**_arguments(model, ids, cache, inputs), **fewest, return_dict=True)
 
 
 def predict(model: Model, ids: torch.Tensor, cache: Any) -> torch.Tensor:
     """The log-probabilities, [tokens, vocabulary], of what follows each of one row's `ids`."""
-    output = model(
-        input_ids=ids[None].to(input_device(model)), past_key_values=cache, use_cache=True
-    )
-    logits: torch.Tensor = output.logits[0]
+    logits: torch.Tensor = model(**_arguments(model, ids, cache, {})).logits[0]
     return logits.float().log_softmax(-1)
+
+
+def _arguments(
+    model: Model, ids: torch.Tensor, cache: Any, inputs: dict[str, torch.Tensor]
+) -> dict[str, Any]:
+    device = input_device(model)
+    tensors = {n: torch.atleast_2d(t).to(device) for n, t in (inputs | {"input_ids": ids}).items()}
+    return tensors | {cache_keyword(model): cache, "use_cache": True}

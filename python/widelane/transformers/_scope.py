@@ -1,8 +1,6 @@
 """What a prefix's KV depends on, beside the weights and the tokens."""
 
 import hashlib
-import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +10,25 @@ import torch
 from .._arguments import parse_integer
 from .._errors import wrong_type
 from .._native import Error
-from ._model import Model, text_config
-
-_MEDIA_TOKENS = ("image_token_id", "video_token_id", "audio_token_id")
-# Settings that change KV and leave a model's fingerprint alone.
-_ARITHMETIC = re.compile(r"_eps|scal(e|ing|ar)|softcap|multiplier|_act\b|activation|alibi|clip_")
+from ._media import media_mask, media_span, placeholders_of
+from ._model import Model
 
 
 @dataclass(frozen=True)
 class Scope:
     tenant: str
     adapter: str
-    #: Each with the token at which it enters.
+    #: Each with the token at which it enters the key. That is the first placeholder at the latest,
+    #: so no medium's KV is ever kept under a key that lacks it.
     media: list[tuple[int, str]]
+    #: From the first placeholder to the last.
+    span: range
+    #: The media where the user put them, as version 1 did. None if that may have been too late.
+    media_1: list[tuple[int, str]] | None
+
+    def text_tokens(self, tokens: int) -> int:
+        """How many of the first tokens can be computed from their ids, placeholders aside."""
+        return tokens if self.span else min([tokens, *(token for token, _ in self.media)])
 
 
 def scope_of(given: Any, model: Model, ids: torch.Tensor) -> Scope:
@@ -40,33 +44,21 @@ def scope_of(given: Any, model: Model, ids: torch.Tensor) -> Scope:
     for name, value in names.items():
         if not isinstance(value, str):
             raise wrong_type(f"the scope's {name}", "a string", value)
-    media = _media_in(fields.get("media"))
-    for name in () if media else _MEDIA_TOKENS:
-        token = getattr(model.config, name, None)
-        if token is not None and bool((ids == token).any()):
-            raise Error(f'the tokens hold the {name}: name what it stands for in scope["media"]')
+    media, span = _media_in(fields.get("media")), media_span(model, ids)
+    if span and not media:
+        name = placeholders_of(model)[int(ids[span.start])]
+        raise Error(f'the tokens hold the {name}: name what it stands for in scope["media"]')
+    is_media = media_mask(model, ids)
+    starts = (is_media & ~torch.nn.functional.pad(is_media, (1, 0))[:-1]).nonzero().flatten()
+    is_in_time = not span or all(token <= span.start for token, _ in media)
+    is_in_time = is_in_time or sorted(token for token, _ in media) == starts.tolist()
     return Scope(
-        str(names["tenant"]), json.dumps([names["adapter"], _active_adapters(model)]), media
+        str(names["tenant"]),
+        str(names["adapter"]),
+        [(min(token, span.start), digest) for token, digest in media] if span else media,
+        span,
+        media if is_in_time else None,
     )
-
-
-def arithmetic_of(model: Model) -> dict[str, Any]:
-    settings = vars(text_config(model)).items()
-    return {
-        name: value
-        for name, value in sorted(settings)
-        if isinstance(value, (int, float, str)) and _ARITHMETIC.search(name)
-    }
-
-
-def _active_adapters(model: Model) -> list[str]:
-    """A PEFT model has the same weights whichever of its adapters are switched on."""
-    states = set()
-    for module in model.modules() if hasattr(model, "peft_config") else ():
-        if "_active_adapter" in vars(module):
-            switches = (module.active_adapters, module.disable_adapters)
-            states.add(repr((switches, getattr(module, "scaling", None))))
-    return sorted(states)
 
 
 def _media_in(given: Any) -> list[tuple[int, str]]:

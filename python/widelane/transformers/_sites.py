@@ -45,22 +45,22 @@ class CacheSite:
     def prepare(self, prefix: torch.Tensor, tail: torch.Tensor) -> Trial:
         model = self.model
         computed = prefill(model, prefix, new_cache(model))
-        cache = _with_kv(computed, lambda t: t.to(stored_dtype(model)))
+        cache = _with_kv(model, computed, lambda t: t.to(stored_dtype(model)))
         values = sum(t.numel() for layer in take_apart(cache) for t in layer.tensors.values())
 
         def trial(codec: str) -> Outcome:
             if codec in BASELINES:
-                restored, nbytes = _shrunk(cache, codec)
+                restored, nbytes = _shrunk(model, cache, codec)
             else:
                 data = dump_cache(cache, model, prefix[None], codec, profile=self.profile)
                 restored, nbytes = load_cache(data, model, profile=self.profile), len(data)
-            restored = _with_kv(restored, lambda t: t.to(model.dtype))
+            restored = _with_kv(model, restored, lambda t: t.to(model.dtype))
             return Outcome(predict(model, tail, restored), nbytes, values)
 
         return trial
 
 
-def _with_kv(cache: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def _with_kv(model: Model, cache: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """Other states are copied, as the model writes into them."""
     return put_together(
         [
@@ -72,11 +72,12 @@ def _with_kv(cache: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
                 },
             )
             for layer in take_apart(cache)
-        ]
+        ],
+        model,
     )
 
 
-def _shrunk(cache: Any, baseline: str) -> tuple[Any, int]:
+def _shrunk(model: Model, cache: Any, baseline: str) -> tuple[Any, int]:
     nbytes = sum(t.nbytes for layer in take_apart(cache) for t in layer.tensors.values())
 
     def shrink(tensor: torch.Tensor) -> torch.Tensor:
@@ -85,7 +86,7 @@ def _shrunk(cache: Any, baseline: str) -> tuple[Any, int]:
         nbytes += size - tensor.nbytes
         return left
 
-    return _with_kv(cache, shrink), nbytes
+    return _with_kv(model, cache, shrink), nbytes
 
 
 class SplitSite:

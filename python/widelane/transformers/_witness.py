@@ -1,89 +1,131 @@
-"""Checks that token ids and positions are those that a cache was computed from.
+"""A small digest of what a model computes from a fixed prompt, to be stored with its caches.
 
-`calibrated` would code a cache against the wrong ones without a murmur, and damage it. The first
-layer's keys and values depend on nothing else, and are cheap to compute again.
+The pass depends on everything that shapes KV, also on what no key lists: hooks, replaced methods,
+attributes of modules, and buffers that are not saved. Whoever loads the cache repeats the pass.
 """
 
-import contextlib
+import base64
+import functools
+import hashlib
+import json
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+import transformers
 
-from .._native import Error
-from ._layers import Layer
-from ._model import Model, evaluating, prefill
-from ._rows import Row
+from ._behaviour import Behaviour, autocast_of, sample_ids, short_pass
+from ._distance import distance, token_errors
+from ._identity import hooks_of
+from ._layers import KV, Layer
+from ._model import Model, context_of, input_device, takes, text_config
+from ._rope import steady_positions
+from ._rope_deltas import write_rope_deltas
 
-_TOKENS_AT_ONCE = 4096
-# Several times the rounding of bfloat16.
-_TOLERANCE = 0.03
-
-
-class _Enough(Exception):
-    pass
-
-
-class _FirstLayer(DynamicCache):
-    """Stops the model as soon as it has made the first keys and values."""
-
-    made: tuple[torch.Tensor, torch.Tensor]
-
-    def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
-    ) -> Any:
-        self.made = key_states[0], value_states[0]
-        raise _Enough
+#: The farthest position of the pass. Far positions show small changes of RoPE's frequencies.
+FARTHEST = 4096
+_TOKENS, _BUCKETS = 8, 8
+# Keys, values, the last layer's values, and all other states.
+_GROUPS = 4
 
 
-def true_positions(
-    model: Model, first: Layer, rows: list[Row], ids: torch.Tensor, candidates: list[torch.Tensor]
-) -> torch.Tensor:
-    """Returns the first candidate that explains the cache's first layer, or raises an Error."""
-    faults = []
-    with evaluating(model):
-        for positions in candidates:
-            found = (_fault(model, first, row, ids, positions) for row in rows)
-            faults.append(next(filter(None, found), None))
-            if faults[-1] is None:
-                return positions
-    raise Error(faults[0])
+@dataclass(frozen=True)
+class Witness:
+    #: Where the prompt started.
+    position: int
+    #: A name for the hardware and software. Where it is the same, so is every bit of the sketch.
+    #: It is empty if the model does not repeat its own results.
+    arithmetic: str
+    is_hooked: bool
+    tolerance: float
+    #: [groups, tokens, buckets] of float32.
+    sketch: bytes
+
+    def agrees_with(self, other: "Witness") -> bool:
+        mine, theirs = self._groups(), other._groups()
+        tolerance = max(self.tolerance, other.tolerance)
+        # A hook may change less than rounding does on other hardware. On the same, it still shows.
+        if (self.is_hooked or other.is_hooked) and self.arithmetic == other.arithmetic != "":
+            worst = max(float(token_errors(a, b).max()) for a, b in zip(mine, theirs, strict=True))
+            return worst <= tolerance / 50
+        return distance(mine, theirs) <= tolerance
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"sketch": base64.b64encode(self.sketch).decode()}
+
+    @staticmethod
+    def from_json(fields: Any) -> "Witness":
+        """Raises a LookupError, TypeError or ValueError if it is not one."""
+        sketch = base64.b64decode(fields["sketch"], validate=True)
+        position, tolerance = int(fields["position"]), float(fields["tolerance"])
+        if len(sketch) != 4 * _GROUPS * _TOKENS * _BUCKETS or not 0 <= position <= FARTHEST:
+            raise ValueError("a witness of the wrong size or position")
+        arithmetic, is_hooked = str(fields["arithmetic"]), bool(fields["is_hooked"])
+        return Witness(position, arithmetic, is_hooked, tolerance, sketch)
+
+    def _groups(self) -> list[torch.Tensor]:
+        values = torch.frombuffer(bytearray(self.sketch), dtype=torch.float32)
+        return [*values.view(_GROUPS, 1, 1, _TOKENS, _BUCKETS)]
 
 
-def _fault(
-    model: Model, first: Layer, row: Row, ids: torch.Tensor, positions: torch.Tensor
-) -> str | None:
-    keys, values = row.take(first.tensors["keys"]), row.take(first.tensors["values"])
-    gone = row.columns - first.tensors["keys"].shape[2]
-    ids, positions = row.take(ids[:, gone:], 1), row.take(positions[:, gone:], 1)
-    for start in range(0, len(ids), _TOKENS_AT_ONCE):
-        part = slice(start, start + _TOKENS_AT_ONCE)
-        probe = _FirstLayer()
-        with contextlib.suppress(_Enough):
-            prefill(model, ids[part], probe, position_ids=positions[part])
-        wrong = torch.stack(
-            [_differs(probe.made[0], keys[:, part]), _differs(probe.made[1], values[:, part])]
-        ).cpu()
-        if not wrong.any():
-            continue
-        token = int(wrong.any(0).nonzero()[0])
-        which = "token ids or positions" if wrong[1, token] else "positions"
-        return (
-            f"the {which} are not those that this model computed the cache from: token "
-            f"{start + token} of row {row.index} differs. Pass the token_ids, attention_mask and "
-            "position_ids that the model had; a cache made from embeddings needs another codec"
-        )
-    return None
-
-
-def _differs(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
-    """For each token. One that is not finite passes, as the codec keeps it exact."""
-    if expected.shape != found.shape:
-        raise Error(f"the cache is not this model's: its first layer is {list(found.shape)}")
-    found = found.to(expected.device)
-    error, size = (
-        torch.linalg.vector_norm(t, dim=(0, 2), dtype=torch.float32)
-        for t in (found - expected, expected)
+def witness_of(model: Model, behaviour: Behaviour, position: int = FARTHEST) -> Witness:
+    """Call it inside `undisturbed`. Only a model with RoPE starts at `position`."""
+    room = min(context_of(model), steady_positions(model)) - _TOKENS
+    is_rotary = getattr(text_config(model), "rope_parameters", None)
+    position = max(min(position, FARTHEST, room), 0)
+    if not (is_rotary and takes(model, "position_ids") and behaviour.no_reuse is None):
+        position = 0
+    inputs = {"position_ids": torch.arange(_TOKENS) + position} if position else {}
+    write_rope_deltas(model, None)
+    layers = short_pass(model, sample_ids(model, _TOKENS), **inputs)
+    return Witness(
+        position,
+        _arithmetic_of(model) if behaviour.is_repeatable else "",
+        bool(hooks_of(model)),
+        behaviour.tolerance,
+        _sketch_of(layers, input_device(model)).cpu().numpy().tobytes(),
     )
-    differs: torch.Tensor = (error > _TOLERANCE * size) & error.isfinite()
-    return differs
+
+
+def _sketch_of(layers: list[Layer], device: torch.device) -> torch.Tensor:
+    groups: list[list[torch.Tensor]] = [[torch.zeros(_TOKENS, 1)] for _ in range(_GROUPS)]
+    for layer in layers:
+        for name, tensor in layer.tensors.items():
+            if name in KV and layer.held >= _TOKENS:
+                groups[KV.index(name)].append(tensor[0, :, -_TOKENS:].transpose(0, 1).flatten(1))
+            elif name.startswith(("conv_states", "recurrent_states")) or name in KV:
+                values = tensor.flatten()
+                groups[-1].append(values[: len(values) // _TOKENS * _TOKENS].view(_TOKENS, -1))
+    # Whatever acts late in the model is not averaged away in this group.
+    groups[2] = groups[1][-1:]
+    return torch.stack([_folded(torch.cat([t.to(device) for t in g], 1).float()) for g in groups])
+
+
+def _folded(rows: torch.Tensor) -> torch.Tensor:
+    """A count sketch, which keeps distances. asinh keeps a few huge channels from ruling it."""
+    rows = torch.nn.functional.pad(rows.asinh().nan_to_num(0, 0, 0), (0, -rows.shape[1] % _BUCKETS))
+    return (rows * _signs(rows.shape[1]).to(rows.device)).view(_TOKENS, -1, _BUCKETS).sum(1)
+
+
+@functools.lru_cache(maxsize=16)
+def _signs(count: int) -> torch.Tensor:
+    random = bytearray(hashlib.shake_128(b"widelane").digest(count))
+    return (torch.frombuffer(random, dtype=torch.uint8) % 2).float() * 2 - 1
+
+
+def _arithmetic_of(model: Model) -> str:
+    devices = {weight.device for weight in model.parameters()} | {input_device(model)}
+    config = text_config(model)
+    facts = [
+        torch.__version__,
+        transformers.__version__,
+        sorted(torch.cuda.get_device_name(d) if d.type == "cuda" else d.type for d in devices),
+        dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else None,
+        torch.get_num_threads(),
+        torch.backends.cuda.matmul.fp32_precision,
+        config._attn_implementation,
+        getattr(config, "_experts_implementation", None),
+        str(model.dtype),
+        autocast_of(model),
+    ]
+    return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:16]

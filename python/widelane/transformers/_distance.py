@@ -1,0 +1,92 @@
+"""How far two computations of the same cache are apart, and how far rounding alone may put them."""
+
+from collections.abc import Iterable
+
+import torch
+
+from ._layers import KV, Layer
+from ._model import Model, input_device
+
+# The least that is allowed, by the bits in a mantissa. Each is several times what rounding leaves
+# in a model's last layers. A model that is measured to be noisier is allowed more.
+_LEAST_TOLERANCE = {23: 1e-3, 10: 0.01, 7: 0.05}
+#: How many times the measured noise is allowed.
+NOISE_MARGIN = 4
+# Unrelated values are about 1.4 apart, and even the coarsest codec leaves them nearer than this.
+_COARSEST = 0.8
+
+
+def least_tolerance(model: Model, dtypes: Iterable[torch.dtype] = ()) -> float:
+    """By the coarsest arithmetic that the model uses now, or that `dtypes` stand for."""
+    device = input_device(model)
+    used = {*dtypes, *(weight.dtype for weight in model.parameters())}
+    if torch.is_autocast_enabled(device.type):
+        used.add(torch.get_autocast_dtype(device.type))
+    if device.type == "cuda" and _rounds_to_tf32(model):
+        used.add(torch.float16)
+    is_packed = any("_packed_params" in module._modules for module in model.modules())
+    if is_packed or getattr(model.config, "quantization_config", None):
+        used.add(torch.bfloat16)
+    if used <= {torch.float32, torch.float64}:
+        return _LEAST_TOLERANCE[23]
+    if used <= {torch.float32, torch.float64, torch.float16}:
+        return _LEAST_TOLERANCE[10]
+    return _LEAST_TOLERANCE[7]
+
+
+def _rounds_to_tf32(model: Model) -> bool:
+    """Convolutions do so by default, and matrix products where the user has allowed it."""
+    has_convolutions = any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
+    return has_convolutions or torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def codec_tolerance(codecs: Iterable[str]) -> float:
+    """About three times the error of `fixed`. The error of other codecs depends on the data."""
+    kinds = (codec.partition(":") for codec in codecs)
+    errors = [5 / 2 ** int(bits) if kind == "fixed" else _COARSEST for kind, _, bits in kinds]
+    return min(sum(errors), _COARSEST)
+
+
+def token_errors(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
+    """The relative error of each token in [batch, heads, tokens, channels], as [batch, tokens].
+
+    A token that is not finite counts as right, since no codec changes it.
+    """
+    found = found.to(expected.device)
+    error, size = (
+        torch.linalg.vector_norm(t, dim=(1, 3), dtype=torch.promote_types(t.dtype, torch.float32))
+        for t in (found - expected, expected)
+    )
+    # Zeros, such as a padding token's values, have no scale of their own.
+    size = size.clamp_min(size.nan_to_num(0, 0).median() / 8).clamp_min(1e-20)
+    return (error / size).nan_to_num(0, 0).float()
+
+
+def state_error(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
+    """The relative error of a whole tensor."""
+    return token_errors(expected.reshape(1, 1, 1, -1), found.reshape(1, 1, 1, -1))[0, 0]
+
+
+def distance(expected: list[torch.Tensor], found: list[torch.Tensor]) -> float:
+    """The error of the median token in the worst tensor.
+
+    The median passes over the few tokens that rounding sends to another expert.
+    """
+    if [t.shape for t in expected] != [t.shape for t in found]:
+        return float("inf")
+    errors = [
+        token_errors(a, b).median() for a, b in zip(expected, found, strict=True) if a.numel()
+    ]
+    if not errors:
+        return 0.0
+    return float(torch.stack([error.to(errors[0].device) for error in errors]).max())
+
+
+def kv_between(layers: list[Layer], first: int, last: int) -> dict[tuple[int, str], torch.Tensor]:
+    """The keys and values of those tokens, from each layer that holds them all."""
+    found = {}
+    for index, layer in enumerate(layers):
+        gone = layer.seen - layer.held
+        if layer.held and gone <= first and last <= layer.seen:
+            found |= {(index, n): layer.tensors[n][:, :, first - gone : last - gone] for n in KV}
+    return found

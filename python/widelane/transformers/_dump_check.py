@@ -1,0 +1,120 @@
+"""Checks a batch's cache against its ids, before it is dumped."""
+
+import dataclasses
+import functools
+
+import torch
+
+from .._native import Error
+from ..torch._attach import lossy_codecs_of
+from ._behaviour import Behaviour
+from ._distance import codec_tolerance, least_tolerance
+from ._layers import KV, Layer
+from ._media import media_span
+from ._model import Model
+from ._rope import steady_positions
+from ._rope_deltas import Deltas
+from ._rows import Row
+from ._verify import Claim, Verifier, check_range
+
+# Every row has all its tokens checked in the first layers, and its last one in all layers.
+_ROWS_WITH_MORE_SPOTS, _SPOTS = 2, 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """How the model may have counted the batch's positions."""
+
+    #: [batch, tokens], or None if it was left to the model.
+    positions: torch.Tensor | None
+    rope_deltas: Deltas | None
+
+
+def likely_readings(
+    model: Model, inputs: dict[str, torch.Tensor], rope_deltas: list[Deltas | None]
+) -> list[Reading]:
+    """`generate` skips padding when it counts, and a plain call of the model does not."""
+    ids, mask = inputs["token_ids"], inputs.get("attention_mask")
+    counted = torch.arange(ids.shape[1]).expand_as(ids)
+    if "position_ids" in inputs:
+        positions: list[torch.Tensor | None] = [inputs["position_ids"]]
+    elif mask is None or mask.all():
+        positions = [None, counted]
+    else:
+        positions = [(mask.cumsum(1) - 1).clamp_min(0), None, counted]
+    if not any(media_span(model, row) for row in ids):
+        return [Reading(guess, [0] * len(ids)) for guess in positions]
+    fitting = [found for found in rope_deltas if found and len(ids) % len(found) == 0]
+    shifts = [
+        [delta for delta in found for _ in range(len(ids) // len(found))] for found in fitting
+    ]
+    return [Reading(guess, shift) for guess in positions for shift in shifts or [None]]
+
+
+def true_reading(
+    model: Model,
+    behaviour: Behaviour,
+    layers: list[Layer],
+    rows: list[Row],
+    ids: torch.Tensor,
+    readings: list[Reading],
+) -> Reading:
+    """The first that explains the cache, or an Error. Call it inside `undisturbed`."""
+    given = readings[0].positions
+    if (ids.shape[1] if given is None else int(given.max()) + 1) > steady_positions(model):
+        return readings[0]
+    dtypes = {t.dtype for layer in layers for t in layer.tensors.values() if t.is_floating_point()}
+    verifier = Verifier(model, behaviour, least_tolerance(model, dtypes))
+    check = functools.partial(_fault, model, behaviour, verifier, layers, ids)
+    faults = []
+    for reading in readings:
+        faults.append(next(filter(None, (check(row, reading) for row in rows)), None))
+        if faults[-1] is None:
+            return reading
+    raise Error(faults[0])
+
+
+def _fault(
+    model: Model,
+    behaviour: Behaviour,
+    verifier: Verifier,
+    layers: list[Layer],
+    ids: torch.Tensor,
+    row: Row,
+    reading: Reading,
+) -> str | None:
+    own, is_padded = row.take(ids, 1), row.count(row.columns) < row.columns
+    # Padding passes through recurrent layers, and a row alone would leave another state.
+    if is_padded and any(layer.states for layer in layers):
+        return None
+    positions = None if reading.positions is None else row.take(reading.positions, 1)
+    check_range(model, own, positions)
+    span, shift = media_span(model, own), (reading.rope_deltas or [0] * len(ids))[row.index]
+    if shift and positions is not None:
+        positions = positions + shift * (torch.arange(len(own)) >= span.stop)
+    claim = Claim(
+        [_row_of(layer, row) for layer in layers],
+        own,
+        positions=positions,
+        rope_delta=shift,
+        hook_error=codec_tolerance(lossy_codecs_of(model)),
+        row=row.index,
+    )
+    # Deeper layers can be computed again only for text from its start, read in one direction.
+    is_cut_out = not is_padded and positions is not None and len(own) and int(positions[0]) > 0
+    has_holes = len(row.runs) > 1 or (
+        any(layer.held < layer.seen for layer in layers) and is_padded
+    )
+    if behaviour.no_reuse or span or is_cut_out or has_holes:
+        return verifier.first_layer(claim)
+    spots = _SPOTS if row.index < _ROWS_WITH_MORE_SPOTS else 1
+    return verifier.every_token(claim) or verifier.spots(claim, spots)
+
+
+def _row_of(layer: Layer, row: Row) -> Layer:
+    tensors = {
+        name: row.take(tensor)[None] if name in KV else tensor[row.index : row.index + 1]
+        for name, tensor in layer.tensors.items()
+    }
+    seen = row.count(row.columns) if layer.seen else 0
+    return dataclasses.replace(layer, seen=seen, counted=0, tensors=tensors)

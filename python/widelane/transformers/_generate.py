@@ -1,0 +1,262 @@
+"""Lets `generate` continue, in every mode, a cache that `load_prefix` or `load_cache` returned.
+
+transformers continues a filled cache only in its plainest modes. In others it feeds the whole
+prompt again on top, fails on the batch or the pictures, or takes its positions from the request
+before. A cache cannot see any of that, so `GenerationMixin.generate` is wrapped when this module
+is imported. Calls with any other cache, or with none, pass straight through.
+"""
+
+import functools
+import re
+from typing import Any
+
+import torch
+from transformers import GenerationMixin
+
+from .._native import Error
+from ._behaviour import behaviour_of
+from ._identity import Identity, adapters_of, conditions_of
+from ._layers import RECORDING
+from ._media import media_mask
+from ._model import CACHE_KEYWORDS, Model, new_cache, undisturbed
+from ._origin import LOSSY_MARK, Origin, origin_of
+from ._rope_deltas import read_rope_deltas, write_rope_deltas
+from ._witness import Witness, witness_of
+
+_MEDIA_INPUT = re.compile(r"pixel|patches|input_features|input_values|mm_encoder_outputs")
+# The inputs of `forward` that have a column for each token that is fed.
+_BY_TOKEN = re.compile(r"input_ids|position_ids|token_type_ids|cache_position")
+
+
+def _wrapped(plain: Any) -> Any:
+    @functools.wraps(plain)
+    def generate(model: Model, *args: Any, **kwargs: Any) -> Any:
+        keyword = next((name for name in CACHE_KEYWORDS if origin_of(kwargs.get(name))), None)
+        if keyword is None:
+            return plain(model, *args, **kwargs)
+        generation = _Generation(model, args, kwargs, keyword)
+        generation.prepare()
+        with generation.watch_first_pass():
+            output = plain(model, *args, **kwargs)
+        generation.finish(output)
+        return output
+
+    return generate
+
+
+class _Generation:
+    """One call of `generate`, whose `kwargs` it changes."""
+
+    def __init__(self, model: Model, args: Any, kwargs: dict[str, Any], keyword: str) -> None:
+        self._model, self._kwargs = model, kwargs
+        self._cache = kwargs[keyword]
+        origin = origin_of(self._cache)
+        assert origin is not None
+        self._origin = origin
+        given = [*args[:1], kwargs.get("inputs"), kwargs.get("input_ids")]
+        ids = next((ids for ids in given if isinstance(ids, torch.Tensor)), None)
+        self._ids = None if ids is None or kwargs.get("inputs_embeds") is not None else ids.cpu()
+        self._config = args[1] if args[1:] else kwargs.get("generation_config")
+        self._counted = _counted_tokens(self._cache)
+        #: The tokens at the start of the ids that the cache holds. 0 if the ids only follow them.
+        self._repeated = 0
+        self._chunk_tokens: int | None = None
+
+    def prepare(self) -> None:
+        origin, kwargs = self._origin, self._kwargs
+        if self._counted == 0 and origin.tokens is None:
+            raise Error(
+                "this dump does not say how many tokens its recurrent layers have read, which "
+                "generate needs: call the model itself, or dump the cache with its token_ids"
+            )
+        if self._counted is not None and self._counted != origin.tokens:
+            # It has been continued or cropped by other means.
+            origin.ids, origin.is_unused_hit = origin.ids[: self._counted], False
+            origin.tokens, origin.rope_deltas = self._counted, None
+        if self._counted is None and origin.tokens == 0 and _rows_in(self._cache):
+            origin.tokens = None
+        if not self._setting("use_cache", True):
+            kwargs["use_cache"] = True
+        self._repeated = self._repeated_tokens()
+        suits = self._note_conditions()
+        if origin.is_unused_hit and not (suits and self._hit_suits_the_call()):
+            self._empty()
+        if origin.tokens and origin.rope_deltas is not None:
+            write_rope_deltas(self._model, origin.rope_deltas)
+        if not self._repeated or self._ids is None:
+            return
+        if not media_mask(self._model, self._ids[:, self._repeated :]).any():
+            for name in [name for name in kwargs if _MEDIA_INPUT.search(name)]:
+                del kwargs[name]
+            if chunk_tokens := self._setting("prefill_chunk_size"):
+                self._chunk_tokens, kwargs["prefill_chunk_size"] = chunk_tokens, None
+
+    def watch_first_pass(self) -> Any:
+        self._hook = self._model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
+        return self._hook
+
+    def _before_forward(self, model: Model, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Makes the first pass fit the cache: its rows, and only the tokens that it lacks."""
+        if not any(kwargs.get(name) is self._cache for name in CACHE_KEYWORDS):
+            return None
+        self._hook.remove()
+        if (fed := kwargs.get("input_ids")) is None or self._ids is None:
+            return None
+        rows = len(self._ids)
+        if len(fed) > rows and _rows_in(self._cache) == rows:
+            self._cache.reorder_cache(torch.arange(rows).repeat_interleave(len(fed) // rows))
+        if self._repeated and fed.shape[1] >= self._ids.shape[1]:
+            # Some assistants draft from the hidden states of the whole prompt.
+            if kwargs.get("output_hidden_states") and self._origin.is_unused_hit:
+                self._empty()
+                return None
+            kwargs = _columns(kwargs, self._repeated, fed.shape[1])
+        while self._chunk_tokens and kwargs["input_ids"].shape[1] > self._chunk_tokens:
+            model(*args, **_columns(kwargs, 0, self._chunk_tokens))
+            kwargs = _columns(kwargs, self._chunk_tokens, kwargs["input_ids"].shape[1])
+        return args, kwargs
+
+    def finish(self, output: Any) -> None:
+        origin, sequences = self._origin, getattr(output, "sequences", output)
+        before, mask = origin.tokens, self._kwargs.get("attention_mask")
+        origin.is_unused_hit, origin.tokens = False, _counted_tokens(self._cache)
+        origin.rope_deltas = read_rope_deltas(self._model) or [0]
+        if self._ids is None or len(self._ids) != 1 or (before and not self._repeated):
+            return
+        if len(origin.ids) == before and self._kwargs.get("position_ids") is None:
+            # Beams and several sequences share only the prompt.
+            known = sequences[0, :-1].cpu() if _rows_in(self._cache) == 1 else self._ids[0]
+            if origin.tokens is None and len(known) >= self._ids.shape[1]:
+                origin.tokens = sequences.shape[1] - 1
+            if self._is_unmasked(mask, self._ids.shape[1]):
+                origin.ids = known[: origin.tokens].clone()
+
+    def _setting(self, name: str, default: Any = None) -> Any:
+        if name in self._kwargs:
+            return self._kwargs[name]
+        found = (getattr(c, name, None) for c in (self._config, self._model.generation_config))
+        return next((value for value in found if value is not None), default)
+
+    def _repeated_tokens(self) -> int:
+        """`generate` takes the whole prompt, or only the new tokens with a mask for them all."""
+        origin, ids, mask = self._origin, self._ids, self._kwargs.get("attention_mask")
+        if not origin.tokens or ids is None or (mask is not None and mask.shape != ids.shape):
+            return 0
+        known = origin.ids
+        if ids.shape[1] > origin.tokens and bool((ids[:, : len(known)] == known).all()):
+            return origin.tokens if self._counted or len(known) else 0
+        if origin.is_unused_hit and self._counted:
+            raise Error(
+                f"the ids do not continue the {origin.tokens} tokens that load_prefix found: give "
+                "generate the whole prompt that load_prefix was given"
+            )
+        return 0
+
+    def _hit_suits_the_call(self) -> bool:
+        origin, kwargs, tokens = self._origin, self._kwargs, self._repeated
+        if self._ids is None or not tokens:
+            return True
+        if len(self._ids) > 1 and _rows_in(self._cache) == 1:
+            self._cache.reorder_cache(torch.zeros(len(self._ids), dtype=torch.int64))
+        positions = kwargs.get("position_ids")
+        if (positions is None) != (origin.positions is None) or positions is not None:
+            counted = torch.arange(tokens)
+            ours = counted if origin.positions is None else origin.positions[:tokens]
+            theirs = counted if positions is None else positions[..., :tokens].cpu()
+            if not bool((theirs == ours).all()):
+                return False
+        is_whole_pass_wanted = self._setting("return_dict_in_generate") and (
+            self._setting("output_hidden_states") or self._setting("output_attentions")
+        )
+        has_media_ahead = media_mask(self._model, self._ids[:, tokens:]).any()
+        return (
+            self._is_unmasked(kwargs.get("attention_mask"), tokens)
+            and not is_whole_pass_wanted
+            and not (has_media_ahead and self._setting("prefill_chunk_size"))
+            and not (self._model.training and self._model.is_gradient_checkpointing)
+        )
+
+    def _is_unmasked(self, mask: Any, tokens: int) -> bool:
+        """Without a mask, `generate` hides the padding id, unless that also ends a sequence."""
+        assert self._ids is not None
+        if mask is not None:
+            return bool(mask[:, :tokens].all())
+        padding, ends = self._setting("pad_token_id"), self._setting("eos_token_id", [])
+        if padding is None or bool((torch.as_tensor(ends) == padding).any()):
+            return True
+        return not bool((self._ids[:, :tokens] == padding).any())
+
+    def _note_conditions(self) -> bool:
+        """Returns whether the model still computes what it did when the cache was loaded."""
+        origin, model = self._origin, self._model
+        if origin.conditions is None or origin.conditions == (now := conditions_of(model)):
+            return True
+        origin.conditions = now
+        origin.adapters.append(adapters_of(model))
+        origin.witnesses.append(witness := self._witness())
+        if not origin.tokens:
+            del origin.adapters[:-1], origin.witnesses[:-1]
+        first = origin.witnesses[0]
+        is_same = witness is not None and first is not None and witness.agrees_with(first)
+        return is_same and origin.adapters[0] == origin.adapters[-1]
+
+    def _witness(self) -> Witness | None:
+        try:
+            with undisturbed(self._model):
+                return witness_of(self._model, behaviour_of(self._model, Identity(self._model)))
+        except Error:
+            # A hook may suit only the batch that it was made for.
+            return None
+
+    def _empty(self) -> None:
+        """Turns the hit into a miss, so that the model reads the whole prompt."""
+        origin, cache = self._origin, self._cache
+        has_pictures = any(_MEDIA_INPUT.search(name) for name in self._kwargs)
+        if not self._repeated or (media_mask(self._model, origin.ids).any() and not has_pictures):
+            raise Error(
+                "the stored prefix does not suit this call of generate, which lacks the tokens or "
+                "the pictures to compute it again: pass all that a miss would need"
+            )
+        layers = new_cache(self._model).layers
+        for old, new in zip(cache.layers, layers, strict=False):
+            vars(new).update({name: vars(old)[name] for name in RECORDING if name in vars(old)})
+        cache.layers = layers
+        setattr(cache, LOSSY_MARK, ())
+        self._origin = Origin(
+            0,
+            conditions=origin.conditions,
+            adapters=origin.adapters[-1:],
+            witnesses=origin.witnesses[-1:],
+        )
+        self._origin.mark(cache)
+        self._repeated = 0
+
+
+def _counted_tokens(cache: Any) -> int | None:
+    """None if it has only recurrent layers, and transformers does not count in them."""
+    counting = [layer for layer in cache.layers if hasattr(layer, "get_seq_length")]
+    if cache.layers and not counting:
+        return None
+    return max((int(layer.get_seq_length()) for layer in counting), default=0)
+
+
+def _rows_in(cache: Any) -> int:
+    for layer in cache.layers:
+        for tensor in (getattr(layer, "keys", None), *getattr(layer, "conv_states", {}).values()):
+            if tensor is not None and tensor.numel():
+                return len(tensor)
+    return 0
+
+
+def _columns(inputs: dict[str, Any], first: int, last: int) -> dict[str, Any]:
+    """The inputs for some tokens. The mask covers the cache too, so it loses only its end."""
+    later, cut = inputs["input_ids"].shape[1] - last, dict(inputs)
+    for name, value in inputs.items():
+        if isinstance(value, torch.Tensor) and _BY_TOKEN.search(name):
+            cut[name] = value[..., first:last]
+        elif isinstance(value, torch.Tensor) and name == "attention_mask":
+            cut[name] = value[..., : value.shape[-1] - later]
+    return cut
+
+
+GenerationMixin.generate = _wrapped(GenerationMixin.generate)  # type: ignore[method-assign]

@@ -1,0 +1,237 @@
+"""The longest stored prefix of a prompt, out of a store."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import _native
+from .._errors import raises_error
+from .._native import Error
+from .._store import Store
+from ..torch._attach import lossy_codecs_of
+from ._distance import codec_tolerance
+from ._form import gather
+from ._groups import forgetless_cache
+from ._layers import Layer, put_together, take_apart, token_axis
+from ._media import reads_media_only_from_the_start
+from ._model import Model, check_model, input_device, new_cache, run, undisturbed
+from ._origin import LOSSY_MARK
+from ._request import Request
+from ._rope_deltas import has_rope_deltas, write_rope_deltas
+from ._verify import Claim, Verifier, first_sound, with_counted_positions
+
+_log = logging.getLogger("widelane")
+# Version 1 checked nothing when it saved, and each of its chunks may have had another writer.
+_TOKENS_A_SPOT_1, _MOST_SPOTS_1 = 128, 64
+
+
+@raises_error
+def load_prefix(
+    store: Store,
+    model: Model,
+    token_ids: Any,
+    *,
+    scope: Any = None,
+    attention_mask: Any = None,
+    position_ids: Any = None,
+    policy: str = "auto",
+) -> tuple[Any, int]:
+    """Returns a cache for the first tokens of `token_ids`, [1, tokens], and how many they are.
+
+    At least one token is left for the model. With the policy "auto", some or all of a stored prefix
+    is recomputed where that is quicker than fetching it; with "fetch", none is.
+    """
+    if policy not in ("auto", "fetch"):
+        raise Error(f'policy is "auto" or "fetch", not {policy!r}')
+    check_model(model)
+    with undisturbed(model):
+        request = Request(store, model, token_ids, scope, attention_mask, position_ids)
+        with store._logging() as native:
+            found = _Lookup(request, native, policy).longest()
+    if found is None:
+        cache = new_cache(model)
+        request.origin(0).mark(cache)
+        return cache, 0
+    cache = put_together(found.layers, model, found.tokens)
+    origin = request.origin(found.tokens)
+    origin.coded, origin.rope_deltas = found.coded, [found.rope_delta]
+    origin.mark(cache)
+    setattr(cache, LOSSY_MARK, (store._codec.spec,) if found.coded else ())
+    write_rope_deltas(model, origin.rope_deltas)
+    return cache, found.tokens
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    hit: _native.Hit
+    has_state: bool
+    is_version_1: bool
+    #: As many of its tokens as may be served.
+    tokens: int
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    layers: list[Layer]
+    tokens: int
+    #: How many of them were fetched and not computed, and up to where they may be lossy.
+    fetched: int
+    coded: int
+    rope_delta: int
+
+
+class _Lookup:
+    def __init__(self, request: Request, native: _native.Store, policy: str) -> None:
+        self._request, self._native = request, native
+        # The model cannot be run on media that it is not given.
+        self._may_compute = (
+            policy == "auto" and not request.scope.media and request.behaviour.continues_in_bulk
+        )
+        self._rope_delta: int | None = 0
+
+    def longest(self) -> _Loaded | None:
+        """The longest candidate that arrives and passes its check."""
+        request = self._request
+        if request.behaviour.no_reuse or not request.is_steady(len(request.ids)):
+            return None
+        request.choose_variant(self._native, is_saving=False)
+        if request.scope.span and has_rope_deltas(request.model):
+            note = self._native.read_note(request.rope_delta_key())
+            self._rope_delta = None if note is None else int(note)
+        for candidate in sorted(self._candidates(), key=lambda c: -c.tokens):
+            if not candidate.tokens or not (loaded := self._load(candidate)):
+                return None
+            if (fault := self._fault(loaded, candidate.is_version_1)) is None:
+                return loaded
+            _log.warning("a stored prefix is not served, since %s", fault)
+            # Chunks of version 1 may be right for another model with the same key.
+            if not candidate.is_version_1:
+                self._native.discard(candidate.hit)
+        return None
+
+    def _candidates(self) -> Iterator[_Candidate]:
+        request, form, best = self._request, self._request.form, 0
+        count = len(request.ids)
+        ways = [False] * (not form.is_recurrent) + [True] * (form.is_recurrent or form.slides)
+        keys = [(request.prefix(count, way), way, False) for way in ways]
+        keys += [(key, way, True) for way in ways if (key := request.prefix_1(way))]
+        for number, (key, has_state, is_version_1) in enumerate(keys):
+            if number and best == count - 1:
+                return
+            hit = self._native.find(key, count - 1)
+            tokens = self._servable(hit.tokens, has_state)
+            best = max(best, tokens)
+            yield _Candidate(hit, has_state, is_version_1, tokens)
+
+    def _servable(self, tokens: int, has_state: bool) -> int:
+        """A hit holds all of a prompt's pictures or none, as the model takes them together."""
+        request, span, most = self._request, self._request.scope.span, tokens
+        if span and (tokens < span.stop or self._rope_delta is None):
+            most = 0 if reads_media_only_from_the_start(request.model) else min(tokens, span.start)
+        if not request.behaviour.continues_in_bulk and most < len(request.ids) - 1:
+            return 0
+        return 0 if has_state and most < tokens else most
+
+    def _load(self, candidate: _Candidate) -> _Loaded | None:
+        request, has_state = self._request, candidate.has_state
+        form, front = request.form, _Front(request, has_state)
+        layers = form.empty(candidate.tokens, has_state)
+        gather(layers)
+        pools, stream, state = form.views(layers, has_state)
+        speed = form.speed if self._may_compute else None
+        arrived, computed = self._native.load(
+            candidate.hit, (0, candidate.tokens), pools, [0], stream, state, speed, front.compute
+        )
+        if not (tokens := self._servable(arrived, has_state)):
+            return None
+        if has_state and tokens == computed:
+            return _Loaded(take_apart(front.cache), tokens, 0, 0, 0)
+        front.copy_into(layers, computed)
+        if not has_state:
+            layers = [layer.first_tokens(tokens) for layer in layers]
+        for layer, own in zip(layers, form.layers, strict=True):
+            layer.tensors = {n: t.to(own.tensors[n].device) for n, t in layer.tensors.items()}
+        coded = tokens if request.store._codec.is_lossy and tokens > computed else 0
+        has_media = 0 < request.scope.span.stop <= tokens
+        return _Loaded(
+            layers, tokens, tokens - computed, coded, (self._rope_delta or 0) * has_media
+        )
+
+    def _fault(self, loaded: _Loaded, is_version_1: bool) -> str | None:
+        """The key and the witness have said that the model is the writer's. This adds what only
+        the prompt itself can show, such as another reach of attention.
+        """
+        request = self._request
+        if not loaded.fetched or (loaded.coded and not is_version_1):
+            return None
+        tokens = request.scope.text_tokens(loaded.tokens)
+        claim = Claim(
+            loaded.layers,
+            request.ids[:tokens],
+            is_whole=tokens == loaded.tokens,
+            positions=None if request.positions is None else request.positions[:tokens],
+            rope_delta=loaded.rope_delta,
+            coded=loaded.coded,
+            codec_error=codec_tolerance([request.store._codec.spec] if loaded.coded else []),
+            hook_error=codec_tolerance(lossy_codecs_of(request.model)),
+        )
+        verifier = Verifier(request.model, request.behaviour)
+
+        def check(guess: Claim) -> str | None:
+            if is_version_1:
+                spots = min(2 + tokens // _TOKENS_A_SPOT_1, _MOST_SPOTS_1)
+                return verifier.every_token(guess) or verifier.spots(guess, spots)
+            if verifier.can_rewind(guess):
+                return verifier.spots(guess, 1)
+            return verifier.first_layer(guess)
+
+        found = first_sound(with_counted_positions(claim), check)
+        return found if isinstance(found, str) else None
+
+
+class _Overtaken(Exception):
+    pass
+
+
+class _Front:
+    """The first tokens, computed while the store fetches the last."""
+
+    def __init__(self, request: Request, has_state: bool) -> None:
+        self._request, self._has_state = request, has_state
+        self.cache: Any = None
+
+    def compute(self, first: int, last: int, is_overtaken: Callable[[], bool]) -> float:
+        request = self._request
+        if self.cache is None:
+            self.cache = (new_cache if self._has_state else forgetless_cache)(request.model)
+        update, share = self.cache.update, 0.0
+
+        def watched(keys: Any, values: Any, layer: int, *args: Any, **kwargs: Any) -> Any:
+            nonlocal share
+            share = layer / len(request.form.layers)
+            if is_overtaken():
+                raise _Overtaken
+            return update(keys, values, layer, *args, **kwargs)
+
+        given = request.positions
+        inputs = {} if given is None else {"position_ids": given[first:last]}
+        self.cache.update = watched
+        write_rope_deltas(request.model, None)
+        with contextlib.suppress(_Overtaken):
+            run(request.model, request.ids[first:last], self.cache, **inputs)
+            if (device := input_device(request.model)).type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
+            share = 1.0
+        del self.cache.update
+        return share
+
+    def copy_into(self, layers: list[Layer], tokens: int) -> None:
+        for index, computed in enumerate(take_apart(self.cache) if tokens else ()):
+            for name, tensor in computed.tensors.items():
+                if self._request.form.is_paged(index, name, self._has_state):
+                    part = token_axis(name), 0, tokens
+                    layers[index].tensors[name].narrow(*part).copy_(tensor.narrow(*part))

@@ -1,0 +1,48 @@
+"""What is known about where a cache's tokens came from. It travels on the cache."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ._rope_deltas import Deltas
+from ._witness import Witness
+
+#: The attribute in which a cache lists the lossy codecs that it has been through.
+LOSSY_MARK = "widelane_lossy"
+_ORIGIN_MARK = "widelane_origin"
+
+
+@dataclass
+class Origin:
+    """Of a cache that `load_prefix` or `load_cache` returned. `generate` keeps it up to date."""
+
+    #: How many tokens the cache had when this was last true. None if nothing counted them.
+    tokens: int | None
+    #: The model's own shift of positions after those tokens, if it is known.
+    rope_deltas: Deltas | None = None
+    #: The ids that the first tokens were computed from, in every row, and their positions if those
+    #: do not count up from 0.
+    ids: torch.Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))
+    positions: torch.Tensor | None = None
+    #: How many of the first tokens have been through a store's lossy codec.
+    coded: int = 0
+    #: Whether it is a hit that nothing has continued yet. Emptying it then only makes it a miss.
+    is_unused_hit: bool = False
+    #: The model's `conditions_of` and `adapters_of` when it was loaded or last continued.
+    conditions: int | None = None
+    adapters: list[str] = field(default_factory=list)
+    #: The model's witness under each set of conditions that has added tokens. None if it had none.
+    witnesses: list[Witness | None] = field(default_factory=list)
+
+    def mark(self, cache: Any) -> None:
+        setattr(cache, _ORIGIN_MARK, self)
+
+
+def origin_of(cache: Any) -> Origin | None:
+    origin: Origin | None = getattr(cache, _ORIGIN_MARK, None)
+    return origin
+
+
+def lossy_codecs_in(cache: Any) -> tuple[str, ...]:
+    return tuple(getattr(cache, LOSSY_MARK, ()))

@@ -1,0 +1,163 @@
+"""A prompt and its model, as the keys of a store."""
+
+import hashlib
+import json
+from typing import Any
+
+import torch
+
+from .. import _native
+from .._errors import wrong_type
+from .._native import Error
+from .._store import Store
+from ._behaviour import autocast_of, behaviour_of
+from ._form import form_of
+from ._identity import Identity, adapters_of, conditions_of
+from ._model import Model, name_of, text_config
+from ._origin import Origin
+from ._rope import steady_positions
+from ._scope import scope_of
+from ._verify import check_range
+from ._version_1 import adapter_1, layout_1
+from ._witness import Witness, witness_of
+
+# Past so many, a variant is found only where its witness is the same in every bit.
+_MOST_VARIANTS = 16
+
+
+class Request:
+    """Make it and use it inside `undisturbed`."""
+
+    def __init__(
+        self, store: Store, model: Model, token_ids: Any, scope: Any, mask: Any, positions: Any
+    ) -> None:
+        if not isinstance(store, Store):
+            raise wrong_type("store", "a widelane.Store", store)
+        self.store, self.model, self.ids = store, model, _one_row("token_ids", token_ids)
+        if mask is not None and not bool(torch.as_tensor(mask).all()):
+            raise Error("a prefix has no padding: leave out the tokens that attention_mask hides")
+        self.positions = None if positions is None else _one_row("position_ids", positions)
+        if self.positions is not None and len(self.positions) != len(self.ids):
+            raise Error("position_ids must have the shape of token_ids")
+        check_range(model, self.ids, self.positions)
+        self.scope = scope_of(scope, model, self.ids)
+        self._identity = Identity(model)
+        if store._profile:
+            store._profile._check_model(self._identity.fingerprints, name_of(model))
+        self.behaviour = behaviour_of(model, self._identity)
+        self.form = form_of(model, self.behaviour)
+        self.adapters, self.witness = adapters_of(model), witness_of(model, self.behaviour)
+        self._variant = ""
+
+    def is_steady(self, tokens: int) -> bool:
+        """Past some length, dynamic RoPE gives even the first tokens other keys."""
+        last = tokens if self.positions is None or not tokens else int(self.positions.max()) + 1
+        return last <= steady_positions(self.model)
+
+    def origin(self, tokens: int) -> Origin:
+        """Of a cache that this model has for the first tokens."""
+        return Origin(
+            tokens,
+            ids=self.ids[:tokens].clone(),
+            positions=None if self.positions is None else self.positions.clone(),
+            is_unused_hit=tokens > 0,
+            conditions=conditions_of(self.model),
+            adapters=[self.adapters],
+            witnesses=[self.witness],
+        )
+
+    def choose_variant(self, native: _native.Store, is_saving: bool) -> None:
+        """Models of one identity may still compute differently, say behind a hook.
+
+        The store has a numbered note with the witness of each such variant, and the hash of that
+        witness is a part of its chunks' keys. A model joins the first variant that it agrees with.
+        """
+        self._variant = ""
+        for slot in range(_MOST_VARIANTS):
+            key = self._key("variants", torch.tensor([slot]))
+            note = native.read_note(key)
+            known = self.witness if note is None else _witness_in(note)
+            if note is None or (known and known.agrees_with(self.witness)):
+                if is_saving:
+                    native.write_note(key, note or json.dumps(self.witness.to_json()).encode())
+                break
+        else:
+            known = None
+        self._variant = hashlib.sha256((known or self.witness).sketch).hexdigest()
+
+    def prefix(self, tokens: int, has_state: bool) -> _native.Prefix:
+        return self._key("kv", self.ids[:tokens], self.scope.media, has_state, self._given(tokens))
+
+    def rope_delta_key(self) -> _native.Prefix:
+        """For a note of the model's shift of positions after the prompt's last picture."""
+        return self._key("rope delta", self.ids[: self.scope.span.stop], self.scope.media)
+
+    def prefix_1(self, has_state: bool) -> _native.Prefix | None:
+        """As version 1 of `save_prefix` named the prompt. None if that name was not safe."""
+        if self.scope.media_1 is None:
+            return None
+        # Version 1 was right only where layers that share KV were not in the cache at all.
+        signature = self.form.signature
+        if not getattr(text_config(self.model), "num_kv_shared_layers", 0):
+            signature = signature + [[]] * (len(self.form.layers) - len(signature))
+        return _native.Prefix(
+            self._identity.fingerprint_1,
+            name_of(self.model),
+            layout_1(self.model, signature, autocast_of(self.model)),
+            adapter_1(self.model, self.scope.adapter),
+            self.scope.tenant,
+            self.ids.numpy().data,
+            self._given(len(self.ids)),
+            self.scope.media_1,
+            has_state,
+            1,
+        )
+
+    def _given(self, tokens: int) -> list[int]:
+        return [] if self.positions is None else self.positions[:tokens].tolist()
+
+    def _key(
+        self,
+        content: str,
+        ids: torch.Tensor,
+        media: list[tuple[int, str]] | None = None,
+        has_state: bool = False,
+        positions: list[int] | None = None,
+    ) -> _native.Prefix:
+        layout = ["transformers", content, self.form.signature, autocast_of(self.model)]
+        return _native.Prefix(
+            self._identity.fingerprint,
+            name_of(self.model),
+            json.dumps([*layout, self._variant]),
+            json.dumps([self.scope.adapter, self.adapters]),
+            self.scope.tenant,
+            ids.numpy().data,
+            positions or [],
+            media or [],
+            has_state,
+            1,
+        )
+
+
+def _witness_in(note: bytes) -> Witness | None:
+    try:
+        return Witness.from_json(json.loads(note))
+    except (LookupError, TypeError, ValueError, RecursionError):
+        return None
+
+
+def _one_row(name: str, value: Any) -> torch.Tensor:
+    try:
+        tensor = torch.as_tensor(value).cpu()
+    except (TypeError, ValueError, RuntimeError):
+        raise wrong_type(name, "a [1, tokens] tensor", value) from None
+    if (
+        tensor.shape[:-1] not in ((), (1,))
+        or tensor.dim() == 0
+        or (tensor.is_floating_point() and tensor.numel())
+    ):
+        raise Error(
+            f"{name} must be a batch of one, as [1, tokens] integers, "
+            f"not {tensor.dtype} {list(tensor.shape)}"
+        )
+    return tensor.reshape(-1).long().contiguous()

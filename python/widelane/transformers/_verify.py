@@ -1,0 +1,310 @@
+"""Checks that a cache is what a model, as it is now, computes from given ids and positions.
+
+Two checks complement each other. The first layers are computed again for every token, which finds
+wrong ids and positions. All layers are computed again for a few tokens, on top of the cache before
+them, which finds dropout, hooks and adapters that were active then and are not now.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from .._native import Error
+from ._behaviour import Behaviour, perturbed, sample_ids, short_pass
+from ._distance import NOISE_MARGIN, distance, kv_between, state_error, token_errors
+from ._layers import Layer
+from ._media import media_mask, media_span
+from ._model import Model, context_of, takes, text_config, vocabulary_of
+from ._recompute import first_layers, replay
+from ._rope_deltas import has_rope_deltas, write_rope_deltas
+
+_TOKENS_AT_ONCE = 4096
+_SPOT_TOKENS = 8
+_TRIAL_TOKENS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """One row of a cache, without padding, and what it is said to have been computed from."""
+
+    layers: list[Layer]
+    ids: torch.Tensor
+    #: Whether the cache holds no more tokens than these. If it does, the rest are not checked.
+    is_whole: bool = True
+    #: None if the model counts them itself.
+    positions: torch.Tensor | None = None
+    #: What the model adds to the positions after the last picture.
+    rope_delta: int = 0
+    #: So many leading tokens have been through a lossy codec, and may be off by `codec_error`.
+    coded: int = 0
+    codec_error: float = 0
+    #: So many leading tokens are known to be right, and are not checked.
+    known: int = 0
+    #: What layers after the first may be off by, behind a lossy `attach`.
+    hook_error: float = 0
+    row: int = 0
+
+
+def check_range(model: Model, ids: torch.Tensor, positions: torch.Tensor | None) -> None:
+    """Out of range, they would stop a GPU for good."""
+    rotary = getattr(text_config(model), "rope_parameters", None)
+    for name, values, limit in (
+        ("token id", ids[~media_mask(model, ids)], vocabulary_of(model)),
+        (
+            "position",
+            ids[:0] if positions is None else positions,
+            1 << 24 if rotary else context_of(model),
+        ),
+    ):
+        if len(wrong := values[(values < 0) | (values >= limit)]):
+            raise Error(f"the {name} {int(wrong[0])} is not from 0 to {limit - 1}")
+
+
+def with_counted_positions(claim: Claim) -> list[Claim]:
+    """`generate` counts positions from 0, and a few models' own count starts elsewhere."""
+    if claim.positions is not None or claim.rope_delta:
+        return [claim]
+    return [claim, dataclasses.replace(claim, positions=torch.arange(len(claim.ids)))]
+
+
+def first_sound(claims: Iterable[Claim], check: Callable[[Claim], str | None]) -> str | Claim:
+    """The first of several guesses that passes, or what is wrong with the first of them."""
+    faults = []
+    for claim in claims:
+        if (fault := check(claim)) is None:
+            return claim
+        faults.append(fault)
+    return faults[0]
+
+
+class Verifier:
+    """Each method returns what is wrong, or None. Use it inside `undisturbed`."""
+
+    def __init__(self, model: Model, behaviour: Behaviour, tolerance: float = 0) -> None:
+        self._model, self._behaviour = model, behaviour
+        self._tolerance = max(tolerance, behaviour.tolerance)
+        # Rounding can send one token to another expert, or have it attend to other tokens. The
+        # median of several is then all that tells.
+        is_routed = any(_is_router(name) for name, _ in model.named_modules())
+        self._spread = math.inf if is_routed else NOISE_MARGIN
+
+    def first_layer(self, claim: Claim) -> str | None:
+        """It depends on each token's own id and position alone."""
+        return self._trusted(self._first_layer, claim)
+
+    def every_token(self, claim: Claim) -> str | None:
+        """Goes on to a layer that holds every token, if the first slides or is recurrent."""
+        return self.first_layer(claim) or self._trusted(self._deeper_layers, claim)
+
+    def spots(self, claim: Claim, count: int) -> str | None:
+        """All layers, at the last token and at `count` - 1 places from the first on."""
+        return self._trusted(lambda given: self._spots(given, count), claim)
+
+    def can_rewind(self, claim: Claim) -> bool:
+        """Whether the cache of any first tokens can be cut from this one."""
+        return self._behaviour.continues_in_bulk and all(
+            layer.held == layer.seen and all(map(layer.is_by_token, layer.tensors))
+            for layer in claim.layers
+        )
+
+    def _trusted(self, check: Callable[[Claim], str | None], claim: Claim) -> str | None:
+        """A check that also fails a cache that the model has just made says nothing."""
+        fault = check(claim)
+        if fault is None:
+            return None
+        ids = sample_ids(self._model, _TRIAL_TOKENS)
+        write_rope_deltas(self._model, None)
+        if check(Claim(short_pass(self._model, ids), ids)) is not None:
+            return None
+        return fault
+
+    def _first_layer(self, claim: Claim) -> str | None:
+        index = next((i for i, layer in enumerate(claim.layers) if layer.tensors), None)
+        if index is None or not len(claim.ids):
+            return None
+        found, is_media = claim.layers[index], media_mask(self._model, claim.ids)
+        ids = torch.where(is_media, sample_ids(self._model, 1), claim.ids)
+        if found.states:
+            return self._convolution(claim, index, ids[-2 * _SPOT_TOKENS :], is_media)
+        expected = self._front(index, ids, self._positions(claim))[index]
+        first = max(found.seen - found.held, expected.seen - expected.held)
+        pairs = [kv_between([layer], first, len(ids)) for layer in (expected, found)]
+        if first >= len(ids) or not pairs[0]:
+            return None
+        if any(t.shape != pairs[1].get(key, t[:0]).shape for key, t in pairs[0].items()):
+            return "the cache is not this model's: its first layer has another shape"
+        errors = torch.cat([token_errors(t, pairs[1][key]) for key, t in pairs[0].items()]).cpu()
+        errors[:, is_media[first:]] = 0
+        if has_rope_deltas(self._model):
+            span = media_span(self._model, claim.ids)
+            errors[0, max(span.start - first, 0) : max(span.stop - first, 0)] = 0
+        wrong = self._outliers(errors, first, claim, self._tolerance, 1)
+        if not wrong.any():
+            return None
+        token = int(wrong.any(0).nonzero()[0])
+        which = "token ids or positions" if wrong[1, token] else "positions"
+        return _ids_fault(which, f"token {first + token} of row {claim.row}")
+
+    def _convolution(
+        self, claim: Claim, index: int, last_ids: torch.Tensor, is_media: torch.Tensor
+    ) -> str | None:
+        """A recurrent first layer shows only its last few tokens so cheaply."""
+        found = claim.layers[index]
+        if (
+            not claim.is_whole
+            or is_media[-len(last_ids) :].any()
+            or "conv_states.0" not in found.tensors
+        ):
+            return None
+        expected = self._front(index, last_ids, None)[index].tensors.get("conv_states.0")
+        if expected is None or self._agree(expected, found.tensors["conv_states.0"], 0):
+            return None
+        return _ids_fault("token ids", f"the end of row {claim.row}")
+
+    def _deeper_layers(self, claim: Claim) -> str | None:
+        layers = claim.layers
+        used = [index for index, layer in enumerate(layers) if layer.tensors]
+        whole = [index for index in used if layers[index].held == layers[index].seen > 0]
+        count = self._text_tokens(claim)
+        if not used or whole[:1] == used[:1] or not count:
+            return None
+        # Without such a layer, a tenth of them is what a check may cost.
+        depth = whole[0] if whole else used[min(max(len(used) // 10, 1), len(used) - 1)]
+        positions = None if claim.positions is None else claim.positions[:count]
+        tolerance = max(2 * self._tolerance, claim.hook_error, claim.codec_error)
+        if self._spread == math.inf:
+            tolerance = max(tolerance, 0.05)
+        # One token that takes another expert shows in a state, but not before the first expert.
+        is_whole = claim.is_whole and count == len(claim.ids)
+        for index, expected in enumerate(self._front(depth, claim.ids[:count], positions)):
+            found = layers[index]
+            first = max(found.seen - found.held, expected.seen - expected.held)
+            stored = kv_between([found], first, count) if first < count else {}
+            for key, tensor in stored.items():
+                errors = token_errors(kv_between([expected], first, count)[key], tensor).cpu()
+                if (wrong := self._outliers(errors, first, claim, tolerance, self._spread)).any():
+                    token = first + int(wrong[0].nonzero()[0])
+                    return _state_fault(f"layer {index} differs at token {token}", claim)
+            states = [name for name in expected.tensors if name.startswith(("conv", "recurrent"))]
+            for name in (
+                states if is_whole and (self._spread < math.inf or index == used[0]) else ()
+            ):
+                if not self._agree(expected.tensors[name], found.tensors[name], tolerance):
+                    return _state_fault(f"the state of layer {index} differs", claim)
+        return None
+
+    def _spots(self, claim: Claim, count: int) -> str | None:
+        for first, last in self._places(claim, count):
+            # One token is the quickest, and several settle a doubt.
+            if first > 0 and self._spot_error(claim, last - 1, last)[0] <= 1:
+                continue
+            excess, expected = self._spot_error(claim, first, last)
+            if excess > 1 and first > 0:
+                # The model may be noisier on this text than on the one that it was measured with.
+                moved = dataclasses.replace(claim, layers=perturbed(claim.layers, self._tolerance))
+                noise = distance(expected, self._spot_error(moved, first, last)[1])
+                excess /= max(NOISE_MARGIN * noise / self._tolerance, 1)
+            if excess > 1:
+                return _state_fault(f"tokens {first} to {last - 1} differ", claim)
+        return None
+
+    def _places(self, claim: Claim, count: int) -> Iterator[tuple[int, int]]:
+        tokens, text = len(claim.ids), self._text_tokens(claim)
+        after = media_span(self._model, claim.ids).stop
+        after = max(after, claim.known)
+        rewinds = self.can_rewind(claim) and after < tokens
+        if text and not claim.known and (count > 1 or not rewinds):
+            yield 0, min(_SPOT_TOKENS, text)
+        if not rewinds:
+            return
+        inner = (after + (tokens - after) * n // (count - 1) for n in range(1, count - 1))
+        # The text after a picture shows whether the prompt was read in both directions.
+        ends = {tokens, *inner, *([after + _SPOT_TOKENS] if after and count > 1 else [])}
+        for last in sorted(ends):
+            if after < last <= tokens:
+                yield max(last - _SPOT_TOKENS, after), last
+
+    def _spot_error(self, claim: Claim, first: int, last: int) -> tuple[float, list[torch.Tensor]]:
+        """Computes those tokens again. Returns their error as a share of what is allowed."""
+        positions = self._positions(claim)
+        inputs = {} if positions is None else {"position_ids": positions[first:last]}
+        write_rope_deltas(self._model, None)
+        if first:
+            fresh = replay(self._model, claim.layers, first, claim.ids[first:last], inputs)
+        else:
+            fresh = kv_between(short_pass(self._model, claim.ids[:last], **inputs), 0, last)
+        stored = {k: t for k, t in kv_between(claim.layers, first, last).items() if k in fresh}
+        expected = [fresh[key] for key in stored]
+        if not stored:
+            return 0, expected
+        if [t.shape for t in expected] != [t.shape for t in stored.values()]:
+            return math.inf, expected
+        each = [token_errors(a, b) for a, b in zip(expected, stored.values(), strict=True)]
+        errors = torch.cat([error.to(each[0].device) for error in each]).cpu()
+        allowed = max(self._tolerance, claim.hook_error, claim.codec_error * (first < claim.coded))
+        if first < claim.coded or claim.hook_error:
+            return float(errors.mean()) / allowed, expected
+        worst = max(float(errors.median(1).values.max()), float(errors.max()) / self._spread)
+        return worst / allowed, expected
+
+    def _front(self, depth: int, ids: torch.Tensor, positions: torch.Tensor | None) -> list[Layer]:
+        write_rope_deltas(self._model, None)
+        block = _TOKENS_AT_ONCE if self._behaviour.continues_in_bulk else len(ids)
+        return first_layers(self._model, depth, ids, positions, block)
+
+    def _positions(self, claim: Claim) -> torch.Tensor | None:
+        if not takes(self._model, "position_ids"):
+            return None
+        if claim.positions is not None or not claim.rope_delta:
+            return claim.positions
+        positions = torch.arange(len(claim.ids))
+        positions[media_span(self._model, claim.ids).stop :] += claim.rope_delta
+        return positions.clamp_min(0)
+
+    def _text_tokens(self, claim: Claim) -> int:
+        """Those before the first picture."""
+        span = media_span(self._model, claim.ids)
+        return span.start if span else len(claim.ids)
+
+    def _agree(self, expected: torch.Tensor, found: torch.Tensor, tolerance: float) -> bool:
+        return expected.shape == found.shape and float(state_error(expected, found)) <= max(
+            tolerance, self._tolerance
+        )
+
+    def _outliers(
+        self, errors: torch.Tensor, first: int, claim: Claim, tolerance: float, spread: float
+    ) -> torch.Tensor:
+        """Marks a token of [tensors, tokens] if it alone is far off, or most of its neighbours."""
+        allowed = torch.full(errors.shape[1:], tolerance)
+        alone = allowed * spread
+        if claim.coded > first:
+            allowed[: claim.coded - first] = max(tolerance, claim.codec_error)
+            alone[: claim.coded - first] = max(tolerance * spread, 2.5 * claim.codec_error)
+        errors[:, : max(claim.known - first, 0)] = 0
+        is_off = errors > allowed
+        width = min(2 * _SPOT_TOKENS + 1, errors.shape[1])
+        share = torch.nn.functional.avg_pool1d(is_off.float(), width, 1)
+        is_crowded = torch.nn.functional.pad(share > 0.6, (0, width - 1))
+        return (errors > alone) | (is_off & is_crowded)
+
+
+def _is_router(name: str) -> bool:
+    return name.rpartition(".")[2] in ("experts", "router", "indexer") or "moe" in name
+
+
+def _ids_fault(which: str, where: str) -> str:
+    return (
+        f"the {which} are not those that this model computed the cache from, or an adapter or "
+        f"dropout was active then: {where} differs. Pass the token_ids, attention_mask and "
+        "position_ids that the model had"
+    )
+
+
+def _state_fault(what: str, claim: Claim) -> str:
+    return (
+        f"the cache is not what this model now computes from these ids: {what} in row {claim.row}. "
+        "Dropout, a hook, another adapter or other inputs were at work when it was made"
+    )
