@@ -11,6 +11,7 @@ add_executable(widelane_cli
   inspect.cpp
   main.cpp
   model_commands.cpp
+  outputs.cpp
   pack.cpp
   parser.cpp
   pilot.cpp

@@ -66,7 +66,8 @@ auto as_usage(Parse&& parse) {
 Parameter threads_parameter();
 void apply_threads(const Arguments& arguments);
 
-/// The --plot option's value, if any. Throws a UsageError if it names one of the inputs.
+/// The --plot option's value, if any. Throws a UsageError if it names one of the inputs, or a file
+/// that is not a picture.
 std::string plot_path(const Arguments& arguments);
 
 Command pack_command();

@@ -3,6 +3,7 @@
 
 #include "command.hpp"
 #include "hand_over.hpp"
+#include "outputs.hpp"
 #include "widelane/codec.hpp"
 
 namespace widelane::cli {
@@ -58,6 +59,7 @@ Command calibrate_command() {
            {"--pp", "Pipeline stages that groups must not span (default: 1)", "N"},
            {"--force", "Replace PROFILE, though what was coded with it needs it"}}),
       .run = [](const Arguments& arguments) {
+        check_profile(arguments.text("--out"), arguments.text("--model"));
         check_and_hand_over("calibrate", arguments,
                             {{"--tokens", 256, INT_MAX}, {"--tp", 1, 4096}, {"--pp", 1, 4096}});
       }};
@@ -86,6 +88,7 @@ Command evaluate_command() {
            {"--facts", "Facts to plant and ask for (default: 200)", "N"},
            {"--plot", "Draw damage against bits: an .svg, .png or .pdf file", "FILE"}}),
       .run = [](const Arguments& arguments) {
+        refuse_link(arguments.text("--plot"));
         check_and_hand_over("evaluate", arguments,
                             {{"--windows", 1, 1 << 20},
                              {"--prefix", 1, 1 << 24},

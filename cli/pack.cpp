@@ -15,7 +15,8 @@ files::PackOptions options_of(const Arguments& arguments) {
   const int axis = arguments.integer("--channel-axis", -kRank, kRank - 1).value_or(-1);
   return as_usage([&] {
     files::PackOptions options{
-        .codec = for_lone_tensors(Codec::parse(arguments.text("--codec", "lossless"), axis))};
+        .codec = for_lone_tensors(Codec::parse(arguments.text("--codec", "lossless"), axis)),
+        .force = arguments.has("--force")};
     if (arguments.has("--dtype")) options.opaque_dtype = parse_dtype(arguments.text("--dtype"));
     return options;
   });
@@ -57,19 +58,20 @@ void run(const Arguments& arguments) {
 Command pack_command() {
   return {
       .name = "pack",
-      .summary = "Compress a safetensors, npy or npz file, or a set of shards",
+      .summary = "Compress a safetensors, npy or npz file, or a model's weights",
       .examples = {"widelane pack kv.safetensors kv.wl",
                    "widelane pack features.npy features.wl --codec fixed:4 --channel-axis 1",
                    "widelane pack scans.npz scans.wl --codec bounded:0.5",
                    "widelane pack photos.npy photos.wl --codec video:22",
-                   "widelane pack model/model.safetensors.index.json model.wl"},
-      .parameters = {{"IN", "A tensor file, a shard index, or a folder that holds an index"},
+                   "widelane pack model/ model.wl"},
+      .parameters = {{"IN", "A tensor file, a shard index, or a model's folder"},
                      {"OUT", "The pack to write"},
                      {"--codec",
                       "lossless (default), raw, fixed:2 to fixed:8, bounded:ERR or video:QP",
                       "SPEC"},
                      {"--channel-axis", "The axis of channels: 1 for NCHW (default: last)", "N"},
                      {"--dtype", "What opaque npy arrays hold, such as bfloat16 for V2", "TYPE"},
+                     {"--force", "Replace OUT even if it is read-only, or is not a pack"},
                      threads_parameter()},
       .run = run};
 }

@@ -1,5 +1,6 @@
 #include "command.hpp"
 #include "hand_over.hpp"
+#include "outputs.hpp"
 #include "widelane/codec.hpp"
 
 namespace widelane::cli {
@@ -16,6 +17,9 @@ void run(const Arguments& arguments) {
   if (!codec.runs_in_graph() || codec.kind == Codec::Kind::kRaw) {
     throw UsageError("--codec takes lossless, fixed:BITS or bounded:ERR");
   }
+  const std::string page = arguments.text("--out", "widelane-pilot.html");
+  check_page(page);
+  refuse_link(page);
   hand_over("widelane._pilot.command", "pilot", arguments);
 }
 

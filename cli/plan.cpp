@@ -5,6 +5,7 @@
 
 #include "command.hpp"
 #include "files/output_file.hpp"
+#include "outputs.hpp"
 #include "plan/question.hpp"
 #include "terminal.hpp"
 
@@ -14,10 +15,11 @@ namespace {
 void run_probe(const Arguments& arguments) {
   apply_threads(arguments);
   const std::string path = arguments.text("--out", "widelane-machine.json");
+  check_machine_file(path);
   // Tried first, so that a wrong path does not cost the measurements, but not held through them,
   // which a signal may end.
   std::error_code absent;
-  if (!std::filesystem::is_fifo(path, absent)) const files::OutputFile trial(path);
+  if (!std::filesystem::is_fifo(path, absent)) const files::OutputFile trial(path, {.force = true});
   const Answer answer = probe(arguments.text("--disk"));
   const std::string json = answer.json + '\n';
   write_text(path, json);
@@ -57,15 +59,6 @@ Command command_of(const planning::Topic& topic) {
 }
 
 }  // namespace
-
-std::string plot_path(const Arguments& arguments) {
-  std::string plot = arguments.text("--plot");
-  const std::filesystem::path model = arguments.text("--model");
-  const std::vector<std::filesystem::path> inputs{
-      model, model / "config.json", arguments.text("--machine"), arguments.text("TRACE")};
-  files::refuse_to_overwrite(inputs, plot);
-  return plot;
-}
 
 Command probe_command() {
   return {.name = "probe",

@@ -67,7 +67,7 @@ void show(const Answer& answer, bool as_json, std::ostream& out) {
 }
 
 void write_text(const std::filesystem::path& path, const std::string& text) {
-  files::OutputFile file(path);
+  files::OutputFile file(path, {.force = true});
   file.write(std::as_bytes(std::span(text)));
   file.commit();
 }

@@ -22,7 +22,7 @@ void print_lines(std::ostream& out, const std::string& text);
 /// Its JSON, or else its text.
 void show(const Answer& answer, bool as_json, std::ostream& out);
 
-/// Replaces the file whole, or not at all.
+/// Replaces the file whole, or not at all. The caller has checked that it may.
 void write_text(const std::filesystem::path& path, const std::string& text);
 
 /// A number with two decimals.

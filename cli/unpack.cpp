@@ -16,7 +16,8 @@ void run(const Arguments& arguments) {
   std::ostream& out = report_stream(output);
   unwind_on_signals();
   const files::Report report =
-      files::unpack(arguments.text("IN"), output, ProgressLine("unpacking").callback());
+      files::unpack(arguments.text("IN"), output, {.force = arguments.has("--force")},
+                    ProgressLine("unpacking").callback());
 
   if (arguments.has("--json")) return print_json(out, report, {.tensors = false, .verified = true});
   out << printable(output) << ": " << report.container << ", "
@@ -28,13 +29,15 @@ void run(const Arguments& arguments) {
 }  // namespace
 
 Command unpack_command() {
-  return {.name = "unpack",
-          .summary = "Restore what a pack was made from",
-          .examples = {"widelane unpack kv.wl kv.safetensors", "widelane unpack model.wl model/"},
-          .parameters = {{"IN", "A pack"},
-                         {"OUT", "The file to write; for shards, the folder"},
-                         threads_parameter()},
-          .run = run};
+  return {
+      .name = "unpack",
+      .summary = "Restore what a pack was made from",
+      .examples = {"widelane unpack kv.wl kv.safetensors", "widelane unpack model.wl model/"},
+      .parameters = {{"IN", "A pack"},
+                     {"OUT", "The file to write; for shards or a model's folder, the folder"},
+                     {"--force", "Replace files even if they are read-only, or of another kind"},
+                     threads_parameter()},
+      .run = run};
 }
 
 }  // namespace widelane::cli

@@ -5,6 +5,7 @@ find_library(WIDELANE_ZLIB libz.a REQUIRED)
 
 add_library(widelane_files STATIC
   archive.cpp
+  codec_choice.cpp
   detect.cpp
   input_file.cpp
   inspect.cpp
@@ -13,10 +14,12 @@ add_library(widelane_files STATIC
   npy.cpp
   output_file.cpp
   output_folder.cpp
+  overwrite.cpp
   pack.cpp
   pack_reader.cpp
   pack_record.cpp
   pack_writer.cpp
+  permissions.cpp
   piece.cpp
   plain_archive.cpp
   python_literal.cpp

@@ -23,7 +23,7 @@ enum class Container : std::uint8_t { kSafetensors = 0, kNpy = 1, kNpz = 2, kSha
 std::string_view name_of(Container container);
 
 struct Member {
-  /// Empty for a lone safetensors or npy file.
+  /// Empty for a lone safetensors or npy file, unless it was found in a folder.
   std::string name{};
   std::uint64_t size = 0;
   /// How a zip file holds the member, and whether it marks the name as UTF-8.

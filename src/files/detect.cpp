@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "files/input_file.hpp"
+#include "files/layout.hpp"
 #include "files/npy.hpp"
 #include "files/pack_reader.hpp"
 #include "files/plain_archive.hpp"
@@ -55,13 +56,9 @@ FileKind kind_of(std::string_view start) {
   throw FormatError("this is not a safetensors, npy or npz file, a shard index, a pack or a frame");
 }
 
-/// An index that was found by its name may be anything, such as a Git LFS pointer.
-fs::path index_in(const fs::path& folder) {
-  fs::path index = find_shard_index(folder);
-  within(in_quotes(index.filename().native()), [&] {
-    if (detect(index) != FileKind::kShardIndex) throw FormatError("this is not a shard index");
-  });
-  return index;
+std::string start_of(const fs::path& path) {
+  const InputFile file(path);
+  return file.read(0, std::min(file.size(), kProbeBytes));
 }
 
 std::unique_ptr<Archive> open_shards(const fs::path& index) {
@@ -79,24 +76,66 @@ std::unique_ptr<Archive> open_shards(const fs::path& index) {
   return std::make_unique<PlainArchive>(Container::kShards, std::move(paths));
 }
 
+std::unique_ptr<Archive> open_folder(const fs::path& folder) {
+  const fs::path path = find_checkpoint(folder);
+  // A file that was found by its name may be anything, such as a Git LFS pointer.
+  const std::string place = in_quotes(path.filename().native());
+  const FileKind kind = within(place, [&] { return detect(path); });
+  if (path.extension() == ".json") {
+    if (kind != FileKind::kShardIndex) throw FormatError(place + ": this is not a shard index");
+    return open_shards(path);
+  }
+  if (kind != FileKind::kSafetensors) throw FormatError(place + ": this is not a safetensors file");
+  require_plain_name(path.filename().native());
+  return std::make_unique<PlainArchive>(Container::kSafetensors, std::vector{path});
+}
+
 }  // namespace
 
 FileKind detect(const fs::path& path) {
-  if (fs::is_directory(path)) return FileKind::kShardIndex;
-  const InputFile file(path);
-  return kind_of(file.read(0, std::min(file.size(), kProbeBytes)));
+  if (fs::is_directory(path)) return FileKind::kFolder;
+  return kind_of(start_of(path));
+}
+
+bool is_pack(const fs::path& path) { return detect(path) == FileKind::kPack; }
+
+bool is_npy(const fs::path& path) { return detect(path) == FileKind::kNpy; }
+
+bool is_safetensors(const fs::path& path) {
+  if (detect(path) != FileKind::kSafetensors) return false;
+  // This recognises a file that was cut short too, which is a usual reason to restore one.
+  if (start_of(path).find("\"data_offsets\"") != std::string::npos) return true;
+  PlainArchive archive(Container::kSafetensors, path);
+  return Scanner(archive).next();
+}
+
+bool is_shard_index(const fs::path& path) {
+  if (detect(path) != FileKind::kShardIndex) return false;
+  shards_of(path);  // It throws for any other JSON.
+  return true;
+}
+
+bool is_npz(const fs::path& path, const std::set<std::string>& other_members) {
+  if (detect(path) != FileKind::kNpz) return false;
+  ZipReader zip(path);
+  while (const std::optional<Member> member = zip.next()) {
+    if (!member->name.ends_with(".npy") && !other_members.contains(member->name)) return false;
+  }
+  return true;
 }
 
 std::unique_ptr<Archive> open_archive(const fs::path& path) {
   switch (detect(path)) {
     case FileKind::kSafetensors:
-      return std::make_unique<PlainArchive>(Container::kSafetensors, std::vector{path});
+      return std::make_unique<PlainArchive>(Container::kSafetensors, path);
     case FileKind::kNpy:
-      return std::make_unique<PlainArchive>(Container::kNpy, std::vector{path});
+      return std::make_unique<PlainArchive>(Container::kNpy, path);
     case FileKind::kNpz:
       return std::make_unique<ZipReader>(path);
     case FileKind::kShardIndex:
-      return open_shards(fs::is_directory(path) ? index_in(path) : path);
+      return open_shards(path);
+    case FileKind::kFolder:
+      return open_folder(path);
     case FileKind::kPack:
       return std::make_unique<PackReader>(path);
     case FileKind::kFrame:

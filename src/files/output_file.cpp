@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <charconv>
 #include <cstdio>
 #include <random>
 #include <string>
@@ -24,16 +25,6 @@ fs::path temporary_in(const fs::path& folder) {
   return folder / (".widelane-" + std::to_string(random()) + "-" + std::to_string(random()));
 }
 
-void refuse_to_overwrite(std::span<const fs::path> inputs, const fs::path& output) {
-  for (const fs::path& input : inputs) {
-    std::error_code absent;
-    if (fs::equivalent(input, output, absent)) {
-      throw UsageError("the output " + output.string() + " is the same file as the input " +
-                       input.string());
-    }
-  }
-}
-
 bool is_standard_output(const fs::path& path) {
   struct stat file{};
   struct stat standard{};
@@ -41,25 +32,53 @@ bool is_standard_output(const fs::path& path) {
          file.st_dev == standard.st_dev && file.st_ino == standard.st_ino && !S_ISCHR(file.st_mode);
 }
 
-OutputFile::OutputFile(fs::path path) : path_(std::move(path)) {
+std::optional<int> open_descriptor_named(const fs::path& path) {
+  if (is_standard_output(path)) return STDOUT_FILENO;
+  // Linux follows no more symbolic links than this.
+  constexpr int kMostLinks = 40;
+  std::error_code error;
+  fs::path link = fs::absolute(path, error);
+  for (int count = 0; count < kMostLinks && !error; ++count) {
+    if (fs::equivalent(link.parent_path(), "/proc/self/fd", error)) {
+      const std::string name = link.filename();
+      int number = -1;
+      std::from_chars(name.data(), name.data() + name.size(), number);
+      return number;
+    }
+    link = link.parent_path() / fs::read_symlink(link, error);
+  }
+  return std::nullopt;
+}
+
+OutputFile::OutputFile(fs::path path, OverwriteRule rule, std::optional<Permissions> permissions)
+    : path_(std::move(path)), rule_(std::move(rule)), permissions_(std::move(permissions)) {
   struct stat earlier{};
   const bool exists = stat(path_.c_str(), &earlier) == 0;
   if (!exists && errno != ENOENT) fail_io("write", path_);
-  if (is_standard_output(path_)) {
-    // The shell may have opened a file to append to it.
-    descriptor_ = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
-  } else if (exists && !S_ISREG(earlier.st_mode)) {
+  const bool is_special = exists && !S_ISREG(earlier.st_mode);
+  if (is_special && !is_standard_output(path_)) {
+    if (S_ISBLK(earlier.st_mode)) rule_.check(path_);
     descriptor_ = open(path_.c_str(), O_WRONLY | O_CLOEXEC);
+  } else if (const std::optional<int> number = open_descriptor_named(path_)) {
+    // The shell may have opened a file to append to it.
+    descriptor_ = fcntl(*number, F_DUPFD_CLOEXEC, 0);
   } else {
-    // A symbolic link stays, and the file behind it is replaced.
-    target_ = exists ? fs::canonical(path_) : path_;
-    temporary_ = temporary_in(target_.parent_path());
-    const mode_t mode = exists ? earlier.st_mode & 0777 : 0666;
-    descriptor_ = open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
-    // Undoes the umask. File systems without modes may refuse, which does no harm.
-    if (exists && descriptor_ >= 0) fchmod(descriptor_, mode);
+    rule_.check(path_);
+    create_temporary(exists);
   }
   if (descriptor_ < 0) fail_io("write", path_);
+}
+
+void OutputFile::create_temporary(bool replaces) {
+  if (permissions_) {
+    permissions_->restrict_to_file(path_);
+  } else if (replaces) {
+    permissions_.emplace(std::span(&path_, 1));
+  }
+  temporary_ = temporary_in(path_.parent_path());
+  // The file stays private until commit(), as whoever opens it early can read what follows.
+  const mode_t mode = permissions_ ? 0600 : 0666;
+  descriptor_ = open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
 }
 
 OutputFile::~OutputFile() {
@@ -88,14 +107,16 @@ void OutputFile::rewrite(std::uint64_t offset, std::span<const std::byte> bytes)
 
 void OutputFile::commit() {
   flush();
+  if (can_rewrite() && permissions_) permissions_->apply_to_file(descriptor_);
   // Some file systems report a full disk only here, and a crash must not leave an empty file in
   // place of the earlier one.
   if (can_rewrite() && fsync(descriptor_) != 0 && errno != EINVAL) fail_io("write", path_);
   if (close(std::exchange(descriptor_, -1)) != 0) fail_io("write", path_);
   check_interrupt();
-  if (can_rewrite() && std::rename(temporary_.c_str(), target_.c_str()) != 0) {
-    fail_io("write", path_);
-  }
+  if (!can_rewrite()) return;
+  // Another program may have put a file there in the meantime.
+  rule_.check(path_);
+  if (std::rename(temporary_.c_str(), path_.c_str()) != 0) fail_io("write", path_);
   temporary_.clear();
 }
 

@@ -4,17 +4,24 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <vector>
+
+#include "files/overwrite.hpp"
+#include "files/permissions.hpp"
 
 namespace widelane::files {
 
 /// Writes to a temporary beside `path`, which commit() renames and the destructor otherwise
-/// removes. A device, a pipe or standard output is written in place, since a rename would replace
-/// it.
+/// removes. The rename replaces a link, and leaves the file behind it as it is. A device, a pipe or
+/// an open descriptor is written in place, since a rename would replace it.
 class OutputFile {
  public:
-  explicit OutputFile(std::filesystem::path path);
+  /// The file gets `permissions`, but none that a file which it replaces lacks. Without them, it
+  /// gets those of the file that it replaces, or else what the umask allows.
+  OutputFile(std::filesystem::path path, OverwriteRule rule,
+             std::optional<Permissions> permissions = {});
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
@@ -30,11 +37,13 @@ class OutputFile {
   void commit();
 
  private:
+  void create_temporary(bool replaces);
   void flush();
   void send(std::span<const std::byte> bytes);
 
   std::filesystem::path path_;
-  std::filesystem::path target_;
+  OverwriteRule rule_;
+  std::optional<Permissions> permissions_;
   std::filesystem::path temporary_;
   int descriptor_ = -1;
   std::vector<std::byte> buffer_;
@@ -44,11 +53,10 @@ class OutputFile {
 /// Whether `path` is the pipe or file that standard output goes to.
 bool is_standard_output(const std::filesystem::path& path);
 
+/// The descriptor of this process that `path` stands for, as /dev/stderr and /dev/fd/3 do.
+std::optional<int> open_descriptor_named(const std::filesystem::path& path);
+
 /// An unused hidden name in `folder`.
 std::filesystem::path temporary_in(const std::filesystem::path& folder);
-
-/// Throws a UsageError if `output` is one of `inputs`, under any name.
-void refuse_to_overwrite(std::span<const std::filesystem::path> inputs,
-                         const std::filesystem::path& output);
 
 }  // namespace widelane::files

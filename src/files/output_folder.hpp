@@ -5,27 +5,41 @@
 #include <string>
 #include <vector>
 
+#include "files/overwrite.hpp"
+#include "files/permissions.hpp"
+
 namespace widelane::files {
 
-/// Collects files in a temporary folder, which the destructor removes. If `path` exists already,
-/// what else it holds is left alone.
+/// Collects files in a private temporary folder, which the destructor removes. If `path` exists
+/// already, its permissions and what else it holds are left alone.
 class OutputFolder {
  public:
-  explicit OutputFolder(const std::filesystem::path& path);
+  struct Entry {
+    /// It has passed require_plain_name().
+    std::string name;
+    OverwriteRule rule;
+  };
+
+  /// Throws unless every entry may take its place. A new folder gets `permissions`.
+  OutputFolder(const std::filesystem::path& path, std::vector<Entry> entries,
+               Permissions permissions);
   OutputFolder(const OutputFolder&) = delete;
   OutputFolder& operator=(const OutputFolder&) = delete;
   ~OutputFolder();
 
-  /// Where to write the file that commit() will call `name`, which passed require_plain_name().
-  std::filesystem::path stage(const std::string& name);
+  /// Where to write the file of the entry with this name.
+  [[nodiscard]] std::filesystem::path staged(const std::string& name) const;
 
   void commit();
 
  private:
+  void check_entries() const;
+
   std::filesystem::path path_;
+  std::vector<Entry> entries_;
+  Permissions permissions_;
   bool existed_;
   std::filesystem::path staging_;
-  std::vector<std::string> names_;
 };
 
 }  // namespace widelane::files

@@ -75,15 +75,14 @@ void warn_of_files_left_out(const std::filesystem::path& folder,
   for (const MemberReport& member : report.members) left_out.erase(member.name);
   if (left_out.empty()) return;
   const std::size_t others = left_out.size() - 1;
-  report.warnings.push_back("a pack holds only the index and its shards, so it leaves out " +
+  report.warnings.push_back("a pack holds only a model's weights, so it leaves out " +
                             in_quotes(*left_out.begin()) +
                             (others > 0 ? " and " + std::to_string(others) + " more" : ""));
 }
 
-Report pack_archive(Archive& archive, const std::filesystem::path& path, const Codec& codec) {
-  refuse_to_overwrite(archive.paths(), path);
-  OutputFile output(path);
-  PackWriter writer(output, archive.origin(), codec);
+Report pack_archive(Archive& archive, OutputFile& output, const CodecChoice& choice) {
+  const Codec& codec = choice.requested();
+  PackWriter writer(output, archive.origin(), choice);
   Report report{.kind = "pack",
                 .container = name_of(archive.origin().container),
                 .codec = codec,
@@ -109,15 +108,24 @@ Report pack(const std::filesystem::path& input, const std::filesystem::path& out
   Codec codec = options.codec;
   if (codec.kind == Codec::Kind::kAuto) codec.kind = Codec::Kind::kLossless;
   return within(input, [&] {
-    if (detect(input) == FileKind::kPack) {
+    if (is_pack(input)) {
       throw FormatError("this is a pack already; unpack it first to change its codec");
     }
     const std::unique_ptr<Archive> archive = open_archive(input);
     if (options.opaque_dtype) archive->declare_opaque(*options.opaque_dtype);
     archive->report_to(progress);
-    Report report = pack_archive(*archive, output, codec);
+    refuse_to_overwrite(archive->paths(), output);
+    const bool is_folder = std::filesystem::is_directory(input);
+    Permissions permissions(archive->paths());
+    if (is_folder) permissions.restrict_to_folder(input);
+    const OverwriteRule rule{.kind = "a pack",
+                             .is_of_kind = is_pack,
+                             .force = options.force,
+                             .allow_read_only = permissions.is_read_only()};
+    OutputFile file(output, rule, permissions);
+    Report report = pack_archive(*archive, file, CodecChoice(codec, input));
     warn_of_idle_options(options, report);
-    if (std::filesystem::is_directory(input)) warn_of_files_left_out(input, output, report);
+    if (is_folder) warn_of_files_left_out(input, output, report);
     return report;
   });
 }

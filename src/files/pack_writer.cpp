@@ -27,12 +27,9 @@ static_assert(kMaxPieceBytes + kMaxPieceBytes / kGrowthDivisor <= kMaxPayloadByt
 
 }  // namespace
 
-bool has_axis(const Shape& shape, int axis) {
-  return axis >= -std::ssize(shape) && axis < std::ssize(shape);
-}
-
-PackWriter::PackWriter(OutputFile& output, const Origin& origin, const Codec& codec)
-    : output_(output), codec_(codec) {
+PackWriter::PackWriter(OutputFile& output, const Origin& origin, const CodecChoice& choice)
+    : output_(output), choice_(choice) {
+  const Codec& codec = choice.requested();
   output_.write(bytes_of(pack_preamble()));
   FieldWriter fields;
   fields.u8(static_cast<std::uint8_t>(origin.container));
@@ -49,7 +46,7 @@ void PackWriter::begin_member(const Member& member, std::span<const std::byte> h
   write_record({.type = RecordType::kMember, .flags = flags},
                FieldWriter().u64(member.size).text(member.name).bytes());
   const bool shrank = member.deflated && member.zipped_bytes < member.size;
-  input_share_ = shrank && codec_.kind != Codec::Kind::kRaw
+  input_share_ = shrank && choice_.requested().kind != Codec::Kind::kRaw
                      ? static_cast<double>(member.zipped_bytes) / static_cast<double>(member.size)
                      : 1;
   // Apart from the pool, so that no tensor is charged for it.
@@ -84,22 +81,9 @@ std::vector<Extent> PackWriter::end_member() {
 
 void PackWriter::finish() { write_record({.type = RecordType::kEnd}, {}); }
 
-Codec PackWriter::codec_for(const TensorEntry& tensor, const Shape& shape) const {
-  // A foreign type's dtype only says how its bytes are best coded, not what they mean.
-  const bool reads_integers =
-      codec_.kind == Codec::Kind::kBounded || codec_.kind == Codec::Kind::kVideo;
-  const bool applies =
-      codec_.takes(tensor.dtype) && (tensor.foreign_type.empty() || !reads_integers);
-  Codec codec = applies ? codec_ : Codec{};
-  const bool axis_applies = has_axis(shape, codec_.channel_axis) &&
-                            (tensor.foreign_type.empty() || tensor.coded_shape() == tensor.shape);
-  codec.channel_axis = axis_applies ? codec_.channel_axis : -1;
-  return codec;
-}
-
 bool PackWriter::try_frame(std::span<std::byte> bytes, const Shape& shape,
                            const TensorEntry& tensor) {
-  const Codec codec = codec_for(tensor, shape);
+  const Codec codec = choice_.codec_for(tensor);
   const Frame frame =
       encode(view_of(bytes, tensor.dtype, shape, tensor.fortran_order), codec, Device::cpu());
   // Deflate finds repeats and the codecs do not, so a compressed npz may be the smaller. The pool
@@ -119,7 +103,7 @@ bool PackWriter::try_frame(std::span<std::byte> bytes, const Shape& shape,
 }
 
 void PackWriter::flush_pool() {
-  if (!pool_.empty()) write_block(pool_, codec_.kind != Codec::Kind::kRaw);
+  if (!pool_.empty()) write_block(pool_, choice_.requested().kind != Codec::Kind::kRaw);
   pool_.clear();
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "files/archive.hpp"
+#include "files/codec_choice.hpp"
 #include "files/layout.hpp"
 #include "files/output_file.hpp"
 #include "files/pack_record.hpp"
@@ -15,8 +16,7 @@ namespace widelane::files {
 
 class PackWriter {
  public:
-  /// `codec` is not kAuto.
-  PackWriter(OutputFile& output, const Origin& origin, const Codec& codec);
+  PackWriter(OutputFile& output, const Origin& origin, const CodecChoice& choice);
 
   void begin_member(const Member& member, std::span<const std::byte> header);
   /// Takes the member's next bytes, a piece of `tensor`, and may leave them changed.
@@ -29,14 +29,13 @@ class PackWriter {
   void finish();
 
  private:
-  [[nodiscard]] Codec codec_for(const TensorEntry& tensor, const Shape& shape) const;
   bool try_frame(std::span<std::byte> bytes, const Shape& shape, const TensorEntry& tensor);
   void flush_pool();
   void write_block(std::span<const std::byte> block, bool try_deflate);
   void write_record(RecordHead head, std::span<const std::byte> payload);
 
   OutputFile& output_;
-  Codec codec_;
+  CodecChoice choice_;
   HeadChain chain_;
   /// The share of its size that the current member took in the input.
   double input_share_ = 1;
@@ -44,8 +43,5 @@ class PackWriter {
   std::vector<std::byte> pool_;
   std::vector<Extent> extents_;
 };
-
-/// Whether a tensor of this shape has an axis with that number. Negative counts from the end.
-bool has_axis(const Shape& shape, int axis);
 
 }  // namespace widelane::files

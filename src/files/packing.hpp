@@ -12,18 +12,26 @@
 namespace widelane::files {
 
 struct PackOptions {
-  /// Tensors that it does not take stay exact. Those without its channel axis use their last.
+  /// CodecChoice says which tensors stay exact. Those without its channel axis use their last.
   Codec codec{};
   /// What opaque npy arrays of this item size hold.
   std::optional<DType> opaque_dtype{};
+  /// Replaces the output even if it is read-only, or is not a pack.
+  bool force = false;
+};
+
+struct UnpackOptions {
+  /// Replaces outputs even if they are read-only, or of another kind than is written.
+  bool force = false;
 };
 
 Report pack(const std::filesystem::path& input, const std::filesystem::path& output,
             const PackOptions& options = {}, const Progress& progress = {});
 
-/// `output` is a folder if the pack holds shards. The report's members have no tensors.
+/// `output` is a folder if the pack was made from shards or from a folder. The report's members
+/// have no tensors.
 Report unpack(const std::filesystem::path& input, const std::filesystem::path& output,
-              const Progress& progress = {});
+              const UnpackOptions& options = {}, const Progress& progress = {});
 
 /// Checks every header; with `verify`, also reads and decodes everything else.
 Report inspect(const std::filesystem::path& path, bool verify, const Progress& progress = {});

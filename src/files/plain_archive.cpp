@@ -4,6 +4,11 @@
 
 namespace widelane::files {
 
+PlainArchive::PlainArchive(Container container, const std::filesystem::path& path)
+    : PlainArchive(container, std::vector{path}) {
+  keeps_names_ = false;
+}
+
 PlainArchive::PlainArchive(Container container, std::vector<std::filesystem::path> paths) {
   origin_.container = container;
   paths_ = std::move(paths);
@@ -16,7 +21,7 @@ std::optional<Member> PlainArchive::next() {
   const std::filesystem::path& path = paths_[opened_++];
   offset_ = 0;
   Member member{.size = file_.emplace(path).size()};
-  if (origin_.container == Container::kShards) member.name = path.filename();
+  if (keeps_names_) member.name = path.filename();
   return member;
 }
 

@@ -8,7 +8,9 @@ namespace widelane::files {
 
 class PlainArchive : public Archive {
  public:
-  /// One file, or an index followed by its shards.
+  /// One file, whose member has no name.
+  PlainArchive(Container container, const std::filesystem::path& path);
+  /// The files of a folder, whose members keep their names. An index comes before its shards.
   PlainArchive(Container container, std::vector<std::filesystem::path> paths);
 
   std::optional<Member> next() override;
@@ -16,6 +18,7 @@ class PlainArchive : public Archive {
   void skip(std::uint64_t count) override;
 
  private:
+  bool keeps_names_ = true;
   std::optional<InputFile> file_;
   std::size_t opened_ = 0;
   std::uint64_t offset_ = 0;

@@ -1,8 +1,14 @@
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
 #include "files/detect.hpp"
 #include "files/output_file.hpp"
 #include "files/output_folder.hpp"
 #include "files/pack_reader.hpp"
 #include "files/packing.hpp"
+#include "files/shard_index.hpp"
 #include "files/zip_writer.hpp"
 #include "format/errors.hpp"
 
@@ -11,70 +17,135 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Each of these commits only after the reader has seen the pack's end, and lists what it wrote.
-
-void copy_member(PackReader& reader, const Member& member, OutputFile& output) {
-  reader.copy(member.size, [&](std::span<const std::byte> block) { output.write(block); });
+std::vector<std::string> member_names(const fs::path& pack) {
+  PackReader reader(pack);
+  std::vector<std::string> names;
+  while (std::optional<Member> member = reader.next()) names.push_back(std::move(member->name));
+  return names;
 }
 
-void unpack_file(PackReader& reader, const fs::path& path, Report& report) {
-  OutputFile output(path);
-  while (const std::optional<Member> member = reader.next()) {
-    copy_member(reader, *member, output);
-    report.members.push_back({member->name});
+/// Restores one pack. Nothing is committed before the reader has seen the pack's end.
+class Unpacker {
+ public:
+  Unpacker(const fs::path& input, bool force, const Progress& progress)
+      : input_(input),
+        reader_(input),
+        permissions_(reader_.paths()),
+        force_(force),
+        report_{.kind = "pack",
+                .container = name_of(container()),
+                .codec = reader_.codec(),
+                .packed_bytes = reader_.size()} {
+    reader_.report_to(progress);
   }
-  output.commit();
-  report.original_bytes = output.size();
-}
 
-void unpack_npz(PackReader& reader, const fs::path& path, Report& report) {
-  OutputFile output(path);
-  ZipWriter zip(output);
-  while (const std::optional<Member> member = reader.next()) {
-    zip.add(*member, reader);
-    report.members.push_back({member->name});
+  Report write_to(const fs::path& output) {
+    refuse_to_overwrite(reader_.paths(), output);
+    if (restores_folder(output)) {
+      write_folder(output);
+    } else if (container() == Container::kNpz) {
+      write_npz(output);
+    } else {
+      write_file(output);
+    }
+    return std::move(report_);
   }
-  zip.finish();
-  output.commit();
-  report.original_bytes = output.size();
-}
 
-void unpack_shards(PackReader& reader, const fs::path& path, Report& report) {
-  OutputFolder folder(path);
-  while (const std::optional<Member> member = reader.next()) {
-    refuse_to_overwrite(reader.paths(), path / member->name);
-    OutputFile output(folder.stage(member->name));
-    copy_member(reader, *member, output);
+ private:
+  [[nodiscard]] Container container() const { return reader_.origin().container; }
+
+  /// The one file of a model's folder goes back into a folder, unless `output` is clearly a file.
+  [[nodiscard]] bool restores_folder(const fs::path& output) const {
+    if (container() == Container::kShards) return true;
+    if (container() != Container::kSafetensors) return false;
+    if (PackReader(input_).next().value_or(Member{}).name.empty()) return false;
+    if (fs::exists(output)) return fs::is_directory(output);
+    return output.extension() != ".safetensors";
+  }
+
+  [[nodiscard]] OverwriteRule rule_for(std::string kind,
+                                       std::function<bool(const fs::path&)> is_of_kind) const {
+    // A read-only file may be the very original that a lossy pack was made from.
+    return {.kind = std::move(kind),
+            .is_of_kind = std::move(is_of_kind),
+            .force = force_,
+            .allow_read_only = permissions_.is_read_only() && !reader_.codec().is_lossy()};
+  }
+
+  [[nodiscard]] OverwriteRule rule_for_member(std::size_t index) const {
+    if (container() == Container::kNpy) return rule_for("an npy file", is_npy);
+    if (container() == Container::kShards && index == 0) {
+      return rule_for("a shard index", is_shard_index);
+    }
+    return rule_for("a safetensors file", is_safetensors);
+  }
+
+  void copy_member(const Member& member, OutputFile& output) {
+    reader_.copy(member.size, [&](std::span<const std::byte> block) { output.write(block); });
+    report_.members.push_back({member.name});
+    report_.original_bytes += member.size;
+  }
+
+  void write_file(const fs::path& path) {
+    OutputFile output(path, rule_for_member(0), permissions_);
+    while (const std::optional<Member> member = reader_.next()) copy_member(*member, output);
     output.commit();
-    report.members.push_back({member->name});
-    report.original_bytes += output.size();
   }
-  folder.commit();
-}
+
+  void write_npz(const fs::path& path) {
+    const std::vector<std::string> names = member_names(input_);
+    const auto is_of_kind = [&](const fs::path& file) {
+      return is_npz(file, {names.begin(), names.end()});
+    };
+    OutputFile output(path, rule_for("an npz file", is_of_kind), permissions_);
+    ZipWriter zip(output);
+    while (const std::optional<Member> member = reader_.next()) {
+      zip.add(*member, reader_);
+      report_.members.push_back({member->name});
+    }
+    zip.finish();
+    output.commit();
+    report_.original_bytes = output.size();
+  }
+
+  void write_folder(const fs::path& path) {
+    // The names are read in advance, so that a refusal comes before any work.
+    const std::vector<std::string> names = member_names(input_);
+    std::vector<OutputFolder::Entry> entries;
+    for (const std::string& name : names) {
+      require_plain_name(name);
+      refuse_to_overwrite(reader_.paths(), path / name);
+      entries.push_back({name, rule_for_member(entries.size())});
+    }
+    OutputFolder folder(path, std::move(entries), permissions_);
+    for (std::size_t index = 0; const std::optional<Member> member = reader_.next(); ++index) {
+      if (index == names.size() || member->name != names[index]) {
+        throw FormatError("the file changed while it was being read");
+      }
+      Permissions permissions = permissions_;
+      permissions.restrict_to_file(path / member->name);
+      OutputFile output(folder.staged(member->name), rule_for_member(index), permissions);
+      copy_member(*member, output);
+      output.commit();
+    }
+    folder.commit();
+  }
+
+  fs::path input_;
+  PackReader reader_;
+  Permissions permissions_;
+  bool force_;
+  Report report_;
+};
 
 }  // namespace
 
-Report unpack(const fs::path& input, const fs::path& output, const Progress& progress) {
+Report unpack(const fs::path& input, const fs::path& output, const UnpackOptions& options,
+              const Progress& progress) {
   return within(input, [&] {
-    if (detect(input) != FileKind::kPack) {
+    if (!is_pack(input))
       throw FormatError("this is not a pack; 'widelane inspect' says what it is");
-    }
-    PackReader reader(input);
-    reader.report_to(progress);
-    refuse_to_overwrite(reader.paths(), output);
-    const Container container = reader.origin().container;
-    Report report{.kind = "pack",
-                  .container = name_of(container),
-                  .codec = reader.codec(),
-                  .packed_bytes = reader.size()};
-    if (container == Container::kShards) {
-      unpack_shards(reader, output, report);
-    } else if (container == Container::kNpz) {
-      unpack_npz(reader, output, report);
-    } else {
-      unpack_file(reader, output, report);
-    }
-    return report;
+    return Unpacker(input, options.force, progress).write_to(output);
   });
 }
 

@@ -79,5 +79,5 @@ class Widelane:
         self.write("broken", data)
         self.fails("pack", "broken", "new", cause=cause)
         self.write("earlier", b"an earlier file")
-        self.fails("pack", "broken", "earlier", cause=cause)
+        self.fails("pack", "broken", "earlier", "--force", cause=cause)
         self.fails("inspect", "broken", "--verify", cause=cause)

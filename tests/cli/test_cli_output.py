@@ -24,7 +24,7 @@ def _files(cli):
 @pytest.mark.parametrize("output", ["new", "earlier"])
 def test_damage_near_the_end_of_a_pack(cli, output):
     cli.write("packed", flipped(cli.read("packed"), -100))
-    cli.fails("unpack", "packed", output, cause="checksum does not match")
+    cli.fails("unpack", "packed", output, "--force", cause="checksum does not match")
 
 
 @pytest.mark.parametrize("output", ["new", "earlier"])
@@ -34,7 +34,7 @@ def test_a_write_that_fails_half_way(cli, line, output):
         resource.setrlimit(resource.RLIMIT_FSIZE, (2 << 20, 2 << 20))
 
     cause = f"cannot write {output}: File too large"
-    cli.fails(*line.split(), output, cause=cause, preexec_fn=limit)
+    cli.fails(*line.split(), output, "--force", cause=cause, preexec_fn=limit)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
@@ -45,10 +45,11 @@ def test_a_signal_once_progress_shows(cli, number):
             signal.signal(ignored, signal.SIG_DFL)
 
     sparse_safetensors(cli.folder / "huge", tensors=1, rows=1 << 23)
+    (cli.folder / "huge").chmod(0o600)
     before = set(cli.folder.iterdir())
     terminal, stderr = pty.openpty()
     with subprocess.Popen(
-        [PROGRAM, "pack", "huge", "earlier"],
+        [PROGRAM, "pack", "huge", "earlier", "--force"],
         cwd=cli.folder,
         stderr=stderr,
         preexec_fn=restore_default,  # noqa: PLW1509
@@ -63,15 +64,7 @@ def test_a_signal_once_progress_shows(cli, number):
     assert process.returncode == -number
     assert cli.read("earlier") == b"an earlier file"
     assert [path.name[:10] for path in left] == [".widelane-"] * (number == signal.SIGKILL)
-
-
-def test_a_replaced_file_keeps_its_mode_and_its_links(cli):
-    (cli.folder / "earlier").chmod(0o640)
-    (cli.folder / "link").symlink_to("earlier")
-    cli.run("unpack", "packed", "link", umask=0o077)
-    assert (cli.folder / "link").is_symlink()
-    assert cli.read("earlier") == FILE
-    assert (cli.folder / "earlier").stat().st_mode & 0o777 == 0o640
+    assert all(path.stat().st_mode & 0o077 == 0 for path in left)
 
 
 def test_standard_output_is_appended_to_if_the_shell_says_so(cli):

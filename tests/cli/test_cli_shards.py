@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from cli_inputs import INDEX, LFS_POINTER, flipped, normal, zip_of
 from cli_runner import contents
+from pack_records import read_records, write_records
 from safetensors.numpy import load, save
 
 FIRST = "model-00001-of-00002.safetensors"
@@ -66,7 +67,7 @@ def test_files_left_out_of_a_folder_are_mentioned(cli):
 def test_an_existing_folder_changes_only_once_all_is_well(cli, model):
     cli.run("pack", "model", "packed")
     cli.write("out/config.json", b"{}")
-    cli.write(f"out/{FIRST}", b"an earlier shard")
+    cli.write(f"out/{FIRST}", save({"earlier": normal(9)}))
     cli.write("damaged", flipped(cli.read("packed"), -100))
     cli.fails("unpack", "damaged", "out", cause="checksum")
     cli.fails("unpack", "damaged", "new", cause="checksum")
@@ -116,6 +117,47 @@ def test_a_broken_index_is_refused(cli, model, data, cause):
     cli.fails("pack", "model", "packed", cause=cause)
 
 
-def test_a_folder_needs_an_index(cli, model):
+def test_a_folder_of_shards_needs_an_index(cli, model):
     (model / INDEX).unlink()
     cli.fails("pack", "model", "packed", cause=f"has no {INDEX}", status=2)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "adapter_model.safetensors"])
+def test_a_folder_with_one_file_comes_back_as_a_folder_or_a_file(cli, name):
+    data = save({"a": normal(100, 64)})
+    cli.write(f"model/{name}", data)
+    cli.write("model/config.json", b"{}")
+    assert cli.run("pack", "model", "packed").stderr.endswith("leaves out 'config.json'\n")
+    for source in ("model", "packed"):
+        report = cli.json("inspect", source, "--verify")
+        assert (report["members"], report["tensors"][0]["name"]) == ([name], "a")
+    for folder in ("new", "new", "new.safetensors/"):
+        cli.run("unpack", "packed", folder)
+        assert contents(cli.folder / folder) == {name: data}
+    cli.write("empty", b"")
+    for file in ("weights.safetensors", "empty"):
+        cli.run("unpack", "packed", file)
+        assert cli.read(file) == data
+    assert cli.run("unpack", "packed", "/dev/stdout", encoding=None).stdout == data
+    cli.fails("pack", "model", f"model/{name}", "--force", cause="same file", status=2)
+
+
+def test_which_file_stands_for_a_folder(cli):
+    cli.write("model/pytorch_model.bin", b"")
+    cli.fails("pack", "model", "packed", cause="no safetensors file", status=2)
+    for name in ("a", "b"):
+        cli.write(f"model/{name}.safetensors", save({name: normal(9)}))
+    cli.fails("pack", "model", "packed", cause="2 files such as 'a.safetensors'", status=2)
+    cli.write("model/model.safetensors", LFS_POINTER)
+    cli.fails("pack", "model", "packed", cause="'model.safetensors': this is a Git LFS pointer")
+    cli.write("model/model.safetensors", save({"c": normal(9)}))
+    assert cli.json("pack", "model", "packed")["members"] == ["model.safetensors"]
+
+
+def test_the_name_of_a_folders_one_file_is_never_a_path(cli):
+    cli.write("model/model.safetensors", save({"a": normal(9)}))
+    cli.run("pack", "model", "packed")
+    start, member, *rest = read_records(cli.read("packed"))
+    member = member._replace(payload=member.payload[:8] + b"../outside")
+    cli.write("packed", write_records([start, member, *rest]))
+    cli.fails("unpack", "packed", "model", cause="not a plain file name")
