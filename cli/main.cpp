@@ -6,6 +6,7 @@
 #include "command.hpp"
 #include "parser.hpp"
 #include "signals.hpp"
+#include "store/passwords.hpp"
 #include "terminal.hpp"
 
 namespace widelane::cli {
@@ -16,7 +17,7 @@ constexpr int kBadUsage = 2;
 
 int fail(std::string_view message, int status) {
   die_if_signalled();
-  std::cerr << "widelane: " << printable(message) << '\n';
+  std::cerr << "widelane: " << printable(storage::hide_passwords(message)) << '\n';
   return status;
 }
 

@@ -50,6 +50,30 @@ void run_named(const CLI::App& app, std::span<const Command> commands, const Arg
   run_named(*app.get_subcommand(command->name), command->commands, arguments);
 }
 
+/// Beside a pool's URL, any stray word may be its password. So only the first is named, and only if
+/// it has the form of an option or a subcommand.
+std::string complaint_without_values(const std::vector<std::string>& unexpected) {
+  std::string name = unexpected.front();
+  if (name.starts_with("--")) {
+    name = name.substr(0, name.find('='));
+  } else if (name.starts_with('-')) {
+    name = name.substr(0, 2);
+  }
+  if (name.find_first_not_of("-abcdefghijklmnopqrstuvwxyz") != std::string::npos)
+    return "An argument was not expected";
+  return "The following argument was not expected: " + name;
+}
+
+std::string complaint(const CLI::App& root, const CLI::ParseError& error,
+                      std::span<const char* const> words) {
+  const bool is_about_pools = std::ranges::any_of(words, [](std::string_view word) {
+    return word == "store" || word.find("://") != std::string_view::npos;
+  });
+  const std::vector<std::string> unexpected = root.remaining(true);
+  if (!is_about_pools || unexpected.empty()) return error.what();
+  return complaint_without_values(unexpected);
+}
+
 }  // namespace
 
 void dispatch(std::span<const Command> commands, int argc, const char* const* argv) {
@@ -71,7 +95,8 @@ void dispatch(std::span<const Command> commands, int argc, const char* const* ar
     for (auto named = root.get_subcommands(); !named.empty(); named = named[0]->get_subcommands()) {
       words += named[0]->get_name() + " ";
     }
-    throw UsageError(std::string(error.what()) + "; see 'widelane " + words + "--help'");
+    throw UsageError(complaint(root, error, {argv, argv + argc}) + "; see 'widelane " + words +
+                     "--help'");
   }
   run_named(root, commands, arguments);
 }

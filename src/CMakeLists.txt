@@ -102,16 +102,19 @@ add_library(widelane_objects OBJECT
   probe/sample.cpp
   store/arrivals.cpp
   store/chunk.cpp
+  store/clearances.cpp
   store/counters.cpp
   store/disk_tier.cpp
   store/folder.cpp
   store/index.cpp
+  store/interrupt.cpp
   store/journal.cpp
   store/keys.cpp
   store/loading.cpp
   store/memory_tier.cpp
   store/mirror.cpp
   store/notes.cpp
+  store/passwords.cpp
   store/pool_tier.cpp
   store/replay.cpp
   store/speeds.cpp

@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "store/interrupt.hpp"
 #include "view.hpp"
 
 namespace nb = nanobind;
@@ -62,6 +63,8 @@ class PythonEngine final : public Engine {
 
   bool set_new(const Write& write) override { return put(write, "set_new"); }
 
+  void append(const Write& write, std::size_t kept) override { put(write, "append", kept); }
+
   void touch(std::span<const std::string> keys) override {
     with_gil([&] { object_.attr("touch")(std::vector(keys.begin(), keys.end())); });
   }
@@ -83,18 +86,21 @@ class PythonEngine final : public Engine {
     try {
       work();
     } catch (const nb::python_error& error) {
+      // KeyboardInterrupt and SystemExit are not the pool's faults.
+      if (!error.matches(PyExc_Exception)) throw storage::Interrupted{std::current_exception()};
       throw Error(place_ + ": " + nb::str(error.value()).c_str());
     }
   }
 
   /// The value is a copy, as a call that has timed out may still be reading it.
-  bool put(const Write& write, const char* method) {
+  template <class... Options>
+  bool put(const Write& write, const char* method, Options... options) {
     std::string value;
     for (const storage::Bytes piece : write.pieces)
       value.append(reinterpret_cast<const char*>(piece.data()), piece.size());
     bool is_new = false;
     with_gil([&] {
-      is_new = object_.attr(method)(write.key, nb::bytes(value.data(), value.size()))
+      is_new = object_.attr(method)(write.key, nb::bytes(value.data(), value.size()), options...)
                    .is(nb::bool_(true));
     });
     return is_new;

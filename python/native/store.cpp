@@ -5,10 +5,16 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
 
 #include "core/inside.hpp"
 #include "engine.hpp"
+#include "store/interrupt.hpp"
 #include "store/mirror.hpp"
+#include "store/passwords.hpp"
 #include "view.hpp"
 
 namespace nb = nanobind;
@@ -19,6 +25,34 @@ namespace {
 using Range = std::pair<std::int64_t, std::int64_t>;
 
 constexpr std::size_t kMostUnreadFaults = 100;
+
+void run_signal_handlers() {
+  // Python runs them only on its main thread.
+  if (syscall(SYS_gettid) != getpid()) return;
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0)
+    throw storage::Interrupted{std::make_exception_ptr(nb::python_error())};
+}
+
+/// Lets other threads run during a call that may wait, and lets Ctrl-C end it.
+struct InterruptibleWithoutGil {
+  nb::gil_scoped_release release;
+  storage::InterruptScope scope{run_signal_handlers};
+};
+
+using Blocking = nb::call_guard<InterruptibleWithoutGil>;
+
+void raise_cause_of_interrupt(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const storage::Interrupted& interrupted) {
+    try {
+      std::rethrow_exception(interrupted.cause);
+    } catch (nb::python_error& error) {
+      error.restore();
+    }
+  }
+}
 
 /// The store's threads leave their faults here, so that they need not take the GIL.
 struct Faults {
@@ -43,21 +77,36 @@ class OwnedStore {
       }
       return (mirrors ? storage::open_mirrored_tier : storage::open_tier)(spec, timeout);
     };
-    const nb::gil_scoped_release release;
+    const InterruptibleWithoutGil unlocked;
     store_ = std::make_shared<Store>(storage::open_store(tiers, std::move(options), open));
   }
 
   /// A call keeps it open, whatever another thread does.
   std::shared_ptr<Store> operator->() {
-    const std::scoped_lock lock(mutex_);
-    if (!store_) throw Error("the store is closed");
-    return store_;
+    std::shared_ptr<Store> store = if_open();
+    if (!store) throw Error("the store is closed");
+    return store;
   }
 
+  bool has_queued_chunks() {
+    const std::shared_ptr<Store> store = if_open();
+    return store && std::ranges::any_of(Inside::of(*store).levels, [](const storage::Level& level) {
+             return level.writer && level.writer->has_chunks();
+           });
+  }
+
+  void finish_writes(double seconds) {
+    if (const std::shared_ptr<Store> store = if_open()) Inside::of(*store).finish_writes(seconds);
+  }
+
+  /// If the wait for the writes is interrupted, the store is closed without them.
   void close() {
     std::shared_ptr<Store> last;
-    const std::scoped_lock lock(mutex_);
-    last.swap(store_);
+    {
+      const std::scoped_lock lock(mutex_);
+      last.swap(store_);
+    }
+    if (last) Inside::of(*last).finish_writes(std::numeric_limits<double>::infinity());
   }
 
   std::vector<std::string> take_faults() {
@@ -66,6 +115,11 @@ class OwnedStore {
   }
 
  private:
+  std::shared_ptr<Store> if_open() {
+    const std::scoped_lock lock(mutex_);
+    return store_;
+  }
+
   std::shared_ptr<Faults> faults_ = std::make_shared<Faults>();
   std::mutex mutex_;
   std::shared_ptr<Store> store_;
@@ -104,7 +158,7 @@ Answer upkeep(OwnedStore& self, std::vector<std::string> models,
 std::optional<nb::bytes> read_note(OwnedStore& self, const Prefix& prefix) {
   std::optional<std::string> note;
   {
-    const nb::gil_scoped_release release;
+    const InterruptibleWithoutGil unlocked;
     note = self->read_note(prefix);
   }
   if (!note) return {};
@@ -113,7 +167,7 @@ std::optional<nb::bytes> read_note(OwnedStore& self, const Prefix& prefix) {
 
 void write_note(OwnedStore& self, const Prefix& prefix, const nb::bytes& note) {
   const std::string_view bytes(note.c_str(), note.size());
-  const nb::gil_scoped_release release;
+  const InterruptibleWithoutGil unlocked;
   self->write_note(prefix, bytes);
 }
 
@@ -157,6 +211,9 @@ void bind_descriptions(nb::module_& module) {
 }  // namespace
 
 void bind_store(nb::module_& module) {
+  nb::register_exception_translator(raise_cause_of_interrupt);
+  module.def("hide_passwords",
+             [](const std::string& message) { return storage::hide_passwords(message); });
   bind_descriptions(module);
   nb::class_<OwnedStore>(module, "Store")
       .def("__init__",
@@ -173,31 +230,31 @@ void bind_store(nb::module_& module) {
              Address stream, const Views& state) {
             self->save(prefix, {pools.layers, blocks, {pointer(stream)}}, tensors_of(state));
           },
-          WithoutGil())
+          Blocking())
       .def(
           "find",
           [](OwnedStore& self, const Prefix& prefix, std::int64_t most) {
             return self->find(prefix, most);
           },
-          WithoutGil())
+          Blocking())
       .def(
           "worth_fetching",
           [](OwnedStore& self, const Store::Hit& hit, std::int64_t first,
              const PrefillSpeed& speed) { return self->worth_fetching(hit, first, speed); },
-          WithoutGil())
-      .def("load", load, WithoutGil())
+          Blocking())
+      .def("load", load, Blocking())
       .def(
           "discard", [](OwnedStore& self, const Store::Hit& hit) { self->discard(hit); },
-          WithoutGil())
+          Blocking())
       .def("read_note", read_note)
       .def("write_note", write_note)
       .def(
-          "flush", [](OwnedStore& self) { return self->flush(); }, WithoutGil())
+          "flush", [](OwnedStore& self) { return self->flush(); }, Blocking())
       .def(
-          "metrics", [](OwnedStore& self) { return self->metrics(); }, WithoutGil())
-      .def("stats", upkeep<&Store::stats>, WithoutGil())
-      .def("verify", upkeep<&Store::verify>, WithoutGil())
-      .def("clear", upkeep<&Store::clear>, WithoutGil())
+          "metrics", [](OwnedStore& self) { return self->metrics(); }, Blocking())
+      .def("stats", upkeep<&Store::stats>, Blocking())
+      .def("verify", upkeep<&Store::verify>, Blocking())
+      .def("clear", upkeep<&Store::clear>, Blocking())
       .def("take_news",
            [](OwnedStore& self) {
              const std::string news = storage::take_news(Inside::of(*self.operator->()));
@@ -207,7 +264,9 @@ void bind_store(nb::module_& module) {
            [](OwnedStore& self, const nb::bytes& news) {
              storage::learn(Inside::of(*self.operator->()), {news.c_str(), news.size()});
            })
-      .def("close", &OwnedStore::close, WithoutGil())
+      .def("has_queued_chunks", &OwnedStore::has_queued_chunks, Blocking())
+      .def("finish_writes", &OwnedStore::finish_writes, Blocking())
+      .def("close", &OwnedStore::close, Blocking())
       .def("take_faults", &OwnedStore::take_faults);
 }
 

@@ -23,13 +23,17 @@ _DEFAULTS = {
 }
 # Room for the parts that several readers and the writer have under way.
 _BUFFER_BYTES = 256 << 20
-_ABSENT = -704
+_ABSENT, _NO_SEGMENT = -704, -200
+_NO_PASSWORD = "mooncake:// takes the master's HOST:PORT, and no password"
 
 
 class Mooncake:
     """Connects on first use. Its client cannot be interrupted, so each call has a thread."""
 
     def __init__(self, url: str, timeout: float) -> None:
+        # The parser's own errors quote the URL.
+        if "@" in url.partition("?")[0]:
+            raise Error(_NO_PASSWORD)
         parts = urllib.parse.urlsplit(url)
         given = dict(urllib.parse.parse_qsl(parts.query, keep_blank_values=True))
         if given.keys() - _DEFAULTS.keys():
@@ -40,8 +44,8 @@ class Mooncake:
             self._admin = parse_integer("admin", int(self._options["admin"]), 1, 65535)
         except ValueError:
             raise Error("a port of mooncake:// is not a number up to 65535") from None
-        if not parts.hostname or "@" in parts.netloc:
-            raise Error("mooncake:// takes the master's HOST:PORT, and no password")
+        if not parts.hostname:
+            raise Error(_NO_PASSWORD)
         segment = self._options["segment"]
         self._segment = 0 if segment == "0" else parse_size("segment", segment)
         try:
@@ -75,6 +79,12 @@ class Mooncake:
         """A second put keeps the first value."""
         self._call(lambda client: _check(client.put(key, value)))
         return self.get([key]) == [value]
+
+    def append(self, key: str, value: bytes, kept: int) -> None:
+        """Mooncake cannot do it in one step. A pool to which nobody lends memory takes nothing."""
+        longer = (self.get([key])[0] + value)[-2 * kept :]
+        status = self._call(lambda client: client.upsert(key, longer))
+        _check(0 if status == _NO_SEGMENT else status)
 
     def touch(self, keys: list[str]) -> None:
         """Asking renews their leases."""

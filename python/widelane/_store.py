@@ -1,19 +1,39 @@
 """KV caches kept by prefix, in tiers."""
 
 import contextlib
+import functools
 import logging
 import os
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec
 
-from . import _native
+from . import _native, _store_exit
 from ._answer import Answer
 from ._arguments import parse_codec, parse_integer, parse_seconds, parse_size
 from ._errors import raises_error, wrong_type
 from ._profile import ProfileLike, as_profile
 
 _log = logging.getLogger("widelane")
+_Parameters = ParamSpec("_Parameters")
+
+
+def hiding_passwords(function: Callable[_Parameters, None]) -> Callable[_Parameters, None]:
+    """A pool's URL may be given as the wrong argument, whose error would quote it."""
+
+    @functools.wraps(function)
+    def guarded(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> None:
+        try:
+            return function(*args, **kwargs)
+        except _native.Error as error:
+            message = str(error).encode(errors="backslashreplace").decode()
+            if (hidden := _native.hide_passwords(message)) == message:
+                raise
+            replacement = type(error)(hidden)
+        # Out here, it has no context that would quote the URL again.
+        raise replacement
+
+    return guarded
 
 
 class Store:
@@ -27,6 +47,7 @@ class Store:
     #: Whether the tiers in memory are those of other processes, of which it is only told.
     _mirrors = False
 
+    @hiding_passwords
     @raises_error
     def __init__(
         self,
@@ -55,6 +76,7 @@ class Store:
             self._mirrors,
         )
         self._close = weakref.finalize(self, _close, self._store, os.getpid())
+        _store_exit.watch(self._store)
 
     @raises_error
     def flush(self) -> bool:
@@ -87,19 +109,27 @@ class Store:
             return Answer(store.clear(_names_for(model), tenant))
 
     def close(self) -> None:
-        """Finishes the writes under way, and frees the memory. So does the end of the program."""
+        """Finishes the writes under way, and frees the memory. So does the end of the program.
+
+        Ctrl-C gives up the writes that are left.
+        """
         self._close()
 
     def __enter__(self) -> "Store":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _: object, error: object, __: object) -> None:
+        try:
+            if isinstance(error, KeyboardInterrupt):
+                self._store.finish_writes(_store_exit.GRACE_SECONDS)
+        finally:
+            self.close()
 
     @contextlib.contextmanager
     def _logging(self) -> Iterator[_native.Store]:
         try:
             yield self._store
+            _store_exit.finish_if_no_later_chance(self._store)
         finally:
             _log_faults(self._store)
 
@@ -113,8 +143,12 @@ def _log_faults(store: _native.Store) -> None:
 
 
 def _close(store: _native.Store, process: int) -> None:
-    if os.getpid() == process:
+    _store_exit.unwatch(store)
+    if os.getpid() != process:
+        return
+    try:
         store.close()
+    finally:
         _log_faults(store)
 
 

@@ -7,7 +7,7 @@ from ._store import Store
 
 def main(command: str, *arguments: str) -> int:
     def upkeep(options: Options) -> Result:
-        with Store(options.all["TIER"], timeout=10) as store:
+        with Store(list(map(_lending_nothing, options.all["TIER"])), timeout=10) as store:
             answer = getattr(store, command)(
                 model=options.get("model"), tenant=options.get("tenant")
             )
@@ -16,3 +16,10 @@ def main(command: str, *arguments: str) -> int:
         return str(answer).rstrip(), answer
 
     return run(upkeep, arguments)
+
+
+def _lending_nothing(tier: str) -> str:
+    """What the pool put into this process's memory would be lost when the command ends."""
+    if not tier.strip().lower().startswith("mooncake:"):
+        return tier
+    return tier.strip() + ("&" if "?" in tier else "?") + "segment=0"

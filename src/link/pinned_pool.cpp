@@ -5,10 +5,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdint>
 #include <cstdlib>
 #include <map>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "core/gpu.hpp"
 #include "core/portable.hpp"
@@ -20,6 +22,8 @@ namespace {
 
 constexpr std::size_t kAlignment = 256;
 constexpr std::size_t kLeastSlab = 16 << 20;
+// Caches leave this much to transfers, or half of a smaller pool.
+constexpr std::size_t kHeadroom = std::size_t{2} << 30;
 
 std::size_t rounded(std::size_t bytes) { return ceil_div(bytes, kAlignment) * kAlignment; }
 
@@ -65,7 +69,17 @@ class Pool {
 
   bool has_room(std::size_t bytes) {
     const std::lock_guard lock(mutex_);
-    return best_gap(bytes) != gaps_.end() || state_.reserved + bytes <= state_.limit;
+    if (best_gap(bytes) != gaps_.end()) return true;
+    // add_slab() frees the idle slabs if it needs their room.
+    std::size_t busy = 0;
+    for (const auto& [data, size] : slabs_) busy += is_idle(data, size) ? 0 : size;
+    return busy + bytes <= state_.limit;
+  }
+
+  bool can_spare(std::size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    const std::size_t most = std::min(state_.limit, refused_at_);
+    return state_.in_use + bytes <= most - std::min(most / 2, kHeadroom);
   }
 
   bool holds(const std::byte* address) {
@@ -106,16 +120,20 @@ class Pool {
     gaps_.erase(next);
   }
 
+  [[nodiscard]] bool is_idle(const std::byte* slab, std::size_t size) const {
+    const auto gap = gaps_.find(slab);
+    return gap != gaps_.end() && gap->second == size;
+  }
+
   void trim_to(std::size_t bytes) {
     for (auto slab = slabs_.begin(); slab != slabs_.end() && state_.reserved > bytes;) {
-      const auto gap = gaps_.find(slab->first);
-      if (gap == gaps_.end() || gap->second != slab->second) {
+      if (!is_idle(slab->first, slab->second)) {
         ++slab;
         continue;
       }
       gpu::free_pinned(slab->first);
       state_.reserved -= slab->second;
-      gaps_.erase(gap);
+      gaps_.erase(slab->first);
       slab = slabs_.erase(slab);
     }
   }
@@ -123,10 +141,10 @@ class Pool {
   Ranges::iterator add_slab(std::size_t bytes) {
     if (bytes <= state_.limit) trim_to(state_.limit - bytes);
     if (state_.reserved + bytes > state_.limit) {
-      throw Error("this needs " + format_bytes(bytes) + " of pinned memory, with " +
-                  format_bytes(state_.in_use) + " in use under a limit of " +
-                  format_bytes(state_.limit) +
-                  "; release some frames, or raise WIDELANE_PINNED_LIMIT");
+      throw OutOfPinnedMemory("this needs " + format_bytes(bytes) + " of pinned memory, with " +
+                              format_bytes(state_.in_use) + " in use under a limit of " +
+                              format_bytes(state_.limit) +
+                              "; release some frames, or raise WIDELANE_PINNED_LIMIT");
     }
     const std::size_t wanted = std::max({bytes, kLeastSlab, std::min(state_.in_use, 8 * bytes)});
     std::size_t size = std::min(wanted, state_.limit - state_.reserved) / kAlignment * kAlignment;
@@ -136,9 +154,12 @@ class Pool {
       size = bytes;
       data = gpu::allocate_pinned(size);
     }
-    if (data == nullptr)
-      throw Error("the system refused to pin " + format_bytes(bytes) + " of memory");
+    if (data == nullptr) {
+      refused_at_ = state_.reserved + bytes;
+      throw OutOfPinnedMemory("the system refused to pin " + format_bytes(bytes) + " of memory");
+    }
     state_.reserved += size;
+    if (state_.reserved >= refused_at_) refused_at_ = SIZE_MAX;
     slabs_.emplace(static_cast<std::byte*>(data), size);
     return gaps_.emplace(static_cast<std::byte*>(data), size).first;
   }
@@ -146,12 +167,36 @@ class Pool {
   std::mutex mutex_;
   Ranges slabs_, gaps_;
   PinnedMemory state_{.limit = default_limit()};
+  /// The total that the system last refused to pin. Under WSL2, that can be far below the cap.
+  std::size_t refused_at_ = SIZE_MAX;
+};
+
+struct Reclaimers {
+  // Never destroyed, like the pool.
+  static Reclaimers& get() {
+    static Reclaimers& reclaimers = *new Reclaimers;
+    return reclaimers;
+  }
+
+  bool reclaim(std::size_t bytes) {
+    const std::lock_guard lock(mutex);
+    return std::ranges::any_of(all, [&](const auto* each) { return (*each)(bytes); });
+  }
+
+  std::mutex mutex;
+  std::vector<const PinnedReclaimer::Reclaim*> all;
 };
 
 }  // namespace
 
 PinnedBlock::PinnedBlock(std::size_t bytes) : size_(rounded(bytes)) {
-  if (size_ > 0) data_ = Pool::get().take(size_);
+  while (size_ > 0 && data_ == nullptr) {
+    try {
+      data_ = Pool::get().take(size_);
+    } catch (const OutOfPinnedMemory&) {
+      if (size_ > pinned_memory().limit || !Reclaimers::get().reclaim(size_)) throw;
+    }
+  }
 }
 
 void PinnedBlock::shrink(std::size_t bytes) noexcept {
@@ -161,8 +206,19 @@ void PinnedBlock::shrink(std::size_t bytes) noexcept {
   size_ = kept;
 }
 
+PinnedReclaimer::PinnedReclaimer(Reclaim reclaim) : reclaim_(std::move(reclaim)) {
+  const std::lock_guard lock(Reclaimers::get().mutex);
+  Reclaimers::get().all.push_back(&reclaim_);
+}
+
+PinnedReclaimer::~PinnedReclaimer() {
+  const std::lock_guard lock(Reclaimers::get().mutex);
+  std::erase(Reclaimers::get().all, &reclaim_);
+}
+
 bool pinned_pool_holds(const std::byte* address) { return Pool::get().holds(address); }
 bool pinned_pool_has_room(std::size_t bytes) { return Pool::get().has_room(rounded(bytes)); }
+bool pinned_pool_can_spare(std::size_t bytes) { return Pool::get().can_spare(bytes); }
 PinnedMemory pinned_memory() { return Pool::get().state(); }
 void set_pinned_limit(std::size_t bytes) { Pool::get().set_limit(bytes); }
 

@@ -2,15 +2,25 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 
+#include "widelane/error.hpp"
+
 namespace widelane {
+
+/// The cap has been reached, or the system pins no more.
+class OutOfPinnedMemory : public Error {
+ public:
+  using Error::Error;
+};
 
 /// Goes back to the pool when destroyed, so no queued work may still use it then.
 class PinnedBlock {
  public:
   PinnedBlock() = default;
-  /// Aligned to 256 bytes. Throws an Error if it would pass the cap. A GPU must be current.
+  /// Aligned to 256 bytes. Throws OutOfPinnedMemory if the reclaimers cannot make room for it. A
+  /// GPU must be current.
   explicit PinnedBlock(std::size_t bytes);
   PinnedBlock(PinnedBlock&& other) noexcept { swap(other); }
   PinnedBlock& operator=(PinnedBlock&& other) noexcept {
@@ -33,8 +43,26 @@ class PinnedBlock {
   std::size_t size_ = 0;
 };
 
+/// Lets a cache keep pinned memory only until somebody needs it. While this lives, a block that
+/// cannot be had calls `reclaim`, on any thread. That should free about so many bytes, must take
+/// none, and returns false if it has nothing left to free.
+class PinnedReclaimer {
+ public:
+  using Reclaim = std::function<bool(std::size_t bytes)>;
+
+  explicit PinnedReclaimer(Reclaim reclaim);
+  PinnedReclaimer(const PinnedReclaimer&) = delete;
+  PinnedReclaimer& operator=(const PinnedReclaimer&) = delete;
+  ~PinnedReclaimer();
+
+ private:
+  Reclaim reclaim_;
+};
+
 bool pinned_pool_holds(const std::byte* address);
 /// Whether a block of this size can be had without passing the cap.
 bool pinned_pool_has_room(std::size_t bytes);
+/// Whether a cache may keep so many more bytes pinned, and still leave room for transfers.
+bool pinned_pool_can_spare(std::size_t bytes);
 
 }  // namespace widelane

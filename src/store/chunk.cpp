@@ -54,17 +54,31 @@ u64 checksum_of(Bytes header, std::span<const Bytes> frames) {
   return sum;
 }
 
+Buffer pageable(u64 size) {
+  const auto memory = recycled_memory(size);
+  return {{memory.get(), size}, memory};
+}
+
+PagedFrames::value_type frame_in(Bytes bytes, bool is_calibrated, const Buffer& buffer) {
+  if (is_calibrated) return KvFrame::view(bytes, buffer.owner);
+  return Frame::view(bytes, buffer.owner);
+}
+
 }  // namespace
 
 Buffer Buffer::of(u64 size, Device bound_for) {
   if (size > kMostChunkBytes) throw FormatError("a chunk claims to be larger than 16 GiB");
-  if (bound_for.is_cuda() && pinned_pool_has_room(size)) {
-    const gpu::Scope scope(bound_for);
-    const auto block = std::make_shared<PinnedBlock>(size);
-    return {{block->data(), size}, block};
+  if (bound_for.is_cuda() && pinned_pool_can_spare(size)) {
+    try {
+      const gpu::Scope scope(bound_for);
+      const auto block = std::make_shared<PinnedBlock>(size);
+      return {{block->data(), size}, block};
+    } catch (const OutOfPinnedMemory&) {
+      // Another reader has taken the room, or the system pins less than the cap.
+      return pageable(size);
+    }
   }
-  const auto memory = recycled_memory(size);
-  return {{memory.get(), size}, memory};
+  return pageable(size);
 }
 
 Chunk::Chunk(const Label& label, std::string model_name, PagedFrames frames, u32 state)
@@ -105,17 +119,30 @@ ChunkPtr Chunk::parse(const Buffer& buffer, Id id) {
     throw FormatError("its checksum does not match");
   }
   PagedFrames frames;
-  for (u32 i = 0; i < start.frames; ++i) {
-    if (row_of(i).is_calibrated != 0) {
-      frames.emplace_back(KvFrame::view(parts[i], buffer.owner));
-    } else {
-      frames.emplace_back(Frame::view(parts[i], buffer.owner));
-    }
-  }
+  for (u32 i = 0; i < start.frames; ++i)
+    frames.push_back(frame_in(parts[i], row_of(i).is_calibrated != 0, buffer));
   const auto* name =
       reinterpret_cast<const char*>(&bytes[sizeof(Start) + start.frames * sizeof(Row)]);
   return std::make_shared<Chunk>(start.label, std::string(name, start.name_bytes),
                                  std::move(frames), start.state);
+}
+
+bool Chunk::is_pinned() const {
+  return std::ranges::any_of(
+      frames_, [](const auto& frame) { return pinned_pool_holds(bytes_of(frame).data()); });
+}
+
+ChunkPtr Chunk::pageable_copy() const {
+  const Buffer buffer = pageable(size_);
+  PagedFrames frames;
+  for (std::byte* next = buffer.bytes.data(); const auto& frame : frames_) {
+    const Bytes bytes = bytes_of(frame);
+    std::ranges::copy(bytes, next);
+    frames.push_back(
+        frame_in({next, bytes.size()}, std::holds_alternative<KvFrame>(frame), buffer));
+    next += bytes.size();
+  }
+  return std::make_shared<Chunk>(label_, model_name_, std::move(frames), state_);
 }
 
 const std::vector<std::byte>& Chunk::header() const {

@@ -17,7 +17,7 @@ struct Buffer {
   std::span<std::byte> bytes;
   std::shared_ptr<const void> owner;
 
-  /// Pinned if it is bound for a GPU, and the pinned pool has room.
+  /// Pinned if it is bound for a GPU, and the pinned pool can spare it.
   static Buffer of(u64 size, Device bound_for);
 };
 
@@ -38,6 +38,10 @@ class Chunk {
   [[nodiscard]] const PagedFrames& frames() const { return frames_; }
   [[nodiscard]] u32 state() const { return state_; }
   [[nodiscard]] u64 size() const { return size_; }
+
+  [[nodiscard]] bool is_pinned() const;
+  /// The frames must be in host memory.
+  [[nodiscard]] std::shared_ptr<const Chunk> pageable_copy() const;
 
   /// What is stored, in order. The frames must be in host memory.
   [[nodiscard]] std::vector<Bytes> pieces() const;

@@ -7,12 +7,11 @@
 #include <ranges>
 #include <set>
 
+#include "store/interrupt.hpp"
 #include "store/journal.hpp"
 
 namespace widelane::storage {
 namespace {
-
-using Change = Record::Kind;
 
 constexpr u64 kDefaultCapacity = u64{32} << 30;
 constexpr u64 kBlock = 4096;
@@ -66,9 +65,10 @@ class DiskTier final : public Tier {
 
   void read(std::span<const Entry> entries, Transfer& transfer, const Deliver& deliver) override {
     for (std::size_t i = 0; i < entries.size() && !transfer.is_cancelled; ++i) {
+      check_interrupt();
       Arrival arrival = read(entries[i], transfer);
       transfer.received += entries[i].bytes;
-      if (!arrival.chunk) forget(entries[i], arrival.damage.empty());
+      if (!arrival.chunk) remove_unreadable(entries[i], arrival.damage.empty());
       deliver(i, std::move(arrival));
     }
   }
@@ -82,7 +82,7 @@ class DiskTier final : public Tier {
     const auto victims = index().victims_for(label.parent, bytes);
     if (!victims) return Put::kDeclined;
     evict(turn, *victims);
-    turn.change({{.kind = Change::kAdd,
+    turn.change({{.kind = Record::Kind::kAdd,
                   .is_reuse = index().is_back(label.id()),
                   .bytes = bytes,
                   .id = label.id(),
@@ -105,7 +105,8 @@ class DiskTier final : public Tier {
     std::vector<Record> records;
     for (const auto& entry : found | std::views::reverse) {
       if (entry)
-        records.push_back({.kind = Change::kTouch, .is_reuse = is_reuse, .id = entry->name.id});
+        records.push_back(
+            {.kind = Record::Kind::kTouch, .is_reuse = is_reuse, .id = entry->name.id});
     }
     if (!records.empty()) Turn(*this).change(std::move(records), [] {});
   }
@@ -145,6 +146,23 @@ class DiskTier final : public Tier {
     rebuild();
   }
 
+  std::string clearance_log() override {
+    const Descriptor file = folder_->open("cleared", O_RDONLY);
+    if (!file) return {};
+    std::string log(2 * kKeptLogBytes, '\0');
+    log.resize(folder_->read(file, 0, std::as_writable_bytes(std::span(log))));
+    return log;
+  }
+
+  void log_clearances(std::string_view records) override {
+    const Turn turn(*this);
+    std::string log = clearance_log().append(records);
+    if (log.size() > 2 * kKeptLogBytes) log.erase(0, log.size() - kKeptLogBytes);
+    folder_->write(folder_->open("cleared.new", O_WRONLY | O_CREAT | O_TRUNC), 0,
+                   std::as_bytes(std::span(log)));
+    folder_->rename("cleared.new", "cleared");
+  }
+
  private:
   /// The right to change the folder. It starts by mending what the last writer left.
   class Turn {
@@ -160,7 +178,7 @@ class DiskTier final : public Tier {
       if (!journal.unfinished().empty()) roll_back();
       if (journal.is_long()) journal.replace(journal.index());
       if (const auto capacity = tier.given_capacity_) {
-        change({{.kind = Change::kCapacity, .bytes = *capacity}}, [] {});
+        change({{.kind = Record::Kind::kCapacity, .bytes = *capacity}}, [] {});
         tier.given_capacity_.reset();
         tier.evict(*this, journal.index().victims_for({}, 0).value_or(std::vector<Id>{}));
       }
@@ -188,8 +206,8 @@ class DiskTier final : public Tier {
     void roll_back() {
       std::vector<Record> erased;
       for (const Record& record : tier_.journal_.unfinished()) {
-        if (record.kind == Change::kErase) erased.push_back(record);
-        if (record.kind == Change::kErase || record.kind == Change::kAdd)
+        if (record.kind == Record::Kind::kErase) erased.push_back(record);
+        if (record.kind == Record::Kind::kErase || record.kind == Record::Kind::kAdd)
           tier_.folder_->remove(file_of(record.id));
       }
       if (erased.empty()) return tier_.journal_.abandon();
@@ -215,7 +233,7 @@ class DiskTier final : public Tier {
   }
 
   /// Under the lock, it cannot be that another process is only now writing the chunk again.
-  void forget(const Entry& entry, bool was_absent) {
+  void remove_unreadable(const Entry& entry, bool was_absent) {
     Turn turn(*this);
     const bool is_back = was_absent ? folder_->status(file_of(entry.name.id)).has_value()
                                     : read(entry, {}).chunk != nullptr;
@@ -229,9 +247,10 @@ class DiskTier final : public Tier {
 
   void remove(Turn& turn, std::span<const Id> ids) {
     while (!ids.empty()) {
+      check_interrupt();
       const auto some = ids.first(std::min(ids.size(), kMostErasedAtOnce));
       std::vector<Record> records;
-      for (const Id id : some) records.push_back({.kind = Change::kErase, .id = id});
+      for (const Id id : some) records.push_back({.kind = Record::Kind::kErase, .id = id});
       const auto remove_files = [&] {
         for (const Id id : some) folder_->remove(file_of(id));
       };
@@ -250,6 +269,7 @@ class DiskTier final : public Tier {
     std::vector<Index::Item> found;
     for (const std::string& inner : folder_->names_in(".")) {
       if (!from_hex<u8>(inner)) continue;
+      check_interrupt();
       for (const std::string& name : folder_->names_in(inner)) {
         if (const auto id = from_hex<Id>(inner + name)) {
           if (const auto item = item_of(*id)) found.push_back(*item);

@@ -7,6 +7,9 @@
 
 namespace widelane::storage {
 
+/// Every key starts so. Those of chunks, and no others, have a part in braces.
+inline constexpr std::string_view kKeyStart = "widelane:1:";
+
 class Engine {
  public:
   struct Read {
@@ -31,6 +34,9 @@ class Engine {
   virtual void set(std::span<const Write> writes) = 0;
   /// Returns false, and leaves it, if the key has a value.
   virtual bool set_new(const Write& write) = 0;
+  /// Adds to the end of a value that does not expire. Once that is longer than twice `kept` bytes,
+  /// its start is cut off, to leave at least `kept`.
+  virtual void append(const Write& write, std::size_t kept) = 0;
   /// Puts off their eviction and their expiry.
   virtual void touch(std::span<const std::string> keys) = 0;
   virtual void erase(std::span<const std::string> keys) = 0;

@@ -8,6 +8,7 @@
 
 #include "core/clock.hpp"
 #include "format/errors.hpp"
+#include "store/interrupt.hpp"
 
 namespace widelane::storage {
 namespace {
@@ -138,6 +139,7 @@ FolderLock::FolderLock(Folder& folder, double timeout)
     if (now() - since > timeout || now() - start > 30 * timeout) {
       throw Error("another process keeps " + folder.path().string() + " locked");
     }
+    check_interrupt();
     std::this_thread::sleep_for(std::chrono::microseconds(300));
   }
 }

@@ -6,6 +6,7 @@
 
 #include "plan/meeting.hpp"
 #include "store/arrivals.hpp"
+#include "store/interrupt.hpp"
 
 namespace widelane::storage {
 namespace {
@@ -39,8 +40,12 @@ class Load {
            seen = arrivals_->progress(grace_)) {
         const std::size_t count =
             recompute_ != nullptr ? share_to_compute(seen.seconds, end_of(seen)) : 0;
-        count > 0 ? compute(count)
-                  : arrivals_->wait(seen, recompute_ != nullptr ? kLongestWait : 1);
+        if (count > 0) {
+          compute(count);
+        } else {
+          arrivals_->wait(seen, recompute_ != nullptr ? kLongestWait : kSecondsBetweenChecks);
+        }
+        check_interrupt();
       }
     } catch (...) {
       arrivals_->stop();
@@ -127,11 +132,11 @@ class Load {
 
 }  // namespace
 
-Store::Loaded load_pieces(Store::State& store, std::span<const Piece> pieces,
+Store::Loaded load_pieces(Store::State& store, const Store::Hit::State& hit,
                           const Destination& destination, Recompute* recompute) {
   const TokenRange range = destination.range;
   std::vector<Piece> needed;
-  std::ranges::copy_if(pieces, std::back_inserter(needed), [&](const Piece& piece) {
+  std::ranges::copy_if(hit.pieces, std::back_inserter(needed), [&](const Piece& piece) {
     return piece.link.range.last > range.first && piece.link.range.first < range.last;
   });
   Load load(store, std::move(needed), destination, recompute);
@@ -141,12 +146,14 @@ Store::Loaded load_pieces(Store::State& store, std::span<const Piece> pieces,
                                                           : "both";
   store.counters.add(Counter::kDecisions, decision, 1);
   // First, so that what moves up does not push out its own prefix.
-  store.note_reuse(pieces);
+  store.note_reuse(hit.pieces);
   for (const auto& [link, level, entry] : load.fetched()) {
     store.counters.add(
         Counter::kHitTokens, level->name,
         std::min(link.range.last, range.last) - std::max(link.range.first, range.first));
     store.counters.add(Counter::kReadBytes, level->name, entry.bytes);
+    // The chunk may be among those that have been cleared since it was found.
+    if (store.clears_heeded != hit.clears_heeded) continue;
     std::shared_ptr<const void> reservation;
     for (auto above = store.levels.begin(); entry.held && &*above != level; ++above)
       store.put(*above, entry.held, reservation, false);

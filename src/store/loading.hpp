@@ -10,8 +10,7 @@ struct Destination {
   std::span<const TensorView> state;
 };
 
-/// `pieces` are a whole hit.
-Store::Loaded load_pieces(Store::State& store, std::span<const Piece> pieces,
+Store::Loaded load_pieces(Store::State& store, const Store::Hit::State& hit,
                           const Destination& destination, Recompute* recompute);
 
 }  // namespace widelane::storage

@@ -1,9 +1,11 @@
-// Chunks in RAM, which is pinned if they came from a GPU or went to one, or in a GPU's memory.
+// Chunks in RAM or in a GPU's memory. Those in RAM that came from a GPU, or went to one, are pinned
+// for as long as the pinned pool can spare the room.
 #include <map>
 #include <ranges>
 #include <utility>
 
 #include "link/pages.hpp"
+#include "link/pinned_pool.hpp"
 #include "store/index.hpp"
 #include "store/tier.hpp"
 
@@ -51,7 +53,9 @@ class MemoryTier final : public Tier {
     const std::scoped_lock lock(mutex_);
     chunks_[label.id()] = std::move(own);
     index_.add(label.id(), label.parent, label.owner, chunk->size(), index_.is_back(label.id()));
-    if (changes_) changes_->emplace_back(label.id(), chunk->size());
+    if (changes_)
+      changes_->push_back(
+          {{label.id(), label.owner}, chunk->size(), model_tag(chunk->model_name())});
     return Put::kStored;
   }
 
@@ -75,7 +79,32 @@ class MemoryTier final : public Tier {
     return std::exchange(changes_, Changes()).value_or(Changes());
   }
 
+  void forget(std::span<const Clearance> clearances) override {
+    const std::scoped_lock lock(putting_, mutex_);
+    std::vector<Id> ids;
+    for (const auto& [id, chunk] : chunks_) {
+      if (covers(clearances, *chunk)) ids.push_back(id);
+    }
+    for (const Id id : ids) remove(id);
+  }
+
  private:
+  /// Moves the oldest pinned chunks, of about so many bytes, to pageable memory. Returns whether
+  /// there were any.
+  bool unpin(u64 bytes) {
+    if (device_.is_cuda()) return false;
+    const std::scoped_lock lock(mutex_);
+    u64 moved = 0;
+    index_.for_each([&](const Index::Item& item) {
+      if (moved >= bytes) return;
+      ChunkPtr& chunk = chunks_.at(item.id);
+      if (!chunk->is_pinned()) return;
+      chunk = chunk->pageable_copy();
+      moved += item.bytes;
+    });
+    return moved > 0;
+  }
+
   [[nodiscard]] Entry entry_of(const Index::Item& item) const {
     return {{item.id, item.owner}, item.bytes, 0, chunks_.at(item.id)};
   }
@@ -83,7 +112,7 @@ class MemoryTier final : public Tier {
   void remove(Id id) {
     index_.erase(id);
     chunks_.erase(id);
-    if (changes_) changes_->emplace_back(id, 0);
+    if (changes_) changes_->push_back({{id, {}}});
   }
 
   [[nodiscard]] ChunkPtr on_gpu(const Chunk& chunk) const {
@@ -100,6 +129,7 @@ class MemoryTier final : public Tier {
   Index index_;
   std::map<Id, ChunkPtr> chunks_;
   std::optional<Changes> changes_;
+  PinnedReclaimer reclaimer_{[this](std::size_t bytes) { return unpin(bytes); }};
 };
 
 }  // namespace

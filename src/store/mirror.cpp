@@ -7,11 +7,10 @@
 namespace widelane::storage {
 namespace {
 
-/// Without an id, it tells the level's speed. Without bytes, the chunk has gone.
+/// Without an id, the change's bytes are the level's speed.
 struct Item {
   u64 level;
-  Id id;
-  u64 bytes;
+  Tier::Change change;
 };
 
 class Mirror final : public Tier {
@@ -26,15 +25,27 @@ class Mirror final : public Tier {
     const std::scoped_lock lock(mutex_);
     std::vector<std::optional<Entry>> found(names.size());
     for (std::size_t i = 0; i < names.size(); ++i) {
-      if (const auto size = sizes_.find(names[i].id.low); size != sizes_.end())
-        found[i] = Entry{names[i], size->second};
+      if (const auto held = chunks_.find(names[i].id.low); held != chunks_.end())
+        found[i] = Entry{names[i], held->second.bytes};
     }
     return found;
   }
 
-  void note(Id id, u64 bytes) {
+  void apply(const Change& change) {
     const std::scoped_lock lock(mutex_);
-    bytes > 0 ? void(sizes_[id.low] = bytes) : void(sizes_.erase(id.low));
+    if (change.bytes > 0) {
+      chunks_[change.name.id.low] = change;
+    } else {
+      chunks_.erase(change.name.id.low);
+    }
+  }
+
+  /// The other processes will drop them too, before they next look.
+  void forget(std::span<const Clearance> clearances) override {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(chunks_, [&](const auto& held) {
+      return covers(clearances, held.second.name.owner, held.second.model_name);
+    });
   }
 
   void read(std::span<const Entry>, Transfer&, const Deliver&) override { refuse(); }
@@ -48,7 +59,7 @@ class Mirror final : public Tier {
 
   Kind kind_;
   std::mutex mutex_;
-  std::unordered_map<u64, u64> sizes_;
+  std::unordered_map<u64, Change> chunks_;
 };
 
 }  // namespace
@@ -56,9 +67,9 @@ class Mirror final : public Tier {
 std::string take_news(Store::State& store) {
   std::vector<Item> items;
   for (u64 index = 0; Level& level : store.levels) {
-    for (const auto& [id, bytes] : level.tier->take_changes()) items.push_back({index, id, bytes});
+    for (const Tier::Change& change : level.tier->take_changes()) items.push_back({index, change});
     if (const auto speed = level.observed.take_if_fresh())
-      items.push_back({index, {}, static_cast<u64>(*speed) + 1});
+      items.push_back({index, {{}, static_cast<u64>(*speed) + 1}});
     ++index;
   }
   return {reinterpret_cast<const char*>(items.data()), items.size() * sizeof(Item)};
@@ -68,10 +79,10 @@ void learn(Store::State& store, std::string_view news) {
   for (; news.size() >= sizeof(Item); news.remove_prefix(sizeof(Item))) {
     const auto item = load<Item>(news.data());
     Level& level = store.levels.at(item.level);
-    if (item.id == Id{}) {
-      level.observed.observe(static_cast<double>(item.bytes));
+    if (item.change.name.id == Id{}) {
+      level.observed.observe(static_cast<double>(item.change.bytes));
     } else if (auto* mirror = dynamic_cast<Mirror*>(level.tier.get())) {
-      mirror->note(item.id, item.bytes);
+      mirror->apply(item.change);
     }
   }
 }

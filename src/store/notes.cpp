@@ -35,6 +35,7 @@ class NoteSearch {
   /// Stops at the first tier that has the note, unless it `asks_all`. Returns whether every tier
   /// that was asked has answered.
   bool run(bool asks_all) {
+    store_.heed_clearances();
     bool is_answered = true;
     for (Level& level : store_.levels) {
       if (chunk_ && !asks_all) break;

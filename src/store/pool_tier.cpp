@@ -11,7 +11,6 @@ namespace {
 
 // Servers slow down sharply on larger values.
 constexpr u64 kPartBytes = 4'000'000;
-constexpr std::string_view kStart = "widelane:1:";
 
 struct Head {
   u64 bytes;
@@ -26,14 +25,16 @@ struct Head {
 
 // The braces keep a chunk's keys on one node of a cluster.
 std::string head_of(const Name& name) {
-  return std::string(kStart) + to_hex(name.owner) + ":{" + to_hex(name.id) + "}";
+  return std::string(kKeyStart) + to_hex(name.owner) + ":{" + to_hex(name.id) + "}";
 }
+
+std::string log_key() { return std::string(kKeyStart) + "cleared"; }
 
 /// That of the chunk to which a key belongs, if it is a key of ours.
 std::optional<Name> name_in(std::string_view key) {
   const std::size_t length = head_of({}).size();
   if (key.size() < length) return {};
-  const auto owner = from_hex<Owner>(key.substr(kStart.size(), 32));
+  const auto owner = from_hex<Owner>(key.substr(kKeyStart.size(), 32));
   const auto id = from_hex<Id>(key.substr(length - 33, 32));
   if (!owner || !id || !key.starts_with(head_of({*id, *owner}))) return {};
   const std::string_view rest = key.substr(length);
@@ -178,10 +179,25 @@ class PoolTier final : public Tier {
     engine_->erase(std::vector(stray.begin(), stray.end()));
   }
 
+  std::string clearance_log() override {
+    std::string log;
+    const Engine::Read read{log_key(), [&](u64 bytes) {
+                              log.resize(bytes <= kPartBytes ? bytes : 0);
+                              return std::as_writable_bytes(std::span(log));
+                            }};
+    Transfer transfer;
+    engine_->get({&read, 1}, transfer, [](std::size_t, Engine::Got) {});
+    return log;
+  }
+
+  void log_clearances(std::string_view records) override {
+    engine_->append({log_key(), {std::as_bytes(std::span(records))}}, kKeptLogBytes);
+  }
+
  private:
   std::set<std::string> keys() {
     std::set<std::string> ours;
-    for (std::string& key : engine_->keys_from(std::string(kStart))) {
+    for (std::string& key : engine_->keys_from(std::string(kKeyStart))) {
       if (name_in(key)) ours.insert(std::move(key));
     }
     return ours;

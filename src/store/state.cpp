@@ -8,6 +8,8 @@
 
 #include "core/gpu.hpp"
 #include "format/errors.hpp"
+#include "store/interrupt.hpp"
+#include "store/passwords.hpp"
 
 namespace widelane {
 namespace storage {
@@ -85,7 +87,8 @@ Store::State::State(std::vector<std::string> specs, StoreOptions given, const Op
       throw;
     } catch (const Error& error) {
       // By number, as it may hold a password.
-      throw files::UsageError("tier " + std::to_string(tiers.size() + 1) + ": " + error.what());
+      throw files::UsageError("tier " + std::to_string(tiers.size() + 1) + ": " +
+                              hide_passwords(error.what()));
     }
   }
   std::ranges::stable_sort(tiers, {}, rank_of);
@@ -110,6 +113,7 @@ Store::State::State(std::vector<std::string> specs, StoreOptions given, const Op
 }
 
 Store::State::~State() {
+  is_closing_ = true;
   std::unique_lock lock(mutex_);
   ended_.wait(lock, [&] { return threads_ == 0; });
 }
@@ -138,11 +142,46 @@ void Store::State::put(Level& level, const ChunkPtr& chunk,
     if (reservation) level.writer->put(chunk, reservation);
     return;
   }
-  const bool has_worked = counters.attempt(level.name, "write", [&] {
-    if (level.tier->put(chunk) == Tier::Put::kStored && !chunk->label().id().is_note())
-      counters.add(Counter::kWrittenBytes, level.name, chunk->size());
-  });
-  if (!has_worked) has_lost_a_write = true;
+  if (!write_chunk(*level.tier, level.name, chunk, counters)) has_lost_a_write = true;
+}
+
+bool Store::State::drain(double until) {
+  return std::ranges::all_of(
+      levels, [&](const Level& level) { return !level.writer || level.writer->drain(until); });
+}
+
+void Store::State::finish_writes(double seconds) {
+  const auto abandon = [&] {
+    for (Level& level : levels) {
+      if (level.writer) level.writer->abandon();
+    }
+  };
+  try {
+    if (!drain(now() + seconds)) abandon();
+  } catch (const Interrupted&) {
+    abandon();
+    throw;
+  }
+}
+
+void Store::State::heed_clearances() {
+  if (!levels.front().tier->is_memory()) return;
+  for (Level& shared : levels) {
+    if (shared.tier->is_memory()) continue;
+    std::string log;
+    if (!counters.attempt(shared.name, "find", [&] { log = shared.tier->clearance_log(); }))
+      continue;
+    // Other threads wait here, so that none finds what is about to go.
+    const std::scoped_lock lock(heeding_);
+    const std::vector<Clearance> fresh = shared.clearances.take_fresh(log);
+    if (fresh.empty()) continue;
+    ++clears_heeded;
+    for (Level& level : levels) {
+      level.tier->forget(fresh);
+      if (level.writer)
+        level.writer->withdraw([&](const Chunk& chunk) { return covers(fresh, chunk); });
+    }
+  }
 }
 
 void Store::State::touch(Level& level, std::vector<Name> names, bool is_reuse) {
@@ -159,7 +198,13 @@ void Store::State::note_reuse(std::span<const Piece> pieces) {
 void Store::State::start(std::function<void()> work) {
   const std::scoped_lock lock(mutex_);
   std::thread([this, work = std::move(work)]() mutable {
-    work();
+    const InterruptScope scope([this] {
+      if (is_closing_) throw Interrupted{};
+    });
+    try {
+      work();
+    } catch (const Interrupted&) {  // NOLINT(bugprone-empty-catch): no load waits for it any more.
+    }
     work = nullptr;
     const std::scoped_lock again(mutex_);
     --threads_;

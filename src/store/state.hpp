@@ -19,6 +19,7 @@ struct Level {
   /// "ram", "disk", "disk2".
   std::string name;
   Estimate observed{30};
+  ClearanceReader clearances;
   /// Null for a tier in memory, which is written at once.
   std::unique_ptr<Writer> writer;
 };
@@ -45,6 +46,7 @@ struct Store::Hit::State {
   u64 store;  ///< Its serial, as a later store may get the same address.
   std::vector<storage::Piece> pieces;
   std::int64_t tokens;
+  u64 clears_heeded;  ///< The store's count, when the lookup began.
 };
 
 struct Store::State {
@@ -60,6 +62,13 @@ struct Store::State {
   /// In the background, unless the tier is in memory. Without a reservation, one is taken.
   void put(storage::Level& level, const storage::ChunkPtr& chunk,
            std::shared_ptr<const void>& reservation, bool waits);
+  /// Waits for what is queued for every tier. Returns false if the time `until` came first.
+  bool drain(double until = std::numeric_limits<double>::infinity());
+  /// Gives up the writes that are left after so long, or when the wait is interrupted.
+  void finish_writes(double seconds);
+  /// Drops from memory, and from the queues, what has been cleared from a disk or a pool since the
+  /// last call. Every request starts with it.
+  void heed_clearances();
   static void touch(storage::Level& level, std::vector<storage::Name> names, bool is_reuse);
   /// Marks a hit's chunks as wanted again, in each tier that may hold them.
   void note_reuse(std::span<const storage::Piece> pieces);
@@ -74,8 +83,11 @@ struct Store::State {
   /// From the nearest.
   std::deque<storage::Level> levels;
   std::atomic<bool> has_lost_a_write{false};
+  std::atomic<u64> clears_heeded{0};
 
  private:
+  std::atomic<bool> is_closing_{false};
+  std::mutex heeding_;
   std::mutex mutex_;
   std::condition_variable ended_;
   std::size_t threads_ = 0;

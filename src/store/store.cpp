@@ -11,6 +11,8 @@
 #include "core/inside.hpp"
 #include "core/strided.hpp"
 #include "link/pages.hpp"
+#include "link/pinned_pool.hpp"
+#include "store/interrupt.hpp"
 #include "store/loading.hpp"
 #include "widelane/link.hpp"
 
@@ -51,6 +53,22 @@ ChunkPtr code(Store::State& store, const Prefix& prefix, const Link& link, const
   store.counters.add(Counter::kKvBytes, "", bytes);
   store.counters.add(Counter::kCodedBytes, "", chunk->size());
   store.counters.add(Counter::kSavedBytes, "", bytes - std::min(bytes, chunk->size()));
+  return chunk;
+}
+
+/// Frames from a GPU land in pinned memory, and the chunks that are kept must leave some for the
+/// next.
+ChunkPtr code_within_pinned_limit(Store::State& store, const Prefix& prefix, const Link& link,
+                                  const PagedKv& kv, std::span<const TensorView> state) {
+  ChunkPtr chunk;
+  try {
+    chunk = code(store, prefix, link, kv, state);
+  } catch (const OutOfPinnedMemory&) {
+    // The ram tiers have given up theirs already, but chunks that wait to be written cannot.
+    store.drain();
+    chunk = code(store, prefix, link, kv, state);
+  }
+  if (chunk->is_pinned() && !pinned_pool_can_spare(0)) return chunk->pageable_copy();
   return chunk;
 }
 
@@ -145,6 +163,7 @@ void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const Tensor
   validate(kv, {0, std::ssize(prefix.tokens)}, false);
   if (prefix.has_state == state.empty())
     throw Error("a prefix is saved with a state if, and only if, it has_state");
+  store.heed_clearances();
   struct Need {
     std::vector<Level*> levels;
     bool is_stored = false;
@@ -172,16 +191,24 @@ void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const Tensor
     // `kv` may be that chunk decoded, and coding it again would add to its loss.
     const bool is_lossy = coding_of(links[i], store.options).codec.is_lossy();
     if (levels.empty() || (is_stored && !on_host && is_lossy)) continue;
-    const ChunkPtr chunk = on_host ? on_host : code(store, prefix, links[i], kv, state);
+    check_interrupt();
+    const ChunkPtr chunk =
+        on_host ? on_host : code_within_pinned_limit(store, prefix, links[i], kv, state);
     std::shared_ptr<const void> reservation;
     for (Level* level : levels) store.put(*level, chunk, reservation, true);
   }
 }
 
 bool Store::flush() {
-  bool is_whole = !state().has_lost_a_write.exchange(false);
-  for (Level& level : state().levels)
-    is_whole = (!level.writer || level.writer->flush()) && is_whole;
+  State& store = state();
+  for (Level& level : store.levels) {
+    if (level.writer) level.writer->sync();
+  }
+  store.drain();
+  bool is_whole = !store.has_lost_a_write.exchange(false);
+  for (Level& level : store.levels) {
+    if (level.writer && level.writer->take_failure()) is_whole = false;
+  }
   return is_whole;
 }
 
@@ -193,6 +220,8 @@ Store::Hit Store::find(const Prefix& prefix, std::int64_t most) {
   most = std::clamp<std::int64_t>(most, 0, std::ssize(prefix.tokens));
   store.counters.add(Counter::kAskedTokens, "", most);
   const std::int64_t size = store.options.chunk_tokens;
+  store.heed_clearances();
+  const u64 clears_heeded = store.clears_heeded;
   Search search(store);
   // A chunk that goes past `most` serves in part, but a state is of its last token.
   const auto wanted = std::min<std::size_t>(chain.full().size(),
@@ -213,7 +242,7 @@ Store::Hit Store::find(const Prefix& prefix, std::int64_t most) {
   }
   const std::int64_t tokens = pieces.empty() ? 0 : std::min(pieces.back().link.range.last, most);
   Hit hit;
-  hit.state_ = std::make_shared<Hit::State>(store.serial, std::move(pieces), tokens);
+  hit.state_ = std::make_shared<Hit::State>(store.serial, std::move(pieces), tokens, clears_heeded);
   return hit;
 }
 
@@ -256,7 +285,7 @@ Store::Loaded Store::load(const Hit& hit, TokenRange range, const PagedKv& kv,
   if (found.pieces.back().link.has_state && (state.empty() || range.last < found.tokens)) {
     throw Error("a hit with a state is loaded to its end, and needs tensors for the state");
   }
-  return load_pieces(store, found.pieces, {range, kv, state}, recompute);
+  return load_pieces(store, found, {range, kv, state}, recompute);
 }
 
 void Store::discard(const Hit& hit) {
@@ -271,8 +300,10 @@ void Store::discard(const Hit& hit) {
   for (const Piece& piece : pieces) ids.insert(names.emplace_back(piece.entry.name).id);
   // From the farthest, so that no load brings a chunk back into a tier that is done.
   for (Level& level : store.levels | std::views::reverse) {
-    if (level.writer)
+    if (level.writer) {
       level.writer->withdraw([&](const Chunk& chunk) { return ids.contains(chunk.label().id()); });
+      level.writer->await_withdrawn();
+    }
     store.counters.attempt(level.name, "erase", [&] {
       std::vector<Entry> entries;
       for (auto& entry : level.tier->find(names)) {

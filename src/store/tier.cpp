@@ -63,6 +63,9 @@ std::unique_ptr<Tier> tier_in(std::string_view spec, double timeout, bool may_be
   const std::string_view rest = spec.substr(std::min(colon + 1, spec.size()));
   if (!may_be_new && (kind == "ram" || kind == "gpu"))
     throw Error("memory belongs to the process that has the store open");
+  // A folder would be made, and later shown, with the pool's password in its name.
+  if ((kind == "ram" || kind == "gpu" || kind == "disk") && rest.find("://") != rest.npos)
+    throw Error("it holds a URL after " + kind + ": give each tier by itself, in a list");
   if (kind == "ram") return memory_tier(capacity_in(rest), Device::cpu());
   if (kind == "gpu") return gpu_in(rest);
   if (kind == "disk") return disk_in(rest, timeout, may_be_new);

@@ -6,7 +6,7 @@
 #include <memory>
 #include <optional>
 
-#include "store/chunk.hpp"
+#include "store/clearances.hpp"
 
 namespace widelane::storage {
 
@@ -43,7 +43,14 @@ class Tier {
   /// From the nearest to the farthest.
   enum class Kind { kGpu, kRam, kDisk, kPool };
   enum class Put { kStored, kPresent, kDeclined };
-  using Changes = std::vector<std::pair<Id, u64>>;
+  /// A chunk that has come, or without bytes one that has gone.
+  struct Change {
+    Name name;
+    u64 bytes = 0;
+    /// The model_tag() of its model's name.
+    u64 model_name = 0;
+  };
+  using Changes = std::vector<Change>;
   using Deliver = std::function<void(std::size_t index, Arrival arrival)>;
 
   virtual ~Tier() = default;
@@ -68,9 +75,14 @@ class Tier {
   virtual void list(const std::function<void(const Entry&)>& visit) = 0;
   /// Mends the tier's own records, and removes the leftovers of unfinished writes by `owners`.
   virtual void tidy(const std::function<bool(const Owner&)>& /*owners*/) {}
-  /// Of a tier in memory: the chunks that have come, and without bytes those that have gone, since
-  /// the last call. The first call starts the record.
+  /// Of a tier in memory: its changes since the last call. The first call starts the record.
   virtual Changes take_changes() { return {}; }
+
+  /// Of a tier that processes share: its records of clears, from the oldest.
+  virtual std::string clearance_log() { return {}; }
+  virtual void log_clearances(std::string_view /*records*/) {}
+  /// Of a tier in memory: drops the chunks that these cover.
+  virtual void forget(std::span<const Clearance> /*clearances*/) {}
 
   [[nodiscard]] bool is_memory() const { return kind() <= Kind::kRam; }
   [[nodiscard]] u64 evictions() const { return evictions_; }

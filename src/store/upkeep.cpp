@@ -13,8 +13,8 @@ using namespace storage;
 
 constexpr std::size_t kReadAtOnce = 256;
 
-/// The sorted tags of every id and name that the selection's models may be stored under.
-std::vector<u64> model_tags(const Selection& selection) {
+/// The tags of every id and name that the selection's models may be stored under.
+std::set<u64> model_tags(const Selection& selection) {
   std::vector<std::string_view> models(selection.model_aliases.begin(),
                                        selection.model_aliases.end());
   if (selection.model) models.emplace_back(*selection.model);
@@ -26,7 +26,7 @@ std::vector<u64> model_tags(const Selection& selection) {
       if (at == 0 || model[at - 1] == '/') tags.insert(model_tag(model.substr(at)));
     }
   }
-  return {tags.begin(), tags.end()};
+  return tags;
 }
 
 /// What one tier holds of a selection.
@@ -44,10 +44,9 @@ class Holdings {
 
   bool takes(const Owner& owner) {
     if (selection_.tenant && tenant_tag(*selection_.tenant) != owner.tenant) return false;
-    if (models_.empty()) return true;
-    if (std::ranges::binary_search(models_, owner.model)) return true;
+    if (models_.empty() || models_.contains(owner.model)) return true;
     const std::string& name = name_of(owner.model);
-    return !name.empty() && std::ranges::binary_search(models_, model_tag(name));
+    return !name.empty() && models_.contains(model_tag(name));
   }
 
   /// As one of the model's chunks has it.
@@ -70,6 +69,18 @@ class Holdings {
   /// Those that name_of() came upon, and that their tier has therefore removed.
   [[nodiscard]] const std::set<Id>& damaged() const { return damaged_; }
 
+  /// Removes them, and then tells the processes that may have copies in memory.
+  void clear() const {
+    level_.tier->erase(entries_);
+    std::set<u64> models = models_;
+    // A process may know the same weights by another name.
+    for (const Entry& entry : entries_) {
+      if (!models_.empty()) models.insert(entry.name.owner.model);
+    }
+    level_.tier->log_clearances(clearance_records(
+        std::move(models), selection_.tenant ? tenant_tag(*selection_.tenant) : 0));
+  }
+
   void tidy() {
     level_.tier->tidy([&](const Owner& owner) { return takes(owner); });
   }
@@ -77,7 +88,7 @@ class Holdings {
  private:
   Level& level_;
   const Selection& selection_;
-  std::vector<u64> models_;
+  std::set<u64> models_;
   std::vector<Entry> entries_;
   std::map<u64, std::vector<Entry>> samples_;
   std::map<u64, std::string> names_;
@@ -118,6 +129,7 @@ Holdings mended(Level& level, const Selection& selection) {
 }  // namespace
 
 Answer Store::stats(const Selection& selection) {
+  state().heed_clearances();
   std::string text;
   std::vector<Json> tiers;
   for (Level& level : state().levels) {
@@ -186,7 +198,7 @@ Answer Store::clear(const Selection& selection) {
   std::vector<Json> tiers;
   for (Level& level : state().levels) {
     const Holdings holdings = mended(level, selection);
-    level.tier->erase(holdings.entries());
+    holdings.clear();
     text += in_words(level, holdings.entries()) + ", removed\n";
     tiers.push_back(Json::object(describe(level, holdings.entries())));
   }

@@ -2,12 +2,21 @@
 
 #include <utility>
 
+#include "store/interrupt.hpp"
+
 namespace widelane::storage {
 namespace {
 
 constexpr std::size_t kMostTasksBeforeATouch = 1024;
 
 }  // namespace
+
+bool write_chunk(Tier& tier, const std::string& name, const ChunkPtr& chunk, Counters& counters) {
+  return counters.attempt(name, "write", [&] {
+    if (tier.put(chunk) == Tier::Put::kStored && !chunk->label().id().is_note())
+      counters.add(Counter::kWrittenBytes, name, chunk->size());
+  });
+}
 
 Writer::Writer(Tier& tier, std::string name, Counters& counters)
     : tier_(tier), name_(std::move(name)), counters_(counters), thread_([this] { serve(); }) {}
@@ -29,40 +38,59 @@ void Writer::touch(std::vector<Name> names, bool is_reuse) {
   if (!names.empty()) push({.touched = std::move(names), .is_reuse = is_reuse});
 }
 
+void Writer::sync() { push({.is_sync = true}); }
+
 void Writer::push(Task task) {
   const std::scoped_lock lock(mutex_);
-  if (task.chunk ? !waiting_.emplace(task.chunk->label().id(), task.chunk).second
-                 : tasks_.size() > kMostTasksBeforeATouch)
-    return;
+  if (task.chunk && !waiting_.emplace(task.chunk->label().id(), task.chunk).second) return;
+  if (!task.touched.empty() && tasks_.size() > kMostTasksBeforeATouch) return;
   tasks_.push_back(std::move(task));
   changed_.notify_all();
 }
 
-void Writer::drain() {
+bool Writer::drain(double until) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this, goal = finished_ + tasks_.size()] { return finished_ >= goal; });
+  const u64 goal = finished_ + tasks_.size();
+  wait_interruptibly(changed_, lock, [&] { return finished_ >= goal || now() >= until; });
+  return finished_ >= goal;
+}
+
+std::size_t Writer::drop(const std::function<bool(const Task&)>& is_unwanted) {
+  const std::scoped_lock lock(mutex_);
+  std::size_t chunks = 0;
+  for (Task& task : tasks_) {
+    if (!is_unwanted(task)) continue;
+    if (task.chunk) chunks += waiting_.erase(task.chunk->label().id());
+    // An empty task keeps its place, because drain() counts places.
+    if (&task == &tasks_.front()) {
+      is_withdrawn_ = true;
+    } else {
+      task = {};
+    }
+  }
+  return chunks;
 }
 
 void Writer::withdraw(const std::function<bool(const Chunk&)>& is_unwanted) {
-  std::unique_lock lock(mutex_);
-  bool is_under_way = false;
-  for (Task& task : tasks_) {
-    if (!task.chunk || !is_unwanted(*task.chunk)) continue;
-    // The thread may be reading the first task.
-    if (&task == &tasks_.front()) {
-      is_under_way = true;
-      continue;
-    }
-    waiting_.erase(task.chunk->label().id());
-    task = {};
-  }
-  if (is_under_way) changed_.wait(lock, [this, before = finished_] { return finished_ > before; });
+  drop([&](const Task& task) { return task.chunk && is_unwanted(*task.chunk); });
 }
 
-bool Writer::flush() {
-  drain();
-  const bool had_failed = has_failed_.exchange(false);
-  return counters_.attempt(name_, "sync", [&] { tier_.sync(); }) && !had_failed;
+void Writer::await_withdrawn() {
+  std::unique_lock lock(mutex_);
+  wait_interruptibly(changed_, lock, [&] { return !is_withdrawn_; });
+}
+
+void Writer::abandon() {
+  const std::size_t chunks = drop([](const Task&) { return true; });
+  if (chunks == 0) return;
+  has_failed_ = true;
+  counters_.fault(name_, "write",
+                  "it was interrupted with " + std::to_string(chunks) + " chunks to go");
+}
+
+bool Writer::has_chunks() const {
+  const std::scoped_lock lock(mutex_);
+  return !waiting_.empty();
 }
 
 ChunkPtr Writer::waiting(Id id) const {
@@ -79,10 +107,9 @@ void Writer::serve() {
     lock.unlock();
     const bool has_worked = carry_out(task);
     lock.lock();
-    if (task.chunk) {
-      if (!has_worked) has_failed_ = true;
-      waiting_.erase(task.chunk->label().id());
-    }
+    if (!has_worked) has_failed_ = true;
+    // A chunk that was withdrawn may have been queued again since.
+    if (!is_withdrawn_.exchange(false) && task.chunk) waiting_.erase(task.chunk->label().id());
     tasks_.pop_front();
     ++finished_;
     changed_.notify_all();
@@ -90,20 +117,26 @@ void Writer::serve() {
 }
 
 bool Writer::carry_out(const Task& task) {
-  if (!task.chunk && task.touched.empty()) return true;
-  if (!task.chunk)
-    return counters_.attempt(name_, "touch", [&] { tier_.touch(task.touched, task.is_reuse); });
-  return counters_.attempt(name_, "write", [&] {
-    if (tier_.put(task.chunk) == Tier::Put::kStored && !task.chunk->label().id().is_note())
-      counters_.add(Counter::kWrittenBytes, name_, task.chunk->size());
+  if (is_withdrawn_) return true;
+  const InterruptScope scope([this] {
+    if (is_withdrawn_) throw Interrupted{};
   });
+  try {
+    if (task.is_sync) return counters_.attempt(name_, "sync", [&] { tier_.sync(); });
+    if (task.chunk) return write_chunk(tier_, name_, task.chunk, counters_);
+    if (!task.touched.empty())
+      counters_.attempt(name_, "touch", [&] { tier_.touch(task.touched, task.is_reuse); });
+    return true;
+  } catch (const Interrupted&) {
+    return true;
+  }
 }
 
 std::shared_ptr<const void> Allowance::reserve(u64 bytes, bool waits) {
   std::unique_lock lock(mutex_);
   const auto has_room = [&] { return held_ == 0 || held_ + bytes <= cap_; };
   if (!waits && !has_room()) return nullptr;
-  freed_.wait(lock, has_room);
+  wait_interruptibly(freed_, lock, has_room);
   held_ += bytes;
   lock.unlock();
   return {this, [this, bytes](const void*) {

@@ -1,9 +1,11 @@
 import json
 import shutil
+import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from cli_runner import PROGRAM
 from test_cli_plan import CONFIG
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "store"
@@ -46,6 +48,32 @@ def test_what_is_no_store_is_refused_and_not_made(cli):
     cli.fails(
         "store", "stats", "valkey://:hidden@127.0.0.1:1", cause="127.0.0.1:1: Connection refused"
     )
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "store URL",
+        "store stat URL",
+        "stor stats URL",
+        "URL",
+        "store stats --tier=URL",
+        "store stats --json=URL",
+        "store stats disk:kv,URL",
+        "store stats --password=hidden redis://127.0.0.1:1",
+        "store -a hidden stats",
+        "store stats -ahidden",
+        "store redis://:hidden",
+        "store :hidden@127.0.0.1:1",
+        "inspect URL",
+        "replay URL --tier URL",
+    ],
+)
+def test_no_slip_prints_a_password(cli, words):
+    words = words.replace("URL", "redis://:hidden@127.0.0.1:1").split()
+    result = subprocess.run([PROGRAM, *words], cwd=cli.folder, capture_output=True, check=False)
+    assert result.returncode in (1, 2)
+    assert b"hidden" not in result.stdout + result.stderr
 
 
 def request(time, *blocks, tokens=None):

@@ -26,11 +26,11 @@ class Sequence:
             native.save(self.prefix, pools_of(self.kv), [0], 0, [])
         return self
 
-    def load(self, store):
+    def load(self, store, hit=None):
         """Returns how many tokens came back, once it has checked them."""
         got, count = torch.empty_like(self.kv), self.kv.shape[-2]
         with store._logging() as native:
-            hit = native.find(self.prefix, count)
+            hit = hit or native.find(self.prefix, count)
             tokens, _ = native.load(hit, (0, count), pools_of(got), [0], 0, [], None, None)
         assert torch.equal(got[..., :tokens, :], self.kv[..., :tokens, :])
         return tokens

@@ -7,6 +7,7 @@ import socket
 import stat
 import subprocess
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,6 +17,7 @@ from sequences import Sequence, counted
 import widelane as wl
 
 LARGE = (20, 8, 128)
+CLEAR_LOG = "widelane:1:cleared"
 
 
 @pytest.fixture
@@ -101,7 +103,7 @@ def test_a_full_server(server, policy, caplog):
         assert store.stats()["tiers"][0]["capacity"] == 4 << 20
         assert ("OOM" in caplog.text) == (policy == "noeviction")
         store.clear()
-        assert server.names() == []
+        assert server.names() == [CLEAR_LOG]
 
 
 def test_a_cluster_resharded_under_load(tmp_path):
@@ -223,9 +225,9 @@ def test_clear_takes_only_what_is_ours_and_files_are_private(server, tmp_path):
             server.ask("SET", key, "mine")
         server.ask("DEL", server.names("*}")[1])
         store.clear()
-        assert server.names() == keys
+        assert server.names() == sorted([*keys, CLEAR_LOG])
         left = {path for path in (tmp_path / "new").rglob("*") if path.is_file()}
-        assert {path.name for path in left - set(foreign)} == {"index", "lock"}
+        assert {path.name for path in left - set(foreign)} == {"cleared", "index", "lock"}
         assert left > set(foreign)
 
 
@@ -257,6 +259,31 @@ def test_passwords_appear_nowhere_and_certificates_are_checked(tmp_path, caplog,
             open_store(url)
         said += str(error.value)
     assert "s3cr" not in said + caplog.text + "".join(capfd.readouterr())
+
+
+URL = "redis://:s3cr et@127.0.0.1:1"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"tiers": f"ram:1GiB,{URL}"},
+        {"tiers": f"gpu:1GiB {URL}"},
+        {"tiers": f"disk:kv,{URL}/"},
+        {"tiers": "ram:1GiB,:s3cr@127.0.0.1"},
+        {"tiers": "redis://127.0.0.1:1?password=et@s3cr"},
+        {"tiers": "mooncake://:[s3cr]@127.0.0.1"},
+        {"tiers": f"mooncake://127.0.0.1?segment=1GiB,{URL}"},
+        *({name: URL} for name in ("codec", "profile", "write_buffer", "timeout")),
+    ],
+    ids=str,
+)
+def test_a_url_in_the_wrong_place_is_refused_without_its_password(arguments, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(wl.Error) as raised:
+        wl.Store(**{"tiers": "ram:1MiB"} | arguments)
+    assert "s3cr" not in "".join(traceback.format_exception(raised.value))
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

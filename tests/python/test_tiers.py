@@ -16,6 +16,7 @@ from sequences import Sequence, counted
 import widelane as wl
 
 IS_PRIVATE = "WIDELANE_PRIVATE_NETWORK" in os.environ
+PROGRAM = Path(os.environ.get("WIDELANE_BUILD_DIR", sys.prefix)) / "bin" / "widelane"
 KINDS = ["mooncake"] if IS_PRIVATE else ["gpu", "ram", "disk", "server", "secure", "cluster"]
 
 
@@ -130,6 +131,17 @@ def test_hot_chunks_move_up(store, tier):
         assert counted(other, "hit_tokens") == 2 * counted(other, "hit_tokens", tier="ram") == 200
 
 
+def test_a_clear_by_the_command_reaches_memory(tier):
+    if tier.startswith(("ram", "gpu")):
+        pytest.skip("no other process can see it")
+    with wl.Store([tier, "ram:1MiB"], chunk_tokens=32, timeout=20) as running:
+        sequences = [Sequence(40, tenant=tenant).save(running) for tenant in ("acme", "other")]
+        assert running.flush()
+        subprocess.check_output([PROGRAM, "store", "clear", tier, "--tenant", "acme"])
+        assert [sequence.load(running) for sequence in sequences] == [0, 40]
+        running.clear()
+
+
 @pytest.mark.skipif(not IS_PRIVATE, reason="runs in a private network")
 def test_mooncake_paused_and_killed(tmp_path):
     with mooncake(tmp_path) as master, wl.Store([master.url], timeout=3) as store:
@@ -139,8 +151,7 @@ def test_mooncake_paused_and_killed(tmp_path):
         assert sequence.load(store) == 0
         master.resume()
         eventually(lambda: sequence.load(store) == 300)
-        program = Path(os.environ.get("WIDELANE_BUILD_DIR", sys.prefix)) / "bin" / "widelane"
-        assert b"2 chunks" in subprocess.check_output([program, "store", "stats", master.url])
+        assert b"2 chunks" in subprocess.check_output([PROGRAM, "store", "stats", master.url])
         master.kill()
         assert sequence.save(store).load(store) == 0
         assert not store.flush()

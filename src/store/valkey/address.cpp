@@ -80,6 +80,9 @@ Address Address::parse(std::string_view url) {
   address.uses_tls = scheme == "valkeys" || scheme == "rediss";
   if (!url.starts_with("//")) throw Error("it must go on with ://HOST:PORT");
   url.remove_prefix(2);
+  // What follows an @ in such a password would be taken for the host, which messages name.
+  if (url.find("?password=") != url.npos || url.find("&password=") != url.npos)
+    throw Error("its password goes before the host, or in WIDELANE_POOL_PASSWORD");
   // The last one, so that a password needs no escapes but for %.
   if (const std::size_t at = url.rfind('@'); at != std::string_view::npos) {
     std::string_view secret = url.substr(0, at);

@@ -1,7 +1,8 @@
 #include "store/valkey/cluster.hpp"
 
 #include <algorithm>
-#include <set>
+#include <array>
+#include <numeric>
 
 #include "core/clock.hpp"
 
@@ -15,9 +16,25 @@ constexpr int kMostRedirections = 8;
 constexpr u64 kMostBytesAsked = 12'000'000;
 constexpr std::size_t kMostCommandsAsked = 1024;
 constexpr double kLongestRest = 8;
+constexpr auto kDemotions = std::to_array<std::string_view>(
+    {"READONLY", "MASTERDOWN", "UNBLOCKED", "LOADING", "CLUSTERDOWN"});
 
-[[noreturn]] void refuse(const Node& node, const Reply& reply) {
-  throw Error(node.name() + ": " + std::string(reply.error().substr(0, 200)));
+/// From a reply to CLUSTER SLOTS. Empty if `asked` is not of a cluster.
+std::map<unsigned, Node> owners_in(const Reply& slots, const Node& asked) {
+  std::map<unsigned, Node> owners;
+  for (const redisReply* range : items_of(slots.parsed.get())) {
+    const auto fields = items_of(range);
+    if (fields.size() < 3 || items_of(fields[2]).size() < 2) continue;
+    const std::string_view host = text_of(items_of(fields[2])[0]);
+    owners[static_cast<unsigned>(fields[1]->integer)] = {
+        host.empty() ? asked.host : std::string(host),
+        static_cast<int>(items_of(fields[2])[1]->integer)};
+  }
+  return owners;
+}
+
+void add_candidate(std::vector<Node>& candidates, const Node& node) {
+  if (std::ranges::find(candidates, node) == candidates.end()) candidates.push_back(node);
 }
 
 u64 expected_of(const Command& command) {
@@ -25,6 +42,10 @@ u64 expected_of(const Command& command) {
 }
 
 }  // namespace
+
+Refusal::Refusal(const Node& node, std::string_view reply)
+    : Error(node.name() + ": " + std::string(reply.substr(0, 200))),
+      code_(reply.substr(0, reply.find(' '))) {}
 
 unsigned slot_of(std::string_view key) {
   const std::size_t open = key.find('{');
@@ -132,42 +153,54 @@ void Cluster::note_failure(const Node& node, bool is_timeout) {
   known.rests_until = now() + known.last_rest;
 }
 
-void Cluster::survey() {
+Cluster::Owners Cluster::survey() {
   std::vector<Node> candidates = address_.seeds;
   {
     const std::scoped_lock lock(mutex_);
-    if (!is_outdated_) return;
-    for (const auto& [last, node] : owners_) {
-      if (std::ranges::find(candidates, node) == candidates.end()) candidates.push_back(node);
-    }
+    if (!is_outdated_) return owners_;
+    for (const auto& [last, node] : owners_) add_candidate(candidates, node);
   }
+  Owners owners = find_owners(std::move(candidates));
+  const std::scoped_lock lock(mutex_);
+  is_outdated_ = false;
+  return owners_ = std::move(owners);
+}
+
+Cluster::Owners Cluster::find_owners(std::vector<Node> candidates) {
   std::string failure;
+  std::optional<Node> replica;
   const double start = now();
-  for (const Node& node : candidates) {
-    if (now() - start > 2 * timeout_) break;
+  for (std::size_t i = 0; i < candidates.size() && now() - start <= 2 * timeout_; ++i) {
+    const Node node = candidates[i];
     try {
-      return adopt(Lease(*this, node, nullptr).call({{"CLUSTER", "SLOTS"}}), node);
+      Owners owners = owners_in(Lease(*this, node, nullptr).call({{"CLUSTER", "SLOTS"}}), node);
+      if (!owners.empty()) return owners;
+      const bool has_choice = candidates.size() > 1 || has_met_a_replica_;
+      if (!has_choice || !is_replica(node, candidates)) return {{kSlots - 1, node}};
+      if (!replica) replica = node;
     } catch (const Error& error) {
       if (failure.empty()) failure = error.what();
     }
   }
+  // Without a primary, a replica still serves reads.
+  if (replica) return {{kSlots - 1, *replica}};
   throw Error(failure);
 }
 
-void Cluster::adopt(const Reply& slots, const Node& asked) {
-  std::map<unsigned, Node> owners;
-  for (const redisReply* range : items_of(slots.parsed.get())) {
-    const auto fields = items_of(range);
-    if (fields.size() < 3 || items_of(fields[2]).size() < 2) continue;
-    const std::string_view host = text_of(items_of(fields[2])[0]);
-    owners[static_cast<unsigned>(fields[1]->integer)] = {
-        host.empty() ? asked.host : std::string(host),
-        static_cast<int>(items_of(fields[2])[1]->integer)};
+bool Cluster::is_replica(const Node& node, std::vector<Node>& candidates) {
+  Lease lease(*this, node, nullptr);
+  const Reply role = lease.call({{"ROLE"}});
+  if (const auto fields = items_of(role.parsed.get()); !fields.empty()) {
+    if (text_of(fields[0]) != "slave" || fields.size() < 3) return false;
+    if (has_met_a_replica_)
+      add_candidate(candidates,
+                    {std::string(text_of(fields[1])), static_cast<int>(fields[2]->integer)});
+    return true;
   }
-  if (owners.empty()) owners[kSlots - 1] = asked;
-  const std::scoped_lock lock(mutex_);
-  owners_ = std::move(owners);
-  is_outdated_ = false;
+  // Access rules often forbid ROLE. They cannot forbid HELLO, which does not name the primary.
+  const Reply hello = lease.call({{"HELLO", "2"}});
+  return std::ranges::any_of(items_of(hello.parsed.get()),
+                             [](const redisReply* item) { return text_of(item) == "replica"; });
 }
 
 Node Cluster::node_for(std::string_view key) {
@@ -181,16 +214,14 @@ std::vector<Node> Cluster::masters() {
     const std::scoped_lock lock(mutex_);
     is_outdated_ = true;
   }
-  survey();
-  const std::scoped_lock lock(mutex_);
   std::set<Node> nodes;
-  for (const auto& [last, node] : owners_) nodes.insert(node);
+  for (const auto& [last, node] : survey()) nodes.insert(node);
   return {nodes.begin(), nodes.end()};
 }
 
 Reply Cluster::call(const Node& node, const Command& command) {
   Reply reply = Lease(*this, node, nullptr).call(command);
-  if (!reply.error().empty()) refuse(node, reply);
+  if (!reply.error().empty()) throw Refusal(node, reply.error());
   return reply;
 }
 
@@ -211,22 +242,47 @@ Reply Cluster::follow(Reply reply, Node node, const Command& command, Transfer* 
   }
   // A key of another type is a damaged value.
   if (command.read != nullptr && reply.error().starts_with("WRONGTYPE")) return {nullptr, true};
-  if (!reply.error().empty()) refuse(node, reply);
+  if (!reply.error().empty()) throw Refusal(node, reply.error());
   return reply;
 }
 
 void Cluster::run(std::span<const Command> commands, const OnReply& on_reply, Transfer* transfer) {
   if (commands.empty()) return;
-  survey();
+  const Owners owners = survey();
+  std::vector<std::size_t> all(commands.size());
+  std::iota(all.begin(), all.end(), 0);
+  Unanswered left = pipeline(commands, all, on_reply, transfer);
+  if (left.commands.empty()) return;
+  if (transfer != nullptr && transfer->is_cancelled) std::rethrow_exception(left.first_failure);
+  for (const Node& node : left.demoted) {
+    has_met_a_replica_ = true;
+    note_failure(node, false);
+    // A managed service points the same name at the new primary, which only a new connection sees.
+    const std::scoped_lock lock(mutex_);
+    nodes_[node].idle.clear();
+  }
+  bool has_moved = false;
+  try {
+    has_moved = survey() != owners || !left.demoted.empty();
+  } catch (const Error&) {
+    std::rethrow_exception(left.first_failure);
+  }
+  if (has_moved) left = pipeline(commands, left.commands, on_reply, transfer);
+  if (!left.commands.empty()) std::rethrow_exception(left.first_failure);
+}
+
+Cluster::Unanswered Cluster::pipeline(std::span<const Command> commands,
+                                      std::span<const std::size_t> indices, const OnReply& on_reply,
+                                      Transfer* transfer) {
   std::map<Node, Lease> leases;
   std::vector<Lease*> lease_of;
-  std::string failure;
+  Unanswered left;
   u64 asked = 0;
-  for (std::size_t next = 0; next < commands.size(); ++next) {
+  for (std::size_t next = 0; next < indices.size(); ++next) {
     if (lease_of.size() - next < kMostCommandsAsked / 2) {
-      while (lease_of.size() < std::min(commands.size(), next + kMostCommandsAsked) &&
+      while (lease_of.size() < std::min(indices.size(), next + kMostCommandsAsked) &&
              asked < kMostBytesAsked) {
-        const Command& command = commands[lease_of.size()];
+        const Command& command = commands[indices[lease_of.size()]];
         const Node node = node_for(command.words[1]);
         lease_of.push_back(&leases.try_emplace(node, *this, node, transfer).first->second);
         lease_of.back()->send(command);
@@ -235,18 +291,23 @@ void Cluster::run(std::span<const Command> commands, const OnReply& on_reply, Tr
       for (auto& [node, lease] : leases) lease.flush();
     }
     Lease& lease = *lease_of[next];
-    std::optional<Reply> reply = lease.receive(commands[next], transfer);
-    asked -= expected_of(commands[next]);
+    const Command& command = commands[indices[next]];
+    std::optional<Reply> reply = lease.receive(command, transfer);
+    asked -= expected_of(command);
     try {
       if (!reply) throw Error(lease.failure());
-      reply = follow(*reply, lease.node(), commands[next], transfer);
+      reply = follow(*reply, lease.node(), command, transfer);
     } catch (const Error& error) {
-      if (failure.empty()) failure = error.what();
+      const auto* refusal = dynamic_cast<const Refusal*>(&error);
+      if (refusal != nullptr && std::ranges::find(kDemotions, refusal->code()) != kDemotions.end())
+        left.demoted.insert(lease.node());
+      if (left.commands.empty()) left.first_failure = std::current_exception();
+      left.commands.push_back(indices[next]);
       continue;
     }
-    on_reply(next, *reply);
+    on_reply(indices[next], *reply);
   }
-  if (!failure.empty()) throw Error(failure);
+  return left;
 }
 
 }  // namespace widelane::storage::valkey

@@ -1,8 +1,10 @@
-// Pipelines over pooled connections to one server, or to the nodes of a cluster.
+// Pipelines over pooled connections to one server, to the primary among replicas, or to the nodes
+// of a cluster.
 #pragma once
 
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "store/valkey/connection.hpp"
 
@@ -10,6 +12,18 @@ namespace widelane::storage::valkey {
 
 /// Of the 16,384 that a cluster shares out.
 unsigned slot_of(std::string_view key);
+
+/// An error that a server gave in reply.
+class Refusal : public Error {
+ public:
+  Refusal(const Node& node, std::string_view reply);
+
+  /// The reply's first word, such as "OOM".
+  [[nodiscard]] const std::string& code() const { return code_; }
+
+ private:
+  std::string code_;
+};
 
 class Cluster {
  public:
@@ -20,8 +34,9 @@ class Cluster {
 
   [[nodiscard]] const Address& address() const { return address_; }
 
-  /// Sends each command to its key's node, and follows redirections. Replies come in order. If a
-  /// node fails, the others' replies still come, and then that is thrown.
+  /// Sends each command to its key's node, and follows redirections. If a node fails, the others'
+  /// replies still come. Its own commands are sent once more if another node has taken its place,
+  /// and otherwise the failure is thrown.
   void run(std::span<const Command> commands, const OnReply& on_reply,
            Transfer* transfer = nullptr);
   /// An error in reply is thrown.
@@ -37,10 +52,24 @@ class Cluster {
     double last_rest = 0;
   };
 
+  /// By the last slot of each range. A lone server has one range.
+  using Owners = std::map<unsigned, Node>;
+  struct Unanswered {
+    std::vector<std::size_t> commands;
+    std::exception_ptr first_failure;
+    /// The nodes which said that they are not, or not yet, the ones to ask.
+    std::set<Node> demoted;
+  };
+
   [[nodiscard]] Node node_for(std::string_view key);
-  /// Asks the first node that answers.
-  void survey();
-  void adopt(const Reply& slots, const Node& asked);
+  /// Finds out anew which node has which keys, if that may have changed.
+  Owners survey();
+  Owners find_owners(std::vector<Node> candidates);
+  /// A replica's primary is added to `candidates`, once a replica has refused a write.
+  bool is_replica(const Node& node, std::vector<Node>& candidates);
+  /// One try of the commands with these indices.
+  Unanswered pipeline(std::span<const Command> commands, std::span<const std::size_t> indices,
+                      const OnReply& on_reply, Transfer* transfer);
   Reply follow(Reply reply, Node node, const Command& command, Transfer* transfer);
   void note_failure(const Node& node, bool is_timeout);
 
@@ -49,9 +78,10 @@ class Cluster {
   std::shared_ptr<SSL_CTX> tls_;
   std::mutex mutex_;
   std::map<Node, Known> nodes_;
-  /// By the last slot of each range. Empty until a survey, and one range for a lone server.
-  std::map<unsigned, Node> owners_;
+  /// Empty until a survey.
+  Owners owners_;
   bool is_outdated_ = true;
+  std::atomic<bool> has_met_a_replica_{false};
 };
 
 }  // namespace widelane::storage::valkey

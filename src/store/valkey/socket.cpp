@@ -15,6 +15,7 @@
 
 #include "core/clock.hpp"
 #include "core/units.hpp"
+#include "store/interrupt.hpp"
 
 namespace widelane::storage::valkey {
 namespace {
@@ -100,6 +101,7 @@ void Deadline::moved(u64 bytes) {
 }
 
 void Deadline::check() const {
+  check_interrupt();
   if (is_cancelled_ != nullptr && *is_cancelled_) throw Error("cancelled");
   if (now() > last_ + timeout_) throw Timeout("no answer for " + format_quantity(timeout_, "s"));
   if (now() > end_) throw Timeout("it answers more slowly than 100 kB/s");

@@ -2,13 +2,27 @@
 
 #include <cmath>
 #include <cstdlib>
+#include <utility>
 
+#include "core/clock.hpp"
 #include "store/valkey/cluster.hpp"
 
 namespace widelane::storage {
 namespace {
 
 using namespace valkey;
+
+// The volatile-* policies evict only keys that expire. Without a ttl, ours do so in ten years.
+constexpr const char* kDistantMilliseconds = "315360000000";
+
+/// A field of a reply to INFO. Empty if it is not there.
+std::string field_of(const Reply& info, const std::string& name) {
+  const std::string_view text = text_of(info.parsed.get());
+  const std::size_t at = text.find('\n' + name + ':');
+  if (at == std::string_view::npos) return {};
+  const std::string_view value = text.substr(at + name.size() + 2);
+  return std::string(value.substr(0, value.find('\r')));
+}
 
 class Valkey final : public Engine {
  public:
@@ -22,12 +36,10 @@ class Valkey final : public Engine {
   }
 
   u64 capacity() override {
-    constexpr std::string_view kField = "\nmaxmemory:";
     u64 total = 0;
     for (const Node& node : cluster_.masters()) {
-      const std::string info(text_of(cluster_.call(node, {{"INFO", "memory"}}).parsed.get()));
-      const std::size_t at = info.find(kField);
-      if (at != std::string::npos) total += std::strtoull(&info[at + kField.size()], nullptr, 10);
+      const std::string bytes = field_of(cluster_.call(node, {{"INFO", "memory"}}), "maxmemory");
+      total += std::strtoull(bytes.c_str(), nullptr, 10);
     }
     return total;
   }
@@ -42,26 +54,37 @@ class Valkey final : public Engine {
   }
 
   void set(std::span<const Write> writes) override {
-    std::vector<Command> commands;
-    for (const Write& write : writes) commands.push_back(setting(write));
-    run(commands);
+    with_room([&] {
+      std::vector<Command> commands;
+      for (const Write& write : writes) commands.push_back(setting(write));
+      run(commands);
+    });
   }
 
   bool set_new(const Write& write) override {
-    Command command = setting(write);
-    command.words.emplace_back("NX");
-    bool is_new = false;
-    cluster_.run({&command, 1},
-                 [&](std::size_t, const Reply& reply) { is_new = reply.is(REDIS_REPLY_STATUS); });
-    return is_new;
+    Reply reply;
+    with_room([&] {
+      Command command = setting(write);
+      command.words.emplace_back("NX");
+      reply = ask(command);
+    });
+    return reply.is(REDIS_REPLY_STATUS);
+  }
+
+  void append(const Write& write, std::size_t kept) override {
+    Reply length;
+    with_room([&] { length = ask({{"APPEND", write.key}, &write.pieces}); });
+    if (!length.parsed || std::cmp_less_equal(length.parsed->integer, 2 * kept)) return;
+    const Reply end = ask({{"GETRANGE", write.key, '-' + std::to_string(kept), "-1"}});
+    ask({{"SET", write.key, std::string(text_of(end.parsed.get()))}});
   }
 
   void touch(std::span<const std::string> keys) override {
+    if (keys.empty()) return;
+    const bool renews = !milliseconds_.empty() || evicts() == Evicts::kSoonestToExpire;
     std::vector<Command> commands;
-    for (const std::string& key : keys) {
-      commands.push_back(milliseconds_.empty() ? Command{{"TOUCH", key}}
-                                               : Command{{"PEXPIRE", key, milliseconds_}});
-    }
+    for (const std::string& key : keys)
+      commands.push_back(renews ? Command{{"PEXPIRE", key, lifetime()}} : Command{{"TOUCH", key}});
     run(commands);
   }
 
@@ -73,26 +96,109 @@ class Valkey final : public Engine {
 
   std::vector<std::string> keys_from(const std::string& start) override {
     std::vector<std::string> keys;
-    for (const Node& node : cluster_.masters()) {
-      std::string cursor = "0";
-      do {
-        const Reply reply =
-            cluster_.call(node, {{"SCAN", cursor, "MATCH", start + '*', "COUNT", "4096"}});
-        const auto fields = items_of(reply.parsed.get());
-        if (fields.size() != 2)
-          throw Error(node.name() + ": it does not answer SCAN as Valkey does");
-        cursor = text_of(fields[0]);
-        for (const redisReply* key : items_of(fields[1])) keys.emplace_back(text_of(key));
-      } while (cursor != "0");
-    }
+    scan(start + '*', [&](const std::vector<std::string>& page) {
+      keys.insert(keys.end(), page.begin(), page.end());
+      return true;
+    });
     return keys;
   }
 
  private:
-  [[nodiscard]] Command setting(const Write& write) const {
+  /// What the servers' maxmemory-policy has them evict.
+  enum class Evicts { kNotAsked, kRegardlessOfExpiry, kOnlyExpiring, kSoonestToExpire };
+
+  /// Goes through each node's keys by pages, for as long as `visit` returns true.
+  void scan(const std::string& pattern,
+            const std::function<bool(const std::vector<std::string>&)>& visit) {
+    for (const Node& node : cluster_.masters()) {
+      std::string cursor = "0";
+      do {
+        const Reply reply =
+            cluster_.call(node, {{"SCAN", cursor, "MATCH", pattern, "COUNT", "4096"}});
+        const auto fields = items_of(reply.parsed.get());
+        if (fields.size() != 2)
+          throw Error(node.name() + ": it does not answer SCAN as Valkey does");
+        cursor = text_of(fields[0]);
+        std::vector<std::string> page;
+        for (const redisReply* key : items_of(fields[1])) page.emplace_back(text_of(key));
+        if (!visit(page)) break;
+      } while (cursor != "0");
+    }
+  }
+
+  Evicts evicts() {
+    if (evicts_ == Evicts::kNotAsked) learn_policy(false);
+    return evicts_;
+  }
+
+  /// Under a volatile-* policy, chunks that were written without an expiry would hold their room
+  /// for good, so they get one. Unless the pool `is_full`, a page without any ends that search.
+  void learn_policy(bool is_full) {
+    Evicts found = Evicts::kRegardlessOfExpiry;
+    try {
+      for (const Node& node : cluster_.masters()) {
+        const auto policy = field_of(cluster_.call(node, {{"INFO", "memory"}}), "maxmemory_policy");
+        if (policy == "volatile-ttl") {
+          found = Evicts::kSoonestToExpire;
+        } else if (policy != "noeviction" && !policy.starts_with("allkeys-")) {
+          found = std::max(found, Evicts::kOnlyExpiring);
+        }
+      }
+      if (found != Evicts::kRegardlessOfExpiry) add_expiries(is_full);
+    } catch (const Refusal&) {
+      // Access rules may forbid INFO or SCAN. An expiry does no harm under any policy.
+      found = std::max(found, Evicts::kOnlyExpiring);
+    }
+    evicts_ = found;
+  }
+
+  void add_expiries(bool is_thorough) {
+    // If other programs' keys fill the pool, every write comes here. Searches get a tenth of the
+    // time.
+    const double start = now();
+    if (start < next_search_) return;
+    scan(std::string(kKeyStart) + "*{*}*", [&](const std::vector<std::string>& keys) {
+      std::vector<Command> questions;
+      std::vector<Command> expiries;
+      for (const std::string& key : keys) questions.push_back({{"PTTL", key}});
+      cluster_.run(questions, [&](std::size_t i, const Reply& reply) {
+        if (reply.is(REDIS_REPLY_INTEGER) && reply.parsed->integer == -1)
+          expiries.push_back({{"PEXPIRE", keys[i], kDistantMilliseconds}});
+      });
+      run(expiries);
+      return is_thorough || !expiries.empty();
+    });
+    if (is_thorough) next_search_ = now() + 10 * (now() - start);
+  }
+
+  /// A pool that is full may have had its policy changed, or hold chunks that it cannot evict. In
+  /// that case, `write` is tried again once that is put right.
+  void with_room(const std::function<void()>& write) {
+    try {
+      return write();
+    } catch (const Refusal& refusal) {
+      if (refusal.code() != "OOM") throw;
+      learn_policy(true);
+      if (evicts_ == Evicts::kRegardlessOfExpiry) throw;
+    }
+    write();
+  }
+
+  [[nodiscard]] std::string lifetime() const {
+    return milliseconds_.empty() ? kDistantMilliseconds : milliseconds_;
+  }
+
+  [[nodiscard]] Command setting(const Write& write) {
     Command command{{"SET", write.key}, &write.pieces};
-    if (!milliseconds_.empty()) command.words.insert(command.words.end(), {"PX", milliseconds_});
+    if (evicts() != Evicts::kRegardlessOfExpiry || !milliseconds_.empty())
+      command.words.insert(command.words.end(), {"PX", lifetime()});
     return command;
+  }
+
+  Reply ask(const Command& command) {
+    Reply answer;
+    cluster_.run({&command, 1}, [&](std::size_t, const Reply& reply) { answer = reply; });
+    return answer;
   }
 
   void run(std::span<const Command> commands) {
@@ -100,8 +206,10 @@ class Valkey final : public Engine {
   }
 
   Cluster cluster_;
-  /// Empty if values do not expire.
+  /// The URL's ttl. Empty if it has none.
   std::string milliseconds_;
+  std::atomic<Evicts> evicts_{Evicts::kNotAsked};
+  std::atomic<double> next_search_{0};
 };
 
 }  // namespace

@@ -1,0 +1,25 @@
+#include "store/interrupt.hpp"
+
+#include <utility>
+
+namespace widelane::storage {
+namespace {
+
+thread_local InterruptScope* innermost = nullptr;
+
+}  // namespace
+
+InterruptScope::InterruptScope(std::function<void()> check)
+    : check_(std::move(check)),
+      due_(now() + kSecondsBetweenChecks),
+      outer_(std::exchange(innermost, this)) {}
+
+InterruptScope::~InterruptScope() { innermost = outer_; }
+
+void check_interrupt() {
+  if (innermost == nullptr || now() < innermost->due_) return;
+  innermost->check_();
+  innermost->due_ = now() + kSecondsBetweenChecks;
+}
+
+}  // namespace widelane::storage
