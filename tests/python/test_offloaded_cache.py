@@ -32,7 +32,7 @@ def assert_as_without(model, ids, **options):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("name", ["llama-3.1", "gemma3", "mla"])
+@pytest.mark.parametrize("name", ["llama-3.1", "gemma3", "mla", "convolution"])
 def test_lossless_gives_the_same_logits(name, attention, device):
     model = make_model(name, **WIDE_WINDOW if name == "gemma3" else {}).to(device)
     model.set_attn_implementation(attention)
@@ -136,6 +136,72 @@ def test_it_is_right_when_the_gpu_lags_behind_the_host(cuda):
     assert torch.equal(*logits)
 
 
+@torch.no_grad()
+def test_a_copy_has_recurrent_states_of_its_own(device):
+    model, ids = make_model("gated-delta").to(device), random_ids(1, 330).to(device)
+    cache, plain = wt.OffloadedCache(model), cache_of(model, ids[:, :320])
+    model(ids[:, :320], past_key_values=cache)
+    model(ids[:, :1], past_key_values=copy.deepcopy(cache))
+    assert (cache.get_seq_length(), cache.host_bytes > 0) == (320, True)
+    found, wanted = (model(ids[:, 320:321], past_key_values=c).logits for c in (cache, plain))
+    assert torch.equal(found, wanted)
+
+
+@torch.no_grad()
+def test_a_sliding_layer_that_records_its_past_shows_only_its_window():
+    model, ids = make_model("mistral", **WIDE_WINDOW), random_ids(1, 420)
+    cache = wt.OffloadedCache(model)
+    cache.activate_past_recording()
+    found = [model(part, past_key_values=cache).logits for part in ids.split([400, 10, 10], 1)]
+    assert torch.allclose(torch.cat(found, 1), model(ids).logits, atol=1e-4)
+
+
+@torch.no_grad()
+def test_it_goes_on_after_autocast_ends():
+    model, ids = make_model("llama-3.1", num_hidden_layers=1), random_ids(1, 310)
+    logits = []
+    for cache in (wt.OffloadedCache(model), tf.DynamicCache()):
+        with torch.autocast("cpu", torch.bfloat16):
+            model(ids[:, :300], past_key_values=cache)
+        logits.append(model(ids[:, 300:], past_key_values=cache).logits)
+    assert torch.equal(*logits)
+
+
+def gradients_through(model, cache, without_gradients=()):
+    """Three passes fill the cache, and only the loss of a fourth is differentiated."""
+    ids = random_ids(2, 640).to(model.device)
+    model.zero_grad()
+    for step, part in enumerate(ids[:, :630].split([310, 300, 20], 1)):
+        with torch.set_grad_enabled(step not in without_gradients):
+            model(part, past_key_values=cache)
+            cache.reorder_cache(torch.tensor([1, 0]))
+    last = ids[:, 630:].contiguous()
+    loss = model(last, past_key_values=cache, labels=last).loss
+    loss.backward()
+    return loss.detach(), torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+
+@pytest.mark.parametrize("without_gradients", [(), (0,), (1,)], ids=str)
+@pytest.mark.parametrize("name", ["llama-3.1", "mistral"])
+def test_gradients_flow_through_coded_tokens(name, without_gradients, device):
+    window = WIDE_WINDOW if name == "mistral" else {}
+    model = make_model(name, num_hidden_layers=2, **window).to(device)
+    cache = wt.OffloadedCache(model)
+    _, found = gradients_through(model, cache, without_gradients)
+    _, wanted = gradients_through(model, tf.DynamicCache(config=model.config), without_gradients)
+    assert cache.host_bytes > 0
+    assert (found - wanted).norm() < 1e-4 * wanted.norm()
+
+
+def test_gradients_pass_straight_through_a_lossy_codec(device):
+    model = make_model("qwen3", num_hidden_layers=2).to(device)
+    exact_loss, wanted = gradients_through(model, tf.DynamicCache())
+    loss, found = gradients_through(model, wt.OffloadedCache(model, "fixed:8"))
+    inferred, _ = gradients_through(model, wt.OffloadedCache(model, "fixed:8"), (0, 1, 2))
+    assert loss == inferred != exact_loss
+    assert (found - wanted).norm() < 0.05 * wanted.norm()
+
+
 def test_running_out_of_pinned_memory_names_the_cap(cuda, run_python):
     result = run_python(
         """
@@ -155,7 +221,6 @@ def test_running_out_of_pinned_memory_names_the_cap(cuda, run_python):
 
 def test_what_it_cannot_do_is_refused_at_once():
     for name, arguments, message in [
-        ("gated-delta", {}, "layer 0 is recurrent"),
         ("mla", {"codec": "fixed:4"}, "MLA"),
         ("qwen3", {"codec": "video:12"}, "cannot be prefetched"),
         ("qwen3", {"codec": "calibrated:2"}, "cannot be prefetched"),
@@ -165,3 +230,13 @@ def test_what_it_cannot_do_is_refused_at_once():
     ]:
         with pytest.raises(wl.Error, match=message):
             wt.OffloadedCache(make_model(name), **arguments)
+
+
+def test_models_whose_cache_it_cannot_replace_are_refused():
+    sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2}
+    for config, message in [
+        (tf.MambaConfig(**sizes), "only recurrent layers"),
+        (tf.OpenAIGPTConfig(**sizes, n_head=2), "takes no KV cache"),
+    ]:
+        with pytest.raises(wl.Error, match=message):
+            wt.OffloadedCache(tf.AutoModelForCausalLM.from_config(config))

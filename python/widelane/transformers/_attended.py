@@ -19,20 +19,38 @@ def _awaited(waiting: Callable[[], Answer], wait: Waiter | None) -> Any:
     return waiting() if wait is None else wait(waiting)
 
 
+class _WithoutGradient(torch.autograd.Function):
+    """Marks the workers' outputs, so that a backward pass fails there and loses no gradient."""
+
+    @staticmethod
+    def forward(_: Any, outputs: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        return outputs.clone()
+
+    @staticmethod
+    def backward(_: Any, *gradients: torch.Tensor) -> None:
+        raise Error("gradients do not pass through workers: detach, or pass use_cache=False")
+
+
 class AttendedLayer(DynamicLayer):
     """Its first `sent` columns are on workers, less any padding, and the rest are in `tail`."""
 
     def __init__(self, crew: Crew, index: int, window: int | None, local: int) -> None:
         self.crew, self._index, self._local = crew, index, local
         self.is_sliding, self.sliding_window = window is not None, window
-        #: Told of each update, since attention is not given the cache.
-        self.on_update: Callable[[AttendedLayer], None] = lambda _: None
+        #: How many tokens a query sees, itself included, as the model's mask has it.
+        self.window = window
+        #: It is told before each update, since attention is not given the cache.
+        self.on_update: Callable[[AttendedLayer, torch.Tensor, torch.Tensor], None] | None = None
         self.record_past = False
         self.reset()
 
     def reset(self) -> None:
         self.is_initialized = False
         self.sent = 0
+        #: transformers' own sliding layer would have dropped the columns before this one.
+        self._oldest = 0
+        #: The workers may have freed the columns before this one.
+        self._forgotten = 0
         self.leases: list[Lease] = []
         #: [keys and values, rows, heads, tokens, channels]
         self.tail = torch.empty(2, 0, 0, 0, 0)
@@ -42,12 +60,21 @@ class AttendedLayer(DynamicLayer):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        if key_states.dim() != 4 or key_states.shape != value_states.shape:
+            raise Error(
+                "workers take keys and values of one shape, [batch, heads, tokens, channels], not "
+                f"{list(key_states.shape)} and {list(value_states.shape)}"
+            )
+        if self.on_update is not None:
+            self.on_update(self, key_states, value_states)
+        if self.is_initialized and len(key_states) != len(self.leases):
+            raise Error(f"the cache has {len(self.leases)} rows, and the batch {len(key_states)}")
+        self._oldest = self._oldest_after(self.get_seq_length())
         new = torch.stack([key_states, value_states])
         self.tail = torch.cat([self.tail, new], 3) if self.tail.shape[3] else new
         if not self.is_initialized:
             self.leases = [self.crew.lease(self._index) for _ in key_states]
         self.is_initialized = True
-        self.on_update(self)
         return key_states, value_states
 
     def attend(
@@ -61,7 +88,8 @@ class AttendedLayer(DynamicLayer):
         heads, kept = self.tail.shape[2], max(self._local, count)
         grouped = queries.unflatten(1, (heads, -1))
         if count == 1 and self._local == 0:
-            return self._ask_alone(grouped, mask, scale, wait).view(queries.shape)
+            outputs = self._ask_alone(grouped, mask, scale, wait).view(queries.shape)
+            return self._without_gradient(outputs, queries)
         # Only tokens that every query may see can be on the workers.
         leaving = self._take_older_than(kept, mask)
         waiting = None
@@ -76,19 +104,27 @@ class AttendedLayer(DynamicLayer):
         if waiting is None:
             outputs = self._attend_alone(queries, mask, scale)
         else:
-            near, near_sums = self._attend_to_tail(grouped, mask, scale)
+            with torch.autocast(queries.device.type, enabled=False):
+                near, near_sums = self._attend_to_tail(grouped, mask, scale)
             answer = _awaited(waiting, wait)
             far, far_sums = (t.to(queries.device) for t in answer)
             if len(firsts[0]) > 1:
                 far, far_sums = far.movedim(1, 3), far_sums.movedim(1, 3)
             share = (far_sums.reshape(near_sums.shape) - near_sums).sigmoid()[..., None]
             outputs = near.lerp(far.reshape(near.shape).float(), share).to(queries.dtype)
-            self._forget_before([row[0] for row in firsts])
+            outputs = self._without_gradient(outputs, queries)
+            self._forget_old_pages()
         if count > max(self._local, 1):
             leaving = self._take_older_than(self._local, mask)
             _awaited(self.crew.start(self.leases, *leaving, None, [], scale), wait)
             self.tail = self.tail.clone()
         return outputs.view(rows, -1, count, channels)
+
+    def has_padding(self, mask: torch.Tensor | None) -> bool:
+        """Whether `mask` hides just those of the sent columns that the workers never got."""
+        if mask is None:
+            return self._is_real is None or bool(self._is_real.all())
+        return torch.equal(mask[:, : self.sent].expand(len(self.leases), -1), self._real_columns())
 
     def get_seq_length(self) -> int:
         return self.sent + self.tail.shape[3]
@@ -99,18 +135,22 @@ class AttendedLayer(DynamicLayer):
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_seq_length() + query_length, 0
 
-    def activate_past_recording(self) -> None:
+    def activate_past_recording(self, **_: Any) -> None:
         self.record_past = True
 
     def crop(self, tokens_to_remove: int) -> None:
         """As transformers has it, a positive number is the length to keep."""
         length, count = self.get_seq_length(), int(tokens_to_remove)
         kept = min(count, length) if count > 0 else max(length + count, 0)
+        if kept and self._forgotten > self._oldest_after(kept):
+            raise Error(
+                "a sliding layer cannot be cropped unless activate_past_recording() came first"
+            )
         self.tail = self.tail[:, :, :, : max(kept - self.sent, 0)]
         if kept < self.sent:
             for lease, (tokens,) in zip(self.leases, self._real_before([kept]), strict=True):
                 lease.edit(Edit.CROP, tokens)
-            self.sent = kept
+            self.sent, self._forgotten = kept, min(self._forgotten, kept)
             self._is_real = None if self._is_real is None else self._is_real[:, :kept]
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
@@ -139,6 +179,7 @@ class AttendedLayer(DynamicLayer):
 
     def join(self, parts: list["AttendedLayer"]) -> None:
         self.sent, self.tail = parts[0].sent, torch.cat([part.tail for part in parts], 1)
+        self._forgotten = max(part._forgotten for part in parts)
         self.leases = [lease for part in parts for lease in part.leases]
         is_padded = any(part._is_real is not None for part in parts)
         self._is_real = torch.cat([part._real_columns() for part in parts]) if is_padded else None
@@ -147,6 +188,11 @@ class AttendedLayer(DynamicLayer):
         twin = copy.copy(self)
         twin.leases = [lease.copy() for lease in self.leases]
         return twin
+
+    def _without_gradient(self, outputs: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
+        if torch.is_grad_enabled():
+            outputs = _WithoutGradient.apply(outputs, queries, self.tail)
+        return outputs
 
     def _real_columns(self) -> torch.Tensor:
         if self._is_real is not None:
@@ -181,34 +227,42 @@ class AttendedLayer(DynamicLayer):
 
     def _firsts(self, count: int) -> list[list[int]]:
         """For each row: where its queries' windows start on the workers, or one start for all."""
-        end, window = self.get_seq_length(), self.sliding_window
+        end, window = self.get_seq_length(), self.window
         if window is None or end <= window:
-            return self._real_before([0])
-        return self._real_before(
-            [min(max(i + 1 - window, 0), self.sent) for i in range(end - count, end)]
-        )
+            return self._real_before([min(self._oldest, self.sent)])
+        starts = (max(column + 1 - window, self._oldest) for column in range(end - count, end))
+        return self._real_before([min(start, self.sent) for start in starts])
 
-    def _forget_before(self, firsts: list[int]) -> None:
+    def _oldest_after(self, length: int) -> int:
+        if self.sliding_window is None:
+            return 0
+        return max(length + 1 - self.sliding_window, 0)
+
+    def _forget_old_pages(self) -> None:
         # A page has 512 tokens, so now and then is enough.
-        if self.is_sliding and not self.record_past and self.get_seq_length() % 64 == 0:
-            for lease, first in zip(self.leases, firsts, strict=True):
+        if self._oldest and not self.record_past and self.get_seq_length() % 64 == 0:
+            self._forgotten = min(self._oldest, self.sent)
+            firsts = self._real_before([self._forgotten])
+            for lease, (first,) in zip(self.leases, firsts, strict=True):
                 lease.edit(Edit.FORGET_BEFORE, first)
+
+    def _is_within_window(self) -> bool:
+        """Whether no window hides any of the tail."""
+        length = self.tail.shape[3]
+        return length <= (self.window or length) and self._oldest <= self.sent
 
     def _visible(self, first: int, count: int, mask: torch.Tensor | None) -> torch.Tensor | None:
         """[rows, 1, queries, tail], for so many queries from the tail's column `first`."""
-        length, window, device = self.tail.shape[3], self.sliding_window, self.tail.device
-        if first == length - 1 and mask is None and length <= (window or length):
+        length, window, device = self.tail.shape[3], self.window, self.tail.device
+        if first == length - 1 and mask is None and self._is_within_window():
             return None
-        ages = torch.arange(first, first + count, device=device)[:, None] - torch.arange(
-            length, device=device
-        )
-        visible = ((ages >= 0) & (ages < (window or length)))[None, None]
-        # Padding sees itself, as it must see something.
-        return (
-            visible
-            if mask is None
-            else visible & (mask[:, None, None, self.sent :].to(device) | (ages == 0))
-        )
+        columns = torch.arange(length, device=device)
+        ages = torch.arange(first, first + count, device=device)[:, None] - columns
+        is_kept = columns >= self._oldest - self.sent
+        visible = ((ages >= 0) & (ages < (window or length)) & is_kept)[None, None]
+        if mask is None:
+            return visible
+        return visible & mask[:, None, None, self.sent :].to(device)
 
     def _ask_alone(
         self, grouped: torch.Tensor, mask: torch.Tensor | None, scale: float, wait: Waiter | None
@@ -218,15 +272,18 @@ class AttendedLayer(DynamicLayer):
         firsts, asked = self._firsts(1), grouped.permute(0, 3, 1, 2, 4)
         waiting = self.crew.start(self.leases, *leaving, asked, firsts, scale, wait is None)
         outputs: torch.Tensor = _awaited(waiting, wait)[0]
-        self._forget_before([row[0] for row in firsts])
+        self._forget_old_pages()
         return outputs.to(grouped.device, non_blocking=True)
 
     def _attend_alone(
         self, queries: torch.Tensor, mask: torch.Tensor | None, scale: float
     ) -> torch.Tensor:
         count, length = queries.shape[2], self.tail.shape[3]
-        is_plain = count == length and mask is None and length <= (self.sliding_window or length)
+        is_plain = count == length and mask is None and self._is_within_window()
         visible = None if is_plain else self._visible(length - count, count, mask)
+        if visible is not None and mask is not None:
+            # Leading padding sees nothing, for which some kernels give NaN.
+            visible = visible | ~visible.any(-1, keepdim=True)
         return torch.nn.functional.scaled_dot_product_attention(
             queries,
             self.tail[0],
@@ -249,7 +306,8 @@ class AttendedLayer(DynamicLayer):
                 2, queries.shape[2:4]
             )
             if (visible := self._visible(first, queries.shape[3], mask)) is not None:
-                scores.masked_fill_(~visible[:, :, None], -torch.inf)
+                # With a finite score, padding that sees none of the tail still has an output.
+                scores.masked_fill_(~visible[:, :, None], torch.finfo(scores.dtype).min)
             sums.append(scores.logsumexp(-1))
             outputs.append((scores.softmax(-1).flatten(2, 3) @ values).view(queries.shape))
             first += queries.shape[3]

@@ -4,8 +4,8 @@ import copy
 from typing import Any
 
 import torch
-from transformers import Cache
-from transformers.cache_utils import DynamicLayer
+from transformers import Cache, cache_utils
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from .. import _native
 from .._arguments import parse_size
@@ -13,12 +13,26 @@ from .._errors import raises_error
 from .._fetch import offload_codec
 from .._native import Codec, Error
 from ._blocks import Block, Blocks, Dock
-from ._layers import is_latent, take_apart
-from ._model import Model, check_model, new_cache, text_config
+from ._layers import is_latent
+from ._model import (
+    Model,
+    cache_keyword,
+    check_model,
+    input_device,
+    name_of,
+    new_cache,
+    takes,
+    text_config,
+    undisturbed,
+)
 
 # So many of the newest tokens stay raw. Those before them are coded once there are enough for
 # their statistics to be worth their bytes.
 _NEWEST, _LEAST_BLOCK = 32, 256
+# These layers do not grow with the context, so they stay as transformers makes them.
+_KEPT_LAYERS = tuple(
+    getattr(cache_utils, name, None) for name in ("LinearAttentionLayer", "DummyLayer")
+)
 
 
 class OffloadedLayer(DynamicLayer):
@@ -35,6 +49,8 @@ class OffloadedLayer(DynamicLayer):
         self.cumulative_length = 0
         self.blocks = Blocks()
         self.tails: list[torch.Tensor] = []
+        #: The coded keys and values as part of autograd's graph, while they have gradients.
+        self._traced: list[torch.Tensor] = []
 
     @property
     def keys(self) -> torch.Tensor | None:  # type: ignore[override]
@@ -59,13 +75,26 @@ class OffloadedLayer(DynamicLayer):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        if key_states.dim() != 4 or key_states.shape[:3:2] != value_states.shape[:3:2]:
+            raise Error(
+                "OffloadedCache takes keys and values of [batch, heads, tokens, channels], not "
+                f"{list(key_states.shape)} and {list(value_states.shape)}"
+            )
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         self._slide()
-        news = key_states, value_states
-        self.tails = [torch.cat(pair, 2) for pair in zip(self.tails, news, strict=True)]
+        if not torch.is_grad_enabled():
+            self._traced = []
+        pairs = list(zip(self.tails, (key_states, value_states), strict=True))
+        if any(torch.promote_types(old.dtype, new.dtype) != old.dtype for old, new in pairs):
+            # All blocks have one dtype. It widens when a program leaves autocast, for example.
+            pairs = [(self._whole(side), new) for side, (_, new) in enumerate(pairs)]
+            self.blocks, self._traced = Blocks(), []
+        # A layer that records its past holds more than the mask covers.
+        first = self.blocks.tokens + pairs[0][0].shape[2] - self._visible()
+        self.tails = [torch.cat(pair, 2) for pair in pairs]
         self.cumulative_length += key_states.shape[2]
-        whole = self._whole(0), self._whole(1)
+        whole = self._whole(0)[:, :, first:], self._whole(1)[:, :, first:]
         self._slide()
         return whole
 
@@ -76,8 +105,15 @@ class OffloadedLayer(DynamicLayer):
             return False
         pads = [max(count - (self.cumulative_length - raw), 0) for count in padding]
         block = Block.of([t[:, :, :-_NEWEST] for t in self.tails], pads, codec)
+        has_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in self.tails)
+        exact = [self._whole(side) for side in (0, 1) if has_gradients]
         self.tails = [t[:, :, -_NEWEST:].clone() for t in self.tails]
-        self.blocks = Blocks((*self.blocks.all, block))
+        self.blocks, self._traced = Blocks((*self.blocks.all, block)), []
+        # The values are the decoded ones, and their gradients pass straight through the codec.
+        self._traced = [
+            (self._whole(side).detach() + (whole - whole.detach()))[:, :, :-_NEWEST]
+            for side, whole in enumerate(exact)
+        ]
         return True
 
     def get_seq_length(self) -> int:
@@ -90,11 +126,13 @@ class OffloadedLayer(DynamicLayer):
         seen = self._visible()
         return seen + query_length, self.cumulative_length - seen
 
-    def activate_past_recording(self) -> None:
+    def activate_past_recording(self, **_: Any) -> None:
         self.record_past = True
 
     def crop(self, tokens_to_remove: int) -> None:
         """As transformers has it, a positive number is the length to keep."""
+        if not self.is_initialized:
+            return
         length, count = self.cumulative_length, int(tokens_to_remove)
         kept = min(count, length) if count > 0 else max(length + count, 0)
         left = self._held() - (length - kept)
@@ -120,6 +158,11 @@ class OffloadedLayer(DynamicLayer):
             rows = torch.arange(len(self.tails[0]), device="cpu")[chosen.cpu()]
             self.blocks = self.blocks.with_rows(rows.tolist())
         self.tails = [t[chosen.to(t.device)] for t in self.tails]
+        self._traced = [t[chosen.to(t.device)] for t in self._traced]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "OffloadedLayer":
+        """Nothing that a layer holds is ever written again, so copies share it all."""
+        return copy.copy(self)
 
     def _held(self) -> int:
         return self.blocks.tokens + self.tails[0].shape[2] if self.is_initialized else 0
@@ -136,11 +179,16 @@ class OffloadedLayer(DynamicLayer):
     def _keep(self, start: int, stop: int) -> None:
         coded = self.blocks.tokens
         self.tails = [t[:, :, max(start - coded, 0) : max(stop - coded, 0)] for t in self.tails]
+        self._traced = [t[:, :, max(start, 0) : stop] for t in self._traced]
         self.blocks = self.blocks.between(start, stop)
 
     def _whole(self, side: int) -> torch.Tensor:
         tail = self.tails[side]
-        return self.dock.join(self.blocks, side, tail) if self.blocks.all else tail
+        if not self.blocks.all:
+            return tail
+        if self._traced:
+            return torch.cat([self._traced[side], tail], 2)
+        return self.dock.join(self.blocks, side, tail)
 
 
 class OffloadedCache(Cache):
@@ -165,21 +213,16 @@ class OffloadedCache(Cache):
         self._padding = _leading_zeros(attention_mask)
         if self._codec.is_lossy and is_latent(text_config(model)):
             raise Error(f"{self._codec.spec} would damage a latent (MLA) cache; use lossless")
-        layers = take_apart(new_cache(model))
-        for index, layer in enumerate(layers):
-            if layer.kind not in ("full", "sliding"):
-                raise Error(f"layer {index} is {layer.kind}, which OffloadedCache does not support")
-        docks: dict[torch.device, Dock] = {}
-        super().__init__(layers=[OffloadedLayer(layer.window, docks) for layer in layers])
+        super().__init__(layers=_layers_for(model))
         #: The lossy codecs that it has been through.
         self.widelane_lossy: tuple[str, ...] = ()
-
-    layers: list[OffloadedLayer]  # type: ignore[assignment]
+        _check_accepted(model, self)
 
     @property
     def host_bytes(self) -> int:
         """What the coded tokens take."""
-        frames = (f for layer in self.layers for side in (0, 1) for f in layer.blocks.frames(side))
+        layers = _offloaded_among(self.layers)
+        frames = (f for layer in layers for side in (0, 1) for f in layer.blocks.frames(side))
         distinct: set[_native.Frame] = set(frames)
         return sum(frame.nbytes for frame in distinct)
 
@@ -188,10 +231,14 @@ class OffloadedCache(Cache):
         key_states: torch.Tensor,
         value_states: torch.Tensor,
         layer_idx: int,
-        *_: Any,
-        **__: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        if layer_idx >= len(self.layers):
+            raise Error(f"the model has more than the {len(self.layers)} layers of this cache")
         layer = self.layers[layer_idx]
+        if not isinstance(layer, OffloadedLayer):
+            return super().update(key_states, value_states, layer_idx, *args, **kwargs)
         whole = layer.update(key_states, value_states)
         is_evicted = bool(layer.blocks.all) or not self._fits(layer_idx)
         if (
@@ -201,7 +248,7 @@ class OffloadedCache(Cache):
         ):
             self.widelane_lossy = (self._codec.spec,)
         # After the last layer comes the first, for the next token.
-        for ahead in self.layers[layer_idx + 1 :] + self.layers[: layer_idx + 1]:
+        for ahead in _offloaded_among(self.layers[layer_idx + 1 :] + self.layers[: layer_idx + 1]):
             if ahead.blocks.all:
                 ahead.dock.prefetch(ahead.blocks)
             if ahead.blocks.all or not ahead.is_initialized:
@@ -213,14 +260,14 @@ class OffloadedCache(Cache):
         self.widelane_lossy = ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "OffloadedCache":
-        """Nothing that a layer holds is ever written again, so copies share it all."""
         twin = copy.copy(self)
-        twin.layers = [copy.copy(layer) for layer in self.layers]
+        twin.layers = copy.deepcopy(self.layers, memo)
         return twin
 
     def _fits(self, index: int) -> bool:
-        device = self.layers[index].device
-        raw = (x for x in self.layers[: index + 1] if x.is_initialized and not x.blocks.all)
+        layers = _offloaded_among(self.layers[: index + 1])
+        device = layers[-1].device
+        raw = (x for x in layers if x.is_initialized and not x.blocks.all)
         return sum(t.nbytes for x in raw if x.device == device for t in x.tails) <= self._budget
 
     def _pads(self, rows: int) -> list[int]:
@@ -228,6 +275,53 @@ class OffloadedCache(Cache):
         if rows % len(self._padding):
             return [0] * rows
         return [count for count in self._padding for _ in range(rows // len(self._padding))]
+
+
+def _layers_for(model: Model) -> list[Any]:
+    name = name_of(model)
+    docks: dict[torch.device, Dock] = {}
+    layers: list[Any] = []
+    for index, layer in enumerate(new_cache(model).layers):
+        # A subclass may hold more than keys and values, so the class must be just this one.
+        if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
+            layers.append(OffloadedLayer(getattr(layer, "sliding_window", None), docks))
+        elif type(layer) in _KEPT_LAYERS:
+            layers.append(layer)
+        else:
+            raise Error(
+                f"layer {index} of {name}'s cache is a {type(layer).__name__}, which has state "
+                "beside its keys and values that OffloadedCache does not support"
+            )
+    if not _offloaded_among(layers):
+        raise Error(f"{name} has only recurrent layers, so it has no keys and values to offload")
+    return layers
+
+
+def _check_accepted(model: Model, cache: OffloadedCache) -> None:
+    """A model that shows no sign of taking transformers' usual cache is tried with this one."""
+    is_usual = takes(model, cache_keyword(model)) and takes(model, "use_cache")
+    supports_dynamic_cache = getattr(model, "_supports_default_dynamic_cache", None)
+    if supports_dynamic_cache is None or (is_usual and supports_dynamic_cache()):
+        return
+    if not _generates(model, past_key_values=copy.deepcopy(cache)) and _generates(model):
+        raise Error(
+            f"{name_of(model)} takes no KV cache or needs one of its own kind, which "
+            "OffloadedCache cannot replace"
+        )
+
+
+def _generates(model: Model, **arguments: Any) -> bool:
+    ids = torch.full((1, 2), 3, device=input_device(model))
+    try:
+        with undisturbed(model):
+            model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2, **arguments)
+    except Exception:  # Each such model fails in its own way.
+        return False
+    return True
+
+
+def _offloaded_among(layers: list[Any]) -> list[OffloadedLayer]:
+    return [layer for layer in layers if isinstance(layer, OffloadedLayer)]
 
 
 def _leading_zeros(mask: Any) -> list[int]:
