@@ -18,6 +18,7 @@ CCACHE = $(shell command -v ccache)
 CXX_FOLDERS := include src cli python tests bench examples
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 VLLM := build/vllm
+VLLM_VERSIONS := 0.35.0 0.36.0
 VLLM_PIP := $(BIN)/uv pip install --quiet --python $(VLLM)
 CACHE := build/demo/kv-cache.safetensors
 
@@ -53,18 +54,24 @@ test: install .venv/test.installed
 	OMP_NUM_THREADS=1 WIDELANE_BUILD_DIR=$(BUILD) $(BIN)/python -m pytest -n $(JOBS) \
 	  --dist loadfile --no-loadscope-reorder --deselect '$(ALONE)'
 
-# The build for CPUs generates. The official package cannot, but its scheduler runs on the same
+# The build for CPUs generates. The official packages cannot, but their schedulers run on the same
 # dependencies.
 test-vllm: wheel $(VLLM)/installed
 	$(VLLM_PIP) --reinstall --no-deps $(BUILD)/dist/widelane-*.whl
-	PYTHONPATH=$(VLLM)/official $(VLLM)/bin/python -m pytest tests/vllm/test_scheduler.py
+	for version in $(VLLM_VERSIONS); do \
+	  PYTHONPATH=$(VLLM)/$$version OMP_NUM_THREADS=1 $(VLLM)/bin/python -m pytest tests/vllm \
+	    --ignore tests/vllm/test_engines.py || exit; \
+	done
 	$(VLLM)/bin/python -m pytest tests/vllm/test_engines.py
 
+# The keys that tests/vllm/test_keys.py pins depend on the version of transformers.
 $(VLLM)/installed: pyproject.toml | .venv/build.installed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VLLM)
-	echo 'torch==2.13.0' > $(VLLM)/overrides.txt
+	printf 'torch==2.13.0\ntransformers==5.19.0\n' > $(VLLM)/overrides.txt
 	$(VLLM_PIP) --override $(VLLM)/overrides.txt --group vllm
-	$(VLLM_PIP) --no-deps --target $(VLLM)/official vllm==0.35.0
+	for version in $(VLLM_VERSIONS); do \
+	  $(VLLM_PIP) --no-deps --target $(VLLM)/$$version vllm==$$version || exit; \
+	done
 	@# `vllm serve` asks for its version under the official name.
 	cd $(VLLM)/lib/python*/site-packages && mkdir vllm-0.32.0+cpu.dist-info && \
 	  printf 'Name: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0+cpu.dist-info/METADATA

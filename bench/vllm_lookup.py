@@ -1,6 +1,6 @@
 """How long the connector holds vLLM's scheduler to look up a prompt of 32K tokens that it has.
 
-After `make test-vllm`: PYTHONPATH=build/vllm/official build/vllm/bin/python bench/vllm_lookup.py
+After `make test-vllm`: PYTHONPATH=build/vllm/0.36.0 build/vllm/bin/python bench/vllm_lookup.py
 """
 
 import random

@@ -1,5 +1,6 @@
 """Real generation, on vLLM's build for CPUs."""
 
+import json
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,8 @@ import transformers as tf
 from pools import Server, eventually
 from serving import MODEL, Service, checkpoint, engine, flag
 from tiny_models import make_model, random_ids
+from vllm import LLM, SamplingParams
+from vllm.config import KVTransferConfig
 
 import widelane.transformers as wt
 from widelane.vllm._checkpoint import folder_of
@@ -107,3 +110,45 @@ def test_a_restart_with_two_ranks_sliding_layers_and_a_profile(tmp_path):
                     eventually(lambda: service.counted("coded_bytes"))
                     < service.counted("kv_bytes") / 5
                 )
+
+
+def test_a_sliding_model_that_sleeps_and_gets_new_weights_in_this_process(tmp_path, monkeypatch):
+    def check(length, reused):
+        ids = prompt[:length]
+        [answer] = llm.generate({"prompt_token_ids": ids}, sampling, use_tqdm=False)
+        with torch.no_grad():
+            best = model(torch.tensor([ids])).logits[0, -1].log_softmax(0).max().item()
+        assert answer.outputs[0].cumulative_logprob == pytest.approx(best, abs=1e-4)
+        assert answer.num_cached_tokens == reused
+
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    model = make_model("mistral", sliding_window=256, head_dim=32)
+    prompt = random_ids(1500).tolist()
+    model.save_pretrained(tmp_path / "model")
+    sampling = SamplingParams(temperature=0, max_tokens=1, logprobs=0, detokenize=False)
+    transfer = KVTransferConfig(**json.loads(flag(tiers=["ram:64MiB"], policy="fetch")[1]))
+    llm = LLM(
+        str(tmp_path / "model"),
+        kv_transfer_config=transfer,
+        enable_prefix_caching=False,
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        dtype="float32",
+        max_model_len=2048,
+        max_num_seqs=4,
+        max_num_batched_tokens=128,
+        num_gpu_blocks_override=8,
+    )
+    try:
+        check(1500, reused=0)
+        llm.sleep()
+        llm.wake_up()
+        check(600, reused=512)
+        llm.sleep()
+        llm.wake_up()
+        model.model.layers[0].mlp.down_proj.weight.data *= 2
+        model.save_pretrained(tmp_path / "tuned")
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "tuned")})
+        check(600, reused=0)
+    finally:
+        llm.llm_engine.engine_core.shutdown()

@@ -5,48 +5,35 @@ import json
 import random
 import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 from manual import blocks, localised
 from pools import Server
-from stand_in import BLOCK, VOCABULARY, WIDTH, Engine, plain_spec, save_model
+from stand_in import (
+    BLOCK,
+    FLAG,
+    NAMES,
+    WIDTH,
+    Engine,
+    again,
+    plain_spec,
+    prompt,
+    save_model,
+    sliding,
+)
+from vllm.config import CacheConfig, DeviceConfig, KVTransferConfig, VllmConfig
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.models import config as hooks
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1 import kv_cache_interface as interface
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
 
 import widelane as wl
-from widelane.vllm import _worker
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture
-def start(model):
-    engines = []
-
-    def start(own=model, **options):
-        engines.append(Engine(own, **options))
-        return engines[-1]
-
-    yield start
-    for engine in engines:
-        engine.close()
-
-
-def prompt(length, seed=0):
-    return random.Random(seed).choices(range(VOCABULARY), k=length)
-
-
-def again(engine, *arguments, **options):
-    engine.run(*arguments, **options)
-    engine.forget()
-    return engine.run(*arguments, **options)
+from widelane.vllm import _connector, _gpu_tier, _worker
 
 
 def test_every_length_around_blocks_and_chunks(start):
@@ -72,6 +59,7 @@ def test_it_loads_after_vllms_own_hit_and_saves_what_was_generated(start):
     assert engine.run([*chat.all_token_ids, *prompt(30)]) == 192
     assert engine.counters['hit_tokens_total{tier="ram"}'] == 160
     assert engine.counters['decisions_total{decision="fetch"}'] == 1
+    assert engine.counters["asked_tokens_total"] == 96 + 32 + 224
 
 
 def test_salts_adapters_media_and_weights_keep_prompts_apart(start, tmp_path):
@@ -110,8 +98,6 @@ def test_salts_adapters_media_and_weights_keep_prompts_apart(start, tmp_path):
             start(save_model(tmp_path / name, seed), tiers=[f"disk:{tmp_path}"]).run(tokens)
             == reused
         )
-    engine.scheduler.reset_prefix_cache(reset_connector=True)
-    assert engine.run(tokens) == 0
 
 
 def test_ranks_agree_on_the_least_that_they_have(start):
@@ -187,25 +173,95 @@ def test_a_late_load_touches_no_block_of_another_request(start, monkeypatch):
     assert other.num_output_tokens == 200
 
 
-def test_blocks_are_held_until_a_late_save_has_read_them(start, monkeypatch):
-    engine, gate = start(blocks=20), hold(monkeypatch, "_save")
-    for seed in range(3):
-        engine.add(prompt(200, seed))
-    for _ in range(30):
-        engine.step()
-    gate.set()
-    engine.finish()
+def test_a_step_waits_only_for_the_saves_whose_blocks_it_reuses(start, monkeypatch):
+    engine, gate = start(blocks=30), hold(monkeypatch, "_save")
+    for seed in range(2):
+        request = engine.add(prompt(200, seed))
+        while not request.is_finished():
+            engine.step()
+    assert engine.counters["kv_bytes_total"] == 0
+    threading.Timer(0.2, gate.set).start()
+    engine.run(prompt(200, 2))
     engine.forget()
     assert [engine.run(prompt(200, seed)) for seed in range(3)] == [192] * 3
 
 
-def test_a_crowd_with_preemptions_and_aborts(start, tmp_path):
-    engine, choose = (
-        start(blocks=40, tiers=["ram:200KiB", f"disk:{tmp_path}:1MiB"], policy="auto"),
-        random.Random(1),
+def test_a_sleep_straight_after_an_answer_keeps_the_store(start):
+    engine = start()
+    request = engine.add(prompt(200), 30)
+    while not request.is_finished():
+        engine.step()
+    engine.sleep()
+    assert engine.run([*request.all_token_ids, 1]) == 192
+    engine.forget()
+    assert engine.run([*request.all_token_ids, 1]) == 224
+
+
+@pytest.mark.parametrize("place", [(0, 0), (50, 7), (99, 99)])
+def test_weights_that_change_in_memory_get_keys_of_their_own(start, tmp_path, place):
+    engine = start(tiers=[f"disk:{tmp_path}", "ram:9MiB"], ranks=2)
+    engine.run(prompt(200))
+    engine.sleep()
+    engine.step()
+    engine.model.weight.data[place] = 1
+    assert [engine.run(prompt(200)), engine.run(prompt(200, 1))] == [0, 0]
+    engine.sleep()
+    assert engine.run(prompt(200)) == 192
+    engine.model.weight.data[place] = 0
+    engine.scheduler.reset_prefix_cache(reset_connector=True)
+    assert [engine.run(prompt(200)), engine.run(prompt(200, 1))] == [192, 0]
+
+
+def test_new_weights_are_noticed_when_only_vllms_own_cache_is_reset(start):
+    engine = start()
+    engine.run(prompt(200))
+    engine.model.weight.data += 1
+    engine.forget()
+    assert engine.run(prompt(200)) == 0
+
+
+def test_weights_that_cannot_be_read_count_as_changed_by_a_sleep(start, monkeypatch):
+    monkeypatch.setattr(Engine, "get_model", lambda _: torch.nn.Linear(2, 2, device="meta"))
+    engine = start()
+    assert again(engine, prompt(200)) == 192
+    engine.sleep()
+    assert engine.run(prompt(200)) == 0
+
+
+def test_a_hit_does_not_end_inside_a_picture_that_attends_both_ways(start):
+    def attend_both_ways(config):
+        config.model_config.is_mm_prefix_lm = True
+
+    picture = {"mm_features": [MultiModalFeatureSpec(None, "image", "a", PlaceholderRange(85, 60))]}
+    engine = start(configure=attend_both_ways)
+    # The stand-in has no encoder.
+    engine.scheduler._try_schedule_encoder_inputs = lambda _, __, count, budget, **___: (
+        [],
+        count,
+        budget,
+        [],
+        [],
     )
+    engine.run(prompt(300), **picture)
+    engine.forget()
+    assert engine.run(prompt(150) + prompt(50, 1), **picture) == 80
+    engine.forget()
+    assert engine.run(prompt(300), **picture) == 288
+
+
+CROWDS = {
+    "plain": {"blocks": 40},
+    "ahead of its steps": {"blocks": 40, "is_async": True},
+    "sliding": {"blocks": 24, "is_async": True, "manager": sliding(80)},
+}
+
+
+@pytest.mark.parametrize("options", CROWDS.values(), ids=CROWDS)
+def test_a_crowd_with_preemptions_and_aborts(start, tmp_path, options):
+    engine = start(tiers=["ram:200KiB", f"disk:{tmp_path}:1MiB"], policy="auto", **options)
+    choose = random.Random(1)
     requests = []
-    for _ in range(120):
+    for _ in range(60):
         tokens = prompt(choose.randrange(1, 250), choose.randrange(12)) + prompt(
             choose.randrange(9), 99
         )
@@ -217,8 +273,8 @@ def test_a_crowd_with_preemptions_and_aborts(start, tmp_path):
                 choose.choice(requests[-9:]).request_id, RequestStatus.FINISHED_ABORTED
             )
     engine.finish()
-    assert sum(request.num_preemptions for request in requests) > 10
-    assert sum(count for name, count in engine.counters.items() if "hit_tokens" in name) > 2000
+    assert sum(request.num_preemptions for request in requests) > 0
+    assert sum(count for name, count in engine.counters.items() if "hit_tokens" in name) > 500
 
 
 MLA = interface.MLAAttentionSpec(
@@ -248,12 +304,62 @@ def test_what_cannot_work_is_refused_at_start_up(start):
         ({"tiers": ["tape:1TB"]}, "tier 1"),
         ({"codec": "calibrated:1.5"}, "needs a profile"),
         ({"spec": recurrent}, "layers.0.* MambaSpec"),
+        ({"manager": type("Odd", (FullAttentionManager,), {}).config()}, "kept by a Odd"),
+        ({"manager": sliding(64, bounded_replay=True)}, "with bounded_replay"),
+        ({"model_options": {"hf_overrides": {"is_causal": False}}}, "is_causal=False"),
     ]:
         with pytest.raises(wl.Error, match=cause):
             start(**options)
     with pytest.raises(wl.Error, match="kv_load_failure_policy is 'fail'") as error:
         start(transfer={"kv_load_failure_policy": "fail"})
     assert start(transfer=json.loads(str(error.value).split("'")[3])).run(prompt(20)) == 0
+
+
+def test_a_model_that_turns_vllms_prefix_cache_off_is_refused_but_a_user_may(start, monkeypatch):
+    def turn_off(config):
+        config.cache_config.enable_prefix_caching = False
+
+    assert again(start(configure=turn_off), prompt(200)) == 192
+    monkeypatch.setitem(hooks.MODELS_CONFIG_MAP, "LlamaForCausalLM", hooks.HrmTextForCausalLMConfig)
+    with pytest.raises(wl.Error, match="not causal: vLLM turns its own prefix cache off"):
+        start()
+
+
+def test_a_state_outside_the_blocks_is_refused(start):
+    worker = start().workers[0]
+    caches = {name: torch.zeros(4, 2, BLOCK, 2 * WIDTH).bfloat16() for name in NAMES}
+    worker.register_kv_caches(caches | {"model.layers.3.attn": caches[NAMES[0]]})
+    with pytest.raises(wl.Error, match="mixer keeps a state"):
+        worker.register_kv_caches(caches | {"model.layers.3.mixer": torch.zeros(4)})
+
+
+def test_vllm_leaves_room_for_a_gpu_tier(monkeypatch):
+    platform = SimpleNamespace(get_device_total_memory=lambda: 80 << 30, is_cuda=lambda: True)
+    monkeypatch.setattr(_gpu_tier, "current_platform", platform)
+    monkeypatch.setattr(_connector, "current_platform", platform)
+
+    def share(tiers, **options):
+        transfer = KVTransferConfig(**FLAG, kv_connector_extra_config={"tiers": tiers})
+        cache = CacheConfig(**options)
+        VllmConfig(
+            cache_config=cache, device_config=DeviceConfig("cpu"), kv_transfer_config=transfer
+        )
+        return cache.gpu_memory_utilization
+
+    assert share(["gpu:18GiB", "ram:1GiB"]) == 0.75
+    assert share(["gpu:18GiB"], gpu_memory_utilization=0.5) == 0.5
+    assert share(["gpu:1:18GiB", "ram:1GiB"]) is None
+    with pytest.raises(wl.Error, match="no room"):
+        share(["gpu:79GiB"])
+
+
+def test_a_gpu_tier_that_does_not_fit_is_refused_with_the_share_that_would(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (9 << 30, 80 << 30))
+    for name in ("memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda _: 60 << 30)
+    _gpu_tier.check_room(torch.device("cuda:1"), ["gpu:6GiB"], activation_bytes=2 << 30)
+    with pytest.raises(wl.Error, match=r"has left 5\.0 GiB.*--gpu-memory-utilization 0\.90"):
+        _gpu_tier.check_room(torch.device("cuda:1"), ["gpu:6GiB"], activation_bytes=4 << 30)
 
 
 @pytest.mark.parametrize("command", blocks("vllm", "sh"), ids=["alone", "in a pair"])

@@ -1,26 +1,51 @@
 """A hash of a checkpoint's contents, for processes that have its files and not its weights."""
 
 import contextlib
+import fnmatch
+import functools
 import hashlib
 import json
 import os
 import re
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeAlias
 
 from .._native import Error
 
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+#: A checkpoint's files, by their paths within it.
+Files: TypeAlias = dict[str, Path]
+
+WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_SIDECARS = (".json", ".yaml", ".yml", ".npy", ".npz", ".ckpt", ".tensors")
+#: Hidden folders, a trainer's earlier states, and exports for other runtimes.
+_UNREAD_FOLDERS = (".*", "checkpoint-*", "global_step*", "runs", "wandb", "original", "metal")
+_UNREAD_FOLDERS += ("onnx", "openvino", "coreml")
+#: The tokenizer's, the sampler's and the trainer's files do not shape the KV of given ids.
+_HARMLESS_FILES = (".*", "tokenizer*", "vocab.json", "*_tokens*.json", "tekken.json")
+_HARMLESS_FILES += ("chat_template*", "generation_config.json", "*results.json", "trainer_*")
+_HARMLESS_FILES += ("training_args*", "optimizer.*", "scheduler.*", "scaler.*", "rng_state*")
+#: vLLM prefers safetensors to these copies of the same weights.
+_OTHER_FORMATS = ("pytorch_model*", "adapter_model.bin", "consolidated*.pth", "*.gguf")
 _BLOCK_BYTES = 8 << 20
+_SETTLING_NANOSECONDS = 2 * 10**9
 
 
-def folder_of(name: str, revision: str | None = None) -> Path:
+def folder_of(name: str, revision: str | None = None, hub_cache: str | None = None) -> Path:
     """A path, or what has been downloaded of a hub's repository."""
     if (path := Path(name).expanduser()).exists():
         return path
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 
+    # A download folder holds the weights alone, so it cannot be searched for a config.
+    if hub_cache and Path(hub_cache).is_dir():
+        wanted = revision or "main"
+        for repository in scan_cache_dir(hub_cache).repos:
+            for each in repository.revisions if repository.repo_id == name else ():
+                if wanted == each.commit_hash or wanted in each.refs:
+                    return each.snapshot_path
     with contextlib.suppress(ValueError):
         for known in ("config.json", "adapter_config.json", "params.json"):
             if isinstance(file := try_to_load_from_cache(name, known, revision=revision), str):
@@ -28,50 +53,107 @@ def folder_of(name: str, revision: str | None = None) -> Path:
     raise Error(f"the weights of {name!r} are not in a local folder, so they cannot be identified")
 
 
-def digest_of(path: Path, *also: str) -> str:
-    """Of its files of weights, and of those that `also` names."""
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    weights = [file for file in files if file.suffix in _WEIGHTS and file.is_file()]
-    if not weights:
+def files_of(path: Path, *, runs_code: bool = False, prefers_safetensors: bool = True) -> Files:
+    """All that vLLM may load from a checkpoint, but config.json, whose settings are hashed."""
+    if not path.is_dir():
+        return {f"weights{path.suffix}": path}
+    files = {}
+    for folder, names in _walk(path):
+        # A subfolder is part of the model if it has weights, and they are not an adapter's.
+        has_weights = any(name.endswith(WEIGHTS) for name in names)
+        is_part = folder == path or (has_weights and "adapter_config.json" not in names)
+        suffixes = (WEIGHTS + _SIDECARS) * is_part + (".py",) * runs_code
+        has_safetensors = any(name.endswith(".safetensors") for name in names)
+        unread = _HARMLESS_FILES + _OTHER_FORMATS * (has_safetensors and prefers_safetensors)
+        for name in names:
+            if name.endswith(suffixes) and not _matches(name, unread):
+                files[str((folder / name).relative_to(path))] = folder / name
+    files.pop("config.json", None)
+    files |= {name: path / name for name in indexed_in(files)}
+    files = {name: file for name, file in files.items() if os.access(file, os.R_OK)}
+    if not any(name.endswith(WEIGHTS) for name in files):
         raise Error(f"{path} has no files of weights, so they cannot be identified")
-    safe = [file for file in weights if file.suffix == ".safetensors"]
-    chosen = (safe or weights) + [file for file in files if file.name in also]
+    return dict(sorted(files.items()))
+
+
+def indexed_in(files: Files) -> set[str]:
+    """The shards that the checkpoint's indexes name, which may lie in any folder."""
+    shards: set[str] = set()
+    for name, file in files.items():
+        if name.endswith(".index.json"):
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+                named = set(json.loads(file.read_bytes())["weight_map"].values())
+                shards |= {str(Path(name).parent / shard) for shard in named}
+    return shards
+
+
+def digest_of(files: Files) -> str:
+    return hash_of(dict(zip(files, digests_of(files.values()), strict=True)))
+
+
+def digests_of(files: Iterable[Path]) -> list[str]:
     with ThreadPoolExecutor(8) as pool:
-        return hashlib.sha256("".join(pool.map(_digest_of_file, chosen)).encode()).hexdigest()
+        return list(pool.map(_digest_of_file, files))
+
+
+def hash_of(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def stamp_of(file: Path) -> tuple[str, int, int, int]:
+    """What changes when a file is written or replaced."""
+    found = file.stat()
+    return str(file.resolve()), found.st_ino, found.st_size, found.st_ctime_ns
 
 
 def remembered(question: object, answer: Callable[[], str]) -> str:
-    """A digest, which is kept in the user's cache if that can be written."""
+    """Digests, with spaces between them. They are kept in the user's cache if it can be written."""
     cache = (
         Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "widelane" / "digests"
     )
-    file = cache / hashlib.sha256(json.dumps(question).encode()).hexdigest()
+    file = cache / hash_of(question)
     with contextlib.suppress(OSError, UnicodeError):
-        if _is_digest(known := file.read_text()):
+        if re.fullmatch("[0-9a-f]{64}( [0-9a-f]{64})*", known := file.read_text()):
             return known
-    digest = answer()
+    digests = answer()
     with contextlib.suppress(OSError):
         cache.mkdir(0o700, parents=True, exist_ok=True)
-        file.write_text(digest)
-    return digest
+        file.write_text(digests)
+    return digests
 
 
-def _is_digest(text: str) -> bool:
-    return re.fullmatch("[0-9a-f]{64}", text) is not None
+def _walk(path: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Follows links, but visits no folder twice."""
+    seen = set()
+    for name, folders, files in os.walk(path, followlinks=True):
+        if (real := Path(name).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(each for each in folders if not _matches(each, _UNREAD_FOLDERS))
+        yield Path(name), files
 
 
-def _digest_of_file(link: Path) -> str:
-    file = link.resolve()
-    # The hub's cache names a large file by its SHA-256.
-    if file.parent.name == "blobs" and _is_digest(file.name):
-        return file.name
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
-    def read() -> str:
-        digest = hashlib.sha256()
-        with file.open("rb") as stream:
-            while block := stream.read(_BLOCK_BYTES):
-                digest.update(block)
-        return digest.hexdigest()
 
-    found = file.stat()
-    return remembered([str(file), found.st_ino, found.st_size, found.st_ctime_ns], read)
+def _digest_of_file(file: Path) -> str:
+    stamp = stamp_of(file)
+    # A file system's clock is coarse, so a new file can change again and keep its stamp.
+    if time.time_ns() - stamp[-1] < _SETTLING_NANOSECONDS:
+        return _read_digest(file)
+    return _settled_digest(file, stamp)
+
+
+@functools.lru_cache(4096)
+def _settled_digest(file: Path, stamp: object) -> str:
+    return remembered(stamp, lambda: _read_digest(file))
+
+
+def _read_digest(file: Path) -> str:
+    digest = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(_BLOCK_BYTES):
+            digest.update(block)
+    return digest.hexdigest()

@@ -3,10 +3,18 @@
 from typing import Any
 
 import torch
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+)
+from vllm.platforms import current_platform
 
+from ._caller import caller_with
+from ._gpu_tier import leave_room
+from ._messages import Greeting
 from ._scheduler import Scheduler
-from ._settings import Settings
+from ._settings import Settings, tiers_of
 from ._statistics import Exporter, Meter, Statistics
 from ._worker import Worker
 
@@ -20,7 +28,15 @@ class WidelaneConnector(KVConnectorBase_V1):
         self._side: Scheduler | Worker | None = None
         if role == KVConnectorRole.SCHEDULER:
             self._side = self._scheduler = Scheduler(self._settings)
-            self._meter = Meter(self._scheduler.store, left_out="evictions")
+            self._meter = Meter(self._scheduler.store, left_out=("evictions", "asked"))
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """vLLM asks this as it builds its config: the only call before it sizes its KV cache."""
+        config = caller_with("cache_config")
+        if config is not None and current_platform.is_cuda():
+            leave_room(config.cache_config, tiers_of(kv_transfer_config))
+        return super().kv_cache_access(kv_transfer_config)
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -32,6 +48,8 @@ class WidelaneConnector(KVConnectorBase_V1):
             self._side = None
 
     def get_kv_connector_stats(self) -> Statistics | None:
+        if isinstance(self._side, Scheduler):
+            return self._meter.take(self._side.asked_tokens)
         return self._meter.take() if self._side is not None else None
 
     @classmethod
@@ -45,6 +63,13 @@ class WidelaneConnector(KVConnectorBase_V1):
         return Exporter(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     # In the scheduler.
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._scheduler.bind(kv_cache_manager)
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Greeting]) -> None:
+        self._scheduler.greet(list(metadata.values()))
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
@@ -64,10 +89,14 @@ class WidelaneConnector(KVConnectorBase_V1):
     def request_finished(
         self, request: Any, block_ids: list[int]
     ) -> tuple[bool, dict[str, Any] | None]:
-        return self._scheduler.finish(request, block_ids)
+        return False, self._scheduler.finish(request, block_ids)
+
+    def has_pending_push_work(self) -> bool:
+        """Keeps the engine stepping, which is how the scheduler learns what has been saved."""
+        return self._scheduler.is_saving()
 
     def reset_cache(self) -> bool:
-        self._scheduler.forget()
+        self._scheduler.reset()
         return True
 
     # In a worker.
@@ -75,7 +104,10 @@ class WidelaneConnector(KVConnectorBase_V1):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
         self._side = self._worker = Worker(self._settings, kv_caches)
-        self._meter = Meter(self._worker.store, left_out="asked")
+        self._meter = Meter(self._worker.store, left_out=("asked",))
+
+    def get_handshake_metadata(self) -> Greeting:
+        return self._worker.greeting()
 
     def unregister_kv_caches(self) -> None:
         self._worker.drain()
@@ -97,8 +129,9 @@ class WidelaneConnector(KVConnectorBase_V1):
     def wait_for_save(self) -> None:
         self._worker.after_step(self._get_connector_metadata())
 
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
-        return self._worker.take_finished()
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        loaded, failed = self._worker.take_loaded()
+        return KVConnectorTransferResults(finished_recving=loaded, failed_recving=failed)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_bad_blocks()

@@ -1,63 +1,82 @@
-"""What the scheduler and the workers tell each other with each step."""
+"""What the scheduler and the workers tell each other."""
 
 from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
 )
 
-from .. import _native
-from ._settings import Settings
+from ._sequence import Sequence
 
 
-@dataclass(frozen=True)
-class Sequence:
-    #: Whole blocks, as int64.
-    tokens: bytes
-    adapter: str
-    tenant: str
-    media: list[tuple[int, str]]
+@dataclass
+class Greeting(KVConnectorHandshakeMetadata):
+    """What a worker says at start-up, and after a sleep."""
 
-    def __len__(self) -> int:
-        return len(self.tokens) // 8
-
-    def prefix(self, settings: Settings, layout: str) -> _native.Prefix:
-        model = settings.identity, settings.name, layout
-        tokens = memoryview(self.tokens)
-        return _native.Prefix(
-            *model, self.adapter, self.tenant, tokens, [], self.media, False, settings.block_tokens
-        )
+    #: Its attention back ends, of those that are not known to have plain pages.
+    backends: set[str]
+    #: Whether it can tell that its weights are unchanged.
+    can_check_weights: bool
 
 
 @dataclass(frozen=True)
 class Transfer:
-    request: str
+    """The tokens of a sequence from `first` up to `last`, which are both between blocks."""
+
     sequence: Sequence
+    #: The sequence's blocks, from its start.
     blocks: list[int]
-    #: Where a load starts.
-    first: int = 0
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class Load(Transfer):
+    request: str
+    #: Whether the request can go on from any block before a fault.
+    may_stop_short: bool
+
+
+@dataclass(frozen=True)
+class Save(Transfer):
     #: Whether the step ends only when every tier has what is saved.
-    is_awaited: bool = False
+    is_awaited: bool
 
 
 @dataclass
 class Orders(KVConnectorMetadata):
-    loads: list[Transfer] = field(default_factory=list)
-    saves: list[Transfer] = field(default_factory=list)
-    #: Requests whose blocks go to others in this step.
-    preempted: list[str] = field(default_factory=list)
-    #: Finished requests whose blocks are held until their saves are over.
-    finished: list[str] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
+    #: Saves of what earlier steps computed, and of what this one computes.
+    saves_before: list[Save] = field(default_factory=list)
+    saves_after: list[Save] = field(default_factory=list)
+    #: Blocks that vLLM has just given out, and that earlier saves may still have to read.
+    reused: list[int] = field(default_factory=list)
+    #: If not 0, the number of a check of the weights that the workers are to make.
+    check: int = 0
     #: A range of tokens that costs as much as this step, if that is worth timing.
     timed: tuple[int, int] | None = None
 
 
 @dataclass
 class News(KVConnectorWorkerMetadata):
+    """Every worker sends it with every step."""
+
     of_stores: list[bytes]
     #: Ranges of tokens, with their seconds.
     timings: list[tuple[int, int, float]]
+    #: How many saves are over since the start.
+    saves: int
+    #: The number of the last check of the weights, and the versions that it found.
+    check: int
+    versions: set[str]
 
     def aggregate(self, other: "News") -> "News":
-        return News(self.of_stores + other.of_stores, self.timings + other.timings)
+        return News(
+            self.of_stores + other.of_stores,
+            self.timings + other.timings,
+            min(self.saves, other.saves),
+            min(self.check, other.check),
+            self.versions | other.versions,
+        )

@@ -1,33 +1,31 @@
-"""The scheduler's side: it looks prefixes up, decides how much to fetch, and orders transfers."""
+"""The scheduler's side: it follows requests, and orders their loads and saves.
+
+It never keeps a block from vLLM, which could then neither slide a window nor go to sleep. Instead
+it tells the workers which blocks a step reuses, and they first finish the saves that read those.
+"""
 
 import array
-import itertools
-import json
-import secrets
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
-from vllm.logger import init_logger
 
 from .. import _native
-from .._store import Store
-from ._checkpoint import digest_of, folder_of
-from ._messages import News, Orders, Sequence, Transfer
+from ._adapters import Adapters
+from ._checkpoint import hash_of
+from ._identity import check_profile
+from ._keys import Keys
+from ._lookup import Lookup
+from ._messages import Greeting, Load, News, Orders, Save
+from ._sequence import Key, Sequence
 from ._settings import Settings
 
-_log = init_logger("vllm.widelane")
 #: In a request's kv_transfer_params: answer only once the prompt's KV is in every tier.
 AWAIT = "widelane_await"
 #: In the answer's: how many tokens that was. In a request's, they are fetched whatever it costs.
 STORED = "widelane_tokens"
 _LEAST_TIMED_TOKENS = 256
-_GPU_FLOPS, _CPU_FLOPS = 200e12, 100e9
-
-
-class _Lookout(Store):
-    _mirrors = True
 
 
 @dataclass
@@ -35,14 +33,14 @@ class _Tracked:
     request: Any
     #: As int64, as far as they have been needed.
     tokens: bytes = b""
-    #: The token up to which it can be loaded, or a thread that is finding out.
-    found: "int | Future[int] | None" = None
-    #: Where the load that was last offered starts.
-    first: int = 0
-    is_loading: bool = False
+    #: The sequence to load and the token up to which it can be, or a thread that is finding out.
+    found: "tuple[Sequence, int] | Future[tuple[Sequence, int]] | None" = None
+    #: How many tokens vLLM's own cache had at the last offer.
+    computed: int = 0
+    #: The key to save it under. None if it does without the store.
+    key: Key | None = None
     #: If it comes back without having run, its load has failed.
     has_loaded: bool = False
-    blocks: list[int] = field(default_factory=list)
     is_prefilled: bool = False
     saved: int = 0
 
@@ -50,178 +48,246 @@ class _Tracked:
 class Scheduler:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.store = settings.open_store(_Lookout)
-        settings.check_profile(self.store)
-        stages = range(settings.config.parallel_config.pipeline_parallel_size)
-        self._layouts = [
-            settings.layout_of(*place)
-            for place in itertools.product(stages, range(settings.shards))
-        ]
-        self._speed = _guess_speed(settings.config)
+        self._lookup = Lookup(settings)
+        self.store = self._lookup.store
+        self._keys = Keys(settings)
+        if self.store._profile is not None:
+            check_profile(self.store._profile, settings.config, self._keys.identity, settings.name)
+        self._adapters = Adapters(settings.config)
         self._pool = ThreadPoolExecutor(4)
         self._requests: dict[str, _Tracked] = {}
-        self._adapters: dict[tuple[int, str], Future[str]] = {(0, ""): Future()}
-        self._adapters[0, ""].set_result("")
         self._orders = Orders()
-        self._epoch = ""
+        self._saves_sent = self._saves_done = 0
+        #: The numbers of the last check of the weights that was called for, sent and answered.
+        self._check_due = self._check_sent = self._check_done = 0
+        self._can_check_weights = self._had_cached_blocks = False
+        #: The tokens that requests have asked for, on all ranks.
+        self.asked_tokens = 0
+
+    def bind(self, cache: Any) -> None:
+        """Takes vLLM's KVCacheManager."""
+        self._cache = cache
+        self._null_block: int = cache.block_pool.null_block.block_id
+
+    def greet(self, greetings: list[Greeting]) -> None:
+        self._keys.set_backends({name for each in greetings for name in each.backends})
+        # Workers greet again when they wake, and a sleep is the usual time for new weights.
+        self._check_due += self._can_check_weights
+        self._can_check_weights = all(each.can_check_weights for each in greetings)
 
     def offer(self, request: Any, computed: int) -> int | None:
         """The tokens to load after `computed`, or None while that is not known."""
         tracked = self._track(request)
-        usable = self._whole(request.num_tokens)
-        if tracked is None or tracked.has_loaded or _must_compute(request) or usable <= computed:
-            return 0
-        if not self._adapter_of(request).done():
+        tracked.computed = computed
+        self._watch_prefix_cache()
+        if not self._knows_weights() or not self._adapters.is_ready(request.lora_request):
             return None
+        adapter = self._adapters.of(request.lora_request)
+        # Embeddings have no ids, and a streamed prompt may be cut and continued.
+        if adapter is None or request.prompt_embeds is not None or request.resumable:
+            return 0
+        tracked.key = key = self._keys.of(request, adapter)
+        usable = self._whole(request.num_tokens - self._keys.lookahead)
+        if tracked.has_loaded or _must_compute(request) or usable <= computed:
+            return 0
         if tracked.found is None:
-            if (sequence := self._sequence_of(tracked, usable)) is None:
-                return 0
-            must_fetch = self._settings.policy == "fetch" or STORED in (
-                request.kv_transfer_params or {}
-            )
-            question = sequence, computed, must_fetch
-            tracked.found = (
-                self._pool.submit(self._find, *question)
-                if self._settings.has_pool
-                else self._find(*question)
-            )
+            keys = filter(None, (key, self._keys.released(request, adapter)))
+            self._look_up(tracked, [self._sequence_of(tracked, each, usable) for each in keys])
         if isinstance(tracked.found, Future):
             if not tracked.found.done():
                 return None
             tracked.found = tracked.found.result()
-        tracked.first = computed
+        assert tracked.found is not None
         # One token is left for the logits. Its block is loaded all the same.
-        return max(min(tracked.found, int(request.num_tokens) - 1) - computed, 0)
+        end = min(tracked.found[1], int(request.num_tokens) - 1)
+        return max(self._outside_pictures(request, end) - computed, 0)
 
     def allocated(self, request: Any, blocks: list[int], loaded: int) -> None:
-        if (tracked := self._track(request)) is None:
+        tracked, size = self._track(request), self._settings.block_tokens
+        self._orders.reused += blocks[tracked.computed // size :]
+        found, tracked.found, tracked.has_loaded = tracked.found, None, loaded > 0
+        if not loaded:
             return
-        tracked.blocks, tracked.found = list(blocks), None
-        tracked.is_loading = tracked.has_loaded = loaded > 0
-        size = self._settings.block_tokens
-        count = -(-(tracked.first + loaded) // size)
-        if loaded and (sequence := self._sequence_of(tracked, count * size)) is not None:
-            self._orders.loads.append(
-                Transfer(request.request_id, sequence, blocks[:count], tracked.first)
-            )
+        assert isinstance(found, tuple)
+        sequence, freed = found[0], self._freed_tokens(blocks)
+        first, last = max(tracked.computed, freed), -(-(tracked.computed + loaded) // size) * size
+        # A shorter hit would need freed blocks, or might end inside a picture.
+        may_stop_short = not freed and not self._pictures_of(request)
+        self._orders.loads.append(
+            Load(sequence, blocks[: last // size], first, last, request.request_id, may_stop_short)
+        )
+        # Under any other key, lossy chunks would be coded a second time.
+        if self._settings.codec.is_lossy:
+            tracked.key = sequence.key
 
     def orders_for(self, step: Any) -> Orders:
         for name in step.preempted_req_ids or ():
             if tracked := self._requests.get(name):
-                self._orders.preempted.append(name)
                 tracked.is_prefilled, tracked.saved = False, 0
-        cached = step.scheduled_cached_reqs
-        for name, more in zip(cached.req_ids, cached.new_block_ids, strict=True):
-            if more and (tracked := self._requests.get(name)):
-                is_resumed = name in getattr(cached, "resumed_req_ids", ())
-                tracked.blocks = ([] if is_resumed else tracked.blocks) + more[0]
+        for more in filter(None, step.scheduled_cached_reqs.new_block_ids):
+            self._orders.reused += more[0]
         total = depth = 0
         for name, count in step.num_scheduled_tokens.items():
             if tracked := self._requests.get(name):
-                request = tracked.request
-                total, depth = total + count, depth + count * request.num_computed_tokens
-                reached = request.num_computed_tokens + count
-                if not tracked.is_prefilled and reached >= request.num_prompt_tokens:
-                    self._save(tracked, request.num_prompt_tokens, _is_awaited(request))
-                    tracked.is_prefilled = True
+                computed = tracked.request.num_computed_tokens
+                total, depth = total + count, depth + count * computed
+                self._save_progress(tracked, computed + count)
         if total >= _LEAST_TIMED_TOKENS:
             self._orders.timed = depth // total, depth // total + total
+        self._watch_prefix_cache()
+        if not self.is_saving():
+            self._orders.reused = []
         orders, self._orders = self._orders, Orders()
+        self._saves_sent += len(orders.saves_before) + len(orders.saves_after)
         return orders
 
     def hear(self, output: Any) -> None:
-        for name in output.finished_recving or ():
-            if tracked := self._requests.get(name):
-                tracked.is_loading = False
-        if isinstance(news := output.kv_connector_worker_meta, News):
-            for each in news.of_stores:
-                self.store._store.learn(each)
-            stages = self._settings.config.parallel_config.pipeline_parallel_size
-            for first, last, seconds in news.timings:
-                self._speed.observe(first, last, seconds * stages)
+        if not isinstance(news := output.kv_connector_worker_meta, News):
+            return
+        self._lookup.learn(news)
+        self._saves_done = news.saves
+        if news.check > self._check_done:
+            self._check_done = news.check
+            self._set_weights_version(hash_of(sorted(news.versions)) if any(news.versions) else "")
 
-    def finish(self, request: Any, blocks: list[int]) -> tuple[bool, dict[str, Any] | None]:
-        """Whether its blocks must be held, and what its answer is to carry."""
+    def finish(self, request: Any, blocks: list[int]) -> dict[str, Any] | None:
+        """Returns what its answer is to carry."""
+        self._watch_prefix_cache()
         tracked = self._requests.pop(request.request_id, None)
-        # vLLM itself holds the blocks of a load.
-        if tracked is None or tracked.is_loading or not tracked.is_prefilled or not blocks:
-            return False, None
+        if tracked is None or not tracked.is_prefilled or not blocks:
+            return None
         stored = {STORED: tracked.saved} if _is_awaited(request) else None
-        tracked.blocks = blocks
-        self._save(tracked, min(request.num_computed_tokens, request.num_tokens - 1))
-        if tracked.saved:
-            self._orders.finished.append(request.request_id)
-        return tracked.saved > 0, stored
+        last = self._final_tokens(request, min(request.num_computed_tokens, request.num_tokens - 1))
+        if last > tracked.saved and self._check_done == self._check_due:
+            self._orders.saves_before += self._saves_of(tracked, last, blocks)
+        return stored
 
-    def forget(self) -> None:
-        """After the weights have changed in memory, nothing that was stored is theirs."""
-        self._epoch = secrets.token_hex(16)
-        for tracked in self._requests.values():
-            tracked.found = None
+    def is_saving(self) -> bool:
+        return bool(self._orders.saves_before) or self._saves_done < self._saves_sent
+
+    def reset(self) -> None:
+        """vLLM may now discard its KV, and may have changed the weights or be about to."""
+        self._orders.saves_before.clear()
+        self._check_due += 1
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+        self._adapters.close()
         self.store.close()
 
     def _whole(self, tokens: int) -> int:
-        return tokens - tokens % self._settings.block_tokens
+        return max(tokens - tokens % self._settings.block_tokens, 0)
 
-    def _track(self, request: Any) -> _Tracked | None:
-        # Embeddings have no ids, and a streamed prompt may be cut and continued.
-        if request.prompt_embeds is not None or getattr(request, "resumable", False):
-            return None
-        return self._requests.get(request.request_id) or self._requests.setdefault(
-            request.request_id, _Tracked(request)
-        )
+    def _track(self, request: Any) -> _Tracked:
+        if request.request_id not in self._requests:
+            self._adapters.note(request.lora_request)
+            self._requests[request.request_id] = _Tracked(request)
+        return self._requests[request.request_id]
 
-    def _adapter_of(self, request: Any) -> "Future[str]":
-        lora = request.lora_request
-        key = (lora.lora_int_id, lora.lora_path) if lora else (0, "")
-        if key not in self._adapters:
-            self._adapters[key] = self._pool.submit(_identify_adapter, key[1])
-        return self._adapters[key]
+    def _watch_prefix_cache(self) -> None:
+        """Whoever changes weights empties vLLM's own cache, but by default tells no connector."""
+        has_blocks = len(self._cache.block_pool.cached_block_hash_to_block) > 0
+        if self._had_cached_blocks and not has_blocks and self._can_check_weights:
+            self._check_due += 1
+        self._had_cached_blocks = has_blocks
 
-    def _sequence_of(self, tracked: _Tracked, count: int) -> Sequence | None:
-        request, adapter = tracked.request, self._adapter_of(tracked.request)
-        lora = request.lora_request
-        if not adapter.done() or adapter.exception() or getattr(lora, "load_inplace", False):
-            return None
+    def _knows_weights(self) -> bool:
+        """Asks the workers if it must. Only a request may ask, since the weights are awake then."""
+        if self._check_sent < self._check_due:
+            self._orders.check = self._check_sent = self._check_due
+        return self._check_done == self._check_due
+
+    def _set_weights_version(self, version: str) -> None:
+        if version != self._keys.weights_version:
+            self._keys.weights_version = version
+            # A request that is under way has KV of both versions, until it is offered again.
+            for tracked in self._requests.values():
+                tracked.found = tracked.key = None
+
+    def _sequence_of(self, tracked: _Tracked, key: Key, count: int) -> Sequence:
+        request, settings = tracked.request, self._settings
         # A slice of such a prompt would make an object of each id, which takes most of a lookup.
         if isinstance(prompt := request.prompt_token_ids, array.array):
             ids = numpy.frombuffer(prompt, prompt.typecode)[len(tracked.tokens) // 8 : count]
             tracked.tokens += ids.astype(numpy.int64).tobytes()
         if more := request.all_token_ids[len(tracked.tokens) // 8 : count]:
             tracked.tokens += _native.packed_ids(more)
-        media = [(each.mm_position.offset, each.identifier) for each in request.mm_features or ()]
-        variant = json.dumps([adapter.result(), self._epoch])
-        return Sequence(tracked.tokens[: 8 * count], variant, request.cache_salt or "", media)
+        part_tokens = settings.chunk_tokens if settings.window else 0
+        marks = self._keys.marks_of(request, count)
+        return Sequence(key, tracked.tokens[: 8 * count], marks, part_tokens)
 
-    def _find(self, sequence: Sequence, computed: int, must_fetch: bool) -> int:
-        """The least over the ranks."""
-        last = len(sequence)
-        with self.store._logging() as store:
-            for layout in self._layouts:
-                if last > computed:
-                    hit = store.find(sequence.prefix(self._settings, layout), last)
-                    last = (
-                        hit.tokens
-                        if must_fetch
-                        else store.worth_fetching(hit, computed, self._speed)
-                    )
-        return self._whole(last)
+    def _look_up(self, tracked: _Tracked, sequences: list[Sequence]) -> None:
+        request, manager = tracked.request, self._cache.coordinator.single_type_managers[0]
+        last = request.num_tokens - 1
 
-    def _save(self, tracked: _Tracked, tokens: int, awaited: bool = False) -> None:
-        tokens = self._whole(tokens)
-        if (
-            self._settings.saves
-            and tokens > tracked.saved
-            and (sequence := self._sequence_of(tracked, tokens))
-        ):
-            blocks = tracked.blocks[: tokens // self._settings.block_tokens]
-            self._orders.saves.append(
-                Transfer(tracked.request.request_id, sequence, blocks, is_awaited=awaited)
-            )
-            tracked.saved = tokens
+        def window_start(end: int) -> int:
+            return self._whole(manager.get_num_skipped_tokens(min(end, last)))
+
+        is_asked_for = STORED in (request.kv_transfer_params or {})
+        must_fetch = self._settings.policy == "fetch" or is_asked_for
+        question = sequences, tracked.computed, must_fetch, window_start
+        self.asked_tokens += sequences[0].end * sequences[0].key.shards * self._lookup.stages
+        if self._settings.has_pool:
+            tracked.found = self._pool.submit(self._lookup.longest, *question)
+        else:
+            tracked.found = self._lookup.longest(*question)
+
+    def _pictures_of(self, request: Any) -> list[Any]:
+        """The places of media whose tokens attend to each other in both directions."""
+        if not self._settings.config.model_config.is_mm_prefix_lm:
+            return []
+        return [each.mm_position for each in request.mm_features]
+
+    def _outside_pictures(self, request: Any, end: int) -> int:
+        for picture in reversed(self._pictures_of(request)):
+            if picture.offset < end < picture.offset + picture.length:
+                end = self._whole(picture.offset)
+        return end
+
+    def _freed_tokens(self, blocks: list[int]) -> int:
+        """The leading tokens that have slid out of the window, and have no block."""
+        return blocks.count(self._null_block) * self._settings.block_tokens
+
+    def _save_progress(self, tracked: _Tracked, reached: int) -> None:
+        """Orders what is due once this step has computed the tokens up to `reached`."""
+        request = tracked.request
+        ends_prefill = not tracked.is_prefilled and reached >= request.num_prompt_tokens
+        if not ends_prefill and not self._settings.window:
+            return
+        last = self._final_tokens(request, reached)
+        if ends_prefill:
+            tracked.is_prefilled = True
+        else:
+            # A window's chunks are saved as they fill, before their blocks slide away.
+            last -= last % self._settings.chunk_tokens
+        is_awaited = ends_prefill and _is_awaited(request)
+        if (last > tracked.saved or is_awaited) and self._knows_weights():
+            blocks = self._cache.get_block_ids(request.request_id)[0]
+            self._orders.saves_after += self._saves_of(tracked, last, blocks, is_awaited)
+
+    def _final_tokens(self, request: Any, computed: int) -> int:
+        """How many of the computed tokens are known, and have KV that no draft will write again."""
+        ahead = self._keys.lookahead
+        return self._whole(min(computed - max(ahead - 1, 0), request.num_tokens - ahead))
+
+    def _saves_of(
+        self, tracked: _Tracked, last: int, blocks: list[int], is_awaited: bool = False
+    ) -> list[Save]:
+        """The save of the tokens up to `last`, or none if the request must not be saved."""
+        settings = self._settings
+        if not settings.saves or tracked.key is None:
+            return []
+        if self._adapters.of(tracked.request.lora_request) is None:
+            return []
+        first = self._freed_tokens(blocks)
+        if settings.window:
+            size = settings.chunk_tokens
+            first = max(first + -first % size, tracked.saved - tracked.saved % size)
+        elif first:
+            return []
+        tracked.saved = last
+        sequence = self._sequence_of(tracked, tracked.key, last)
+        return [Save(sequence, blocks[: last // settings.block_tokens], first, last, is_awaited)]
 
 
 def _must_compute(request: Any) -> bool:
@@ -233,20 +299,3 @@ def _must_compute(request: Any) -> bool:
 
 def _is_awaited(request: Any) -> bool:
     return bool((request.kv_transfer_params or {}).get(AWAIT))
-
-
-def _identify_adapter(path: str) -> str:
-    try:
-        return digest_of(folder_of(path), "adapter_config.json")
-    except (_native.Error, OSError) as error:
-        _log.warning("Widelane leaves the requests of an adapter alone: %s", error)
-        raise
-
-
-def _guess_speed(config: Any) -> _native.PrefillSpeed:
-    model = config.model_config
-    layers, hidden = model.hf_text_config.num_hidden_layers, model.get_hidden_size()
-    peak = _GPU_FLOPS if config.device_config.device_type == "cuda" else _CPU_FLOPS
-    return _native.PrefillSpeed(
-        24 * layers * hidden**2 / peak / config.parallel_config.tensor_parallel_size, 6 * hidden
-    )

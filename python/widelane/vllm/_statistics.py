@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from .._store import Store
+from .._store import Store, _log_faults
 
 _SERIES = re.compile(r"^widelane_store_(\S+) (\d+)$", re.MULTILINE)
 
@@ -34,16 +34,20 @@ class Statistics(KVConnectorStats):
 
 
 class Meter:
-    def __init__(self, store: Store, left_out: str) -> None:
-        """Series that start with `left_out` are counted by the other side."""
+    def __init__(self, store: Store, left_out: tuple[str, ...]) -> None:
+        """Series that start with any of `left_out` are counted elsewhere."""
         self._store, self._left_out = store, left_out
         self._text, self._counts = "", Counter[str]()
 
-    def take(self) -> Statistics | None:
-        if (text := self._store.metrics()) == self._text:
+    def take(self, asked_tokens: int = 0) -> Statistics | None:
+        """A request may take several lookups, so the scheduler counts the tokens asked for."""
+        # In a worker's main thread, Store.metrics would wait for the writes under way.
+        _log_faults(self._store._store)
+        if (text := self._store._store.metrics()) == self._text:
             return None
         counts = Counter(
-            {s: int(n) for s, n in _SERIES.findall(text) if not s.startswith(self._left_out)}
+            {s: int(n) for s, n in _SERIES.findall(text) if not s.startswith(self._left_out)},
+            asked_tokens_total=asked_tokens,
         )
         gains, self._text, self._counts = counts - self._counts, text, counts
         return Statistics(dict(gains)) if gains else None

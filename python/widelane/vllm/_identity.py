@@ -1,0 +1,111 @@
+"""A model's identity in vLLM: a hash of its checkpoints, and of all settings that may shape KV."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from .._config_identity import settings_of
+from .._native import Error
+from .._profile import Profile
+from ._checkpoint import Files, digest_of, files_of, folder_of, hash_of, remembered
+from ._options import options_of
+
+_VARIABLES = ("VLLM_PP_LAYER_PARTITION", "VLLM_BATCH_INVARIANT")
+_DRAFTS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
+#: These read the checkpoint that the default format would.
+USUAL_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
+
+
+def identity_of(config: Any) -> str:
+    facts = [_facts_of(config, config.model_config), engine_options(config)]
+    if draft := draft_of(config):
+        facts.append(options_of(draft))
+        if draft.draft_model_config is not None:
+            facts.append(_facts_of(config, draft.draft_model_config))
+    return hash_of(_with_contents(facts))
+
+
+def engine_options(config: Any) -> dict[str, Any]:
+    variables = {name: os.environ.get(name, "") for name in _VARIABLES}
+    return options_of(config) | {name: v for name, v in variables.items() if v not in ("", "0")}
+
+
+def draft_of(config: Any) -> Any:
+    """The config of speculative decoding, unless its method is known to keep no KV."""
+    draft = config.speculative_config
+    return draft if draft and draft.method not in _DRAFTS_WITHOUT_KV else None
+
+
+def checkpoint_of(config: Any, model: Any) -> Files:
+    load = config.load_config
+    if load.load_format == "dummy":
+        return {}
+    name = model.model_weights or model.model
+    files = files_of(
+        folder_of(name, model.revision, load.download_dir),
+        runs_code=model.trust_remote_code,
+        prefers_safetensors=load.load_format in USUAL_FORMATS,
+    )
+    if load.download_dir and model.trust_remote_code:
+        # The hub's usual cache holds the code, even if the weights are in another folder.
+        files |= {file.name: file for file in folder_of(name, model.revision).glob("*.py")}
+    return files
+
+
+def check_profile(profile: Profile, config: Any, identity: str, name: str) -> None:
+    notes, parallel = profile._notes, config.parallel_config
+    layout = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+    if (notes["tp"], notes["pp"]) != layout:
+        raise Error(
+            f"the profile is for tp={notes['tp']} and pp={notes['pp']}: make one with "
+            f"`widelane calibrate --tp {layout[0]} --pp {layout[1]}`"
+        )
+    known = remembered(["fingerprints", identity], lambda: " ".join(_fingerprints(config)))
+    profile._check_model(known.split(), name)
+
+
+def _fingerprints(config: Any) -> list[str]:
+    """As `calibrate` saw the model. The weights are mapped, and not loaded."""
+    from transformers import AutoModelForCausalLM
+
+    from ..transformers._identity import fingerprints
+
+    model = config.model_config
+    folder = folder_of(model.model, model.revision)
+    return fingerprints(AutoModelForCausalLM.from_pretrained(folder, dtype="auto"))
+
+
+def _facts_of(config: Any, model: Any) -> dict[str, Any]:
+    facts = {
+        "checkpoint": digest_of(checkpoint_of(config, model)),
+        "settings": [settings_of(model.hf_config), settings_of(model.hf_text_config)],
+        "architectures": model.architectures,
+        "code": getattr(model.hf_config, "auto_map", None),
+        "dtype": str(model.dtype),
+        "quantization": model.quantization,
+        "options": options_of(model),
+    }
+    load_format = config.load_config.load_format
+    if load_format not in USUAL_FORMATS:
+        facts["format"] = load_format
+    if load_format == "dummy":
+        facts["seed"] = model.seed
+    # Some kinds of RoPE choose their frequencies by the longest context. At -1, vLLM cuts it later.
+    if "long" in str(getattr(model.hf_text_config, "rope_parameters", "")):
+        facts["context"] = [model.max_model_len, model.original_max_model_len == -1]
+    return facts
+
+
+def _with_contents(value: Any, name: str = "") -> Any:
+    """Where a setting names a file or another checkpoint, puts its digest in place of the path."""
+    if isinstance(value, dict):
+        return {key: _with_contents(each, str(key)) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_with_contents(each, name) for each in value]
+    if value and isinstance(value, str) and name.endswith(("_file", "_path", "_uri", "_model_id")):
+        with contextlib.suppress(Error, OSError):
+            path = folder_of(value) if name.endswith("_model_id") else Path(value)
+            if path.is_file() or (path / "config.json").is_file():
+                return digest_of(files_of(path))
+    return value

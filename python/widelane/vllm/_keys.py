@@ -1,0 +1,91 @@
+"""The keys of an engine's requests."""
+
+import json
+from typing import Any
+
+import vllm
+
+from . import _released_keys
+from ._adapters import Adapter
+from ._checkpoint import hash_of
+from ._identity import draft_of, identity_of
+from ._options import options_of
+from ._packing import is_packed_by_spec, kernel_of, other_backends
+from ._sequence import Key
+from ._settings import Settings
+
+
+class Keys:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.identity = identity_of(settings.config)
+        self._released_identity = _released_keys.identity_of(settings)
+        self._released_layout = _released_keys.layout_of(settings)
+        #: Empty while the weights in memory are the checkpoint's.
+        self.weights_version = ""
+        #: How many later tokens a draft model reads to make the KV of a position.
+        self.lookahead = _lookahead_of(settings.config)
+        self.set_backends(set())
+
+    def set_backends(self, backends: set[str]) -> None:
+        """Takes the back ends that the workers have chosen, of those that are not plain."""
+        settings, config = self._settings, self._settings.config
+        backends = backends | other_backends(config, settings.specs)
+        parallel, specs = config.parallel_config, settings.specs.values()
+        forms = sorted({hash_of([type(spec).__name__, options_of(spec)]) for spec in specs})
+        self._layout = [
+            "vllm",
+            hash_of([sorted(settings.specs), forms]),
+            config.cache_config.cache_dtype,
+            parallel.tensor_parallel_size,
+            parallel.pipeline_parallel_size,
+        ]
+        is_packed = settings.is_packed or any(map(is_packed_by_spec, specs))
+        if is_packed or backends:
+            kernel = kernel_of(config, settings.block_tokens), settings.block_tokens
+            chosen = str(config.attention_config.backend), sorted(backends)
+            self._layout += [vllm.__version__, config.cache_config.kv_cache_layout, kernel, chosen]
+        if backends or (is_packed and not settings.is_packed):
+            self._released_identity = None
+        self._shards = parallel.tensor_parallel_size
+        if _is_replicated(settings) and not backends:
+            self._shards = 1
+
+    def of(self, request: Any, adapter: Adapter) -> Key:
+        variant = json.dumps([adapter.digest, self.weights_version])
+        return Key(self.identity, self._layout, self._shards, variant, request.cache_salt or "")
+
+    def released(self, request: Any, adapter: Adapter) -> Key | None:
+        """The key under which Widelane 0.1.0 saved this request, if such chunks are sound."""
+        if self._released_identity is None or adapter.released is None or self.weights_version:
+            return None
+        variant, tenant = json.dumps([adapter.released, ""]), request.cache_salt or ""
+        return Key(self._released_identity, self._released_layout, self._shards, variant, tenant)
+
+    def marks_of(self, request: Any, count: int) -> list[tuple[int, str]]:
+        """What the KV of the first `count` tokens depends on, beside their ids."""
+        media = [(each.mm_position.offset, each.identifier) for each in request.mm_features or ()]
+        if not (ahead := self.lookahead):
+            return media
+        marks = [(max(offset - ahead, 0), f"{offset}:{name}") for offset, name in media]
+        # A chunk may end after any block, and its last KV then depends on tokens beyond it.
+        size, ids = self._settings.block_tokens, request.all_token_ids
+        ends = range(size, count + 1, size)
+        return marks + [(end - 1, str(list(ids[end : end + ahead]))) for end in ends]
+
+
+def _lookahead_of(config: Any) -> int:
+    if not (draft := draft_of(config)):
+        return 0
+    is_shifted = "eagle" in draft.method or "mtp" in draft.method
+    return max(int(getattr(config, "num_hash_lookahead_tokens", 0)), int(is_shifted))
+
+
+def _is_replicated(settings: Settings) -> bool:
+    """Under latent attention, every tensor-parallel rank holds the same KV."""
+    # The scheduler may see only the first stage's layers, and a draft model is on the last.
+    models = [settings.config.model_config]
+    if draft := draft_of(settings.config):
+        models.append(draft.draft_model_config)
+    kinds = {type(spec).__name__ for spec in settings.specs.values()}
+    return kinds == {"MLAAttentionSpec"} and all(model and model.use_mla for model in models)
