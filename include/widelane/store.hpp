@@ -142,7 +142,7 @@ class WIDELANE_API Store {
   void discard(const Hit& hit);
 
   /// A note is up to 64 KiB of the caller's own, which is kept exactly under a prefix's key. It is
-  /// cleared with the chunks of the prefix's model and tenant, and evicted after them.
+  /// cleared with the chunks of the prefix's model and tenant, and is renewed whenever it is read.
   [[nodiscard]] std::optional<std::string> read_note(const Prefix& prefix);
   /// If the prefix has a note already, that one stays, and goes to the tiers that lack it.
   void write_note(const Prefix& prefix, std::string_view note);

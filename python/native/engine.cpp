@@ -87,7 +87,7 @@ class PythonEngine final : public Engine {
       work();
     } catch (const nb::python_error& error) {
       // KeyboardInterrupt and SystemExit are not the pool's faults.
-      if (!error.matches(PyExc_Exception)) throw storage::Interrupted{std::current_exception()};
+      if (!error.matches(PyExc_Exception)) storage::throw_interrupted(std::current_exception());
       throw Error(place_ + ": " + nb::str(error.value()).c_str());
     }
   }

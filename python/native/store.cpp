@@ -31,7 +31,7 @@ void run_signal_handlers() {
   if (syscall(SYS_gettid) != getpid()) return;
   const nb::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0)
-    throw storage::Interrupted{std::make_exception_ptr(nb::python_error())};
+    storage::throw_interrupted(std::make_exception_ptr(nb::python_error()));
 }
 
 /// Lets other threads run during a call that may wait, and lets Ctrl-C end it.

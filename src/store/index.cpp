@@ -28,6 +28,14 @@ void Index::for_each(const std::function<void(const Item&)>& visit) const {
   }
 }
 
+bool Index::is_spared(const Item& item) const {
+  // An owner that writes a note for each prompt would otherwise fill the tier with them.
+  constexpr u32 kMostSparedNotes = 64;
+  if (!item.id.is_note()) return false;
+  const Counts& counts = by_owner_.at(item.owner);
+  return counts.chunks > 0 && counts.notes <= kMostSparedNotes;
+}
+
 std::optional<std::vector<Id>> Index::victims_for(Id parent, u64 bytes) const {
   if (bytes > capacity_ || (parent != Id{} && find(parent) == nullptr)) return {};
   std::vector<Id> victims;
@@ -48,7 +56,7 @@ std::optional<std::vector<Id>> Index::victims_for(Id parent, u64 bytes) const {
     const Node& node = nodes_[chosen];
     if (node.item.id == parent) return {};
     chosen = node.newer;
-    if (node.item.id.is_note() && chunks_by_owner_.contains(node.item.owner)) {
+    if (is_spared(node.item)) {
       spared.push_back(&node.item);
       continue;
     }
@@ -97,7 +105,9 @@ void Index::erase(Id id) {
   unlink(node);
   const Item& item = nodes_[node].item;
   bytes_ -= item.bytes;
-  if (!id.is_note() && --chunks_by_owner_[item.owner] == 0) chunks_by_owner_.erase(item.owner);
+  Counts& counts = by_owner_[item.owner];
+  --(id.is_note() ? counts.notes : counts.chunks);
+  if (counts.notes == 0 && counts.chunks == 0) by_owner_.erase(item.owner);
   free_.push_back(node);
   // What was pushed past the hole moves back into it.
   const std::size_t mask = slots_.size() - 1;
@@ -127,7 +137,8 @@ void Index::insert(const Item& item, u32 ahead_of) {
   nodes_[node].item = item;
   slots_[slot_of(item.id)] = node;
   bytes_ += item.bytes;
-  if (!item.id.is_note()) ++chunks_by_owner_[item.owner];
+  Counts& counts = by_owner_[item.owner];
+  ++(item.id.is_note() ? counts.notes : counts.chunks);
   link(node, ahead_of);
 }
 

@@ -3,7 +3,8 @@
 // Chunks stand in two queues by age: those that have been reused, and the rest. The reused age
 // more slowly. A chunk is useless without its prefix, so it always stands ahead of its
 // parent: it is added there, and a prefix is touched from its last chunk to its first. A note is
-// passed over while its owner has chunks here, since they may be of no use without it.
+// passed over while its owner has chunks here, since they may be of no use without it, unless that
+// owner has many notes.
 #pragma once
 
 #include <array>
@@ -64,6 +65,11 @@ class Index {
     u32 newer = kNone;
   };
 
+  struct Counts {
+    u32 chunks = 0;
+    u32 notes = 0;
+  };
+
   struct Queue {
     u32 oldest = kNone;
     u32 newest = kNone;
@@ -73,6 +79,7 @@ class Index {
   /// The slot that holds the id, or the empty one in which it would go.
   [[nodiscard]] std::size_t slot_of(Id id) const;
   [[nodiscard]] u32 node_of(Id id) const { return slots_[slot_of(id)]; }
+  [[nodiscard]] bool is_spared(const Item& item) const;
   void insert(const Item& item, u32 ahead_of);
   void link(u32 node, u32 ahead_of);
   void unlink(u32 node);
@@ -86,7 +93,7 @@ class Index {
   /// Open addressing, at most half full.
   std::vector<u32> slots_ = std::vector<u32>(16, kNone);
   std::array<Queue, 2> queues_;
-  std::map<Owner, u32> chunks_by_owner_;
+  std::map<Owner, Counts> by_owner_;
   Ghosts ghosts_;
 };
 

@@ -9,6 +9,10 @@ thread_local InterruptScope* innermost = nullptr;
 
 }  // namespace
 
+void throw_interrupted(std::exception_ptr cause) {
+  throw Interrupted{std::move(cause)};  // NOLINT(bugprone-std-exception-baseclass): see its type.
+}
+
 InterruptScope::InterruptScope(std::function<void()> check)
     : check_(std::move(check)),
       due_(now() + kSecondsBetweenChecks),

@@ -18,6 +18,8 @@ struct Interrupted {
   std::exception_ptr cause{};
 };
 
+[[noreturn]] void throw_interrupted(std::exception_ptr cause = {});
+
 /// While it lives, this thread's waits and long loops call `check`, which may throw Interrupted.
 class InterruptScope {
  public:

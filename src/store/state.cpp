@@ -199,7 +199,7 @@ void Store::State::start(std::function<void()> work) {
   const std::scoped_lock lock(mutex_);
   std::thread([this, work = std::move(work)]() mutable {
     const InterruptScope scope([this] {
-      if (is_closing_) throw Interrupted{};
+      if (is_closing_) throw_interrupted();
     });
     try {
       work();

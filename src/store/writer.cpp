@@ -119,7 +119,7 @@ void Writer::serve() {
 bool Writer::carry_out(const Task& task) {
   if (is_withdrawn_) return true;
   const InterruptScope scope([this] {
-    if (is_withdrawn_) throw Interrupted{};
+    if (is_withdrawn_) throw_interrupted();
   });
   try {
     if (task.is_sync) return counters_.attempt(name_, "sync", [&] { tier_.sync(); });

@@ -82,6 +82,14 @@ def test_a_note_outlasts_its_owners_chunks_and_no_more():
         assert store._store.read_note(slot(0, "two")) is None
 
 
+def test_a_note_for_each_prompt_does_not_crowd_out_the_chunks():
+    with open_store("ram:100kB") as store:
+        for seed in range(400):
+            store._store.write_note(slot(seed), bytes(100))
+            Sequence(32, seed).save(store)
+        assert store.stats()["tiers"][0]["chunks"] >= 5
+
+
 @pytest.mark.parametrize("is_flushed", [False, True])
 def test_a_discarded_hit_is_written_again(tiers, is_flushed):
     wrong, right = Sequence(100), Sequence(100)

@@ -132,7 +132,8 @@ class Valkey final : public Engine {
   }
 
   /// Under a volatile-* policy, chunks that were written without an expiry would hold their room
-  /// for good, so they get one. Unless the pool `is_full`, a page without any ends that search.
+  /// for good, so they get one. Unless the pool `is_full`, the search for them ends at the first
+  /// page of keys that has none.
   void learn_policy(bool is_full) {
     Evicts found = Evicts::kRegardlessOfExpiry;
     try {
@@ -160,6 +161,7 @@ class Valkey final : public Engine {
     scan(std::string(kKeyStart) + "*{*}*", [&](const std::vector<std::string>& keys) {
       std::vector<Command> questions;
       std::vector<Command> expiries;
+      questions.reserve(keys.size());
       for (const std::string& key : keys) questions.push_back({{"PTTL", key}});
       cluster_.run(questions, [&](std::size_t i, const Reply& reply) {
         if (reply.is(REDIS_REPLY_INTEGER) && reply.parsed->integer == -1)
@@ -171,8 +173,8 @@ class Valkey final : public Engine {
     if (is_thorough) next_search_ = now() + 10 * (now() - start);
   }
 
-  /// A pool that is full may have had its policy changed, or hold chunks that it cannot evict. In
-  /// that case, `write` is tried again once that is put right.
+  /// A pool that is full may have had its policy changed, or hold chunks that it cannot evict. So
+  /// the policy is read again, and under a volatile-* one `write` gets a second try.
   void with_room(const std::function<void()>& write) {
     try {
       return write();
