@@ -115,6 +115,8 @@ def carry(
         # The CPU codes more slowly than the link carries, so nothing beats a plain copy.
         if non_blocking:
             _copying.add(max(source, target))
+            # Torch would apply a lazy conjugation or negation before the values have arrived.
+            array = array.resolve_conj().resolve_neg()
         if source == CPU:
             return array.to(_torch_device(target), non_blocking=non_blocking)
         return torch.empty_like(array, device=_HOST, pin_memory=True).copy_(array, non_blocking)
@@ -136,6 +138,16 @@ def carry(
     return result
 
 
+def copy_by_torch(array: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`.to()` for what the link does not carry.
+
+    Between two GPUs it goes through the host, as torch would take a peer path that corrupts data.
+    """
+    if array.is_cuda and device.type == "cuda" and array.device != device:
+        array = array.to(_HOST)
+    return array.to(device)
+
+
 def wait_for_copies() -> None:
     for device in tuple(_copying):
         torch.cuda.synchronize(device)
@@ -154,5 +166,5 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if gradient.layout is not torch.strided:
-            return gradient.to(_torch_device(ctx.source)), None, None, None, None
+            return copy_by_torch(gradient, _torch_device(ctx.source)), None, None, None, None
         return move(gradient, ctx.source, _AUTO, False), None, None, None, None

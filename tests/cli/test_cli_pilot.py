@@ -23,7 +23,8 @@ class Hop(torch.nn.Module):
         model.sent = x.data_ptr()
         return x.to(far)
 
-far, model = torch.device("cpu:1"), torch.nn.Sequential(torch.nn.Linear(256, 256))
+far = torch.device("cpu:1")
+model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.GELU())
 model.add_module({NAME!r}, Hop())
 with torch.no_grad(), SlowLink():
     for _ in range(3):
@@ -139,6 +140,22 @@ def test_a_large_cache_is_offloaded_without_changing_the_output(cli):
     ]
     assert report["applied"]["kinds"] == ["cache"]
     assert report["applied"]["output_change"] == 0
+
+
+def test_the_programs_own_cache_is_kept_by_the_name_that_generate_gives_it(cli):
+    script = (
+        GENERATE
+        + """
+name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+ids = torch.randint(99, (2, 600))
+own = model(ids[:, :-1])[name]
+model.generate(ids, max_new_tokens=1, suppress_tokens=list(range(1, 99)), **{name: own})
+assert own.get_seq_length() == 600
+"""
+    )
+    cli.write("chat.py", f"import inspect\n{script}".encode())
+    report = cli.json("pilot", "chat.py", "--apply")
+    assert report["applied"]["kinds"] == ["cache"]
 
 
 def test_attention_in_host_memory_is_weighed_against_the_offloaded_cache(cli):

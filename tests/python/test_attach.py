@@ -12,7 +12,7 @@ from tiny_models import make_model, random_ids
 from torch import nn
 
 import widelane as wl
-from widelane.torch import attach
+from widelane.torch import _carrier, attach
 
 
 @pytest.fixture
@@ -84,20 +84,18 @@ def guides(device):
     ]
 
 
-def test_nested_values_and_masks_whatever_they_are_called(device):
-    model, hidden = nn.Sequential(Echo()), torch.randn(64, 64, device=device)
+def test_nested_values_cross_and_come_out_in_their_own_containers(device):
+    model, value = nn.Sequential(Echo()), torch.randn(64, 64, device=device)
     exact, notes = guides(device), {}
-    with attach(model, "fixed:4", boundaries="0"):
-        args, kwargs = model[0](
-            Pair([hidden], Box({"x": hidden})), *exact, notes=notes, position_bias=hidden
-        )
-    for found in (args[0].first[0], args[0].second.content["x"]):
-        assert 0 < relative_error(found, hidden) < 0.15
+    with attach(model, "fixed:4", boundaries="0") as attached:
+        args, kwargs = model[0](Pair([value], Box({"x": value + 1})), *exact, notes=notes)
+    assert torch.equal(args[0].first[0], value)
+    assert torch.equal(args[0].second.content["x"], value + 1)
     assert all(
         torch.equal(x.to_dense(), y.to_dense()) for x, y in zip(args[1:], exact, strict=True)
     )
-    assert torch.equal(kwargs["position_bias"], hidden)
     assert kwargs["notes"] is notes
+    assert attached.statistics["0"].tensors == 2 + len(exact) - 1  # Torch copies the sparse one.
 
 
 class Keeper(nn.Module):
@@ -128,7 +126,7 @@ def test_a_buffer_stays_exact_when_it_is_moved_or_sliced(device):
 class Hop(nn.Module):
     def __init__(self, far):
         super().__init__()
-        self.far, self.inner = far, nn.Identity()
+        self.far, self.inner = far, nn.Sequential(nn.Linear(64, 64), nn.ReLU())
         self.weight = nn.Parameter(3 * torch.randn(64, 64))
 
     def forward(self, x, *others):
@@ -154,10 +152,10 @@ def test_a_models_own_moves_are_found_and_only_their_module_stays_watched(device
         for _ in range(2):
             moved, others = model(hidden, *exact)
             assert moved.dtype == torch.float64
-            assert 0 < relative_error(moved, hidden) < 0.15
+            assert 0 < relative_error(moved, model.hop.inner(hidden)) < 0.15
             wanted = [*exact, model.hop.weight, hidden.cos()]
             assert all(torch.equal(x.cpu(), y.cpu()) for x, y in zip(others, wanted, strict=True))
-        with pytest.raises(AttributeError):
+        with pytest.raises(TypeError):
             model(None)
     assert model.modes == [1, 0, 0]
     assert torch._C._len_torch_function_stack() == 0
@@ -210,6 +208,13 @@ def test_micro_batches_refuse_a_loss():
         pytest.raises(wl.Error, match=r"output\.loss"),
     ):
         model(ids, labels=ids, use_cache=False)
+
+
+def test_a_small_tensor_takes_the_links_checked_path_between_two_cards(monkeypatch):
+    routes = []
+    monkeypatch.setattr(_carrier._torch, "carry", lambda _, *ends, **__: routes.append(ends[:2]))
+    _carrier._send(torch.zeros(4), 0, 1, _carrier._AUTO)
+    assert routes == [(0, 1)]
 
 
 def traces_of(model):

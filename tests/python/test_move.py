@@ -40,6 +40,15 @@ def test_layout_is_kept_as_by_to(device, target, codec):
         assert_identical(moved, view)
 
 
+@pytest.mark.parametrize("codec", ["auto", "raw", "lossless"])
+def test_a_lazy_view_that_is_not_waited_for(device, target, codec):
+    z = torch.view_as_complex(activations((4096, 64, 2), torch.float32, device))
+    for lazy, wanted in ((z.conj(), z.conj_physical()), (z.conj().imag, -z.imag)):
+        moved = wl.move(lazy, target, codec, non_blocking=True)
+        wl.synchronize()
+        assert torch.equal(moved.cpu(), wanted.cpu())
+
+
 @pytest.mark.parametrize("codec", ["raw", "lossless"])
 def test_other_dtypes_and_lazy_conjugates(device, target, codec):
     conjugate = torch.view_as_complex(activations((50, 2), torch.float32, device)).conj()

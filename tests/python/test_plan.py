@@ -123,7 +123,9 @@ def test_flops_are_those_that_torch_counts(tmp_path):
     with FlopCounterMode(display=False) as counter:
         transformers.LlamaForCausalLM(settings)(torch.arange(100)[None], logits_to_keep=1)
     masked = 4 * (100 * 99 // 2) * 4 * 32 * 4
-    rope = 100 * 32
+    # Some versions of transformers compute the rotary angles as a product, which torch counts.
+    counts = counter.get_flop_counts()
+    rope = sum(sum(counts[name].values()) for name in counts if name.endswith("rotary_emb"))
     assert sizes_of(tmp_path, 100)["prefill_flops"] == counter.get_total_flops() - masked - rope
 
 

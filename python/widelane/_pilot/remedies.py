@@ -31,7 +31,8 @@ class Remedies:
         self._attachments: list[Attachment] = []
         self._met: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         if "activations" in self._codecs:
-            around(torch.autograd.graph.save_on_cpu, "__init__", self._save_on_cpu)
+            around(torch.autograd.graph.save_on_cpu, "__enter__", self._enter_save_on_cpu)
+            around(torch.autograd.graph.save_on_cpu, "__exit__", self._exit_save_on_cpu)
         self._cache_kinds = CACHES & self._codecs.keys()
         if self._cache_kinds or "attention" in self._codecs:
             when_imported(
@@ -65,18 +66,25 @@ class Remedies:
         else:
             call.plain()
 
-    def _save_on_cpu(self, _: Any, hooks: Any, /, *args: Any, **kwargs: Any) -> None:
-        vars(hooks).update(vars(offload_activations(self._codecs["activations"])))
+    def _enter_save_on_cpu(self, _: Any, hooks: Any) -> None:
+        ours = offload_activations(self._codecs["activations"])
+        vars(hooks).setdefault("widelane_contexts", []).append(ours)
+        ours.__enter__()
         self._applied.add("activations")
 
+    def _exit_save_on_cpu(self, _: Any, hooks: Any, /, *details: Any) -> None:
+        hooks.widelane_contexts.pop().__exit__(*details)
+
     def _generate(self, original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = kwargs.get("past_key_values")
+        # From transformers 5.24 on, `generate` calls it `cache` and takes either name.
+        name = "cache" if "cache" in kwargs else "past_key_values"
+        given = kwargs.get(name)
         # A cache that holds tokens already is the program's to keep.
         if given is None or not given.get_seq_length():
             try:
                 with self._aside():
                     cache = self._cache_for(model, kwargs.get("attention_mask"))
-                kwargs |= {"past_key_values": cache, "cache_implementation": None}
+                kwargs |= {name: cache, "cache_implementation": None}
             except Error as error:
                 warnings.warn(f"widelane cannot offload the cache: {error}", stacklevel=1)
         return original(model, *args, **kwargs)

@@ -4,16 +4,31 @@ import weakref
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from .. import _torch
 from .._arguments import parse_codec, parse_size
 from .._errors import raises_error
-from .._fetch import lane_of, offload_codec, restore, to_host
-from .._native import Codec, Error, Fetch
+from .._fetch import offload_codec
+from .._native import Codec, Error
+from .._torch import LOSSY_DTYPES
+from ._compiler import only_inlined
+from ._nested import tensors_in
+from ._offloaded import Offloaded
+from ._saved_uses import (
+    Node,
+    is_product,
+    may_approximate,
+    parents_of,
+    passes_errors_on,
+    saved_by,
+    slope_mask,
+)
+from ._values import has_masked_values, is_plain
 
 _LOSSLESS = parse_codec("lossless", -1)
-# Their backward steps exponentiate what they made, or need its small values.
-_DELICATE = ("Softmax", "Exp", "Log")
+# So many saved tensors may wait on their device until it shows what their steps lead to.
+_MOST_UNDECIDED = 8
+_BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 @raises_error
@@ -23,127 +38,191 @@ def offload_activations(
     """A context for a forward pass, whose saved tensors of `least` or more wait on the host.
 
     The backward pass fetches up to `ahead` before it needs them. Parameters stay where they are. A
-    lossy codec changes only floats that have gradients, and so not masks, ids or normalisers.
+    lossy codec changes only the inputs of products, and the hidden states that lead to them.
     """
-    offloader = _Offloader(
-        offload_codec(codec), parse_size("least", least), parse_size("ahead", ahead)
-    )
-    return torch.autograd.graph.saved_tensors_hooks(offloader.pack, offloader.unpack)
-
-
-class _Kept:
-    """A tensor that stays. Autograd does not check the version of one that passes a hook."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor, self._version = tensor.detach(), tensor._version
-
-    def take(self) -> torch.Tensor:
-        if self._tensor._version != self._version:
-            raise Error("a tensor that the backward pass needs has been changed in place")
-        return self._tensor
+    parsed = offload_codec(codec)
+    offloader = _Offloader(parsed, parse_size("least", least), parse_size("ahead", ahead))
+    if parsed.is_lossy:
+        return _LossyHooks(offloader)
+    return torch.autograd.graph.saved_tensors_hooks(offloader.pack_exactly, offloader.unpack)
 
 
 class _Saved:
-    def __init__(self, tensor: torch.Tensor, codec: Codec) -> None:
-        # In the order of its memory, which needs no copy, and comes back with the same strides.
-        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-        dense = tensor.detach().permute(order)
-        self.fetch = Fetch([to_host(dense, codec)])
-        self._dtype, self._shape, self.device = tensor.dtype, dense.shape, tensor.device
-        self._back = [order.index(axis) for axis in range(tensor.dim())]
-        #: The steps that saved it and have not taken it.
-        self.claims = 0
-        self.before: weakref.ref[_Saved] | None = None
-        self._out: torch.Tensor | None = None
-        self._under_way: tuple[torch.Event, torch.cuda.Stream, torch.Tensor] | None = None
+    """What one step has saved: the tensor itself, until it is offloaded."""
 
-    def prefetch(self) -> None:
-        if self._out is not None or self.device.type != "cuda":
-            return
-        out = torch.empty(self.fetch.tensor_bytes, dtype=torch.uint8, device=self.device)
-        staging = out.new_empty(self.fetch.staging_bytes)
-        done = lane_of(self.device).start(self.fetch, staging, out)
-        self._out, self._under_way = out, (done, torch.cuda.current_stream(self.device), staging)
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.content: torch.Tensor | Offloaded = tensor.detach()
+        self.dtype, self._version = tensor.dtype, tensor._version
 
-    def take(self) -> torch.Tensor:
-        out = restore(self.fetch, self.device) if self._out is None else self._out
-        if self._under_way is not None:
-            here = torch.cuda.current_stream(self.device)
-            here.wait_event(self._under_way[0])
-            if here != self._under_way[1]:
-                out.record_stream(here)
-        self._settle()
-        self.claims -= 1
-        self._out = out if self.claims > 0 else None
-        return out.view(self._dtype).view(self._shape).permute(self._back)
+    def replace(self, stand_in: torch.Tensor) -> None:
+        self.content, self._version = stand_in, stand_in._version
 
-    def _settle(self) -> None:
-        """The stream that the buffers belong to may reuse them only after the fetch."""
-        if under_way := getattr(self, "_under_way", None):
-            under_way[1].wait_event(under_way[0])
-            self._under_way = None
-
-    __del__ = _settle
+    def is_changed(self) -> bool:
+        """Autograd does not check the version of a tensor that passes a hook."""
+        return isinstance(self.content, torch.Tensor) and self.content._version != self._version
 
 
 class _Offloader:
     def __init__(self, codec: Codec, least: int, ahead: int) -> None:
         self._codec, self._least, self._ahead = codec, max(least, 1), ahead
-        self._last: weakref.ref[_Saved] | None = None
-        self._known: weakref.WeakValueDictionary[Any, _Saved] = weakref.WeakValueDictionary()
+        self._last: weakref.ref[Offloaded] | None = None
+        self._known: weakref.WeakValueDictionary[Any, Offloaded] = weakref.WeakValueDictionary()
 
-    def pack(self, tensor: torch.Tensor) -> _Kept | _Saved:
-        if not self._is_worth_it(tensor):
-            return _Kept(tensor)
-        # Several steps often save one tensor. The storage is held weakly, but by identity.
-        storage = weakref.ref(tensor.untyped_storage())
-        key = (
-            storage,
-            tensor._version,
-            tensor.data_ptr(),
-            tensor.dtype,
-            tensor.shape,
-            tensor.stride(),
-        )
-        saved = self._known.get(key)
-        if saved is None:
-            saved = self._known[key] = _Saved(tensor, self._codec_for(tensor))
-            saved.before, self._last = self._last, weakref.ref(saved)
-        saved.claims += 1
+    def pack_exactly(self, tensor: torch.Tensor) -> _Saved:
+        saved = _Saved(tensor)
+        if self.is_worth_it(tensor):
+            self.offload(saved, may_change=False)
         return saved
 
-    def unpack(self, saved: _Kept | _Saved) -> torch.Tensor:
-        if isinstance(saved, _Saved):
-            saved.prefetch()
-            room, earlier = self._ahead, saved
-            while room > 0 and earlier.before and (found := earlier.before()):
-                earlier = found
-                if earlier.claims > 0 and earlier.device == saved.device:
-                    earlier.prefetch()
-                    room -= earlier.fetch.tensor_bytes
-        return saved.take()
-
-    def _is_worth_it(self, tensor: torch.Tensor) -> bool:
+    def is_worth_it(self, tensor: torch.Tensor) -> bool:
         if type(tensor) is not torch.Tensor or isinstance(tensor._base, torch.nn.Parameter):
             return False
+        return is_plain(tensor) and tensor.nbytes >= self._least and 0 not in tensor.stride()
+
+    def offload(self, saved: _Saved, may_change: bool) -> None:
+        tensor = saved.content
+        if not isinstance(tensor, torch.Tensor) or saved.is_changed():
+            return
+        may_change = may_change and tensor.dtype in LOSSY_DTYPES
+        # Several steps often save one tensor. The key only finds a candidate, as a write through
+        # `.data` or numpy leaves no trace in it. The storage is held weakly, but by identity.
+        storage = weakref.ref(tensor.untyped_storage())
+        key = (storage, tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride())
+        found = self._known.get(key)
+        if found is None or (found.is_lossy and not may_change) or not found.holds(tensor):
+            codec = self._codec
+            if codec.is_lossy and (not may_change or has_masked_values(tensor)):
+                codec = _LOSSLESS
+            found = self._known[key] = Offloaded(tensor, codec)
+            found.before, self._last = self._last, weakref.ref(found)
+        found.claims += 1
+        saved.content = found
+
+    def unpack(self, saved: _Saved) -> torch.Tensor:
+        if saved.is_changed():
+            raise Error("a tensor that the backward pass needs has been changed in place")
+        wanted = saved.content
+        if isinstance(wanted, torch.Tensor):
+            return wanted
+        wanted.prefetch()
+        room, earlier = self._ahead, wanted
+        while room > 0 and earlier.before and (found := earlier.before()):
+            earlier = found
+            if earlier.claims > 0 and earlier.device == wanted.device:
+                earlier.prefetch()
+                room -= earlier.fetch.tensor_bytes
+        return wanted.take().to(saved.dtype)
+
+
+class _UseFinder(TorchFunctionMode):
+    """After each torch function, finds the steps that saved tensors in it and offloads those.
+
+    A pack hook is not told which step calls it, and runs before that step is in the graph.
+    """
+
+    def __init__(self, offloader: _Offloader) -> None:
+        super().__init__()
+        self._offloader = offloader
+        #: What the function that is running has saved. None between functions.
+        self._fresh: dict[_Saved, torch.Tensor] | None = None
+        #: Those that wait to see what their step leads to, with the step's sequence number.
+        self._undecided: weakref.WeakKeyDictionary[_Saved, int] = weakref.WeakKeyDictionary()
+
+    def pack(self, tensor: torch.Tensor) -> _Saved:
+        # Custom autograd functions, checkpoints and compiled code save between torch's functions.
+        if self._fresh is None:
+            with torch._C.DisableTorchFunction():
+                return self._offloader.pack_exactly(tensor)
+        saved = _Saved(tensor)
+        if self._offloader.is_worth_it(tensor):
+            self._fresh[saved] = tensor
+        return saved
+
+    def give_up(self, keep: int = 0) -> None:
+        """Offloads exactly all undecided tensors but the `keep` newest."""
+        for saved in list(self._undecided)[: max(len(self._undecided) - keep, 0)]:
+            self._decide(saved, may_change=False)
+
+    @only_inlined
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if torch.compiler.is_compiling() or function in _BACKWARD_PASSES:
+            return function(*args, **(kwargs or {}))
+        first = torch._C._autograd._get_sequence_nr()
+        fresh = self._fresh = {}
         try:
-            _torch.device_of(tensor)
-        except Error:
-            return False
-        return tensor.nbytes >= self._least and 0 not in tensor.stride()
+            result = function(*args, **(kwargs or {}))
+        finally:
+            self._fresh = None
+        if fresh or (self._undecided and torch._C._autograd._get_sequence_nr() != first):
+            with torch._C.DisableTorchFunction():
+                for node in _steps_since(first, result):
+                    self._visit(node, fresh)
+                for saved in fresh:
+                    self._offloader.offload(saved, may_change=False)
+                self.give_up(keep=_MOST_UNDECIDED)
+        return result
 
-    def _codec_for(self, tensor: torch.Tensor) -> Codec:
-        source = tensor if tensor._base is None else tensor._base
-        maker = "" if source.grad_fn is None else source.grad_fn.name()
-        may_change = tensor.requires_grad and tensor.dtype in _torch.LOSSY_DTYPES
-        is_safe = may_change and not any(word in maker for word in _DELICATE)
-        is_safe = is_safe and not _is_cast_parameter(source)
-        return self._codec if is_safe or not self._codec.is_lossy else _LOSSLESS
+    def _visit(self, node: Node, fresh: dict[_Saved, torch.Tensor]) -> None:
+        if is_product(node) or not passes_errors_on(node):
+            self._decide_before(node, may_change=is_product(node))
+        packed = {name: saved for name, saved in saved_by(node) if isinstance(saved, _Saved)}
+        # Autograd's own tensor has the history that the detached one in a `_Saved` lacks.
+        tensors = {name: fresh.get(saved, saved.content) for name, saved in packed.items()}
+        at_hand = {name: x for name, x in tensors.items() if isinstance(x, torch.Tensor)}
+        for name, saved in packed.items():
+            if fresh.pop(saved, None) is None or saved.is_changed():
+                continue
+            if (mask := slope_mask(node, at_hand[name])) is not None:
+                saved.replace(mask)
+            may_change = mask is None and may_approximate(node, name, at_hand)
+            if may_change and passes_errors_on(node):
+                self._undecided[saved] = node._sequence_nr()
+            else:
+                self._offloader.offload(saved, may_change and is_product(node))
+
+    def _decide_before(self, node: Node, may_change: bool) -> None:
+        """Decides for the steps whose results reach `node` through smooth steps alone."""
+        oldest = min(self._undecided.values(), default=None)
+        reached, seen = parents_of(node), set()
+        while reached and oldest is not None:
+            step = reached.pop()
+            if step not in seen and step._sequence_nr() >= oldest and passes_errors_on(step):
+                seen.add(step)
+                reached += parents_of(step)
+        numbers = {step._sequence_nr() for step in seen}
+        for saved, number in list(self._undecided.items()):
+            if number in numbers:
+                self._decide(saved, may_change)
+
+    def _decide(self, saved: _Saved, may_change: bool) -> None:
+        del self._undecided[saved]
+        self._offloader.offload(saved, may_change)
 
 
-def _is_cast_parameter(tensor: torch.Tensor) -> bool:
-    """As autocast makes of a weight."""
-    step = tensor.grad_fn
-    if step is None or step.name() != "ToCopyBackward0":
-        return False
-    return isinstance(getattr(step.next_functions[0][0], "variable", None), torch.nn.Parameter)
+def _steps_since(first: int, result: Any) -> list[Node]:
+    """The steps that led to `result` and have a sequence number of `first` or more, in order."""
+    found, reached = set(), [tensor.grad_fn for tensor in tensors_in(result)]
+    while reached:
+        step: Node = reached.pop()
+        is_step = step is not None and not hasattr(step, "variable")
+        if is_step and step not in found and step._sequence_nr() >= first:
+            found.add(step)
+            reached += parents_of(step)
+    return sorted(found, key=lambda step: step._sequence_nr())
+
+
+class _LossyHooks(torch.autograd.graph.saved_tensors_hooks):
+    def __init__(self, offloader: _Offloader) -> None:
+        self._finder = _UseFinder(offloader)
+        super().__init__(self._finder.pack, offloader.unpack)
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        TorchFunctionMode.__enter__(self._finder)
+
+    def __exit__(self, *details: object) -> None:
+        TorchFunctionMode.__exit__(self._finder, None, None, None)
+        super().__exit__(*details)
+        self._finder.give_up()

@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,8 +17,25 @@ from .._errors import raises_error, wrong_type
 from .._link import synchronize
 from .._native import Codec, Error
 from ._carrier import Carrier, Traffic
-from ._split import Pipeline, place, stages_of
+from ._compiler import uncompiled
+from ._copies import Copies
+from ._nested import map_leaves, tensors_in
+from ._pipeline import Pipeline
+from ._split import place, stacks_of, stages_of
 from ._watcher import Watcher, resolved
+
+# Layers without weights whose input is a hidden state.
+_ACTIVATIONS = (
+    torch.nn.ReLU,
+    torch.nn.ReLU6,
+    torch.nn.LeakyReLU,
+    torch.nn.ELU,
+    torch.nn.GELU,
+    torch.nn.SiLU,
+    torch.nn.Mish,
+    torch.nn.Hardswish,
+    torch.nn.Tanh,
+)
 
 _attached: "weakref.WeakKeyDictionary[torch.nn.Module, Codec]" = weakref.WeakKeyDictionary()
 
@@ -41,7 +59,7 @@ def attach(
     micro_batches: int = 1,
     channel_axis: int = -1,
 ) -> "Attachment":
-    """Codes what crosses devices in `model`'s calls. Masks, ids and gradients stay exact.
+    """Codes what crosses devices in `model`'s calls. A lossy codec changes only hidden states.
 
     `devices` spreads its stack of blocks over them, and `micro_batches` then overlaps transfers
     with computing. The inputs of the modules named in `boundaries` go through the host, even on one
@@ -79,8 +97,10 @@ class Attachment:
         self._model = model
         self._modules = {name or type(model).__name__: m for name, m in model.named_modules()}
         self._crossers: set[str] = set()
-        self._pipeline = Pipeline(devices, micro_batches)
-        self._is_in_call = self._has_run = False
+        self._pipeline = Pipeline(model, devices, micro_batches)
+        self._carrier = Carrier(model, codec, may_wait=micro_batches == 1)
+        self._watcher = Watcher(self._carrier, self._crossers)
+        self._has_run = False
         self._watching = contextlib.ExitStack()
         self._undo = contextlib.ExitStack()
         with self._undo:
@@ -88,12 +108,11 @@ class Attachment:
                 self._add_boundary(name)
             if devices:
                 self._split(devices)
-            # Only now, because a buffer that has moved is another tensor.
-            self._carrier = Carrier(model, codec)
-            self._watcher = Watcher(self._carrier, self._crossers)
             for name, module in self._modules.items():
                 for hook in _device_hooks(module):
                     self._precede(name, module, hook)
+            for part in _entrances(model):
+                _wrap(self._undo, part, "forward", functools.partial(self._carrier.call, part))
             _wrap(self._undo, model, "forward", self._run)
             self._undo.push(self._watching)
             self._watch(set(self._modules))
@@ -120,13 +139,9 @@ class Attachment:
 
     def _run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         name = next(iter(self._modules))
-        self._is_in_call = True
-        try:
-            with self._watcher.visiting(name, not self._has_run or name in self._crossers):
-                output = self._pipeline.run(forward, args, kwargs)
-        finally:
-            self._is_in_call = False
-            self._carrier.crossed.clear()
+        call = functools.partial(self._carrier.call, self._model, forward)
+        with self._watcher.visiting(name, not self._has_run or name in self._crossers):
+            output = self._pipeline.run(call, (args, kwargs), self._carrier.trial)
         if not self._has_run:
             self._has_run = True
             self._watch(self._crossers)
@@ -147,29 +162,66 @@ class Attachment:
         with self._watcher.visiting(name, on):
             return forward(*args, **kwargs)
 
-    def _carry(
-        self, name: str, role: str, value: Any, device: torch.device | None, exact: bool = False
-    ) -> Any:
+    @uncompiled
+    def _carry_output(self, name: str, output: Any, device: torch.device, exact: bool) -> Any:
+        def carry(path: str, leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor) or leaf.device == device:
+                return leaf
+            return self._carrier.carry(name, None if exact else path, leaf, device)
+
         with self._watcher.visiting(name, False):
-            carried = self._carrier.carry_all(name, role, value, device, exact)
-        if not self._is_in_call:
-            self._carrier.crossed.clear()
-        return carried
+            return map_leaves(carry, output, "output")
 
     def _inputs_to(
         self, name: str, device: torch.device | None, skipped: Sequence[str] = ()
-    ) -> Callable[[Any, Any, Any], tuple[Any, Any]]:
-        """A forward pre-hook."""
-        roles = _positional_names(self._modules[name])
+    ) -> Callable[[Any, Any, bool], tuple[Any, Any, Copies]]:
+        """Without a `device`, each tensor goes through the host and back to where it is."""
+        module = self._modules[name]
+        roles = _positional_names(module)
+        is_layer = isinstance(module, _ACTIVATIONS) or any(True for _ in module.parameters())
 
-        def hook(_: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        @uncompiled
+        def carry_inputs(args: Any, kwargs: Any, is_watched: bool) -> tuple[Any, Any, Copies]:
             names = [*roles, *map(str, range(len(roles), len(args)))]
             given = dict(zip(names, args, strict=False)) | kwargs
-            wanted = {key: value for key, value in given.items() if key not in skipped}
-            given |= self._carry(name, "", wanted, device)
-            return tuple(given[key] for key in names[: len(args)]), {k: given[k] for k in kwargs}
+            first = tensors_in(given.get(names[0]))[:1] if names and is_layer else []
 
-        return hook
+            def carry(path: str, tensor: torch.Tensor) -> torch.Tensor:
+                if tensor.device == device:
+                    return tensor
+                feeds_layer = any(tensor is x for x in first)
+                return self._carrier.carry(name, path, tensor, device or tensor.device, feeds_layer)
+
+            copies = Copies(name, carry, is_watched)
+            with self._watcher.visiting(name, False):
+                given |= {key: copies.of(x, key) for key, x in given.items() if key not in skipped}
+            positional = tuple(given[key] for key in names[: len(args)])
+            return positional, {key: given[key] for key in kwargs}, copies
+
+        return carry_inputs
+
+    def _add_crossing(self, name: str, device: torch.device | None) -> None:
+        """Gives the module copies of its inputs, and passes back what it changes in them."""
+        carry_inputs = self._inputs_to(name, device)
+        calls: dict[int, list[Copies]] = {}
+
+        @uncompiled
+        def before(_: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+            args, kwargs, copies = carry_inputs(args, kwargs, True)
+            calls.setdefault(threading.get_ident(), []).append(copies)
+            return args, kwargs
+
+        @uncompiled
+        def after(*_: Any) -> None:
+            # There is none if an earlier hook has raised.
+            if under_way := calls.get(threading.get_ident()):
+                with self._watcher.visiting(name, False):
+                    under_way.pop().pass_back(functools.partial(self._carrier.carry, name, None))
+
+        self._before(name, before)
+        # A module that has two crossings undoes the later one first.
+        handle = self._modules[name].register_forward_hook(after, prepend=True, always_call=True)
+        self._undo.callback(handle.remove)
 
     def _before(self, name: str, hook: Callable[[Any, Any, Any], Any]) -> None:
         handle = self._modules[name].register_forward_pre_hook(hook, with_kwargs=True)
@@ -184,7 +236,7 @@ class Attachment:
             raise Error(f"the model has no module {name!r}; the nearest names are {nearest}")
         if type(self._modules[name]).forward is torch.nn.Module.forward:
             raise Error(f"{name} is never called: name a module in it, such as {name}.0")
-        self._before(name, self._inputs_to(name, None))
+        self._add_crossing(name, None)
 
     def _split(self, devices: list[torch.device]) -> None:
         if any(_device_hooks(module) for module in self._modules.values()):
@@ -194,15 +246,15 @@ class Attachment:
         for number, (stage, device) in enumerate(zip(stages, devices, strict=True)):
             first, last = next(iter(stage)), next(reversed(stage))
             if number and device == devices[number - 1]:
-                self._before(first, self._inputs_to(first, None))
+                self._add_crossing(first, None)
             for name, block in stage.items():
                 homes |= {id(module): device for module in block.modules()}
                 if device != devices[0] or (number and name == first):
-                    self._before(name, self._inputs_to(name, device))
+                    self._add_crossing(name, device)
             self._before(first, lambda *_, number=number: self._pipeline.enter(number))
             self._after(last, lambda *_, number=number: self._pipeline.leave(number))
         if devices[-1] != devices[0]:
-            self._after(last, lambda _, __, output: self._carry(last, "output", output, devices[0]))
+            self._after(last, lambda _, __, out: self._carry_output(last, out, devices[0], False))
         self._undo.callback(place, self._model, place(self._model, homes))
 
     def _precede(self, name: str, module: torch.nn.Module, hook: Any) -> None:
@@ -214,7 +266,8 @@ class Attachment:
             def pre_forward(original: Callable[..., Any], _: Any, /, *args: Any, **kw: Any) -> Any:
                 # This hook notes where its inputs were, to send the output there.
                 if not hook.io_same_device:
-                    args, kw = inputs(module, args, kw)
+                    # Accelerate passes no changes back, so its plain program has none either.
+                    args, kw, _ = inputs(args, kw, False)
                 with self._watcher.visiting(name, False):
                     return original(module, *args, **kw)
 
@@ -222,7 +275,7 @@ class Attachment:
 
         def post_forward(original: Callable[..., Any], _: Any, output: Any) -> Any:
             if hook.io_same_device and hook.input_device is not None:
-                output = self._carry(name, "output", output, hook.input_device, exact=True)
+                output = self._carry_output(name, output, hook.input_device, exact=True)
             with self._watcher.visiting(name, False):
                 return original(module, output)
 
@@ -237,6 +290,14 @@ def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[.
     else:
         undo.callback(delattr, owner, name)
     setattr(owner, name, functools.update_wrapper(functools.partial(wrapper, original), original))
+
+
+def _entrances(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The parts that hold blocks, such as an encoder, which a program may call on their own."""
+    paths = [name.split(".") for name in stacks_of(model)]
+    names = {".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)}
+    parts = (model.get_submodule(name) for name in sorted(names) if name)
+    return [part for part in parts if type(part).forward is not torch.nn.Module.forward]
 
 
 def _device_hooks(module: torch.nn.Module) -> list[Any]:

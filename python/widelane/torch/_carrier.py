@@ -1,23 +1,25 @@
-"""Carries a model's tensors over the link, and decides which of them a lossy codec may change."""
+"""Carries a model's tensors over the link, and counts them."""
 
 import collections
-import re
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch
 from .._arguments import CPU, parse_codec, parse_device
-from .._native import Codec, Error
-from ._nested import map_leaves
+from .._native import Codec
+from ._compiler import uncompiled
+from ._hidden import HiddenStates
+from ._values import have_same_bits, is_plain
 
 _AUTO = parse_codec("auto", -1)
-# Arguments that say where and when, and are not computed by the layers.
-_GUIDES = re.compile(r"mask|ids|pos|rot|rope|freq|cos|sin|bias|time|temb|ind|label|target|weight")
-_LEAST_LOSSY_ROWS, _SAMPLE_VALUES, _LEAST_DISTINCT, _MOST_VERDICTS = 16, 4093, 64, 4096
-_MASKED, _LARGEST_WAVE = -1e4, 1.5
+# Comparing values on a GPU makes the host wait, so a smaller tensor is just sent again.
+_LEAST_COMPARED_BYTES = 4 << 20
 
 
 @dataclass
@@ -31,106 +33,112 @@ class Traffic:
     gradient_bytes: int = 0
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.is_in_call = self.is_in_trial = False
+        #: For each tensor that has crossed in this call, by device: its values then, and its copy.
+        self.sent = WeakIdKeyDictionary()
+
+
 class Carrier:
-    def __init__(self, model: torch.nn.Module, codec: Codec) -> None:
-        self._codec = codec
-        self._buffers = {id(buffer) for buffer in model.buffers()}
-        self._verdicts: dict[tuple[Any, ...], bool] = {}
-        #: Guides that have crossed in this call of the model, as every layer is given them again.
-        self.crossed: dict[tuple[int, torch.device], tuple[torch.Tensor, torch.Tensor]] = {}
+    def __init__(self, model: torch.nn.Module, codec: Codec, may_wait: bool) -> None:
+        """`may_wait` allows the host to wait for a GPU, to save a large transfer."""
+        self._codec, self._may_wait = codec, may_wait
+        self._hidden = HiddenStates(model)
+        self._thread = _Thread()
         self.traffic: dict[str, Traffic] = collections.defaultdict(Traffic)
 
-    def carry_all(
-        self, place: str, name: str, value: Any, device: torch.device | None, exact: bool = False
+    def call(
+        self, module: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Without a `device`, each tensor goes through the host and back to where it is."""
+        """Runs the `forward` of a module in which tensors may cross."""
+        if not self._begin(module, (args, kwargs)):
+            return forward(*args, **kwargs)
+        has_returned = False
+        try:
+            output = forward(*args, **kwargs)
+            has_returned = True
+        finally:
+            self._end(has_returned)
+        return output
 
-        def carry(path: str, leaf: Any) -> Any:
-            if not isinstance(leaf, torch.Tensor) or leaf.device == device:
-                return leaf
-            if not _GUIDES.search(path):
-                return self.carry(place, path, leaf, device or leaf.device, exact)
-            if device is None:
-                return self.carry(place, path, leaf, leaf.device, exact=True)
-            if (id(leaf), device) not in self.crossed:
-                self.crossed[id(leaf), device] = leaf, self.carry(place, path, leaf, device, True)
-            return self.crossed[id(leaf), device][1]
+    @uncompiled
+    def _begin(self, module: torch.nn.Module, arguments: Any) -> bool:
+        """False if this call is part of one that is under way."""
+        if self._thread.is_in_call:
+            return False
+        if self._codec.is_lossy and not self._thread.is_in_trial:
+            self._hidden.begin(module, arguments)
+        self._thread.is_in_call = True
+        return True
 
-        return map_leaves(carry, value, name)
+    @uncompiled
+    def _end(self, has_returned: bool) -> None:
+        self._thread.is_in_call = False
+        self._thread.sent.clear()
+        self._hidden.end(has_returned)
 
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """Within this context all crosses exactly, by torch's copies, and nothing is counted."""
+        self._thread.is_in_trial = True
+        try:
+            yield
+        finally:
+            self._thread.is_in_trial = False
+
+    @uncompiled
     def carry(
-        self, place: str, role: str | int, tensor: torch.Tensor, device: torch.device, exact: bool
+        self,
+        place: str,
+        role: Hashable | None,
+        tensor: torch.Tensor,
+        device: torch.device,
+        feeds_layer: bool = False,
     ) -> torch.Tensor:
-        """`role` is the tensor's name, or else its number among those that cross at `place`."""
-        if not _is_plain(tensor) or device.type not in ("cpu", "cuda"):
-            return tensor.to(device)
+        """`role` tells apart the tensors that cross at `place`. With None, this one stays exact."""
+        thread = self._thread
+        if thread.is_in_trial or not is_plain(tensor) or device.type not in ("cpu", "cuda"):
+            return _torch.copy_by_torch(tensor, device)
         source, target = _torch.device_of(tensor), parse_device(device)
         codec = self._codec
         # Between the host and a GPU the CPU would code, which takes longer than a plain copy.
         if (source == CPU) != (target == CPU) or (
-            codec.is_lossy and (exact or not self._is_activation(place, role, tensor))
+            codec.is_lossy
+            and (role is None or not self._hidden.may_change((place, role), tensor, feeds_layer))
         ):
             codec = _AUTO
-        traffic = self.traffic[place]
-        traffic.tensors += 1
-        traffic.bytes += tensor.nbytes
-        traffic.lossy_bytes += tensor.nbytes * codec.is_lossy
-        if tensor.requires_grad and torch.is_grad_enabled():
-            return _cross(tensor, source, target, codec, traffic)
-        return _send(tensor, source, target, codec)
+        is_tracked = tensor.requires_grad and torch.is_grad_enabled()
+        # Every block is given the same mask and rotary tables, which need to cross only once.
+        may_recur = thread.is_in_call and not (is_tracked or codec.is_lossy)
+        may_recur = may_recur and device != tensor.device and self._is_worth_comparing(tensor)
+        earlier = thread.sent.get(tensor, {}).get(device) if may_recur else None
+        # Nothing short of the values shows a write through `.data`, numpy or a custom kernel.
+        if earlier is not None and have_same_bits(earlier[0], tensor):
+            copy: torch.Tensor = earlier[1].clone()
+        else:
+            traffic = self.traffic[place]
+            traffic.tensors += 1
+            traffic.bytes += tensor.nbytes
+            traffic.lossy_bytes += tensor.nbytes * codec.is_lossy
+            if is_tracked:
+                copy = _cross(tensor, source, target, codec, traffic)
+            else:
+                copy = _send(tensor, source, target, codec)
+            if may_recur:
+                thread.sent.setdefault(tensor, {})[device] = tensor.detach().clone(), copy.clone()
+        self._hidden.note_copy(tensor, copy)
+        return copy
 
-    def _is_activation(self, place: str, role: str | int, tensor: torch.Tensor) -> bool:
-        whole = tensor if tensor._base is None else tensor._base
-        if (
-            tensor.dtype not in _torch.LOSSY_DTYPES
-            or tensor.dim() < 2
-            or tensor.numel() < max(_LEAST_LOSSY_ROWS * tensor.shape[-1], 1)
-            or isinstance(tensor, torch.nn.Parameter)
-            or (whole is not tensor and isinstance(whole, torch.nn.Parameter))
-            or not self._buffers.isdisjoint((id(tensor), id(whole)))
-        ):
-            return False
-        # Looking at values makes the host wait, so it is done once for each kind of tensor.
-        kind = (place, role, tensor.dtype, tensor.dim(), tensor.shape[-1])
-        if kind not in self._verdicts:
-            if len(self._verdicts) >= _MOST_VERDICTS:
-                self._verdicts.clear()
-            is_named = any(map(str.isalpha, str(role)))
-            self._verdicts[kind] = _looks_computed(tensor, is_named)
-        return self._verdicts[kind]
-
-
-def _looks_computed(tensor: torch.Tensor, is_named: bool) -> bool:
-    """Unlike a mask, whole numbers, or a table of sines that no name gives away."""
-    values = tensor.detach().reshape(-1)
-    places = torch.linspace(0, len(values) - 1, _SAMPLE_VALUES, dtype=torch.float64, device="cpu")
-    sample = values[places.long().to(values.device)].cpu().float()
-    return bool(
-        len(sample.unique()) >= _LEAST_DISTINCT
-        and not torch.equal(sample, sample.round())
-        and (sample <= _MASKED).float().mean() < 0.002
-        and (is_named or sample.abs().max() > _LARGEST_WAVE)
-    )
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    try:
-        _torch.device_of(tensor)
-    except Error:
-        return False
-    return True
+    def _is_worth_comparing(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cpu or (self._may_wait and tensor.nbytes >= _LEAST_COMPARED_BYTES)
 
 
 def _send(tensor: torch.Tensor, source: int, target: int, codec: Codec) -> torch.Tensor:
-    # A step of decoding sends several of these, and torch's own copy starts soonest.
-    if (
-        tensor.nbytes < _torch.LEAST_CODED_BYTES
-        and not codec.is_lossy
-        and CPU not in (source, target)
-    ):
-        passing = tensor.to("cpu", non_blocking=True) if source == target else tensor
+    # A step of decoding sends several small tensors, and torch's own copy starts soonest. Between
+    # two cards it would take the peer path unchecked, so there the link carries these too.
+    if source == target != CPU and tensor.nbytes < _torch.LEAST_CODED_BYTES and not codec.is_lossy:
+        passing = tensor.resolve_conj().resolve_neg().to("cpu", non_blocking=True)
         return passing.to(target, non_blocking=True)
     return _torch.carry(tensor, source, target, codec, non_blocking=CPU not in (source, target))
 

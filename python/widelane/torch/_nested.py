@@ -50,3 +50,32 @@ def map_leaves(change: Callable[[str, Any], Any], value: Any, path: str = "") ->
 def leaves_of(value: Any) -> list[Any]:
     parts = parts_of(value)
     return [value] if parts is None else [x for part in parts.values() for x in leaves_of(part)]
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor)]
+
+
+def containers_in(value: Any) -> list[Any]:
+    parts = parts_of(value)
+    return [] if parts is None else [value, *(x for p in parts.values() for x in containers_in(p))]
+
+
+def has_parts(container: Any, parts: dict[Any, Any]) -> bool:
+    """Whether it holds just these objects, in this order."""
+    own = parts_of(container) or {}
+    return list(own) == list(parts) and all(own[key] is part for key, part in parts.items())
+
+
+def refill(container: Any, parts: dict[Any, Any]) -> None:
+    """Like `with_parts`, but in place."""
+    if isinstance(container, list):
+        container[:] = parts.values()
+    elif isinstance(container, MutableMapping):
+        for key in container.keys() - parts.keys():
+            del container[key]
+        for key, part in parts.items():
+            container[key] = part
+    else:
+        for key, part in parts.items():
+            setattr(container, key, part)

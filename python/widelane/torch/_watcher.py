@@ -4,6 +4,7 @@ Watching costs microseconds for every torch call. So the first call of the model
 and later ones only in the code of those modules that had a crossing.
 """
 
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from ._carrier import Carrier
+from ._compiler import only_inlined
 
 _MOVES = {torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.cpu}
 
@@ -44,7 +46,7 @@ class _Visit:
 
     def __init__(self, mode: "_Mode", name: str, on: bool) -> None:
         self._mode, self._on, self._was_on = mode, on, mode.is_on
-        self.name, self.crossings = name, 0
+        self.name = name
 
     def __enter__(self) -> None:
         self._mode.visits.append(self)
@@ -73,6 +75,7 @@ class _Mode(TorchFunctionMode):
             self.__exit__(None, None, None)
             self.is_on = False
 
+    @only_inlined
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -80,10 +83,9 @@ class _Mode(TorchFunctionMode):
         device = destination(function, args, kwargs)
         if device is None:
             return function(*args, **kwargs)
-        visit = self.visits[-1]
-        self._crossers.add(visit.name)
-        visit.crossings += 1
-        moved = self._carrier.carry(visit.name, visit.crossings, args[0], device, exact=False)
+        name, caller = self.visits[-1].name, sys._getframe(1)
+        self._crossers.add(name)
+        moved = self._carrier.carry(name, (caller.f_code, caller.f_lasti), args[0], device)
         return function(moved, *args[1:], **kwargs)  # It may ask for a dtype too.
 
 

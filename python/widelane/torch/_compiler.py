@@ -1,0 +1,25 @@
+"""Keeps torch.compile out of the hooks' own code, without importing the compiler."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch._compile import _disable_dynamo
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def uncompiled(function: _Function) -> _Function:
+    """Like `torch.compiler.disable`: a call of it ends the graph."""
+    return cast(_Function, _disable_dynamo(function))
+
+
+def only_inlined(function: _Function) -> _Function:
+    """It may become part of a caller's graph, but is never compiled on its own.
+
+    A compiled `__torch_function__` can mistake one property of a tensor for another.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
