@@ -21,12 +21,16 @@ Files: TypeAlias = dict[str, Path]
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _SIDECARS = (".json", ".yaml", ".yml", ".npy", ".npz", ".ckpt", ".tensors")
 #: Hidden folders, a trainer's earlier states, and exports for other runtimes.
-_UNREAD_FOLDERS = (".*", "checkpoint-*", "global_step*", "runs", "wandb", "original", "metal")
-_UNREAD_FOLDERS += ("onnx", "openvino", "coreml")
+_UNREAD_FOLDERS = (
+    ".*", "checkpoint-*", "global_step*", "runs", "wandb", "original", "metal", "onnx", "openvino",
+    "coreml",
+)  # fmt: skip
 #: The tokenizer's, the sampler's and the trainer's files do not shape the KV of given ids.
-_HARMLESS_FILES = (".*", "tokenizer*", "vocab.json", "*_tokens*.json", "tekken.json")
-_HARMLESS_FILES += ("chat_template*", "generation_config.json", "*results.json", "trainer_*")
-_HARMLESS_FILES += ("training_args*", "optimizer.*", "scheduler.*", "scaler.*", "rng_state*")
+_HARMLESS_FILES = (
+    ".*", "tokenizer*.json", "vocab.json", "*_tokens*.json", "tekken.json", "chat_template*",
+    "generation_config.json", "*results.json", "trainer_*", "training_args*", "optimizer.*",
+    "scheduler.*", "scaler.*", "rng_state*",
+)  # fmt: skip
 #: vLLM prefers safetensors to these copies of the same weights.
 _OTHER_FORMATS = ("pytorch_model*", "adapter_model.bin", "consolidated*.pth", "*.gguf")
 _BLOCK_BYTES = 8 << 20

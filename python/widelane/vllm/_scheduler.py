@@ -78,6 +78,9 @@ class Scheduler:
     def offer(self, request: Any, computed: int) -> int | None:
         """The tokens to load after `computed`, or None while that is not known."""
         tracked = self._track(request)
+        # vLLM may have evicted blocks while the request waited, and the lookup did not cover those.
+        if computed < tracked.computed:
+            tracked.found = None
         tracked.computed = computed
         self._watch_prefix_cache()
         if not self._knows_weights() or not self._adapters.is_ready(request.lora_request):

@@ -46,9 +46,9 @@ class Meter:
         if (text := self._store._store.metrics()) == self._text:
             return None
         counts = Counter(
-            {s: int(n) for s, n in _SERIES.findall(text) if not s.startswith(self._left_out)},
-            asked_tokens_total=asked_tokens,
+            {s: int(n) for s, n in _SERIES.findall(text) if not s.startswith(self._left_out)}
         )
+        counts["asked_tokens_total"] = asked_tokens
         gains, self._text, self._counts = counts - self._counts, text, counts
         return Statistics(dict(gains)) if gains else None
 

@@ -18,8 +18,8 @@ from ._scheduler import AWAIT
 
 _GENERATING = ("/v1/completions", "/v1/chat/completions")
 #: These headers are about one connection, and not about the message.
-_HOP_BY_HOP = ("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade")
-_HOP_BY_HOP += ("proxy-authenticate", "proxy-authorization", "proxy-connection", "host", "expect")
+_HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host"}
+_HOP_BY_HOP |= {"proxy-authenticate", "proxy-authorization", "proxy-connection", "expect"}
 #: The options that a prefill does without, and their defaults.
 _OF_THE_ANSWER = {"stream_options": None, "max_completion_tokens": None, "min_tokens": 0, "n": 1}
 _MOST_BODY_BYTES, _MOST_PARSED_BYTES, _PIECE_BYTES = 64 << 20, 1 << 20, 1 << 18
@@ -84,6 +84,8 @@ class _Proxy:
             for part in parts:
                 for start in range(0, len(part), _PIECE_BYTES):
                     yield bytes(part[start : start + _PIECE_BYTES])
+                    # A fast engine takes every piece at once, and other requests need their turn.
+                    await asyncio.sleep(0)
 
         # aiohttp has already decompressed the body.
         headers = _passed_on(request.headers, "content-length", "content-encoding", *left_out)
