@@ -127,8 +127,9 @@ class WIDELANE_API Store {
   /// no write has failed since the last flush.
   bool flush();
 
-  /// At most `most` tokens count. Leave one, for the model to compute logits from.
-  [[nodiscard]] Hit find(const Prefix& prefix, std::int64_t most);
+  /// At most `most` tokens count. Leave one, for the model to compute logits from. A caller that
+  /// tries several keys for one prompt has only the first counted in the metrics.
+  [[nodiscard]] Hit find(const Prefix& prefix, std::int64_t most, bool is_counted = true);
   /// For a caller that holds `first` tokens, and can compute only after a load: the token up to
   /// which fetching is quicker.
   [[nodiscard]] std::int64_t worth_fetching(const Hit& hit, std::int64_t first,

@@ -233,10 +233,10 @@ void bind_store(nb::module_& module) {
           Blocking())
       .def(
           "find",
-          [](OwnedStore& self, const Prefix& prefix, std::int64_t most) {
-            return self->find(prefix, most);
+          [](OwnedStore& self, const Prefix& prefix, std::int64_t most, bool is_counted) {
+            return self->find(prefix, most, is_counted);
           },
-          Blocking())
+          nb::arg("prefix"), nb::arg("most"), nb::arg("is_counted") = true, Blocking())
       .def(
           "worth_fetching",
           [](OwnedStore& self, const Store::Hit& hit, std::int64_t first,

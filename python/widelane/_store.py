@@ -65,11 +65,12 @@ class Store:
                 raise wrong_type("a tier", 'a string such as "ram:2GiB"', spec)
         self._codec = parse_codec(codec, -1)
         self._profile = None if profile is None else as_profile(profile)
+        self._chunk_tokens = parse_integer("chunk_tokens", chunk_tokens, 16, 65536)
         self._store = _native.Store(
             specs,
             self._codec,
             None if self._profile is None else self._profile._loaded,
-            parse_integer("chunk_tokens", chunk_tokens, 16, 65536),
+            self._chunk_tokens,
             parse_size("write_buffer", write_buffer),
             parse_seconds("timeout", timeout),
             _open_engine,

@@ -214,11 +214,11 @@ bool Store::flush() {
 
 std::int64_t Store::Hit::tokens() const { return state_ ? state_->tokens : 0; }
 
-Store::Hit Store::find(const Prefix& prefix, std::int64_t most) {
+Store::Hit Store::find(const Prefix& prefix, std::int64_t most, bool is_counted) {
   State& store = state();
   const Chain chain(prefix, store.options);
   most = std::clamp<std::int64_t>(most, 0, std::ssize(prefix.tokens));
-  store.counters.add(Counter::kAskedTokens, "", most);
+  if (is_counted) store.counters.add(Counter::kAskedTokens, "", most);
   const std::int64_t size = store.options.chunk_tokens;
   store.heed_clearances();
   const u64 clears_heeded = store.clears_heeded;

@@ -3,20 +3,31 @@
 import dataclasses
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._native import Error
-from ._distance import NOISE_MARGIN, distance, kv_between, least_tolerance
+from ._distance import NOISE_MARGIN, distance, is_quantised, kv_between, least_tolerance
 from ._identity import Identity, conditions_of
-from ._layers import Layer, put_together, take_apart, tokens_in
+from ._layers import Layer, batch_of, put_together, take_apart, tokens_in
 from ._media import placeholders_of
-from ._model import Model, cache_keyword, input_device, name_of, run, text_config, vocabulary_of
+from ._model import (
+    Model,
+    cache_keyword,
+    input_device,
+    name_of,
+    new_cache,
+    run,
+    text_config,
+    vocabulary_of,
+)
 from ._rope_deltas import write_rope_deltas
 
 # The cut is no multiple of a block size, so attention within blocks shows as well.
 _TOKENS, _CUT = 21, 13
+# Past this, noise could not be told from another prompt.
+_MOST_TOLERANCE = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,9 +89,8 @@ def sample_ids(model: Model, count: int, start: int = 0) -> torch.Tensor:
     return torch.tensor([token for token in ids if token not in placeholders][:count])
 
 
-def short_pass(model: Model, ids: torch.Tensor, cache: Any = None, **inputs: Any) -> list[Layer]:
-    """Without `cache`, the model makes its own."""
-    return take_apart(_cache_in(run(model, ids, cache, **inputs), model))
+def short_pass(model: Model, ids: torch.Tensor, **inputs: Any) -> list[Layer]:
+    return take_apart(_fed(model, ids, None, **inputs)[1])
 
 
 def perturbed(layers: list[Layer], tolerance: float) -> list[Layer]:
@@ -93,73 +103,83 @@ def perturbed(layers: list[Layer], tolerance: float) -> list[Layer]:
         step = min(max(torch.finfo(tensor.dtype).eps, tolerance / 1000), 2**-7)
         return tensor * (1 + step * signs).to(tensor.dtype)
 
-    return mapped(layers, moved)
+    return _mapped(layers, moved)
 
 
-def mapped(layers: list[Layer], change: Any) -> list[Layer]:
+def _mapped(layers: list[Layer], change: Any) -> list[Layer]:
     return [
         dataclasses.replace(layer, tensors={n: change(t) for n, t in layer.tensors.items()})
         for layer in layers
     ]
 
 
-def _cache_in(output: Any, model: Model) -> Any:
-    cache = output.get(cache_keyword(model))
+def _fed(model: Model, ids: torch.Tensor, cache: Any, **inputs: Any) -> tuple[Any, Any]:
+    """The model's output, and the cache that it has used, which may be one of its own making."""
     if cache is None:
-        raise Unmeasurable(f"{name_of(model)} returns no cache")
-    return cache
+        cache = new_cache(model)
+    output = run(model, ids, cache, **inputs)
+    returned = output.get(cache_keyword(model))
+    return output, cache if returned is None else returned
 
 
 def _measure(model: Model) -> Behaviour:
     write_rope_deltas(model, None)
-    name, ids = name_of(model), sample_ids(model, _TOKENS)
+    name, ids, least = name_of(model), sample_ids(model, _TOKENS), least_tolerance(model)
     head, tail = ids[:_CUT], ids[_CUT:]
+    other_ids = torch.cat([head, sample_ids(model, len(tail), _TOKENS)])
 
-    def result(layers: list[Layer], output: Any) -> list[torch.Tensor]:
-        """The last logits, and the last tokens' KV."""
-        last = tokens_in(layers)
-        recent = kv_between(layers, last - len(tail), last).values()
-        return [*recent] if recent else [output.logits[:, None, -1:]]
+    original = _fed(model, head, None)[1]
+    layers = _mapped(take_apart(original), torch.clone)
+    if not batch_of(layers):
+        raise Unmeasurable(f"{name} does not keep its state in a cache of transformers")
 
-    def outcome(pieces: list[torch.Tensor], cache: Any) -> list[torch.Tensor]:
-        for piece in pieces:
-            output = run(model, piece, cache)
-            cache = _cache_in(output, model)
-        return result(take_apart(cache), output)
+    def resumed_from(stored: list[Layer], pieces: list[torch.Tensor]) -> _Outcome:
+        return _outcome(model, pieces, put_together(_mapped(stored, torch.clone), model, _CUT))
 
-    def restored(layers: list[Layer]) -> Any:
-        return put_together(mapped(layers, torch.clone), model, _CUT)
-
-    original = _cache_in(run(model, head, None), model)
-    layers = mapped(take_apart(original), torch.clone)
-    least = least_tolerance(model)
+    pieces, steps = [tail], [*tail.split(1)]
     try:
-        continued, pieces = outcome([tail], original), [tail]
+        continued = _outcome(model, pieces, original)
     except (RuntimeError, ValueError):
-        pieces = list(tail.split(1))
-        continued = outcome([head, *pieces], None)
+        pieces = steps
+        continued = _outcome(model, [head, *steps], None)
     # This prompt also overwrites whatever state the model keeps on itself.
-    other = short_pass(model, torch.cat([head, sample_ids(model, len(tail), _TOKENS)]))
-    resumed = outcome(pieces, restored(layers))
-    noise = distance(resumed, outcome(pieces, restored(perturbed(layers, least))))
-    tolerance = max(least, min(NOISE_MARGIN * noise, 10 * least))
-    output = run(model, ids, None)
-    whole = take_apart(_cache_in(output, model))
-    expected = result(whole, output)
+    other = _outcome(model, [other_ids], None)
+    resumed = resumed_from(layers, pieces)
+    whole = _outcome(model, [ids], None)
+
+    noise = distance(resumed.tail, resumed_from(perturbed(layers, least), pieces).tail)
+    if is_quantised(model):
+        # Activations may be rounded by a scale that all tokens share, those of another row too.
+        batch = _outcome(model, [torch.stack([ids, other_ids])], None)
+        for row, alone in enumerate((whole, other)):
+            noise = max(noise, distance(alone.tail, [t[row : row + 1] for t in batch.tail]))
+    tolerance = max(least, min(NOISE_MARGIN * noise, 10 * least, _MOST_TOLERANCE))
 
     lost_state = no_reuse = None
-    heads = [[*kv_between(x, 0, _CUT).values()] for x in (whole, other)]
-    leak = distance(*heads)
-    in_bulk = len(pieces) == 1 and distance(expected, resumed) <= tolerance
-    if distance(continued, resumed) > tolerance:
-        lost_state = f"{name} keeps state outside its cache, which is not supported"
+    in_bulk = len(pieces) == 1 and distance(whole.tail, resumed.tail) <= tolerance
+    if distance(continued.tail, resumed.tail) > tolerance:
+        no_reuse = lost_state = f"{name} keeps state outside its cache, which is not supported"
     elif tokens_in(layers) not in (0, _CUT):
         no_reuse = f"{name} adds tokens of its own to a prompt, as prompt tuning does"
-    elif leak > tolerance:
+    elif distance(whole.head, other.head) > tolerance:
         no_reuse = f"{name} attends to later tokens, so a prefix's cache depends on what follows it"
-    elif (
-        not in_bulk and distance(expected, outcome([*tail.split(1)], restored(layers))) > tolerance
-    ):
+    elif not in_bulk and distance(whole.tail, resumed_from(layers, steps).tail) > tolerance:
         no_reuse = f"{name} gives other results from a cache than from the whole prompt"
-    is_repeatable = leak == 0 and all(map(torch.equal, [*continued, *heads[0]], resumed + heads[1]))
-    return Behaviour(layers, tolerance, lost_state, no_reuse or lost_state, in_bulk, is_repeatable)
+    is_repeatable = all(map(torch.equal, continued.tail + whole.head, resumed.tail + other.head))
+    return Behaviour(layers, tolerance, lost_state, no_reuse, in_bulk, is_repeatable)
+
+
+class _Outcome(NamedTuple):
+    """The KV of the tokens before the cut and after it. Where there is none, the last logits."""
+
+    head: list[torch.Tensor]
+    tail: list[torch.Tensor]
+
+
+def _outcome(model: Model, pieces: list[torch.Tensor], cache: Any) -> _Outcome:
+    for piece in pieces:
+        output, cache = _fed(model, piece, cache)
+    layers = take_apart(cache)
+    last = tokens_in(layers)
+    tail = [*kv_between(layers, last - _TOKENS + _CUT, last).values()]
+    return _Outcome([*kv_between(layers, 0, _CUT).values()], tail or [output.logits[:, None, -1:]])

@@ -4,14 +4,18 @@ from collections.abc import Iterable
 
 import torch
 
+from ..torch._attach import lossy_codecs_of
 from ._layers import KV, Layer
 from ._model import Model, input_device
+
+#: Keys and values, by their layer and name.
+Kv = dict[tuple[int, str], torch.Tensor]
 
 # The least that is allowed, by the bits in a mantissa. Each is several times what rounding leaves
 # in a model's last layers. A model that is measured to be noisier is allowed more.
 _LEAST_TOLERANCE = {23: 1e-3, 10: 0.01, 7: 0.05}
 #: How many times the measured noise is allowed.
-NOISE_MARGIN = 4
+NOISE_MARGIN = 3
 # Unrelated values are about 1.4 apart, and even the coarsest codec leaves them nearer than this.
 _COARSEST = 0.8
 
@@ -24,14 +28,23 @@ def least_tolerance(model: Model, dtypes: Iterable[torch.dtype] = ()) -> float:
         used.add(torch.get_autocast_dtype(device.type))
     if device.type == "cuda" and _rounds_to_tf32(model):
         used.add(torch.float16)
-    is_packed = any("_packed_params" in module._modules for module in model.modules())
-    if is_packed or getattr(model.config, "quantization_config", None):
+    if is_quantised(model):
         used.add(torch.bfloat16)
+    least = _LEAST_TOLERANCE[7]
     if used <= {torch.float32, torch.float64}:
-        return _LEAST_TOLERANCE[23]
-    if used <= {torch.float32, torch.float64, torch.float16}:
-        return _LEAST_TOLERANCE[10]
-    return _LEAST_TOLERANCE[7]
+        least = _LEAST_TOLERANCE[23]
+    elif used <= {torch.float32, torch.float64, torch.float16}:
+        least = _LEAST_TOLERANCE[10]
+    return max(least, codec_tolerance(lossy_codecs_of(model)))
+
+
+def is_quantised(model: Model) -> bool:
+    """By transformers, by torch's own modules, or into a tensor subclass as by torchao."""
+    return (
+        bool(getattr(model.config, "quantization_config", None))
+        or any("_packed_params" in module._modules for module in model.modules())
+        or any(type(weight).__module__.startswith("torchao") for weight in model.parameters())
+    )
 
 
 def _rounds_to_tf32(model: Model) -> bool:
@@ -82,7 +95,7 @@ def distance(expected: list[torch.Tensor], found: list[torch.Tensor]) -> float:
     return float(torch.stack([error.to(errors[0].device) for error in errors]).max())
 
 
-def kv_between(layers: list[Layer], first: int, last: int) -> dict[tuple[int, str], torch.Tensor]:
+def kv_between(layers: list[Layer], first: int, last: int) -> Kv:
     """The keys and values of those tokens, from each layer that holds them all."""
     found = {}
     for index, layer in enumerate(layers):

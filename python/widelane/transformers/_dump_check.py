@@ -6,9 +6,8 @@ import functools
 import torch
 
 from .._native import Error
-from ..torch._attach import lossy_codecs_of
 from ._behaviour import Behaviour
-from ._distance import codec_tolerance, least_tolerance
+from ._distance import least_tolerance
 from ._layers import KV, Layer
 from ._media import media_span
 from ._model import Model
@@ -97,14 +96,12 @@ def _fault(
         own,
         positions=positions,
         rope_delta=shift,
-        hook_error=codec_tolerance(lossy_codecs_of(model)),
         row=row.index,
     )
     # Deeper layers can be computed again only for text from its start, read in one direction.
     is_cut_out = not is_padded and positions is not None and len(own) and int(positions[0]) > 0
-    has_holes = len(row.runs) > 1 or (
-        any(layer.held < layer.seen for layer in layers) and is_padded
-    )
+    has_slid = any(layer.held < layer.seen for layer in layers)
+    has_holes = len(row.runs) > 1 or (is_padded and has_slid)
     if behaviour.no_reuse or span or is_cut_out or has_holes:
         return verifier.first_layer(claim)
     spots = _SPOTS if row.index < _ROWS_WITH_MORE_SPOTS else 1

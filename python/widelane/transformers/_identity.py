@@ -10,7 +10,7 @@ import torch
 
 from .._config_identity import settings_of
 from ..torch._attach import lossy_codecs_of
-from ._model import Model
+from ._model import Model, hooks_of
 from ._version_1 import fingerprint_1
 from ._weights import meshes_of, weights_of
 
@@ -56,18 +56,6 @@ def adapters_of(model: Model) -> str:
             states.append([own.get(name) for name in names])
     states += lossy_codecs_of(model)
     return _digest_of(states) if states else ""
-
-
-def hooks_of(model: Model) -> list[Any]:
-    """Numbers for its forward hooks, and for each `forward` that is set on one module."""
-    registry = torch.nn.modules.module
-    found: list[Any] = [*registry._global_forward_pre_hooks, *registry._global_forward_hooks]
-    for module in model.modules():
-        own = vars(module)
-        found += [*own["_forward_pre_hooks"], *own["_forward_hooks"]]
-        if "forward" in own:
-            found.append(id(own["forward"]))
-    return found
 
 
 def conditions_of(model: Model) -> int:

@@ -12,7 +12,7 @@ from transformers import Cache, cache_utils
 
 from .._errors import wrong_type
 from .._native import Error, FormatError
-from ._model import Model, new_cache
+from ._model import Model, field_of, new_cache
 
 KV = ("keys", "values")
 # A dump's name for each kind of layer, and the classes that are of it. It comes back as the first.
@@ -91,7 +91,7 @@ def token_axis(name: str) -> int:
 
 def is_latent(config: Any) -> bool:
     """Multi-head latent attention, whose cache is a compressed form already."""
-    return bool(getattr(config, "kv_lora_rank", None))
+    return bool(field_of(config, "kv_lora_rank"))
 
 
 def tokens_in(layers: list[Layer]) -> int:

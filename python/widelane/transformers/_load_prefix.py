@@ -12,7 +12,6 @@ from .. import _native
 from .._errors import raises_error
 from .._native import Error
 from .._store import Store
-from ..torch._attach import lossy_codecs_of
 from ._distance import codec_tolerance
 from ._form import gather
 from ._groups import forgetless_cache
@@ -20,13 +19,13 @@ from ._layers import Layer, put_together, take_apart, token_axis
 from ._media import reads_media_only_from_the_start
 from ._model import Model, check_model, input_device, new_cache, run, undisturbed
 from ._origin import LOSSY_MARK
+from ._recompute import last_position
 from ._request import Request
 from ._rope_deltas import has_rope_deltas, write_rope_deltas
 from ._verify import Claim, Verifier, first_sound, with_counted_positions
 
 _log = logging.getLogger("widelane")
-# Version 1 checked nothing when it saved, and each of its chunks may have had another writer.
-_TOKENS_A_SPOT_1, _MOST_SPOTS_1 = 128, 64
+_MOST_SPOTS_1 = 64
 
 
 @raises_error
@@ -122,7 +121,7 @@ class _Lookup:
         for number, (key, has_state, is_version_1) in enumerate(keys):
             if number and best == count - 1:
                 return
-            hit = self._native.find(key, count - 1)
+            hit = self._native.find(key, count - 1, is_counted=number == 0)
             tokens = self._servable(hit.tokens, has_state)
             best = max(best, tokens)
             yield _Candidate(hit, has_state, is_version_1, tokens)
@@ -130,7 +129,11 @@ class _Lookup:
     def _servable(self, tokens: int, has_state: bool) -> int:
         """A hit holds all of a prompt's pictures or none, as the model takes them together."""
         request, span, most = self._request, self._request.scope.span, tokens
-        if span and (tokens < span.stop or self._rope_delta is None):
+        # Without its note, the shift of positions is read from the keys of a later token.
+        is_shift_known = self._rope_delta is not None or (
+            tokens > span.stop and not request.form.layers[0].states
+        )
+        if span and not (tokens >= span.stop and is_shift_known):
             most = 0 if reads_media_only_from_the_start(request.model) else min(tokens, span.start)
         if not request.behaviour.continues_in_bulk and most < len(request.ids) - 1:
             return 0
@@ -156,10 +159,11 @@ class _Lookup:
         for layer, own in zip(layers, form.layers, strict=True):
             layer.tensors = {n: t.to(own.tensors[n].device) for n, t in layer.tensors.items()}
         coded = tokens if request.store._codec.is_lossy and tokens > computed else 0
-        has_media = 0 < request.scope.span.stop <= tokens
-        return _Loaded(
-            layers, tokens, tokens - computed, coded, (self._rope_delta or 0) * has_media
-        )
+        shift = self._rope_delta if 0 < request.scope.span.stop <= tokens else 0
+        if shift is None:
+            position = last_position(request.model, layers[0], request.ids[:tokens])
+            shift = position - (tokens - 1)
+        return _Loaded(layers, tokens, tokens - computed, coded, shift)
 
     def _fault(self, loaded: _Loaded, is_version_1: bool) -> str | None:
         """The key and the witness have said that the model is the writer's. This adds what only
@@ -177,19 +181,19 @@ class _Lookup:
             rope_delta=loaded.rope_delta,
             coded=loaded.coded,
             codec_error=codec_tolerance([request.store._codec.spec] if loaded.coded else []),
-            hook_error=codec_tolerance(lossy_codecs_of(request.model)),
         )
         verifier = Verifier(request.model, request.behaviour)
 
         def check(guess: Claim) -> str | None:
             if is_version_1:
-                spots = min(2 + tokens // _TOKENS_A_SPOT_1, _MOST_SPOTS_1)
+                # It checked nothing when it saved, and each chunk may have had another writer.
+                spots = min(2 + tokens // request.store._chunk_tokens, _MOST_SPOTS_1)
                 return verifier.every_token(guess) or verifier.spots(guess, spots)
             if verifier.can_rewind(guess):
                 return verifier.spots(guess, 1)
             return verifier.first_layer(guess)
 
-        found = first_sound(with_counted_positions(claim), check)
+        found = first_sound(with_counted_positions(request.model, claim), check)
         return found if isinstance(found, str) else None
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import random
+import threading
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -29,6 +30,13 @@ def check_model(model: Model) -> None:
 
 def text_config(model: Model) -> Any:
     return model.config.get_text_config(decoder=True)
+
+
+def field_of(config: Any, name: str) -> Any:
+    """A field's value or None. If it differs by layer, that of the first layer that sets it."""
+    if name in (getattr(config, "per_layer_attributes", None) or ()):
+        return next(filter(None, (getattr(own, name) for own in config.per_layer_config)), None)
+    return getattr(config, name, None)
 
 
 def name_of(model: Model) -> str:
@@ -69,6 +77,18 @@ def accelerate_hooks(module: torch.nn.Module) -> list[Any]:
     return [] if hook is None else list(getattr(hook, "hooks", [hook]))
 
 
+def hooks_of(model: Model) -> list[Any]:
+    """Numbers for its forward hooks, and for each `forward` that is set on one module."""
+    registry = torch.nn.modules.module
+    found: list[Any] = [*registry._global_forward_pre_hooks, *registry._global_forward_hooks]
+    for module in model.modules():
+        own = vars(module)
+        found += [*own["_forward_pre_hooks"], *own["_forward_hooks"]]
+        if "forward" in own:
+            found.append(id(own["forward"]))
+    return found
+
+
 def _device_of(module: torch.nn.Module) -> torch.device | None:
     """Offloaded weights are on the meta device, and their hook says where they are used."""
     for inner in module.modules():
@@ -81,15 +101,23 @@ def _device_of(module: torch.nn.Module) -> torch.device | None:
     return None
 
 
+def unwrapped(model: Model) -> Model:
+    return next((m for m in model.modules() if isinstance(m, PreTrainedModel)), model)
+
+
 def takes(model: Model, argument: str) -> bool:
-    """Whether the transformers model, which may be inside a wrapper, names that argument."""
-    inner = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), model)
-    return argument in _arguments_of(type(inner))
+    return argument in _arguments_of(type(unwrapped(model)))
 
 
 @functools.cache
 def _arguments_of(kind: Any) -> frozenset[str]:
     return frozenset(inspect.signature(kind.forward).parameters)
+
+
+def is_rotary(model: Model) -> bool:
+    """Such a model counts positions from 0, and takes any position without a table of them."""
+    has_rope = bool(field_of(text_config(model), "rope_parameters"))
+    return has_rope and takes(model, "position_ids")
 
 
 def cache_keyword(model: Model) -> str:
@@ -116,37 +144,65 @@ def undisturbed(model: Model) -> Iterator[None]:
 
     Afterwards the random generators, and whatever the modules keep on themselves, are as before.
     """
-    snapshots = [_Snapshot(module) for module in model.modules()]
-    cards = {device for snapshot in snapshots for device, _ in snapshot.weights}
-    generator = random.getstate()
-    try:
-        with (
-            torch.random.fork_rng([d for d in cards | {input_device(model)} if d.type == "cuda"]),
-            torch.compiler.set_stance("force_eager"),
-            torch.no_grad(),
-        ):
+    with torch.no_grad(), _eager(), _generators_kept(model), evaluating(model):
+        snapshots = [_Snapshot(module) for module in model.modules()]
+        try:
+            yield
+        finally:
             for snapshot in snapshots:
-                if snapshot.module.training:
-                    snapshot.module.training = False
+                snapshot.restore()
+
+
+_stance_lock, _stance, _stance_users = threading.Lock(), contextlib.ExitStack(), set[object]()
+
+
+@contextlib.contextmanager
+def _eager() -> Iterator[None]:
+    """The compiler's stance is the whole process's, so the last thread to leave puts it back."""
+    user = object()
+    with _stance_lock:
+        if not _stance_users:
+            _stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _stance_users.add(user)
+    try:
+        yield
+    finally:
+        with _stance_lock:
+            _stance_users.remove(user)
+            if not _stance_users:
+                _stance.close()
+
+
+@contextlib.contextmanager
+def _generators_kept(model: Model) -> Iterator[None]:
+    """Putting them back would repeat another thread's draws, so it is done only where it may be
+    needed or cannot do that.
+    """
+    may_draw = hooks_of(model) or any(module.training for module in model.modules())
+    if not may_draw and threading.active_count() > 1:
+        yield
+        return
+    devices = {weight.device for weight in model.parameters()} | {input_device(model)}
+    python_state = random.getstate()
+    try:
+        with torch.random.fork_rng([device for device in devices if device.type == "cuda"]):
             yield
     finally:
-        random.setstate(generator)
-        for snapshot in snapshots:
-            snapshot.restore()
+        random.setstate(python_state)
 
 
 class _Snapshot:
     """A module's attributes and buffers, by reference."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self.module, self.weights = module, self._layout(module)
+        self._module, self._weights = module, self._layout(module)
         self._attributes, self._buffers = dict(vars(module)), dict(module._buffers)
+        del self._attributes["training"]
 
     def restore(self) -> None:
-        module = self.module
+        module = self._module
         # Some quantised layers repack their weights in their first pass, and note that they have.
-        if self._layout(module) != self.weights:
-            module.training = self._attributes["training"]
+        if self._layout(module) != self._weights:
             return
         for name in vars(module).keys() - self._attributes.keys():
             if isinstance(vars(module)[name], torch.Tensor):
@@ -176,6 +232,9 @@ def prefill(model: Model, ids: torch.Tensor, cache: Any, **inputs: torch.Tensor)
 
 def run(model: Model, ids: torch.Tensor, cache: Any, **inputs: torch.Tensor) -> Any:
     """Calls the model as its user does, through every wrapper and hook, and returns its output."""
+    # `generate` gives these too, and without them some models start from 0 on a filled cache.
+    if "position_ids" not in inputs and is_rotary(model) and (held := int(cache.get_seq_length())):
+        inputs["position_ids"] = torch.arange(held, held + ids.shape[-1])
     fewest = {"logits_to_keep": 1} if takes(model, "logits_to_keep") else {}
     return model(**_arguments(model, ids, cache, inputs), **fewest, return_dict=True)
 

@@ -4,15 +4,21 @@ Call them inside `undisturbed`.
 """
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
 
+from ._distance import Kv, token_errors
 from ._layers import Layer, put_together, take_apart
 from ._model import Model, new_cache, run
 from ._weights import meshes_of
 
-_UPDATES = ("update", "update_conv_state", "update_recurrent_state")
+# The methods that write to a cache, each with the place of its argument `layer_idx`.
+_UPDATES = {"update": 2, "update_conv_state": 1, "update_recurrent_state": 1}
+
+
+_BLOCK = 1024
 
 
 class _Enough(Exception):
@@ -20,32 +26,42 @@ class _Enough(Exception):
 
 
 def first_layers(
-    model: Model, depth: int, ids: torch.Tensor, positions: torch.Tensor | None, block: int
+    model: Model, depth: int | None, ids: torch.Tensor, positions: torch.Tensor | None, block: int
 ) -> list[Layer]:
-    """Layers 0 to `depth` for one row, `block` tokens at a time."""
+    """Layers 0 to `depth`, or all, for one row, `block` tokens at a time."""
     cache = new_cache(model)
     # Every rank of a sharded model must finish the collectives of a pass.
-    patched = [] if meshes_of(model) else cache.layers[depth:]
-    for index, layer in enumerate(patched):
-        if index > 0:
-            vars(layer).update(dict.fromkeys(_UPDATES, _stop))
-        elif not hasattr(layer, "number_of_states"):
-            layer.update = _stopping_after(layer.update)
+    if depth is not None and not meshes_of(model):
+        _stop_after(cache, depth)
     for start in range(0, len(ids), block):
         inputs = {} if positions is None else {"position_ids": positions[start : start + block]}
         with contextlib.suppress(_Enough):
             run(model, ids[start : start + block], cache, **inputs)
-    for layer in patched:
-        for name in _UPDATES:
-            vars(layer).pop(name, None)
-    return take_apart(cache)[: depth + 1]
+    for name in _UPDATES:
+        vars(cache).pop(name, None)
+    return take_apart(cache)[: None if depth is None else depth + 1]
+
+
+def last_position(model: Model, first: Layer, ids: torch.Tensor) -> int:
+    """The position that explains the last token's keys in the first layer, of all that it may have.
+
+    A long video can take more positions than tokens.
+    """
+    count = 2 * len(ids) + _BLOCK
+    found, errors = first.tensors["keys"][:, :, -1:], []
+    # A sliding layer keeps only so many.
+    for positions in torch.arange(count).split(min(_BLOCK, (first.window or _BLOCK) - 1)):
+        tried = first_layers(model, 0, ids[-1].expand(len(positions)), positions, _BLOCK)[0]
+        keys = tried.tensors["keys"]
+        errors.append(token_errors(keys, found.expand_as(keys))[0])
+    return int(torch.cat(errors).argmin())
 
 
 def replay(
     model: Model, layers: list[Layer], first: int, ids: torch.Tensor, inputs: dict[str, Any]
-) -> dict[tuple[int, str], torch.Tensor]:
+) -> Kv:
     """The keys and values of `ids`, on top of the `first` tokens of layers that hold them all."""
-    fresh: dict[tuple[int, str], torch.Tensor] = {}
+    fresh: Kv = {}
     cache = put_together([layer.first_tokens(first) for layer in layers], model)
     update = cache.update
 
@@ -71,13 +87,17 @@ def replay(
     return fresh
 
 
-def _stop(*_: Any, **__: Any) -> None:
-    raise _Enough
+def _stop_after(cache: Any, depth: int) -> None:
+    """Ends a pass as soon as that layer is written, before its attention if it has no state."""
 
+    def stopping(update: Any, place: int, *args: Any, **kwargs: Any) -> Any:
+        index = args[place] if len(args) > place else kwargs["layer_idx"]
+        if index > depth:
+            raise _Enough
+        result = update(*args, **kwargs)
+        if index == depth and not hasattr(cache.layers[index], "number_of_states"):
+            raise _Enough
+        return result
 
-def _stopping_after(update: Any) -> Any:
-    def stopping(*args: Any, **kwargs: Any) -> None:
-        update(*args, **kwargs)
-        raise _Enough
-
-    return stopping
+    for name, place in _UPDATES.items():
+        setattr(cache, name, functools.partial(stopping, getattr(cache, name), place))

@@ -13,7 +13,7 @@ from .._store import Store
 from ._behaviour import autocast_of, behaviour_of
 from ._form import form_of
 from ._identity import Identity, adapters_of, conditions_of
-from ._model import Model, name_of, text_config
+from ._model import Model, name_of, text_config, unwrapped
 from ._origin import Origin
 from ._rope import steady_positions
 from ._scope import scope_of
@@ -61,7 +61,7 @@ class Request:
             ids=self.ids[:tokens].clone(),
             positions=None if self.positions is None else self.positions.clone(),
             is_unused_hit=tokens > 0,
-            conditions=conditions_of(self.model),
+            conditions=conditions_of(unwrapped(self.model)),
             adapters=[self.adapters],
             witnesses=[self.witness],
         )

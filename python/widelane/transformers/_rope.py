@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ._model import Model, text_config
+from ._model import Model, field_of, text_config
 
 # Rounding in a deep bfloat16 model leaves a few percent; a wrong guess leaves most of the shift.
 _MOST_UNEXPLAINED = 0.25
@@ -54,7 +54,7 @@ def find_rotation(
 def steady_positions(model: Model) -> int:
     """From this position on, a model whose frequencies depend on the length changes them."""
     config = text_config(model)
-    parameters = getattr(config, "rope_parameters", None) or {}
+    parameters = field_of(config, "rope_parameters") or {}
     limits = [1 << 24]
     for own in (parameters, *(p for p in parameters.values() if isinstance(p, dict))):
         if own.get("rope_type") == "dynamic":

@@ -10,7 +10,6 @@ import torch
 from .._errors import raises_error
 from .._native import Error
 from .._store import Store
-from ..torch._attach import lossy_codecs_of
 from ._distance import codec_tolerance
 from ._form import gather
 from ._layers import KV, Layer, batch_of, take_apart, tokens_in
@@ -137,9 +136,10 @@ def _guesses(
                 coded=coded,
                 codec_error=codec_tolerance(codecs),
                 known=min(origin.coded, _vouched(request, origin)),
-                hook_error=codec_tolerance(lossy_codecs_of(request.model)),
             )
-            yield from ((guess, count) for guess in with_counted_positions(claim) if count)
+            yield from (
+                (guess, count) for guess in with_counted_positions(request.model, claim) if count
+            )
 
 
 def _vouched(request: Request, origin: Origin) -> int:

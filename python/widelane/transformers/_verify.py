@@ -14,10 +14,10 @@ import torch
 
 from .._native import Error
 from ._behaviour import Behaviour, perturbed, sample_ids, short_pass
-from ._distance import NOISE_MARGIN, distance, kv_between, state_error, token_errors
-from ._layers import Layer
+from ._distance import NOISE_MARGIN, Kv, distance, kv_between, state_error, token_errors
+from ._layers import KV, Layer
 from ._media import media_mask, media_span
-from ._model import Model, context_of, takes, text_config, vocabulary_of
+from ._model import Model, context_of, field_of, is_rotary, takes, text_config, vocabulary_of
 from ._recompute import first_layers, replay
 from ._rope_deltas import has_rope_deltas, write_rope_deltas
 
@@ -43,14 +43,12 @@ class Claim:
     codec_error: float = 0
     #: So many leading tokens are known to be right, and are not checked.
     known: int = 0
-    #: What layers after the first may be off by, behind a lossy `attach`.
-    hook_error: float = 0
     row: int = 0
 
 
 def check_range(model: Model, ids: torch.Tensor, positions: torch.Tensor | None) -> None:
     """Out of range, they would stop a GPU for good."""
-    rotary = getattr(text_config(model), "rope_parameters", None)
+    rotary = field_of(text_config(model), "rope_parameters")
     for name, values, limit in (
         ("token id", ids[~media_mask(model, ids)], vocabulary_of(model)),
         (
@@ -63,9 +61,9 @@ def check_range(model: Model, ids: torch.Tensor, positions: torch.Tensor | None)
             raise Error(f"the {name} {int(wrong[0])} is not from 0 to {limit - 1}")
 
 
-def with_counted_positions(claim: Claim) -> list[Claim]:
+def with_counted_positions(model: Model, claim: Claim) -> list[Claim]:
     """`generate` counts positions from 0, and a few models' own count starts elsewhere."""
-    if claim.positions is not None or claim.rope_delta:
+    if claim.positions is not None or is_rotary(model) or not takes(model, "position_ids"):
         return [claim]
     return [claim, dataclasses.replace(claim, positions=torch.arange(len(claim.ids)))]
 
@@ -90,6 +88,10 @@ class Verifier:
         # median of several is then all that tells.
         is_routed = any(_is_router(name) for name, _ in model.named_modules())
         self._spread = math.inf if is_routed else NOISE_MARGIN
+        # Another expert seldom moves a token as far as another id does, unless it is the only one.
+        self._far = math.inf
+        if field_of(text_config(model), "num_experts_per_tok") != 1 or self._tolerance < 0.01:
+            self._far = 0.3 if self._tolerance < 0.01 else 0.9
 
     def first_layer(self, claim: Claim) -> str | None:
         """It depends on each token's own id and position alone."""
@@ -104,20 +106,22 @@ class Verifier:
         return self._trusted(lambda given: self._spots(given, count), claim)
 
     def can_rewind(self, claim: Claim) -> bool:
-        """Whether the cache of any first tokens can be cut from this one."""
+        """Whether any of its tokens can be computed again on top of those before it.
+
+        Sparse attention is left out, since its choice among tied tokens depends on the length.
+        """
         return self._behaviour.continues_in_bulk and all(
-            layer.held == layer.seen and all(map(layer.is_by_token, layer.tensors))
-            for layer in claim.layers
+            layer.held == layer.seen and set(layer.tensors) <= set(KV) for layer in claim.layers
         )
 
     def _trusted(self, check: Callable[[Claim], str | None], claim: Claim) -> str | None:
         """A check that also fails a cache that the model has just made says nothing."""
-        fault = check(claim)
+        fault = _caught(check, claim)
         if fault is None:
             return None
         ids = sample_ids(self._model, _TRIAL_TOKENS)
         write_rope_deltas(self._model, None)
-        if check(Claim(short_pass(self._model, ids), ids)) is not None:
+        if _caught(check, Claim(short_pass(self._model, ids), ids)) is not None:
             return None
         return fault
 
@@ -174,7 +178,7 @@ class Verifier:
         # Without such a layer, a tenth of them is what a check may cost.
         depth = whole[0] if whole else used[min(max(len(used) // 10, 1), len(used) - 1)]
         positions = None if claim.positions is None else claim.positions[:count]
-        tolerance = max(2 * self._tolerance, claim.hook_error, claim.codec_error)
+        tolerance = max(2 * self._tolerance, claim.codec_error)
         if self._spread == math.inf:
             tolerance = max(tolerance, 0.05)
         # One token that takes another expert shows in a state, but not before the first expert.
@@ -198,18 +202,28 @@ class Verifier:
 
     def _spots(self, claim: Claim, count: int) -> str | None:
         for first, last in self._places(claim, count):
-            # One token is the quickest, and several settle a doubt.
-            if first > 0 and self._spot_error(claim, last - 1, last)[0] <= 1:
-                continue
-            excess, expected = self._spot_error(claim, first, last)
-            if excess > 1 and first > 0:
-                # The model may be noisier on this text than on the one that it was measured with.
-                moved = dataclasses.replace(claim, layers=perturbed(claim.layers, self._tolerance))
-                noise = distance(expected, self._spot_error(moved, first, last)[1])
-                excess /= max(NOISE_MARGIN * noise / self._tolerance, 1)
-            if excess > 1:
+            if not self._is_spot_right(claim, first, last):
                 return _state_fault(f"tokens {first} to {last - 1} differ", claim)
         return None
+
+    def _is_spot_right(self, claim: Claim, first: int, last: int) -> bool:
+        """Each further step is taken only in doubt, and costs more than the one before."""
+        if first == 0:
+            return self._excess(claim, self._from_scratch(claim, last), first, last) <= 1
+        if self._excess(claim, self._replayed(claim, last - 1, last), last - 1, last) <= 1:
+            return True
+        fresh = self._replayed(claim, first, last)
+        if (excess := self._excess(claim, fresh, first, last)) <= 1:
+            return True
+        # The model may be noisier on this text than on the one that it was measured with.
+        moved = dataclasses.replace(claim, layers=perturbed(claim.layers, self._tolerance))
+        noise = distance([*fresh.values()], [*self._replayed(moved, first, last).values()])
+        if excess <= NOISE_MARGIN * min(noise / self._tolerance, 1):
+            return True
+        # Some models continue a cache otherwise than they read a whole prompt.
+        if last > self._text_tokens(claim) or claim.coded:
+            return False
+        return self._excess(claim, self._from_scratch(claim, last, first), first, last) <= 1
 
     def _places(self, claim: Claim, count: int) -> Iterator[tuple[int, int]]:
         tokens, text = len(claim.ids), self._text_tokens(claim)
@@ -227,30 +241,33 @@ class Verifier:
             if after < last <= tokens:
                 yield max(last - _SPOT_TOKENS, after), last
 
-    def _spot_error(self, claim: Claim, first: int, last: int) -> tuple[float, list[torch.Tensor]]:
-        """Computes those tokens again. Returns their error as a share of what is allowed."""
+    def _replayed(self, claim: Claim, first: int, last: int) -> Kv:
         positions = self._positions(claim)
         inputs = {} if positions is None else {"position_ids": positions[first:last]}
         write_rope_deltas(self._model, None)
-        if first:
-            fresh = replay(self._model, claim.layers, first, claim.ids[first:last], inputs)
-        else:
-            fresh = kv_between(short_pass(self._model, claim.ids[:last], **inputs), 0, last)
-        stored = {k: t for k, t in kv_between(claim.layers, first, last).items() if k in fresh}
-        expected = [fresh[key] for key in stored]
-        if not stored:
-            return 0, expected
-        if [t.shape for t in expected] != [t.shape for t in stored.values()]:
-            return math.inf, expected
-        each = [token_errors(a, b) for a, b in zip(expected, stored.values(), strict=True)]
-        errors = torch.cat([error.to(each[0].device) for error in each]).cpu()
-        allowed = max(self._tolerance, claim.hook_error, claim.codec_error * (first < claim.coded))
-        if first < claim.coded or claim.hook_error:
-            return float(errors.mean()) / allowed, expected
-        worst = max(float(errors.median(1).values.max()), float(errors.max()) / self._spread)
-        return worst / allowed, expected
+        return replay(self._model, claim.layers, first, claim.ids[first:last], inputs)
 
-    def _front(self, depth: int, ids: torch.Tensor, positions: torch.Tensor | None) -> list[Layer]:
+    def _from_scratch(self, claim: Claim, last: int, first: int = 0) -> Kv:
+        positions = None if claim.positions is None else claim.positions[:last]
+        return kv_between(self._front(None, claim.ids[:last], positions), first, last)
+
+    def _excess(self, claim: Claim, fresh: Kv, first: int, last: int) -> float:
+        """The error of those tokens, as a share of what is allowed."""
+        stored = {k: t for k, t in kv_between(claim.layers, first, last).items() if k in fresh}
+        if not stored:
+            return 0
+        if any(tensor.shape != fresh[key].shape for key, tensor in stored.items()):
+            return math.inf
+        each = [token_errors(fresh[key], tensor) for key, tensor in stored.items()]
+        errors = torch.cat([error.to(each[0].device) for error in each]).cpu()
+        if first < claim.coded:
+            return float(errors.mean()) / max(self._tolerance, claim.codec_error)
+        worst = max(float(errors.median(1).values.max()), float(errors.max()) / self._spread)
+        return worst / self._tolerance
+
+    def _front(
+        self, depth: int | None, ids: torch.Tensor, positions: torch.Tensor | None
+    ) -> list[Layer]:
         write_rope_deltas(self._model, None)
         block = _TOKENS_AT_ONCE if self._behaviour.continues_in_bulk else len(ids)
         return first_layers(self._model, depth, ids, positions, block)
@@ -279,7 +296,7 @@ class Verifier:
     ) -> torch.Tensor:
         """Marks a token of [tensors, tokens] if it alone is far off, or most of its neighbours."""
         allowed = torch.full(errors.shape[1:], tolerance)
-        alone = allowed * spread
+        alone = torch.full_like(allowed, min(tolerance * spread, max(self._far, 3 * tolerance)))
         if claim.coded > first:
             allowed[: claim.coded - first] = max(tolerance, claim.codec_error)
             alone[: claim.coded - first] = max(tolerance * spread, 2.5 * claim.codec_error)
@@ -291,14 +308,23 @@ class Verifier:
         return (errors > alone) | (is_off & is_crowded)
 
 
+def _caught(check: Callable[[Claim], str | None], claim: Claim) -> str | None:
+    try:
+        return check(claim)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as cause:  # A model may refuse an unusual call in any way.
+        return f"the model cannot compute the cache again from these ids: {cause}"
+
+
 def _is_router(name: str) -> bool:
     return name.rpartition(".")[2] in ("experts", "router", "indexer") or "moe" in name
 
 
 def _ids_fault(which: str, where: str) -> str:
     return (
-        f"the {which} are not those that this model computed the cache from, or an adapter or "
-        f"dropout was active then: {where} differs. Pass the token_ids, attention_mask and "
+        f"the {which} are not those that this model computed the cache from, or dropout, a hook or "
+        f"an adapter was active then: {where} differs. Pass the token_ids, attention_mask and "
         "position_ids that the model had"
     )
 

@@ -8,7 +8,7 @@ import json
 import re
 from typing import Any
 
-from ._model import Model, text_config
+from ._model import Model, field_of, text_config
 from ._weights import Weight
 
 _SETTINGS = (
@@ -27,7 +27,7 @@ _ARITHMETIC = re.compile(r"_eps|scal(e|ing|ar)|softcap|multiplier|_act\b|activat
 def fingerprint_1(model: Model, weights: list[Weight]) -> str:
     digests = {w.registered: w.digest for w in weights if w.registered is not None}
     config = text_config(model)
-    settings = {name: _setting(config, name) for name in _SETTINGS}
+    settings = {name: field_of(config, name) for name in _SETTINGS}
     quantisation = getattr(model.config, "quantization_config", None)
     settings["quantization"] = getattr(quantisation, "to_dict", lambda: quantisation)()
     given = {name: value for name, value in settings.items() if value is not None}
@@ -53,11 +53,3 @@ def adapter_1(model: Model, name: str) -> str:
             switches = (module.active_adapters, module.disable_adapters)
             states.add(repr((switches, getattr(module, "scaling", None))))
     return json.dumps([name, sorted(states)])
-
-
-def _setting(config: Any, name: str) -> Any:
-    """A config refuses to give one value for a field that differs by layer."""
-    try:
-        return getattr(config, name, None)
-    except RuntimeError:
-        return None

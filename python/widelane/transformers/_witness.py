@@ -16,9 +16,8 @@ import transformers
 
 from ._behaviour import Behaviour, autocast_of, sample_ids, short_pass
 from ._distance import distance, token_errors
-from ._identity import hooks_of
 from ._layers import KV, Layer
-from ._model import Model, context_of, input_device, takes, text_config
+from ._model import Model, context_of, hooks_of, input_device, is_rotary, text_config
 from ._rope import steady_positions
 from ._rope_deltas import write_rope_deltas
 
@@ -44,11 +43,13 @@ class Witness:
     def agrees_with(self, other: "Witness") -> bool:
         mine, theirs = self._groups(), other._groups()
         tolerance = max(self.tolerance, other.tolerance)
+        if not self.arithmetic or self.arithmetic != other.arithmetic:
+            return distance(mine, theirs) <= 1.5 * tolerance
+        if not (self.is_hooked or other.is_hooked):
+            return distance(mine, theirs) <= tolerance
         # A hook may change less than rounding does on other hardware. On the same, it still shows.
-        if (self.is_hooked or other.is_hooked) and self.arithmetic == other.arithmetic != "":
-            worst = max(float(token_errors(a, b).max()) for a, b in zip(mine, theirs, strict=True))
-            return worst <= tolerance / 50
-        return distance(mine, theirs) <= tolerance
+        worst = max(float(token_errors(a, b).max()) for a, b in zip(mine, theirs, strict=True))
+        return worst <= tolerance / 50
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"sketch": base64.b64encode(self.sketch).decode()}
@@ -70,10 +71,10 @@ class Witness:
 
 def witness_of(model: Model, behaviour: Behaviour, position: int = FARTHEST) -> Witness:
     """Call it inside `undisturbed`. Only a model with RoPE starts at `position`."""
-    room = min(context_of(model), steady_positions(model)) - _TOKENS
-    is_rotary = getattr(text_config(model), "rope_parameters", None)
+    # Only a pass that ends before the limit resets the frequencies that a long prompt has left.
+    room = min(context_of(model), steady_positions(model)) - _TOKENS - 1
     position = max(min(position, FARTHEST, room), 0)
-    if not (is_rotary and takes(model, "position_ids") and behaviour.no_reuse is None):
+    if behaviour.no_reuse or not is_rotary(model):
         position = 0
     inputs = {"position_ids": torch.arange(_TOKENS) + position} if position else {}
     write_rope_deltas(model, None)
