@@ -159,13 +159,16 @@ def _randomize(model, seed):
     for name, weight in model.named_parameters():
         if not weight.is_floating_point():
             continue
-        centre = 0
+        centre, spread = 0, 0.1
         if name.endswith(("dt_bias", "dt_proj.bias")):
             # A small time step lets a recurrent state remember many tokens.
             centre = -3
+        elif name.endswith("conv1d.weight"):
+            # A short convolution sums few inputs, and all that a Mamba layer remembers passes it.
+            spread = 0.5
         elif bool((weight == 1).all()):
             centre = 1
-        weight.copy_(centre + 0.1 * _normal(weight.shape, seed, name))
+        weight.copy_(centre + spread * _normal(weight.shape, seed, name))
 
 
 def _normal(shape, seed, name):

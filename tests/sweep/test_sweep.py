@@ -83,8 +83,8 @@ def test_the_sweep_would_notice_the_cache_of_another_prompt(name):
     first[0, -3] = 3 + (first[0, -3] == 3)
     model = trial.model()
     cache = generate(model, first, first_inputs, tokens=1).cache
-    _, outcome = trials.continued(trial, model, ids, inputs, cache, trials.PROMPT, pictures=False)
-    assert outcome.kind == trials.WRONG
+    found = generate(model, ids, trials.without_pictures(inputs), cache)
+    assert trials.error_of(found, trial.plain(ids, inputs)) > 5 * trials.TOLERANCE
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa", "flex_attention"])

@@ -191,7 +191,8 @@ class AttendedLayer(DynamicLayer):
 
     def _without_gradient(self, outputs: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
         if torch.is_grad_enabled():
-            outputs = _WithoutGradient.apply(outputs, queries, self.tail)
+            mark: Callable[..., torch.Tensor] = _WithoutGradient.apply
+            return mark(outputs, queries, self.tail)
         return outputs
 
     def _real_columns(self) -> torch.Tensor:

@@ -16,6 +16,8 @@ from ._attention_decoder import WrappedDecoder
 from ._attention_pass import Setting
 from ._model import Model, check_model, name_of
 
+__all__ = ["OffloadedAttention", "examine", "offload_attention"]
+
 
 @raises_error
 def offload_attention(

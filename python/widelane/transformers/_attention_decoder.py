@@ -59,14 +59,12 @@ class WrappedDecoder:
         decoder, was_wrapped = self._decoder, "forward" in vars(self._decoder)
 
         # torch.compile cannot trace a pass that talks to workers, so it skips the decoder.
-        @torch.compiler.disable
-        def run(arguments: dict[str, Any]) -> Any:
-            with self._lock:
-                return self._run(arguments)
+        run = torch.compiler.disable(self._run)
 
         @functools.wraps(self._forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return run(kwargs | dict(zip(self._names, args, strict=False)))
+            with self._lock:
+                return run(kwargs | dict(zip(self._names, args, strict=False)))
 
         decoder.forward = forward
         try:

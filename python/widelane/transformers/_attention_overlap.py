@@ -28,7 +28,10 @@ _BATCH_DIMENSIONS = {
 def can_overlap(arguments: dict[str, Any], cache: Any) -> bool:
     """The batch stays whole if an argument or the cache may hold rows in an unknown place."""
     first = cache.layers[0]
-    if len(first.leases) < 2 or not first.sent or torch.is_grad_enabled():
+    if len(first.leases) < 2 or torch.is_grad_enabled():
+        return False
+    # A layer that leaves the cache unused may keep its state on the model.
+    if not all(layer.sent for layer in cache.layers):
         return False
     for name, value in arguments.items():
         if isinstance(value, torch.Tensor):

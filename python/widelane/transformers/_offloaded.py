@@ -1,10 +1,12 @@
 """A cache that keeps its older tokens compressed in host memory."""
 
+import contextvars
 import copy
+import inspect
 from typing import Any
 
 import torch
-from transformers import Cache, cache_utils
+from transformers import Cache, GenerationMixin, cache_utils
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from .. import _native
@@ -16,7 +18,6 @@ from ._blocks import Block, Blocks, Dock
 from ._layers import is_latent
 from ._model import (
     Model,
-    cache_keyword,
     check_model,
     input_device,
     name_of,
@@ -33,6 +34,8 @@ _NEWEST, _LEAST_BLOCK = 32, 256
 _KEPT_LAYERS = tuple(
     getattr(cache_utils, name, None) for name in ("LinearAttentionLayer", "DummyLayer")
 )
+# A wrapper of `generate` may make an OffloadedCache for each call, that of a trial included.
+_is_trying = contextvars.ContextVar("is_trying", default=False)
 
 
 class OffloadedLayer(DynamicLayer):
@@ -260,8 +263,10 @@ class OffloadedCache(Cache):
         self.widelane_lossy = ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "OffloadedCache":
-        twin = copy.copy(self)
-        twin.layers = copy.deepcopy(self.layers, memo)
+        """It copies all but the codec, since a model may keep state of its own on the cache."""
+        twin = memo[id(self)] = copy.copy(self)
+        memo[id(self._codec)] = self._codec
+        vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
     def _fits(self, index: int) -> bool:
@@ -299,11 +304,16 @@ def _layers_for(model: Model) -> list[Any]:
 
 def _check_accepted(model: Model, cache: OffloadedCache) -> None:
     """A model that shows no sign of taking transformers' usual cache is tried with this one."""
-    is_usual = takes(model, cache_keyword(model)) and takes(model, "use_cache")
     supports_dynamic_cache = getattr(model, "_supports_default_dynamic_cache", None)
-    if supports_dynamic_cache is None or (is_usual and supports_dynamic_cache()):
+    if supports_dynamic_cache is None or _is_trying.get():
         return
-    if not _generates(model, past_key_values=copy.deepcopy(cache)) and _generates(model):
+    # Before transformers renamed the argument, XLM had another one that it called `cache`.
+    usual = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+    is_usual = takes(model, "past_key_values") or ("cache" in usual and takes(model, "cache"))
+    if is_usual and supports_dynamic_cache():
+        return
+    keyword = "cache_params" if takes(model, "cache_params") else "past_key_values"
+    if not _generates(model, **{keyword: copy.deepcopy(cache)}) and _generates(model):
         raise Error(
             f"{name_of(model)} takes no KV cache or needs one of its own kind, which "
             "OffloadedCache cannot replace"
@@ -312,11 +322,14 @@ def _check_accepted(model: Model, cache: OffloadedCache) -> None:
 
 def _generates(model: Model, **arguments: Any) -> bool:
     ids = torch.full((1, 2), 3, device=input_device(model))
+    token = _is_trying.set(True)
     try:
         with undisturbed(model):
             model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2, **arguments)
     except Exception:  # Each such model fails in its own way.
         return False
+    finally:
+        _is_trying.reset(token)
     return True
 
 
