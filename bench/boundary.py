@@ -27,6 +27,19 @@ def through_host(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return move(args), {name: move(value) for name, value in kwargs.items()}
 
 
+class Lookup(torch.nn.Module):
+    """The least model in which `attach` takes a tensor for a hidden state: an embedding of it."""
+
+    def __init__(self, hidden: torch.Tensor) -> None:
+        super().__init__()
+        self.table = torch.nn.Embedding.from_pretrained(hidden.flatten(0, -2))
+        self.layer = torch.nn.Identity()
+        self.layer.weight = torch.nn.Parameter(torch.empty(0))
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        return self.layer(self.table(rows))
+
+
 def times(
     model: torch.nn.Module, boundary: str, step: Callable[[], object], turns: int
 ) -> dict[str, float]:
@@ -52,10 +65,11 @@ def compare(
 
     with model.get_submodule(boundary).register_forward_pre_hook(keep, with_kwargs=True):
         step()
-    lone = torch.nn.Sequential(torch.nn.Identity())
+    lone = Lookup(hidden[0])
+    rows = torch.arange(lone.table.num_embeddings, device=hidden[0].device)
     print(f"{title}: {list(hidden[0].shape)}; a step alone {race({'': step}, 5)['']:.2f} ms")
     for what, found in {
-        "hidden state alone": times(lone, "0", lambda: lone(hidden[0]), 15),
+        "hidden state alone": times(lone, "layer", lambda: lone(rows), 15),
         "whole step": times(model, boundary, step, turns),
     }.items():
         cells = (f"{name} {t:.3f} ms ({found['.to()'] / t:.2f}x)" for name, t in found.items())

@@ -72,10 +72,13 @@ def test_a_blocks_write_reaches_its_caller(write, mode, device):
         assert_plain_result(model, device)
 
 
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("write", WRITES)
-def test_the_flag_that_spares_a_gpu_the_comparison_shows_every_write(write, cpu, monkeypatch):
+def test_the_flag_that_spares_a_gpu_the_comparison_shows_every_write(write, mode, cpu, monkeypatch):
     monkeypatch.setattr(_copies, "_may_flag", lambda _: True)
-    assert_plain_result(Stack(inside=lambda _, mask: WRITES[write](mask)), cpu)
+    model = Stack(inside=lambda _, mask: WRITES[write](mask))
+    with mode():
+        assert_plain_result(model, cpu)
 
 
 def test_an_unchanged_mask_crosses_once(cpu):

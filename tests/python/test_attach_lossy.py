@@ -55,6 +55,7 @@ NOT_HIDDEN = {
     "time embedding": lambda m, h, given: m.linear(m.linear(given).relu()) + m.linear(given),
     "router logits": lambda m, h, given: m.linear(h),
     "noisy router logits": lambda m, h, given: m.linear(h) + given * m.linear(h).sigmoid(),
+    "scaled router logits": lambda m, h, given: (logits := m.linear(h)) + 0.1 * logits,
     "probabilities": lambda m, h, given: m.linear(h).softmax(-1),
     "attention scores": lambda m, h, given: h @ h.T + given,
     "masked hidden state": lambda m, h, given: h.masked_fill(distances(h) > 60, -1e4),

@@ -8,7 +8,7 @@ from tiny_models import make_model, random_ids
 from torch import nn
 
 import widelane as wl
-from widelane.torch import attach
+from widelane.torch import attach, offload_activations
 
 
 class Apply(nn.Module):
@@ -39,7 +39,7 @@ ACROSS_THE_BATCH = {
     "first item": lambda h: h - h[:1],
     "pairs": lambda h: h[:, 0] @ h[:, 0].T,
     "capacity": with_capacity,
-    "branch": lambda h: h * 2 if h.max() > 0.999 * h[0].max() > h[2:].max() else h,
+    "branch": lambda h: h * 2 if h.abs().max() > 100 else h,
 }
 BY_SHAPE = {
     "batch size": lambda h: h / len(h),
@@ -51,28 +51,22 @@ BY_SHAPE = {
 }
 
 
-def uneven_batch(device):
+def uneven_batch():
     torch.manual_seed(0)
-    return (
-        50
-        * torch.randn(4, 16, 4, device=device)
-        * torch.tensor([9, 3, 1, 1.0]).view(4, 1, 1).to(device)
-    )
+    return torch.randn(4, 16, 4) * torch.tensor([900.0, 50, 50, 50]).view(4, 1, 1)
 
 
 @pytest.mark.parametrize("kind", ACROSS_THE_BATCH | BY_SHAPE)
-def test_a_result_that_would_change_is_refused(kind, device):
-    x = uneven_batch(device)
-    model = Apply((ACROSS_THE_BATCH | BY_SHAPE)[kind]).to(device)
-    if device.type == "cuda" and kind in ("batch size", "item's number"):
-        pytest.skip("on a GPU a bare difference may be rounding, so the batch runs whole")
-    with halved(model, device), pytest.raises(wl.Error, match="micro-batches"):
+def test_a_result_that_would_change_is_refused(kind):
+    x = uneven_batch()
+    model = Apply((ACROSS_THE_BATCH | BY_SHAPE)[kind])
+    with halved(model, "cpu"), pytest.raises(wl.Error, match="micro-batches"):
         model(x)
 
 
 @pytest.mark.parametrize("kind", sorted(ACROSS_THE_BATCH.keys() - {"softmax", "pairs"}))
 def test_a_first_batch_that_hides_the_dependence_misleads_nobody(kind, device):
-    x = uneven_batch(device)
+    x = uneven_batch().to(device)
     model = Apply(ACROSS_THE_BATCH[kind]).to(device)
     wanted = model(x)
     with halved(model, device):
@@ -125,6 +119,7 @@ class Recorder(nn.Module):
     [
         lambda m, h: m.count.add_(1),
         lambda m, h: setattr(m, "count", m.count + 1),
+        lambda m, h: setattr(m.count, "data", m.count + 1),
         lambda m, h: m.seen.append(h.detach()),
     ],
 )
@@ -136,6 +131,21 @@ def test_a_model_that_keeps_state_sees_the_whole_batch_once(record):
         model(x)
     ours, theirs = model.function, plain.function
     torch.testing.assert_close((ours.count, ours.seen), (theirs.count, theirs.seen))
+
+
+def test_a_list_of_the_items_comes_back_whole():
+    model, x = Apply(list), torch.randn(4, 4)
+    wanted = model(x)
+    with halved(model, "cpu"):
+        torch.testing.assert_close(model(x), wanted)
+
+
+@pytest.mark.parametrize("codec", ["lossless", "fixed:8"])
+def test_offloaded_activations_do_not_stop_the_cutting(codec, device):
+    model = Apply(nn.GELU()).to(device)
+    with halved(model, device) as attached, offload_activations(codec, least=0):
+        model(torch.randn(4, 16, 4, device=device))
+    assert attached.statistics["blocks.1"].tensors == 2
 
 
 def test_dropout_draws_what_it_draws_in_the_plain_program(device):

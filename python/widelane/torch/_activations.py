@@ -14,6 +14,7 @@ from .._torch import LOSSY_DTYPES
 from ._compiler import only_inlined
 from ._nested import tensors_in
 from ._offloaded import Offloaded
+from ._operators import unobserved
 from ._saved_uses import (
     Node,
     is_product,
@@ -71,7 +72,8 @@ class _Offloader:
     def pack_exactly(self, tensor: torch.Tensor) -> _Saved:
         saved = _Saved(tensor)
         if self.is_worth_it(tensor):
-            self.offload(saved, may_change=False)
+            with unobserved():
+                self.offload(saved, may_change=False)
         return saved
 
     def is_worth_it(self, tensor: torch.Tensor) -> bool:
@@ -156,7 +158,7 @@ class _UseFinder(TorchFunctionMode):
         finally:
             self._fresh = None
         if fresh or (self._undecided and torch._C._autograd._get_sequence_nr() != first):
-            with torch._C.DisableTorchFunction():
+            with torch._C.DisableTorchFunction(), unobserved():
                 for node in _steps_since(first, result):
                     self._visit(node, fresh)
                 for saved in fresh:

@@ -15,6 +15,7 @@ from .._arguments import CPU, parse_codec, parse_device
 from .._native import Codec
 from ._compiler import uncompiled
 from ._hidden import HiddenStates
+from ._operators import unobserved
 from ._values import have_same_bits, is_plain
 
 _AUTO = parse_codec("auto", -1)
@@ -121,10 +122,11 @@ class Carrier:
             traffic.tensors += 1
             traffic.bytes += tensor.nbytes
             traffic.lossy_bytes += tensor.nbytes * codec.is_lossy
-            if is_tracked:
-                copy = _cross(tensor, source, target, codec, traffic)
-            else:
-                copy = _send(tensor, source, target, codec)
+            with unobserved():
+                if is_tracked:
+                    copy = _cross(tensor, source, target, codec, traffic)
+                else:
+                    copy = _send(tensor, source, target, codec)
             if may_recur:
                 thread.sent.setdefault(tensor, {})[device] = tensor.detach().clone(), copy.clone()
         self._hidden.note_copy(tensor, copy)

@@ -8,7 +8,7 @@ import torch
 from .._native import Error
 from .._torch import copy_by_torch
 from ._nested import has_parts, parts_of, refill, with_parts
-from ._operators import storage_of
+from ._operators import storage_of, unobserved
 from ._values import have_same_bits, is_plain
 
 
@@ -29,7 +29,7 @@ class _Copy:
         if self._is_flagged:
             # This marks the memory as copy-on-write, and torch clears the mark when anything asks
             # for a pointer to write through. The clone is dropped, so nothing is ever copied.
-            with torch._C._DisableTorchDispatch():
+            with unobserved():
                 torch._lazy_clone(self.tensor.detach())
 
     def is_written(self) -> bool:

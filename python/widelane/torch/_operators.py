@@ -1,5 +1,6 @@
 """Shows a subclass each operator that torch runs, with the tensors that it reads and writes."""
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
@@ -10,7 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ._nested import tensors_in
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+# These change no values, though their schemas do not mark them as views.
+_INERT = (torch.ops.aten._unsafe_view.default, torch.ops.aten.record_stream.default)
+
+
+def unobserved() -> contextlib.AbstractContextManager[None]:
+    """Hides Widelane's own work on plain tensors from the modes that watch a model."""
+    return torch._C._DisableTorchDispatch()
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
@@ -59,7 +66,7 @@ class OperatorMode(TorchDispatchMode):
             # Only in inference mode does an operator such as `linear` arrive whole.
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
-        elif func.is_view or torch.Tag.inplace_view in func.tags or func is _UNSAFE_VIEW:
+        elif func.is_view or torch.Tag.inplace_view in func.tags or func in _INERT:
             return func(*args, **kwargs)
         else:
             operator = _describe(func, args, kwargs)

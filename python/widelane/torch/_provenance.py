@@ -53,8 +53,10 @@ class _Origin(NamedTuple):
     kind: Kind
     dtype: torch.dtype
     #: A bit of the tensor's own, and the bits of all that it was computed from.
-    bit: int
-    ancestors: int
+    bit: int = 0
+    ancestors: int = 0
+    #: Those of the ancestors that have passed a product on the way.
+    projected: int = 0
 
 
 class Provenance(OperatorMode):
@@ -66,7 +68,7 @@ class Provenance(OperatorMode):
         self._origins = weakref.WeakKeyDictionary()
         self._bits = (1 << place for place in itertools.count())
         for tensor in itertools.chain(model.parameters(), model.buffers()):
-            self._note(tensor, Kind.FIXED, 0)
+            self._note(tensor, Kind.FIXED)
         for tensor in inputs:
             self._origin_of(tensor)
         self._has_compiled_parts = any(map(_is_compiled, model.modules()))
@@ -86,10 +88,13 @@ class Provenance(OperatorMode):
 
     def after(self, operator: Operator, outputs: list[torch.Tensor]) -> None:
         origins = [self._origin_of(tensor) for tensor in operator.inputs]
-        ancestors = 0
+        ancestors = projected = 0
         if operator.name not in _GATES:
             for origin in origins:
                 ancestors |= origin.bit | origin.ancestors
+                projected |= origin.projected
+        if operator.name in _PRODUCTS or "attention" in operator.name:
+            projected = ancestors
         # Memory that is merely allocated may be filled by a kernel that torch does not see.
         is_fixed = "empty" not in operator.name and not any(origin.kind for origin in origins)
         for number, output in enumerate(outputs):
@@ -101,21 +106,21 @@ class Provenance(OperatorMode):
             if any(output is tensor for tensor in operator.written) and _is_part(output):
                 rest = self._origin_of(output).kind
                 kind = max(min(kind, rest), min(max(kind, rest), Kind.UNKNOWN))
-            self._note(output, kind, ancestors)
+            self._note(output, kind, ancestors, projected)
 
-    def _note(self, tensor: torch.Tensor, kind: Kind, ancestors: int) -> _Origin:
-        origin = _Origin(kind, tensor.dtype, next(self._bits) if kind else 0, ancestors)
+    def _note(self, tensor: torch.Tensor, kind: Kind, *history: int) -> _Origin:
+        origin = _Origin(kind, tensor.dtype, next(self._bits) if kind else 0, *history)
         if (storage := storage_of(tensor)) is not None:
             self._origins[storage] = origin
         return origin
 
     def _origin_of(self, tensor: torch.Tensor) -> _Origin:
         if isinstance(tensor, torch.nn.Parameter):
-            return _Origin(Kind.FIXED, tensor.dtype, 0, 0)
+            return _Origin(Kind.FIXED, tensor.dtype)
         storage = storage_of(tensor)
         if storage is None or storage not in self._origins:
             is_weight = isinstance(tensor._base, torch.nn.Parameter)
-            return self._note(tensor, Kind.FIXED if is_weight else Kind.UNKNOWN, 0)
+            return self._note(tensor, Kind.FIXED if is_weight else Kind.UNKNOWN)
         origin = self._origins[storage]
         if origin.dtype != tensor.dtype:
             return origin._replace(kind=min(origin.kind, Kind.UNKNOWN))
@@ -150,7 +155,7 @@ def _kind_after(operator: Operator, origins: list[_Origin], output: torch.Tensor
         sizes = (tensor.numel() for tensor in operator.inputs)
         whole = [o for o, size in zip(origins, sizes, strict=True) if size == output.numel()]
         if name in ("add", "addcmul") and any(
-            branch.kind == Kind.PROJECTION and branch.ancestors & skip.bit
+            branch.kind == Kind.PROJECTION and branch.projected & skip.bit
             for branch, skip in itertools.permutations(whole, 2)
         ):
             return Kind.HIDDEN

@@ -14,6 +14,7 @@ from ._batch_axis import BatchAxis
 from ._compiler import uncompiled
 from ._nested import containers_in, has_parts, leaves_of, map_leaves, parts_of, refill, tensors_in
 from ._operators import Operator, OperatorMode, storage_of
+from ._values import MASKED, is_plain
 
 _SINGLE = torch.finfo(torch.float32).eps
 # The compiler's stance is the whole process's, so two threads must not save and restore it at once.
@@ -46,8 +47,8 @@ class _Effects(OperatorMode):
                 self._own.add(storage)
             if output.is_floating_point() and output.itemsize == 2:
                 self.epsilon = max(self.epsilon, torch.finfo(output.dtype).eps)
-            elif output.is_cuda and output.dtype == torch.float32:
-                # A GPU may multiply these as TensorFloat-32, which is as precise as float16.
+            elif output.is_cuda and "convolution" in operator.name:
+                # By default cuDNN multiplies in TensorFloat-32, which is as precise as float16.
                 self.epsilon = max(self.epsilon, torch.finfo(torch.float16).eps)
 
 
@@ -68,6 +69,8 @@ class _Run:
         tables += [x for table in tables for x in table.values() if isinstance(x, (list, dict))]
         contents = [(table, parts_of(table) or {}) for table in tables + containers_in(arguments)]
         buffers = {id(buffer) for buffer in self._model.buffers()}
+        owned = [*self._model.parameters(), *self._model.buffers()]
+        data = [(tensor, tensor.data) for tensor in owned if is_plain(tensor)]
         seeds = self._random_states()
         # Compiled kernels would hide their operators from the modes.
         with (
@@ -86,6 +89,9 @@ class _Run:
                     generator.set_state(state)
                 for tensor, values in reversed(effects.overwritten):
                     tensor.data.copy_(values)
+                for tensor, earlier in data:
+                    if storage_of(tensor) is not storage_of(earlier):
+                        tensor.data, self.keeps_state = earlier, True
                 for table, before in contents:
                     if not has_parts(table, before):
                         for key, value in (parts_of(table) or {}).items():
@@ -138,24 +144,21 @@ def may_cut(
     except Exception as error:
         raise Error(f"the model fails on micro-batches ({error}): {cause}") from error
 
-    error_size = _difference(wanted, found)
+    # A list with an entry for each item, such as a vision model's features, cannot be joined.
+    if len(wanted) != len(found):
+        return False
+    error_size = max(map(_relative_error, wanted, found), default=0.0)
     if error_size <= math.sqrt(effects.epsilon):
         return not is_doubtful
-    # In half precision, rounding alone can grow to any size in a deep model.
-    if math.isfinite(error_size) and effects.epsilon > _SINGLE and not is_doubtful:
+    # In half precision or TensorFloat-32, rounding alone can grow to any size in a deep model.
+    is_coarse = effects.epsilon > _SINGLE or any(device.type == "cuda" for device in devices)
+    if math.isfinite(error_size) and is_coarse and not is_doubtful:
         return False
     raise Error(f"micro-batches would change the model's result: {cause}")
 
 
 def _detached(output: Any) -> list[Any]:
     return [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in leaves_of(output)]
-
-
-def _difference(wanted: list[Any], found: list[Any]) -> float:
-    """The largest relative error of any output."""
-    if len(wanted) != len(found):
-        return math.inf
-    return max((_relative_error(*pair) for pair in zip(wanted, found, strict=True)), default=0.0)
 
 
 def _relative_error(wanted: Any, found: Any) -> float:
@@ -172,5 +175,5 @@ def _relative_error(wanted: Any, found: Any) -> float:
     dtype = torch.promote_types(wanted.dtype, torch.float32)
     error = (wanted - found).where(differs, 0).norm(dtype=dtype)
     # A masked logit is the same on both sides, and its size would hide every difference.
-    size = wanted.where(differs, 0).norm(dtype=dtype)
+    size = wanted.where(differs | (wanted.abs() < -MASKED), 0).norm(dtype=dtype)
     return float((error / size).nan_to_num(math.inf, math.inf))

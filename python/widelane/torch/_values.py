@@ -6,9 +6,10 @@ import torch
 
 from .. import _torch
 from .._native import Error
+from ._operators import unobserved
 
-# Masks are commonly -10,000 or lower, which bfloat16 rounds to -9,984.
-_MASKED = -9e3
+#: Masks are commonly -10,000 or lower, which bfloat16 rounds to -9,984.
+MASKED = -9e3
 # A language model's hidden state has a few values of that size, but none of this one.
 _LARGEST_ACTIVATION, _MOST_MASKED_SHARE = 1e6, 0.002
 _WORDS_A_ROW, _ROWS_A_STEP = 4096, 1024
@@ -32,15 +33,14 @@ def has_masked_values(tensor: torch.Tensor) -> bool:
     lowest, highest = torch.stack([values.amin(), values.amax()]).tolist()
     if not -_LARGEST_ACTIVATION < lowest <= highest < _LARGEST_ACTIVATION:
         return True
-    if lowest > _MASKED:
+    if lowest > MASKED:
         return False
-    return int((values <= _MASKED).count_nonzero()) > _MOST_MASKED_SHARE * values.numel()
+    return int((values <= MASKED).count_nonzero()) > _MOST_MASKED_SHARE * values.numel()
 
 
 def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Unlike torch.equal, it takes NaN for itself and tells 0 from -0."""
-    # A mode that watches the model must not take this for an operator of the model's.
-    with torch._C._DisableTorchDispatch():
+    with unobserved():
         return first.dtype == second.dtype and torch.equal(_bits(first), _bits(second))
 
 
