@@ -17,12 +17,13 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 CCACHE = $(shell command -v ccache)
 CXX_FOLDERS := include src cli python tests bench examples
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+NEWEST := build/newest
 VLLM := build/vllm
 VLLM_VERSIONS := 0.35.0 0.36.0
 VLLM_PIP := $(BIN)/uv pip install --quiet --python $(VLLM)
 CACHE := build/demo/kv-cache.safetensors
 
-.PHONY: install wheel demo test test-vllm sanitize-gpu bench-nvcomp lint format packages clean
+.PHONY: install wheel demo test install-newest test-newest test-vllm sweep sanitize-gpu bench-nvcomp lint format packages clean
 
 install: wheel
 	$(PIP) install --force-reinstall --no-deps $(BUILD)/dist/widelane-*.whl
@@ -53,6 +54,28 @@ test: install .venv/test.installed
 	$(BIN)/python -m pytest '$(ALONE)'
 	OMP_NUM_THREADS=1 WIDELANE_BUILD_DIR=$(BUILD) $(BIN)/python -m pytest -n $(JOBS) \
 	  --dist loadfile --no-loadscope-reorder --deselect '$(ALONE)'
+
+# The tests of all that depends on the release of torch or transformers.
+ADAPTERS = tests/sweep tests/format/test_golden_kv.py tests/format/test_golden_store.py \
+  $(patsubst %,tests/python/test_%.py,activations attach attach_in_place attach_lossy attention \
+    cache_checks calibrate calibrated compile dump_cache evaluate generate identity micro_batches \
+    offloaded_cache prefix tensors)
+
+test-newest: install-newest
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -n $(JOBS) --dist loadfile $(ADAPTERS)
+
+# Every architecture, on the oldest and the newest transformers. It writes docs/models.md.
+sweep: install .venv/test.installed install-newest
+	$(BIN)/python tests/sweep/sweep.py --json build/sweep.json
+	$(NEWEST)/bin/python tests/sweep/sweep.py --beside build/sweep.json --table docs/models.md
+
+install-newest: wheel $(NEWEST)/installed
+	$(BIN)/uv pip install --quiet --python $(NEWEST) --reinstall --no-deps $(BUILD)/dist/widelane-*.whl
+
+$(NEWEST)/installed: pyproject.toml | .venv/build.installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(NEWEST)
+	$(BIN)/uv pip install --quiet --python $(NEWEST) --group newest
+	@touch $@
 
 # The build for CPUs generates. The official packages cannot, but their schedulers run on the same
 # dependencies.

@@ -4,6 +4,7 @@ python bench/prefix.py TEXT [PROFILE]. It needs root, `ip`, `tc` and `redis-serv
 """
 
 import argparse
+import itertools
 import statistics
 import subprocess
 import sys
@@ -50,9 +51,13 @@ def measure(arguments: argparse.Namespace, folder: str) -> None:
     for tier, codec in [(f"disk:{folder}", "lossless"), *((POOL, codec) for codec in codecs)]:
         with open_store(tier, codec) as store:
             wt.save_prefix(store, model, ids[:, :-1], saved)
+    with open_store("ram:2GiB") as store:
+        tenants = map(str, itertools.count())
+        saving = seconds(lambda: wt.save_prefix(store, model, ids, saved, scope=next(tenants)), 5)
     exact = model(ids[:, -1:], past_key_values=saved).logits
     computing = seconds(first_token)
     print(f"recomputing: {computing:.2f} s; a process's first call also takes {hashing:.2f} s")
+    print(f"a save to ram: {saving:.3f} s, {saving / computing:.1%} of that")
     for tier in (f"disk:{folder}", POOL):
         with open_store(tier) as store:
             taken = seconds(lambda store=store: first_token(store), 5)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import warnings
 from typing import Any
 
@@ -35,7 +36,8 @@ def settings_of(config: Any) -> dict[str, Any]:
 
 
 def _chosen_fields(config: Any) -> dict[str, Any]:
-    from transformers import PreTrainedConfig, logging
+    from transformers import PreTrainedConfig
+    from transformers import logging as library_log
 
     nested = {n: v for n, v in vars(config).items() if isinstance(v, PreTrainedConfig)}
     fields = config.to_dict()
@@ -49,8 +51,8 @@ def _chosen_fields(config: Any) -> dict[str, Any]:
         except Exception:  # A config's class may refuse a missing field in any way.
             return False
 
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.CRITICAL)
+    verbosity = library_log.get_verbosity()
+    library_log.set_verbosity(logging.CRITICAL)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -60,7 +62,7 @@ def _chosen_fields(config: Any) -> dict[str, Any]:
                 if is_enough(fewer):
                     given = fewer
     finally:
-        logging.set_verbosity(verbosity)
+        library_log.set_verbosity(verbosity)
     chosen = {name: given[name] for name in names if name in given}
     chosen |= {name: settings_of(inner) for name, inner in nested.items()}
     return dict(json.loads(_text_of(chosen | {"model_type": config.model_type})))

@@ -1,4 +1,7 @@
-"""Writes a model, its profile and its dumps into the folder that is named. Run once a version."""
+"""Writes dumps into the folder that is named, and a model and its profile if it has none.
+
+Run it once for each version of the dump.
+"""
 
 import sys
 from pathlib import Path
@@ -9,9 +12,10 @@ import transformers as tf
 
 import widelane.transformers as wt
 
+VERSION = "v2"
 
-def main(folder):
-    torch.manual_seed(0)
+
+def make_model(folder):
     config = tf.Qwen3Config(
         vocab_size=64,
         hidden_size=32,
@@ -33,6 +37,13 @@ def main(folder):
     profile = wt.calibrate(model, torch.randint(64, (8000,)), tp=2)
     profile.save(folder / "v1.profile")
 
+
+def main(folder):
+    torch.manual_seed(0)
+    if not (folder / "model").exists():
+        make_model(folder)
+    model = tf.AutoModelForCausalLM.from_pretrained(folder / "model", dtype=torch.float32)
+    profile = folder / "v1.profile"
     ids, mask = torch.randint(64, (2, 24)), torch.ones(2, 24, dtype=torch.int64)
     mask[1, :13] = 0
     with torch.no_grad():
@@ -42,12 +53,12 @@ def main(folder):
     for codec in ("lossless", "fixed:4", "calibrated:2", "calibrated:7", "video:10"):
         data = wt.dump_cache(cache, model, ids, codec, profile=profile, attention_mask=mask)
         name = codec.replace(":", "-")
-        (folder / f"v1-{name}.dump").write_bytes(data)
+        (folder / f"{VERSION}-{name}.dump").write_bytes(data)
         layers = wt.load_cache(data, model, profile=profile).layers
-        restored[f"v1-{name}"] = torch.cat(
+        restored[f"{VERSION}-{name}"] = torch.cat(
             [t.flatten() for x in layers for t in (x.keys, x.values)]
         )
-    safetensors.torch.save_file(restored, folder / "v1-restored.safetensors")
+    safetensors.torch.save_file(restored, folder / f"{VERSION}-restored.safetensors")
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def main(folder):
             ids = IDS[:, :tokens]
             wt.save_prefix(store, model, ids, model(ids).past_key_values, scope=tenant)
         restored[f"{codec} {tenant}"] = restore(f"disk:{folder}", model, codec, tenant, tokens)
-    safetensors.torch.save_file(restored, folder / "v1-restored.safetensors")
+    safetensors.torch.save_file(restored, folder / "v2-restored.safetensors")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,13 @@ import widelane.transformers as wt
 
 GOLDEN = Path(__file__).parents[1] / "golden/kv"
 PROFILE = GOLDEN / "v1.profile"
-RESTORED = safetensors.torch.load_file(GOLDEN / "v1-restored.safetensors")
+RESTORED = {
+    name: values
+    for version in ("v1", "v2")
+    for name, values in safetensors.torch.load_file(
+        GOLDEN / f"{version}-restored.safetensors"
+    ).items()
+}
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -68,6 +74,12 @@ def test_the_page_is_enough_to_decode_it(name, model):
                 assert (ours - torch.tensor(planes)).norm() <= 1e-3 * ours.norm()
                 compared += 1
     assert compared == 12
+
+
+def test_a_stored_witness_still_tells_a_hooked_model(model):
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: 1.1 * output)
+    with pytest.raises(wl.Error, match="computes other keys"):
+        wt.load_cache((GOLDEN / "v2-lossless.dump").read_bytes(), model)
 
 
 def test_a_profile_that_breaks_a_rule_is_refused_whatever_its_checksum():

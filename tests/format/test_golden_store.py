@@ -20,10 +20,14 @@ GOLDEN = Path(__file__).parents[1] / "golden" / "store"
 RESTORED = safetensors.torch.load_file(GOLDEN / "v1-restored.safetensors")
 
 
-def assert_restores(tier):
+#: Its keys hold fingerprints of version 2, and it has notes.
+GOLDEN_2 = GOLDEN.with_name("store-2")
+
+
+def assert_restores(tier, restored=RESTORED):
     model = load_model()
     for codec, tenant, tokens in CASES:
-        found, wanted = restore(tier, model, codec, tenant, tokens), RESTORED[f"{codec} {tenant}"]
+        found, wanted = restore(tier, model, codec, tenant, tokens), restored[f"{codec} {tenant}"]
         assert (found - wanted).norm() <= ("calibrated" in codec) * 1e-3 * wanted.norm()
 
 
@@ -32,6 +36,12 @@ def test_the_stored_tier_opens(tmp_path):
     index = (GOLDEN / "widelane-store" / "index").read_bytes()
     assert_restores(f"disk:{tmp_path}/copy")
     assert (tmp_path / "copy" / "widelane-store" / "index").read_bytes().startswith(index)
+
+
+def test_the_stored_tier_with_witnesses_opens(tmp_path):
+    shutil.copytree(GOLDEN_2, tmp_path / "copy")
+    restored = safetensors.torch.load_file(GOLDEN_2 / "v2-restored.safetensors")
+    assert_restores(f"disk:{tmp_path}/copy", restored)
 
 
 def test_a_later_version_is_refused_and_left_alone(tmp_path):

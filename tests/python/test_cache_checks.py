@@ -13,8 +13,8 @@ from tiny_models import cache_of, make_model, random_ids
 import widelane as wl
 import widelane.transformers as wt
 from widelane.transformers._layers import take_apart
-from widelane.transformers._model import undisturbed
 from widelane.transformers._request import Request
+from widelane.transformers._undisturbed import undisturbed
 
 #: Full attention, experts, a sliding first layer, only sliding layers, and a recurrent first layer.
 KINDS = ["llama", "gpt2", "mixtral", "gemma3_text", "mistral", "qwen3_5_text", "lfm2", "mamba2"]
@@ -55,9 +55,21 @@ def test_one_wrong_id_is_found(store, name, dtype, device):
 def test_a_hook_that_is_gone_is_found(store, name):
     model = families.make(name)
     first = next(module for path, module in model.named_modules() if path.endswith(".1"))
-    with first.register_forward_pre_hook(lambda _, args: (args[0] + 0.3 * args[0].roll(1, -1), *args[1:])):
+    with first.register_forward_pre_hook(
+        lambda _, args: (args[0] + 0.3 * args[0].roll(1, -1), *args[1:])
+    ):
         cache = filled(model)
     assert_refused(store, model, cache, "hook")
+
+
+def test_a_hook_that_spares_short_prompts_is_found(store):
+    model = families.make("llama")
+
+    def steer(_, __, output):
+        output[:, 30:] *= 2
+
+    model.model.layers[0].mlp.register_forward_hook(steer)
+    assert_refused(store, model, filled(model), "a hook")
 
 
 def test_positions_and_padding_that_were_not_passed_on_are_found(store):

@@ -79,11 +79,13 @@ def test_a_hit_spares_its_tokens_and_what_follows_can_be_saved(store, mode):
 
 
 def test_a_call_that_the_hit_does_not_suit_reads_the_whole_prompt(store):
-    model = families.make("llama")
-    first, cache, _ = first_turn("llama", model)
+    model = families.make("gpt2")
+    first, cache, _ = first_turn("gpt2", model)
     wt.save_prefix(store, model, first, cache)
-    ids = families.prompt("llama", model, 64)[0]
+    ids = families.prompt("gpt2", model, 64)[0]
     for inputs in (
+        {"token_type_ids": torch.ones_like(ids)},
+        {"inputs_embeds": 2 * model.get_input_embeddings()(ids)},
         {"attention_mask": (torch.arange(64) != 5)[None].long()},
         {"position_ids": 2 * torch.arange(64)[None]},
     ):
@@ -92,6 +94,30 @@ def test_a_call_that_the_hit_does_not_suit_reads_the_whole_prompt(store):
         assert error_of(generate(model, ids, inputs, hit), generate(model, ids, inputs)) < 1e-5
     with pytest.raises(wl.Error, match="the ids do not continue the 40 tokens"):
         generate(model, ids.flip(1), {}, wt.load_prefix(store, model, ids)[0])
+
+
+def test_a_model_that_is_being_trained_with_checkpoints_reads_the_whole_prompt(store):
+    model = families.make("llama")
+    first, cache, _ = first_turn("llama", model)
+    wt.save_prefix(store, model, first, cache)
+    ids = families.prompt("llama", model, 64)[0]
+    wanted = generate(model, ids, {})
+    model.train().gradient_checkpointing_enable()
+    hit = wt.load_prefix(store, model, ids)[0]
+    assert error_of(generate(model, ids, {}, hit, use_cache=False), wanted) < 1e-5
+
+
+def test_a_compiled_model_and_one_that_attends_on_workers_load_too(store):
+    model = families.make("llama")
+    first, cache, _ = first_turn("llama", model)
+    wt.save_prefix(store, model, first, cache)
+    ids = families.prompt("llama", model, 64)[0]
+    wanted = generate(model, ids, {})
+    assert wt.load_prefix(store, torch.compile(model), ids)[1] == 40
+    with wt.offload_attention(model):
+        hit, reused = wt.load_prefix(store, model, ids)
+        assert reused == 40
+        assert error_of(generate(model, ids, {}, hit), wanted) < 1e-4
 
 
 def test_only_the_new_tokens_may_be_given_with_a_mask_for_all(store):

@@ -201,7 +201,7 @@ def test_layers_that_share_a_number_keep_one_order(start):
         assert _numbered(settings, given) == list(zip(names, range(7), strict=True))
 
 
-# What Widelane 0.1.0 stored.
+# What the first release stored.
 
 #: The first chunk of prompt(200) on each rank, as that release named it under transformers 5.19.
 RELEASED_IDS = {

@@ -68,7 +68,8 @@ class OffloadedAttention:
         self._crew, self._undo = crew, contextlib.ExitStack()
         self._undo.callback(crew.close)
         setting = Setting(name_of(model), crew, bool(lossy))
-        self._undo.enter_context(WrappedDecoder(model, setting, lossy, local, overlap).installed())
+        decoder = WrappedDecoder(model, setting, lossy, local, overlap)
+        self._undo.enter_context(decoder.installed(spares_checks=True))
         model.get_decoder().widelane_attention = self
         self._undo.callback(delattr, model.get_decoder(), "widelane_attention")
         atexit.register(self.detach)

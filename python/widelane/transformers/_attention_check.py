@@ -14,16 +14,8 @@ from ..attention._crew import Crew
 from ._attention_decoder import WrappedDecoder
 from ._attention_pass import Setting
 from ._layers import is_latent
-from ._model import (
-    Model,
-    name_of,
-    new_cache,
-    prefill,
-    takes,
-    text_config,
-    undisturbed,
-    vocabulary_of,
-)
+from ._model import Model, name_of, new_cache, prefill, takes, text_config, vocabulary_of
+from ._undisturbed import undisturbed
 
 # A prompt, one new token and a second prompt each take their own path to the workers.
 _STEPS = (8, 1, 3)

@@ -18,6 +18,7 @@ from ._attention_overlap import can_overlap, run_halves
 from ._attention_pass import Pass, Setting, note_update, rerouting, running
 from ._model import CACHE_KEYWORDS, Model, name_of, new_cache
 from ._offloaded import OffloadedCache
+from ._undisturbed import is_checking
 
 # These layers hold nothing but keys and values. A subclass may hold more.
 _PLAIN_LAYERS = (
@@ -55,7 +56,8 @@ class WrappedDecoder:
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self, spares_checks: bool = False) -> Iterator[None]:
+        """With `spares_checks`, the passes that check a dump or a prefix stay with the model."""
         decoder, was_wrapped = self._decoder, "forward" in vars(self._decoder)
 
         # torch.compile cannot trace a pass that talks to workers, so it skips the decoder.
@@ -64,6 +66,9 @@ class WrappedDecoder:
         @functools.wraps(self._forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
             with self._lock:
+                if spares_checks and is_checking():
+                    with running(None):
+                        return self._forward(*args, **kwargs)
                 return run(kwargs | dict(zip(self._names, args, strict=False)))
 
         decoder.forward = forward

@@ -72,7 +72,8 @@ def token_errors(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
     )
     # Zeros, such as a padding token's values, have no scale of their own.
     size = size.clamp_min(size.nan_to_num(0, 0).median() / 8).clamp_min(1e-20)
-    return (error / size).nan_to_num(0, 0).float()
+    errors: torch.Tensor = (error / size).nan_to_num(0, 0).float()
+    return errors
 
 
 def state_error(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
@@ -97,7 +98,7 @@ def distance(expected: list[torch.Tensor], found: list[torch.Tensor]) -> float:
 
 def kv_between(layers: list[Layer], first: int, last: int) -> Kv:
     """The keys and values of those tokens, from each layer that holds them all."""
-    found = {}
+    found: Kv = {}
     for index, layer in enumerate(layers):
         gone = layer.seen - layer.held
         if layer.held and gone <= first and last <= layer.seen:

@@ -17,10 +17,11 @@ from ._dump_file import DumpWriter
 from ._identity import Identity, adapters_of
 from ._kv import encode_kv
 from ._layers import KV, Layer, batch_of, is_latent, take_apart, tokens_in
-from ._model import Model, check_model, dtype_name, name_of, text_config, undisturbed
+from ._model import Model, check_model, dtype_name, name_of, text_config
 from ._origin import lossy_codecs_in, origin_of
 from ._rope_deltas import has_rope_deltas, read_rope_deltas
 from ._rows import Row, by_token, rows_of
+from ._undisturbed import undisturbed
 from ._verify import check_range
 from ._witness import Witness, witness_of
 

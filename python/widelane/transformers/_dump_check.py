@@ -47,7 +47,7 @@ def likely_readings(
     shifts = [
         [delta for delta in found for _ in range(len(ids) // len(found))] for found in fitting
     ]
-    return [Reading(guess, shift) for guess in positions for shift in shifts or [None]]
+    return [Reading(guess, shift) for guess in positions for shift in shifts or [[0] * len(ids)]]
 
 
 def true_reading(

@@ -7,6 +7,7 @@ is imported. Calls with any other cache, or with none, pass straight through.
 """
 
 import functools
+import inspect
 import re
 from typing import Any
 
@@ -17,13 +18,18 @@ from .._native import Error
 from ._behaviour import behaviour_of
 from ._identity import Identity, adapters_of, conditions_of
 from ._layers import RECORDING
-from ._media import media_mask
-from ._model import CACHE_KEYWORDS, Model, new_cache, undisturbed
+from ._media import media_mask, placeholders_of
+from ._model import CACHE_KEYWORDS, Model, new_cache
 from ._origin import LOSSY_MARK, Origin, origin_of
 from ._rope_deltas import read_rope_deltas, write_rope_deltas
+from ._undisturbed import undisturbed
 from ._witness import Witness, witness_of
 
 _MEDIA_INPUT = re.compile(r"pixel|patches|input_features|input_values|mm_encoder_outputs")
+_PLAIN_INPUTS = (
+    "input_ids", "attention_mask", "position_ids", "logits_to_keep", "tokenizer",
+    "assistant_tokenizer",
+)  # fmt: skip
 # The inputs of `forward` that have a column for each token that is fed.
 _BY_TOKEN = re.compile(r"input_ids|position_ids|token_type_ids|cache_position")
 
@@ -48,14 +54,15 @@ class _Generation:
     """One call of `generate`, whose `kwargs` it changes."""
 
     def __init__(self, model: Model, args: Any, kwargs: dict[str, Any], keyword: str) -> None:
-        self._model, self._kwargs = model, kwargs
+        self._model, self._kwargs, self._keyword = model, kwargs, keyword
         self._cache = kwargs[keyword]
         origin = origin_of(self._cache)
         assert origin is not None
         self._origin = origin
         given = [*args[:1], kwargs.get("inputs"), kwargs.get("input_ids")]
         ids = next((ids for ids in given if isinstance(ids, torch.Tensor)), None)
-        self._ids = None if ids is None or kwargs.get("inputs_embeds") is not None else ids.cpu()
+        self._embeddings = kwargs.get("inputs_embeds")
+        self._ids = None if ids is None or self._embeddings is not None else ids.cpu()
         self._config = args[1] if args[1:] else kwargs.get("generation_config")
         self._counted = _counted_tokens(self._cache)
         #: The tokens at the start of the ids that the cache holds. 0 if the ids only follow them.
@@ -75,9 +82,15 @@ class _Generation:
             origin.tokens, origin.rope_deltas = self._counted, None
         if self._counted is None and origin.tokens == 0 and _rows_in(self._cache):
             origin.tokens = None
+        self._repeated = self._repeated_tokens()
+        if self._model.training and self._model.is_gradient_checkpointing:
+            # Its layers then pass over any cache.
+            if origin.tokens:
+                self._empty()
+            del kwargs[self._keyword]
+            return
         if not self._setting("use_cache", True):
             kwargs["use_cache"] = True
-        self._repeated = self._repeated_tokens()
         suits = self._note_conditions()
         if origin.is_unused_hit and not (suits and self._hit_suits_the_call()):
             self._empty()
@@ -121,7 +134,7 @@ class _Generation:
         before, mask = origin.tokens, self._kwargs.get("attention_mask")
         origin.is_unused_hit, origin.tokens = False, _counted_tokens(self._cache)
         origin.rope_deltas = read_rope_deltas(self._model) or [0]
-        if self._ids is None or len(self._ids) != 1 or (before and not self._repeated):
+        if origin.tokens == 0 or self._ids is None or len(self._ids) != 1 or (before and not self._repeated):
             return
         if len(origin.ids) == before and self._kwargs.get("position_ids") is None:
             # Beams and several sequences share only the prompt.
@@ -140,6 +153,8 @@ class _Generation:
     def _repeated_tokens(self) -> int:
         """`generate` takes the whole prompt, or only the new tokens with a mask for them all."""
         origin, ids, mask = self._origin, self._ids, self._kwargs.get("attention_mask")
+        if origin.tokens and self._embeddings is not None:
+            return origin.tokens if self._embeddings.shape[1] > origin.tokens else 0
         if not origin.tokens or ids is None or (mask is not None and mask.shape != ids.shape):
             return 0
         known = origin.ids
@@ -154,8 +169,10 @@ class _Generation:
 
     def _hit_suits_the_call(self) -> bool:
         origin, kwargs, tokens = self._origin, self._kwargs, self._repeated
-        if self._ids is None or not tokens:
+        if not tokens:
             return True
+        if self._ids is None or self._has_other_inputs():
+            return False
         if len(self._ids) > 1 and _rows_in(self._cache) == 1:
             self._cache.reorder_cache(torch.zeros(len(self._ids), dtype=torch.int64))
         positions = kwargs.get("position_ids")
@@ -173,8 +190,20 @@ class _Generation:
             self._is_unmasked(kwargs.get("attention_mask"), tokens)
             and not is_whole_pass_wanted
             and not (has_media_ahead and self._setting("prefill_chunk_size"))
-            and not (self._model.training and self._model.is_gradient_checkpointing)
         )
+
+    def _has_other_inputs(self) -> bool:
+        """Whether the model is given anything that the stored prefix was computed without."""
+        assert self._ids is not None
+        known = {*_PLAIN_INPUTS, *CACHE_KEYWORDS, *vars(self._model.generation_config)}
+        known |= inspect.signature(GenerationMixin.generate).parameters.keys()
+        others = {n: v for n, v in self._kwargs.items() if n not in known and v is not None}
+        if not placeholders_of(self._model):
+            return bool(others)
+        # The scope stands for a vision model's other inputs, and its token types mark the pictures.
+        is_text = ~media_mask(self._model, self._ids)
+        types = (value.cpu() for name, value in others.items() if "token_type_ids" in name)
+        return any(marks.shape != is_text.shape or marks[is_text].any() for marks in types)
 
     def _is_unmasked(self, mask: Any, tokens: int) -> bool:
         """Without a mask, `generate` hides the padding id, unless that also ends a sequence."""
@@ -211,7 +240,7 @@ class _Generation:
     def _empty(self) -> None:
         """Turns the hit into a miss, so that the model reads the whole prompt."""
         origin, cache = self._origin, self._cache
-        has_pictures = any(_MEDIA_INPUT.search(name) for name in self._kwargs)
+        has_pictures = self._ids is None or any(map(_MEDIA_INPUT.search, self._kwargs))
         if not self._repeated or (media_mask(self._model, origin.ids).any() and not has_pictures):
             raise Error(
                 "the stored prefix does not suit this call of generate, which lacks the tokens or "

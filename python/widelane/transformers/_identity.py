@@ -63,7 +63,7 @@ def conditions_of(model: Model) -> int:
 
     It says when the model is worth measuring again, and never that a cache is right.
     """
-    methods = [id(kind.forward) for kind in dict.fromkeys(map(type, model.modules()))]
+    methods = [id(type(module).forward) for module in model.modules()]
     return hash((adapters_of(model), *hooks_of(model), *methods))
 
 

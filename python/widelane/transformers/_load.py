@@ -17,18 +17,11 @@ from ._dump_file import read_dump
 from ._identity import Identity, adapters_of
 from ._kv import decode_kv
 from ._layers import Layer, batch_of, put_together
-from ._model import (
-    Model,
-    check_model,
-    dtype_name,
-    input_device,
-    layer_devices,
-    name_of,
-    undisturbed,
-)
+from ._model import Model, check_model, dtype_name, input_device, layer_devices, name_of
 from ._origin import LOSSY_MARK, Origin
 from ._rope_deltas import write_rope_deltas
 from ._rows import Row
+from ._undisturbed import undisturbed
 from ._witness import Witness, witness_of
 
 # What a description may ask for, for each byte of the dump. Padding takes no bytes at all.

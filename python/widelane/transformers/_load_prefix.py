@@ -17,11 +17,12 @@ from ._form import gather
 from ._groups import forgetless_cache
 from ._layers import Layer, put_together, take_apart, token_axis
 from ._media import reads_media_only_from_the_start
-from ._model import Model, check_model, input_device, new_cache, run, undisturbed
+from ._model import Model, check_model, input_device, new_cache, run
 from ._origin import LOSSY_MARK
 from ._recompute import last_position
 from ._request import Request
 from ._rope_deltas import has_rope_deltas, write_rope_deltas
+from ._undisturbed import undisturbed
 from ._verify import Claim, Verifier, first_sound, with_counted_positions
 
 _log = logging.getLogger("widelane")

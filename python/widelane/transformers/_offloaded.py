@@ -16,16 +16,8 @@ from .._fetch import offload_codec
 from .._native import Codec, Error
 from ._blocks import Block, Blocks, Dock
 from ._layers import is_latent
-from ._model import (
-    Model,
-    check_model,
-    input_device,
-    name_of,
-    new_cache,
-    takes,
-    text_config,
-    undisturbed,
-)
+from ._model import Model, check_model, input_device, name_of, new_cache, takes, text_config
+from ._undisturbed import undisturbed
 
 # So many of the newest tokens stay raw. Those before them are coded once there are enough for
 # their statistics to be worth their bytes.

@@ -13,10 +13,11 @@ from .._store import Store
 from ._distance import codec_tolerance
 from ._form import gather
 from ._layers import KV, Layer, batch_of, take_apart, tokens_in
-from ._model import Model, check_model, undisturbed
+from ._model import Model, check_model
 from ._origin import Origin, lossy_codecs_in, origin_of
 from ._request import Request
 from ._rope_deltas import Deltas, has_rope_deltas, read_rope_deltas
+from ._undisturbed import undisturbed
 from ._verify import Claim, Verifier, first_sound, with_counted_positions
 
 # A long prompt is spot-checked once in so many tokens, in so many places at most.

@@ -17,7 +17,16 @@ from ._behaviour import Behaviour, perturbed, sample_ids, short_pass
 from ._distance import NOISE_MARGIN, Kv, distance, kv_between, state_error, token_errors
 from ._layers import KV, Layer
 from ._media import media_mask, media_span
-from ._model import Model, context_of, field_of, is_rotary, takes, text_config, vocabulary_of
+from ._model import (
+    Model,
+    context_of,
+    field_of,
+    hooks_of,
+    is_rotary,
+    takes,
+    text_config,
+    vocabulary_of,
+)
 from ._recompute import first_layers, replay
 from ._rope_deltas import has_rope_deltas, write_rope_deltas
 
@@ -220,8 +229,9 @@ class Verifier:
         noise = distance([*fresh.values()], [*self._replayed(moved, first, last).values()])
         if excess <= NOISE_MARGIN * min(noise / self._tolerance, 1):
             return True
-        # Some models continue a cache otherwise than they read a whole prompt.
-        if last > self._text_tokens(claim) or claim.coded:
+        # Some models continue a cache otherwise than they read a whole prompt. A hook that does
+        # so has not shown in the witness, and must not pass here.
+        if last > self._text_tokens(claim) or claim.coded or hooks_of(self._model):
             return False
         return self._excess(claim, self._from_scratch(claim, last, first), first, last) <= 1
 
@@ -262,8 +272,9 @@ class Verifier:
         errors = torch.cat([error.to(each[0].device) for error in each]).cpu()
         if first < claim.coded:
             return float(errors.mean()) / max(self._tolerance, claim.codec_error)
-        worst = max(float(errors.median(1).values.max()), float(errors.max()) / self._spread)
-        return worst / self._tolerance
+        # Whatever acts on a single token shows in its keys and in its values.
+        lone = float(errors.topk(2, 0).values[1].max()) / self._spread
+        return max(float(errors.median(1).values.max()), lone) / self._tolerance
 
     def _front(
         self, depth: int | None, ids: torch.Tensor, positions: torch.Tensor | None

@@ -154,7 +154,8 @@ def _checksums(sources: list[_Source]) -> list[list[Any]]:
         if source.registered in shared:
             found.append(shared[source.registered])
             continue
-        found.append(sums := [])
+        sums: list[Any] = []
+        found.append(sums)
         if source.registered is not None:
             shared[source.registered] = sums
         for part in _parts(source.read()):

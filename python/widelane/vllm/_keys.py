@@ -56,7 +56,7 @@ class Keys:
         return Key(self.identity, self._layout, self._shards, variant, request.cache_salt or "")
 
     def released(self, request: Any, adapter: Adapter) -> Key | None:
-        """The key under which Widelane 0.1.0 saved this request, if such chunks are sound."""
+        """The key under which the first release saved this request, if such chunks are sound."""
         if self._released_identity is None or adapter.released is None or self.weights_version:
             return None
         variant, tenant = json.dumps([adapter.released, ""]), request.cache_salt or ""

@@ -1,4 +1,4 @@
-"""The keys of Widelane 0.1.0, for reading what it stored.
+"""The keys of the first release, for reading what it stored.
 
 They left out much that shapes KV, and a chunk cannot be checked without computing it again. So they
 are used only by an engine that has nothing which they left out.

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._arguments import parse_codec, parse_integer
 from .._native import Error
-from .._store import Store
+from .._store import Store, hiding_passwords
 from ._gpu_tier import on_card
 from ._packing import is_packed_by_config
 from ._support import check_engine, specs_of, window_of
@@ -15,6 +15,7 @@ _KEYS = ("tiers", "codec", "profile", "chunk_tokens", "write_buffer", "timeout",
 
 
 class Settings:
+    @hiding_passwords
     def __init__(self, config: Any, cache: Any) -> None:
         self.config = config
         transfer = config.kv_transfer_config

@@ -1,0 +1,102 @@
+"""Runs a model for Widelane's own checks, and leaves no trace of it."""
+
+import contextlib
+import contextvars
+import random
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ._model import Model, evaluating, hooks_of, input_device
+
+_is_checking = contextvars.ContextVar("is_checking", default=False)
+
+
+def is_checking() -> bool:
+    """Whether this thread is inside `undisturbed`."""
+    return _is_checking.get()
+
+
+@contextlib.contextmanager
+def undisturbed(model: Model) -> Iterator[None]:
+    """For passes that the user did not ask for: they run without dropout, gradients or compiling.
+
+    Afterwards the random generators, and whatever the modules keep on themselves, are as before.
+    """
+    with torch.no_grad(), _eager(), _generators_kept(model), evaluating(model):
+        snapshots = [_Snapshot(module) for module in model.modules()]
+        outer = _is_checking.set(True)
+        try:
+            yield
+        finally:
+            _is_checking.reset(outer)
+            for snapshot in snapshots:
+                snapshot.restore()
+
+
+_stance_lock, _stance, _stance_users = threading.Lock(), contextlib.ExitStack(), set[object]()
+
+
+@contextlib.contextmanager
+def _eager() -> Iterator[None]:
+    """The compiler's stance is the whole process's, so the last thread to leave puts it back."""
+    user = object()
+    with _stance_lock:
+        if not _stance_users:
+            _stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _stance_users.add(user)
+    try:
+        yield
+    finally:
+        with _stance_lock:
+            _stance_users.remove(user)
+            if not _stance_users:
+                _stance.close()
+
+
+@contextlib.contextmanager
+def _generators_kept(model: Model) -> Iterator[None]:
+    """Putting them back would repeat another thread's draws, so it is done only where it may be
+    needed or cannot do that.
+    """
+    may_draw = hooks_of(model) or any(module.training for module in model.modules())
+    if not may_draw and threading.active_count() > 1:
+        yield
+        return
+    devices = {weight.device for weight in model.parameters()} | {input_device(model)}
+    python_state = random.getstate()
+    try:
+        with torch.random.fork_rng([device for device in devices if device.type == "cuda"]):
+            yield
+    finally:
+        random.setstate(python_state)
+
+
+class _Snapshot:
+    """A module's attributes and buffers, by reference."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module, self._weights = module, self._layout(module)
+        self._attributes, self._buffers = dict(vars(module)), dict(module._buffers)
+        self._attributes.pop("training", None)
+
+    def restore(self) -> None:
+        module = self._module
+        # Some quantised layers repack their weights in their first pass, and note that they have.
+        if self._layout(module) != self._weights:
+            return
+        for name in vars(module).keys() - self._attributes.keys():
+            if isinstance(vars(module)[name], torch.Tensor):
+                del vars(module)[name]
+        vars(module).update(self._attributes)
+        module._buffers.update(self._buffers)
+
+    @staticmethod
+    def _layout(module: torch.nn.Module) -> list[tuple[torch.device, Any]]:
+        return [
+            (tensor.device, (tensor.shape, tensor.dtype, tensor.is_meta or tensor.data_ptr()))
+            for name, tensor in (module._parameters | module._buffers).items()
+            if tensor is not None and name not in module._non_persistent_buffers_set
+        ]
