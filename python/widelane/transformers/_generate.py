@@ -68,6 +68,7 @@ class _Generation:
         #: The tokens at the start of the ids that the cache holds. 0 if the ids only follow them.
         self._repeated = 0
         self._chunk_tokens: int | None = None
+        self._rows_fed = 0
 
     def prepare(self) -> None:
         origin, kwargs = self._origin, self._kwargs
@@ -115,7 +116,7 @@ class _Generation:
         self._hook.remove()
         if (fed := kwargs.get("input_ids")) is None or self._ids is None:
             return None
-        rows = len(self._ids)
+        rows, self._rows_fed = len(self._ids), len(fed)
         if len(fed) > rows and _rows_in(self._cache) == rows:
             self._cache.reorder_cache(torch.arange(rows).repeat_interleave(len(fed) // rows))
         if self._repeated and fed.shape[1] >= self._ids.shape[1]:
@@ -138,7 +139,7 @@ class _Generation:
             return
         if len(origin.ids) == before and self._kwargs.get("position_ids") is None:
             # Beams and several sequences share only the prompt.
-            known = sequences[0, :-1].cpu() if _rows_in(self._cache) == 1 else self._ids[0]
+            known = sequences[0, :-1].cpu() if self._rows_fed == 1 else self._ids[0]
             if origin.tokens is None and len(known) >= self._ids.shape[1]:
                 origin.tokens = sequences.shape[1] - 1
             if self._is_unmasked(mask, self._ids.shape[1]):
@@ -270,8 +271,9 @@ def _counted_tokens(cache: Any) -> int | None:
 
 
 def _rows_in(cache: Any) -> int:
+    """0 if it is empty, or keeps its tokens elsewhere."""
     for layer in cache.layers:
-        for tensor in (getattr(layer, "keys", None), *getattr(layer, "conv_states", {}).values()):
+        for tensor in (vars(layer).get("keys"), *getattr(layer, "conv_states", {}).values()):
             if tensor is not None and tensor.numel():
                 return len(tensor)
     return 0
