@@ -36,8 +36,8 @@ SIZES = {
     **_all(8, "qk_rope_head_dim qk_nope_head_dim rotary_dim laurel_rank hc_lowrank"),
     **_all(16, "index_head_dim indexer_head_dim index_topk indexer_budget query_pre_attn_scalar"),
     # With few heads, many of an indexer's scores are 0, and ties decide which tokens it picks.
-    **_all(32, "index_n_heads indexer_n_heads index_num_heads"),
-    "o_groups": 2,
+    **_all(32, "index_n_heads indexer_n_heads"),
+    **_all(2, "index_num_heads o_groups"),
     # Recurrent layers.
     **_all(8, "state_size mamba_d_state ssm_state_size"),
     **_all(16, "linear_key_head_dim linear_value_head_dim linear_head_dim mamba_head_dim"),
