@@ -181,7 +181,8 @@ def small_cnn():
 
 
 def small_llama():
-    return make_model("llama-3.1").model, random_ids(2, 64)
+    """With shared KV heads in float32, a GPU would save the softmax, which stays exact."""
+    return make_model("mha-yarn").model, random_ids(2, 64)
 
 
 @pytest.mark.parametrize("make", [small_cnn, small_llama])

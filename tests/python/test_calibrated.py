@@ -73,12 +73,13 @@ def test_a_dump_loads_alike_on_the_cpu_and_a_gpu(name, cuda):
 def test_layers_may_lie_on_several_devices(cuda):
     model, profile = make_model("llama-3.1"), profile_of("llama-3.1")
     cache = cache_of(model, IDS)
+    on_the_cpu = through(cache, model, IDS, profile)
     model.model.layers[2].to(cuda)
     cache.layers[2].keys = cache.layers[2].keys.to(cuda)
     cache.layers[2].values = cache.layers[2].values.to(cuda)
     restored = through(cache, model, IDS, profile)
     assert [layer.keys.is_cuda for layer in restored.layers] == [False, False, True, False]
-    assert relative_error(restored, cache) < 0.06
+    assert relative_error(restored, on_the_cpu) < 0.01
 
 
 @pytest.mark.parametrize("name", PARTLY_MODELLED)

@@ -1,6 +1,7 @@
 """How far two computations of the same cache are apart, and how far rounding alone may put them."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -71,9 +72,25 @@ def token_errors(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
         for t in (found - expected, expected)
     )
     # Zeros, such as a padding token's values, have no scale of their own.
-    size = size.clamp_min(size.nan_to_num(0, 0).median() / 8).clamp_min(1e-20)
+    size = size.clamp_min(size.nan_to_num(0, 0).median(1, keepdim=True).values / 8).clamp_min(1e-20)
     errors: torch.Tensor = (error / size).nan_to_num(0, 0).float()
     return errors
+
+
+def errors_of_each(expected: list[torch.Tensor], found: list[torch.Tensor]) -> torch.Tensor:
+    """The `token_errors` of many pairs with as many tokens, on the host and in no set order.
+
+    Alike pairs are stacked, since a GPU takes longer to start each step than to do it.
+    """
+    alike: dict[Any, list[int]] = {}
+    for index, (ours, theirs) in enumerate(zip(expected, found, strict=True)):
+        key = ours.shape, ours.dtype, ours.device, theirs.device
+        alike.setdefault(key, []).append(index)
+    stacks = (
+        [torch.cat([side[index] for index in indices]) for side in (expected, found)]
+        for indices in alike.values()
+    )
+    return torch.cat([token_errors(*pair).cpu() for pair in stacks])
 
 
 def state_error(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
@@ -88,12 +105,7 @@ def distance(expected: list[torch.Tensor], found: list[torch.Tensor]) -> float:
     """
     if [t.shape for t in expected] != [t.shape for t in found]:
         return float("inf")
-    errors = [
-        token_errors(a, b).median() for a, b in zip(expected, found, strict=True) if a.numel()
-    ]
-    if not errors:
-        return 0.0
-    return float(torch.stack([error.to(errors[0].device) for error in errors]).max())
+    return float(errors_of_each(expected, found).median(1).values.max()) if expected else 0.0
 
 
 def kv_between(layers: list[Layer], first: int, last: int) -> Kv:

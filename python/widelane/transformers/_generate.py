@@ -135,7 +135,12 @@ class _Generation:
         before, mask = origin.tokens, self._kwargs.get("attention_mask")
         origin.is_unused_hit, origin.tokens = False, _counted_tokens(self._cache)
         origin.rope_deltas = read_rope_deltas(self._model) or [0]
-        if origin.tokens == 0 or self._ids is None or len(self._ids) != 1 or (before and not self._repeated):
+        if (
+            origin.tokens == 0
+            or self._ids is None
+            or len(self._ids) != 1
+            or (before and not self._repeated)
+        ):
             return
         if len(origin.ids) == before and self._kwargs.get("position_ids") is None:
             # Beams and several sequences share only the prompt.

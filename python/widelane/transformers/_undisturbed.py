@@ -25,7 +25,7 @@ def undisturbed(model: Model) -> Iterator[None]:
 
     Afterwards the random generators, and whatever the modules keep on themselves, are as before.
     """
-    with torch.no_grad(), _eager(), _generators_kept(model), evaluating(model):
+    with torch.no_grad(), _without_compiling(), _generators_kept(model), evaluating(model):
         snapshots = [_Snapshot(module) for module in model.modules()]
         outer = _is_checking.set(True)
         try:
@@ -36,24 +36,30 @@ def undisturbed(model: Model) -> Iterator[None]:
                 snapshot.restore()
 
 
-_stance_lock, _stance, _stance_users = threading.Lock(), contextlib.ExitStack(), set[object]()
+_lock, _switches, _users = threading.Lock(), contextlib.ExitStack(), set[object]()
 
 
 @contextlib.contextmanager
-def _eager() -> Iterator[None]:
-    """The compiler's stance is the whole process's, so the last thread to leave puts it back."""
-    user = object()
-    with _stance_lock:
-        if not _stance_users:
-            _stance.enter_context(torch.compiler.set_stance("force_eager"))
-        _stance_users.add(user)
+def _without_compiling() -> Iterator[None]:
+    """torch.compile, and cuDNN's attention, take far longer to meet a new shape than to run it.
+
+    Both switches are the whole process's, so the last thread to leave puts them back.
+    """
+    user, cuda = object(), torch.backends.cuda
+    with _lock:
+        if not _users:
+            _switches.enter_context(torch.compiler.set_stance("force_eager"))
+            if cuda.cudnn_sdp_enabled() and cuda.math_sdp_enabled():
+                cuda.enable_cudnn_sdp(False)
+                _switches.callback(cuda.enable_cudnn_sdp, True)
+        _users.add(user)
     try:
         yield
     finally:
-        with _stance_lock:
-            _stance_users.remove(user)
-            if not _stance_users:
-                _stance.close()
+        with _lock:
+            _users.remove(user)
+            if not _users:
+                _switches.close()
 
 
 @contextlib.contextmanager

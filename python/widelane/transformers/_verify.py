@@ -14,7 +14,15 @@ import torch
 
 from .._native import Error
 from ._behaviour import Behaviour, perturbed, sample_ids, short_pass
-from ._distance import NOISE_MARGIN, Kv, distance, kv_between, state_error, token_errors
+from ._distance import (
+    NOISE_MARGIN,
+    Kv,
+    distance,
+    errors_of_each,
+    kv_between,
+    state_error,
+    token_errors,
+)
 from ._layers import KV, Layer
 from ._media import media_mask, media_span
 from ._model import (
@@ -268,8 +276,7 @@ class Verifier:
             return 0
         if any(tensor.shape != fresh[key].shape for key, tensor in stored.items()):
             return math.inf
-        each = [token_errors(fresh[key], tensor) for key, tensor in stored.items()]
-        errors = torch.cat([error.to(each[0].device) for error in each]).cpu()
+        errors = errors_of_each([fresh[key] for key in stored], [*stored.values()])
         if first < claim.coded:
             return float(errors.mean()) / max(self._tolerance, claim.codec_error)
         # Whatever acts on a single token shows in its keys and in its values.
