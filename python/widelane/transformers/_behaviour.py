@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from .._native import Error
-from ._distance import NOISE_MARGIN, distance, is_quantised, kv_between, least_tolerance
+from ._distance import (
+    NOISE_MARGIN,
+    distance,
+    errors_of_each,
+    is_quantised,
+    kv_between,
+    least_tolerance,
+)
 from ._identity import Identity, conditions_of
 from ._layers import Layer, batch_of, put_together, take_apart, tokens_in
 from ._media import placeholders_of
@@ -157,7 +164,12 @@ def _measure(model: Model) -> Behaviour:
 
     lost_state = no_reuse = None
     in_bulk = len(pieces) == 1 and distance(whole.tail, resumed.tail) <= tolerance
-    if distance(continued.tail, resumed.tail) > tolerance:
+    is_state_lost = distance(continued.tail, resumed.tail) > tolerance
+    if not is_state_lost and float(errors_of_each(continued.tail, resumed.tail).max()) > least:
+        # A state that fades shows in few tokens. That is no noise if the model repeats itself.
+        again = _outcome(model, [head, *pieces], None)
+        is_state_lost = all(map(torch.equal, continued.tail, again.tail))
+    if is_state_lost:
         no_reuse = lost_state = f"{name} keeps state outside its cache, which is not supported"
     elif tokens_in(layers) not in (0, _CUT):
         no_reuse = f"{name} adds tokens of its own to a prompt, as prompt tuning does"
@@ -170,16 +182,20 @@ def _measure(model: Model) -> Behaviour:
 
 
 class _Outcome(NamedTuple):
-    """The KV of the tokens before the cut and after it. Where there is none, the last logits."""
-
+    #: The KV of the tokens before the cut.
     head: list[torch.Tensor]
+    #: That of the tokens after it, and their logits.
     tail: list[torch.Tensor]
 
 
 def _outcome(model: Model, pieces: list[torch.Tensor], cache: Any) -> _Outcome:
+    count, results = _TOKENS - _CUT, []
     for piece in pieces:
-        output, cache = _fed(model, piece, cache)
+        output, cache = _fed(model, piece, cache, logits=count)
+        results.append(output.get("logits", output.get("last_hidden_state")))
     layers = take_apart(cache)
     last = tokens_in(layers)
-    tail = [*kv_between(layers, last - _TOKENS + _CUT, last).values()]
-    return _Outcome([*kv_between(layers, 0, _CUT).values()], tail or [output.logits[:, None, -1:]])
+    tail = [*kv_between(layers, last - count, last).values()]
+    # Some models rule tokens out with a huge logit, which would hide all the others.
+    logits = torch.cat(results, 1)[:, None, -count:].flatten(3).nan_to_num(0).clamp(-100, 100)
+    return _Outcome([*kv_between(layers, 0, _CUT).values()], [*tail, logits])

@@ -18,7 +18,7 @@ from ._identity import Identity, adapters_of
 from ._kv import encode_kv
 from ._layers import KV, Layer, batch_of, is_latent, take_apart, tokens_in
 from ._model import Model, check_model, dtype_name, name_of, text_config
-from ._origin import lossy_codecs_in, origin_of
+from ._origin import digest_of_ids, lossy_codecs_in, origin_of
 from ._rope_deltas import has_rope_deltas, read_rope_deltas
 from ._rows import Row, by_token, rows_of
 from ._undisturbed import undisturbed
@@ -203,6 +203,7 @@ class _Dump:
                     self._describe(index, name)
 
     def finish(self, codec: str, lossy: list[str]) -> bytes:
+        ids, has_keys = self.inputs.get("token_ids"), any(layer.seen for layer in self.layers)
         return self.writer.finish(
             {
                 "model": name_of(self.model),
@@ -215,6 +216,7 @@ class _Dump:
                 "lossy": lossy,
                 "tokens": self.rows[0].columns if self.rows else 0,
                 "rows": [row.runs for row in self.rows],
+                "ids_digest": None if ids is None or has_keys else digest_of_ids(ids),
                 "calibrated": self.calibrated,
                 "layers": [
                     layer.fields() | {"tensors": coded}

@@ -20,7 +20,7 @@ from ._identity import Identity, adapters_of, conditions_of
 from ._layers import RECORDING
 from ._media import media_mask, placeholders_of
 from ._model import CACHE_KEYWORDS, Model, new_cache
-from ._origin import LOSSY_MARK, Origin, origin_of
+from ._origin import LOSSY_MARK, Origin, digest_of_ids, origin_of
 from ._rope_deltas import read_rope_deltas, write_rope_deltas
 from ._undisturbed import undisturbed
 from ._witness import Witness, witness_of
@@ -135,12 +135,8 @@ class _Generation:
         before, mask = origin.tokens, self._kwargs.get("attention_mask")
         origin.is_unused_hit, origin.tokens = False, _counted_tokens(self._cache)
         origin.rope_deltas = read_rope_deltas(self._model) or [0]
-        if (
-            origin.tokens == 0
-            or self._ids is None
-            or len(self._ids) != 1
-            or (before and not self._repeated)
-        ):
+        is_whole_prompt = self._repeated or not before
+        if origin.tokens == 0 or self._ids is None or len(self._ids) != 1 or not is_whole_prompt:
             return
         if len(origin.ids) == before and self._kwargs.get("position_ids") is None:
             # Beams and several sequences share only the prompt.
@@ -165,7 +161,11 @@ class _Generation:
             return 0
         known = origin.ids
         if ids.shape[1] > origin.tokens and bool((ids[:, : len(known)] == known).all()):
-            return origin.tokens if self._counted or len(known) else 0
+            # Where transformers does not count a cache's tokens, it expects only the new ones.
+            is_whole = self._counted or len(known)
+            if is_whole or origin.ids_digest == digest_of_ids(ids[:, : origin.tokens]):
+                return origin.tokens
+            return 0
         if origin.is_unused_hit and self._counted:
             raise Error(
                 f"the ids do not continue the {origin.tokens} tokens that load_prefix found: give "

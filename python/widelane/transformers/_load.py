@@ -63,7 +63,12 @@ def load_cache(data: Any, model: Model, *, profile: "ProfileLike | None" = None)
         cache = put_together(restorer.layers, model, tokens)
     setattr(cache, LOSSY_MARK, lossy)
     is_counted = tokens or not batch_of(restorer.layers)
-    Origin(tokens if is_counted else None, deltas or None, coded=tokens * bool(lossy)).mark(cache)
+    Origin(
+        tokens if is_counted else None,
+        deltas or None,
+        ids_digest=description.get("ids_digest"),
+        coded=tokens * bool(lossy),
+    ).mark(cache)
     if deltas and tokens:
         write_rope_deltas(model, deltas)
     return cache

@@ -147,12 +147,15 @@ def prefill(model: Model, ids: torch.Tensor, cache: Any, **inputs: torch.Tensor)
     return cache
 
 
-def run(model: Model, ids: torch.Tensor, cache: Any, **inputs: torch.Tensor) -> Any:
-    """Calls the model as its user does, through every wrapper and hook, and returns its output."""
+def run(model: Model, ids: torch.Tensor, cache: Any, logits: int = 1, **inputs: Any) -> Any:
+    """Calls the model as its user does, through every wrapper and hook, and returns its output.
+
+    That has the `logits` of at least so many last tokens.
+    """
     # `generate` gives these too, and without them some models start from 0 on a filled cache.
     if "position_ids" not in inputs and is_rotary(model) and (held := int(cache.get_seq_length())):
         inputs["position_ids"] = torch.arange(held, held + ids.shape[-1])
-    fewest = {"logits_to_keep": 1} if takes(model, "logits_to_keep") else {}
+    fewest = {"logits_to_keep": logits} if takes(model, "logits_to_keep") else {}
     return model(**_arguments(model, ids, cache, inputs), **fewest, return_dict=True)
 
 

@@ -1,5 +1,6 @@
 """What is known about where a cache's tokens came from. It travels on the cache."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,8 @@ class Origin:
     #: do not count up from 0.
     ids: torch.Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))
     positions: torch.Tensor | None = None
+    #: Of a dump's ids, if all its layers are recurrent. transformers may not count its tokens.
+    ids_digest: str | None = None
     #: How many of the first tokens have been through a store's lossy codec.
     coded: int = 0
     #: Whether it is a hit that nothing has continued yet. Emptying it then only makes it a miss.
@@ -37,6 +40,10 @@ class Origin:
 
     def mark(self, cache: Any) -> None:
         setattr(cache, _ORIGIN_MARK, self)
+
+
+def digest_of_ids(ids: torch.Tensor) -> str:
+    return hashlib.sha256(ids.long().contiguous().numpy().data).hexdigest()
 
 
 def origin_of(cache: Any) -> Origin | None:
