@@ -296,3 +296,22 @@ dist.destroy_process_group()
     finally:
         for rank in ranks:
             rank.kill()
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma3"])
+def test_an_attribute_that_changes_between_calls_counts_and_costs_nobody_a_chunk(name):
+    model, longer = make_model(name), torch.cat([IDS, IDS], 1)
+    saved, attention = Saved(model), model.model.layers[0].self_attn
+    usual, attention.scaling = attention.scaling, 0.01
+    assert wt.load_prefix(saved.store, model, longer)[1] == 0
+    attention.scaling = usual
+    assert wt.load_prefix(saved.store, model, longer)[1] == 40
+    attention.scaling = 0.01
+    cache, reused = wt.load_prefix(saved.store, model, longer)
+    assert reused == 0
+    out = model.generate(longer, past_key_values=cache, max_new_tokens=2)
+    wt.save_prefix(saved.store, model, out, cache)
+    attention.scaling = usual
+    hit, reused = wt.load_prefix(saved.store, model, torch.cat([out, IDS], 1))
+    assert reused == 40
+    assert same(hit, saved.cache)

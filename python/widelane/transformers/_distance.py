@@ -7,7 +7,7 @@ import torch
 
 from ..torch._attach import lossy_codecs_of
 from ._layers import KV, Layer
-from ._model import Model, input_device
+from ._model import Model, input_device, modules_of, parameters_of
 
 #: Keys and values, by their layer and name.
 Kv = dict[tuple[int, str], torch.Tensor]
@@ -24,7 +24,7 @@ _COARSEST = 0.8
 def least_tolerance(model: Model, dtypes: Iterable[torch.dtype] = ()) -> float:
     """By the coarsest arithmetic that the model uses now, or that `dtypes` stand for."""
     device = input_device(model)
-    used = {*dtypes, *(weight.dtype for weight in model.parameters())}
+    used = {*dtypes, *(weight.dtype for weight in parameters_of(model))}
     if torch.is_autocast_enabled(device.type):
         used.add(torch.get_autocast_dtype(device.type))
     if device.type == "cuda" and _rounds_to_tf32(model):
@@ -43,14 +43,14 @@ def is_quantised(model: Model) -> bool:
     """By transformers, by torch's own modules, or into a tensor subclass as by torchao."""
     return (
         bool(getattr(model.config, "quantization_config", None))
-        or any("_packed_params" in module._modules for module in model.modules())
-        or any(type(weight).__module__.startswith("torchao") for weight in model.parameters())
+        or any("_packed_params" in module._modules for module in modules_of(model))
+        or any(type(weight).__module__.startswith("torchao") for weight in parameters_of(model))
     )
 
 
 def _rounds_to_tf32(model: Model) -> bool:
     """Convolutions do so by default, and matrix products where the user has allowed it."""
-    has_convolutions = any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
+    has_convolutions = any(isinstance(module, torch.nn.Conv1d) for module in modules_of(model))
     return has_convolutions or torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 

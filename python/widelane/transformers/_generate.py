@@ -19,7 +19,7 @@ from ._behaviour import behaviour_of
 from ._identity import Identity, adapters_of, conditions_of
 from ._layers import RECORDING
 from ._media import media_mask, placeholders_of
-from ._model import CACHE_KEYWORDS, Model, new_cache
+from ._model import CACHE_KEYWORDS, Model, counted_tokens, new_cache
 from ._origin import LOSSY_MARK, Origin, digest_of_ids, origin_of
 from ._rope_deltas import read_rope_deltas, write_rope_deltas
 from ._undisturbed import undisturbed
@@ -64,7 +64,7 @@ class _Generation:
         self._embeddings = kwargs.get("inputs_embeds")
         self._ids = None if ids is None or self._embeddings is not None else ids.cpu()
         self._config = args[1] if args[1:] else kwargs.get("generation_config")
-        self._counted = _counted_tokens(self._cache)
+        self._counted = counted_tokens(self._cache)
         #: The tokens at the start of the ids that the cache holds. 0 if the ids only follow them.
         self._repeated = 0
         self._chunk_tokens: int | None = None
@@ -104,6 +104,8 @@ class _Generation:
                 del kwargs[name]
             if chunk_tokens := self._setting("prefill_chunk_size"):
                 self._chunk_tokens, kwargs["prefill_chunk_size"] = chunk_tokens, None
+            if not origin.continues_in_bulk:
+                self._chunk_tokens = 1
 
     def watch_first_pass(self) -> Any:
         self._hook = self._model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
@@ -124,16 +126,30 @@ class _Generation:
             if kwargs.get("output_hidden_states") and self._origin.is_unused_hit:
                 self._empty()
                 return None
-            kwargs = _columns(kwargs, self._repeated, fed.shape[1])
-        while self._chunk_tokens and kwargs["input_ids"].shape[1] > self._chunk_tokens:
-            model(*args, **_columns(kwargs, 0, self._chunk_tokens))
-            kwargs = _columns(kwargs, self._chunk_tokens, kwargs["input_ids"].shape[1])
+            kwargs = self._columns(kwargs, self._repeated, fed.shape[1])
+        # An assistant's first pass must return the logits of all its draft.
+        wanted = kwargs.get("logits_to_keep", 1) if fed.shape[1] > self._ids.shape[1] else 1
+        while self._chunk_tokens and kwargs["input_ids"].shape[1] >= self._chunk_tokens + wanted:
+            model(*args, **self._columns(kwargs, 0, self._chunk_tokens))
+            kwargs = self._columns(kwargs, self._chunk_tokens, kwargs["input_ids"].shape[1])
         return args, kwargs
+
+    def _columns(self, inputs: dict[str, Any], first: int, last: int) -> dict[str, Any]:
+        """The inputs for some tokens. The mask covers the cache too, if that counts its tokens."""
+        later, cut = inputs["input_ids"].shape[1] - last, dict(inputs)
+        for name, value in inputs.items():
+            if not isinstance(value, torch.Tensor):
+                continue
+            if _BY_TOKEN.search(name) or (name == "attention_mask" and self._counted is None):
+                cut[name] = value[..., first:last]
+            elif name == "attention_mask":
+                cut[name] = value[..., : value.shape[-1] - later]
+        return cut
 
     def finish(self, output: Any) -> None:
         origin, sequences = self._origin, getattr(output, "sequences", output)
         before, mask = origin.tokens, self._kwargs.get("attention_mask")
-        origin.is_unused_hit, origin.tokens = False, _counted_tokens(self._cache)
+        origin.is_unused_hit, origin.tokens = False, counted_tokens(self._cache)
         origin.rope_deltas = read_rope_deltas(self._model) or [0]
         is_whole_prompt = self._repeated or not before
         if origin.tokens == 0 or self._ids is None or len(self._ids) != 1 or not is_whole_prompt:
@@ -267,14 +283,6 @@ class _Generation:
         self._repeated = 0
 
 
-def _counted_tokens(cache: Any) -> int | None:
-    """None if it has only recurrent layers, and transformers does not count in them."""
-    counting = [layer for layer in cache.layers if hasattr(layer, "get_seq_length")]
-    if cache.layers and not counting:
-        return None
-    return max((int(layer.get_seq_length()) for layer in counting), default=0)
-
-
 def _rows_in(cache: Any) -> int:
     """0 if it is empty, or keeps its tokens elsewhere."""
     for layer in cache.layers:
@@ -282,17 +290,6 @@ def _rows_in(cache: Any) -> int:
             if tensor is not None and tensor.numel():
                 return len(tensor)
     return 0
-
-
-def _columns(inputs: dict[str, Any], first: int, last: int) -> dict[str, Any]:
-    """The inputs for some tokens. The mask covers the cache too, so it loses only its end."""
-    later, cut = inputs["input_ids"].shape[1] - last, dict(inputs)
-    for name, value in inputs.items():
-        if isinstance(value, torch.Tensor) and _BY_TOKEN.search(name):
-            cut[name] = value[..., first:last]
-        elif isinstance(value, torch.Tensor) and name == "attention_mask":
-            cut[name] = value[..., : value.shape[-1] - later]
-    return cut
 
 
 GenerationMixin.generate = _wrapped(GenerationMixin.generate)  # type: ignore[method-assign]

@@ -10,7 +10,7 @@ import torch
 
 from .._config_identity import settings_of
 from ..torch._attach import lossy_codecs_of
-from ._model import Model, hooks_of
+from ._model import Model, hooks_of, modules_of
 from ._version_1 import fingerprint_1
 from ._weights import meshes_of, weights_of
 
@@ -49,7 +49,7 @@ def adapters_of(model: Model) -> str:
     codecs of `attach`, which leave a short pass exact. It is empty if there is neither.
     """
     states: list[Any] = []
-    for module in model.modules():
+    for module in modules_of(model):
         own = vars(module)
         if "_active_adapter" in own:
             names = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
@@ -63,7 +63,8 @@ def conditions_of(model: Model) -> int:
 
     It says when the model is worth measuring again, and never that a cache is right.
     """
-    methods = [id(type(module).forward) for module in model.modules()]
+    kinds: dict[Any, None] = dict.fromkeys(map(type, modules_of(model)))
+    methods = [id(kind.forward) for kind in kinds]
     return hash((adapters_of(model), *hooks_of(model), *methods))
 
 

@@ -12,7 +12,7 @@ from .._errors import raises_error
 from .._link import decode
 from .._native import Error, FormatError
 from .._profile import Profile, ProfileLike, as_profile
-from ._behaviour import Unmeasurable, behaviour_of
+from ._behaviour import Behaviour, Unmeasurable, behaviour_of
 from ._dump_file import read_dump
 from ._identity import Identity, adapters_of
 from ._kv import decode_kv
@@ -48,7 +48,7 @@ def load_cache(data: Any, model: Model, *, profile: "ProfileLike | None" = None)
         raise _misfit(name, model, "has other weights or settings")
     if adapters not in (None, adapters_of(model)):
         raise _misfit(name, model, "has other adapters, or another lossy attach(), switched on")
-    _check_witness(model, identity, witness, name)
+    behaviour = _checked_behaviour(model, identity, witness, name)
     with _invalid_description():
         restorer = _Restorer(description, frames, model)
         calibrated = description["calibrated"]
@@ -68,6 +68,7 @@ def load_cache(data: Any, model: Model, *, profile: "ProfileLike | None" = None)
         deltas or None,
         ids_digest=description.get("ids_digest"),
         coded=tokens * bool(lossy),
+        continues_in_bulk=not behaviour or behaviour.continues_in_bulk or bool(behaviour.no_reuse),
     ).mark(cache)
     if deltas and tokens:
         write_rope_deltas(model, deltas)
@@ -89,14 +90,16 @@ def _misfit(name: str, model: Model, difference: str) -> Error:
     )
 
 
-def _check_witness(model: Model, identity: Identity, witness: Witness | None, name: str) -> None:
+def _checked_behaviour(
+    model: Model, identity: Identity, witness: Witness | None, name: str
+) -> Behaviour | None:
     with undisturbed(model):
         try:
             behaviour = behaviour_of(model, identity)
         except Unmeasurable:
             if witness:
                 raise
-            return
+            return None
         if behaviour.lost_state:
             raise Error(behaviour.lost_state)
         if witness and not witness_of(model, behaviour, witness.position).agrees_with(witness):
@@ -106,6 +109,7 @@ def _check_witness(model: Model, identity: Identity, witness: Witness | None, na
                 "computes other keys and values from the same weights: a hook, a buffer or the "
                 "model's code differs",
             )
+    return behaviour
 
 
 def _checked(given: "ProfileLike | None", description: dict[str, Any]) -> Profile:

@@ -52,12 +52,12 @@ def load_prefix(
         request = Request(store, model, token_ids, scope, attention_mask, position_ids)
         with store._logging() as native:
             found = _Lookup(request, native, policy).longest()
+        origin = request.origin(found.tokens if found else 0)
     if found is None:
         cache = new_cache(model)
-        request.origin(0).mark(cache)
+        origin.mark(cache)
         return cache, 0
     cache = put_together(found.layers, model, found.tokens)
-    origin = request.origin(found.tokens)
     origin.coded, origin.rope_deltas = found.coded, [found.rope_delta]
     origin.mark(cache)
     setattr(cache, LOSSY_MARK, (store._codec.spec,) if found.coded else ())
@@ -104,13 +104,20 @@ class _Lookup:
             self._rope_delta = None if note is None else int(note)
         for candidate in sorted(self._candidates(), key=lambda c: -c.tokens):
             if not candidate.tokens or not (loaded := self._load(candidate)):
-                return None
-            if (fault := self._fault(loaded, candidate.is_version_1)) is None:
+                break
+            fault, is_confirmed = self._fault(loaded, candidate.is_version_1)
+            if (fault or not is_confirmed) and not request.renew_witness():
+                # The model has changed, and may belong to another variant now.
+                return self.longest()
+            if fault is None:
                 return loaded
             _log.warning("a stored prefix is not served, since %s", fault)
             # Chunks of version 1 may be right for another model with the same key.
             if not candidate.is_version_1:
                 self._native.discard(candidate.hit)
+        may_be_stale = not request.is_witness_fresh and request.has_other_variants(self._native)
+        if may_be_stale and not request.renew_witness():
+            return self.longest()
         return None
 
     def _candidates(self) -> Iterator[_Candidate]:
@@ -166,13 +173,14 @@ class _Lookup:
             shift = position - (tokens - 1)
         return _Loaded(layers, tokens, tokens - computed, coded, shift)
 
-    def _fault(self, loaded: _Loaded, is_version_1: bool) -> str | None:
-        """The key and the witness have said that the model is the writer's. This adds what only
-        the prompt itself can show, such as another reach of attention.
+    def _fault(self, loaded: _Loaded, is_version_1: bool) -> tuple[str | None, bool]:
+        """What is wrong with it, and whether all layers of the model as it is now have had a say.
+
+        Only the prompt itself can show some differences, such as another reach of attention.
         """
         request = self._request
         if not loaded.fetched or (loaded.coded and not is_version_1):
-            return None
+            return None, False
         tokens = request.scope.text_tokens(loaded.tokens)
         claim = Claim(
             loaded.layers,
@@ -185,17 +193,19 @@ class _Lookup:
         )
         verifier = Verifier(request.model, request.behaviour)
 
+        can_rewind = verifier.can_rewind(claim) and claim.is_whole
+        can_rewind &= request.scope.span.stop != tokens
+
         def check(guess: Claim) -> str | None:
             if is_version_1:
                 # It checked nothing when it saved, and each chunk may have had another writer.
                 spots = min(2 + tokens // request.store._chunk_tokens, _MOST_SPOTS_1)
                 return verifier.every_token(guess) or verifier.spots(guess, spots)
-            if verifier.can_rewind(guess):
-                return verifier.spots(guess, 1)
-            return verifier.first_layer(guess)
+            return verifier.spots(guess, 1) if can_rewind else verifier.first_layer(guess)
 
         found = first_sound(with_counted_positions(request.model, claim), check)
-        return found if isinstance(found, str) else None
+        fault = found if isinstance(found, str) else None
+        return fault, can_rewind and not loaded.coded and not verifier.has_abstained
 
 
 class _Overtaken(Exception):

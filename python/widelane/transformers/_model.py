@@ -1,6 +1,7 @@
 """What is asked of any transformers model."""
 
 import contextlib
+import contextvars
 import functools
 import inspect
 from collections.abc import Iterator
@@ -51,6 +52,31 @@ def context_of(model: Model) -> int:
     return int(getattr(text_config(model), "max_position_embeddings", None) or 1 << 24)
 
 
+_listed: contextvars.ContextVar[tuple[Model, list[Any]] | None] = contextvars.ContextVar(
+    "listed", default=None
+)
+
+
+@contextlib.contextmanager
+def listing_once(model: Model) -> Iterator[None]:
+    """Spares `modules_of` its walks, each of which costs a good share of a GPU's short pass."""
+    outer = _listed.set((model, modules_of(model)))
+    try:
+        yield
+    finally:
+        _listed.reset(outer)
+
+
+def modules_of(model: Model) -> list[Any]:
+    listed = _listed.get()
+    return listed[1] if listed and listed[0] is model else [*model.modules()]
+
+
+def parameters_of(model: Model) -> list[torch.Tensor]:
+    """A tied one may come twice."""
+    return [p for module in modules_of(model) for p in module._parameters.values() if p is not None]
+
+
 def vocabulary_of(model: Model) -> int:
     embedding = model.get_input_embeddings()
     return int(getattr(embedding, "num_embeddings", None) or text_config(model).vocab_size)
@@ -63,7 +89,7 @@ def input_device(model: Model) -> torch.device:
 def layer_devices(model: Model) -> dict[int, torch.device]:
     """Where each layer that names its own number computes."""
     devices: dict[int, torch.device] = {}
-    for module in model.modules():
+    for module in modules_of(model):
         index = vars(module).get("layer_idx")
         if isinstance(index, int) and index not in devices and (device := _device_of(module)):
             devices[index] = device
@@ -79,7 +105,7 @@ def hooks_of(model: Model) -> list[Any]:
     """Numbers for its forward hooks, and for each `forward` that is set on one module."""
     registry = torch.nn.modules.module
     found: list[Any] = [*registry._global_forward_pre_hooks, *registry._global_forward_hooks]
-    for module in model.modules():
+    for module in modules_of(model):
         own = vars(module)
         found += [*own["_forward_pre_hooks"], *own["_forward_hooks"]]
         if "forward" in own:
@@ -126,7 +152,7 @@ def cache_keyword(model: Model) -> str:
 @contextlib.contextmanager
 def evaluating(model: Model) -> Iterator[None]:
     """Turns dropout off for a while."""
-    training = [module for module in model.modules() if module.training]
+    training = [module for module in modules_of(model) if module.training]
     for module in training:
         module.training = False
     try:
@@ -140,6 +166,14 @@ def new_cache(model: Model) -> Any:
     return DynamicCache(config=model.config)
 
 
+def counted_tokens(cache: Any) -> int | None:
+    """None if it has only recurrent layers, and transformers does not count in them."""
+    counting = [layer for layer in cache.layers if hasattr(layer, "get_seq_length")]
+    if cache.layers and not counting:
+        return None
+    return max((int(layer.get_seq_length()) for layer in counting), default=0)
+
+
 def prefill(model: Model, ids: torch.Tensor, cache: Any, **inputs: torch.Tensor) -> Any:
     """Fills `cache` from `ids`, a batch or one row, without computing logits."""
     with torch.no_grad():
@@ -147,16 +181,21 @@ def prefill(model: Model, ids: torch.Tensor, cache: Any, **inputs: torch.Tensor)
     return cache
 
 
-def run(model: Model, ids: torch.Tensor, cache: Any, logits: int = 1, **inputs: Any) -> Any:
+def run(model: Model, ids: torch.Tensor, cache: Any, logits: int = 0, **inputs: Any) -> Any:
     """Calls the model as its user does, through every wrapper and hook, and returns its output.
 
     That has the `logits` of at least so many last tokens.
     """
     # `generate` gives these too, and without them some models start from 0 on a filled cache.
-    if "position_ids" not in inputs and is_rotary(model) and (held := int(cache.get_seq_length())):
+    if "position_ids" not in inputs and is_rotary(model) and (held := counted_tokens(cache)):
         inputs["position_ids"] = torch.arange(held, held + ids.shape[-1])
-    fewest = {"logits_to_keep": logits} if takes(model, "logits_to_keep") else {}
-    return model(**_arguments(model, ids, cache, inputs), **fewest, return_dict=True)
+    arguments = _arguments(model, ids, cache, inputs)
+    if takes(model, "logits_to_keep"):
+        # An empty index spares the output layer, but remote code or a hook may not expect it.
+        is_stock = type(unwrapped(model)).__module__.startswith("transformers.")
+        needs_one = logits or not is_stock or hooks_of(model)
+        arguments["logits_to_keep"] = max(logits, 1) if needs_one else arguments["input_ids"][0, :0]
+    return model(**arguments, return_dict=True)
 
 
 def predict(model: Model, ids: torch.Tensor, cache: Any) -> torch.Tensor:

@@ -32,6 +32,8 @@ class Origin:
     coded: int = 0
     #: Whether it is a hit that nothing has continued yet. Emptying it then only makes it a miss.
     is_unused_hit: bool = False
+    #: False if the model continues a cache rightly only one token at a time.
+    continues_in_bulk: bool = True
     #: The model's `conditions_of` and `adapters_of` when it was loaded or last continued.
     conditions: int | None = None
     adapters: list[str] = field(default_factory=list)

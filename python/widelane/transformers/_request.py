@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import weakref
 from typing import Any
 
 import torch
@@ -10,10 +11,10 @@ from .. import _native
 from .._errors import wrong_type
 from .._native import Error
 from .._store import Store
-from ._behaviour import autocast_of, behaviour_of
+from ._behaviour import Behaviour, autocast_of, behaviour_of
 from ._form import form_of
 from ._identity import Identity, adapters_of, conditions_of
-from ._model import Model, name_of, text_config, unwrapped
+from ._model import Model, hooks_of, name_of, text_config, unwrapped
 from ._origin import Origin
 from ._rope import steady_positions
 from ._scope import scope_of
@@ -23,6 +24,9 @@ from ._witness import Witness, witness_of
 
 # Past so many, a variant is found only where its witness is the same in every bit.
 _MOST_VARIANTS = 16
+
+
+_last_witnesses: "weakref.WeakKeyDictionary[Behaviour, Witness]" = weakref.WeakKeyDictionary()
 
 
 class Request:
@@ -46,8 +50,23 @@ class Request:
             store._profile._check_model(self._identity.fingerprints, name_of(model))
         self.behaviour = behaviour_of(model, self._identity)
         self.form = form_of(model, self.behaviour)
-        self.adapters, self.witness = adapters_of(model), witness_of(model, self.behaviour)
-        self._variant = ""
+        self.adapters, self._slot, self._variant = adapters_of(model), 0, ""
+        # The last witness is good enough to look a prompt up with. A hook has a state of its own,
+        # so with one the pass is always repeated.
+        last = None if hooks_of(model) else _last_witnesses.get(self.behaviour)
+        self.is_witness_fresh = last is None
+        self.witness = last or self._new_witness()
+
+    def renew_witness(self) -> bool:
+        """Repeats the pass unless this request has. Returns whether the witness still holds."""
+        before = self.witness
+        if not self.is_witness_fresh:
+            self.witness, self.is_witness_fresh = self._new_witness(), True
+        return self.witness is before or self.witness.agrees_with(before)
+
+    def _new_witness(self) -> Witness:
+        witness = _last_witnesses[self.behaviour] = witness_of(self.model, self.behaviour)
+        return witness
 
     def is_steady(self, tokens: int) -> bool:
         """Past some length, dynamic RoPE gives even the first tokens other keys."""
@@ -63,7 +82,7 @@ class Request:
             is_unused_hit=tokens > 0,
             conditions=conditions_of(unwrapped(self.model)),
             adapters=[self.adapters],
-            witnesses=[self.witness],
+            witnesses=[self.witness] if tokens or self.is_witness_fresh else [],
         )
 
     def choose_variant(self, native: _native.Store, is_saving: bool) -> None:
@@ -72,9 +91,8 @@ class Request:
         The store has a numbered note with the witness of each such variant, and the hash of that
         witness is a part of its chunks' keys. A model joins the first variant that it agrees with.
         """
-        self._variant = ""
         for slot in range(_MOST_VARIANTS):
-            key = self._key("variants", torch.tensor([slot]))
+            self._slot, key = slot, self._variant_key(slot)
             note = native.read_note(key)
             known = self.witness if note is None else _witness_in(note)
             if note is None or (known and known.agrees_with(self.witness)):
@@ -84,6 +102,12 @@ class Request:
         else:
             known = None
         self._variant = hashlib.sha256((known or self.witness).sketch).hexdigest()
+
+    def has_other_variants(self, native: _native.Store) -> bool:
+        return self._slot > 0 or native.read_note(self._variant_key(1)) is not None
+
+    def _variant_key(self, slot: int) -> _native.Prefix:
+        return self._key("variants", torch.tensor([slot]), variant="")
 
     def prefix(self, tokens: int, has_state: bool) -> _native.Prefix:
         return self._key("kv", self.ids[:tokens], self.scope.media, has_state, self._given(tokens))
@@ -123,12 +147,13 @@ class Request:
         media: list[tuple[int, str]] | None = None,
         has_state: bool = False,
         positions: list[int] | None = None,
+        variant: str | None = None,
     ) -> _native.Prefix:
         layout = ["transformers", content, self.form.signature, autocast_of(self.model)]
         return _native.Prefix(
             self._identity.fingerprint,
             name_of(self.model),
-            json.dumps([*layout, self._variant]),
+            json.dumps([*layout, self._variant if variant is None else variant]),
             json.dumps([self.scope.adapter, self.adapters]),
             self.scope.tenant,
             ids.numpy().data,

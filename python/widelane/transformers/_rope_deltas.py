@@ -6,7 +6,7 @@ it reads a prompt, and adds it to the positions of whatever continues any cache.
 
 import torch
 
-from ._model import Model, input_device
+from ._model import Model, input_device, modules_of
 
 #: One number for each row of the batch.
 Deltas = list[int]
@@ -32,4 +32,4 @@ def write_rope_deltas(model: Model, deltas: Deltas | None) -> None:
 
 
 def _holders(model: Model) -> list[Model]:
-    return [module for module in model.modules() if "rope_deltas" in vars(module)]
+    return [module for module in modules_of(model) if "rope_deltas" in vars(module)]

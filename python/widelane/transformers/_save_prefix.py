@@ -21,7 +21,7 @@ from ._undisturbed import undisturbed
 from ._verify import Claim, Verifier, first_sound, with_counted_positions
 
 # A long prompt is spot-checked once in so many tokens, in so many places at most.
-_TOKENS_A_SPOT, _MOST_SPOTS = 2048, 8
+_TOKENS_A_SPOT, _MOST_SPOTS = 4096, 4
 
 
 @raises_error
@@ -47,6 +47,7 @@ def save_prefix(
         request = Request(store, model, token_ids, scope, attention_mask, position_ids)
         if request.behaviour.no_reuse:
             raise Error(f"the cache is not saved: {request.behaviour.no_reuse}")
+        request.renew_witness()
         layers, most = _one_row(take_apart(cache), request, origin)
         seen = tokens_in(layers) or most * batch_of(layers)
         if not (tokens := min(seen, most)) or not request.is_steady(seen):

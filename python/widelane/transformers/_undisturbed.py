@@ -9,7 +9,15 @@ from typing import Any
 
 import torch
 
-from ._model import Model, evaluating, hooks_of, input_device
+from ._model import (
+    Model,
+    evaluating,
+    hooks_of,
+    input_device,
+    listing_once,
+    modules_of,
+    parameters_of,
+)
 
 _is_checking = contextvars.ContextVar("is_checking", default=False)
 
@@ -25,8 +33,14 @@ def undisturbed(model: Model) -> Iterator[None]:
 
     Afterwards the random generators, and whatever the modules keep on themselves, are as before.
     """
-    with torch.no_grad(), _without_compiling(), _generators_kept(model), evaluating(model):
-        snapshots = [_Snapshot(module) for module in model.modules()]
+    with (
+        listing_once(model),
+        torch.no_grad(),
+        _without_compiling(),
+        _generators_kept(model),
+        evaluating(model),
+    ):
+        snapshots = [_Snapshot(module) for module in modules_of(model)]
         outer = _is_checking.set(True)
         try:
             yield
@@ -67,11 +81,11 @@ def _generators_kept(model: Model) -> Iterator[None]:
     """Putting them back would repeat another thread's draws, so it is done only where it may be
     needed or cannot do that.
     """
-    may_draw = hooks_of(model) or any(module.training for module in model.modules())
+    may_draw = hooks_of(model) or any(module.training for module in modules_of(model))
     if not may_draw and threading.active_count() > 1:
         yield
         return
-    devices = {weight.device for weight in model.parameters()} | {input_device(model)}
+    devices = {weight.device for weight in parameters_of(model)} | {input_device(model)}
     python_state = random.getstate()
     try:
         with torch.random.fork_rng([device for device in devices if device.type == "cuda"]):

@@ -101,6 +101,8 @@ class Verifier:
     def __init__(self, model: Model, behaviour: Behaviour, tolerance: float = 0) -> None:
         self._model, self._behaviour = model, behaviour
         self._tolerance = max(tolerance, behaviour.tolerance)
+        #: Whether a check has turned out not to work on this model.
+        self.has_abstained = False
         # Rounding can send one token to another expert, or have it attend to other tokens. The
         # median of several is then all that tells.
         is_routed = any(_is_router(name) for name, _ in model.named_modules())
@@ -139,6 +141,7 @@ class Verifier:
         ids = sample_ids(self._model, _TRIAL_TOKENS)
         write_rope_deltas(self._model, None)
         if _caught(check, Claim(short_pass(self._model, ids), ids)) is not None:
+            self.has_abstained = True
             return None
         return fault
 

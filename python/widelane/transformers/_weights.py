@@ -19,7 +19,7 @@ import torch
 
 from .. import _native
 from .._native import Error
-from ._model import Model, accelerate_hooks
+from ._model import Model, accelerate_hooks, parameters_of
 
 _PIECE_VALUES = 1 << 23
 
@@ -65,7 +65,7 @@ def weights_of(model: Model, rounded_to: torch.dtype | None = None) -> list[Weig
 
 def meshes_of(model: Model) -> list[Any]:
     """The device meshes over which any of its weights are sharded."""
-    found = (getattr(weight, "device_mesh", None) for weight in model.parameters())
+    found = (getattr(weight, "device_mesh", None) for weight in parameters_of(model))
     return list(dict.fromkeys(mesh for mesh in found if mesh is not None))
 
 

@@ -17,7 +17,7 @@ import transformers
 from ._behaviour import Behaviour, autocast_of, sample_ids, short_pass
 from ._distance import distance, token_errors
 from ._layers import KV, Layer
-from ._model import Model, context_of, hooks_of, input_device, is_rotary, text_config
+from ._model import Model, context_of, hooks_of, input_device, is_rotary, parameters_of, text_config
 from ._rope import steady_positions
 from ._rope_deltas import write_rope_deltas
 
@@ -115,7 +115,7 @@ def _signs(count: int) -> torch.Tensor:
 
 
 def _arithmetic_of(model: Model) -> str:
-    devices = {weight.device for weight in model.parameters()} | {input_device(model)}
+    devices = {weight.device for weight in parameters_of(model)} | {input_device(model)}
     config = text_config(model)
     facts = [
         torch.__version__,
