@@ -120,6 +120,15 @@ def test_a_compiled_model_and_one_that_attends_on_workers_load_too(store):
         assert error_of(generate(model, ids, {}, hit), wanted) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["mamba", "jamba"])
+def test_a_model_that_continues_one_token_at_a_time_is_fed_so(name):
+    model = families.make(name)
+    first, cache, _ = first_turn(name, model)
+    ids = families.prompt(name, model, 50)[0]
+    loaded = wt.load_cache(wt.dump_cache(cache, model, first), model)
+    assert error_of(generate(model, ids, {}, loaded), generate(model, ids, {})) < 1e-4
+
+
 def test_only_the_new_tokens_may_be_given_with_a_mask_for_all(store):
     model = families.make("llama")
     first, cache, _ = first_turn("llama", model)

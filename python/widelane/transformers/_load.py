@@ -63,12 +63,14 @@ def load_cache(data: Any, model: Model, *, profile: "ProfileLike | None" = None)
         cache = put_together(restorer.layers, model, tokens)
     setattr(cache, LOSSY_MARK, lossy)
     is_counted = tokens or not batch_of(restorer.layers)
+    is_recurrent = any(layer.states for layer in restorer.layers)
+    takes_single_steps = behaviour and not (behaviour.continues_in_bulk or behaviour.no_reuse)
     Origin(
         tokens if is_counted else None,
         deltas or None,
         ids_digest=description.get("ids_digest"),
         coded=tokens * bool(lossy),
-        continues_in_bulk=not behaviour or behaviour.continues_in_bulk or bool(behaviour.no_reuse),
+        continues_in_bulk=not (is_recurrent and takes_single_steps),
     ).mark(cache)
     if deltas and tokens:
         write_rope_deltas(model, deltas)
@@ -93,6 +95,7 @@ def _misfit(name: str, model: Model, difference: str) -> Error:
 def _checked_behaviour(
     model: Model, identity: Identity, witness: Witness | None, name: str
 ) -> Behaviour | None:
+    """Raises unless the model gives the dump's witness. None if it cannot be measured."""
     with undisturbed(model):
         try:
             behaviour = behaviour_of(model, identity)
