@@ -80,6 +80,14 @@ def test_positions_and_padding_that_were_not_passed_on_are_found(store):
     assert_refused(store, model, masked, "other inputs")
 
 
+@pytest.mark.parametrize("name", ["llava", "qwen3_vl"])
+def test_a_picture_that_the_model_was_not_given_is_found(store, name):
+    model = families.make(name)
+    ids, _, scope = families.prompt(name, model, 40)
+    with pytest.raises(wl.Error, match="not given it"):
+        wt.save_prefix(store, model, ids, filled(model, ids), scope=scope)
+
+
 def test_dropout_is_found(store):
     model = make_model("qwen3", attention_dropout=0.2).train()
     cache = cache_of(model, IDS)

@@ -18,6 +18,7 @@ import widelane as wl
 import widelane.transformers as wt
 from widelane._config_identity import settings_of
 from widelane.torch import attach
+from widelane.transformers._identity import Identity
 
 IDS = random_ids(1, 40)
 
@@ -101,6 +102,17 @@ def test_a_change_in_place_counts(change, dtype, device):
         IN_PLACE[change](model)
         saved.assert_refuses(model)
         saved.assert_serves(before)
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (5, 3), (70, 4, 6), (600_000, 1), (600_001,)])
+def test_a_change_shows_in_a_buffer_of_any_shape(shape, device):
+    model = make_model("qwen3").to(device)
+    model.register_buffer("packed", torch.zeros(shape, dtype=torch.uint8, device=device))
+    before = Identity(model).fingerprint
+    model.packed.data.view(-1)[-1] = 128
+    assert Identity(model).fingerprint != before
+    model.packed.data.zero_()
+    assert Identity(model).fingerprint == before
 
 
 def test_another_device_is_the_same_model(device):

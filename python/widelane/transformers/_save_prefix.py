@@ -163,7 +163,7 @@ def _checked(request: Request, claims: list[Claim], origin: Origin) -> Claim:
         is_vouched = _vouched(request, origin) >= tokens and origin.tokens == tokens
         by_token = verifier.first_layer if is_vouched else verifier.every_token
         spots = min(2 + (tokens - 1) // _TOKENS_A_SPOT, _MOST_SPOTS)
-        return by_token(claim) or verifier.spots(claim, spots)
+        return by_token(claim) or verifier.spots(claim, spots) or verifier.pictures(claim)
 
     found = first_sound(claims, check)
     if isinstance(found, str):

@@ -41,6 +41,10 @@ from ._rope_deltas import has_rope_deltas, write_rope_deltas
 _TOKENS_AT_ONCE = 4096
 _SPOT_TOKENS = 8
 _TRIAL_TOKENS = 20
+_NO_PICTURE = (
+    "the cache holds the placeholder's own embedding where the scope names a medium: the model was "
+    "not given it. In some releases of transformers, prefill_chunk_size drops pixel_values"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +127,23 @@ class Verifier:
     def spots(self, claim: Claim, count: int) -> str | None:
         """All layers, at the last token and at `count` - 1 places from the first on."""
         return self._trusted(lambda given: self._spots(given, count), claim)
+
+    def pictures(self, claim: Claim) -> str | None:
+        """They cannot be computed, but it shows if the model read their placeholders as text."""
+        span, first = media_span(self._model, claim.ids), claim.layers[0]
+        stored = kv_between([first], span.stop - 1, span.stop).get((0, "values")) if span else None
+        if stored is None or not stored.any() or claim.coded:
+            return None
+        placeholder = claim.ids[span.stop - 1 : span.stop]
+        if int(placeholder) >= vocabulary_of(self._model):
+            return None
+
+        def check(_: Claim) -> str | None:
+            as_text = self._front(0, placeholder, None)[0].tensors["values"]
+            return _NO_PICTURE if self._agree(as_text, stored, 0) else None
+
+        # Some models refuse a placeholder without its picture, and then cannot have made this one.
+        return _NO_PICTURE if _caught(check, claim) == _NO_PICTURE else None
 
     def can_rewind(self, claim: Claim) -> bool:
         """Whether any of its tokens can be computed again on top of those before it.

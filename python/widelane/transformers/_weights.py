@@ -8,6 +8,7 @@ whatever has changed.
 
 import functools
 import hashlib
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -22,6 +23,8 @@ from .._native import Error
 from ._model import Model, accelerate_hooks, parameters_of
 
 _PIECE_VALUES = 1 << 23
+# Past this, a tensor without rows, such as one of packed 4-bit weights, is cut into some.
+_MOST_SINGLE_WORDS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -183,12 +186,14 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 def _checksum_on_device(tensor: torch.Tensor) -> torch.Tensor:
     """Adds up each row's 64-bit words, and weights the sums by their place, modulo 2^64."""
     data = _bytes_of(tensor)
-    row_bytes = tensor.shape[-1] * tensor.itemsize if tensor.dim() > 1 else 8
     if len(data) % 8 or data.storage_offset() % 8:
         data = torch.nn.functional.pad(data, (0, 8 - len(data) % 8))
     words = data.view(torch.int64)
-    if row_bytes > 8 and row_bytes % 8 == 0 and len(data) % row_bytes == 0:
-        words = words.view(-1, row_bytes // 8).sum(1)
+    row = tensor.shape[-1] * tensor.itemsize // 8 if tensor.dim() > 1 else 0
+    if row > 1 and len(words) % row == 0:
+        words = words.view(-1, row).sum(1)
+    elif len(words) > _MOST_SINGLE_WORDS:
+        words = words.view(-1, math.gcd(len(words), 256)).sum(1)
     halves = words.view(torch.int32)
     odd = torch.arange(1, 2 * len(halves), 2, device=halves.device)
     return odd.mul_(halves).sum()
