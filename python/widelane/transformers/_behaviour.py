@@ -25,6 +25,7 @@ from ._model import (
     input_device,
     name_of,
     new_cache,
+    parameters_of,
     run,
     text_config,
     vocabulary_of,
@@ -65,8 +66,8 @@ _MOST_REMEMBERED = 8
 
 def behaviour_of(model: Model, identity: Identity) -> Behaviour:
     """Call it inside `undisturbed`."""
-    device = input_device(model)
-    arithmetic = model.dtype, device, autocast_of(model), text_config(model)._attn_implementation
+    devices = input_device(model), *(weight.device for weight in parameters_of(model))
+    arithmetic = model.dtype, devices, autocast_of(model), text_config(model)._attn_implementation
     key = identity.fingerprint, conditions_of(model), arithmetic
     known = _measured.setdefault(model, {})
     if (behaviour := known.get(key)) is None:
@@ -120,11 +121,13 @@ def _mapped(layers: list[Layer], change: Any) -> list[Layer]:
     ]
 
 
-def _fed(model: Model, ids: torch.Tensor, cache: Any, **inputs: Any) -> tuple[Any, Any]:
+def _fed(
+    model: Model, ids: torch.Tensor, cache: Any, logits: int = 0, /, **inputs: Any
+) -> tuple[Any, Any]:
     """The model's output, and the cache that it has used, which may be one of its own making."""
     if cache is None:
         cache = new_cache(model)
-    output = run(model, ids, cache, **inputs)
+    output = run(model, ids, cache, logits, **inputs)
     returned = output.get(cache_keyword(model))
     return output, cache if returned is None else returned
 
@@ -191,7 +194,7 @@ class _Outcome(NamedTuple):
 def _outcome(model: Model, pieces: list[torch.Tensor], cache: Any) -> _Outcome:
     count, results = _TOKENS - _CUT, []
     for piece in pieces:
-        output, cache = _fed(model, piece, cache, logits=count)
+        output, cache = _fed(model, piece, cache, count)
         results.append(output.get("logits", output.get("last_hidden_state")))
     layers = take_apart(cache)
     last = tokens_in(layers)

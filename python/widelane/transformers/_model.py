@@ -181,7 +181,7 @@ def prefill(model: Model, ids: torch.Tensor, cache: Any, **inputs: torch.Tensor)
     return cache
 
 
-def run(model: Model, ids: torch.Tensor, cache: Any, logits: int = 0, **inputs: Any) -> Any:
+def run(model: Model, ids: torch.Tensor, cache: Any, logits: int = 0, /, **inputs: Any) -> Any:
     """Calls the model as its user does, through every wrapper and hook, and returns its output.
 
     That has the `logits` of at least so many last tokens.
