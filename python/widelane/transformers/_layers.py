@@ -48,6 +48,7 @@ _KNOWN_OF_A_CACHE = {
     "layers", "layer_class_to_replicate", "offloading", "only_non_sliding", "prefetch_stream",
     "_is_user_defined", "widelane_lossy", "widelane_origin",
 }  # fmt: skip
+_OF_AN_OFFLOADED_CACHE = {"_codec", "_budget", "_padding"}
 
 
 @dataclass
@@ -107,17 +108,17 @@ def batch_of(layers: list[Layer]) -> int:
 def take_apart(cache: Any) -> list[Layer]:
     if not isinstance(cache, Cache):
         raise wrong_type("cache", "a transformers Cache, such as output.past_key_values", cache)
-    if not _is_offloaded(cache):
-        own = sorted(vars(cache).keys() - _KNOWN_OF_A_CACHE) + [
-            name
-            for name in ("get_seq_length", "get_mask_sizes", "get_query_offset")
-            if getattr(type(cache), name, None) is not getattr(Cache, name, None)
-        ]
-        if own:
-            raise Error(
-                f"{type(cache).__name__} keeps state outside its layers, which is not supported: "
-                f"{', '.join(own)}"
-            )
+    known = _KNOWN_OF_A_CACHE | (_OF_AN_OFFLOADED_CACHE if _is_offloaded(cache) else set())
+    own = sorted(vars(cache).keys() - known) + [
+        name
+        for name in ("get_seq_length", "get_mask_sizes", "get_query_offset")
+        if getattr(type(cache), name, None) is not getattr(Cache, name, None)
+    ]
+    if own:
+        raise Error(
+            f"{type(cache).__name__} keeps state outside its layers, which is not supported: "
+            f"{', '.join(own)}"
+        )
     return [_read(layer, index) for index, layer in enumerate(cache.layers)]
 
 
