@@ -88,6 +88,13 @@ def test_a_picture_that_the_model_was_not_given_is_found(store, name):
         wt.save_prefix(store, model, ids, filled(model, ids), scope=scope)
 
 
+def test_a_layer_that_has_overflowed_is_found(store):
+    model = families.make("llama")
+    cache = filled(model)
+    cache.layers[-1].values[:] = torch.nan
+    assert_refused(store, model, cache, "not what this model now computes")
+
+
 def test_dropout_is_found(store):
     model = make_model("qwen3", attention_dropout=0.2).train()
     cache = cache_of(model, IDS)

@@ -252,7 +252,7 @@ def test_a_hit_does_not_end_inside_a_picture_that_attends_both_ways(start):
 CROWDS = {
     "plain": {"blocks": 40},
     "ahead of its steps": {"blocks": 40, "is_async": True},
-    "sliding": {"blocks": 24, "is_async": True, "manager": sliding(80)},
+    "sliding": {"blocks": 36, "is_async": True, "manager": sliding(240)},
 }
 
 
@@ -261,7 +261,7 @@ def test_a_crowd_with_preemptions_and_aborts(start, tmp_path, options):
     engine = start(tiers=["ram:200KiB", f"disk:{tmp_path}:1MiB"], policy="auto", **options)
     choose = random.Random(1)
     requests = []
-    for _ in range(60):
+    for _ in range(120):
         tokens = prompt(choose.randrange(1, 250), choose.randrange(12)) + prompt(
             choose.randrange(9), 99
         )
@@ -273,8 +273,10 @@ def test_a_crowd_with_preemptions_and_aborts(start, tmp_path, options):
                 choose.choice(requests[-9:]).request_id, RequestStatus.FINISHED_ABORTED
             )
     engine.finish()
-    assert sum(request.num_preemptions for request in requests) > 0
-    assert sum(count for name, count in engine.counters.items() if "hit_tokens" in name) > 500
+    # Blocks that slide away make room, so fewer requests are preempted.
+    least = 3 if "manager" in options else 10
+    assert sum(request.num_preemptions for request in requests) > least
+    assert sum(count for name, count in engine.counters.items() if "hit_tokens" in name) > 2000
 
 
 MLA = interface.MLAAttentionSpec(

@@ -61,10 +61,13 @@ def codec_tolerance(codecs: Iterable[str]) -> float:
     return min(sum(errors), _COARSEST)
 
 
-def token_errors(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
+def token_errors(
+    expected: torch.Tensor, found: torch.Tensor, not_finite: float = 0
+) -> torch.Tensor:
     """The relative error of each token in [batch, heads, tokens, channels], as [batch, tokens].
 
-    A token that is not finite counts as right, since no codec changes it.
+    A token that is not finite in `expected` counts as right. `not_finite` is the error of one that
+    is so only in `found`.
     """
     found = found.to(expected.device)
     error, size = (
@@ -72,8 +75,9 @@ def token_errors(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
         for t in (found - expected, expected)
     )
     # Zeros, such as a padding token's values, have no scale of their own.
+    is_judged = size.isfinite()
     size = size.clamp_min(size.nan_to_num(0, 0).median(1, keepdim=True).values / 8).clamp_min(1e-20)
-    errors: torch.Tensor = (error / size).nan_to_num(0, 0).float()
+    errors: torch.Tensor = (error / size).nan_to_num(not_finite, not_finite).float() * is_judged
     return errors
 
 
@@ -90,7 +94,7 @@ def errors_of_each(expected: list[torch.Tensor], found: list[torch.Tensor]) -> t
         [torch.cat([side[index] for index in indices]) for side in (expected, found)]
         for indices in alike.values()
     )
-    return torch.cat([token_errors(*pair).cpu() for pair in stacks])
+    return torch.cat([token_errors(ours, theirs, not_finite=1).cpu() for ours, theirs in stacks])
 
 
 def state_error(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
