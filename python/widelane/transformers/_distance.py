@@ -74,8 +74,8 @@ def token_errors(
         torch.linalg.vector_norm(t, dim=(1, 3), dtype=torch.promote_types(t.dtype, torch.float32))
         for t in (found - expected, expected)
     )
-    # Zeros, such as a padding token's values, have no scale of their own.
     is_judged = size.isfinite()
+    # Zeros, such as a padding token's values, have no scale of their own.
     size = size.clamp_min(size.nan_to_num(0, 0).median(1, keepdim=True).values / 8).clamp_min(1e-20)
     errors: torch.Tensor = (error / size).nan_to_num(not_finite, not_finite).float() * is_judged
     return errors

@@ -1,7 +1,6 @@
 """Checks a batch's cache against its ids, before it is dumped."""
 
 import dataclasses
-import functools
 
 import torch
 
@@ -14,7 +13,7 @@ from ._model import Model
 from ._rope import steady_positions
 from ._rope_deltas import Deltas
 from ._rows import Row
-from ._verify import Claim, Verifier, check_range
+from ._verify import Claim, Verifier, check_range, first_sound
 
 # Every row has all its tokens checked in the first layers, and its last one in all layers.
 _ROWS_WITH_MORE_SPOTS, _SPOTS = 2, 3
@@ -64,13 +63,15 @@ def true_reading(
         return readings[0]
     dtypes = {t.dtype for layer in layers for t in layer.tensors.values() if t.is_floating_point()}
     verifier = Verifier(model, behaviour, least_tolerance(model, dtypes))
-    check = functools.partial(_fault, model, behaviour, verifier, layers, ids)
-    faults = []
-    for reading in readings:
-        faults.append(next(filter(None, (check(row, reading) for row in rows)), None))
-        if faults[-1] is None:
-            return reading
-    raise Error(faults[0])
+
+    def check(reading: Reading) -> str | None:
+        faults = (_fault(model, behaviour, verifier, layers, ids, row, reading) for row in rows)
+        return next(filter(None, faults), None)
+
+    found = first_sound(readings, check)
+    if isinstance(found, str):
+        raise Error(found)
+    return found
 
 
 def _fault(

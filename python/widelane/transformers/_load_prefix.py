@@ -1,6 +1,7 @@
 """The longest stored prefix of a prompt, out of a store."""
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -124,11 +125,12 @@ class _Lookup:
         request, form, best = self._request, self._request.form, 0
         count = len(request.ids)
         ways = [False] * (not form.is_recurrent) + [True] * (form.is_recurrent or form.slides)
-        keys = [(request.prefix(count, way), way, False) for way in ways]
-        keys += [(key, way, True) for way in ways if (key := request.prefix_1(way))]
-        for number, (key, has_state, is_version_1) in enumerate(keys):
+        for number, (is_version_1, has_state) in enumerate(itertools.product((False, True), ways)):
             if number and best == count - 1:
                 return
+            key = request.prefix_1(has_state) if is_version_1 else request.prefix(count, has_state)
+            if key is None:
+                continue
             hit = self._native.find(key, count - 1, is_counted=number == 0)
             tokens = self._servable(hit.tokens, has_state)
             best = max(best, tokens)

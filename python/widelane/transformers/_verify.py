@@ -9,6 +9,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -37,6 +38,8 @@ from ._model import (
 )
 from ._recompute import first_layers, replay
 from ._rope_deltas import has_rope_deltas, write_rope_deltas
+
+_Guess = TypeVar("_Guess")
 
 _TOKENS_AT_ONCE = 4096
 _SPOT_TOKENS = 8
@@ -89,12 +92,12 @@ def with_counted_positions(model: Model, claim: Claim) -> list[Claim]:
     return [claim, dataclasses.replace(claim, positions=torch.arange(len(claim.ids)))]
 
 
-def first_sound(claims: Iterable[Claim], check: Callable[[Claim], str | None]) -> str | Claim:
+def first_sound(guesses: Iterable[_Guess], check: Callable[[_Guess], str | None]) -> str | _Guess:
     """The first of several guesses that passes, or what is wrong with the first of them."""
     faults = []
-    for claim in claims:
-        if (fault := check(claim)) is None:
-            return claim
+    for guess in guesses:
+        if (fault := check(guess)) is None:
+            return guess
         faults.append(fault)
     return faults[0]
 
