@@ -40,6 +40,18 @@ struct WIDELANE_API Codec {
   /// The text that parse() takes.
   [[nodiscard]] std::string spec() const;
 
+  static constexpr Codec raw() { return {Kind::kRaw}; }
+  static constexpr Codec lossless() { return {Kind::kLossless}; }
+  static constexpr Codec automatic() { return {Kind::kAuto}; }
+
+  /// Whether its frames hold the tensor's bytes unchanged.
+  [[nodiscard]] bool is_raw() const { return kind == Kind::kRaw; }
+  /// Whether the link chooses the codec for each transfer.
+  [[nodiscard]] bool is_auto() const { return kind == Kind::kAuto; }
+  /// Whether the host drives the coding and waits for it, so that it cannot be queued on a stream.
+  [[nodiscard]] bool is_host_driven() const { return kind == Kind::kVideo; }
+  /// Whether it codes a KV cache through a profile, if it is given one.
+  [[nodiscard]] bool uses_profile() const { return needs_context() || kind == Kind::kVideo; }
   [[nodiscard]] bool is_lossy() const {
     return kind == Kind::kFixed || kind == Kind::kVideo || needs_context() || bound > 0;
   }
@@ -56,6 +68,10 @@ struct WIDELANE_API Codec {
 
   bool operator==(const Codec&) const = default;
 };
+
+/// Whether every lossy codec takes the dtype. Code that picks codecs for a model's tensors keeps
+/// all other dtypes exact.
+WIDELANE_API bool takes_every_lossy_codec(DType dtype);
 
 /// Threads that the CPU codecs use, the caller's included. The default is WIDELANE_THREADS, or
 /// else every core that the process may run on.

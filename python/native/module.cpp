@@ -146,10 +146,10 @@ void bind_codecs(nb::module_& module) {
       .def_prop_ro("spec", &Codec::spec)
       .def_prop_ro("is_lossy", &Codec::is_lossy)
       .def_prop_ro("is_calibrated", &Codec::needs_context)
-      .def_prop_ro("is_video", [](const Codec& self) { return self.kind == Codec::Kind::kVideo; })
-      .def_prop_ro("is_auto", [](const Codec& self) { return self.kind == Codec::Kind::kAuto; })
+      .def_prop_ro("is_video", &Codec::is_host_driven)
+      .def_prop_ro("is_auto", &Codec::is_auto)
       .def_prop_ro("knows_size", &Codec::knows_size)
-      .def_prop_ro("is_raw", [](const Codec& self) { return self.kind == Codec::Kind::kRaw; });
+      .def_prop_ro("is_raw", &Codec::is_raw);
 }
 
 void bind_frames(nb::module_& module) {

@@ -69,11 +69,6 @@ bool enable_peer(Device peer);
 void* allocate_pinned(std::size_t bytes);
 void free_pinned(void* data) noexcept;
 
-class OutOfMemory : public Error {
- public:
-  using Error::Error;
-};
-
 struct Free {
   Device device;
   Stream stream;

@@ -87,6 +87,8 @@ std::string Codec::spec() const {
   return kind == Kind::kAuto ? "auto" : "lossless";
 }
 
+bool takes_every_lossy_codec(DType dtype) { return Codec{Codec::Kind::kFixed, 4}.takes(dtype); }
+
 bool Codec::takes(DType dtype) const {
   if (kind == Kind::kBounded) return encoding_of(dtype).has_value();
   if (kind == Kind::kVideo && is_integer(dtype)) return size_of(dtype) <= 2;

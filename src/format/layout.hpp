@@ -41,6 +41,12 @@ struct Layout {
   [[nodiscard]] WL_INLINE bool knows_size() const {
     return kind == Codec::Kind::kRaw || kind == Codec::Kind::kFixed;
   }
+  /// Whether the chunks, laid end to end, are the tensor's bytes.
+  [[nodiscard]] WL_INLINE bool is_verbatim() const { return kind == Codec::Kind::kRaw; }
+  /// Whether a thread block codes each chunk at once. Otherwise a warp walks through it.
+  [[nodiscard]] bool has_block_per_chunk() const { return knows_size() || has_strings(); }
+  /// Whether runs of its chunks cover runs of the tensor's bytes.
+  [[nodiscard]] bool has_windows() const { return !in_panels && kind != Codec::Kind::kVideo; }
   /// Whether its chunks are lossless floats, of which a block of a GPU codes one.
   [[nodiscard]] WL_INLINE bool has_strings() const {
     return kind == Codec::Kind::kLossless && !in_panels && number != Number::kOpaque;

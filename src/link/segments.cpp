@@ -63,7 +63,7 @@ void fit_in_memory(const std::function<void(u64)>& pipeline) {
   for (u64 most = link_tuning.most_segment;; most /= 4) {
     try {
       return pipeline(most);
-    } catch (const gpu::OutOfMemory&) {
+    } catch (const OutOfMemory&) {
       if (most <= 1 << 20) throw;
     }
   }

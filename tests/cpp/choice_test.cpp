@@ -52,7 +52,7 @@ TEST(Segments, ShrinkUntilTheyFitInMemory) {
   const auto with_room_for = [](u64 room) {
     u64 used = 0;
     fit_in_memory([&](u64 most) {
-      if (most > room) throw gpu::OutOfMemory("out of memory");
+      if (most > room) throw OutOfMemory("out of memory");
       used = most;
     });
     return used;
