@@ -43,6 +43,7 @@ add_library(widelane_objects OBJECT
   core/host_memory.cpp
   core/json.cpp
   core/shared_library.cpp
+  core/streams.cpp
   core/strided.cpp
   core/threads.cpp
   core/units.cpp
@@ -61,24 +62,24 @@ add_library(widelane_objects OBJECT
   format/panels.cpp
   format/profile.cpp
   format/tiling.cpp
-  link/between.cpp
   link/blocks.cpp
-  link/choice.cpp
-  link/fetch.cpp
-  link/frames.cpp
-  link/from_host.cpp
+  link/calls.cpp
+  link/decoder.cpp
+  link/direct.cpp
+  link/encoder.cpp
+  link/estimates.cpp
   link/kv.cpp
-  link/kv_gpu.cpp
+  link/kv_stages.cpp
   link/kv_workspace.cpp
   link/live.cpp
-  link/move.cpp
+  link/measure.cpp
   link/pages.cpp
   link/pinned_pool.cpp
-  link/port.cpp
-  link/segments.cpp
-  link/survey.cpp
-  link/to_host.cpp
-  link/transit.cpp
+  link/pipeline.cpp
+  link/plan.cpp
+  link/routes.cpp
+  link/transfer.cpp
+  link/transport.cpp
   plan/batching.cpp
   plan/chart.cpp
   plan/config.cpp

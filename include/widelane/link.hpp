@@ -2,13 +2,14 @@
 //
 // Each call starts after the work already queued on the streams that it is given, and what is
 // queued on them later sees its result. Any thread may call. None of these calls can be captured in
-// a CUDA graph: batch.hpp has those that can.
+// a CUDA graph: batch.hpp has those that can, and transfer.hpp those that do not wait.
 #pragma once
 
 #include <cstddef>
 
 #include "widelane/codec.hpp"
 #include "widelane/frame.hpp"
+#include "widelane/memory.hpp"
 #include "widelane/tensor.hpp"
 
 namespace widelane {
@@ -24,11 +25,11 @@ WIDELANE_API Frame encode(const TensorView& tensor, const Codec& codec, Device d
 WIDELANE_API void decode(const Frame& frame, const TensorView& out, Stream stream = {});
 
 struct MoveOptions {
-  Codec codec{Codec::Kind::kAuto};
+  Codec codec = Codec::automatic();
   Stream source_stream{};
   Stream target_stream{};
   /// Return once the work is queued; both tensors must live until the streams have passed it. A
-  /// failure is thrown by synchronize() or by the next move between GPUs. A move that has the CPU
+  /// failure is thrown by this thread's synchronize(). A move that has the CPU
   /// encode or decode, or uses `video`, always waits.
   bool non_blocking = false;
 };
@@ -38,7 +39,8 @@ struct MoveOptions {
 WIDELANE_API void move(const TensorView& source, const TensorView& target,
                        const MoveOptions& options = {});
 
-/// Waits for every non-blocking move between GPUs, and throws if one failed.
+/// Waits for every transfer that has been queued. Throws the failure of a non-blocking move, or of a
+/// detached Transfer, that came from this thread or from one that has ended.
 WIDELANE_API void synchronize();
 
 /// What a copy from one device to another was measured to do.
@@ -47,18 +49,7 @@ struct LinkInfo {
   enum class Peer { kUnavailable, kCorrupts, kSlower, kUsed } peer = Peer::kUnavailable;
 };
 
-/// Measures on first use. At least one end is a GPU.
+/// Measures on first use. The speed rises if a transfer proves the link faster. At least one end is a GPU.
 WIDELANE_API LinkInfo link_info(Device source, Device target);
-
-struct PinnedMemory {
-  std::size_t in_use = 0;    ///< Held by frames and by moves under way.
-  std::size_t reserved = 0;  ///< That, and what is kept for reuse. Never above the limit.
-  std::size_t limit = 0;
-};
-
-WIDELANE_API PinnedMemory pinned_memory();
-/// Caps the pool, and frees what is idle above the cap. The default is WIDELANE_PINNED_LIMIT (such
-/// as "8GiB"), or else half of the machine's memory. A call that needs more throws an Error.
-WIDELANE_API void set_pinned_limit(std::size_t bytes);
 
 }  // namespace widelane

@@ -3,9 +3,9 @@
 // Both calls start after the work queued on the stream, and return when they are done. Any thread
 // may call; neither can be captured in a CUDA graph.
 //
-// The blocks of all layers pass through at most three buffers of 32 MiB, a launch for each, while
-// the link carries the others. The whole range is copied on its device only under a profile, video
-// or bounded, for integers, and from a frame that lies on a GPU.
+// The blocks of all layers are gathered a segment at a time, in one launch, while the link carries
+// other segments. The whole range is copied on its device only under a profile, video or bounded,
+// and for integers. transfer.hpp has the forms that do not wait.
 #pragma once
 
 #include <cstdint>

@@ -1,11 +1,15 @@
 #include "core/gpu.hpp"
 
 #include <cuda_runtime_api.h>
+#include <nvtx3/nvToolsExt.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdint>
 #include <map>
 #include <mutex>
 #include <string>
+#include <utility>
 
 #include "core/units.hpp"
 
@@ -23,7 +27,9 @@ bool succeeded(cudaError_t status) {
 
 void require(cudaError_t status, std::string_view action) {
   if (succeeded(status)) return;
-  throw Error("CUDA could not " + std::string(action) + ": " + cudaGetErrorString(status));
+  const std::string message = "CUDA could not " + std::string(action) + ": " + cudaGetErrorString(status);
+  if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
+  throw Error(message);
 }
 
 // Restoring a device through the runtime would create a context on it, at hundreds of megabytes, in
@@ -83,9 +89,39 @@ cudaMemPool_t pool_of(Device device, gpu::Lifetime lifetime) {
   return pool;
 }
 
+struct CallersAllocator {
+  std::mutex mutex;
+  std::shared_ptr<Allocator> current;
+
+  static CallersAllocator& get() {
+    static auto& instance = *new CallersAllocator;  // Transfers may outlast static objects.
+    return instance;
+  }
+};
+
+std::shared_ptr<Allocator> callers_allocator() {
+  const std::lock_guard lock(CallersAllocator::get().mutex);
+  return CallersAllocator::get().current;
+}
+
+// Under WSL2 a GPU sees registered memory at another address, which our kernels do not allow for.
+bool can_register_memory() {
+  int device = 0;
+  int same_address = 0;
+  require(cudaGetDevice(&device), "find the current device");
+  return succeeded(cudaDeviceGetAttribute(
+             &same_address, cudaDevAttrCanUseHostPointerForRegisteredMem, device)) &&
+         same_address != 0;
+}
+
 }  // namespace
 
 int gpu_count() { return census().count; }
+
+void set_allocator(std::shared_ptr<Allocator> allocator) {
+  const std::lock_guard lock(CallersAllocator::get().mutex);
+  CallersAllocator::get().current.swap(allocator);
+}
 
 namespace gpu {
 
@@ -124,9 +160,9 @@ Stream create_stream() {
   return {stream};
 }
 
-Event create_event() {
+Event create_event(bool is_timed) {
   cudaEvent_t event = nullptr;
-  require(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  require(cudaEventCreateWithFlags(&event, is_timed ? cudaEventDefault : cudaEventDisableTiming), "create an event");
   return {event};
 }
 
@@ -150,6 +186,12 @@ bool has_passed(Event event) {
   const cudaError_t status = cudaEventQuery(native(event));
   if (status != cudaErrorNotReady) require(status, "query an event");
   return succeeded(status);
+}
+
+double seconds_between(Event earlier, Event later) {
+  float milliseconds = 0;
+  require(cudaEventElapsedTime(&milliseconds, native(earlier), native(later)), "time an event");
+  return milliseconds / 1e3;
 }
 
 bool is_capturing(Stream stream) {
@@ -185,6 +227,13 @@ int multiprocessors() {
   return count;
 }
 
+std::size_t total_memory() {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  require(cudaMemGetInfo(&free, &total), "read the size of the device's memory");
+  return total;
+}
+
 void* current_context() {
   void* context = nullptr;
   contexts().get(&context);
@@ -210,6 +259,24 @@ void drain(Device device, Stream stream) noexcept {
 
 void drain(Device device) noexcept {
   release_on(device, [] { succeeded(cudaDeviceSynchronize()); });
+}
+
+void ignore_captures() noexcept {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
+}
+
+std::shared_ptr<void> trace(const std::function<std::string()>& name) {
+  static auto* const kDomain = nvtxDomainCreateA("Widelane");  // Null without a profiler.
+  if (kDomain == nullptr) return {};
+  const std::string text = name();
+  nvtxEventAttributes_t attributes{};
+  attributes.version = NVTX_VERSION;
+  attributes.size = NVTX_EVENT_ATTRIB_STRUCT_SIZE;
+  attributes.messageType = NVTX_MESSAGE_TYPE_ASCII;
+  attributes.message.ascii = text.c_str();
+  const nvtxRangeId_t range = nvtxDomainRangeStartEx(kDomain, &attributes);
+  return {kDomain, [range](nvtxDomainHandle_t domain) { nvtxDomainRangeEnd(domain, range); }};
 }
 
 void check_launch() {
@@ -258,22 +325,55 @@ void* allocate_pinned(std::size_t bytes) {
 
 void free_pinned(void* data) noexcept { succeeded(cudaFreeHost(data)); }
 
+std::shared_ptr<std::byte> allocate_pinned_gently(std::size_t bytes) {
+  // Shared pages stay readable in a forked child without being copied, as those of CUDA's own do.
+  void* mapped = can_register_memory() ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                                              MAP_SHARED | MAP_ANONYMOUS, -1, 0)
+                                       : MAP_FAILED;
+  if (mapped != MAP_FAILED) {
+    auto* data = static_cast<std::byte*>(mapped);
+    // MAP_POPULATE would hold a lock that every other thread's mmap needs.
+    for (std::size_t at = 0, page = sysconf(_SC_PAGESIZE); at < bytes; at += page) data[at] = {};
+    if (succeeded(cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped))) {
+      int device = 0;
+      succeeded(cudaGetDevice(&device));
+      return {data, [bytes, device](std::byte* own) {
+                release_on({device}, [own] { succeeded(cudaHostUnregister(own)); });
+                munmap(own, bytes);
+              }};
+    }
+    munmap(data, bytes);
+  }
+  auto* data = static_cast<std::byte*>(allocate_pinned(bytes));
+  if (data == nullptr) return {};
+  return {data, free_pinned};
+}
+
 void Free::operator()(std::byte* data) const noexcept {
-  release_on(device, [&] { succeeded(cudaFreeAsync(data, native(stream))); });
+  release_on(device, [&] {
+    if (allocator) return allocator->deallocate(data, bytes, device, stream);
+    succeeded(cudaFreeAsync(data, native(stream)));
+  });
 }
 
 Memory allocate(std::size_t bytes, Device device, Stream stream, Lifetime lifetime) {
   if (bytes == 0) return {};
   const Scope scope(device);
+  Free free{device, stream, lifetime == Lifetime::kCall ? callers_allocator() : nullptr, bytes};
   void* data = nullptr;
-  const cudaError_t status =
-      cudaMallocFromPoolAsync(&data, bytes, pool_of(device, lifetime), native(stream));
-  if (!succeeded(status) && status == cudaErrorMemoryAllocation) {
+  if (free.allocator) {
+    data = free.allocator->allocate(bytes, device, stream);
+  } else {
+    const cudaError_t status =
+        cudaMallocFromPoolAsync(&data, bytes, pool_of(device, lifetime), native(stream));
+    if (status != cudaErrorMemoryAllocation) require(status, "allocate memory");
+    if (!succeeded(status)) data = nullptr;
+  }
+  if (data == nullptr) {
     throw OutOfMemory(name_of(device) + " is out of memory: " + format_bytes(bytes) +
                       " more are needed");
   }
-  require(status, "allocate memory");
-  return {static_cast<std::byte*>(data), Free{device, stream}};
+  return {static_cast<std::byte*>(data), std::move(free)};
 }
 
 std::shared_ptr<std::byte> allocate_unpooled(std::size_t bytes, Device device) {

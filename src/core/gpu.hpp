@@ -7,7 +7,7 @@
 #include <memory>
 #include <string>
 
-#include "widelane/tensor.hpp"
+#include "widelane/memory.hpp"
 
 namespace widelane::gpu {
 
@@ -33,17 +33,20 @@ struct Event {
 
 // On the current device. Streams and events are made once and kept.
 Stream create_stream();
-Event create_event();
+Event create_event(bool is_timed = false);
 void record(Event event, Stream stream);
 void wait(Stream stream, Event event);
 void synchronize(Stream stream);
 void synchronize(Event event);
 bool has_passed(Event event);
+/// For two timed events that have passed.
+double seconds_between(Event earlier, Event later);
 bool is_capturing(Stream stream);
 /// Makes a graph of what `queue` puts on the stream that it is given. The result queues that on the
 /// default stream.
 std::function<void()> capture(const std::function<void(Stream)>& queue);
 int multiprocessors();
+std::size_t total_memory();
 /// The driver's CUcontext.
 void* current_context();
 /// Throws if the kernel just launched could not start.
@@ -57,6 +60,13 @@ void drain(Device device, Stream stream) noexcept;
 /// during a graph's capture.
 void release_on(Device device, const std::function<void()>& release) noexcept;
 
+/// Lets this thread use CUDA while another captures a graph, which CUDA otherwise refuses.
+void ignore_captures() noexcept;
+
+/// Opens an NVTX range, which ends on whichever thread drops the result. `name` is called only if a
+/// profiler is attached.
+std::shared_ptr<void> trace(const std::function<std::string()>& name);
+
 /// Between any two of host and device memory.
 void copy(void* to, const void* from, std::size_t bytes, Stream stream);
 void clear(void* device_memory, std::size_t bytes, Stream stream);
@@ -68,17 +78,24 @@ bool enable_peer(Device peer);
 /// Page-locked, and addressable by every device. Null when the system refuses.
 void* allocate_pinned(std::size_t bytes);
 void free_pinned(void* data) noexcept;
+/// The same for large blocks. CUDA keeps every thread from launching kernels while it pins memory,
+/// and nine tenths of that time are page faults. So this takes the faults first, outside CUDA.
+std::shared_ptr<std::byte> allocate_pinned_gently(std::size_t bytes);
 
 struct Free {
   Device device;
   Stream stream;
+  /// The caller's allocator and the block's size, unless the block is from a pool of ours.
+  std::shared_ptr<Allocator> allocator{};
+  std::size_t bytes = 0;
+
   void operator()(std::byte* data) const noexcept;
 };
 using Memory = std::unique_ptr<std::byte, Free>;
 
-/// A pool that holds more than its quota frees all that is idle whenever a stream is waited for.
-/// What outlasts a call has its own, so that it does not push out the buffers that every call
-/// reuses.
+/// Staging (kCall) comes from the caller's allocator, if there is one. What outlasts a call has a
+/// pool of its own, because a CUDA pool that is over its quota frees all its idle memory whenever a
+/// stream is waited for.
 enum class Lifetime : bool { kCall, kLasting };
 
 /// Device memory that is taken, and later given back, in the order of `stream`.

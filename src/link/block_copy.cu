@@ -1,5 +1,5 @@
-// One launch for all pools. A thread moves a few units, in the stack's order, and has them all in
-// flight at once. Bound by memory.
+// Gathers or scatters the blocks of all pools in one launch. Each thread loads four units before it
+// stores any, to hide their latency. Bound by memory bandwidth.
 #include "core/gpu.hpp"
 #include "core/strided.hpp"
 #include "link/block_copy.hpp"
@@ -12,7 +12,10 @@ constexpr u32 kInFlight = 4;
 
 template <class Unit>
 __global__ void __launch_bounds__(kThreads) copy_blocks(const __grid_constant__ BlockCopy copy) {
-  if (copy.status != nullptr && *copy.status != Status::kOk) return;
+  if (copy.status != nullptr && *copy.status != Status::kOk) {
+    if (blockIdx.x == 0 && threadIdx.x == 0) *copy.report = *copy.status;
+    return;
+  }
   const u64 first = copy.window.first / sizeof(Unit);
   const u64 count = copy.window.last / sizeof(Unit) - first;
   Unit units[kInFlight];

@@ -28,8 +28,9 @@ struct BlockCopy {
 
   const Pool* pools;
   const std::int64_t* blocks;
-  /// Nothing is copied once this tells of a failure, unless it is null.
+  /// Unless it is null, nothing is copied once this tells of a failure, which goes on to `report`.
   const Status* status;
+  Status* report;
   Window window;
   bool to_window;
   u32 unit;  ///< The bytes of one access.

@@ -43,8 +43,11 @@ void copy_on_cpu(const BlockCopy& copy, u64 index, u64 end) {
       std::byte* here = copy.window.data + (index * copy.unit - copy.window.first);
       std::byte* there = copy.address_of(place);
       const u64 count = lesser(run, end - index);
-      copy.to_window ? copy_run(here, copy.unit, there, pool.unit, copy.unit, count)
-                     : copy_run(there, pool.unit, here, copy.unit, copy.unit, count);
+      if (copy.to_window) {
+        copy_run(here, copy.unit, there, pool.unit, copy.unit, count);
+      } else {
+        copy_run(there, pool.unit, here, copy.unit, copy.unit, count);
+      }
     }
     index += run;
   }
@@ -53,7 +56,7 @@ void copy_on_cpu(const BlockCopy& copy, u64 index, u64 end) {
 }  // namespace
 
 Blocks::Blocks(std::span<const TensorView* const> pools, const PagedKv& kv, TokenRange range,
-               TokenRange part)
+               TokenRange part, std::vector<gpu::Memory>& memory)
     : device_(pools.front()->device) {
   const Shape& shape = pools.front()->shape;
   const auto value = static_cast<std::int64_t>(size_of(pools.front()->dtype));
@@ -88,18 +91,21 @@ Blocks::Blocks(std::span<const TensorView* const> pools, const PagedKv& kv, Toke
       std::as_bytes(std::span(copy_.blocks, ceil_div(copy_.last_token, copy_.block_tokens)));
   std::vector<std::byte> tables(front.begin(), front.end());
   tables.insert(tables.end(), back.begin(), back.end());
+  tables.resize(tables.size() + sizeof(Status));
   const gpu::Scope scope(device_);
-  tables_ = gpu::allocate(tables.size(), device_, kv.stream);
-  gpu::copy(tables_.get(), tables.data(), tables.size(), kv.stream);
-  copy_.pools = reinterpret_cast<const BlockCopy::Pool*>(tables_.get());
-  copy_.blocks = reinterpret_cast<const std::int64_t*>(tables_.get() + front.size());
+  std::byte* const uploaded = memory.emplace_back(gpu::allocate(tables.size(), device_, kv.stream)).get();
+  gpu::copy(uploaded, tables.data(), tables.size(), kv.stream);
+  copy_.pools = reinterpret_cast<const BlockCopy::Pool*>(uploaded);
+  copy_.blocks = reinterpret_cast<const std::int64_t*>(uploaded + front.size());
+  status_ = reinterpret_cast<Status*>(uploaded + front.size() + back.size());
 }
 
-void Blocks::copy(const Window& window, bool to_window, const Status* status, Stream stream) const {
+void Blocks::copy(const Window& window, bool to_window, const Status* status, Status* report, Stream stream) const {
   BlockCopy own = copy_;
   own.window = window;
   own.to_window = to_window;
   own.status = status;
+  own.report = report;
   if (device_.is_cuda()) {
     const gpu::Scope scope(device_);
     return launch_block_copy(own, stream);

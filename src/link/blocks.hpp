@@ -13,23 +13,28 @@ namespace widelane {
 class Blocks {
  public:
   /// The tensor has the tokens of `range`, of which only `part` is read or written. It is not
-  /// empty. On a GPU, its tables are made and freed in the order of the cache's stream.
+  /// empty. On a GPU, its tables are uploaded on the cache's stream, and are added to `memory`.
   Blocks(std::span<const TensorView* const> pools, const PagedKv& kv, TokenRange range,
-         TokenRange part);
+         TokenRange part, std::vector<gpu::Memory>& memory);
 
-  void gather(const Window& window, Stream stream) const { copy(window, true, nullptr, stream); }
-  /// Unless `status`, which lies on their device, tells of a failure by then.
-  void scatter(const Window& window, Stream stream, const Status* status = nullptr) const {
-    copy(window, false, status, stream);
+  /// A word beside the tables, for a decoder's status. Every block of a scatter reads that, which
+  /// would be too slow in host memory.
+  [[nodiscard]] Status* status() const { return status_; }
+
+  void gather(const Window& window, Stream stream) const { copy(window, true, {}, {}, stream); }
+  /// If `status` tells of a failure by then, it writes that to `report` and nothing else.
+  void scatter(const Window& window, Stream stream, const Status* status = nullptr,
+               Status* report = nullptr) const {
+    copy(window, false, status, report, stream);
   }
 
  private:
-  void copy(const Window& window, bool to_window, const Status* status, Stream stream) const;
+  void copy(const Window& window, bool to_window, const Status* status, Status* report, Stream stream) const;
 
   Device device_;
   BlockCopy copy_{};
   std::vector<BlockCopy::Pool> pools_;
-  gpu::Memory tables_;
+  Status* status_ = nullptr;
 };
 
 }  // namespace widelane

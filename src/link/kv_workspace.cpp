@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/streams.hpp"
+#include "link/pinned_pool.hpp"
 #include "link/tuning.hpp"
 
 namespace widelane {
@@ -11,7 +13,7 @@ using calibrated::BoundGroup;
 using calibrated::Section;
 
 KvWorkspace::KvWorkspace(const calibrated::Binding& binding, const KvHeader& header,
-                         std::span<const u8> sinks, const KvFrame::State* frame, Stream stream)
+                         std::span<const u8> sinks, const KvFrame::State* frame, u8* unfit, Stream stream, std::vector<gpu::Memory>& memory)
     : binding_(binding) {
   std::vector<std::pair<u64, std::span<const std::byte>>> staged;
   const auto stage = [&](const auto& values) {
@@ -30,28 +32,20 @@ KvWorkspace::KvWorkspace(const calibrated::Binding& binding, const KvHeader& hea
     const u64 start = frame->layout.entry_at(0);
     index_ = stage(frame->bytes.subspan(start, frame->layout.index_end() - start));
   }
-  staged_bytes_ = bytes_;
-  plan_buffers(frame);
-  memory_ = gpu::allocate(bytes_, binding.device, stream);
+  const u64 staged_bytes = bytes_;
+  plan_buffers(frame == nullptr);
+  memory_ = memory.emplace_back(gpu::allocate(bytes_, binding.device, stream)).get();
 
   for (std::size_t i = 0; i < binding.groups.size(); ++i) {
-    Section& whole = groups.emplace_back(binding.groups[i].whole);
+    Section& whole = groups_.emplace_back(binding.groups[i].whole);
     whole.ids = at<u32>(ids);
     whole.positions = at<u32>(positions);
     whole.sinks = at<u8>(marks);
     whole.planes = at<calibrated::Plane>(lists[i].first);
     whole.levels = at<u8>(lists[i].second);
-  }
-  staging_ = PinnedBlock(staged_bytes_);
-  for (const auto& [offset, bytes] : staged) std::ranges::copy(bytes, staging_.data() + offset);
-}
-
-void KvWorkspace::start(Port& port, u8* unfit) {
-  for (std::size_t i = 0; i < groups.size(); ++i) {
-    groups[i].unfit = unfit;
-    profile_.push_back(binding_.profile->place(binding_.groups[i].index, binding_.device,
-                                               port.lasting(), groups[i]));
-    for (Section section : cut(groups[i], link_tuning.kv_section)) {
+    whole.unfit = unfit;
+    profile_.push_back(binding.profile->place(binding.groups[i].index, binding.device, utility_stream(binding.device).stream, whole));
+    for (Section section : cut(whole, link_tuning.kv_section)) {
       const Buffers& own = buffers_[sections.size() % turns()];
       section.rows = at<std::byte>(own.rows);
       section.factors = at<std::byte>(own.factors);
@@ -60,13 +54,16 @@ void KvWorkspace::start(Port& port, u8* unfit) {
       sections.push_back(section);
     }
   }
-  gpu::copy(memory_.get(), staging_.data(), staged_bytes_, port.caller());
-  port.fork();
+  tables_ = pinned_mailbox(staged_bytes);
+  for (const auto& [offset, bytes] : staged) std::ranges::copy(bytes, tables_.get() + offset);
+  gpu::copy(memory_, tables_.get(), staged_bytes, stream);
 }
 
-KvWorkspace::Streams KvWorkspace::streams(Port& port, u32 k) const {
-  const u32 turn = k % turns();
-  return {port.work(turn), port.work(turns() == 1 ? 1 : turn)};
+void KvWorkspace::queue_exact(const ExactTokens& exact, std::byte* chunk, Direction direction, Stream stream) const {
+  for (std::size_t i = 0; i < groups_.size(); ++i) {
+    calibrated::queue_exact(groups_[i], reinterpret_cast<const u32*>(chunk) + 1, exact.tokens.size(),
+        chunk + exact.rows_at() + exact.tokens.size() * binding_.groups[i].exact_before, direction, stream);
+  }
 }
 
 calibrated::Slots KvWorkspace::slots(u32 k) const {
@@ -79,9 +76,9 @@ u64 KvWorkspace::take(u64 bytes) {
   return std::exchange(bytes_, bytes_ + ceil_div(bytes, kAlignment) * kAlignment);
 }
 
-void KvWorkspace::plan_buffers(const KvFrame::State* frame) {
+void KvWorkspace::plan_buffers(bool encodes) {
+  constexpr u32 kMostTurns = 3;
   Buffers most{};
-  u64 packed = 0;
   u32 count = 0;
   const auto raise = [](u64& size, u64 needed) { size = greater(size, needed); };
   for (const BoundGroup& group : binding_.groups) {
@@ -90,26 +87,18 @@ void KvWorkspace::plan_buffers(const KvFrame::State* frame) {
       const u64 column_bytes = s.tokens * sizeof(u16);
       raise(most.rows, column_bytes * greater(s.values(), s.rank));
       raise(most.factors, column_bytes * s.width());
-      if (frame != nullptr && s.by_video()) continue;
-      if (frame != nullptr) {
-        raise(packed, frame->start_of(s.first_chunk + s.chunks()) - frame->start_of(s.first_chunk));
-        continue;
-      }
+      if (!encodes) continue;
       raise(most.weighted, column_bytes * s.basis_columns());
       raise(most.token_levels, s.tokens);
       if (s.by_video()) continue;
       raise(most.slots, u64{s.chunks()} * s.slot_bytes());
       raise(most.lengths, s.chunks() * sizeof(u32));
-      packed = most.slots;
     }
   }
-  const bool are_small = kRingSlots * most.rows <= link_tuning.kv_section * sizeof(u16);
-  for (u32 turn = 0; turn < lesser(count, are_small ? kRingSlots : 1); ++turn) {
+  const bool are_small = kMostTurns * most.rows <= link_tuning.kv_section * sizeof(u16);
+  for (u32 turn = 0; turn < lesser(count, are_small ? kMostTurns : 1); ++turn) {
     buffers_.push_back({take(most.rows), take(most.factors), take(most.weighted),
                         take(most.token_levels), take(most.slots), take(most.lengths)});
-  }
-  for (u32 slot = 0; slot < (frame == nullptr ? turns() : lesser(count, kRingSlots)); ++slot) {
-    packed_.push_back(take(packed));
   }
 }
 

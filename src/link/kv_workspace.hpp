@@ -5,36 +5,24 @@
 
 #include "codec/calibrated/binding.hpp"
 #include "codec/calibrated/kernels.hpp"
-#include "link/pinned_pool.hpp"
-#include "link/port.hpp"
+#include "core/gpu.hpp"
 
 namespace widelane {
 
-/// A Port that is declared after it waits before it is freed.
 class KvWorkspace {
  public:
-  /// `frame` is null for an encoder.
+  /// A decoder has a `frame`, and an encoder a flag for each token in `unfit`. The workspace is added
+  /// to `memory`, and its tables are uploaded on `stream`.
   KvWorkspace(const calibrated::Binding& binding, const KvHeader& header, std::span<const u8> sinks,
-              const KvFrame::State* frame, Stream stream);
+              const KvFrame::State* frame, u8* unfit, Stream stream, std::vector<gpu::Memory>& memory);
 
-  /// Fills `sections`, and forks the port.
-  void start(Port& port, u8* unfit);
-
-  struct Streams {
-    Stream coder;  ///< For the large product and the entropy coder.
-    Stream cache;  ///< For a decoder's other work.
-  };
-  /// Section k has the streams and buffers of section k - turns().
+  /// Section k has the buffers of section k - turns().
   [[nodiscard]] u32 turns() const { return static_cast<u32>(buffers_.size()); }
-  [[nodiscard]] Streams streams(Port& port, u32 k) const;
   [[nodiscard]] calibrated::Slots slots(u32 k) const;
-  /// An encoder has one for each turn, and a decoder a ring.
-  [[nodiscard]] std::byte* packed(u32 k) const {
-    return at<std::byte>(packed_[k % packed_.size()]);
-  }
+  /// `chunk` is the chunk of exact tokens, in memory that the GPU can reach.
+  void queue_exact(const ExactTokens& exact, std::byte* chunk, Direction direction, Stream stream) const;
   [[nodiscard]] IndexEntry* index() const { return at<IndexEntry>(index_); }
 
-  std::vector<calibrated::Section> groups;
   std::vector<calibrated::Section> sections;
 
  private:
@@ -46,19 +34,18 @@ class KvWorkspace {
   u64 take(u64 bytes);
   template <class T>
   [[nodiscard]] T* at(u64 offset) const {
-    return reinterpret_cast<T*>(memory_.get() + offset);
+    return reinterpret_cast<T*>(memory_ + offset);
   }
-  void plan_buffers(const KvFrame::State* frame);
+  void plan_buffers(bool encodes);
 
   const calibrated::Binding& binding_;
   u64 bytes_ = 0;
-  u64 staged_bytes_ = 0;
   u64 index_ = 0;
+  std::vector<calibrated::Section> groups_;
   std::vector<Buffers> buffers_;
-  std::vector<u64> packed_;
   std::vector<std::shared_ptr<const void>> profile_;
-  PinnedBlock staging_;
-  gpu::Memory memory_;
+  std::shared_ptr<std::byte> tables_;
+  std::byte* memory_ = nullptr;
 };
 
 }  // namespace widelane

@@ -4,8 +4,8 @@
 #include "codec/video/engines.hpp"
 #include "format/header.hpp"
 #include "format/packet.hpp"
-#include "link/dense.hpp"
-#include "link/port.hpp"
+#include "link/operand.hpp"
+#include "link/pipeline.hpp"
 #include "widelane/video.hpp"
 
 namespace widelane {
@@ -14,16 +14,12 @@ namespace {
 using video::Content;
 using video::Planes;
 
-video::ImageWork work_on(const Clip& clip, const Dense& dense, const Planes& planes) {
+video::ImageWork work_on(const Clip& clip, const Operand& dense, const Planes& planes) {
   return {clip.region,
-          {dense.data(), DType::kUInt8},
+          {dense.data, DType::kUInt8},
           video::Ranges::of_bytes(DType::kUInt8),
           0,
           planes};
-}
-
-void wait_for(Device device, Stream stream) {
-  if (device.is_cuda()) gpu::synchronize(stream);
 }
 
 /// Whether a packet is the one after the last.
@@ -40,7 +36,7 @@ struct VideoEncoder::State {
   Planes canvas{};
   Packet last{};
 
-  video::Bytes code(video::Encoder& encoder, bool is_new, const Clip& clip, const Dense& dense,
+  video::Bytes code(video::Encoder& encoder, bool is_new, const Clip& clip, const Operand& dense,
                     bool key) {
     if (is_new) canvas = encoder.start({clip.format, qp, Content::kLive}, cpu_threads());
     encoder.desk.run(video::PaintImage{work_on(clip, dense, canvas)}, clip.format.pixels());
@@ -53,7 +49,7 @@ struct VideoEncoder::State {
 
 VideoEncoder::VideoEncoder(int qp, std::int64_t key_interval)
     : state_(new State{qp, static_cast<u64>(key_interval)}) {
-  settle_codec({.kind = Codec::Kind::kVideo, .qp = qp}, DType::kUInt8, {});
+  settle_codec(Codec::parse("video:" + std::to_string(qp)), DType::kUInt8, {});
   if (key_interval < 0) throw Error("the key interval is negative");
 }
 VideoEncoder::VideoEncoder(VideoEncoder&&) noexcept = default;
@@ -66,9 +62,8 @@ std::vector<std::byte> VideoEncoder::encode(const TensorView& picture, bool key,
   const Device device = picture.device;
   require_live(device, stream);
   const gpu::Scope scope(device);
-  const Dense dense(picture, stream);
-  static_cast<void>(dense.read());
-  wait_for(device, stream);
+  const Operand dense = Operand::reading(picture, stream);
+  synchronize({device, stream});
 
   State& state = *state_;
   std::unique_ptr<video::Encoder> session = std::move(state.session);
@@ -98,7 +93,7 @@ struct VideoDecoder::State {
   std::unique_ptr<video::Decoder> session;
   Packet last;
 
-  static void restore(video::Decoder& decoder, const Packet& packet, const Dense& dense) {
+  static void restore(video::Decoder& decoder, const Packet& packet, const Operand& dense) {
     const Clip clip = live_clip(DType::kUInt8, packet.shape);
     if (packet.number == 0) decoder.start(clip.format, Content::kLive);
     u32 shown = 0;
@@ -135,8 +130,8 @@ bool VideoDecoder::decode(std::span<const std::byte> packet, const TensorView& p
   if (given.number > 0 && !(has_session && follows(given, state.last))) return false;
 
   const gpu::Scope scope(device);
-  const Dense dense(picture, stream);
-  wait_for(device, stream);
+  const Operand dense = Operand::writing(picture, stream);
+  synchronize({device, stream});
   std::unique_ptr<video::Decoder> session = std::move(state.session);
   if (!has_session) session = video::decoders_of(device).own_session(device);
   try {
@@ -148,8 +143,8 @@ bool VideoDecoder::decode(std::span<const std::byte> packet, const TensorView& p
   }
   state.session = std::move(session);
   state.last = {given.shape, given.run, given.number};
-  dense.write_back();
-  wait_for(device, stream);
+  if (dense.write_back) dense.write_back(stream, nullptr);
+  synchronize({device, stream});
   return true;
 }
 

@@ -1,21 +1,12 @@
-// Tensors that are coded alike make one stack, [tensors, heads, tokens, channels]. A large one
-// passes through the pipeline's windows, and a small one is a window itself.
+// Tensors that are coded alike make one stack, [tensors, heads, tokens, channels], and so one frame.
+// A stack is dense only a window at a time, if its codec allows that.
 #include "link/pages.hpp"
 
 #include <algorithm>
-#include <memory>
 
-#include "codec/calibrated/binding.hpp"
 #include "core/dtype.hpp"
-#include "core/gpu.hpp"
-#include "core/host_memory.hpp"
 #include "core/inside.hpp"
-#include "core/strided.hpp"
-#include "format/layout.hpp"
-#include "link/choice.hpp"
-#include "link/segments.hpp"
-#include "link/tuning.hpp"
-#include "widelane/link.hpp"
+#include "link/kv.hpp"
 
 namespace widelane {
 namespace {
@@ -31,10 +22,8 @@ enum class Way { kLossless, kByCodec, kByProfile };
 
 Way way_of(const PagedLayer& layer, const PagedCoding& coding) {
   if (!coding.codec.is_lossy()) return Way::kByCodec;
-  const DType dtype = layer.keys.dtype;
-  if (layer.is_exact || !Codec{Codec::Kind::kFixed, 4}.takes(dtype)) return Way::kLossless;
-  const bool is_video = coding.codec.kind == Codec::Kind::kVideo;
-  if (!coding.codec.needs_context() && !(is_video && coding.profile)) return Way::kByCodec;
+  if (layer.is_exact || !takes_every_lossy_codec(layer.keys.dtype)) return Way::kLossless;
+  if (!coding.codec.needs_context() && !(coding.codec.uses_profile() && coding.profile)) return Way::kByCodec;
   if (!coding.profile) throw Error(coding.codec.spec() + " needs a profile");
   for (const ProfileGroup& group : Inside::of(*coding.profile).contents.groups) {
     const bool is_modelled = std::ranges::find(group.layers, layer.layer) != group.layers.end();
@@ -63,78 +52,68 @@ class Stack {
     bytes_ += size_of(pool.dtype, shape_of(pool));
   }
 
-  void allocate() {
-    const Device device = device_of(*kv_);
-    if (device.is_cuda()) {
-      on_gpu_ = gpu::allocate(bytes_, device, kv_->stream);
-    } else {
-      on_host_ = recycled_memory(bytes_);
-    }
-  }
-
-  /// A raw frame on the host is such a stack already. Returns whether this one is.
-  bool borrow(const Frame& frame) {
-    const FrameInfo& info = frame.info();
-    if (info.codec.kind != Codec::Kind::kRaw || frame.device().is_cuda() ||
-        device_of(*kv_).is_cuda() || !holds(info))
-      return false;
-    on_host_ = {std::shared_ptr<void>(),
-                const_cast<std::byte*>(frame.data()) + Layout::of(info).index_end()};
-    return true;
-  }
-
+  /// The stack's dtype and shape.
   [[nodiscard]] TensorView view() const {
-    TensorView all = view_of(members_.front());
+    TensorView all = view_of(members_.front(), nullptr);
     all.shape.insert(all.shape.begin(), std::ssize(members_));
     return all;
   }
 
-  [[nodiscard]] std::vector<KvLayer> layers() const {
+  [[nodiscard]] std::vector<KvLayer> layers(std::byte* data) const {
     std::vector<KvLayer> all;
     for (std::size_t i = 0; i < members_.size(); i += 2) {
       const PagedLayer& layer = *members_[i].layer;
-      all.push_back(
-          {layer.layer, view_of(members_[i]), view_of(members_[i + 1]), layer.first_head});
+      all.push_back({layer.layer, view_of(members_[i], data), view_of(members_[i + 1], data), layer.first_head});
     }
     return all;
   }
 
-  /// Between the blocks and the stack, for the tokens of `part`.
-  void copy(TokenRange part, bool to_stack) const {
-    for (auto first = members_.begin(); first != members_.end() && bytes_ > 0;) {
-      const auto last = std::find_if(first, members_.end(), [&](const Member& member) {
-        return !are_alike(*member.pool, *first->pool);
-      });
-      const Blocks alike = blocks_of({first, last}, part);
-      const Window window{static_cast<std::byte*>(view_of(*first).data), 0,
-                          (last == members_.end() ? bytes_ : last->offset) - first->offset};
-      to_stack ? alike.gather(window, kv_->stream) : alike.scatter(window, kv_->stream);
-      first = last;
+  /// For the codec of `info`, or for a profile if that is null. Only the tokens of `part` are read
+  /// or written. `dense` is the stack's values, if they lie somewhere already.
+  [[nodiscard]] Operand operand(const FrameInfo* info, TokenRange part, Direction direction, std::byte* dense = nullptr) const {
+    Operand operand{dense};
+    if (bytes_ == 0) return operand;
+    std::vector<std::pair<std::shared_ptr<const Blocks>, Window>> runs;
+    for (auto first = members_.begin(); first != members_.end();) {
+      std::vector<const TensorView*> pools;
+      const u64 offset = first->offset;
+      for (const TensorView& like = *first->pool; first != members_.end() && are_alike(*first->pool, like); ++first)
+        pools.push_back(first->pool);
+      runs.emplace_back(std::make_shared<Blocks>(pools, *kv_, range_, part, operand.memory),
+                        Window{nullptr, offset, first == members_.end() ? bytes_ : first->offset});
     }
+    operand.status = runs[0].first->status();
+    if (dense == nullptr && info != nullptr && info->codec.channel_axis < 0 && Layout::of(*info).has_windows()) {
+      operand.blocks = runs[0].first;
+      return operand;
+    }
+    if (dense == nullptr) operand.allocate(bytes_, device_of(*kv_), kv_->stream);
+    for (auto& [blocks, window] : runs) {
+      window = {operand.data + window.first, 0, window.last - window.first};
+      if (direction == Direction::kEncode) blocks->gather(window, kv_->stream);
+    }
+    if (direction == Direction::kEncode) return operand;
+    operand.write_back = [runs, status = operand.status](Stream stream, Status* report) {
+      for (const auto& [blocks, window] : runs) blocks->scatter(window, stream, status, report);
+    };
+    return operand;
   }
 
-  [[nodiscard]] Frame encode(const Codec& codec) {
-    const TensorView all = view();
-    const Codec chosen = all.device.is_cuda() ? choose_codec(codec, all, Device::cpu()) : codec;
-    if (FrameInfo info = frame_info(chosen, all.dtype, all.shape); takes_windows(info)) {
-      const Blocks blocks = blocks_of(members_, range_);
-      return encode_blocks(std::move(info), {nullptr, all.device, kv_->stream, &blocks});
-    }
-    allocate();
-    copy(range_, true);
-    return widelane::encode(view(), chosen, Device::cpu(), kv_->stream);
-  }
-
-  /// Returns whether the tokens of `part` have yet to be copied from the stack.
-  [[nodiscard]] bool decode(const Frame& frame, TokenRange part) {
-    if (!frame.device().is_cuda() && holds(frame.info()) && takes_windows(frame.info())) {
-      const Blocks blocks = blocks_of(members_, part);
-      decode_blocks(frame, {nullptr, device_of(*kv_), kv_->stream, &blocks});
-      return false;
-    }
-    allocate();
-    widelane::decode(frame, view(), kv_->stream);
-    return true;
+  /// As operand(), with the codec's channel axis last.
+  [[nodiscard]] Operand as_coded(const FrameInfo& info, TokenRange part, Direction direction) const {
+    Operand stack = operand(&info, part, direction);
+    if (info.codec.channel_axis < 0) return stack;
+    TensorView all = view();
+    all.data = stack.data;
+    all = widelane::as_coded(all, info.codec);
+    Operand coded = direction == Direction::kEncode ? Operand::reading(all, kv_->stream) : Operand::writing(all, kv_->stream);
+    std::ranges::move(stack.memory, std::back_inserter(coded.memory));
+    coded.status = stack.status;
+    coded.write_back = [first = coded.write_back, second = stack.write_back, kept = stack.host_memory](Stream stream, Status* report) {
+      if (first) first(stream, report);
+      if (second) second(stream, report);
+    };
+    return coded;
   }
 
  private:
@@ -148,26 +127,8 @@ class Stack {
     return {pool.shape[1], range_.size(), pool.shape[3]};
   }
 
-  [[nodiscard]] TensorView view_of(const Member& member) const {
-    const TensorView& pool = *member.pool;
-    std::byte* memory = on_gpu_ ? on_gpu_.get() : on_host_.get();
-    return {memory + member.offset, pool.dtype, shape_of(pool), pool.device};
-  }
-
-  [[nodiscard]] bool holds(const FrameInfo& info) const {
-    const TensorView own = view();
-    return info.dtype == own.dtype && info.shape == own.shape;
-  }
-
-  [[nodiscard]] bool takes_windows(const FrameInfo& info) const {
-    return bytes_ > link_tuning.most_window && info.codec.channel_axis < 0 &&
-           has_windows(Layout::of(info));
-  }
-
-  [[nodiscard]] Blocks blocks_of(std::span<const Member> alike, TokenRange part) const {
-    std::vector<const TensorView*> pools;
-    for (const Member& member : alike) pools.push_back(member.pool);
-    return {pools, *kv_, range_, part};
+  [[nodiscard]] TensorView view_of(const Member& member, std::byte* data) const {
+    return {offset_by(data, member.offset), member.pool->dtype, shape_of(*member.pool), member.pool->device};
   }
 
   Way way_;
@@ -175,8 +136,6 @@ class Stack {
   TokenRange range_;
   std::vector<Member> members_;
   std::size_t bytes_ = 0;
-  gpu::Memory on_gpu_;
-  std::shared_ptr<std::byte> on_host_;
 };
 
 std::vector<Stack> stacks_of(const PagedKv& kv, TokenRange range, const PagedCoding& coding) {
@@ -242,56 +201,92 @@ void validate(const PagedKv& kv, TokenRange range, bool is_written) {
   }
 }
 
-PagedFrames encode_pages(const PagedKv& kv, TokenRange range, const PagedCoding& coding,
-                         const KvTokens& tokens) {
+Transfer save_pages(const PagedKv& kv, TokenRange range, const PagedCoding& coding, const KvTokens& tokens, Mode mode) {
   validate(kv, range, false);
-  PagedFrames frames;
-  for (Stack& stack : stacks_of(kv, range, coding)) {
+  const Device device = device_of(kv);
+  require_live(device, kv.stream);
+  const auto transfer = std::make_shared<Transfer::State>(mode, device, Device::cpu(), [&] {
+    return "encode " + to_string(range.size()) + " paged tokens";
+  });
+  std::vector<Item> items;
+  for (const Stack& stack : stacks_of(kv, range, coding)) {
     if (stack.way() == Way::kByProfile && coding.profile) {
-      stack.allocate();
-      stack.copy(range, true);
-      frames.emplace_back(
-          encode_kv(*coding.profile, coding.codec, stack.layers(), tokens, kv.stream));
-    } else {
-      frames.emplace_back(stack.encode(stack.way() == Way::kByCodec ? coding.codec : Codec{}));
+      Operand operand = stack.operand(nullptr, range, Direction::kEncode);
+      const std::vector<KvLayer> layers = stack.layers(operand.data);
+      add_kv_encoding(*transfer, *coding.profile, coding.codec, layers, tokens, kv.stream, std::move(operand));
+      continue;
     }
+    const TensorView all = stack.view();
+    Codec codec = stack.way() == Way::kByCodec ? coding.codec : Codec::lossless();
+    if (device.is_cuda()) codec = choose_codec(codec, all, Device::cpu(), mode != Mode::kBlocking);
+    const FrameInfo info = frame_info(codec, all.dtype, all.shape);
+    items.push_back({info, stack.as_coded(info, range, Direction::kEncode), transfer->frames.size()});
+    transfer->frames.emplace_back();
   }
-  return frames;
+  add_encoding(*transfer, std::move(items), kv.stream);
+  return publish(transfer);
 }
 
-void decode_pages(const PagedFrames& frames, TokenRange range, const PagedCoding& coding,
-                  const PagedKv& kv, std::optional<TokenRange> wanted) {
-  restore_pages(frames, range, coding, kv, wanted.value_or(range), false);
-}
-
-void restore_pages(const PagedFrames& frames, TokenRange range, const PagedCoding& coding,
-                   const PagedKv& kv, TokenRange wanted, bool are_checked) {
+Transfer restore_pages(const PagedFrames& frames, TokenRange range, const PagedCoding& coding,
+                       const PagedKv& kv, TokenRange wanted, Mode mode, bool are_checked) {
+  if (range.first < 0) throw Error("a range of tokens starts before 0");
   const TokenRange part{std::max(range.first, wanted.first), std::min(range.last, wanted.last)};
-  if (part.size() <= 0) return;
+  Device source = Device::cpu();
+  for (const auto& frame : frames) {
+    if (const auto* plain = std::get_if<Frame>(&frame); plain != nullptr && plain->device().is_cuda()) source = plain->device();
+  }
+  const auto transfer = std::make_shared<Transfer::State>(mode, source, device_of(kv), [&] {
+    return "decode " + to_string(range.size()) + " paged tokens";
+  });
+  if (part.size() <= 0) return publish(transfer);
   validate(kv, part, true);
-  std::vector<Stack> stacks = stacks_of(kv, range, coding);
+  require_live(transfer->target, kv.stream);
+  const std::vector<Stack> stacks = stacks_of(kv, range, coding);
   const auto is_of = [](const Stack& stack, const auto& frame) {
     return (stack.way() == Way::kByProfile) == std::holds_alternative<KvFrame>(frame);
   };
   if (!std::ranges::equal(stacks, frames, is_of))
     throw Error("the frames are of other layers, or of another codec");
-  std::vector<const Stack*> filled;
+  std::vector<Item> items;
   for (std::size_t i = 0; i < stacks.size(); ++i) {
-    Stack& stack = stacks[i];
+    const Stack& stack = stacks[i];
     if (const auto* frame = std::get_if<Frame>(&frames[i])) {
-      if ((are_checked && stack.borrow(*frame)) || stack.decode(*frame, part))
-        filled.push_back(&stack);
+      const FrameInfo& info = frame->info();
+      require_fit(info, stack.view());
+      if (are_checked && info.codec.is_raw() && !source.is_cuda() && !transfer->target.is_cuda()) {
+        const Operand in_frame = stack.operand(&info, part, Direction::kDecode, offset_by(frame->data(), Layout::of(info).index_end()));
+        in_frame.write_back({}, nullptr);
+        continue;
+      }
+      // Frames on several devices are rare enough to be brought together first.
+      items.push_back({info, stack.as_coded(info, part, Direction::kDecode), 0,
+                       frame->device() == source ? *frame : copy_to_gpu(*frame, source)});
     } else if (coding.profile) {
-      stack.allocate();
-      decode_kv(*coding.profile, std::get<KvFrame>(frames[i]), stack.layers(), kv.stream);
-      filled.push_back(&stack);
+      Operand operand = stack.operand(nullptr, part, Direction::kDecode);
+      const std::vector<KvLayer> layers = stack.layers(operand.data);
+      add_kv_decoding(*transfer, *coding.profile, std::get<KvFrame>(frames[i]), layers, kv.stream, std::move(operand));
     }
   }
-  for (const Stack* stack : filled) stack->copy(part, false);
-  if (const Device device = device_of(kv); device.is_cuda()) {
-    const gpu::Scope scope(device);
-    gpu::synchronize(kv.stream);
-  }
+  add_decoding(*transfer, std::move(items), kv.stream);
+  return publish(transfer);
+}
+
+PagedFrames encode_pages(const PagedKv& kv, TokenRange range, const PagedCoding& coding, const KvTokens& tokens) {
+  return save_pages(kv, range, coding, tokens, Mode::kBlocking).result();
+}
+
+void decode_pages(const PagedFrames& frames, TokenRange range, const PagedCoding& coding,
+                  const PagedKv& kv, std::optional<TokenRange> wanted) {
+  restore_pages(frames, range, coding, kv, wanted.value_or(range), Mode::kBlocking, false);
+}
+
+Transfer encode_async(const PagedKv& kv, TokenRange range, const PagedCoding& coding, const KvTokens& tokens) {
+  return save_pages(kv, range, coding, tokens, Mode::kQueued);
+}
+
+Transfer decode_async(const PagedFrames& frames, TokenRange range, const PagedCoding& coding,
+                      const PagedKv& kv, std::optional<TokenRange> wanted) {
+  return restore_pages(frames, range, coding, kv, wanted.value_or(range), Mode::kQueued, false);
 }
 
 }  // namespace widelane

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "link/pipelines.hpp"
-#include "widelane/paged.hpp"
+#include "link/transfer.hpp"
 
 namespace widelane {
 
@@ -11,15 +10,9 @@ void validate(const PagedKv& kv, TokenRange range, bool is_written);
 Device device_of(const PagedKv& kv);
 std::size_t bytes_a_token(const PagedKv& kv);
 
-/// decode_pages(), which need not verify raw frames if their bytes `are_checked` already.
-void restore_pages(const PagedFrames& frames, TokenRange range, const PagedCoding& coding,
-                   const PagedKv& kv, TokenRange wanted, bool are_checked);
-
-/// Between `tensor.blocks` and a frame on the host.
-Frame encode_blocks(FrameInfo info, const GpuEnd& tensor);
-void decode_blocks(const Frame& frame, const GpuEnd& tensor);
-
-/// A copy of a frame, in the memory of a GPU.
-Frame copy_to_gpu(const Frame& frame, Device device);
+Transfer save_pages(const PagedKv& kv, TokenRange range, const PagedCoding& coding, const KvTokens& tokens, Mode mode);
+/// The CPU does not verify raw frames again if their bytes `are_checked` already.
+Transfer restore_pages(const PagedFrames& frames, TokenRange range, const PagedCoding& coding,
+                       const PagedKv& kv, TokenRange wanted, Mode mode, bool are_checked);
 
 }  // namespace widelane

@@ -5,8 +5,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <condition_variable>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <string>
@@ -15,42 +17,40 @@
 #include "core/gpu.hpp"
 #include "core/portable.hpp"
 #include "core/units.hpp"
-#include "widelane/link.hpp"
+#include "link/variables.hpp"
 
 namespace widelane {
 namespace {
 
 constexpr std::size_t kAlignment = 256;
-constexpr std::size_t kLeastSlab = 16 << 20;
+// Pinning holds up every thread's launches for about 50 us a MiB, so the pool grows in short steps.
+constexpr std::size_t kMostGrowth = 128 << 20;
 // Caches leave this much to transfers, or half of a smaller pool.
 constexpr std::size_t kHeadroom = std::size_t{2} << 30;
 
 std::size_t rounded(std::size_t bytes) { return ceil_div(bytes, kAlignment) * kAlignment; }
 
-std::size_t default_limit() {
-  const char* text = std::getenv("WIDELANE_PINNED_LIMIT");
-  if (text == nullptr || *text == '\0') {
-    return static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE) / 2;
-  }
-  try {
-    return parse_bytes(text);
-  } catch (const Error& error) {
-    throw Error(std::string("WIDELANE_PINNED_LIMIT: ") + error.what());
-  }
-}
-
 class Pool {
  public:
-  // Never destroyed: frames may outlive every static object.
+  // Both are never destroyed, as frames may outlive every static object.
   static Pool& get() {
-    static Pool& pool = *new Pool;
+    static Pool& pool = *new Pool(
+        bytes_in_variable("WIDELANE_PINNED_LIMIT")
+            .value_or(static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE) / 2),
+        16 << 20);
+    return pool;
+  }
+  static Pool& of_mailboxes() {
+    static Pool& pool = *new Pool(SIZE_MAX / 2, 256 << 10);
     return pool;
   }
 
   std::byte* take(std::size_t bytes) {
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
+    // Another thread's new slab may have room for this block too.
+    grown_.wait(lock, [&] { return !is_growing_ || best_gap(bytes) != gaps_.end(); });
     auto gap = best_gap(bytes);
-    if (gap == gaps_.end()) gap = add_slab(bytes);
+    if (gap == gaps_.end()) gap = add_slab(bytes, lock);
     const auto [data, size] = *gap;
     if (size > bytes) gaps_.emplace(data + bytes, size - bytes);
     gaps_.erase(gap);
@@ -67,15 +67,6 @@ class Pool {
     trim_to(state_.limit);
   }
 
-  bool has_room(std::size_t bytes) {
-    const std::lock_guard lock(mutex_);
-    if (best_gap(bytes) != gaps_.end()) return true;
-    // add_slab() frees the idle slabs if it needs their room.
-    std::size_t busy = 0;
-    for (const auto& [data, size] : slabs_) busy += is_idle(data, size) ? 0 : size;
-    return busy + bytes <= state_.limit;
-  }
-
   bool can_spare(std::size_t bytes) {
     const std::lock_guard lock(mutex_);
     const std::size_t most = std::min(state_.limit, refused_at_);
@@ -85,7 +76,7 @@ class Pool {
   bool holds(const std::byte* address) {
     const std::lock_guard lock(mutex_);
     const auto next = slabs_.upper_bound(address);
-    return next != slabs_.begin() && address < std::prev(next)->first + std::prev(next)->second;
+    return next != slabs_.begin() && address < std::prev(next)->first + std::prev(next)->second.size;
   }
 
   PinnedMemory state() {
@@ -101,6 +92,12 @@ class Pool {
 
  private:
   using Ranges = std::map<std::byte*, std::size_t, std::less<>>;
+  struct Slab {
+    std::shared_ptr<std::byte> memory;
+    std::size_t size;
+  };
+
+  Pool(std::size_t limit, std::size_t least_slab) : least_slab_(least_slab), state_{.limit = limit} {}
 
   Ranges::iterator best_gap(std::size_t bytes) {
     auto best = gaps_.end();
@@ -120,25 +117,32 @@ class Pool {
     gaps_.erase(next);
   }
 
-  [[nodiscard]] bool is_idle(const std::byte* slab, std::size_t size) const {
-    const auto gap = gaps_.find(slab);
-    return gap != gaps_.end() && gap->second == size;
-  }
-
   void trim_to(std::size_t bytes) {
     for (auto slab = slabs_.begin(); slab != slabs_.end() && state_.reserved > bytes;) {
-      if (!is_idle(slab->first, slab->second)) {
+      const auto gap = gaps_.find(slab->first);
+      if (gap == gaps_.end() || gap->second != slab->second.size) {
         ++slab;
         continue;
       }
-      gpu::free_pinned(slab->first);
-      state_.reserved -= slab->second;
-      gaps_.erase(slab->first);
+      state_.reserved -= gap->second;
+      gaps_.erase(gap);
       slab = slabs_.erase(slab);
     }
   }
 
-  Ranges::iterator add_slab(std::size_t bytes) {
+  // The lock is open meanwhile, so that other threads can take and return blocks.
+  std::shared_ptr<std::byte> pin(std::size_t bytes, std::unique_lock<std::mutex>& lock) {
+    is_growing_ = true;
+    const std::shared_ptr<void> relock(this, [&](void*) {
+      lock.lock();
+      is_growing_ = false;
+      grown_.notify_all();
+    });
+    lock.unlock();
+    return gpu::allocate_pinned_gently(bytes);
+  }
+
+  Ranges::iterator add_slab(std::size_t bytes, std::unique_lock<std::mutex>& lock) {
     if (bytes <= state_.limit) trim_to(state_.limit - bytes);
     if (state_.reserved + bytes > state_.limit) {
       throw OutOfPinnedMemory("this needs " + format_bytes(bytes) + " of pinned memory, with " +
@@ -146,13 +150,15 @@ class Pool {
                               format_bytes(state_.limit) +
                               "; release some frames, or raise WIDELANE_PINNED_LIMIT");
     }
-    const std::size_t wanted = std::max({bytes, kLeastSlab, std::min(state_.in_use, 8 * bytes)});
+    // A whole number of such blocks, each with a margin, since the next ones will be much alike.
+    const std::size_t count = std::clamp<std::size_t>(std::min(state_.in_use, kMostGrowth) / bytes, 1, 8);
+    const std::size_t wanted = std::max(least_slab_, rounded(count * (bytes + bytes / 32)));
     std::size_t size = std::min(wanted, state_.limit - state_.reserved) / kAlignment * kAlignment;
-    void* data = gpu::allocate_pinned(size);
+    std::shared_ptr<std::byte> data = pin(size, lock);
     if (data == nullptr) {
       trim_to(0);
       size = bytes;
-      data = gpu::allocate_pinned(size);
+      data = pin(size, lock);
     }
     if (data == nullptr) {
       refused_at_ = state_.reserved + bytes;
@@ -160,13 +166,17 @@ class Pool {
     }
     state_.reserved += size;
     if (state_.reserved >= refused_at_) refused_at_ = SIZE_MAX;
-    slabs_.emplace(static_cast<std::byte*>(data), size);
-    return gaps_.emplace(static_cast<std::byte*>(data), size).first;
+    slabs_.emplace(data.get(), Slab{data, size});
+    return gaps_.emplace(data.get(), size).first;
   }
 
+  std::size_t least_slab_;
   std::mutex mutex_;
-  Ranges slabs_, gaps_;
-  PinnedMemory state_{.limit = default_limit()};
+  std::condition_variable grown_;
+  bool is_growing_ = false;
+  std::map<std::byte*, Slab, std::less<>> slabs_;
+  Ranges gaps_;
+  PinnedMemory state_;
   /// The total that the system last refused to pin. Under WSL2, that can be far below the cap.
   std::size_t refused_at_ = SIZE_MAX;
 };
@@ -206,6 +216,13 @@ void PinnedBlock::shrink(std::size_t bytes) noexcept {
   size_ = kept;
 }
 
+std::shared_ptr<std::byte> pinned_mailbox(std::size_t bytes) {
+  const std::size_t size = rounded(greater<std::size_t>(bytes, 1));
+  std::byte* data = Pool::of_mailboxes().take(size);
+  std::memset(data, 0, bytes);
+  return {data, [size](std::byte* used) { Pool::of_mailboxes().give(used, size); }};
+}
+
 PinnedReclaimer::PinnedReclaimer(Reclaim reclaim) : reclaim_(std::move(reclaim)) {
   const std::lock_guard lock(Reclaimers::get().mutex);
   Reclaimers::get().all.push_back(&reclaim_);
@@ -217,9 +234,15 @@ PinnedReclaimer::~PinnedReclaimer() {
 }
 
 bool pinned_pool_holds(const std::byte* address) { return Pool::get().holds(address); }
-bool pinned_pool_has_room(std::size_t bytes) { return Pool::get().has_room(rounded(bytes)); }
 bool pinned_pool_can_spare(std::size_t bytes) { return Pool::get().can_spare(bytes); }
 PinnedMemory pinned_memory() { return Pool::get().state(); }
 void set_pinned_limit(std::size_t bytes) { Pool::get().set_limit(bytes); }
+
+void reserve_pinned(std::size_t bytes, Device device) {
+  if (!device.is_cuda()) throw Error("pinning memory needs a GPU");
+  const gpu::Scope scope(device);
+  const PinnedBlock returned_at_once(bytes);
+  static_cast<void>(pinned_mailbox(1));
+}
 
 }  // namespace widelane

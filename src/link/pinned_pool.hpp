@@ -10,9 +10,9 @@
 namespace widelane {
 
 /// The cap has been reached, or the system pins no more.
-class OutOfPinnedMemory : public Error {
+class OutOfPinnedMemory : public OutOfMemory {
  public:
-  using Error::Error;
+  using OutOfMemory::OutOfMemory;
 };
 
 /// Goes back to the pool when destroyed, so no queued work may still use it then.
@@ -43,6 +43,10 @@ class PinnedBlock {
   std::size_t size_ = 0;
 };
 
+/// Zeroed, for the few words in which kernels report to the host. They do not count against the cap.
+/// A GPU must be current.
+std::shared_ptr<std::byte> pinned_mailbox(std::size_t bytes);
+
 /// Lets a cache keep pinned memory only until somebody needs it. While this lives, a block that
 /// cannot be had calls `reclaim`, on any thread. That should free about so many bytes, must take
 /// none, and returns false if it has nothing left to free.
@@ -60,8 +64,6 @@ class PinnedReclaimer {
 };
 
 bool pinned_pool_holds(const std::byte* address);
-/// Whether a block of this size can be had without passing the cap.
-bool pinned_pool_has_room(std::size_t bytes);
 /// Whether a cache may keep so many more bytes pinned, and still leave room for transfers.
 bool pinned_pool_can_spare(std::size_t bytes);
 

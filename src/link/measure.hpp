@@ -5,6 +5,7 @@
 #include <functional>
 #include <span>
 
+#include "link/transport.hpp"
 #include "widelane/link.hpp"
 
 namespace widelane {
@@ -17,7 +18,7 @@ using Trial = std::function<double(std::span<const std::byte> sent, std::span<st
 /// Throws if the path through the host damages data.
 LinkInfo compare_paths(const Trial& host, const Trial& peer);
 
-/// Whether moves between these GPUs take the peer path.
-bool uses_peer(Device source, Device target);
+/// A card is its own peer only in tests. Two cards are measured first.
+Route route_between(Device source, Device target);
 
 }  // namespace widelane

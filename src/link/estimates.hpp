@@ -1,0 +1,53 @@
+// What the process has learned from its transfers, and the two decisions that rest on that: what
+// `auto` means, and how deep a pipeline is.
+#pragma once
+
+#include <optional>
+
+#include "format/layout.hpp"
+
+namespace widelane {
+
+/// A running estimate of the ratio on such numbers, for a codec that does not know its size.
+double expected_ratio(const Layout& layout);
+void observe_ratio(const Layout& layout, u64 coded_bytes);
+
+/// The fastest that the link has been seen to carry bytes, or 0.
+double known_speed(Device source, Device target);
+void observe_speed(Device source, Device target, double bytes_per_second);
+
+/// Transfers of one kind are expected to lose the same time beyond what their bytes take.
+struct TransferKind {
+  enum class Coding : u8 { kRaw, kExact, kLossy };
+
+  Device source, target;
+  bool is_queued;
+  Coding coding;
+  Number number;
+  u64 tensor_bytes;
+};
+
+/// Whether this transfer should be timed, which costs it some microseconds.
+bool wants_sample(const TransferKind& kind);
+/// `latency` counts from when it could start. `service` leaves out the wait for the one before it.
+void observe_time(const TransferKind& kind, u64 carried_bytes, double latency, double service);
+/// The staging that keeps the link busy, through the stalls that it has met if `absorbs_stalls`.
+u64 depth_for(Device source, Device target, bool absorbs_stalls);
+
+/// What decides between raw and lossless.
+struct Prospect {
+  double tensor_bytes;
+  double ratio;
+  double link_bytes_per_second;
+  double codec_bytes_per_second;
+  /// The time in which the link idles, while a kernel runs or waits for SMs.
+  double idle_seconds;
+  double raw_idle_seconds = 0;
+
+  [[nodiscard]] bool favours_lossless() const;
+};
+
+/// Raw or lossless if `codec` is auto, for a GPU's tensor on its way to `target`.
+Codec choose_codec(const Codec& codec, const TensorView& tensor, Device target, bool is_queued);
+
+}  // namespace widelane
