@@ -93,6 +93,25 @@ Layout Layout::of(const FrameInfo& info) {
   return layout;
 }
 
+bool Layout::is_exact() const {
+  return kind == Codec::Kind::kRaw || kind == Codec::Kind::kLossless;
+}
+
+u64 Layout::chunk_start(u32 chunk) const {
+  if (chunk == chunks) return tensor_bytes;
+  if (is_verbatim()) return u64{chunk} * kRawChunkBytes;
+  return tiling.tile(chunk).first * number_bytes;
+}
+
+u32 Layout::chunks_per_band() const { return has_windows() && !is_verbatim() ? tiling.strips : 1; }
+
+u64 Layout::band_bytes() const {
+  if (is_verbatim() || kind == Codec::Kind::kVideo) return chunk_bytes;
+  const u64 numbers = in_panels ? paneling.most_tile_numbers()
+                                : u64{tiling.strips} * tiling.band_rows * kTileColumns;
+  return greater<u64>(numbers * number_bytes, 1);
+}
+
 std::size_t max_frame_bytes(const Codec& codec, DType dtype, const Shape& shape) {
   return Layout::of(frame_info(codec, dtype, shape)).max_frame_bytes();
 }

@@ -47,6 +47,16 @@ struct Layout {
   [[nodiscard]] bool has_block_per_chunk() const { return knows_size() || has_strings(); }
   /// Whether runs of its chunks cover runs of the tensor's bytes.
   [[nodiscard]] bool has_windows() const { return !in_panels && kind != Codec::Kind::kVideo; }
+  /// Whether the codec restores every bit whatever its parameter: raw and lossless.
+  [[nodiscard]] bool is_exact() const;
+  /// For a layout with windows: the offset in the tensor's bytes at which a chunk starts, or
+  /// `tensor_bytes` if `chunk` is `chunks`.
+  [[nodiscard]] u64 chunk_start(u32 chunk) const;
+  /// The number of chunks whose tiles lie side by side in the tensor, so that a window must take
+  /// all of them or none. It is 1 for raw, and for a layout without windows.
+  [[nodiscard]] u32 chunks_per_band() const;
+  /// The most tensor bytes that chunks_per_band() chunks cover. It is never 0.
+  [[nodiscard]] u64 band_bytes() const;
   /// Whether its chunks are lossless floats, of which a block of a GPU codes one.
   [[nodiscard]] WL_INLINE bool has_strings() const {
     return kind == Codec::Kind::kLossless && !in_panels && number != Number::kOpaque;
