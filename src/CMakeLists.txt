@@ -25,6 +25,7 @@ add_library(widelane_objects OBJECT
   codec/calibrated/rate.cpp
   codec/calibrated/residence.cpp
   codec/calibrated/tables.cpp
+  codec/chunk_coders.cpp
   codec/job.cpp
   codec/run_cpu.cpp
   codec/video/clip_coder.cpp

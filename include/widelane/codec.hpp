@@ -49,21 +49,19 @@ struct WIDELANE_API Codec {
   /// Whether the link chooses the codec for each transfer.
   [[nodiscard]] bool is_auto() const { return kind == Kind::kAuto; }
   /// Whether the host drives the coding and waits for it, so that it cannot be queued on a stream.
-  [[nodiscard]] bool is_host_driven() const { return kind == Kind::kVideo; }
+  [[nodiscard]] bool is_host_driven() const;
   /// Whether it codes a KV cache through a profile, if it is given one.
-  [[nodiscard]] bool uses_profile() const { return needs_context() || kind == Kind::kVideo; }
-  [[nodiscard]] bool is_lossy() const {
-    return kind == Kind::kFixed || kind == Kind::kVideo || needs_context() || bound > 0;
-  }
+  [[nodiscard]] bool uses_profile() const;
+  /// Whether it may change values. kBounded with a bound of 0 does not.
+  [[nodiscard]] bool is_lossy() const;
   /// Whether it needs a profile, token ids and whole groups of layers. Calls that take a lone
   /// tensor refuse it.
-  [[nodiscard]] bool needs_context() const { return kind == Kind::kCalibrated; }
+  [[nodiscard]] bool needs_context() const;
   /// Whether max_frame_bytes() is the exact size of every frame.
-  [[nodiscard]] bool knows_size() const { return kind == Kind::kRaw || kind == Kind::kFixed; }
+  [[nodiscard]] bool knows_size() const;
   /// Whether encode_into() and decode_into(), and so a CUDA graph, can run it.
-  [[nodiscard]] bool runs_in_graph() const {
-    return kind != Kind::kAuto && kind != Kind::kVideo && !needs_context();
-  }
+  [[nodiscard]] bool runs_in_graph() const;
+  /// Whether it can code tensors of this dtype.
   [[nodiscard]] bool takes(DType dtype) const;
 
   bool operator==(const Codec&) const = default;

@@ -17,7 +17,7 @@ using namespace attention;
 
 Shape attention::byte_strides(const TensorView& view, std::size_t rank, const char* name) {
   validate_source(view);
-  if (view.shape.size() != rank || !Codec{Codec::Kind::kFixed, 4}.takes(view.dtype) ||
+  if (view.shape.size() != rank || !takes_every_lossy_codec(view.dtype) ||
       (!view.strides.empty() && view.strides.back() != 1 && view.shape.back() > 1)) {
     throw Error(std::string(name) + " must have " + std::to_string(rank) +
                 " axes of 16- or 32-bit floats, with channels next to each other, and is " +
@@ -162,11 +162,11 @@ void AttentionCache::append(std::int64_t sequence, const TensorView& keys,
   const gpu::Scope scope(state_->device);
   state_->require_here({&keys, &values});
   const bool on_gpu = state_->device.is_cuda();
-  const bool is_fixed = state_->codec.kind == Codec::Kind::kFixed;
+  const bool is_coded = !state_->codec.is_raw();
   if (keys.shape != values.shape || keys.dtype != values.dtype)
     throw Error("the keys and the values differ in shape or dtype");
   if (keys.shape[0] < 1 || keys.shape[0] > 1024 || keys.shape[2] < 1 ||
-      keys.shape[2] > kMostChannels || (is_fixed && keys.shape[2] % kTileColumns != 0)) {
+      keys.shape[2] > kMostChannels || (is_coded && keys.shape[2] % kTileColumns != 0)) {
     throw Error(
         "attention takes 1 to 1024 heads of 1 to 512 channels, under fixed a multiple of 64, and "
         "not " +
@@ -209,7 +209,7 @@ void AttentionCache::append(std::int64_t sequence, const TensorView& keys,
     page.tokens += count;
     done += count;
     end += count;
-    if (is_fixed && page.tokens == kPageTokens) state_->code(form, page);
+    if (is_coded && page.tokens == kPageTokens) state_->code(form, page);
   }
   Sequence& own = state_->sequences.try_emplace(sequence, form).first->second;
   if (continues) own.pages.pop_back();

@@ -22,10 +22,12 @@ class Batch {
  public:
   Batch(std::span<const TensorView> tensors, const Codec& codec) {
     if (!codec.runs_in_graph()) {
-      throw Error("codec '" + codec.spec() + "' " +
-                  (for_lone_tensors(codec).kind == Codec::Kind::kVideo
-                       ? "is driven from the host, which waits for it; use encode and decode"
-                       : "needs a link to choose by; name raw or lossless"));
+      const std::string name = "codec '" + for_lone_tensors(codec).spec() + "' ";
+      if (codec.is_auto()) throw Error(name + "needs a link to choose by; name raw or lossless");
+      if (codec.is_host_driven()) {
+        throw Error(name + "is driven from the host, which waits for it; use encode and decode");
+      }
+      throw Error(name + "cannot be queued on a stream");
     }
     if (tensors.empty()) return;
     device_ = tensors[0].device;

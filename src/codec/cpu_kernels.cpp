@@ -11,46 +11,56 @@
 namespace widelane::WL_LEVEL {
 namespace {
 
-u32 encode_lossless(const Layout& layout, const Tile& tile, const std::byte* numbers,
-                    std::byte* chunk) {
-  const TileRows rows{const_cast<std::byte*>(numbers), tile, layout.number_bytes};
-  if (layout.has_strings()) {
-    return lossless::with_float(layout.number, [&]<Number kNumber>() {
-      return encode_tile(rows, FloatTileEncoder<kNumber>{}, chunk);
-    });
-  }
-  PlaneEncoding room;
-  return encode_tile(rows, PlaneEncoder{&room}, chunk);
+TileRows rows_of(const Job& job, u32 i) {
+  const Tile tile = job.tile(i);
+  return {job.numbers_of(tile), tile, job.layout.number_bytes};
 }
 
-bool decode_lossless(const Layout& layout, const Tile& tile, const Chunk& chunk,
-                     std::byte* numbers) {
-  const TileRows rows{numbers, tile, layout.number_bytes};
-  if (layout.has_strings()) {
-    return lossless::with_float(
-        layout.number, [&]<Number kNumber>() { return decode_float_tile<kNumber>(chunk, rows); });
-  }
+u32 encode_floats(const Job& job, u32 i, std::byte* chunk) {
+  const TileRows rows = rows_of(job, i);
+  return lossless::with_float(job.layout.number, [&]<Number kNumber>() {
+    return encode_tile(rows, FloatTileEncoder<kNumber>{}, chunk);
+  });
+}
+
+bool decode_floats(const Job& job, u32 i, const Chunk& chunk) {
+  const TileRows rows = rows_of(job, i);
+  return lossless::with_float(
+      job.layout.number, [&]<Number kNumber>() { return decode_float_tile<kNumber>(chunk, rows); });
+}
+
+u32 encode_planes(const Job& job, u32 i, std::byte* chunk) {
+  PlaneEncoding room;
+  return encode_tile(rows_of(job, i), PlaneEncoder{&room}, chunk);
+}
+
+bool decode_planes(const Job& job, u32 i, const Chunk& chunk) {
   WordReader words;
   PlaneDecoding room;
-  return decode_tile(chunk, PlaneDecoder{&room}, words, rows);
+  return decode_tile(chunk, PlaneDecoder{&room}, words, rows_of(job, i));
 }
 
-void encode_fixed(const Layout& layout, const Tile& tile, const std::byte* numbers,
-                  std::byte* chunk) {
+u32 encode_fixed(const Job& job, u32 i, std::byte* chunk) {
+  const Layout& layout = job.layout;
+  const Tile tile = job.tile(i);
   FixedEncoding room;
   fixed::with_float(layout.number, [&]<class Float>(Float) {
-    encode_fixed_tile<Float>(layout, tile, numbers,
+    encode_fixed_tile<Float>(layout, tile, job.numbers_of(tile),
                              fixed::kTables.nearest + fixed::nearest_start(layout.bits), chunk,
                              room);
   });
+  return layout.chunk_bytes;
 }
 
-void decode_fixed(const Layout& layout, const Tile& tile, const std::byte* chunk,
-                  std::byte* numbers) {
+bool decode_fixed(const Job& job, u32 i, const Chunk& chunk) {
+  const Layout& layout = job.layout;
+  const Tile tile = job.tile(i);
   fixed::with_float(layout.number, [&]<class Float>(Float) {
-    decode_fixed_tile<Float>(layout, tile, chunk,
-                             fixed::kTables.levels + fixed::levels_start(layout.bits), numbers);
+    decode_fixed_tile<Float>(layout, tile, chunk.bytes,
+                             fixed::kTables.levels + fixed::levels_start(layout.bits),
+                             job.numbers_of(tile));
   });
+  return true;  // Any bytes are a valid chunk.
 }
 
 u32 encode_calibrated(const calibrated::Section& section, u32 i, std::byte* chunk) {
@@ -73,7 +83,17 @@ bool decode_calibrated(const calibrated::Section& section, u32 i, const Chunk& c
 
 }  // namespace
 
-const CpuKernels kKernels{encode_lossless, decode_lossless, encode_panels,     decode_panels,
-                          encode_fixed,    decode_fixed,    encode_calibrated, decode_calibrated};
+const CpuKernels kKernels{
+    .encode_fixed = encode_fixed,
+    .decode_fixed = decode_fixed,
+    .encode_floats = encode_floats,
+    .decode_floats = decode_floats,
+    .encode_planes = encode_planes,
+    .decode_planes = decode_planes,
+    .encode_panels = encode_panels,
+    .decode_panels = decode_panels,
+    .encode_calibrated = encode_calibrated,
+    .decode_calibrated = decode_calibrated,
+};
 
 }  // namespace widelane::WL_LEVEL

@@ -7,15 +7,18 @@
 namespace widelane {
 
 struct CpuKernels {
-  /// Returns the chunk's length. `chunk` holds lossless::slot_bytes().
-  u32 (*encode_lossless)(const Layout&, const Tile&, const std::byte* numbers, std::byte* chunk);
-  /// False if the chunk breaks the format's rules.
-  bool (*decode_lossless)(const Layout&, const Tile&, const Chunk&, std::byte* numbers);
-  /// The same for a tile of panels, by its number.
-  u32 (*encode_panels)(const Layout&, u32 tile, const std::byte* tensor, std::byte* chunk);
-  bool (*decode_panels)(const Layout&, u32 tile, const Chunk&, std::byte* tensor);
-  void (*encode_fixed)(const Layout&, const Tile&, const std::byte* numbers, std::byte* chunk);
-  void (*decode_fixed)(const Layout&, const Tile&, const std::byte* chunk, std::byte* numbers);
+  /// ChunkCoder says what these two do.
+  using Encode = u32 (*)(const Job&, u32 i, std::byte* chunk);
+  using Decode = bool (*)(const Job&, u32 i, const Chunk&);
+
+  Encode encode_fixed;
+  Decode decode_fixed;
+  Encode encode_floats;
+  Decode decode_floats;
+  Encode encode_planes;
+  Decode decode_planes;
+  Encode encode_panels;
+  Decode decode_panels;
   /// Chunk `i` of a section. `chunk` holds its slot_bytes().
   u32 (*encode_calibrated)(const calibrated::Section&, u32 i, std::byte* chunk);
   bool (*decode_calibrated)(const calibrated::Section&, u32 i, const Chunk&);

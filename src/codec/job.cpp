@@ -1,6 +1,5 @@
 #include "codec/job.hpp"
 
-#include "codec/lossless/scratch.hpp"
 #include "core/strided.hpp"
 
 namespace widelane {
@@ -22,11 +21,6 @@ Job Job::whole(const Layout& layout, void* tensor, const std::byte* frame, u64 f
 
 TensorView as_coded(const TensorView& view, const Codec& codec) {
   return codec.channel_axis < 0 ? view : with_axis_last(view, codec.channel_axis);
-}
-
-u64 scratch_bytes(const Layout& layout, u32 count) {
-  if (layout.has_strings()) return u64{count} * lossless::kPlaceBytes;
-  return layout.knows_size() ? 0 : lossless::Scratch::bytes(layout, count);
 }
 
 }  // namespace widelane

@@ -128,24 +128,32 @@ WL_INLINE void fail_chunk(const Job& job, u32 i, Status status, u32 worker, u32 
       bytes[at] = static_cast<std::byte>(job.layout.nan >> (at % size * 8));
     }
   };
-  if (job.layout.kind == Codec::Kind::kRaw) {
-    return fill(job.raw_bytes(i), spaced_chunk(job, i).length);
-  }
-  if (job.layout.in_panels) {
-    const Paneling& cut = job.layout.paneling;
-    for (u32 k = 0; k < cut.panels_in(job.first + i); ++k) {
-      const Panel panel = cut.panel(job.first + i, k);
-      for (u32 at = worker; at < panel.numbers(); at += workers) {
-        std::byte* number = job.tensor + cut.index_of(panel, at) * size;
-        for (u32 byte = 0; byte < size; ++byte)
-          number[byte] = static_cast<std::byte>(job.layout.nan >> (byte * 8));
+  switch (job.layout.coder) {
+    case Coder::kRaw:
+      return fill(job.raw_bytes(i), spaced_chunk(job, i).length);
+    case Coder::kFixed:
+    case Coder::kFloats:
+    case Coder::kPlanes: {
+      const Tile tile = job.tile(i);
+      for (u32 row = 0; row < tile.rows; ++row) {
+        fill(job.numbers_of(tile) + row * tile.stride * size, tile.columns_in(row) * size);
       }
+      return;
     }
-    return;
-  }
-  const Tile tile = job.tile(i);
-  for (u32 row = 0; row < tile.rows; ++row) {
-    fill(job.numbers_of(tile) + row * tile.stride * size, tile.columns_in(row) * size);
+    case Coder::kPanels: {
+      const Paneling& cut = job.layout.paneling;
+      for (u32 k = 0; k < cut.panels_in(job.first + i); ++k) {
+        const Panel panel = cut.panel(job.first + i, k);
+        for (u32 at = worker; at < panel.numbers(); at += workers) {
+          std::byte* number = job.tensor + cut.index_of(panel, at) * size;
+          for (u32 byte = 0; byte < size; ++byte)
+            number[byte] = static_cast<std::byte>(job.layout.nan >> (byte * 8));
+        }
+      }
+      return;
+    }
+    case Coder::kClips:  // No job has clips.
+      return;
   }
 }
 
@@ -157,9 +165,11 @@ enum class Direction : u8 { kEncode, kDecode };
 /// Device memory that encoding `count` chunks needs at Job::scratch, aligned to 16 bytes.
 u64 scratch_bytes(const Layout& layout, u32 count);
 
-/// Runs jobs of one codec. It may reorder them, and sets their `ahead`.
+/// Runs the jobs, which may have any mix of dtypes and of codecs other than video. It may reorder
+/// them, and sets their `ahead`.
 void run_on_cpu(std::span<Job> jobs, Direction direction);
-/// Queues them on the current device. More than one need `table`: device memory for a copy of them.
+/// The same on the current GPU, where the kernels are only queued. More than one job need `table`,
+/// which is device memory for a copy of them all.
 void run_on_gpu(std::span<Job> jobs, Direction direction, Job* table, Stream stream);
 inline void run_on_gpu(Job job, Direction direction, Stream stream) {
   run_on_gpu({&job, 1}, direction, nullptr, stream);

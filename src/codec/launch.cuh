@@ -5,48 +5,19 @@
 
 #include <atomic>
 
-#include "codec/job.hpp"
+#include "codec/chunk_coders.hpp"
 #include "core/gpu.hpp"
 
 namespace widelane {
 
-/// The jobs of one launch, whose chunks are numbered through. A lone job needs no table.
-struct Jobs {
-  Job first;
-  const Job* table;
-  u32 count;
-  u32 chunks;
+inline cudaStream_t cuda_stream(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 
-  [[nodiscard]] WL_DEVICE const Job& owner_of(u32 chunk) const {
-    if (count == 1) return first;
-    u32 low = 0;
-    for (u32 high = count; high - low > 1;) {
-      const u32 middle = (low + high) / 2;
-      if (table[middle].ahead <= chunk) {
-        low = middle;
-      } else {
-        high = middle;
-      }
-    }
-    return table[low];
-  }
-};
-
-/// The jobs share their kind of number. `chunk_bytes` is the largest of their layouts'.
-void launch_raw(const Jobs& jobs, Direction direction, cudaStream_t stream);
-void launch_fixed(const Jobs& jobs, u32 chunk_bytes, Direction direction, cudaStream_t stream);
-void launch_floats_encode(const Jobs& jobs, u32 chunk_bytes, cudaStream_t stream);
-void launch_floats_decode(const Jobs& jobs, u32 chunk_bytes, cudaStream_t stream);
-void launch_planes_encode(const Jobs& jobs, cudaStream_t stream);
-void launch_planes_decode(const Jobs& jobs, cudaStream_t stream);
-void launch_panels_encode(const Jobs& jobs, cudaStream_t stream);
-void launch_panels_decode(const Jobs& jobs, cudaStream_t stream);
 /// Moves chunks from their slots in the scratch to their frames, and enters them in the index.
-void launch_chunk_packing(const Jobs& jobs, cudaStream_t stream);
+void launch_chunk_packing(const Jobs& jobs, Stream stream);
 
 /// A block for each chunk, with `bytes` of dynamic shared memory.
 template <auto kKernel, class... More>
-void launch_with_room(const Jobs& jobs, u32 threads, u32 bytes, cudaStream_t stream, More... more) {
+void launch_with_room(const Jobs& jobs, u32 threads, u32 bytes, Stream stream, More... more) {
   constexpr u32 kMost = 72 << 10;
   static std::atomic<u64> granted;  // A bit for each device, since asking takes a microsecond.
   int device = 0;
@@ -56,7 +27,7 @@ void launch_with_room(const Jobs& jobs, u32 threads, u32 bytes, cudaStream_t str
       cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMost) ==
           cudaSuccess)
     granted |= bit;
-  kKernel<<<jobs.chunks, threads, bytes, stream>>>(jobs, more...);
+  kKernel<<<jobs.chunks, threads, bytes, cuda_stream(stream)>>>(jobs, more...);
 }
 
 /// The same in all of a warp's threads in a way that the compiler can see, which spares it checks

@@ -83,9 +83,12 @@ __global__ void __launch_bounds__(kThreads) decode_raw(const __grid_constant__ J
 
 }  // namespace
 
-void launch_raw(const Jobs& jobs, Direction direction, cudaStream_t stream) {
-  const auto kernel = direction == Direction::kEncode ? encode_raw : decode_raw;
-  kernel<<<jobs.chunks, kThreads, 0, stream>>>(jobs);
+void launch_raw_encode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
+  encode_raw<<<jobs.chunks, kThreads, 0, cuda_stream(stream)>>>(jobs);
+}
+
+void launch_raw_decode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
+  decode_raw<<<jobs.chunks, kThreads, 0, cuda_stream(stream)>>>(jobs);
 }
 
 }  // namespace widelane

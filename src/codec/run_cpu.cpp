@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "codec/chunk_coders.hpp"
 #include "codec/cpu_kernels.hpp"
 #include "codec/lossless/scratch.hpp"
 #include "core/cpu_level.hpp"
@@ -31,16 +32,9 @@ struct Placement {
   }
 };
 
-u32 encode_in_slot(const Job& job, u32 i, std::byte* slot) {
-  if (job.layout.in_panels)
-    return cpu_kernels().encode_panels(job.layout, job.first + i, job.tensor, slot);
-  const Tile tile = job.tile(i);
-  return cpu_kernels().encode_lossless(job.layout, tile, job.numbers_of(tile), slot);
-}
-
 void encode_and_place(const Job& job, u32 i, Placement& placement) {
   alignas(64) std::byte slot[lossless::kMaxSlotBytes];
-  const u32 length = encode_in_slot(job, i, slot);
+  const u32 length = chunk_coder_of(job.layout).encode_on_cpu(job, i, slot);
   const u64 sum = checksum_of(job, i, {slot, length, 0});
   const Chunk chunk = job.chunk_at(placement.claim(i, length), length);
   std::memcpy(chunk.bytes, slot, length);
@@ -49,12 +43,7 @@ void encode_and_place(const Job& job, u32 i, Placement& placement) {
 
 void encode_spaced(const Job& job, u32 i) {
   const Chunk chunk = spaced_chunk(job, i);
-  if (job.layout.kind == Codec::Kind::kRaw) {
-    std::copy_n(job.raw_bytes(i), chunk.length, chunk.bytes);
-  } else {
-    const Tile tile = job.tile(i);
-    cpu_kernels().encode_fixed(job.layout, tile, job.numbers_of(tile), chunk.bytes);
-  }
+  chunk_coder_of(job.layout).encode_on_cpu(job, i, chunk.bytes);
   publish_chunk(job, i, chunk, checksum_of(job, i, chunk));
 }
 
@@ -64,20 +53,7 @@ Status decode_chunk(const Job& job, u32 i) {
   const Status status =
       verify_chunk(job, i, chunk, load<IndexEntry>(job.entry(i)), checksum_of(job, i, chunk));
   if (status != Status::kOk) return status;
-  if (job.layout.kind == Codec::Kind::kRaw) {
-    std::copy_n(chunk.bytes, chunk.length, job.raw_bytes(i));
-    return Status::kOk;
-  }
-  if (job.layout.in_panels) {
-    const bool sound = cpu_kernels().decode_panels(job.layout, job.first + i, chunk, job.tensor);
-    return sound ? Status::kOk : Status::kBadChunk;
-  }
-  const Tile tile = job.tile(i);
-  if (job.layout.kind == Codec::Kind::kFixed) {
-    cpu_kernels().decode_fixed(job.layout, tile, chunk.bytes, job.numbers_of(tile));
-    return Status::kOk;
-  }
-  const bool sound = cpu_kernels().decode_lossless(job.layout, tile, chunk, job.numbers_of(tile));
+  const bool sound = chunk_coder_of(job.layout).decode_on_cpu(job, i, chunk);
   return sound ? Status::kOk : Status::kBadChunk;
 }
 
@@ -95,8 +71,9 @@ void run_on_cpu(std::span<Job> jobs, Direction direction) {
   u32 chunks = 0;
   std::size_t bytes = 0;
   for (Job& job : jobs) {
+    chunk_coder_of(job.layout);  // Refuses video here, since the tasks below must not throw.
     job.ahead = std::exchange(chunks, chunks + job.count);
-    bytes += job.layout.tensor_bytes;
+    bytes += lesser(job.layout.tensor_bytes, job.count * job.layout.band_bytes());
   }
   std::vector<Placement> placements(jobs.size());
   std::atomic_flag reporting;

@@ -1,7 +1,7 @@
-// Jobs on the GPU: one launch for each kind of number among them. Their table arrives as a kernel's
-// argument, which a CUDA graph keeps and which needs no host memory to stay alive.
+// Jobs on the GPU, with one launch for each chunk coder and kernel variant among them. The table of
+// jobs reaches the device as a kernel argument: a CUDA graph keeps a copy of that, so no host
+// memory has to stay alive.
 #include <algorithm>
-#include <tuple>
 #include <utility>
 
 #include "codec/launch.cuh"
@@ -18,55 +18,49 @@ __global__ void write_table(const __grid_constant__ TablePage page, u32 count, J
   share_table(table, page.jobs, count * sizeof(Job));
 }
 
-void upload(std::span<const Job> jobs, Job* table, cudaStream_t stream) {
+void upload(std::span<const Job> jobs, Job* table, Stream stream) {
   TablePage page{};
   for (std::size_t first = 0; first < jobs.size(); first += TablePage::kJobs) {
     const auto count = static_cast<u32>(lesser<std::size_t>(jobs.size() - first, TablePage::kJobs));
     std::copy_n(&jobs[first], count, page.jobs);
-    write_table<<<1, 256, 0, stream>>>(page, count, table + first);
+    write_table<<<1, 256, 0, cuda_stream(stream)>>>(page, count, table + first);
   }
 }
 
-void launch(std::span<Job> alike, Direction direction, Job* table, cudaStream_t stream) {
+void launch(std::span<Job> alike, Direction direction, Job* table, Stream stream) {
   u32 chunks = 0;
   u32 chunk_bytes = 0;
   for (Job& job : alike) {
     job.ahead = std::exchange(chunks, chunks + job.count);
     chunk_bytes = greater(chunk_bytes, job.layout.chunk_bytes);
   }
+  if (chunks == 0) return;
+  const ChunkCoder& coder = chunk_coder_of(alike[0].layout);
   if (alike.size() > 1) upload(alike, table, stream);
   const Jobs jobs{alike[0], table, static_cast<u32>(alike.size()), chunks};
-  if (jobs.first.layout.kind == Codec::Kind::kRaw) {
-    launch_raw(jobs, direction, stream);
-  } else if (jobs.first.layout.kind == Codec::Kind::kFixed) {
-    launch_fixed(jobs, chunk_bytes, direction, stream);
-  } else if (jobs.first.layout.in_panels) {
-    (direction == Direction::kEncode ? launch_panels_encode : launch_panels_decode)(jobs, stream);
-  } else if (jobs.first.layout.has_strings()) {
-    (direction == Direction::kEncode ? launch_floats_encode : launch_floats_decode)(
-        jobs, chunk_bytes, stream);
+  if (direction == Direction::kEncode) {
+    coder.launch_encode(jobs, chunk_bytes, stream);
   } else {
-    (direction == Direction::kEncode ? launch_planes_encode : launch_planes_decode)(jobs, stream);
+    coder.launch_decode(jobs, chunk_bytes, stream);
   }
   gpu::check_launch();
 }
 
-// Jobs with equal results can share a launch.
-std::tuple<Number, bool, bool> kernel_of(const Job& job) {
-  const bool any_number = job.layout.in_panels || job.layout.kind == Codec::Kind::kRaw;
-  return {any_number ? Number::kOpaque : job.layout.number, job.layout.in_panels,
-          job.layout.is_picture()};
+// Jobs for which this is equal can share a launch.
+std::pair<Coder, u32> kernel_of(const Job& job) {
+  return {job.layout.coder, chunk_coder_of(job.layout).kernel_variant(job.layout)};
 }
 
 }  // namespace
 
 void run_on_gpu(std::span<Job> jobs, Direction direction, Job* table, Stream stream) {
-  // Launches on one stream take turns, so they can all use the same table.
+  if (jobs.size() == 1) return launch(jobs, direction, table, stream);
+  // A stream runs one launch after another, so they can all reuse the same table.
   for (auto first = jobs.begin(); first != jobs.end();) {
     const auto kernel = kernel_of(*first);
     const auto last =
         std::partition(first, jobs.end(), [&](const Job& job) { return kernel_of(job) == kernel; });
-    launch({first, last}, direction, table, static_cast<cudaStream_t>(stream.handle));
+    launch({first, last}, direction, table, stream);
     first = last;
   }
 }

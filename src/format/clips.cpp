@@ -108,7 +108,7 @@ Clip Clips::operator[](u32 number) const {
 std::string encoders_named_in(const Frame& frame) {
   const Layout layout = Layout::of(frame.info());
   const auto has = [&](HevcEncoder encoder) {
-    for (u32 i = 0; i < layout.chunks && layout.kind == Codec::Kind::kVideo; ++i) {
+    for (u32 i = 0; i < layout.chunks && layout.coder == Coder::kClips; ++i) {
       const auto chunk = layout.chunk_in(frame.data(), i);
       if (chunk.size() >= sizeof(ClipHead) && load<ClipHead>(chunk.data()).encoder == encoder)
         return true;

@@ -24,7 +24,7 @@ u64 walk_index(const Layout& layout, const std::byte* frame) {
   // Nearly every tile holds numbers, and so needs a quad. This bounds what a lying header can make
   // a reader allocate. A video frame is padded for the purpose.
   const u64 expansion =
-      layout.kind == Codec::Kind::kVideo ? kMostExpansion : layout.chunk_bytes / sizeof(Quad);
+      layout.coder == Coder::kClips ? kMostExpansion : layout.chunk_bytes / sizeof(Quad);
   if ((start - layout.index_end()) * expansion < layout.tensor_bytes && !layout.knows_size()) {
     throw FormatError("the frame's index is damaged: its chunks are too short for the tensor");
   }

@@ -7,7 +7,7 @@
 
 #include "core/dtype.hpp"
 #include "format/checksum.hpp"
-#include "format/clips.hpp"
+#include "format/codec_traits.hpp"
 
 namespace widelane {
 namespace {
@@ -18,8 +18,10 @@ constexpr std::array<u8, 4> kMagic{'W', 'L', 'N', 'F'};
 constexpr u8 kLastAxis = 255;
 enum Field : u8 { kVersion = 4, kQuads, kCodec, kBits, kDType, kRank, kAxis, kShape };
 
-bool is_for_lone_tensors(Codec::Kind kind) {
-  return kind <= Codec::Kind::kBounded || kind == Codec::Kind::kVideo;
+bool is_for_lone_tensors(Codec::Kind kind) { return traits_of(kind).coder_for != nullptr; }
+
+bool has_parameter(const Codec& codec, Parameter parameter) {
+  return traits_of(codec.kind).parameter == parameter;
 }
 
 FrameInfo read_fields(std::span<const u8> bytes) {
@@ -38,7 +40,7 @@ FrameInfo read_fields(std::span<const u8> bytes) {
       if (bytes[at++] < 0x80) break;
     }
   }
-  if (info.codec.kind == Codec::Kind::kBounded) {
+  if (has_parameter(info.codec, Parameter::kBound)) {
     if (at + sizeof(double) > bytes.size()) throw Error("its bound runs past its end");
     info.codec.bound = load<double>(&bytes[at]);
   }
@@ -50,12 +52,16 @@ FrameInfo read_fields(std::span<const u8> bytes) {
 }  // namespace
 
 u8 stored_amount(const Codec& codec) {
-  return static_cast<u8>(codec.kind == Codec::Kind::kVideo ? codec.qp : codec.bits);
+  return static_cast<u8>(has_parameter(codec, Parameter::kQp) ? codec.qp : codec.bits);
 }
 
 Codec stored_codec(u8 kind, u8 amount) {
   Codec codec{Codec::Kind{kind}};
-  (codec.kind == Codec::Kind::kVideo ? codec.qp : codec.bits) = amount;
+  if (has_parameter(codec, Parameter::kQp)) {
+    codec.qp = amount;
+  } else {
+    codec.bits = amount;  // Where a codec takes no bits, check_parameters() refuses all but 0.
+  }
   return codec;
 }
 
@@ -68,30 +74,14 @@ Codec for_lone_tensors(Codec codec) {
 
 Codec settle_codec(Codec codec, DType dtype, const Shape& shape) {
   codec = for_lone_tensors(codec);
-  if (codec.kind == Codec::Kind::kAuto) codec.kind = Codec::Kind::kLossless;
+  if (codec.is_auto()) codec.kind = Codec::Kind::kLossless;
   if (!is_for_lone_tensors(codec.kind)) throw Error("unknown kind of codec");
-  if (codec.kind == Codec::Kind::kFixed ? codec.bits < 2 || codec.bits > 8 : codec.bits != 0) {
-    throw Error("only the fixed codec takes bits, and only 2 to 8; got " +
-                std::to_string(codec.bits));
-  }
-  const bool bounded = codec.kind == Codec::Kind::kBounded;
-  if (bounded && (codec.bound < 0 || !std::isfinite(codec.bound))) {
-    throw Error("codec '" + codec.spec() + "' needs a bound that is finite and not negative");
-  }
-  const bool video = codec.kind == Codec::Kind::kVideo;
-  if (codec.qp < 0 || codec.qp > (video ? kMostQp : 0)) {
-    throw Error("only the video codec takes a QP, and only 0 to 51; got " +
-                std::to_string(codec.qp));
-  }
-  if (codec.rate != 0) throw Error("only the calibrated codec takes a rate");
-  if (!bounded && codec.bound != 0) throw Error("only the bounded codec takes a bound");
-  codec.bound = std::abs(codec.bound);  // -0
-  if (!codec.takes(dtype)) {
-    throw Error(codec.spec() + " takes " +
-                (bounded ? "integers and real floats"
-                 : video ? "integers of 8 and 16 bits, bfloat16, float16 and float32"
-                         : "bfloat16, float16 and float32") +
-                ", not " + std::string(name_of(dtype)) + "; use lossless for it");
+  const CodecTraits& traits = traits_of(codec.kind);
+  check_parameters(codec);
+  codec.bound = std::abs(codec.bound);  // A bound of -0 is stored as +0.
+  if (!traits.dtypes.contains(dtype)) {
+    throw Error(codec.spec() + " takes " + std::string(traits.dtypes.description) + ", not " +
+                std::string(name_of(dtype)) + "; use lossless for it");
   }
   const int rank = static_cast<int>(shape.size());
   if (codec.channel_axis == -1) return codec;
@@ -100,14 +90,8 @@ Codec settle_codec(Codec codec, DType dtype, const Shape& shape) {
                 describe(dtype, shape));
   }
   if (codec.channel_axis < 0) codec.channel_axis += rank;
-  if (codec.channel_axis == rank - 1 || codec.kind == Codec::Kind::kRaw || bounded)
-    codec.channel_axis = -1;
+  if (codec.channel_axis == rank - 1 || !traits.uses_channel_axis) codec.channel_axis = -1;
   return codec;
-}
-
-bool is_in_panels(const FrameInfo& info) {
-  if (info.codec.kind == Codec::Kind::kBounded) return true;
-  return info.codec.kind == Codec::Kind::kLossless && is_integer(info.dtype);
 }
 
 Header write_header(const FrameInfo& info) {
@@ -123,7 +107,7 @@ Header write_header(const FrameInfo& info) {
     for (; size >= 0x80; size >>= 7) bytes[at++] = static_cast<u8>(size | 0x80);
     bytes[at++] = static_cast<u8>(size);
   }
-  if (info.codec.kind == Codec::Kind::kBounded) {
+  if (has_parameter(info.codec, Parameter::kBound)) {
     store(&bytes[at], info.codec.bound);
     at += sizeof(double);
   }

@@ -25,9 +25,6 @@ Codec for_lone_tensors(Codec codec);
 /// from the front unless it is the last. Refuses a codec that cannot take the tensor.
 Codec settle_codec(Codec codec, DType dtype, const Shape& shape);
 
-/// Whether the frame is cut into panels, for prediction.
-bool is_in_panels(const FrameInfo& info);
-
 /// `info` holds a settled codec.
 Header write_header(const FrameInfo& info);
 /// Throws FormatError unless `bytes` start with a header that write_header() could have written.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/dtype.hpp"
+#include "format/coder.hpp"
 #include "format/header.hpp"
 #include "format/panels.hpp"
 #include "format/tiling.hpp"
@@ -12,6 +13,11 @@ namespace widelane {
 inline constexpr u32 kRawChunkBytes = 16 << 10;
 /// No tensor is more times the size of its frame, whatever a header says.
 inline constexpr u64 kMostExpansion = 8192;
+
+/// The chunks in a raw frame. An empty tensor has one.
+inline u64 raw_chunks(u64 tensor_bytes) {
+  return greater<u64>(ceil_div<u64>(tensor_bytes, kRawChunkBytes), 1);
+}
 
 struct alignas(16) IndexEntry {
   u64 end;  ///< The offset at which the chunk ends and the next starts.
@@ -32,21 +38,20 @@ struct Layout {
   u32 bits;
   Number number;
   Codec::Kind kind;
+  Coder coder;
   Encoding encoding;
-  bool in_panels;
+  bool in_panels;  ///< Whether `coder` is the one that predicts panels.
 
   /// `info` holds a settled codec.
   static Layout of(const FrameInfo& info);
 
-  [[nodiscard]] WL_INLINE bool knows_size() const {
-    return kind == Codec::Kind::kRaw || kind == Codec::Kind::kFixed;
-  }
+  // CoderTraits says what these three mean.
+  [[nodiscard]] WL_INLINE bool knows_size() const { return traits_of(coder).knows_size; }
+  [[nodiscard]] bool has_block_per_chunk() const { return traits_of(coder).has_block_per_chunk; }
+  [[nodiscard]] bool has_windows() const { return traits_of(coder).has_windows; }
+
   /// Whether the chunks, laid end to end, are the tensor's bytes.
-  [[nodiscard]] WL_INLINE bool is_verbatim() const { return kind == Codec::Kind::kRaw; }
-  /// Whether a thread block codes each chunk at once. Otherwise a warp walks through it.
-  [[nodiscard]] bool has_block_per_chunk() const { return knows_size() || has_strings(); }
-  /// Whether runs of its chunks cover runs of the tensor's bytes.
-  [[nodiscard]] bool has_windows() const { return !in_panels && kind != Codec::Kind::kVideo; }
+  [[nodiscard]] WL_INLINE bool is_verbatim() const { return coder == Coder::kRaw; }
   /// Whether the codec restores every bit whatever its parameter: raw and lossless.
   [[nodiscard]] bool is_exact() const;
   /// For a layout with windows: the offset in the tensor's bytes at which a chunk starts, or
@@ -57,10 +62,6 @@ struct Layout {
   [[nodiscard]] u32 chunks_per_band() const;
   /// The most tensor bytes that chunks_per_band() chunks cover. It is never 0.
   [[nodiscard]] u64 band_bytes() const;
-  /// Whether its chunks are lossless floats, of which a block of a GPU codes one.
-  [[nodiscard]] WL_INLINE bool has_strings() const {
-    return kind == Codec::Kind::kLossless && !in_panels && number != Number::kOpaque;
-  }
   /// Whether it is in panels of one-byte integers that are not a series.
   [[nodiscard]] bool is_picture() const {
     return in_panels && number_bytes == 1 && !encoding.is_float() && !paneling.is_series;
@@ -71,9 +72,18 @@ struct Layout {
   /// The most that `count` chunks from `first` take, which is exact if the codec knows its size.
   [[nodiscard]] WL_INLINE u64 max_bytes(u32 first, u32 count) const {
     const u64 spaced = u64{count} * chunk_bytes;
-    if (kind == Codec::Kind::kFixed || kind == Codec::Kind::kVideo) return spaced;
-    if (kind == Codec::Kind::kRaw) return lesser(spaced, tensor_bytes - u64{first} * chunk_bytes);
-    return lesser(spaced, tensor_bytes + u64{count} * sizeof(Quad));
+    switch (coder) {
+      case Coder::kRaw:
+        return lesser(spaced, tensor_bytes - u64{first} * chunk_bytes);
+      case Coder::kFixed:
+      case Coder::kClips:
+        return spaced;
+      case Coder::kFloats:
+      case Coder::kPlanes:
+      case Coder::kPanels:  // A tile that does not shrink is stored, padded to 16 bytes.
+        return lesser(spaced, tensor_bytes + u64{count} * sizeof(Quad));
+    }
+    __builtin_unreachable();
   }
   [[nodiscard]] u64 max_frame_bytes() const { return index_end() + max_bytes(0, chunks); }
 

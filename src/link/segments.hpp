@@ -12,7 +12,7 @@ namespace widelane {
 /// Whether a block of threads takes each chunk all at once. Otherwise a warp goes through its
 /// words.
 inline bool has_a_block_a_chunk(const Layout& layout) {
-  return layout.knows_size() || layout.has_strings();
+  return layout.knows_size() || layout.has_block_per_chunk();
 }
 
 /// Buffers in a ring: one being filled, one being emptied, and one to absorb a delay.

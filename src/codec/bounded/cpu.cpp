@@ -7,22 +7,22 @@
 
 namespace widelane::WL_LEVEL {
 
-u32 encode_panels(const Layout& layout, u32 tile, const std::byte* tensor, std::byte* chunk) {
+u32 encode_panels(const Job& job, u32 i, std::byte* chunk) {
   PanelEncoding room;
-  return encode_tile(PanelRows(layout, const_cast<std::byte*>(tensor), tile),
-                     PanelEncoder(layout, bounded::kEncodingTables.codes, &room), chunk);
+  return encode_tile(PanelRows(job.layout, job.tensor, job.first + i),
+                     PanelEncoder(job.layout, bounded::kEncodingTables.codes, &room), chunk);
 }
 
-bool decode_panels(const Layout& layout, u32 tile, const Chunk& chunk, std::byte* tensor) {
-  const PanelRows rows(layout, tensor, tile);
+bool decode_panels(const Job& job, u32 i, const Chunk& chunk) {
+  const PanelRows rows(job.layout, job.tensor, job.first + i);
   WordReader words;
   if (has_planes(chunk)) {
     PlaneDecoding room;
     return decode_tile(chunk, PlaneDecoder{&room}, words, rows);
   }
   PanelDecoding room;
-  return decode_tile(chunk, PanelDecoder(layout.encoding, bounded::kDecodingTables.slots, &room),
-                     words, rows);
+  return decode_tile(
+      chunk, PanelDecoder(job.layout.encoding, bounded::kDecodingTables.slots, &room), words, rows);
 }
 
 }  // namespace widelane::WL_LEVEL

@@ -5,7 +5,7 @@
 
 namespace widelane::WL_LEVEL {
 
-u32 encode_panels(const Layout& layout, u32 tile, const std::byte* tensor, std::byte* chunk);
-bool decode_panels(const Layout& layout, u32 tile, const Chunk& chunk, std::byte* tensor);
+u32 encode_panels(const Job& job, u32 i, std::byte* chunk);
+bool decode_panels(const Job& job, u32 i, const Chunk& chunk);
 
 }  // namespace widelane::WL_LEVEL

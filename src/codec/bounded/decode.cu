@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kPlaneWarps* kLanes)
 
 namespace widelane {
 
-void launch_panels_decode(const Jobs& jobs, cudaStream_t stream) {
+void launch_panels_decode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
   using namespace warp;
   // Blocks of equal size, two to an SM, so that the last round fills the SMs as the others do.
   const u32 for_each_place = ceil_div<u32>(jobs.chunks, 2 * gpu::multiprocessors());
@@ -74,10 +74,10 @@ void launch_panels_decode(const Jobs& jobs, cudaStream_t stream) {
       greater(ceil_div(for_each_place, ceil_div(for_each_place, kMostWarps)), kLeastWarps);
   cudaFuncSetAttribute(decode_panels, cudaFuncAttributeMaxDynamicSharedMemorySize,
                        shared_bytes(kMostWarps));
-  decode_panels<<<ceil_div(jobs.chunks, warps), warps * kLanes, shared_bytes(warps), stream>>>(
-      jobs);
-  decode_panel_planes<<<ceil_div(jobs.chunks, kPlaneWarps), kPlaneWarps * kLanes, 0, stream>>>(
-      jobs);
+  decode_panels<<<ceil_div(jobs.chunks, warps), warps * kLanes, shared_bytes(warps),
+                  cuda_stream(stream)>>>(jobs);
+  decode_panel_planes<<<ceil_div(jobs.chunks, kPlaneWarps), kPlaneWarps * kLanes, 0,
+                        cuda_stream(stream)>>>(jobs);
 }
 
 }  // namespace widelane

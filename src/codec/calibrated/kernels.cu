@@ -154,8 +154,6 @@ __global__ void copy_exact(const __grid_constant__ Section section, const u32* t
   direction == Direction::kEncode ? stored = cached : cached = stored;
 }
 
-cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
-
 u32 coder_blocks(const Section& section) {
   return greater(ceil_div(section.chunks(), kCoderWarps),
                  lesser<u32>(section.chunks(), gpu::multiprocessors()));
@@ -175,7 +173,7 @@ void queue_turn(const Section& section, Direction direction, Stream stream) {
     const auto kernel = direction == Direction::kEncode
                             ? turn_for<Float, Direction::kEncode>(section)
                             : turn_for<Float, Direction::kDecode>(section);
-    kernel<<<grid, kThreads, 0, native(stream)>>>(section);
+    kernel<<<grid, kThreads, 0, cuda_stream(stream)>>>(section);
   });
   gpu::check_launch();
 }
@@ -183,30 +181,31 @@ void queue_turn(const Section& section, Direction direction, Stream stream) {
 void queue_features(const Section& section, Direction direction, Stream stream) {
   if (section.features == 0) return;
   look_up_features<<<ceil_div(section.tokens * (section.features / kFeatureRun), kThreads),
-                     kThreads, 0, native(stream)>>>(section, direction);
+                     kThreads, 0, cuda_stream(stream)>>>(section, direction);
   gpu::check_launch();
 }
 
 void queue_quantising(const Section& section, Stream stream) {
-  quantise_tokens<<<section.tokens, kThreads, 0, native(stream)>>>(section);
+  quantise_tokens<<<section.tokens, kThreads, 0, cuda_stream(stream)>>>(section);
   gpu::check_launch();
 }
 
 void queue_encoding(const Section& section, const Slots& slots, Stream stream) {
-  encode_chunks<<<coder_blocks(section), kCoderWarps * kLanes, 0, native(stream)>>>(section, slots);
+  encode_chunks<<<coder_blocks(section), kCoderWarps * kLanes, 0, cuda_stream(stream)>>>(section,
+                                                                                         slots);
   gpu::check_launch();
 }
 
 void queue_packing(const Section& section, const Slots& slots, const Packed& packed,
                    Stream stream) {
-  pack_chunks<<<section.chunks(), kThreads, 0, native(stream)>>>(section, slots, packed);
+  pack_chunks<<<section.chunks(), kThreads, 0, cuda_stream(stream)>>>(section, slots, packed);
   gpu::check_launch();
 }
 
 void queue_decoding(const Section& section, const Packed& packed, Status* status, Stream stream) {
   cudaFuncSetAttribute(decode_chunks, cudaFuncAttributeMaxDynamicSharedMemorySize, kDecoderBytes);
-  decode_chunks<<<coder_blocks(section), kCoderWarps * kLanes, kDecoderBytes, native(stream)>>>(
-      section, packed, status);
+  decode_chunks<<<coder_blocks(section), kCoderWarps * kLanes, kDecoderBytes,
+                  cuda_stream(stream)>>>(section, packed, status);
   gpu::check_launch();
 }
 
@@ -214,8 +213,9 @@ void queue_exact(const Section& section, const u32* tokens, u32 count, std::byte
                  Direction direction, Stream stream) {
   if (count == 0) return;
   fixed::with_float(section.number, [&]<class Float>(Float) {
-    copy_exact<<<dim3(count, ceil_div(section.values(), kThreads)), kThreads, 0, native(stream)>>>(
-        section, tokens, reinterpret_cast<typename Float::Bits*>(rows), direction);
+    copy_exact<<<dim3(count, ceil_div(section.values(), kThreads)), kThreads, 0,
+                 cuda_stream(stream)>>>(section, tokens,
+                                        reinterpret_cast<typename Float::Bits*>(rows), direction);
   });
   gpu::check_launch();
 }

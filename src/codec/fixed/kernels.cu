@@ -62,23 +62,32 @@ __global__ void __launch_bounds__(5 * kLeastTeam, 1)
   });
 }
 
+// Where there are too few tiles to fill the GPU, larger blocks finish each one sooner.
+u32 threads_for(const Jobs& jobs) {
+  const u32 for_each_sm = ceil_div<u32>(jobs.chunks, gpu::multiprocessors());
+  return for_each_sm <= 2 ? kMostTeam / for_each_sm : kLeastTeam;
+}
+
 }  // namespace
 }  // namespace widelane::block
 
 namespace widelane {
 
-void launch_fixed(const Jobs& jobs, u32 chunk_bytes, Direction direction, cudaStream_t stream) {
+void launch_fixed_encode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   using namespace block;
-  const bool encode = direction == Direction::kEncode;
-  const u32 bits = jobs.first.layout.bits;
-  const u32 bytes = kLineBytes + chunk_bytes +
-                    sizeof(u32) * (encode ? fixed::nearest_size(bits) : fixed::levels_size(bits));
-  // Where there are too few tiles to fill the GPU, larger teams finish each one sooner.
-  const u32 for_each_sm = ceil_div<u32>(jobs.chunks, gpu::multiprocessors());
-  const u32 threads = for_each_sm <= 2 ? kMostTeam / for_each_sm : kLeastTeam;
-  fixed::with_float(jobs.first.layout.number, [&]<class Float>(Float) {
-    if (encode) return launch_with_room<encode_fixed<Float>>(jobs, threads, bytes, stream);
-    launch_with_room<decode_fixed<Float>>(jobs, threads, bytes, stream);
+  const Layout& layout = jobs.first.layout;
+  const u32 bytes = kLineBytes + chunk_bytes + fixed::nearest_size(layout.bits) * sizeof(u32);
+  fixed::with_float(layout.number, [&]<class Float>(Float) {
+    launch_with_room<encode_fixed<Float>>(jobs, threads_for(jobs), bytes, stream);
+  });
+}
+
+void launch_fixed_decode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
+  using namespace block;
+  const Layout& layout = jobs.first.layout;
+  const u32 bytes = kLineBytes + chunk_bytes + fixed::levels_size(layout.bits) * sizeof(float);
+  fixed::with_float(layout.number, [&]<class Float>(Float) {
+    launch_with_room<decode_fixed<Float>>(jobs, threads_for(jobs), bytes, stream);
   });
 }
 

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 4)
 
 namespace widelane {
 
-void launch_floats_decode(const Jobs& jobs, u32 chunk_bytes, cudaStream_t stream) {
+void launch_floats_decode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   using namespace warp;
   const u32 room = kLineBytes + chunk_bytes + lossless::kOverrunBytes;
   const Stagger stagger = Stagger::of(jobs, room, chunk_bytes / 3 * 2);

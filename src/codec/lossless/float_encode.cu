@@ -273,11 +273,11 @@ __global__ void clear_places(const __grid_constant__ Jobs jobs) {
 
 namespace widelane {
 
-void launch_floats_encode(const Jobs& jobs, u32 chunk_bytes, cudaStream_t stream) {
+void launch_floats_encode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   using namespace warp;
   // A graph replays its stamp.
-  if (gpu::is_capturing({stream}))
-    clear_places<<<ceil_div(jobs.chunks, 256U), 256, 0, stream>>>(jobs);
+  if (gpu::is_capturing(stream))
+    clear_places<<<ceil_div(jobs.chunks, 256U), 256, 0, cuda_stream(stream)>>>(jobs);
   const u32 warps = lossless::warps_for(chunk_bytes);
   const u32 room = warps * StringWriter::kBytes;
   const Stamp stamp = Stamp::fresh();

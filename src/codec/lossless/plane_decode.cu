@@ -25,9 +25,9 @@ __global__ void __launch_bounds__(kWarps* kLanes) decode_planes(const __grid_con
 
 namespace widelane {
 
-void launch_planes_decode(const Jobs& jobs, cudaStream_t stream) {
+void launch_planes_decode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
   using namespace warp;
-  decode_planes<<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, stream>>>(jobs);
+  decode_planes<<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, cuda_stream(stream)>>>(jobs);
 }
 
 }  // namespace widelane

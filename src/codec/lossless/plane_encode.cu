@@ -51,15 +51,15 @@ __global__ void __launch_bounds__(kPackThreads) pack_chunks(const __grid_constan
 
 namespace widelane {
 
-void launch_planes_encode(const Jobs& jobs, cudaStream_t stream) {
+void launch_planes_encode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
   using namespace warp;
-  encode_planes<<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, stream>>>(jobs);
+  encode_planes<<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, cuda_stream(stream)>>>(jobs);
   launch_chunk_packing(jobs, stream);
 }
 
-void launch_chunk_packing(const Jobs& jobs, cudaStream_t stream) {
+void launch_chunk_packing(const Jobs& jobs, Stream stream) {
   using namespace warp;
-  pack_chunks<<<lesser(jobs.chunks, kPackBlocks), kPackThreads, 0, stream>>>(jobs);
+  pack_chunks<<<lesser(jobs.chunks, kPackBlocks), kPackThreads, 0, cuda_stream(stream)>>>(jobs);
 }
 
 }  // namespace widelane
