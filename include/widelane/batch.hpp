@@ -45,4 +45,18 @@ WIDELANE_API void decode_into(std::span<const std::span<const std::byte>> frames
                               const Codec& codec, std::span<const TensorView> tensors,
                               Status* statuses, std::span<std::byte> workspace, Stream stream = {});
 
+/// The size of the digest of a tensor of this many bytes: 16 bytes for each 16 KiB, and at
+/// least 16.
+WIDELANE_API std::size_t digest_bytes(std::size_t tensor_bytes);
+
+/// Writes digest_bytes() bytes to `out`, which tell whether a tensor has changed: compare them with
+/// an earlier digest. They are the index that a raw frame of the tensor would have, with a 64-bit
+/// checksum for each 16 KiB, and so depend on the dtype and shape too. The checksum detects
+/// accidents, and is not cryptographic.
+///
+/// The tensor must be dense. It is read once and is not copied. On a GPU this queues one kernel,
+/// and `out` must be aligned to 16 bytes.
+WIDELANE_API void digest(const TensorView& dense_tensor, std::span<std::byte> out,
+                         Stream stream = {});
+
 }  // namespace widelane

@@ -172,4 +172,36 @@ void decode_into(std::span<const std::span<const std::byte>> frames, const Codec
   Batch(tensors, codec).run(frames, statuses, workspace, stream);
 }
 
+std::size_t digest_bytes(std::size_t tensor_bytes) {
+  return raw_chunks(tensor_bytes) * sizeof(IndexEntry);
+}
+
+void digest(const TensorView& dense_tensor, std::span<std::byte> out, Stream stream) {
+  const std::size_t bytes = validate_source(dense_tensor);
+  if (bytes > 0 && !has_dense_strides(dense_tensor)) {
+    throw Error("digest takes only a dense tensor; make it contiguous first");
+  }
+  if (out.size() < digest_bytes(bytes)) {
+    throw Error("the digest has room for " + std::to_string(out.size()) + " bytes and needs " +
+                std::to_string(digest_bytes(bytes)));
+  }
+  const bool on_gpu = dense_tensor.device.is_cuda();
+  if (on_gpu && !is_aligned(out.data(), sizeof(IndexEntry))) {
+    throw Error("on a GPU the digest must be aligned to 16 bytes");
+  }
+  Job job{};
+  job.layout = Layout::of({Codec::raw(), dense_tensor.dtype, dense_tensor.shape});
+  // The raw coder only sums chunks that already lie in the tensor.
+  job.tensor = job.chunks = static_cast<std::byte*>(dense_tensor.data);
+  job.index = out.data();
+  job.begin = job.layout.index_end();
+  job.count = job.layout.chunks;
+  const gpu::Scope scope(dense_tensor.device);
+  if (on_gpu) {
+    run_on_gpu(job, Direction::kEncode, stream);
+  } else {
+    run_on_cpu({&job, 1}, Direction::kEncode);
+  }
+}
+
 }  // namespace widelane

@@ -1,4 +1,5 @@
 // Many tensors in one call, in the caller's memory.
+#include "format/layout.hpp"
 #include "staged_batch.hpp"
 
 namespace widelane::test {
@@ -68,6 +69,50 @@ TEST_P(Batch, RefusesWhatItCannotUse) {
       refuses("null", [&] { encode_into({&tensor, 1}, {}, {&roomy, 1}, nullptr, workspace); }));
   EXPECT_TRUE(refuses("'auto'", [&] { workspace_bytes({&tensor, 1}, Codec::parse("auto")); }));
   EXPECT_NO_THROW(encode_into({}, {}, {}, nullptr, {}));
+}
+
+Bytes digest_on(Device device, const Sample& sample, std::size_t misalignment = 0) {
+  Bytes shifted(misalignment);
+  shifted.insert(shifted.end(), sample.bytes.begin(), sample.bytes.end());
+  const Buffer memory(device, shifted);
+  const Buffer out(device, digest_bytes(sample.bytes.size()));
+  digest({memory.data() + misalignment, sample.dtype, sample.shape, device}, out.span());
+  EXPECT_TRUE(memory.read() == shifted);
+  return out.read();
+}
+
+TEST_P(Batch, ADigestIsTheIndexOfARawFrame) {
+  for (const std::int64_t count : {0, 1, 8192, 8193, 300'001}) {
+    const Sample sample = make_sample(DType::kFloat16, {count});
+    const Layout layout = Layout::of({Codec::raw(), sample.dtype, sample.shape});
+    const Bytes frame = encode_on(Device::cpu(), sample, Codec::raw());
+    const Bytes index(frame.data() + layout.header.bytes, frame.data() + layout.index_end());
+    EXPECT_TRUE(digest_on(device(), sample) == index) << count;
+    EXPECT_TRUE(digest_on(device(), sample, 3) == index) << count;
+  }
+}
+
+TEST_P(Batch, ADigestShowsAChangeOfOneBit) {
+  Sample sample = make_sample(DType::kFloat32, {100, 333});
+  const Bytes before = digest_on(device(), sample);
+  for (const std::size_t at : {std::size_t{0}, std::size_t{50'000}, sample.bytes.size() - 1}) {
+    sample.bytes[at] ^= std::byte{0x80};
+    EXPECT_FALSE(digest_on(device(), sample) == before) << at;
+    sample.bytes[at] ^= std::byte{0x80};
+  }
+  EXPECT_TRUE(digest_on(device(), sample) == before);
+}
+
+TEST_P(Batch, ADigestRefusesWhatItCannotUse) {
+  const Buffer memory(device(), 1 << 16);
+  const Buffer out(device(), 64);
+  TensorView tensor{memory.data(), DType::kFloat32, {100, 50}, device()};
+  EXPECT_TRUE(refuses("needs 32", [&] { digest(tensor, out.span().first(16)); }));
+  if (device().is_cuda()) {
+    EXPECT_TRUE(refuses("aligned", [&] { digest(tensor, out.span().subspan(8)); }));
+  }
+  tensor.strides = {1, 100};
+  EXPECT_TRUE(refuses("dense", [&] { digest(tensor, out.span()); }));
 }
 
 WL_RUN_EVERYWHERE(Batch);
