@@ -11,6 +11,7 @@ add_executable(widelane_test
   disk_test.cpp
   fixed_test.cpp
   index_test.cpp
+  jobs_test.cpp
   link_test.cpp
   names_test.cpp
   pages_test.cpp
