@@ -44,17 +44,23 @@ WL_DEVICE void share_job(const Jobs& jobs, u32 chunk, Job& job) {
   __syncwarp();
 }
 
-/// Ends a block that had one chunk. The last one tells a host that is watching. Only what was
-/// written `for_host` has to cross the link before that.
+/// Ends a block that coded one chunk, and must be called by all its threads. If the job has a
+/// Signal, the last block to arrive raises the host's flag. `for_host` says whether this block
+/// wrote anything that the host reads after seeing the flag.
 WL_DEVICE void sign_off(const Job& job, bool for_host) {
   if (job.signal.done == nullptr) return;
   __syncthreads();
   if (threadIdx.x != 0) return;
-  for_host ? __threadfence_system() : __threadfence();
   if (job.count > 1) {
+    if (for_host) {
+      __threadfence_system();
+    } else {
+      __threadfence();
+    }
     if (atomicInc(job.signal.count, job.count - 1) != job.count - 1) return;
-    __threadfence();
   }
+  // The host is the observer, so the fence that releases the flag needs system scope.
+  __threadfence_system();
   *static_cast<volatile u32*>(job.signal.done) = 1;
 }
 
