@@ -33,6 +33,11 @@ WIDELANE_API std::size_t workspace_bytes(std::span<const TensorView> tensors, co
 
 /// Codes tensors[i] into frames[i], which must hold max_frame_bytes(), and leaves the frame's
 /// length in sizes[i].
+///
+/// On a GPU, sizes[i] is -1 if the encoder gave up, and frames[i] is then not a valid frame. When
+/// `lossless` codes floats, each thread block waits for the lengths of the chunks before its own.
+/// It gives up after a few seconds of polling, so that a GPU which never runs those blocks does not
+/// hang. The other tensors' frames and the CUDA context stay usable.
 WIDELANE_API void encode_into(std::span<const TensorView> tensors, const Codec& codec,
                               std::span<const std::span<std::byte>> frames, std::int64_t* sizes,
                               std::span<std::byte> workspace, Stream stream = {});

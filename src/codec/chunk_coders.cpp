@@ -59,7 +59,7 @@ constexpr ChunkCoder kFixed{
 };
 
 constexpr ChunkCoder kFloats{
-    .scratch_bytes = [](const Layout&, u32 count) { return u64{count} * lossless::kPlaceBytes; },
+    .scratch_bytes = lossless::lookback_bytes,
     .kernel_variant = [](const Layout& layout) { return static_cast<u32>(layout.number); },
     .launch_encode = launch_floats_encode,
     .launch_decode = launch_floats_decode,

@@ -150,5 +150,37 @@ TEST_P(MixedJobs, RefuseVideo) {
 
 WL_RUN_EVERYWHERE(MixedJobs);
 
+using LookbackOnGpu = OnGpu;
+
+TEST_F(LookbackOnGpu, GivesUpOnAChunkThatNeverStarts) {
+  const Trip trip(kGpu, "lossless", make_sample(DType::kBFloat16, {2000, 512, 64}));
+  const Buffer scratch(kGpu, scratch_bytes(trip.layout, trip.layout.chunks));
+  const Buffer end(kGpu, Bytes(sizeof(std::int64_t)));
+  Job job = trip.run_of(0, trip.layout.chunks, Direction::kEncode);
+  job.scratch = scratch.data();
+  job.end = reinterpret_cast<std::int64_t*>(end.data());
+  const auto frame = [&] {
+    Bytes bytes = trip.frame.read();
+    bytes.resize(trip.expected.size());
+    return bytes;
+  };
+  const gpu::Scope scope(kGpu);
+  trip.frame.write(trip.expected);
+
+  // Block b takes chunk b - ahead, which here wraps to b + 1. So no block takes chunk 0.
+  Jobs without_first{job, nullptr, 1, job.count - 1};
+  without_first.first.ahead = ~0U;
+  launch_floats_encode(without_first, job.layout.chunk_bytes, {});
+  EXPECT_EQ(load<std::int64_t>(end.read().data()), -1);
+  EXPECT_TRUE(refuses<FormatError>("index", [&] { Frame::view(frame()); }));
+  run_on_gpu(trip.run_of(0, job.count, Direction::kDecode), Direction::kDecode, {});
+  EXPECT_EQ(load<Status>(trip.status.read().data()), Status::kBadIndex);
+
+  // The failure does not outlive its launch.
+  run_on_gpu(job, Direction::kEncode, {});
+  EXPECT_EQ(load<std::int64_t>(end.read().data()), std::ssize(trip.expected));
+  EXPECT_TRUE(frame() == trip.expected);
+}
+
 }  // namespace
 }  // namespace widelane::test

@@ -3,7 +3,7 @@
 // the frame, which the lengths of the chunks before it give. Bound by instruction issue.
 #include "codec/launch.cuh"
 #include "codec/lossless/float_encoder.hpp"
-#include "codec/lossless/places.cuh"
+#include "codec/lossless/lookback.cuh"
 #include "codec/lossless/plain_tile.hpp"
 #include "codec/lossless/stagger.cuh"
 
@@ -236,7 +236,7 @@ class TileEncoder {
 
 template <Number kNumber, bool kLone>
 __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 3)
-    encode_floats(const __grid_constant__ Jobs jobs, Stamp stamp, Stagger stagger) {
+    encode_floats(const __grid_constant__ Jobs jobs, Epoch epoch, Stagger stagger) {
   __shared__ lossless::EncodingTables tables;
   __shared__ Totals totals;
   __shared__ TileRows found;
@@ -250,22 +250,31 @@ __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 3)
   __syncthreads();
   stagger.await_turn();
   const u32 length = TileEncoder<kNumber>(found, totals).encode(tables, [&](u32 known) {
-    if (threadIdx.x == 0) Places(job, stamp).announce(blockIdx.x - job.ahead, known);
+    if (threadIdx.x == 0) DecoupledLookback(job, epoch).announce(blockIdx.x - job.ahead, known);
     return known;
   });
   finish_sharing();  // A tile too small to survey has not waited for the tables.
   const u32 i = blockIdx.x - job.ahead;
-  const Chunk chunk = job.chunk_at(Places(job, stamp).find(i, length), length);
-  const u64 sum = copy_summing(chunk.bytes, reinterpret_cast<std::byte*>(staged), length);
-  if (threadIdx.x == 0) publish_chunk(job, i, chunk, job.seal(sum, i, length));
+  const DecoupledLookback lookback(job, epoch);
+  const u64 offset = lookback.find(i, length);
+  if (offset < DecoupledLookback::kNoOffset) {
+    const Chunk chunk = job.chunk_at(offset, length);
+    const u64 sum = copy_summing(chunk.bytes, reinterpret_cast<std::byte*>(staged), length);
+    if (threadIdx.x == 0) {
+      publish_chunk(job, i, chunk, job.seal(sum, i, length));
+      lookback.confirm_end(i);
+    }
+  } else if (threadIdx.x == 0) {
+    lookback.abandon(i);
+  }
   sign_off(job, true);
 }
 
-__global__ void clear_places(const __grid_constant__ Jobs jobs) {
+__global__ void clear_lookback(const __grid_constant__ Jobs jobs) {
   const u32 task = blockIdx.x * blockDim.x + threadIdx.x;
   if (task >= jobs.chunks) return;
   const Job& job = jobs.owner_of(task);
-  Places(job, {}).clear(task - job.ahead);
+  DecoupledLookback(job, {}).clear(task - job.ahead);
 }
 
 }  // namespace
@@ -275,18 +284,18 @@ namespace widelane {
 
 void launch_floats_encode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   using namespace warp;
-  // A graph replays its stamp.
+  // Every replay of a graph has the same epoch, so there the scratch has to be cleared.
   if (gpu::is_capturing(stream))
-    clear_places<<<ceil_div(jobs.chunks, 256U), 256, 0, cuda_stream(stream)>>>(jobs);
+    clear_lookback<<<ceil_div(jobs.chunks, 256U), 256, 0, cuda_stream(stream)>>>(jobs);
   const u32 warps = lossless::warps_for(chunk_bytes);
   const u32 room = warps * StringWriter::kBytes;
-  const Stamp stamp = Stamp::fresh();
+  const Epoch epoch = Epoch::fresh();
   const Stagger stagger = Stagger::of(jobs, room, chunk_bytes / 4 * 3);
   lossless::with_float(jobs.first.layout.number, [&]<Number kNumber>() {
     jobs.count == 1 ? launch_with_room<encode_floats<kNumber, true>>(jobs, warps * kLanes, room,
-                                                                     stream, stamp, stagger)
+                                                                     stream, epoch, stagger)
                     : launch_with_room<encode_floats<kNumber, false>>(jobs, warps * kLanes, room,
-                                                                      stream, stamp, stagger);
+                                                                      stream, epoch, stagger);
   });
 }
 

@@ -14,8 +14,11 @@ static_assert(kMaxTileNumbers <= kMaxTileRows * kTileColumns);
 
 WL_INLINE u32 slot_bytes(const Layout& layout) { return layout.chunk_bytes + kOvershootBytes; }
 
-/// Floats wait in shared memory, and need only this for each chunk: see places.cuh.
-inline constexpr u32 kPlaceBytes = 2 * sizeof(Quad);
+/// The float encoder keeps its chunks in shared memory, and needs scratch only for lookback.cuh:
+/// two slots for each chunk, and one flag.
+inline u64 lookback_bytes(const Layout& /*layout*/, u32 count) {
+  return (2 * u64{count} + 1) * sizeof(Quad);
+}
 
 /// On a GPU: a slot for each chunk, then each chunk's length.
 struct Scratch {
