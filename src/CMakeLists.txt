@@ -29,7 +29,7 @@ add_library(widelane_objects OBJECT
   codec/job.cpp
   codec/run_cpu.cpp
   codec/video/clip_coder.cpp
-  codec/video/desk.cpp
+  codec/video/executor.cpp
   codec/video/engines.cpp
   codec/video/frames.cpp
   codec/video/nvdec.cpp
@@ -133,7 +133,7 @@ add_library(widelane_objects OBJECT
 target_link_libraries(widelane_objects PRIVATE widelane_settings nlohmann_json::nlohmann_json)
 set_source_files_properties(codec/video/software_module.cpp PROPERTIES
   COMPILE_DEFINITIONS WIDELANE_LIBRARY_FOLDER="${CMAKE_INSTALL_LIBDIR}")
-set_source_files_properties(codec/video/desk.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
+set_source_files_properties(codec/video/executor.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
 if(WIDELANE_FFMPEG)
   add_subdirectory(codec/video/ffmpeg)
 endif()

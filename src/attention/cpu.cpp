@@ -14,10 +14,10 @@ using namespace attention;
 constexpr u32 kRowsTogether = kWidth / kQueries;
 constexpr u32 kVectorsTogether = kWidth == 16 ? 4 : 2;
 constexpr u32 kStripFloats = kQueries * kTileColumns;
-constexpr float kNever = -__builtin_inff();
+constexpr float kMinusInfinity = -__builtin_inff();
 
 /// For each query.
-using Strip = Share<float>[kQueries];
+using Strip = Fragment<float>[kQueries];
 /// Scores, and then weights.
 using ByRow = float[kPageTokens][kQueries];
 
@@ -26,8 +26,8 @@ struct Rows {
 };
 
 template <class Row>
-WL_INLINE void put_in_order_of(const Share<float>& from, Share<float>& to) {
-  WL_UNROLL_SHARE
+WL_INLINE void put_in_order_of(const Fragment<float>& from, Fragment<float>& to) {
+  WL_UNROLL_FRAGMENT
   for (u32 place = 0; place < kTileColumns; ++place) to[place] = from[Row::column(place)];
 }
 
@@ -82,10 +82,10 @@ WL_INLINE float sum_for(u32 query, Floats lanes) {
 }
 
 /// The softmax's running state takes in a page.
-void turn_into_weights(const HeadPage& page, Rows padded, ByRow& scores, Partial& partial) {
+void softmax_step(const HeadPage& page, Rows padded, ByRow& scores, Partial& partial) {
   for (u32 q = 0; q < kQueries; ++q) {
-    for (u32 row = padded.first; row < page.first; ++row) scores[row][q] = kNever;
-    for (u32 row = page.last; row < padded.last; ++row) scores[row][q] = kNever;
+    for (u32 row = padded.first; row < page.first; ++row) scores[row][q] = kMinusInfinity;
+    for (u32 row = page.last; row < padded.last; ++row) scores[row][q] = kMinusInfinity;
   }
   const auto before =
       each_lane<Floats>([&](u32 lane) WL_LAMBDA { return partial.peaks[lane % kQueries]; });
@@ -103,12 +103,12 @@ void turn_into_weights(const HeadPage& page, Rows padded, ByRow& scores, Partial
     store(scores[row], weights);
     totals += weights;
   }
-  const Floats fading = exp_of(before - peaks);
+  const Floats rescale = exp_of(before - peaks);
   for (u32 q = 0; q < kQueries; ++q) {
-    partial.sums[q] = partial.sums[q] * fading[q] + sum_for(q, totals);
+    partial.sums[q] = partial.sums[q] * rescale[q] + sum_for(q, totals);
     for (u32 strip = 0; strip < page.strips; ++strip) {
-      WL_EACH_IN_SHARE (i)
-        partial.outputs[strip * kStripFloats + q * kTileColumns + i] *= fading[q];
+      WL_EACH_IN_FRAGMENT (i)
+        partial.outputs[strip * kStripFloats + q * kTileColumns + i] *= rescale[q];
     }
   }
 }
@@ -130,7 +130,7 @@ void attend_raw(const HeadPage& page, const Strip* queries, Partial& partial) {
       put_in_order_of<typename Tile::Row>(queries[strip][q], ordered[strip][q]);
   }
   score(keys, page.strips, ordered, padded_rows(page), scores);
-  turn_into_weights(page, padded_rows(page), scores, partial);
+  softmax_step(page, padded_rows(page), scores, partial);
   for (u32 strip = 0; strip < page.strips; ++strip) {
     alignas(64) Strip outputs;
     weigh(Tile{page.values + strip * page.tile_bytes}, scores, {page.first, page.last}, outputs);
@@ -143,31 +143,31 @@ void attend_raw(const HeadPage& page, const Strip* queries, Partial& partial) {
 template <class Float>
 struct FixedTile {
   const std::byte* chunk;
-  alignas(64) Share<float> means;
-  alignas(64) Share<float> gains;
+  alignas(64) Fragment<float> means;
+  alignas(64) Fragment<float> gains;
   alignas(64) float scales[kPageTokens];
   /// 1 for the rows to which the means are added.
   alignas(64) float centred[kPageTokens + kWidth];
-  u16 odd_rows[kPageTokens];
-  u32 odd_count;
+  u16 special_rows[kPageTokens];
+  u32 special_count;
 
   void open(const HeadPage& page, const std::byte* start) {
     chunk = start;
     read_channels<Float>(chunk, page.parts, means, gains);
     u16 entries[kPageTokens];
-    u8 is_odd[kPageTokens];
+    u8 is_special[kPageTokens];
     memcpy(entries, chunk + page.parts.scales, sizeof entries);
     for (u32 row = 0; row < kPageTokens; ++row) {
       const u32 entry = entries[row];
-      is_odd[row] = fixed::is_odd_row(entry);
-      scales[row] = fixed::scale_of(is_odd[row] ? 0 : entry);
+      is_special[row] = fixed::is_special_row(entry);
+      scales[row] = fixed::scale_of(is_special[row] ? 0 : entry);
       centred[row] = entry < fixed::kRowFirstExact ? 1 : 0;
     }
-    odd_count = 0;
+    special_count = 0;
     for (u32 first = 0; first < kPageTokens; first += 8) {
-      for (u64 odd = load<u64>(is_odd + first); odd != 0; odd &= odd - 1) {
-        const u32 row = first + __builtin_ctzll(odd) / 8;
-        if (row >= page.first && row < page.last) odd_rows[odd_count++] = row;
+      for (u64 special = load<u64>(is_special + first); special != 0; special &= special - 1) {
+        const u32 row = first + __builtin_ctzll(special) / 8;
+        if (row >= page.first && row < page.last) special_rows[special_count++] = row;
       }
     }
   }
@@ -182,20 +182,20 @@ struct FixedTile {
     return repeat_lanes<kQueries>(load<Floats>(centred + row));
   }
 
-  void restore_odd(const HeadPage& page, u32 row, Share<float>& values) const {
+  void restore_special(const HeadPage& page, u32 row, Fragment<float>& values) const {
     using Bits = typename Float::Bits;
     const u32 entry = load<u16>(chunk + page.parts.scales + 2 * row);
     const u32 rank = (entry & fixed::kRowScaleMask) - fixed::kRowFirstExact;
     if (rank >= page.parts.exact_rows) {
-      WL_EACH_IN_SHARE (i) values[i] = __builtin_nanf("");
+      WL_EACH_IN_FRAGMENT (i) values[i] = __builtin_nanf("");
       return;
     }
-    Share<Bits> exact;
+    Fragment<Bits> exact;
     const u32 split = page.parts.code_bytes;
     memcpy(exact, chunk + page.parts.exact_byte(row, rank, 0), split);
     memcpy(reinterpret_cast<std::byte*>(exact) + split,
            chunk + page.parts.exact_byte(row, rank, split), page.parts.rest_bytes);
-    WL_EACH_IN_SHARE (i) values[i] = Float::widen(exact[i]);
+    WL_EACH_IN_FRAGMENT (i) values[i] = Float::widen(exact[i]);
   }
 };
 
@@ -204,12 +204,12 @@ void score_fixed(const HeadPage& page, const Strip* queries, ByRow& scores) {
   FixedTile<Float> models[kMostStrips];
   Tile keys[kMostStrips] = {};
   alignas(64) Strip rotated[kMostStrips];
-  alignas(64) Share<float> work;
+  alignas(64) Fragment<float> work;
   for (u32 strip = 0; strip < page.strips; ++strip) {
     models[strip].open(page, page.keys + strip * page.tile_bytes);
     keys[strip] = Tile{models[strip].codes(page, page.values + strip * page.tile_bytes)};
     for (u32 q = 0; q < kQueries; ++q) {
-      WL_EACH_IN_SHARE (i) work[i] = queries[strip][q][i] * models[strip].gains[i];
+      WL_EACH_IN_FRAGMENT (i) work[i] = queries[strip][q][i] * models[strip].gains[i];
       rotate(work);
       put_in_order_of<typename Tile::Row>(work, rotated[strip][q]);
     }
@@ -225,9 +225,9 @@ void score_fixed(const HeadPage& page, const Strip* queries, ByRow& scores) {
     for (u32 row = rows.first; row < rows.last; row += kRowsTogether) {
       store(scores[row], load<Floats>(scores[row]) + offset * model.centred_from(row));
     }
-    for (u32 i = 0; i < model.odd_count; ++i) {
-      const u32 row = model.odd_rows[i];
-      model.restore_odd(page, row, work);
+    for (u32 i = 0; i < model.special_count; ++i) {
+      const u32 row = model.special_rows[i];
+      model.restore_special(page, row, work);
       for (u32 q = 0; q < kQueries; ++q) scores[row][q] += sum_of_row(queries[strip][q], work);
     }
   }
@@ -238,7 +238,7 @@ void attend_fixed(const HeadPage& page, const Strip* queries, Partial& partial) 
   alignas(64) ByRow scores;
   score_fixed<Float, Tile>(page, queries, scores);
   const Rows rows = padded_rows(page);
-  turn_into_weights(page, rows, scores, partial);
+  softmax_step(page, rows, scores, partial);
   for (u32 strip = 0; strip < page.strips; ++strip) {
     FixedTile<Float> model;
     model.open(page, page.values + strip * page.tile_bytes);
@@ -251,16 +251,17 @@ void attend_fixed(const HeadPage& page, const Strip* queries, Partial& partial) 
     }
     float* total = partial.outputs + strip * kStripFloats;
     for (u32 q = 0; q < kQueries; ++q) {
-      const float share = sum_for(q, centred);
+      const float centred_weight = sum_for(q, centred);
       rotate(outputs[q]);
-      WL_EACH_IN_SHARE (i)
-        total[q * kTileColumns + i] += outputs[q][i] * model.gains[i] + share * model.means[i];
+      WL_EACH_IN_FRAGMENT (i)
+        total[q * kTileColumns + i] +=
+            outputs[q][i] * model.gains[i] + centred_weight * model.means[i];
     }
-    for (u32 odd = 0; odd < model.odd_count; ++odd) {
-      const u32 row = model.odd_rows[odd];
-      model.restore_odd(page, row, outputs[0]);
+    for (u32 special = 0; special < model.special_count; ++special) {
+      const u32 row = model.special_rows[special];
+      model.restore_special(page, row, outputs[0]);
       for (u32 q = 0; q < kQueries; ++q) {
-        WL_EACH_IN_SHARE (i) total[q * kTileColumns + i] += scores[row][q] * outputs[0][i];
+        WL_EACH_IN_FRAGMENT (i) total[q * kTileColumns + i] += scores[row][q] * outputs[0][i];
       }
     }
   }

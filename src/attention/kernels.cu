@@ -30,7 +30,7 @@ template <class Tile>
 __global__ void __launch_bounds__(kThreads, Tile::kBlocks)
     attend_pages(const __grid_constant__ Pass pass) {
   extern __shared__ Quad chunk[];
-  __shared__ Exchange room;
+  __shared__ Exchange smem;
   // The blocks that read the same page run together, and share it in the cache.
   const u32 groups = ceil_div(pass.count, +kQueries);
   const u32 query = blockIdx.x % groups * kQueries + warp();
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, Tile::kBlocks)
       own[k] = is_asked && i < pass.channels ? pass.scale * read(asked, pass.queries.number, i) : 0;
     }
     tile.open(tile_at(strip), tile_at(strip + 1));
-    tile.add_scores(own, room, weights);
+    tile.add_scores(own, smem, weights);
     __syncthreads();
   }
 
@@ -69,11 +69,11 @@ __global__ void __launch_bounds__(kThreads, Tile::kBlocks)
   for (float& weight : weights) sum += weight = __expf(weight - peak);
   sum = warp_sum(sum);
 
-  auto* partial = reinterpret_cast<float2*>(pass.partial(page.place, head, query));
+  auto* partial = reinterpret_cast<float2*>(pass.partial(page.slot, head, query));
   for (u32 strip = 0; strip < pass.strips; ++strip) {
     Columns total;
     tile.open(tile_at(pass.strips + strip), tile_at(pass.strips + strip + 1));
-    tile.weigh(weights, room, total);
+    tile.weigh(weights, smem, total);
     if (is_asked) partial[strip * kLanes + lane()] = {total[0], total[1]};
     __syncthreads();
   }
@@ -88,19 +88,19 @@ __global__ void __launch_bounds__(kMergingWarps* kLanes)
   __shared__ float3 parts[kMergingWarps][kLanes];
   const u32 query = blockIdx.x % pass.count, head = blockIdx.x / pass.count % pass.heads;
   const u32 row = blockIdx.x / pass.count / pass.heads, strip = blockIdx.y;
-  const u32 first = pass.places[row], last = pass.places[row + 1];
-  const auto pair_of = [&](u32 place, u32 i) {
-    return load<float2>(pass.partial(place, head, query) + 2 * i);
+  const u32 first = pass.row_slots[row], last = pass.row_slots[row + 1];
+  const auto pair_of = [&](u32 slot, u32 i) {
+    return load<float2>(pass.partial(slot, head, query) + 2 * i);
   };
   float peak = -INFINITY;
-  for (u32 place = first + lane(); place < last; place += kLanes)
-    peak = fmaxf(peak, pair_of(place, pass.strips * kLanes).x);
+  for (u32 slot = first + lane(); slot < last; slot += kLanes)
+    peak = fmaxf(peak, pair_of(slot, pass.strips * kLanes).x);
   peak = warp_max(peak);
   float3 sums{};
 #pragma unroll 4
-  for (u32 place = first + warp(); place < last; place += kMergingWarps) {
-    const float2 state = pair_of(place, pass.strips * kLanes);
-    const float2 outputs = pair_of(place, strip * kLanes + lane());
+  for (u32 slot = first + warp(); slot < last; slot += kMergingWarps) {
+    const float2 state = pair_of(slot, pass.strips * kLanes);
+    const float2 outputs = pair_of(slot, strip * kLanes + lane());
     const float weight = expf(state.x - peak);
     sums = {sums.x + weight * outputs.x, sums.y + weight * outputs.y, sums.z + weight * state.y};
   }

@@ -17,7 +17,7 @@ struct PageEntry {
   const std::byte* tiles;
   u32 row;
   /// Its place among the partial results. Those of a row are neighbours.
-  u32 place;
+  u32 slot;
   u32 first, last;
 };
 
@@ -28,7 +28,7 @@ struct Pass {
   /// [places, heads, count, stride()]: a page's outputs, and then their peak and sum.
   float* partials;
   /// Each row's first place, and the end of the last.
-  const u32* places;
+  const u32* row_slots;
   u32 rows, heads, each, channels, strips, first_query, count;
   float scale;
   // The rest describe the pages of one launch.
@@ -39,8 +39,8 @@ struct Pass {
   FixedChunk parts;
 
   [[nodiscard]] WL_INLINE u32 stride() const { return strips * kTileColumns + 2; }
-  [[nodiscard]] WL_INLINE float* partial(u32 place, u32 head, u32 query) const {
-    return partials + ((u64{place} * heads + head) * count + query) * stride();
+  [[nodiscard]] WL_INLINE float* partial(u32 slot, u32 head, u32 query) const {
+    return partials + ((u64{slot} * heads + head) * count + query) * stride();
   }
 };
 

@@ -18,7 +18,7 @@ namespace {
 constexpr u32 kTasksAThread = 8;
 // These stay in the first-level cache while a page stays in the second.
 constexpr std::int64_t kMostQueries = 8 * kQueries;
-constexpr float kNever = -std::numeric_limits<float>::infinity();
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 AttendPage* kernel() {
 #ifdef __x86_64__
@@ -72,7 +72,9 @@ class Run {
     }
     sums_ = std::make_unique_for_overwrite<float[]>(groups * group_floats_);
     for (std::size_t i = 0; i < groups; ++i)
-      partials_.push_back({{kNever, kNever, kNever, kNever}, {}, &sums_[i * group_floats_]});
+      partials_.push_back({{kMinusInfinity, kMinusInfinity, kMinusInfinity, kMinusInfinity},
+                           {},
+                           &sums_[i * group_floats_]});
   }
 
   void carry_out(float scale, float* log_sum_exps) {
@@ -90,13 +92,13 @@ class Run {
       attend(tasks_[i], scale);
       if (++done[block] == blocks_[block].tasks) finish(blocks_[block]);
     };
-    parallel_for(tasks_.size(), bytes_, task, callers_rest());
+    parallel_for(tasks_.size(), bytes_, task, caller_idle_seconds());
   }
 
  private:
   /// The caller goes on to run the model, which is slower once pages have swept its core's caches.
   /// Where threads are many, it gives up this much of the call's time to keep them.
-  [[nodiscard]] double callers_rest() const {
+  [[nodiscard]] double caller_idle_seconds() const {
     constexpr double kSpared = 150e-6;
     return cpu_threads() >= 8 && bytes_ >= 4 << 20 ? kSpared * cpu_threads() : 0;
   }
@@ -152,7 +154,7 @@ class Run {
     const auto partial_of = [&](const Task& task) -> const Partial& {
       return partials_[task.group + query / kQueries];
     };
-    double peak = kNever;
+    double peak = kMinusInfinity;
     for (const Task& task : tasks)
       peak = std::max<double>(peak, partial_of(task).peaks[query % kQueries]);
     double total = 0;

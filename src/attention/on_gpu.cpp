@@ -30,10 +30,10 @@ void attend_on_gpu(std::span<const Reached> reaches, const TensorView& queries, 
                    const TensorView& outputs, float* log_sum_exps, Stream stream) {
   if (size_of(queries.dtype, queries.shape) == 0) return;
   std::vector<Kind> kinds;
-  std::vector<u32> places{0};
+  std::vector<u32> row_slots{0};
   for (const auto& [sequence, first] : reaches) {
-    const auto row = static_cast<u32>(places.size() - 1);
-    places.push_back(places.back());
+    const auto row = static_cast<u32>(row_slots.size() - 1);
+    row_slots.push_back(row_slots.back());
     if (sequence == nullptr) continue;
     for (auto page = std::ranges::upper_bound(sequence->pages, first, {}, &Page::last);
          page != sequence->pages.end(); ++page) {
@@ -42,7 +42,7 @@ void attend_on_gpu(std::span<const Reached> reaches, const TensorView& queries, 
         return kind.example.number == own.number && kind.example.bits == own.bits;
       });
       (alike != kinds.end() ? *alike : kinds.emplace_back(own))
-          .pages.push_back({own.keys, row, places.back()++, own.first, own.last});
+          .pages.push_back({own.keys, row, row_slots.back()++, own.first, own.last});
     }
   }
 
@@ -57,7 +57,7 @@ void attend_on_gpu(std::span<const Reached> reaches, const TensorView& queries, 
   pass.strips = ceil_div(pass.channels, kTileColumns);
   pass.scale = scale;
   const u64 query_bytes =
-      u64{std::max(places.back(), pass.rows)} * pass.heads * pass.stride() * sizeof(float);
+      u64{std::max(row_slots.back(), pass.rows)} * pass.heads * pass.stride() * sizeof(float);
   const auto at_once = static_cast<u32>(std::min<u64>(
       pass.each, std::max<u64>(kPartialBytes / query_bytes / kQueries, 1) * kQueries));
 
@@ -67,12 +67,12 @@ void attend_on_gpu(std::span<const Reached> reaches, const TensorView& queries, 
     tables.insert(tables.end(), bytes.begin(), bytes.end());
   };
   for (const Kind& kind : kinds) add(kind.pages);
-  add(places);
+  add(row_slots);
   const gpu::Memory memory =
       gpu::allocate(pad16(tables.size()) + at_once * query_bytes, queries.device, stream);
   gpu::copy(memory.get(), tables.data(), tables.size(), stream);
   const auto* const pages = reinterpret_cast<const PageEntry*>(memory.get());
-  pass.places = reinterpret_cast<const u32*>(pages + places.back());
+  pass.row_slots = reinterpret_cast<const u32*>(pages + row_slots.back());
   pass.partials = reinterpret_cast<float*>(memory.get() + pad16(tables.size()));
 
   for (; pass.first_query < pass.each; pass.first_query += at_once) {

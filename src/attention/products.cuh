@@ -59,16 +59,16 @@ class Products {
  public:
   /// Each row's product with the warp's query.
   template <class Tile>
-  WL_DEVICE static void score(const Tile& tile, const Columns& query, Exchange& room, Rows& dots) {
+  WL_DEVICE static void score(const Tile& tile, const Columns& query, Exchange& smem, Rows& dots) {
     const float unit = unit_of(query);
-    store(&room.by_column[0][warp()][2 * lane()],
+    store(&smem.by_column[0][warp()][2 * lane()],
           uint2{split(query[0] / unit), split(query[1] / unit)});
     __syncthreads();
     const u32 g = lane() / 4, t = lane() % 4;
     uint2 operands[4];
     WL_UNROLL
     for (u32 step = 0; step < 4; ++step)
-      operands[step] = operand(&room.by_column[0][g / 2][step / 2 * 32 + t * kRun + step % 2 * 4]);
+      operands[step] = operand(&smem.by_column[0][g / 2][step / 2 * 32 + t * kRun + step % 2 * 4]);
 #pragma unroll 4
     for (u32 i = 0; i < kWarpRows; i += 16) {
       const u32 row = warp() * kWarpRows + i + g;
@@ -79,25 +79,25 @@ class Products {
         multiply({a.words[0], b.words[0], a.words[1], b.words[1]}, operands[2 * half], sums);
         multiply({a.words[2], b.words[2], a.words[3], b.words[3]}, operands[2 * half + 1], sums);
       }
-      room.by_row[t][row] = bits_as<u32>(sums[0] + sums[1]);
-      room.by_row[t][row + 8] = bits_as<u32>(sums[2] + sums[3]);
+      smem.by_row[t][row] = bits_as<u32>(sums[0] + sums[1]);
+      smem.by_row[t][row + 8] = bits_as<u32>(sums[2] + sums[3]);
     }
     __syncthreads();
     WL_UNROLL
     for (u32 i = 0; i < kLaneRows; ++i)
-      dots[i] = bits_as<float>(room.by_row[warp()][row_of(i)]) * unit;
+      dots[i] = bits_as<float>(smem.by_row[warp()][row_of(i)]) * unit;
   }
 
   /// The sum of the rows by the warp's weights.
   template <class Tile>
-  WL_DEVICE static void weigh(const Tile& tile, const Rows& weights, Exchange& room,
+  WL_DEVICE static void weigh(const Tile& tile, const Rows& weights, Exchange& smem,
                               Columns& total) {
     const float unit = unit_of(weights), inverse = 1 / unit;
     // Below, a thread wants every fourth of 16 rows in one load.
     const u32 place = (lane() & 16) + lane() % 4 * 4 + lane() / 4 % 4;
     WL_UNROLL
     for (u32 i = 0; i < kLaneRows; ++i)
-      room.by_row[warp()][i * kLanes + place] = split(weights[i] * inverse);
+      smem.by_row[warp()][i * kLanes + place] = split(weights[i] * inverse);
     __syncthreads();
     const u32 g = lane() / 4, t = lane() % 4;
     float sums[4][4] = {};
@@ -106,7 +106,7 @@ class Products {
       const u32 first = warp() * kWarpRows + i;
       const Run<Float> a = tile.run(first + t, g), b = tile.run(first + t + 4, g),
                        c = tile.run(first + t + 8, g), d = tile.run(first + t + 12, g);
-      const uint2 factors = operand(&room.by_row[g / 2][first + 4 * t]);
+      const uint2 factors = operand(&smem.by_row[g / 2][first + 4 * t]);
       WL_UNROLL
       for (u32 k = 0; k < 4; ++k) {
         multiply(
@@ -117,12 +117,12 @@ class Products {
     }
     WL_UNROLL
     for (u32 k = 0; k < 4; ++k) {
-      store(&room.by_column[warp()][t][g * kRun + 2 * k],
+      store(&smem.by_column[warp()][t][g * kRun + 2 * k],
             float2{sums[k][0] + sums[k][1], sums[k][2] + sums[k][3]});
     }
     __syncthreads();
     total[0] = total[1] = 0;
-    for (const auto& part : room.by_column) {
+    for (const auto& part : smem.by_column) {
       const auto pair = load<float2>(&part[warp()][2 * lane()]);
       total[0] += pair.x * unit;
       total[1] += pair.y * unit;
@@ -174,7 +174,7 @@ template <>
 class Products<fixed::Float32> {
  public:
   template <class Tile>
-  WL_DEVICE static void score(const Tile& tile, const Columns& query, Exchange& room, Rows& dots) {
+  WL_DEVICE static void score(const Tile& tile, const Columns& query, Exchange& smem, Rows& dots) {
     float own[kRun];
     WL_UNROLL
     for (u32 k = 0; k < kRun; ++k)
@@ -188,18 +188,18 @@ class Products<fixed::Float32> {
       for (u32 k = 0; k < kRun; ++k) sum += own[k] * bits_as<float>(run.words[k]);
       WL_UNROLL
       for (int step = 1; step < kRun; step *= 2) sum += __shfl_xor_sync(~0U, sum, step);
-      if (lane() % kRun == 0) room.by_row[warp()][row] = bits_as<u32>(sum);
+      if (lane() % kRun == 0) smem.by_row[warp()][row] = bits_as<u32>(sum);
     }
     __syncwarp();
     WL_UNROLL
-    for (u32 i = 0; i < kLaneRows; ++i) dots[i] = bits_as<float>(room.by_row[warp()][row_of(i)]);
+    for (u32 i = 0; i < kLaneRows; ++i) dots[i] = bits_as<float>(smem.by_row[warp()][row_of(i)]);
   }
 
   template <class Tile>
-  WL_DEVICE static void weigh(const Tile& tile, const Rows& weights, Exchange& room,
+  WL_DEVICE static void weigh(const Tile& tile, const Rows& weights, Exchange& smem,
                               Columns& total) {
     WL_UNROLL
-    for (u32 i = 0; i < kLaneRows; ++i) room.by_row[warp()][row_of(i)] = bits_as<u32>(weights[i]);
+    for (u32 i = 0; i < kLaneRows; ++i) smem.by_row[warp()][row_of(i)] = bits_as<u32>(weights[i]);
     __syncwarp();
     float sums[kRun] = {};
 #pragma unroll 4
@@ -208,7 +208,7 @@ class Products<fixed::Float32> {
       const auto run = tile.run(row, lane() % kRun);
       WL_UNROLL
       for (u32 k = 0; k < kRun; ++k)
-        sums[k] += bits_as<float>(room.by_row[warp()][row]) * bits_as<float>(run.words[k]);
+        sums[k] += bits_as<float>(smem.by_row[warp()][row]) * bits_as<float>(run.words[k]);
     }
     WL_UNROLL
     for (u32 k = 0; k < kRun; ++k) {

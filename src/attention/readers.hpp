@@ -169,16 +169,16 @@ struct FourBitCodes : Codes {
 template <u32>
 struct AnyCodes : Codes {
   struct Row : InOrder {
-    Share<float> values;
+    Fragment<float> values;
 
     [[nodiscard]] WL_INLINE Floats get(u32 i) const { return load<Floats>(values + i * kWidth); }
   };
 
   [[nodiscard]] WL_INLINE Row row(u32 number) const {
-    Share<u32> found;
+    Fragment<u32> found;
     get_codes(codes + number * 8 * bits, bits, found);
     Row row;
-    WL_EACH_IN_SHARE (i) row.values[i] = levels[static_cast<int>(found[i])] * scales[number];
+    WL_EACH_IN_FRAGMENT (i) row.values[i] = levels[static_cast<int>(found[i])] * scales[number];
     return row;
   }
 };

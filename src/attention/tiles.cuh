@@ -40,15 +40,15 @@ class RawTile {
     return run;
   }
 
-  WL_DEVICE void add_scores(const Columns& query, Exchange& room, Rows& scores) const {
+  WL_DEVICE void add_scores(const Columns& query, Exchange& smem, Rows& scores) const {
     Rows dots;
-    Products<Float>::score(*this, query, room, dots);
+    Products<Float>::score(*this, query, smem, dots);
     WL_UNROLL
     for (u32 i = 0; i < kLaneRows; ++i) scores[i] += dots[i];
   }
 
-  WL_DEVICE void weigh(const Rows& weights, Exchange& room, Columns& total) const {
-    Products<Float>::weigh(*this, weights, room, total);
+  WL_DEVICE void weigh(const Rows& weights, Exchange& smem, Columns& total) const {
+    Products<Float>::weigh(*this, weights, smem, total);
   }
 
  private:
@@ -174,44 +174,44 @@ class FixedTile {
     return codes_.read(chunk_ + parts_.codes, row * kRun + r);
   }
 
-  WL_DEVICE void add_scores(const Columns& query, Exchange& room, Rows& scores) const {
+  WL_DEVICE void add_scores(const Columns& query, Exchange& smem, Rows& scores) const {
     Columns rotated{query[0] * gains_[0], query[1] * gains_[1]};
     rotate(rotated);
     const float offset = warp_sum(query[0] * means_[0] + query[1] * means_[1]);
     Rows dots;
-    Products<typename Codes::Level>::score(*this, rotated, room, dots);
-    u32 odd = 0;
+    Products<typename Codes::Level>::score(*this, rotated, smem, dots);
+    u32 special = 0;
     WL_UNROLL
     for (u32 i = 0; i < kLaneRows; ++i) {
       const u32 entry = entry_of(row_of(i));
-      odd |= u32{fixed::is_odd_row(entry)} << i;
-      if (!fixed::is_odd_row(entry)) scores[i] += dots[i] * fixed::scale_of(entry);
+      special |= u32{fixed::is_special_row(entry)} << i;
+      if (!fixed::is_special_row(entry)) scores[i] += dots[i] * fixed::scale_of(entry);
       if (entry < fixed::kRowFirstExact) scores[i] += offset;
     }
-    each_odd(odd, [&](u32 own, u32 owner, const Columns& row) {
+    each_special(special, [&](u32 own, u32 owner, const Columns& row) {
       const float dot = warp_sum(query[0] * row[0] + query[1] * row[1]);
       WL_UNROLL
       for (u32 i = 0; i < kLaneRows; ++i) scores[i] += i == own && lane() == owner ? dot : 0;
     });
   }
 
-  WL_DEVICE void weigh(const Rows& weights, Exchange& room, Columns& total) const {
+  WL_DEVICE void weigh(const Rows& weights, Exchange& smem, Columns& total) const {
     Rows scaled;
     float centred = 0;
-    u32 odd = 0;
+    u32 special = 0;
     WL_UNROLL
     for (u32 i = 0; i < kLaneRows; ++i) {
       const u32 entry = entry_of(row_of(i));
-      odd |= u32{fixed::is_odd_row(entry)} << i;
-      scaled[i] = fixed::is_odd_row(entry) ? 0 : weights[i] * fixed::scale_of(entry);
+      special |= u32{fixed::is_special_row(entry)} << i;
+      scaled[i] = fixed::is_special_row(entry) ? 0 : weights[i] * fixed::scale_of(entry);
       if (entry < fixed::kRowFirstExact) centred += weights[i];
     }
-    Products<typename Codes::Level>::weigh(*this, scaled, room, total);
+    Products<typename Codes::Level>::weigh(*this, scaled, smem, total);
     rotate(total);
     centred = warp_sum(centred);
     WL_UNROLL
     for (u32 k = 0; k < 2; ++k) total[k] = total[k] * gains_[k] + centred * means_[k];
-    each_odd(odd, [&](u32 own, u32 owner, const Columns& row) {
+    each_special(special, [&](u32 own, u32 owner, const Columns& row) {
       float weight = 0;
       WL_UNROLL
       for (u32 i = 0; i < kLaneRows; ++i) weight = i == own ? weights[i] : weight;
@@ -241,11 +241,11 @@ class FixedTile {
 
   /// The warp restores, one by one, the rows that count and that a lane has marked in `odd`.
   template <class Use>
-  WL_DEVICE void each_odd(u32 odd, Use use) const {
-    for (u32 owners; (owners = __ballot_sync(~0U, odd != 0)) != 0;) {
+  WL_DEVICE void each_special(u32 special, Use use) const {
+    for (u32 owners; (owners = __ballot_sync(~0U, special != 0)) != 0;) {
       const u32 owner = __ffs(owners) - 1;
-      const u32 own = __ffs(__shfl_sync(~0U, odd, owner)) - 1;
-      if (lane() == owner) odd &= odd - 1;
+      const u32 own = __ffs(__shfl_sync(~0U, special, owner)) - 1;
+      if (lane() == owner) special &= special - 1;
       const u32 row = own * kLanes + owner;
       if (row - first_ >= count_) continue;
       const u32 rank = (entry_of(row) & fixed::kRowScaleMask) - fixed::kRowFirstExact;

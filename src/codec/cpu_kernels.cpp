@@ -30,24 +30,24 @@ bool decode_floats(const Job& job, u32 i, const Chunk& chunk) {
 }
 
 u32 encode_planes(const Job& job, u32 i, std::byte* chunk) {
-  PlaneEncoding room;
-  return encode_tile(rows_of(job, i), PlaneEncoder{&room}, chunk);
+  PlaneEncoding workspace;
+  return encode_tile(rows_of(job, i), PlaneEncoder{&workspace}, chunk);
 }
 
 bool decode_planes(const Job& job, u32 i, const Chunk& chunk) {
   WordReader words;
-  PlaneDecoding room;
-  return decode_tile(chunk, PlaneDecoder{&room}, words, rows_of(job, i));
+  PlaneDecoding workspace;
+  return decode_tile(chunk, PlaneDecoder{&workspace}, words, rows_of(job, i));
 }
 
 u32 encode_fixed(const Job& job, u32 i, std::byte* chunk) {
   const Layout& layout = job.layout;
   const Tile tile = job.tile(i);
-  FixedEncoding room;
+  FixedEncoding workspace;
   fixed::with_float(layout.number, [&]<class Float>(Float) {
     encode_fixed_tile<Float>(layout, tile, job.numbers_of(tile),
                              fixed::kTables.nearest + fixed::nearest_start(layout.bits), chunk,
-                             room);
+                             workspace);
   });
   return layout.chunk_bytes;
 }

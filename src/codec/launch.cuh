@@ -17,7 +17,7 @@ void launch_chunk_packing(const Jobs& jobs, Stream stream);
 
 /// A block for each chunk, with `bytes` of dynamic shared memory.
 template <auto kKernel, class... More>
-void launch_with_room(const Jobs& jobs, u32 threads, u32 bytes, Stream stream, More... more) {
+void launch_with_smem(const Jobs& jobs, u32 threads, u32 bytes, Stream stream, More... more) {
   constexpr u32 kMost = 72 << 10;
   static std::atomic<u64> granted;  // A bit for each device, since asking takes a microsecond.
   int device = 0;
@@ -36,7 +36,7 @@ WL_DEVICE u32 warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
 
 /// Copies the job of a warp's chunk to shared memory. What is read from there is, as the compiler
 /// can see, the same in all its threads.
-WL_DEVICE void share_job(const Jobs& jobs, u32 chunk, Job& job) {
+WL_DEVICE void copy_job_to_shared(const Jobs& jobs, u32 chunk, Job& job) {
   const auto* from = reinterpret_cast<const Quad*>(&jobs.owner_of(chunk));
   static_assert(sizeof job <= 32 * sizeof(Quad));
   const u32 place = threadIdx.x % 32;
@@ -47,7 +47,7 @@ WL_DEVICE void share_job(const Jobs& jobs, u32 chunk, Job& job) {
 /// Ends a block that coded one chunk, and must be called by all its threads. If the job has a
 /// Signal, the last block to arrive raises the host's flag. `for_host` says whether this block
 /// wrote anything that the host reads after seeing the flag.
-WL_DEVICE void sign_off(const Job& job, bool for_host) {
+WL_DEVICE void signal_host(const Job& job, bool for_host) {
   if (job.signal.done == nullptr) return;
   __syncthreads();
   if (threadIdx.x != 0) return;
@@ -84,7 +84,7 @@ WL_DEVICE u64 sum_over_block(u64 value) {
 /// Passes `count` quads from read(place) to write(place, quad), four for each thread at a time.
 /// Returns the sum of the terms of this thread's, which are `step` apart from `first` on.
 template <class Read, class Write>
-WL_DEVICE u64 pass_own_quads(u32 first, u32 step, u32 count, Read read, Write write) {
+WL_DEVICE u64 copy_own_quads(u32 first, u32 step, u32 count, Read read, Write write) {
   constexpr u32 kInFlight = 4;
   u64 sum = 0;
 #pragma unroll 1
@@ -106,20 +106,21 @@ WL_DEVICE u64 pass_own_quads(u32 first, u32 step, u32 count, Read read, Write wr
 
 /// Returns the sum of all their checksum terms.
 template <class Read, class Write>
-WL_DEVICE u64 pass_quads(u32 count, Read read, Write write) {
-  return sum_over_block(pass_own_quads(threadIdx.x, blockDim.x, count, read, write));
+WL_DEVICE u64 copy_quads(u32 count, Read read, Write write) {
+  return sum_over_block(copy_own_quads(threadIdx.x, blockDim.x, count, read, write));
 }
 
 /// The same between aligned memory, for a multiple of 16 bytes.
 WL_DEVICE u64 copy_summing(std::byte* to, const std::byte* from, u32 bytes) {
-  return pass_quads(
+  return copy_quads(
       bytes / sizeof(Quad), [from](u32 place) { return load<Quad>(from + place * sizeof(Quad)); },
       [to](u32 place, const Quad& quad) { store(to + place * sizeof(Quad), quad); });
 }
 
-/// Starts a copy into shared memory. It is there after finish_sharing() and then a barrier. Each
-/// thread takes the quads from its `first` on, a block apart.
-WL_DEVICE void start_sharing(void* to, const void* from, u32 bytes, u32 first = threadIdx.x) {
+/// Starts a copy into shared memory. It is there after finish_copy_to_shared() and then a barrier.
+/// Each thread takes the quads from its `first` on, a block apart.
+WL_DEVICE void start_copy_to_shared(void* to, const void* from, u32 bytes,
+                                    u32 first = threadIdx.x) {
   constexpr u32 kAtOnce = 4;
 #pragma unroll 1
   for (; first < bytes / sizeof(Quad); first += kAtOnce * blockDim.x) {
@@ -134,20 +135,20 @@ WL_DEVICE void start_sharing(void* to, const void* from, u32 bytes, u32 first = 
   }
 }
 
-WL_DEVICE void finish_sharing() {
+WL_DEVICE void finish_copy_to_shared() {
   __pipeline_commit();
   __pipeline_wait_prior(0);
 }
 
 /// Copies the job of a block's chunk to shared memory, which spares a wait on memory for each
 /// field. Meanwhile it starts to share a table. It is a barrier.
-WL_DEVICE const Job& share_job(const Jobs& jobs, void* to = nullptr, const void* table = nullptr,
-                               u32 bytes = 0) {
+WL_DEVICE const Job& copy_job_to_shared(const Jobs& jobs, void* to = nullptr,
+                                        const void* table = nullptr, u32 bytes = 0) {
   __shared__ Job job;
   Quad part{};
   const bool copies = threadIdx.x < sizeof job / sizeof(Quad);
   if (copies) part = reinterpret_cast<const Quad*>(&jobs.owner_of(blockIdx.x))[threadIdx.x];
-  start_sharing(to, table, bytes);
+  start_copy_to_shared(to, table, bytes);
   if (copies) reinterpret_cast<Quad*>(&job)[threadIdx.x] = part;
   __syncthreads();
   return job;
@@ -156,8 +157,8 @@ WL_DEVICE const Job& share_job(const Jobs& jobs, void* to = nullptr, const void*
 /// The same, but a lone job is read from the kernel's arguments, and there is then no barrier.
 template <bool kLone>
 WL_DEVICE const Job& find_job(const Jobs& jobs, void* to, const void* table, u32 bytes) {
-  if constexpr (kLone) start_sharing(to, table, bytes);
-  return kLone ? jobs.first : share_job(jobs, to, table, bytes);
+  if constexpr (kLone) start_copy_to_shared(to, table, bytes);
+  return kLone ? jobs.first : copy_job_to_shared(jobs, to, table, bytes);
 }
 
 inline constexpr u32 kLineBytes = 128;
@@ -169,37 +170,37 @@ inline constexpr u32 kLineBytes = 128;
 /// whether they were sound. Meanwhile the threads from `first_idle` on judge it, or all of them if
 /// there are none. A chunk that fails becomes NaN.
 template <class Decode>
-WL_DEVICE void decode_staged(const Job& job, u32 i, Quad* room, u32 first_idle, Decode decode) {
+WL_DEVICE void decode_staged(const Job& job, u32 i, Quad* smem, u32 first_idle, Decode decode) {
   __shared__ u64 sums[32];
   __shared__ u64 wanted;
   __shared__ Status verdict;
   const auto fail = [&](Status status) {
     fail_chunk(job, i, status, threadIdx.x, blockDim.x);
-    sign_off(job, true);
+    signal_host(job, true);
   };
   Chunk chunk{};
   if (!locate_chunk(job, i, chunk)) {
-    finish_sharing();
+    finish_copy_to_shared();
     return fail(Status::kBadIndex);
   }
   const u32 skew = reinterpret_cast<std::uintptr_t>(chunk.bytes) % kLineBytes / sizeof(Quad);
-  Quad* const staged = room + skew;
-  start_sharing(staged, chunk.bytes, chunk.length,
-                threadIdx.x - skew + (threadIdx.x < skew ? blockDim.x : 0));
+  Quad* const staged = smem + skew;
+  start_copy_to_shared(staged, chunk.bytes, chunk.length,
+                       threadIdx.x - skew + (threadIdx.x < skew ? blockDim.x : 0));
   chunk.bytes = reinterpret_cast<std::byte*>(staged);
-  const bool judges = threadIdx.x == blockDim.x - 1;
-  const IndexEntry entry = judges ? load<IndexEntry>(job.entry(i)) : IndexEntry{};
-  finish_sharing();
+  const bool verifies = threadIdx.x == blockDim.x - 1;
+  const IndexEntry entry = verifies ? load<IndexEntry>(job.entry(i)) : IndexEntry{};
+  finish_copy_to_shared();
   __syncthreads();
 
   const u32 first = first_idle < blockDim.x ? first_idle : 0;
   u64 sum = 0;
   if (32 * warp_index() >= first) {
-    if (judges) {
+    if (verifies) {
       wanted = entry.checksum - job.seal(0, i, chunk.length);
       verdict = verify_chunk(job, i, chunk, entry, entry.checksum);
     }
-    sum = sum_over_warp(pass_own_quads(
+    sum = sum_over_warp(copy_own_quads(
         threadIdx.x - first, blockDim.x - first, chunk.length / sizeof(Quad),
         [=](u32 place) { return staged[place]; }, [](u32, Quad) {}));
   }
@@ -207,12 +208,12 @@ WL_DEVICE void decode_staged(const Job& job, u32 i, Quad* room, u32 first_idle, 
   const bool sound = __syncthreads_and(decode(chunk)) != 0;
 
   sum = sum_over_warp(threadIdx.x % 32 < blockDim.x / 32 ? sums[threadIdx.x % 32] : 0);
-  if (verdict == Status::kOk && sum == wanted && sound) return sign_off(job, false);
+  if (verdict == Status::kOk && sum == wanted && sound) return signal_host(job, false);
   fail(verdict != Status::kOk ? verdict : sum != wanted ? Status::kBadChecksum : Status::kBadChunk);
 }
 
 /// Copies a table into shared memory. The caller places the barrier.
-WL_DEVICE void share_table(void* to, const void* from, u32 bytes) {
+WL_DEVICE void copy_to_shared(void* to, const void* from, u32 bytes) {
 #pragma unroll 4
   for (u32 place = threadIdx.x; place < bytes / sizeof(Quad); place += blockDim.x) {
     static_cast<Quad*>(to)[place] = static_cast<const Quad*>(from)[place];

@@ -33,7 +33,7 @@ __device__ __noinline__ u64 copy_ragged(std::byte* to, const std::byte* from, u3
       if (at + i < length) store(to + at + i, static_cast<u8>(words[i / 4] >> (i % 4 * 8)));
     }
   };
-  return pass_quads(ceil_div<u32>(length, sizeof(Quad)), read, write);
+  return copy_quads(ceil_div<u32>(length, sizeof(Quad)), read, write);
 }
 
 // A small frame's time is mostly the fetching of instructions, so the usual case has few.
@@ -42,7 +42,7 @@ WL_DEVICE u64 copy_chunk(std::byte* to, const std::byte* from, u32 length) {
           sizeof(Quad) !=
       0)
     return copy_ragged(to, from, length);
-  return pass_quads(
+  return copy_quads(
       length / sizeof(Quad), [from](u32 place) { return load<Quad>(from + place * sizeof(Quad)); },
       [=](u32 place, const Quad& quad) {
         if (to != from) store(to + place * sizeof(Quad), quad);
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads) encode_raw(const __grid_constant__ J
   const Chunk chunk = spaced_chunk(job, i);
   const u64 sum = copy_chunk(chunk.bytes, job.raw_bytes(i), chunk.length);
   if (threadIdx.x == 0) publish_chunk(job, i, chunk, job.seal(sum, i, chunk.length));
-  sign_off(job, true);
+  signal_host(job, true);
 }
 
 // The index may be across the link, so one thread reads it, in the background.
@@ -64,9 +64,9 @@ WL_DEVICE Status read_chunk(const Job& job, u32 i) {
   __shared__ Status verdict;
   Chunk chunk{};
   if (!locate_chunk(job, i, chunk)) return Status::kBadIndex;
-  start_sharing(&entry, job.entry(i), sizeof entry);
+  start_copy_to_shared(&entry, job.entry(i), sizeof entry);
   const u64 sum = copy_chunk(job.raw_bytes(i), chunk.bytes, chunk.length);
-  finish_sharing();
+  finish_copy_to_shared();
   if (threadIdx.x == 0)
     verdict = verify_chunk(job, i, chunk, entry, job.seal(sum, i, chunk.length));
   __syncthreads();
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads) decode_raw(const __grid_constant__ J
   const u32 i = blockIdx.x - job.ahead;
   const Status status = read_chunk(job, i);
   if (status != Status::kOk) fail_chunk(job, i, status, threadIdx.x, kThreads);
-  sign_off(job, status != Status::kOk);
+  signal_host(job, status != Status::kOk);
 }
 
 }  // namespace

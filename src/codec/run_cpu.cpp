@@ -20,23 +20,23 @@ u64 checksum_of(const Job& job, u32 i, const Chunk& chunk) {
 
 // A lossless or bounded chunk's place is known once the one before it has a length. Tasks start in
 // order, so that one is already being coded.
-struct Placement {
-  std::atomic<u32> turn{0};
+struct OffsetScan {
+  std::atomic<u32> next_chunk{0};
   u64 used = 0;
 
   u64 claim(u32 i, u32 length) {
-    while (turn.load(std::memory_order_acquire) != i) std::this_thread::yield();
+    while (next_chunk.load(std::memory_order_acquire) != i) std::this_thread::yield();
     const u64 offset = std::exchange(used, used + length);
-    turn.store(i + 1, std::memory_order_release);
+    next_chunk.store(i + 1, std::memory_order_release);
     return offset;
   }
 };
 
-void encode_and_place(const Job& job, u32 i, Placement& placement) {
+void encode_and_append(const Job& job, u32 i, OffsetScan& scan) {
   alignas(64) std::byte slot[lossless::kMaxSlotBytes];
   const u32 length = chunk_coder_of(job.layout).encode_on_cpu(job, i, slot);
   const u64 sum = checksum_of(job, i, {slot, length, 0});
-  const Chunk chunk = job.chunk_at(placement.claim(i, length), length);
+  const Chunk chunk = job.chunk_at(scan.claim(i, length), length);
   std::memcpy(chunk.bytes, slot, length);
   publish_chunk(job, i, chunk, sum);
 }
@@ -75,21 +75,21 @@ void run_on_cpu(std::span<Job> jobs, Direction direction) {
     job.ahead = std::exchange(chunks, chunks + job.count);
     bytes += lesser(job.layout.tensor_bytes, job.count * job.layout.band_bytes());
   }
-  std::vector<Placement> placements(jobs.size());
+  std::vector<OffsetScan> scans(jobs.size());
   std::atomic_flag reporting;
   // Decoders work far apart, so that they do not all wait for one huge page to be cleared.
   const u32 stretches =
       direction == Direction::kDecode ? lesser<u32>(greater(chunks, 1U), cpu_threads()) : 1;
   const u64 stretch = ceil_div(chunks, stretches);
-  parallel_for(stretch * stretches, bytes, [&](std::size_t turn) {
-    const u64 task = turn % stretches * stretch + turn / stretches;
+  parallel_for(stretch * stretches, bytes, [&](std::size_t index) {
+    const u64 task = index % stretches * stretch + index / stretches;
     if (task >= chunks) return;
     const auto found = std::ranges::upper_bound(jobs, task, {}, &Job::ahead) - 1;
     const Job& job = *found;
     const auto i = static_cast<u32>(task - job.ahead);
     if (direction == Direction::kEncode) {
       if (job.layout.knows_size()) return encode_spaced(job, i);
-      return encode_and_place(job, i, placements[found - jobs.begin()]);
+      return encode_and_append(job, i, scans[found - jobs.begin()]);
     }
     if (const Status status = decode_chunk(job, i); status != Status::kOk) {
       while (reporting.test_and_set(std::memory_order_acquire)) std::this_thread::yield();

@@ -15,7 +15,7 @@ struct TablePage {
 };
 
 __global__ void write_table(const __grid_constant__ TablePage page, u32 count, Job* table) {
-  share_table(table, page.jobs, count * sizeof(Job));
+  copy_to_shared(table, page.jobs, count * sizeof(Job));
 }
 
 void upload(std::span<const Job> jobs, Job* table, Stream stream) {

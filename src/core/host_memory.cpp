@@ -14,16 +14,16 @@ constexpr std::size_t kLeastKept = 1 << 20;
 constexpr std::size_t kMostIdleBytes = 256 << 20;
 constexpr std::size_t kMostIdleBlocks = 12;
 
-class Shelf {
+class BlockPool {
  public:
   /// Never destroyed, as a block may come back while the process exits.
-  static Shelf& get() {
-    static Shelf* const kShelf = [] {
+  static BlockPool& get() {
+    static BlockPool* const kPool = [] {
       const auto unlock = [] { get().mutex_.unlock(); };
       pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
-      return new Shelf;
+      return new BlockPool;
     }();
-    return *kShelf;
+    return *kPool;
   }
 
   struct Block {
@@ -78,8 +78,8 @@ void prefer_huge_pages(void* data, std::size_t bytes) {
 
 std::shared_ptr<std::byte> recycled_memory(std::size_t bytes) {
   if (bytes < kLeastKept) return {new std::byte[bytes], std::default_delete<std::byte[]>()};
-  const Shelf::Block block = Shelf::get().take(bytes);
-  return {block.data, [block](std::byte*) { Shelf::get().give_back(block); }};
+  const BlockPool::Block block = BlockPool::get().take(bytes);
+  return {block.data, [block](std::byte*) { BlockPool::get().give_back(block); }};
 }
 
 }  // namespace widelane

@@ -74,7 +74,7 @@ void queue_exact(const Binding& binding, const KvWorkspace& workspace, const Exa
 
 void queue_analysis(const Section& section, Stream stream) {
   queue_features(section, Direction::kEncode, stream);
-  queue_turn(section, Direction::kEncode, stream);
+  queue_rope(section, Direction::kEncode, stream);
   multiply_on_gpu(weighting(section), stream);
   multiply_on_gpu(calibrated::analysis<u16>(section), stream);
   queue_quantising(section, stream);
@@ -85,7 +85,7 @@ void queue_synthesis(const Section& section, const KvWorkspace::Streams& streams
   port.follow(streams.coder, streams.cache);
   multiply_on_gpu(synthesis(section), streams.coder);
   port.follow(streams.cache, streams.coder);
-  queue_turn(section, Direction::kDecode, streams.cache);
+  queue_rope(section, Direction::kDecode, streams.cache);
 }
 
 // Both writers return once every token has been judged. `index` is in pinned memory.
@@ -193,8 +193,8 @@ void decode_kv_from_host(const Binding& binding, const KvFrame::State& frame, St
   }
   const ExactTokens exact = ExactTokens::read(frame, binding.exact_row_bytes);
   gpu::copy(chunk.get(), stored.data(), stored.size(), port.copy());
-  for (u32 turn = 0; turn < workspace.turns(); ++turn) {
-    port.follow(port.copy(), workspace.streams(port, turn).cache);
+  for (u32 rope = 0; rope < workspace.turns(); ++rope) {
+    port.follow(port.copy(), workspace.streams(port, rope).cache);
   }
   queue_exact(binding, workspace, exact, chunk.get(), Direction::kDecode, port.copy());
   port.finish();

@@ -43,7 +43,7 @@ struct VideoEncoder::State {
   video::Bytes code(video::Encoder& encoder, bool is_new, const Clip& clip, const Dense& dense,
                     bool key) {
     if (is_new) canvas = encoder.start({clip.format, qp, Content::kLive}, cpu_threads());
-    encoder.desk.run(video::PaintImage{work_on(clip, dense, canvas)}, clip.format.pixels());
+    encoder.executor.run(video::PaintImage{work_on(clip, dense, canvas)}, clip.format.pixels());
     video::Bytes stream;
     encoder.submit(key, stream);
     if (stream.empty()) throw video::Unavailable("the video encoder held a live picture back");
@@ -72,7 +72,7 @@ std::vector<std::byte> VideoEncoder::encode(const TensorView& picture, bool key,
 
   State& state = *state_;
   std::unique_ptr<video::Encoder> session = std::move(state.session);
-  if (session && session->desk.device() != device) session.reset();
+  if (session && session->executor.device() != device) session.reset();
   const bool is_new = !session || picture.shape != state.last.shape;
   key = key || is_new || state.last.number + 1 == state.key_interval;
   if (!session) session = video::encoders_of(device).own_session(device);
@@ -104,8 +104,8 @@ struct VideoDecoder::State {
     u32 shown = 0;
     decoder.decode(packet.stream, [&](const Planes& planes) {
       if (++shown > 1) video::refuse_stream();
-      decoder.desk.run(video::ReadImage{work_on(clip, dense, planes)},
-                       clip.region.width * clip.region.height);
+      decoder.executor.run(video::ReadImage{work_on(clip, dense, planes)},
+                           clip.region.width * clip.region.height);
     });
     if (shown == 0) video::refuse_stream();
   }
@@ -131,7 +131,7 @@ bool VideoDecoder::decode(std::span<const std::byte> packet, const TensorView& p
   const Device device = picture.device;
   require_live(device, stream);
   State& state = *state_;
-  const bool has_session = state.session && state.session->desk.device() == device;
+  const bool has_session = state.session && state.session->executor.device() == device;
   if (given.number > 0 && !(has_session && follows(given, state.last))) return false;
 
   const gpu::Scope scope(device);

@@ -28,40 +28,40 @@ struct Choice {
 class SampledRow {
  public:
   WL_DEVICE SampledRow(const PanelRows& rows, const PanelRow& row, u32 index,
-                       const Wording& wording, ReadStage& stage)
-      : shape_(row.shape), joints_{rows.is_flat(), rows.is_series()} {
+                       const WordMapping& mapping, ReadStage& stage)
+      : shape_(row.shape), adjacency_{rows.is_flat(), rows.is_series()} {
     PanelRow first = row;
     if (index > 0) first.bytes -= row.pitch;
-    read_words(wording, first, index > 0 ? 2 : 1, stage);
+    read_words(mapping, first, index > 0 ? 2 : 1, stage);
     words_ = stage.row(index > 0 ? 1 : 0, shape_);
     above_ = index > 0 ? stage.row(0, shape_) : row_of(0);
   }
 
   /// In a series, the first two lanes of a run would need a third row.
   [[nodiscard]] WL_DEVICE Mask counts(u32 k) const {
-    return shape_.present(k) & (lane_index() >= (joints_.is_series ? 2U : 0U));
+    return shape_.present(k) & (lane_index() >= (adjacency_.is_series ? 2U : 0U));
   }
 
   [[nodiscard]] WL_DEVICE Lanes left_over(u32 k, u32 order, u32 weight) const {
-    const Lanes here = differences(words_.runs[k], joints_.before(words_, above_, k), order);
-    const Lanes upper = differences(above_.runs[k], joints_.before(above_, above_, k), order);
-    return here - weigh(upper, joints_.above_shortfall(order, weight, k));
+    const Lanes here = differences(words_.runs[k], adjacency_.before(words_, above_, k), order);
+    const Lanes upper = differences(above_.runs[k], adjacency_.before(above_, above_, k), order);
+    return here - weigh(upper, adjacency_.above_shortfall(order, weight, k));
   }
 
  private:
   RowShape shape_;
-  Joints joints_;
+  Adjacency adjacency_;
   RowLanes words_;
   RowLanes above_;
 };
 
 /// Sets the weights between planes, and returns the sample's cost with them.
-WL_DEVICE u32 choose_between_planes(const PanelRows& rows, const Wording& wording, ReadStage& stage,
-                                    Predictor& predictor) {
+WL_DEVICE u32 choose_between_planes(const PanelRows& rows, const WordMapping& mapping,
+                                    ReadStage& stage, Predictor& predictor) {
   constexpr u32 kWeights[] = {0, 2, 3, 4};
   RowLanes costs[] = {row_of(0), row_of(0), row_of(0), row_of(0)};
   rows.each_sample(sample_spacing(rows), [&](const PanelRow& place, u32 index) {
-    const SampledRow row(rows, place, index, wording, stage);
+    const SampledRow row(rows, place, index, mapping, stage);
     Lanes beside = 0U;
     WL_UNROLL
     for (u32 k = 0; k < kRowRuns; ++k) {
@@ -91,7 +91,8 @@ WL_DEVICE u32 choose_between_planes(const PanelRows& rows, const Wording& wordin
   return total;
 }
 
-WL_DEVICE Choice choose_predictor(const PanelRows& rows, const Wording& wording, ReadStage& stage) {
+WL_DEVICE Choice choose_predictor(const PanelRows& rows, const WordMapping& mapping,
+                                  ReadStage& stage) {
   // The first wins a tie, as when the sample is flat and the rest may be anything.
   constexpr u32 kCandidates = 8;
   constexpr u32 kOrders[kCandidates] = {1, 2, 1, 0, 0, 1, 1, 2};
@@ -99,7 +100,7 @@ WL_DEVICE Choice choose_predictor(const PanelRows& rows, const Wording& wording,
   Lanes costs[kCandidates] = {0U, 0U, 0U, 0U, 0U, 0U, 0U, 0U};
   u32 sampled = 0;
   rows.each_sample(sample_spacing(rows), [&](const PanelRow& place, u32 index) {
-    const SampledRow row(rows, place, index, wording, stage);
+    const SampledRow row(rows, place, index, mapping, stage);
     WL_UNROLL
     for (u32 k = 0; k < kRowRuns; ++k) {
       if (k == place.shape.runs) break;
@@ -118,7 +119,7 @@ WL_DEVICE Choice choose_predictor(const PanelRows& rows, const Wording& wording,
     if (cost < best) predictor = {kOrders[i], kWeights[i]};
     best = lesser(best, cost);
   }
-  if (!rows.is_flat()) best = choose_between_planes(rows, wording, stage, predictor);
+  if (!rows.is_flat()) best = choose_between_planes(rows, mapping, stage, predictor);
   predictor.spread = lesser(best / (8 * sampled), kMostSpread);
   return {predictor, scaled(best, rows.count(), sampled) / 64};
 }

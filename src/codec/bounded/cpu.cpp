@@ -8,21 +8,22 @@
 namespace widelane::WL_LEVEL {
 
 u32 encode_panels(const Job& job, u32 i, std::byte* chunk) {
-  PanelEncoding room;
+  PanelEncoding workspace;
   return encode_tile(PanelRows(job.layout, job.tensor, job.first + i),
-                     PanelEncoder(job.layout, bounded::kEncodingTables.codes, &room), chunk);
+                     PanelEncoder(job.layout, bounded::kEncodingTables.codes, &workspace), chunk);
 }
 
 bool decode_panels(const Job& job, u32 i, const Chunk& chunk) {
   const PanelRows rows(job.layout, job.tensor, job.first + i);
   WordReader words;
   if (has_planes(chunk)) {
-    PlaneDecoding room;
-    return decode_tile(chunk, PlaneDecoder{&room}, words, rows);
+    PlaneDecoding workspace;
+    return decode_tile(chunk, PlaneDecoder{&workspace}, words, rows);
   }
-  PanelDecoding room;
-  return decode_tile(
-      chunk, PanelDecoder(job.layout.encoding, bounded::kDecodingTables.slots, &room), words, rows);
+  PanelDecoding workspace;
+  return decode_tile(chunk,
+                     PanelDecoder(job.layout.encoding, bounded::kDecodingTables.slots, &workspace),
+                     words, rows);
 }
 
 }  // namespace widelane::WL_LEVEL

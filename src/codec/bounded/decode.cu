@@ -18,7 +18,7 @@ template <class Use>
 WL_DEVICE void with_own_chunk(const Jobs& jobs, bool planes, Job& job, Use use) {
   const u32 task = blockIdx.x * (blockDim.x / kLanes) + warp_index();
   if (task >= jobs.chunks) return;
-  share_job(jobs, task, job);
+  copy_job_to_shared(jobs, task, job);
   const u32 i = task - job.ahead;
   Chunk chunk{};
   if ((locate_together(job, i, chunk) && has_planes(chunk)) != planes) return;
@@ -26,14 +26,14 @@ WL_DEVICE void with_own_chunk(const Jobs& jobs, bool planes, Job& job, Use use) 
 }
 
 // The tables are followed by one of these for each warp.
-struct Room {
+struct WarpSmem {
   Job job;
   PanelDecoding panels;
   Quad ring[WordReader::kRingQuads];
 };
 
 constexpr u32 shared_bytes(u32 warps) {
-  return sizeof(bounded::DecodingTables) + warps * sizeof(Room);
+  return sizeof(bounded::DecodingTables) + warps * sizeof(WarpSmem);
 }
 static_assert(shared_bytes(kMostWarps) <= 96 << 10);
 
@@ -41,23 +41,23 @@ __global__ void __launch_bounds__(kMostWarps* kLanes, 2)
     decode_panels(const __grid_constant__ Jobs jobs) {
   extern __shared__ Quad shared[];
   auto* tables = reinterpret_cast<bounded::DecodingTables*>(shared);
-  share_table(tables, &kTables, sizeof kTables);
+  copy_to_shared(tables, &kTables, sizeof kTables);
   __syncthreads();
-  Room& room = reinterpret_cast<Room*>(tables + 1)[warp_index()];
-  with_own_chunk(jobs, false, room.job, [&](u32 i, const PanelRows& rows) {
-    decode_or_fail(room.job, i, rows,
-                   PanelDecoder(room.job.layout.encoding, tables->slots, &room.panels), room.ring);
+  WarpSmem& smem = reinterpret_cast<WarpSmem*>(tables + 1)[warp_index()];
+  with_own_chunk(jobs, false, smem.job, [&](u32 i, const PanelRows& rows) {
+    decode_or_fail(smem.job, i, rows,
+                   PanelDecoder(smem.job.layout.encoding, tables->slots, &smem.panels), smem.ring);
   });
 }
 
 __global__ void __launch_bounds__(kPlaneWarps* kLanes)
     decode_panel_planes(const __grid_constant__ Jobs jobs) {
-  __shared__ PlaneDecoding rooms[kPlaneWarps];
+  __shared__ PlaneDecoding warp_smem[kPlaneWarps];
   __shared__ Quad rings[kPlaneWarps][WordReader::kRingQuads];
   __shared__ Job own_jobs[kPlaneWarps];
   Job& job = own_jobs[warp_index()];
   with_own_chunk(jobs, true, job, [&](u32 i, const PanelRows& rows) {
-    decode_or_fail(job, i, rows, PlaneDecoder{rooms + warp_index()}, rings[warp_index()]);
+    decode_or_fail(job, i, rows, PlaneDecoder{warp_smem + warp_index()}, rings[warp_index()]);
   });
 }
 
@@ -69,9 +69,9 @@ namespace widelane {
 void launch_panels_decode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
   using namespace warp;
   // Blocks of equal size, two to an SM, so that the last round fills the SMs as the others do.
-  const u32 for_each_place = ceil_div<u32>(jobs.chunks, 2 * gpu::multiprocessors());
+  const u32 per_resident_block = ceil_div<u32>(jobs.chunks, 2 * gpu::multiprocessors());
   const u32 warps =
-      greater(ceil_div(for_each_place, ceil_div(for_each_place, kMostWarps)), kLeastWarps);
+      greater(ceil_div(per_resident_block, ceil_div(per_resident_block, kMostWarps)), kLeastWarps);
   cudaFuncSetAttribute(decode_panels, cudaFuncAttributeMaxDynamicSharedMemorySize,
                        shared_bytes(kMostWarps));
   decode_panels<<<ceil_div(jobs.chunks, warps), warps * kLanes, shared_bytes(warps),

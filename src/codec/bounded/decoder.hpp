@@ -15,13 +15,13 @@ WL_DEVICE bool has_planes(const Chunk& chunk) {
 /// Memory that all the lanes of a decoder share.
 struct PanelDecoding {
   WriteStage stage;
-  Wording wording;
+  WordMapping mapping;
 };
 
 class PanelDecoder {
  public:
-  WL_DEVICE PanelDecoder(const Encoding& encoding, const u32* slots, PanelDecoding* room)
-      : encoding_(encoding), slots_(slots), room_(*room) {}
+  WL_DEVICE PanelDecoder(const Encoding& encoding, const u32* slots, PanelDecoding* smem)
+      : encoding_(encoding), slots_(slots), smem_(*smem) {}
 
   /// False if the head or the model is not that of a predicted chunk.
   WL_DEVICE bool decode(const std::byte* chunk, const ChunkHead& head, RansDecoder& decoder,
@@ -33,10 +33,10 @@ class PanelDecoder {
     for (u32 word = 0; word < (wide ? 2 : 1); ++word) {
       const auto model = load<PredictedModel>(chunk + sizeof head);
       const Predictor predictor = model.predictor(word == 1);
-      if (!type.accepts(model.ladder()) || predictor.order > 2 || predictor.spread > kMostSpread)
+      if (!type.accepts(model.quantiser()) || predictor.order > 2 || predictor.spread > kMostSpread)
         return false;
-      share(room_.wording, {scale_of(type, model.ladder()), model.base, wide, word == 1});
-      decode_words(rows, predictor, room_.wording, room_.stage, slots_, decoder);
+      broadcast(smem_.mapping, {scale_of(type, model.quantiser()), model.base, wide, word == 1});
+      decode_words(rows, predictor, smem_.mapping, smem_.stage, slots_, decoder);
     }
     return true;
   }
@@ -44,7 +44,7 @@ class PanelDecoder {
  private:
   Encoding encoding_;
   const u32* slots_;
-  PanelDecoding& room_;
+  PanelDecoding& smem_;
 };
 
 }  // namespace widelane::WL_LEVEL

@@ -20,17 +20,17 @@ template <bool kOfPictures>
 __global__ void __launch_bounds__(kWarps* kLanes, kOfPictures ? 6 : 5)
     encode_panels(const __grid_constant__ Jobs jobs) {
   __shared__ bounded::EncodingTables tables;
-  __shared__ PanelEncoding rooms[kWarps];
+  __shared__ PanelEncoding warp_smem[kWarps];
   __shared__ Job own_jobs[kWarps];
-  share_table(&tables, &kTables, sizeof tables);
+  copy_to_shared(&tables, &kTables, sizeof tables);
   __syncthreads();
   const u32 task = blockIdx.x * kWarps + warp_index();
   if (task >= jobs.chunks) return;
   Job& job = own_jobs[warp_index()];
-  share_job(jobs, task, job);
+  copy_job_to_shared(jobs, task, job);
   const u32 i = task - job.ahead;
   const u32 length = encode_tile(PanelRows(job.layout, job.tensor, job.first + i, kOfPictures),
-                                 PanelEncoder(job.layout, tables.codes, rooms + warp_index()),
+                                 PanelEncoder(job.layout, tables.codes, warp_smem + warp_index()),
                                  Scratch::slot(job.scratch, job.layout, i));
   if (is_leader()) Scratch::lengths(job.scratch, job.layout, job.count)[i] = length;
 }

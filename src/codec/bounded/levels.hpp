@@ -29,7 +29,7 @@ WL_DEVICE u32 top_bit(Word word) {
 }
 
 /// What a chunk stores of its levels' meaning.
-struct Ladder {
+struct Quantiser {
   u64 step;
   u64 filler;  ///< Floats: the bits of one number, such as NaN, that has a level near the others.
   u32 binade;  ///< Floats: the highest exponent field that is rounded, or 0 for none.
@@ -48,16 +48,16 @@ struct NumberType {
     if (encoding.is_float()) return u64{4} << encoding.fraction_bits;
     return bytes == 8 ? ~u64{0} : bytes == 4 ? ~0U : (2U << 8 * bytes) - 1;
   }
-  [[nodiscard]] WL_DEVICE bool accepts(const Ladder& ladder) const {
-    return ladder.step >= 1 && ladder.step <= most_step() &&
-           ladder.binade <= (encoding.is_float() ? highest_binade() : 0);
+  [[nodiscard]] WL_DEVICE bool accepts(const Quantiser& quantiser) const {
+    return quantiser.step >= 1 && quantiser.step <= most_step() &&
+           quantiser.binade <= (encoding.is_float() ? highest_binade() : 0);
   }
 };
 
 /// A ladder with its divisions done, from which the classes below are cheap to make.
 struct Scale {
   NumberType type;
-  Ladder ladder;
+  Quantiser quantiser;
   u64 reciprocal;
   u64 steps;  ///< To a limit that each class names.
 };
@@ -87,13 +87,13 @@ class IntegerLevels {
   using Bits = T;
   using Level = LevelOf<T>;
 
-  WL_DEVICE static Scale scale(const NumberType& type, const Ladder& ladder) {
-    const auto step = static_cast<Level>(ladder.step);
-    return {type, ladder, ~Level{0} / step, static_cast<T>(sign_bit<T>(type) - 1) / step};
+  WL_DEVICE static Scale scale(const NumberType& type, const Quantiser& quantiser) {
+    const auto step = static_cast<Level>(quantiser.step);
+    return {type, quantiser, ~Level{0} / step, static_cast<T>(sign_bit<T>(type) - 1) / step};
   }
 
   WL_DEVICE explicit IntegerLevels(const Scale& scale)
-      : step_(scale.ladder.step),
+      : step_(scale.quantiser.step),
         reciprocal_(scale.reciprocal),
         sign_(sign_bit<T>(scale.type)),
         most_steps_(scale.steps) {}
@@ -124,14 +124,14 @@ class SmallIntegerLevels {
   using Bits = T;
   using Level = u32;
 
-  WL_DEVICE static Scale scale(const NumberType& type, const Ladder& ladder) {
-    const u32 bits = sizeof(T) == 1 ? kByteShift : 31 + top_bit(ladder.step);
-    return {type, ladder, ceil_div(u64{1} << bits, ladder.step),
-            ceil_div<u32>(sign_bit<T>(type), ladder.step)};
+  WL_DEVICE static Scale scale(const NumberType& type, const Quantiser& quantiser) {
+    const u32 bits = sizeof(T) == 1 ? kByteShift : 31 + top_bit(quantiser.step);
+    return {type, quantiser, ceil_div(u64{1} << bits, quantiser.step),
+            ceil_div<u32>(sign_bit<T>(type), quantiser.step)};
   }
 
   WL_DEVICE explicit SmallIntegerLevels(const Scale& scale)
-      : step_(scale.ladder.step),
+      : step_(scale.quantiser.step),
         reciprocal_(scale.reciprocal),
         sign_(sign_bit<T>(scale.type)),
         steps_below_zero_(scale.steps) {}
@@ -169,22 +169,22 @@ class FloatLevels {
   using Level = LevelOf<T>;
   static constexpr Level kSign = Level{1} << (8 * sizeof(T) - 1);
 
-  WL_DEVICE static Scale scale(const NumberType& type, const Ladder& ladder) {
-    const auto step = static_cast<Level>(ladder.step);
-    return {type, ladder, ~Level{0} / (2 * step),
-            ladder.binade == 0 ? 0 : ceil_div(Level{2} << type.encoding.fraction_bits, step)};
+  WL_DEVICE static Scale scale(const NumberType& type, const Quantiser& quantiser) {
+    const auto step = static_cast<Level>(quantiser.step);
+    return {type, quantiser, ~Level{0} / (2 * step),
+            quantiser.binade == 0 ? 0 : ceil_div(Level{2} << type.encoding.fraction_bits, step)};
   }
 
   WL_DEVICE explicit FloatLevels(const Scale& scale)
-      : step_(scale.ladder.step),
+      : step_(scale.quantiser.step),
         reciprocal_(scale.reciprocal),
-        binade_(scale.ladder.binade),
+        binade_(scale.quantiser.binade),
         fraction_bits_(sizeof(T) == 8   ? 52
                        : sizeof(T) == 4 ? 23
                                         : scale.type.encoding.fraction_bits),
         edge_(scale.steps),
         edge_bits_(binade_ == 0 ? 0 : Level{binade_ + 1} << fraction_bits_),
-        filler_(static_cast<T>(scale.ladder.filler)) {}
+        filler_(static_cast<T>(scale.quantiser.filler)) {}
 
   [[nodiscard]] WL_DEVICE Level level_of(T bits) const {
     const Level magnitude = bits & (kSign - 1);
@@ -239,8 +239,8 @@ WL_DEVICE auto with_levels(const NumberType& type, Use use) {
   });
 }
 
-WL_DEVICE Scale scale_of(const NumberType& type, const Ladder& ladder) {
-  return with_levels(type, [&]<class Levels>() { return Levels::scale(type, ladder); });
+WL_DEVICE Scale scale_of(const NumberType& type, const Quantiser& quantiser) {
+  return with_levels(type, [&]<class Levels>() { return Levels::scale(type, quantiser); });
 }
 
 }  // namespace widelane::WL_LEVEL

@@ -16,12 +16,19 @@ struct alignas(16) PredictedModel {
   u8 low_spread;
   u8 high_spread;
 
-  WL_DEVICE static PredictedModel of(const Wording& wording) {
-    const Ladder& ladder = wording.scale.ladder;
-    return {wording.base, ladder.step, ladder.filler, static_cast<u16>(ladder.binade), 0, 0, 0, 0};
+  WL_DEVICE static PredictedModel of(const WordMapping& mapping) {
+    const Quantiser& quantiser = mapping.scale.quantiser;
+    return {mapping.base,
+            quantiser.step,
+            quantiser.filler,
+            static_cast<u16>(quantiser.binade),
+            0,
+            0,
+            0,
+            0};
   }
 
-  [[nodiscard]] WL_DEVICE Ladder ladder() const { return {step, filler, binade}; }
+  [[nodiscard]] WL_DEVICE Quantiser quantiser() const { return {step, filler, binade}; }
   [[nodiscard]] WL_DEVICE Predictor predictor(bool high) const {
     return Predictor::of(high ? +high_predictor : +low_predictor,
                          high ? +high_spread : +low_spread);

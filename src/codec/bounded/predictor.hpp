@@ -33,7 +33,7 @@ WL_DEVICE Lanes weigh(const Lanes& value, const Lanes& shortfall) {
 }
 
 /// What joins a run to the numbers on its left.
-struct Joints {
+struct Adjacency {
   bool is_flat;
   bool is_series;
 
@@ -59,7 +59,8 @@ WL_DEVICE Lanes differences(const Lanes& run, const Lanes& before, u32 order) {
 }
 
 /// Undoes differences() on each run of a row. `words` comes as the row above, and leaves as this.
-WL_DEVICE void sum_row(RowLanes row, const Joints& joints, u32 runs, u32 order, RowLanes& words) {
+WL_DEVICE void sum_row(RowLanes row, const Adjacency& adjacency, u32 runs, u32 order,
+                       RowLanes& words) {
   WL_UNROLL
   for (u32 pass = 0; pass < 2; ++pass) {
     if (pass == order) break;
@@ -71,9 +72,9 @@ WL_DEVICE void sum_row(RowLanes row, const Joints& joints, u32 runs, u32 order, 
   WL_UNROLL
   for (u32 k = 0; k < kRowRuns; ++k) {
     if (k == runs) break;
-    if (order > 0 && joints.continues(k)) {
+    if (order > 0 && adjacency.continues(k)) {
       // What the sums lack is the line through the last one or two words before.
-      const Lanes before = joints.before(words, words, k);
+      const Lanes before = adjacency.before(words, words, k);
       const u32 last = lane_value(before, kLanes - 1);
       const u32 slope = order == 2 ? last - lane_value(before, kLanes - 2) : 0;
       row.runs[k] = row.runs[k] + last + (lane_index() + 1U) * slope;

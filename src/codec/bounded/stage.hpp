@@ -55,7 +55,7 @@ using WriteStage = Stage<4>;
 
 /// How words stand for numbers. A level less the base is a signed low word, plus in a wide tile a
 /// high word times 2^32.
-struct Wording {
+struct WordMapping {
   Scale scale;
   u64 base;
   bool wide;
@@ -64,7 +64,7 @@ struct Wording {
 
 /// Changes what all the lanes share.
 template <class T>
-WL_DEVICE void share(T& to, const T& value) {
+WL_DEVICE void broadcast(T& to, const T& value) {
   sync_lanes();
   if (is_leader()) to = value;
   sync_lanes();
@@ -78,41 +78,41 @@ WL_DEVICE u64 bits_at(const std::byte* number, u32 bytes) {
 }
 
 template <class Levels>
-WL_DEVICE void read_levels(const Wording& wording, const PanelRow& first, u32 rows,
+WL_DEVICE void read_levels(const WordMapping& mapping, const PanelRow& first, u32 rows,
                            ReadStage& stage) {
   using Level = typename Levels::Level;
-  const Levels levels(wording.scale);
-  const auto base = static_cast<Level>(wording.base);
-  const bool high = sizeof(Level) == 8 && wording.high;
+  const Levels levels(mapping.scale);
+  const auto base = static_cast<Level>(mapping.base);
+  const bool high = sizeof(Level) == 8 && mapping.high;
   stage.read<typename Levels::Bits>(first, rows, [=](typename Levels::Bits bits) {
     const u64 offset = levels.level_of(bits) - base;
     return static_cast<u32>(high ? (offset - widen_word(offset)) >> 32 : offset);
   });
 }
 
-WL_OUTLINE void read_any_levels(const Wording& wording, PanelRow first, u32 rows,
+WL_OUTLINE void read_any_levels(const WordMapping& mapping, PanelRow first, u32 rows,
                                 ReadStage& stage) {
-  assume_shared(&wording);
+  assume_shared(&mapping);
   assume_shared(&stage);
-  with_levels(wording.scale.type,
-              [&]<class Levels>() WL_LAMBDA { read_levels<Levels>(wording, first, rows, stage); });
+  with_levels(mapping.scale.type,
+              [&]<class Levels>() WL_LAMBDA { read_levels<Levels>(mapping, first, rows, stage); });
 }
 
-WL_DEVICE void read_words(const Wording& wording, const PanelRow& first, u32 rows,
+WL_DEVICE void read_words(const WordMapping& mapping, const PanelRow& first, u32 rows,
                           ReadStage& stage) {
-  if (first.of_picture) return read_levels<SmallIntegerLevels<u8>>(wording, first, rows, stage);
-  read_any_levels(wording, first, rows, stage);
+  if (first.of_picture) return read_levels<SmallIntegerLevels<u8>>(mapping, first, rows, stage);
+  read_any_levels(mapping, first, rows, stage);
 }
 
 /// The low words of a wide tile wait in the tensor for the high ones.
-WL_DEVICE void write_words(const Wording& wording, const PanelRow& first, u32 rows,
+WL_DEVICE void write_words(const WordMapping& mapping, const PanelRow& first, u32 rows,
                            const WriteStage& stage) {
-  with_levels(wording.scale.type, [&]<class Levels>() {
+  with_levels(mapping.scale.type, [&]<class Levels>() {
     using Bits = typename Levels::Bits;
-    const Levels levels(wording.scale);
-    const auto base = static_cast<typename Levels::Level>(wording.base);
-    const bool high = sizeof(Bits) == 8 && wording.high;
-    const bool waits = sizeof(Bits) == 8 && wording.wide && !high;
+    const Levels levels(mapping.scale);
+    const auto base = static_cast<typename Levels::Level>(mapping.base);
+    const bool high = sizeof(Bits) == 8 && mapping.high;
+    const bool waits = sizeof(Bits) == 8 && mapping.wide && !high;
     const auto number = [=](u32 word, Bits low) -> Bits {
       if (waits) return widen_word(word);
       return levels.number_of(base + (high ? low + (u64{word} << 32) : widen_word(word)));

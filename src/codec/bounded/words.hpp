@@ -19,7 +19,7 @@ class RowEncoder {
 
   /// Returns the folded residuals of row r + 2.
   WL_DEVICE RowLanes predict(const RowLanes& words, const Predictor& predictor,
-                             const Joints& joints, u32 runs) {
+                             const Adjacency& adjacency, u32 runs) {
     RowLanes above = words_;
     WL_UNROLL
     for (u32 order = 1; order <= 2; ++order) {
@@ -27,7 +27,7 @@ class RowEncoder {
       WL_UNROLL
       for (u32 k = 0; k < kRowRuns; ++k) {
         if (k < runs)
-          above.runs[k] = differences(words_.runs[k], joints.before(words_, words, k), order);
+          above.runs[k] = differences(words_.runs[k], adjacency.before(words_, words, k), order);
       }
     }
     RowLanes folded = row_of(0);
@@ -37,10 +37,11 @@ class RowEncoder {
       if (k == runs) break;
       const Lanes left_over =
           differences_.runs[k] -
-          weigh(above.runs[k], joints.above_shortfall(predictor.order, predictor.above, k));
-      folded.runs[k] = fold_sign(
-          k == 0 || joints.is_flat ? left_over
-                                   : left_over - weigh(beside, kWholeWeight - predictor.beside[k]));
+          weigh(above.runs[k], adjacency.above_shortfall(predictor.order, predictor.above, k));
+      folded.runs[k] =
+          fold_sign(k == 0 || adjacency.is_flat
+                        ? left_over
+                        : left_over - weigh(beside, kWholeWeight - predictor.beside[k]));
       beside = left_over;
     }
     differences_ = above;
@@ -96,7 +97,7 @@ class RowEncoder {
 
 /// False if the stream passes `most_words`.
 WL_DEVICE bool encode_words(const PanelRows& rows, const Predictor& predictor,
-                            const Wording& wording, ReadStage& stage, const Code* codes,
+                            const WordMapping& mapping, ReadStage& stage, const Code* codes,
                             u32 most_words, RansEncoder& encoder) {
   constexpr int kLag = RowEncoder::kLag;
   const bool is_series = rows.is_series();
@@ -112,7 +113,7 @@ WL_DEVICE bool encode_words(const PanelRows& rows, const Predictor& predictor,
       if (panel.last_columns != panel.columns && (r == last || r + kLag == last)) count = 1;
       if (r >= 0) {
         const PanelRow first = top.below(r + 1 - count, panel.columns_in(r));
-        read_words(wording, first, count, stage);
+        read_words(mapping, first, count, stage);
         if (r + 1 - count >= int{kPrefetchedRows}) first.prefetch_above();
       } else {
         for (u32 run = 0; run < 2 * kRowRuns; ++run) stage.put(run / kRowRuns, run % kRowRuns, 0U);
@@ -152,7 +153,7 @@ class RowDecoder {
 
   WL_DEVICE const RowLanes& next(const Predictor& predictor, const RowShape& shape, bool is_series,
                                  const u32* slots, RansDecoder& decoder) {
-    const Joints joints{shape.is_flat, is_series};
+    const Adjacency adjacency{shape.is_flat, is_series};
     decoder.top_up();
     Lanes left_over = 0U;
     WL_UNROLL
@@ -170,10 +171,10 @@ class RowDecoder {
                       ? unfold_sign(folded)
                       : unfold_sign(folded) + weigh(left_over, kWholeWeight - predictor.beside[k]);
       differences_.runs[k] =
-          left_over +
-          weigh(differences_.runs[k], joints.above_shortfall(predictor.order, predictor.above, k));
+          left_over + weigh(differences_.runs[k],
+                            adjacency.above_shortfall(predictor.order, predictor.above, k));
     }
-    sum_row(differences_, joints, shape.runs, predictor.order, words_);
+    sum_row(differences_, adjacency, shape.runs, predictor.order, words_);
     return words_;
   }
 
@@ -185,7 +186,7 @@ class RowDecoder {
 };
 
 WL_DEVICE void decode_words(const PanelRows& rows, const Predictor& predictor,
-                            const Wording& wording, WriteStage& stage, const u32* slots,
+                            const WordMapping& mapping, WriteStage& stage, const u32* slots,
                             RansDecoder& decoder) {
   const bool is_series = rows.is_series();
   RowDecoder coder(predictor);
@@ -201,7 +202,7 @@ WL_DEVICE void decode_words(const PanelRows& rows, const Predictor& predictor,
       }
     };
     if (!with_common_shape(first.shape, decode_batch)) decode_batch(first.shape);
-    write_words(wording, first, count, stage);
+    write_words(mapping, first, count, stage);
   });
 }
 

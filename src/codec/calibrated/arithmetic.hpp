@@ -10,7 +10,7 @@
 namespace widelane::calibrated {
 
 template <class T, u32 kCount>
-struct alignas(lesser<std::size_t>(sizeof(T) * kCount, sizeof(Quad))) Several {
+struct alignas(lesser<std::size_t>(sizeof(T) * kCount, sizeof(Quad))) AlignedArray {
   T at[kCount];
 };
 
@@ -98,9 +98,9 @@ class PairRun {
   }
 
  private:
-  using Cached = Several<typename Float::Bits, kRun>;
-  using Worked = Several<typename Work::Bits, kRun>;
-  using Floats = Several<float, kRun>;
+  using Cached = AlignedArray<typename Float::Bits, kRun>;
+  using Worked = AlignedArray<typename Work::Bits, kRun>;
+  using Floats = AlignedArray<float, kRun>;
   static constexpr auto kNan = static_cast<typename Float::Bits>(~0U);
 
   [[nodiscard]] WL_INLINE std::byte* place(u32 head, u32 side) const {
@@ -150,7 +150,7 @@ WL_INLINE bool fits(const Section& section, u32 token, float energy) {
 }
 
 /// Records a token's level, or that it is to be kept exact.
-WL_INLINE void judge(const Section& section, u32 token, float energy) {
+WL_INLINE void record_token_level(const Section& section, u32 token, float energy) {
   constexpr float kLeastLevel = -64;
   float level = kLeastLevel;
   if (fits(section, token, energy)) {

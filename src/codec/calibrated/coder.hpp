@@ -169,16 +169,16 @@ struct FourTokens {
   WL_DEVICE void take(RansDecoder& stream, const u32* slots, Lanes (&values)[kCount]) const {
     const CoefficientModel models[kCount] = {model(0), model(1), model(2), model(3)};
     if (!any((models[0].plain | models[1].plain | models[2].plain | models[3].plain) != 0U)) {
-      RansDecoder hopeful = stream;
+      RansDecoder speculative = stream;
       Lanes highest = 0U;
       WL_UNROLL
       for (u32 j = 0; j < kCount; ++j) {
-        const Lanes symbol = take_symbol(hopeful, slots, models[j]);
+        const Lanes symbol = take_symbol(speculative, slots, models[j]);
         highest = greatest(highest, symbol);
         values[j] = symbol - calibrated::kZeroSymbol;
       }
       if (!any(highest == calibrated::kEscape)) {
-        stream = hopeful;
+        stream = speculative;
         return;
       }
     }

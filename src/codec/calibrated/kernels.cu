@@ -21,7 +21,7 @@ static_assert(kDecoderBytes <= 99 << 10);
 
 // A thread for each run of pairs, token and plane. It takes its sines once, for all heads.
 template <class Float, u32 kRun, Direction kDirection>
-__global__ void __launch_bounds__(kThreads) turn(const __grid_constant__ Section section) {
+__global__ void __launch_bounds__(kThreads) rope(const __grid_constant__ Section section) {
   const u32 runs = section.head_size / 2 / kRun;
   const u32 task = blockIdx.x * kThreads + threadIdx.x;
   if (task / runs >= section.tokens) return;
@@ -35,11 +35,11 @@ __global__ void look_up_features(const __grid_constant__ Section section, Direct
   const u32 token = task / runs;
   if (token >= section.tokens) return;
   const u32 at = task % runs * kFeatureRun;
-  const auto features = load<Several<std::int8_t, kFeatureRun>>(
+  const auto features = load<AlignedArray<std::int8_t, kFeatureRun>>(
       section.token_features + u64{section.ids[section.first_token + token]} * section.features +
       at);
   const float unit = kFeatureUnit * section.emphasis_of(token);
-  Several<u16, kFeatureRun> halves;
+  AlignedArray<u16, kFeatureRun> halves;
   WL_UNROLL
   for (u32 i = 0; i < kFeatureRun; ++i) halves.at[i] = Half::narrow(features.at[i] * unit);
   store(section.features_for<u16>(direction, token) + at, halves);
@@ -52,8 +52,8 @@ __global__ void __launch_bounds__(kThreads)
   u16* row = section.coefficients<u16>(blockIdx.x);
   const auto each_coefficient = [&](bool rewrite, auto use) {
     for (u32 at = threadIdx.x * kWideRun; at < section.rank; at += kThreads * kWideRun) {
-      auto halves = load<Several<u16, kWideRun>>(row + at);
-      const auto spreads = load<Several<float, kWideRun>>(section.spreads + at);
+      auto halves = load<AlignedArray<u16, kWideRun>>(row + at);
+      const auto spreads = load<AlignedArray<float, kWideRun>>(section.spreads + at);
       WL_UNROLL
       for (u32 i = 0; i < kWideRun; ++i) use(halves.at[i], spreads.at[i]);
       if (rewrite) store(row + at, halves);
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads)
     if (!coded) half = 0;
     if (!section.by_video()) half = quantise(Half::widen(half), section.step_at(spread));
   });
-  if (threadIdx.x == 0) judge(section, blockIdx.x, energy);
+  if (threadIdx.x == 0) record_token_level(section, blockIdx.x, energy);
 }
 
 WL_DEVICE std::byte* slot_of(const Section& section, const Slots& slots, u32 i) {
@@ -85,7 +85,7 @@ WL_DEVICE u32 chunk_of_warp() { return warp_index() * gridDim.x + blockIdx.x; }
 __global__ void __launch_bounds__(kCoderWarps* kLanes)
     encode_chunks(const __grid_constant__ Section section, Slots slots) {
   alignas(Quad) __shared__ Code codes[kProfileTables * kProfileSymbols];
-  share_table(codes, section.tables->codes, sizeof codes);
+  copy_to_shared(codes, section.tables->codes, sizeof codes);
   __syncthreads();
   const u32 i = chunk_of_warp();
   if (i >= section.chunks()) return;
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kCoderWarps* kLanes)
     decode_chunks(const __grid_constant__ Section section, Packed packed, Status* status) {
   extern __shared__ Quad shared[];
   Quad* slots = shared + kCoderWarps * warp::WordReader::kRingQuads;
-  share_table(slots, section.tables->slots, sizeof(Tables::slots));
+  copy_to_shared(slots, section.tables->slots, sizeof(Tables::slots));
   __syncthreads();
   const u32 i = chunk_of_warp();
   if (i >= section.chunks()) return;
@@ -160,19 +160,19 @@ u32 coder_blocks(const Section& section) {
 }
 
 template <class Float, Direction kDirection>
-auto turn_for(const Section& section) {
-  return section.run == 1 ? turn<Float, 1, kDirection> : turn<Float, kWideRun, kDirection>;
+auto rope_kernel_for(const Section& section) {
+  return section.run == 1 ? rope<Float, 1, kDirection> : rope<Float, kWideRun, kDirection>;
 }
 
 }  // namespace
 
-void queue_turn(const Section& section, Direction direction, Stream stream) {
+void queue_rope(const Section& section, Direction direction, Stream stream) {
   const dim3 grid(ceil_div(section.tokens * (section.head_size / 2 / section.run), kThreads),
                   2 * section.layers);
   fixed::with_float(section.number, [&]<class Float>(Float) {
     const auto kernel = direction == Direction::kEncode
-                            ? turn_for<Float, Direction::kEncode>(section)
-                            : turn_for<Float, Direction::kDecode>(section);
+                            ? rope_kernel_for<Float, Direction::kEncode>(section)
+                            : rope_kernel_for<Float, Direction::kDecode>(section);
     kernel<<<grid, kThreads, 0, cuda_stream(stream)>>>(section);
   });
   gpu::check_launch();

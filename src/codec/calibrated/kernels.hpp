@@ -22,7 +22,7 @@ struct Slots {
 };
 
 /// Between the cache and `rows`.
-void queue_turn(const Section& section, Direction direction, Stream stream);
+void queue_rope(const Section& section, Direction direction, Stream stream);
 void queue_features(const Section& section, Direction direction, Stream stream);
 /// Also finds the tokens that must stay exact. For video it does only that.
 void queue_quantising(const Section& section, Stream stream);

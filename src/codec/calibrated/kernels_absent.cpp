@@ -7,7 +7,7 @@ namespace widelane::calibrated {
 using gpu::refuse;
 
 void multiply_on_gpu(const Product&, Stream) { refuse(); }
-void queue_turn(const Section&, Direction, Stream) { refuse(); }
+void queue_rope(const Section&, Direction, Stream) { refuse(); }
 void queue_features(const Section&, Direction, Stream) { refuse(); }
 void queue_quantising(const Section&, Stream) { refuse(); }
 void queue_encoding(const Section&, const Slots&, Stream) { refuse(); }

@@ -16,9 +16,9 @@ namespace {
 constexpr u64 kSectionValues = 4 << 20;
 
 /// A group that is ready to be worked on, with room for its sections.
-class Workbench {
+class GroupWorkspace {
  public:
-  Workbench(const Binding& binding, const BoundGroup& group, const KvHeader& header)
+  GroupWorkspace(const Binding& binding, const BoundGroup& group, const KvHeader& header)
       : whole(group.whole),
         profile_(binding.profile->place(group.index, Device::cpu(), {}, whole)) {
     whole.planes = group.planes.data();
@@ -33,11 +33,11 @@ class Workbench {
     const u64 values = tokens * greater(whole.values(), whole.rank);
     const u64 factors = tokens * whole.width();
     const u64 weighted = direction == Direction::kEncode ? tokens * whole.basis_columns() : 0;
-    room_.reset(new float[factors + values + weighted]);
+    memory_.reset(new float[factors + values + weighted]);
     token_levels_.resize(tokens);
-    whole.factors = room_.get();
-    whole.rows = room_.get() + factors;
-    whole.weighted = room_.get() + factors + values;
+    whole.factors = memory_.get();
+    whole.rows = memory_.get() + factors;
+    whole.weighted = memory_.get() + factors + values;
     whole.token_levels = token_levels_.data();
     return cut(whole, kSectionValues);
   }
@@ -46,7 +46,7 @@ class Workbench {
 
  private:
   std::shared_ptr<const void> profile_;
-  std::unique_ptr<float[]> room_;
+  std::unique_ptr<float[]> memory_;
   std::vector<std::int8_t> token_levels_;
 };
 
@@ -56,7 +56,7 @@ void each_of(u32 count, const Section& section, Task task) {
 }
 
 template <class Float, u32 kRun>
-void turn_token(const Section& section, u32 token, Direction direction) {
+void rope_token(const Section& section, u32 token, Direction direction) {
   for (u32 plane = 0; plane < 2 * section.layers; ++plane) {
     for (u32 pair = 0; pair < section.head_size / 2; pair += kRun) {
       const PairRun<Float, fixed::Float32, kRun> run(section, token, plane, pair);
@@ -65,10 +65,10 @@ void turn_token(const Section& section, u32 token, Direction direction) {
   }
 }
 
-void turn(const Section& section, Direction direction) {
+void rope(const Section& section, Direction direction) {
   fixed::with_float(section.number, [&]<class Float>(Float) {
-    const auto turn_one = section.run == 1 ? turn_token<Float, 1> : turn_token<Float, kWideRun>;
-    each_of(section.tokens, section, [&](u32 token) { turn_one(section, token, direction); });
+    const auto rope_one = section.run == 1 ? rope_token<Float, 1> : rope_token<Float, kWideRun>;
+    each_of(section.tokens, section, [&](u32 token) { rope_one(section, token, direction); });
   });
 }
 
@@ -93,12 +93,12 @@ void quantise_token(const Section& section, u32 token) {
     if (!coded) row[k] = 0;
     if (!section.by_video()) store(row + k, quantise(row[k], section.step_of(k)));
   }
-  judge(section, token, energy);
+  record_token_level(section, token, energy);
 }
 
 void encode_section(const Section& section, const KvLayout& layout, std::vector<std::byte>& frame) {
   look_up_features(section, Direction::kEncode);
-  turn(section, Direction::kEncode);
+  rope(section, Direction::kEncode);
   multiply_on_cpu(weighting(section));
   multiply_on_cpu(analysis<float>(section));
   each_of(section.tokens, section, [&](u32 token) { quantise_token(section, token); });
@@ -142,7 +142,7 @@ Status decode_section(const Section& section, const KvFrame::State& frame) {
                                            : decode_by_rans(section, frame);
   look_up_features(section, Direction::kDecode);
   multiply_on_cpu(synthesis(section));
-  turn(section, Direction::kDecode);
+  rope(section, Direction::kDecode);
   return status;
 }
 
@@ -168,10 +168,10 @@ KvFrame encode_on_cpu(const Binding& binding, const Draft& draft) {
   frame->resize(draft.layout.index_end());
   std::vector<u8> unfit(binding.tokens);
   for (const BoundGroup& group : binding.groups) {
-    Workbench bench(binding, group, draft.header);
-    bench.whole.sinks = draft.sinks.data();
-    bench.whole.unfit = unfit.data();
-    for (const Section& section : bench.sections(Direction::kEncode)) {
+    GroupWorkspace workspace(binding, group, draft.header);
+    workspace.whole.sinks = draft.sinks.data();
+    workspace.whole.unfit = unfit.data();
+    for (const Section& section : workspace.sections(Direction::kEncode)) {
       encode_section(section, draft.layout, *frame);
     }
   }
@@ -191,8 +191,8 @@ void decode_on_cpu(const Binding& binding, const KvFrame::State& frame) {
   auto* chunk = const_cast<std::byte*>(frame.chunk(frame.layout.exact_chunk()).data());
   Status worst = Status::kOk;
   for (const BoundGroup& group : binding.groups) {
-    Workbench bench(binding, group, frame.header);
-    for (const Section& section : bench.sections(Direction::kDecode)) {
+    GroupWorkspace workspace(binding, group, frame.header);
+    for (const Section& section : workspace.sections(Direction::kDecode)) {
       worst = greater(worst, decode_section(section, frame));
     }
     copy_exact(group, exact, chunk, Direction::kDecode);

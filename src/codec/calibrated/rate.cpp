@@ -19,10 +19,10 @@ float step_for(const ProfileContents& profile, double bits, DType dtype) {
   const std::size_t above = std::ranges::upper_bound(profile.rates, rate) - profile.rates.begin();
   if (above == 0) return profile.steps.front();
   if (above == profile.rates.size()) return profile.steps.back();
-  const double share =
+  const double fraction =
       (rate - profile.rates[above - 1]) / (profile.rates[above] - profile.rates[above - 1]);
   const double coarser = profile.steps[above - 1];
-  return static_cast<float>(coarser * std::pow(profile.steps[above] / coarser, share));
+  return static_cast<float>(coarser * std::pow(profile.steps[above] / coarser, fraction));
 }
 
 float step_for_qp(const ProfileContents& profile, int qp, DType dtype) {

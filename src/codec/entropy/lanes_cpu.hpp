@@ -242,7 +242,7 @@ struct Codes {
 
 WL_INLINE Codes look_up(const Code* table, const Lanes& index) { return {gather(table, index)}; }
 /// On a GPU it may be one too small.
-WL_INLINE Lanes divide_roughly(const Lanes& x, const Codes& codes) {
+WL_INLINE Lanes divide_approx(const Lanes& x, const Codes& codes) {
   return divide(x, codes.packed >> 16);
 }
 

@@ -71,7 +71,7 @@ WL_DEVICE void tally(u32* table, Lanes index, u32 count) {
 
 using Codes = Code;
 WL_DEVICE Codes look_up(const Code* table, Lanes index) { return table[index]; }
-WL_DEVICE Lanes divide_roughly(Lanes x, const Codes& code) { return __umulhi(x, code.reciprocal); }
+WL_DEVICE Lanes divide_approx(Lanes x, const Codes& code) { return __umulhi(x, code.reciprocal); }
 
 /// Read as global memory, so that the compiler knows that every lane gets the same.
 WL_DEVICE Quad load_common(const std::byte* from) {

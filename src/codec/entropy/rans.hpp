@@ -29,7 +29,7 @@ class RansEncoder {
     const Lanes slots = code.packed >> 16;
     spill(active & ((state_ >> ((32 - kPrecision) - count)) >= slots));
     const Lanes first = code.packed & ((1U << kPrecision) - 1);
-    const Lanes quotient = divide_roughly(state_, code);
+    const Lanes quotient = divide_approx(state_, code);
     const Lanes rest = state_ - quotient * slots;
     Lanes grown = (quotient << kPrecision) + rest + first;
     grown = select(rest >= slots, grown + (1U << kPrecision) - slots, grown);

@@ -119,7 +119,7 @@ inline constexpr u32 kRowScaleMask = 0x3FFF;
 inline constexpr u32 kRowFirstExact = 0x3FC0;
 
 /// Whether the row is exact or marks NaN, and so is more than levels times a scale.
-WL_INLINE bool is_odd_row(u32 entry) { return (entry & ~kRowUncentred) >= kRowFirstExact; }
+WL_INLINE bool is_special_row(u32 entry) { return (entry & ~kRowUncentred) >= kRowFirstExact; }
 WL_INLINE float scale_of(u32 entry) { return bits_as<float>((entry & kRowScaleMask) << 17); }
 WL_INLINE u32 nearest_scale(float scale) {
   return lesser((bits_as<u32>(scale) + 0x10000) >> 17, kRowFirstExact - 1);

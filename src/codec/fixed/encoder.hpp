@@ -26,22 +26,22 @@ template <class Float, bool kWhole>
 class FixedEncoder {
  public:
   WL_DEVICE FixedEncoder(const Layout& layout, const Tile& tile, const std::byte* numbers,
-                         std::byte* chunk, FixedEncoding& room)
+                         std::byte* chunk, FixedEncoding& smem)
       : tile_(tile),
         parts_(FixedChunk::of(layout.tiling, sizeof(Bits), layout.bits)),
         bits_(layout.bits),
         numbers_(numbers),
         chunk_(chunk),
-        room_(room) {}
+        smem_(smem) {}
 
   WL_DEVICE void encode(const u32* nearest) const {
     for (u32 at = thread_index() * sizeof(Quad); at < parts_.bytes;
-         at += team_threads() * sizeof(Quad)) {
+         at += block_threads() * sizeof(Quad)) {
       store(chunk_ + at, Quad{});
     }
-    if (thread_index() == 0) room_.totals = {};
+    if (thread_index() == 0) smem_.totals = {};
     measure_rows();
-    sync_team();
+    sync_block();
     const u32 limit = outlier_limit();
     keep_exact_rows(limit);
     if (by_channel()) model_channels(limit);
@@ -65,7 +65,7 @@ class FixedEncoder {
   [[nodiscard]] WL_DEVICE std::byte* entry_of(u32 row) const {
     return chunk_ + parts_.scales + 2 * row;
   }
-  [[nodiscard]] WL_DEVICE bool is_exact(u32 row) const { return room_.is_exact[row]; }
+  [[nodiscard]] WL_DEVICE bool is_exact(u32 row) const { return smem_.is_exact[row]; }
   [[nodiscard]] WL_DEVICE bool is_short(u32 row) const {
     return !kWhole && tile_.columns_in(row) != tile_.columns;
   }
@@ -80,15 +80,15 @@ class FixedEncoder {
   // with the next already on their way. Threads that have no row left get the last one again.
   template <class RowOf, class Use>
   WL_DEVICE void each_of(u32 count, u32 at_once, RowOf row_of, Use use) const {
-    Stored<Bits> next;
+    PackedFragment<Bits> next;
     const auto row_from = [&](u32 first) { return row_of(lesser(first + row_slot(), count - 1)); };
     const auto fetch = [&](u32 row) {
-      read_share<kWhole>(row_at(row), tile_.columns_in(row), next);
+      read_fragment<kWhole>(row_at(row), tile_.columns_in(row), next);
     };
     if (count > 0) fetch(row_from(0));
     for (u32 first = 0; first < count; first += at_once) {
-      Share<float> values;
-      WL_EACH_IN_SHARE (i) values[i] = Float::widen(next.get(i));
+      Fragment<float> values;
+      WL_EACH_IN_FRAGMENT (i) values[i] = Float::widen(next.get(i));
       fetch(row_from(first + at_once));
       use(row_from(first), first + row_slot() < count, values);
     }
@@ -104,19 +104,19 @@ class FixedEncoder {
   [[nodiscard]] WL_DEVICE u32 sampled_row(u32 k) const { return (k << halves()) + (k & halves()); }
 
   WL_DEVICE void measure_rows() const {
-    each_row([&](u32 row, bool is_mine, const Share<float>& values) {
+    each_row([&](u32 row, bool is_mine, const Fragment<float>& values) {
       u32 size = 0;
-      WL_EACH_IN_SHARE (i) size = greater(size, fixed::magnitude_of(values[i]));
+      WL_EACH_IN_FRAGMENT (i) size = greater(size, fixed::magnitude_of(values[i]));
       size = max_of_row(size);
       if (in_any_row(size >= fixed::kInfinity)) {
         u32 finite = 0;
-        WL_EACH_IN_SHARE (i)
+        WL_EACH_IN_FRAGMENT (i)
           finite = greater(finite, is_finite(values[i]) ? fixed::magnitude_of(values[i]) : 0);
         size = max_of_row(finite) | (size >= fixed::kInfinity ? fixed::kSignBit : 0);
       }
       if (!is_mine || !leads_row()) return;
-      room_.sizes[row] = size;
-      room_.is_exact[row] = false;
+      smem_.sizes[row] = size;
+      smem_.is_exact[row] = false;
     });
   }
 
@@ -124,22 +124,22 @@ class FixedEncoder {
   [[nodiscard]] WL_DEVICE u32 outlier_limit() const {
     u32 logs = 0;
     u32 rows = 0;
-    for (u32 row = thread_index(); row < tile_.rows; row += team_threads()) {
-      if (room_.sizes[row] - 1 >= fixed::kInfinity) continue;
-      logs += room_.sizes[row] >> 15;
+    for (u32 row = thread_index(); row < tile_.rows; row += block_threads()) {
+      if (smem_.sizes[row] - 1 >= fixed::kInfinity) continue;
+      logs += smem_.sizes[row] >> 15;
       ++rows;
     }
-    add_up(room_.totals.log_sizes, logs);
-    add_up(room_.totals.sized_rows, rows);
-    sync_team();
-    const u32 typical = room_.totals.log_sizes / greater(room_.totals.sized_rows, 1U) << 15;
+    block_sum(smem_.totals.log_sizes, logs);
+    block_sum(smem_.totals.sized_rows, rows);
+    sync_block();
+    const u32 typical = smem_.totals.log_sizes / greater(smem_.totals.sized_rows, 1U) << 15;
     return lesser(typical + (3U << 23), fixed::kInfinity);
   }
 
   // Attention sinks are a sequence's first four rows in a KV cache, and huge rows anywhere in
   // hidden states. The first row comes first, then outliers, then the next three, then the largest.
-  [[nodiscard]] WL_DEVICE u32 claim_of(u32 row, u32 limit) const {
-    const u32 size = room_.sizes[row] & ~fixed::kSignBit;
+  [[nodiscard]] WL_DEVICE u32 priority_of(u32 row, u32 limit) const {
+    const u32 size = smem_.sizes[row] & ~fixed::kSignBit;
     const bool leads = by_channel() && tile_.leads && row < 4;
     const u32 rank = leads && row == 0 ? 4 : size > limit ? 3 : leads ? 2 : 1;
     return rank << 29 | (rank == 2 ? 0 : size >> 11 << 9) | (kMaxTileRows - 1 - row);
@@ -147,143 +147,143 @@ class FixedEncoder {
 
   WL_DEVICE void keep_exact_rows(u32 limit) const {
     const u32 count = lesser(parts_.exact_rows, tile_.rows);
-    u32 claims[kMaxTileRows / kLeastTeam];
-    WL_UNROLL_SHARE
-    for (u32 k = 0; k < kMaxTileRows / kLeastTeam; ++k) {
-      const u32 row = thread_index() + k * team_threads();
-      claims[k] = row < tile_.rows ? claim_of(row, limit) : 0;
+    u32 priorities[kMaxTileRows / kLeastBlockThreads];
+    WL_UNROLL_FRAGMENT
+    for (u32 k = 0; k < kMaxTileRows / kLeastBlockThreads; ++k) {
+      const u32 row = thread_index() + k * block_threads();
+      priorities[k] = row < tile_.rows ? priority_of(row, limit) : 0;
     }
-    for (u32 rank = 0, taken = ~0U; rank < count; taken = room_.totals.exact[rank++]) {
+    for (u32 rank = 0, taken = ~0U; rank < count; taken = smem_.totals.exact[rank++]) {
       u32 best = 0;
-      WL_UNROLL_SHARE
-      for (const u32 claim : claims) best = greater(best, claim < taken ? claim : 0);
-      raise_to(room_.totals.exact[rank], best);
-      sync_team();
+      WL_UNROLL_FRAGMENT
+      for (const u32 priority : priorities) best = greater(best, priority < taken ? priority : 0);
+      block_max(smem_.totals.exact[rank], best);
+      sync_block();
     }
     for (u32 rank = row_slot(); rank < count; rank += rows_at_once()) {
-      const u32 row = kMaxTileRows - 1 - room_.totals.exact[rank] % kMaxTileRows;
-      Stored<Bits> stored;
-      read_share<kWhole>(row_at(row), tile_.columns_in(row), stored);
-      WL_EACH_IN_SHARE (i)
+      const u32 row = kMaxTileRows - 1 - smem_.totals.exact[rank] % kMaxTileRows;
+      PackedFragment<Bits> stored;
+      read_fragment<kWhole>(row_at(row), tile_.columns_in(row), stored);
+      WL_EACH_IN_FRAGMENT (i)
         store(chunk_ + parts_.exact_byte(row, rank, column_of(i) * sizeof(Bits)), stored.get(i));
       if (!leads_row()) continue;
       store(entry_of(row), static_cast<u16>(fixed::kRowFirstExact + rank));
-      room_.is_exact[row] = true;
+      smem_.is_exact[row] = true;
     }
-    sync_team();
+    sync_block();
   }
 
   [[nodiscard]] WL_DEVICE bool is_usual(u32 row, u32 limit) const {
-    return room_.sizes[row] - 1 < limit && !is_exact(row) && !is_short(row);
+    return smem_.sizes[row] - 1 < limit && !is_exact(row) && !is_short(row);
   }
 
   // Writes the means and gains of the usual rows. With none of those, they stay 0 and 1.
   WL_DEVICE void model_channels(u32 limit) const {
     u32 rows = 0;
     u32 last = 0;
-    for (u32 k = thread_index(); k < sampled_rows(); k += team_threads()) {
+    for (u32 k = thread_index(); k < sampled_rows(); k += block_threads()) {
       if (!is_usual(sampled_row(k), limit)) continue;
       ++rows;
       last = sampled_row(k);
     }
-    add_up(room_.totals.usual_rows, rows);
-    raise_to(room_.totals.last_usual, last);
-    sync_team();
-    if (room_.totals.usual_rows == 0) return;
+    block_sum(smem_.totals.usual_rows, rows);
+    block_max(smem_.totals.last_usual, last);
+    sync_block();
+    if (smem_.totals.usual_rows == 0) return;
     const Unit unit = Unit::near(limit);
-    if (thread_index() < kLeastTeam) sum_usual_rows(limit, unit);
-    sync_team();
+    if (thread_index() < kLeastBlockThreads) sum_usual_rows(limit, unit);
+    sync_block();
 
-    const float weight = 1.0F / static_cast<float>(room_.totals.usual_rows);
+    const float weight = 1.0F / static_cast<float>(smem_.totals.usual_rows);
     u32 widest = 0;
     u32 largest = 0;
-    for (u32 column = thread_index(); column < kTileColumns; column += team_threads()) {
-      const float offset = room_.sums.total(column) * weight;
-      const float variance = greater(0.0F, room_.squares.total(column) * weight - offset * offset);
-      const Bits mean = fixed::saturate<Float>((room_.pivots[column] + offset) * unit.size);
+    for (u32 column = thread_index(); column < kTileColumns; column += block_threads()) {
+      const float offset = smem_.sums.total(column) * weight;
+      const float variance = greater(0.0F, smem_.squares.total(column) * weight - offset * offset);
+      const Bits mean = fixed::saturate<Float>((smem_.pivots[column] + offset) * unit.size);
       store(chunk_ + column * sizeof(Bits), mean);
-      room_.variances[column] = variance;
+      smem_.variances[column] = variance;
       widest = greater(widest, bits_as<u32>(variance));
       largest = greater(largest, fixed::magnitude_of(Float::widen(mean)));
     }
-    raise_to(room_.totals.variance, widest);
-    raise_to(room_.totals.mean, largest);
-    sync_team();
+    block_max(smem_.totals.variance, widest);
+    block_max(smem_.totals.mean, largest);
+    sync_block();
     // The square root of the spread is halfway between equal errors and equal relative errors.
-    for (u32 column = thread_index(); column < kTileColumns; column += team_threads()) {
-      const u32 below = room_.totals.variance - bits_as<u32>(room_.variances[column]);
+    for (u32 column = thread_index(); column < kTileColumns; column += block_threads()) {
+      const u32 below = smem_.totals.variance - bits_as<u32>(smem_.variances[column]);
       store(chunk_ + parts_.gains + column,
             static_cast<u8>(lesser((below / 4 + (1U << 18)) >> 19, 64U)));
     }
-    sync_team();
+    sync_block();
   }
 
   // Sums are taken about one of the rows, so that a mean far above the spread does not swamp it.
   // The least team takes them, so that a larger one rounds alike.
   WL_DEVICE void sum_usual_rows(u32 limit, Unit unit) const {
-    Stored<Bits> stored;
-    Share<float> pivots;
-    Share<float> sums = {};
-    Share<float> squares = {};
-    read_share<kWhole>(row_at(room_.totals.last_usual), tile_.columns, stored);
-    WL_EACH_IN_SHARE (i) pivots[i] = Float::widen(stored.get(i)) * unit.inverse;
+    PackedFragment<Bits> stored;
+    Fragment<float> pivots;
+    Fragment<float> sums = {};
+    Fragment<float> squares = {};
+    read_fragment<kWhole>(row_at(smem_.totals.last_usual), tile_.columns, stored);
+    WL_EACH_IN_FRAGMENT (i) pivots[i] = Float::widen(stored.get(i)) * unit.inverse;
     const auto row_of = [&](u32 k) { return sampled_row(k); };
-    each_of(sampled_rows(), kLeastTeam / kRowThreads, row_of,
-            [&](u32 row, bool is_mine, const Share<float>& values) {
+    each_of(sampled_rows(), kLeastBlockThreads / kRowThreads, row_of,
+            [&](u32 row, bool is_mine, const Fragment<float>& values) {
               if (!is_mine || !is_usual(row, limit)) return;
-              WL_EACH_IN_SHARE (i) {
+              WL_EACH_IN_FRAGMENT (i) {
                 const float offset = values[i] * unit.inverse - pivots[i];
                 sums[i] += offset;
                 squares[i] += offset * offset;
               }
             });
-    sum_columns(sums, room_.sums);
-    sum_columns(squares, room_.squares);
+    sum_columns(sums, smem_.sums);
+    sum_columns(squares, smem_.squares);
     if (row_slot() == 0)
-      WL_EACH_IN_SHARE (i) room_.pivots[column_of(i)] = pivots[i];
+      WL_EACH_IN_FRAGMENT (i) smem_.pivots[column_of(i)] = pivots[i];
   }
 
   WL_DEVICE void code_rows(const u32* nearest) const {
     using namespace fixed;
-    const Unit mean_unit = Unit::near(room_.totals.mean);
-    Share<float> means;
-    Share<float> weights;
+    const Unit mean_unit = Unit::near(smem_.totals.mean);
+    Fragment<float> means;
+    Fragment<float> weights;
     read_channels<Float>(chunk_, parts_, means, weights);
-    WL_EACH_IN_SHARE (i) {
+    WL_EACH_IN_FRAGMENT (i) {
       means[i] *= mean_unit.inverse;
-      weights[i] = divide_roughly(1.0F, weights[i]);
+      weights[i] = divide_approx(1.0F, weights[i]);
     }
     const float mean_energy = sum_of_row(means, means);
 
-    each_row([&](u32 row, bool is_mine, const Share<float>& values) {
+    each_row([&](u32 row, bool is_mine, const Fragment<float>& values) {
       const bool wanted = is_mine && !is_exact(row);
-      const bool marks_nan = room_.sizes[row] >= kSignBit;
+      const bool marks_nan = smem_.sizes[row] >= kSignBit;
       const bool has_gaps = marks_nan || is_short(row);
-      const auto close_gaps = [&](Share<float>& share) {
+      const auto close_gaps = [&](Fragment<float>& fragment) {
         if (!has_gaps) return;
-        WL_EACH_IN_SHARE (i) {
-          share[i] = is_finite(values[i]) && (kWhole || column_of(i) < tile_.columns_in(row))
-                         ? share[i]
-                         : 0;
+        WL_EACH_IN_FRAGMENT (i) {
+          fragment[i] = is_finite(values[i]) && (kWhole || column_of(i) < tile_.columns_in(row))
+                            ? fragment[i]
+                            : 0;
         }
       };
-      const Unit unit = Unit::near(greater(room_.sizes[row] & ~kSignBit, room_.totals.mean));
-      Share<float> block;
-      WL_EACH_IN_SHARE (i) block[i] = values[i] * unit.inverse;
-      close_gaps(block);
+      const Unit unit = Unit::near(greater(smem_.sizes[row] & ~kSignBit, smem_.totals.mean));
+      Fragment<float> row_values;
+      WL_EACH_IN_FRAGMENT (i) row_values[i] = values[i] * unit.inverse;
+      close_gaps(row_values);
       // A row that is nearer to zero than to the means is coded from zero, so zeros stay exact.
       const float mean_scale = mean_unit.size * unit.inverse;
-      const bool centred = 2 * sum_of_row(block, means) >= mean_scale * mean_energy;
+      const bool centred = 2 * sum_of_row(row_values, means) >= mean_scale * mean_energy;
       const float shift = centred ? mean_scale : 0;
-      WL_EACH_IN_SHARE (i) block[i] = (block[i] - shift * means[i]) * weights[i];
-      close_gaps(block);
+      WL_EACH_IN_FRAGMENT (i) row_values[i] = (row_values[i] - shift * means[i]) * weights[i];
+      close_gaps(row_values);
 
-      Share<u32> codes;
-      const u32 scale = quantise(block, unit, nearest, codes);
+      Fragment<u32> codes;
+      const u32 scale = quantise(row_values, unit, nearest, codes);
       if (!wanted) return;
       if (marks_nan)
-        WL_EACH_IN_SHARE (i) codes[i] = (codes[i] & ~1U) | (is_finite(values[i]) ? 0 : 1);
-      put_codes(chunk_ + parts_.codes_of(row), bits_, codes, block);
+        WL_EACH_IN_FRAGMENT (i) codes[i] = (codes[i] & ~1U) | (is_finite(values[i]) ? 0 : 1);
+      put_codes(chunk_ + parts_.codes_of(row), bits_, codes, row_values);
       if (!leads_row()) return;
       store(entry_of(row), static_cast<u16>(scale | (marks_nan ? kRowMarksNan : 0) |
                                             (centred ? 0 : kRowUncentred)));
@@ -293,30 +293,30 @@ class FixedEncoder {
   // Returns the row's scale, and leaves the codes' signs in the block. The codes are chosen for a
   // normal distribution of the block's energy, and the scale is then fitted to them, which matters
   // when one value dominates the block.
-  WL_DEVICE u32 quantise(Share<float>& block, Unit unit, const u32* nearest,
-                         Share<u32>& codes) const {
+  WL_DEVICE u32 quantise(Fragment<float>& row_values, Unit unit, const u32* nearest,
+                         Fragment<u32>& codes) const {
     using namespace fixed;
     constexpr float kScaleUnit = 1.0F / (kTileColumns * kLevelUnit);
-    const float planned =
-        scale_of(nearest_scale(sqrtf(sum_of_row(block, block)) * kScaleUnit * unit.size)) *
-        unit.inverse;
+    const float planned = scale_of(nearest_scale(sqrtf(sum_of_row(row_values, row_values)) *
+                                                 kScaleUnit * unit.size)) *
+                          unit.inverse;
     const auto last = static_cast<float>(nearest_size(bits_) - 1);
     const float to_fraction =
         planned > 0x1p-100F
-            ? divide_roughly(static_cast<float>(resolution(bits_)) * kScaleUnit, planned * last)
+            ? divide_approx(static_cast<float>(resolution(bits_)) * kScaleUnit, planned * last)
             : 0;
-    rotate_roughly(block);
-    Share<float> levels;
-    Share<float> sizes;
-    WL_EACH_IN_SHARE (i) {
+    rotate_approx(row_values);
+    Fragment<float> levels;
+    Fragment<float> sizes;
+    WL_EACH_IN_FRAGMENT (i) {
       // Adding 2^23 leaves the nearest integer in the mantissa.
-      sizes[i] = fabsf(block[i]);
+      sizes[i] = fabsf(row_values[i]);
       codes[i] = look_up<0x4B000000>(
           nearest, bits_as<u32>(at_most_one(sizes[i] * to_fraction) * last + 0x1p23F));
       levels[i] = bits_as<float>(codes[i]);
     }
     return nearest_scale(
-        divide_roughly(sum_of_row(sizes, levels), sum_of_row(levels, levels) * kTileColumns) *
+        divide_approx(sum_of_row(sizes, levels), sum_of_row(levels, levels) * kTileColumns) *
         unit.size);
   }
 
@@ -325,16 +325,16 @@ class FixedEncoder {
   u32 bits_;
   const std::byte* numbers_;
   std::byte* chunk_;
-  FixedEncoding& room_;
+  FixedEncoding& smem_;
 };
 
 /// `nearest` is that table for these bits. The chunk is complete when the team next meets.
 template <class Float>
 WL_DEVICE void encode_fixed_tile(const Layout& layout, const Tile& tile, const std::byte* numbers,
-                                 const u32* nearest, std::byte* chunk, FixedEncoding& room) {
+                                 const u32* nearest, std::byte* chunk, FixedEncoding& smem) {
   if (is_whole(tile, numbers, layout.number_bytes))
-    return FixedEncoder<Float, true>(layout, tile, numbers, chunk, room).encode(nearest);
-  FixedEncoder<Float, false>(layout, tile, numbers, chunk, room).encode(nearest);
+    return FixedEncoder<Float, true>(layout, tile, numbers, chunk, smem).encode(nearest);
+  FixedEncoder<Float, false>(layout, tile, numbers, chunk, smem).encode(nearest);
 }
 
 }  // namespace widelane::WL_LEVEL

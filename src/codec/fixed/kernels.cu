@@ -23,37 +23,38 @@ WL_DEVICE void prefetch_tile(const std::byte* numbers, const Tile& tile) {
 }
 
 template <class Float>
-__global__ void __launch_bounds__(kMostTeam, 1) encode_fixed(const __grid_constant__ Jobs jobs) {
-  __shared__ FixedEncoding room;
-  const Job& job = share_job(jobs);
+__global__ void __launch_bounds__(kMostBlockThreads, 1)
+    encode_fixed(const __grid_constant__ Jobs jobs) {
+  __shared__ FixedEncoding smem;
+  const Job& job = copy_job_to_shared(jobs);
   const u32 i = blockIdx.x - job.ahead;
   const u32 bits = job.layout.bits;
   const Tile tile = job.tile(i);
   auto* staged = reinterpret_cast<std::byte*>(shared);
   prefetch_tile<sizeof(typename Float::Bits)>(job.numbers_of(tile), tile);
   auto* nearest = reinterpret_cast<u32*>(staged + job.layout.chunk_bytes);
-  start_sharing(nearest, kTables.nearest + fixed::nearest_start(bits),
-                fixed::nearest_size(bits) * sizeof(u32));
+  start_copy_to_shared(nearest, kTables.nearest + fixed::nearest_start(bits),
+                       fixed::nearest_size(bits) * sizeof(u32));
   __pipeline_commit();  // The team waits for it when it first meets.
-  encode_fixed_tile<Float>(job.layout, tile, job.numbers_of(tile), nearest, staged, room);
+  encode_fixed_tile<Float>(job.layout, tile, job.numbers_of(tile), nearest, staged, smem);
   __syncthreads();
   const Chunk chunk = spaced_chunk(job, i);
   const u64 sum = copy_summing(chunk.bytes, staged, chunk.length);
   if (threadIdx.x == 0) publish_chunk(job, i, chunk, job.seal(sum, i, chunk.length));
-  sign_off(job, true);
+  signal_host(job, true);
 }
 
 // The bound leaves registers for five of the least teams.
 template <class Float>
-__global__ void __launch_bounds__(5 * kLeastTeam, 1)
+__global__ void __launch_bounds__(5 * kLeastBlockThreads, 1)
     decode_fixed(const __grid_constant__ Jobs jobs) {
-  const Job& job = share_job(jobs);
+  const Job& job = copy_job_to_shared(jobs);
   const u32 i = blockIdx.x - job.ahead;
   const u32 bits = job.layout.bits;
   const u32 staged_quads = (kLineBytes + job.layout.chunk_bytes) / sizeof(Quad);
   auto* levels = reinterpret_cast<float*>(shared + staged_quads);
-  start_sharing(levels, kTables.levels + fixed::levels_start(bits),
-                fixed::levels_size(bits) * sizeof(float));
+  start_copy_to_shared(levels, kTables.levels + fixed::levels_start(bits),
+                       fixed::levels_size(bits) * sizeof(float));
   decode_staged(job, i, shared, blockDim.x, [&](const Chunk& chunk) {
     const Tile tile = job.tile(i);
     __builtin_assume(__isShared(chunk.bytes));
@@ -65,7 +66,7 @@ __global__ void __launch_bounds__(5 * kLeastTeam, 1)
 // Where there are too few tiles to fill the GPU, larger blocks finish each one sooner.
 u32 threads_for(const Jobs& jobs) {
   const u32 for_each_sm = ceil_div<u32>(jobs.chunks, gpu::multiprocessors());
-  return for_each_sm <= 2 ? kMostTeam / for_each_sm : kLeastTeam;
+  return for_each_sm <= 2 ? kMostBlockThreads / for_each_sm : kLeastBlockThreads;
 }
 
 }  // namespace
@@ -78,7 +79,7 @@ void launch_fixed_encode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   const Layout& layout = jobs.first.layout;
   const u32 bytes = kLineBytes + chunk_bytes + fixed::nearest_size(layout.bits) * sizeof(u32);
   fixed::with_float(layout.number, [&]<class Float>(Float) {
-    launch_with_room<encode_fixed<Float>>(jobs, threads_for(jobs), bytes, stream);
+    launch_with_smem<encode_fixed<Float>>(jobs, threads_for(jobs), bytes, stream);
   });
 }
 
@@ -87,7 +88,7 @@ void launch_fixed_decode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   const Layout& layout = jobs.first.layout;
   const u32 bytes = kLineBytes + chunk_bytes + fixed::levels_size(layout.bits) * sizeof(float);
   fixed::with_float(layout.number, [&]<class Float>(Float) {
-    launch_with_room<decode_fixed<Float>>(jobs, threads_for(jobs), bytes, stream);
+    launch_with_smem<decode_fixed<Float>>(jobs, threads_for(jobs), bytes, stream);
   });
 }
 

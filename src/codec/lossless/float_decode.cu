@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 4)
   const u32 i = blockIdx.x - job.ahead;
   __shared__ Tile found;
   if (threadIdx.x == kLanes) found = job.tile(i);
-  stagger.await_turn();
+  stagger.delay_start();
   const u32 parts = ceil_div(job.layout.tiling.band_rows, FloatFormat<kNumber>::kPartRows);
   decode_staged(job, i, staged, parts * kLanes, [&](const Chunk& chunk) {
     const TileRows rows{job.numbers_of(found), found, FloatFormat<kNumber>::kBytes};
@@ -41,15 +41,15 @@ namespace widelane {
 
 void launch_floats_decode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   using namespace warp;
-  const u32 room = kLineBytes + chunk_bytes + lossless::kOverrunBytes;
-  const Stagger stagger = Stagger::of(jobs, room, chunk_bytes / 3 * 2);
+  const u32 smem_bytes = kLineBytes + chunk_bytes + lossless::kOverrunBytes;
+  const Stagger stagger = Stagger::of(jobs, smem_bytes, chunk_bytes / 3 * 2);
   // Blocks that have an SM each can afford warps that only sum.
   const u32 warps = stagger.blocks == 0 ? lossless::kMostParts : lossless::warps_for(chunk_bytes);
   lossless::with_float(jobs.first.layout.number, [&]<Number kNumber>() {
-    jobs.count == 1 ? launch_with_room<decode_floats<kNumber, true>>(jobs, warps * kLanes, room,
-                                                                     stream, stagger)
-                    : launch_with_room<decode_floats<kNumber, false>>(jobs, warps * kLanes, room,
-                                                                      stream, stagger);
+    jobs.count == 1 ? launch_with_smem<decode_floats<kNumber, true>>(jobs, warps * kLanes,
+                                                                     smem_bytes, stream, stagger)
+                    : launch_with_smem<decode_floats<kNumber, false>>(jobs, warps * kLanes,
+                                                                      smem_bytes, stream, stagger);
   });
 }
 

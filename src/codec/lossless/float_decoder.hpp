@@ -3,16 +3,16 @@
 // zeros that it names have at most their sign.
 #pragma once
 
+#include "codec/lossless/bitstreams.hpp"
 #include "codec/lossless/float_model.hpp"
 #include "codec/lossless/plain_tile.hpp"
-#include "codec/lossless/strings.hpp"
 
 namespace widelane::WL_LEVEL {
 
 template <Number kNumber>
 class FloatDecoder {
  public:
-  /// `words` is the chunk as a StringReader takes it, with room for kOverrunBytes more.
+  /// `words` is the chunk as a BitstreamReader takes it, with room for kOverrunBytes more.
   WL_DEVICE FloatDecoder(const lossless::DecodingTables<kNumber>& tables, const std::byte* chunk,
                          const std::byte* words, u32 length)
       : entries_(tables.entries), chunk_(chunk), words_(words), length_(length) {}
@@ -33,13 +33,13 @@ class FloatDecoder {
     }
     const u32 parts = parts_in<kNumber>(tile);
     if (head.mode > FloatMode::kSparse || head.dropped > Format::kMostDropped ||
-        head.zero_bits > 1 || head.width > 12 || head.least > kMostStringBits ||
+        head.zero_bits > 1 || head.width > 12 || head.least > kMostBitstreamBits ||
         head.chunk_bytes(parts, 0) > length_) {
       return false;
     }
     const auto lengths_of = [&](u32 k) WL_LAMBDA {
-      const StringReader fields(words_ + length_ - head.lengths_bytes(parts - k),
-                                lane_index() * head.width);
+      const BitstreamReader fields(words_ + length_ - head.lengths_bytes(parts - k),
+                                   lane_index() * head.width);
       return top_bits(fields.peek(), head.width) + head.least;
     };
     Lanes before = 0U;
@@ -52,13 +52,13 @@ class FloatDecoder {
     }
     const Lanes own = lengths_of(index);
     if (head.chunk_bytes(parts, sum_across(all)) != length_) return false;
-    const Lanes ends = running_sum(own) + (sum_across(before) + 8 * kStringsAt);
-    StringReader strings(words_, ends - own);
+    const Lanes ends = running_sum(own) + (sum_across(before) + 8 * kBitstreamsAt);
+    BitstreamReader bitstreams(words_, ends - own);
     const FloatModel<kNumber> model{head, load_lanes<u32>(chunk_ + kShapesAt)};
     const Mask raw = own == raw_bits<kNumber>(part, head.dropped);
-    model.is_plain(part) ? decode<true>(part, model, raw, strings)
-                         : decode<false>(part, model, raw, strings);
-    return !any(strings.place() != ends);
+    model.is_plain(part) ? decode<true>(part, model, raw, bitstreams)
+                         : decode<false>(part, model, raw, bitstreams);
+    return !any(bitstreams.position() != ends);
   }
 
  private:
@@ -83,7 +83,7 @@ class FloatDecoder {
 
   template <bool kPlain>
   WL_DEVICE void decode(const TileRows& part, const FloatModel<kNumber>& model, const Mask& raw,
-                        StringReader& strings) const {
+                        BitstreamReader& bitstreams) const {
     constexpr u32 kBatch = kPlain ? kWholeBatch<kNumber> : lossless::kMarkedRows;
     const Table tables[2] = {{entries_, model.table(0, raw) << lossless::kCodeBits},
                              {entries_, model.table(1, raw) << lossless::kCodeBits}};
@@ -93,7 +93,7 @@ class FloatDecoder {
     u32 columns = kPlain ? kTileColumns : part.tile.columns;
     Gaps gaps(columns, model.head.zero_bits);
     for (u32 first = 0; first < part.tile.rows; first += kBatch) {
-      const Lanes marks = !kPlain && model.is_sparse() ? take_marks(!raw, strings) : 0U;
+      const Lanes marks = !kPlain && model.is_sparse() ? take_marks(!raw, bitstreams) : 0U;
       WL_UNROLL_ON_GPU
       for (u32 k = 0; k < kBatch; ++k, at += pitch) {
         if (!kPlain && first + k + 1 >= part.tile.rows) {
@@ -101,45 +101,46 @@ class FloatDecoder {
           columns = part.tile.last_columns;
           gaps = Gaps(columns, model.head.zero_bits);
         }
-        take_row<kPlain>(model, tables, gaps, (marks << 2 * k) | gaps.marks, strings)
+        take_row<kPlain>(model, tables, gaps, (marks << 2 * k) | gaps.marks, bitstreams)
             .write(at, columns, kPlain || (aligned && columns == kTileColumns));
       }
     }
   }
 
-  WL_DEVICE static Lanes take_marks(const Mask& marking, StringReader& strings) {
-    const Lanes next = strings.peek();
+  WL_DEVICE static Lanes take_marks(const Mask& marking, BitstreamReader& bitstreams) {
+    const Lanes next = bitstreams.peek();
     const Mask alike = next >= 1U << 31;
-    strings.skip(select(marking, select(alike, 2U, 9U), 0U));
+    bitstreams.skip(select(marking, select(alike, 2U, 9U), 0U));
     return select(marking, select(alike, shift_signed(next << 1, 31), next >> 23), 0U);
   }
 
   template <bool kPlain>
   WL_DEVICE static Row take_row(const FloatModel<kNumber>& model, const Table (&tables)[2],
-                                const Gaps& gaps, const Lanes& marks, StringReader& strings) {
+                                const Gaps& gaps, const Lanes& marks, BitstreamReader& bitstreams) {
     const Lanes windows[2] = {model.window(0), model.window(1)};
     Lanes heads[2];
     Lanes pieces[2][3];
     WL_UNROLL
     for (u32 side = 0; side < 2; ++side) {
-      const Lanes entry = tables[side].by_code(strings.ahead());
+      const Lanes entry = tables[side].by_code(bitstreams.ahead());
       Mask coded = all_lanes();
       if constexpr (kPlain) {
-        heads[side] = strings.take_head<Tables::kShift>(entry, windows[side]);
+        heads[side] = bitstreams.take_head<Tables::kShift>(entry, windows[side]);
       } else {
         const Lanes base = lossless::head_base<Tables::kShift>(entry, windows[side]);
         const u32 unread = lossless::kAheadBits + model.dropped_in_head();
-        const Lanes bits = top_bits(strings.peek(), entry) & (~0U << unread);
+        const Lanes bits = top_bits(bitstreams.peek(), entry) & (~0U << unread);
         coded = (marks & (0x80U >> side)) == 0U;
         heads[side] = select(coded, bits * (0x10000U >> lossless::kAheadBits) + base,
-                             strings.peek() & (u32{model.head.zero_bits} << 31));
-        strings.skip(select(coded, (entry & lossless::kCountMask) - unread, gaps.zero_bits[side]));
+                             bitstreams.peek() & (u32{model.head.zero_bits} << 31));
+        bitstreams.skip(
+            select(coded, (entry & lossless::kCountMask) - unread, gaps.zero_bits[side]));
       }
       WL_UNROLL
       for (u32 piece = 0; piece != Format::kPieces; ++piece) {
         const u32 dropped = model.dropped_in(piece);
-        pieces[side][piece] = select(coded, (strings.peek() >> 16) & (~0U << dropped), 0U);
-        strings.skip(select(coded, 16 - dropped, 0U));
+        pieces[side][piece] = select(coded, (bitstreams.peek() >> 16) & (~0U << dropped), 0U);
+        bitstreams.skip(select(coded, 16 - dropped, 0U));
       }
     }
     return Row::of(heads, pieces);

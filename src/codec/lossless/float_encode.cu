@@ -10,7 +10,7 @@
 namespace widelane::warp {
 namespace {
 
-using lossless::kStringsAt;
+using lossless::kBitstreamsAt;
 
 template <Number kNumber>
 __device__ const lossless::EncodingTables kTables = lossless::make_encoding_tables<kNumber>();
@@ -23,7 +23,7 @@ struct alignas(16) Totals {
   u32 bits_seen[2][4];  // Ones and zeros, in the sample and in all the rows.
   // What would otherwise stay in registers while the strings are joined.
   FloatHead head;
-  u32 shapes[kLanes], string_bits, length;
+  u32 shapes[kLanes], bitstream_bits, length;
   u32 bits[lossless::kMostParts], shortest[lossless::kMostParts], longest[lossless::kMostParts];
 };
 
@@ -39,40 +39,40 @@ class TileEncoder {
   WL_DEVICE u32 encode(const lossless::EncodingTables& tables, Announce announce) const {
     if (tile().stored_bytes() <= sizeof(Quad)) return store_tile(announce);
     fetch_part();
-    const Survey survey = survey_tile();
-    if (survey.is_constant()) {
+    const Stats stats = gather_stats();
+    if (stats.is_constant()) {
       if (threadIdx.x == 0)
-        staged[0] = {0, 0, static_cast<u32>(survey.ones), static_cast<u32>(survey.ones >> 32)};
+        staged[0] = {0, 0, static_cast<u32>(stats.ones), static_cast<u32>(stats.ones >> 32)};
       return announce(sizeof(Quad));
     }
-    FloatModel<kNumber> model = survey.choose_model();
+    FloatModel<kNumber> model = stats.choose_model();
     if (index_ == 0) totals_.shapes[lane_index()] = model.shapes;
     const auto refetch = [&] {
       fetch_part();
       return fetched();
     };
-    StringWriter strings(room());
+    BitstreamWriter bitstreams(warp_smem());
     u32 bits = 0;
     if (index_ < parts_in<kNumber>(tile()))
-      bits = FloatEncoder<kNumber>(tables, model).encode(fetched(), strings, refetch);
+      bits = FloatEncoder<kNumber>(tables, model).encode(fetched(), bitstreams, refetch);
     const u32 parts = parts_in<kNumber>(tile());
-    const Placing placing = place_strings(bits, parts, model.head);
-    const u32 length = model.head.chunk_bytes(parts, placing.all);
+    const BitOffsets offsets = locate_bitstreams(bits, parts, model.head);
+    const u32 length = model.head.chunk_bytes(parts, offsets.all);
     if (length >= tile().stored_bytes()) return store_tile(announce);
     announce(length);
     if (threadIdx.x == 0) {
       totals_.head = model.head;
-      totals_.string_bits = placing.all;
+      totals_.bitstream_bits = offsets.all;
       totals_.length = length;
     }
-    join(strings, bits, placing.before);
+    join(bitstreams, bits, offsets.before);
     return totals_.length;
   }
 
  private:
-  using Survey = FloatSurvey<kNumber>;
+  using Stats = TileStats<kNumber>;
 
-  struct Placing {
+  struct BitOffsets {
     u32 before;  // The bits of the strings before this thread's.
     u32 all;
   };
@@ -84,12 +84,12 @@ class TileEncoder {
   }
   [[nodiscard]] WL_DEVICE TileRows part() const { return part_of<kNumber>(tile(), index_); }
 
-  [[nodiscard]] WL_DEVICE std::byte* room() const {
-    return chunk() + index_ * StringWriter::kBytes;
+  [[nodiscard]] WL_DEVICE std::byte* warp_smem() const {
+    return chunk() + index_ * BitstreamWriter::kBytes;
   }
   [[nodiscard]] WL_DEVICE TileRows fetched() const {
     TileRows rows = part();
-    rows.numbers = room() + StringWriter::kNumbersAt;
+    rows.numbers = warp_smem() + BitstreamWriter::kNumbersAt;
     rows.tile.stride = kTileColumns;
     return rows;
   }
@@ -118,7 +118,7 @@ class TileEncoder {
             .write(to.row(row), kTileColumns, true);
       }
     }
-    finish_sharing();
+    finish_copy_to_shared();
     __syncwarp();
   }
 
@@ -131,39 +131,39 @@ class TileEncoder {
     return announce(tile().stored_bytes());
   }
 
-  WL_DEVICE static void pool_bits(Survey& survey, u32 (&all)[4]) {
-    const u64 own = lane_index() < 2 ? survey.ones : survey.zeros;
+  WL_DEVICE static void merge_bits(Stats& stats, u32 (&all)[4]) {
+    const u64 own = lane_index() < 2 ? stats.ones : stats.zeros;
     if (lane_index() < 4)
       atomicOr(&all[lane_index()], static_cast<u32>(own >> lane_index() % 2 * 32));
     __syncthreads();
-    survey.ones = load<u64>(all);
-    survey.zeros = load<u64>(all + 2);
+    stats.ones = load<u64>(all);
+    stats.zeros = load<u64>(all + 2);
   }
 
   // Its barrier also publishes the tables.
-  [[nodiscard]] WL_DEVICE Survey survey_tile() const {
-    Survey survey{};
-    survey.sample(fetched(), tile().tile.rows);
+  [[nodiscard]] WL_DEVICE Stats gather_stats() const {
+    Stats stats{};
+    stats.sample(fetched(), tile().tile.rows);
     WL_UNROLL
     for (u32 side = 0; side < 2; ++side) {
-      atomicAdd(&totals_.samples[side][0][lane_index()], survey.columns[side].counts);
-      atomicAdd(&totals_.samples[side][1][lane_index()], survey.columns[side].sum);
-      atomicAdd(&totals_.samples[side][2][lane_index()], survey.columns[side].squares);
+      atomicAdd(&totals_.samples[side][0][lane_index()], stats.columns[side].counts);
+      atomicAdd(&totals_.samples[side][1][lane_index()], stats.columns[side].sum);
+      atomicAdd(&totals_.samples[side][2][lane_index()], stats.columns[side].squares);
     }
-    pool_bits(survey, totals_.bits_seen[0]);
-    if (survey.has_doubts()) {
-      survey.check(fetched());
-      pool_bits(survey, totals_.bits_seen[1]);
+    merge_bits(stats, totals_.bits_seen[0]);
+    if (stats.needs_full_scan()) {
+      stats.scan_all(fetched());
+      merge_bits(stats, totals_.bits_seen[1]);
     }
     WL_UNROLL
     for (u32 side = 0; side < 2; ++side) {
       const auto& sums = totals_.samples[side];
-      survey.columns[side] = {sums[0][lane_index()], sums[1][lane_index()], sums[2][lane_index()]};
+      stats.columns[side] = {sums[0][lane_index()], sums[1][lane_index()], sums[2][lane_index()]};
     }
-    return survey;
+    return stats;
   }
 
-  WL_DEVICE Placing place_strings(u32 bits, u32 parts, FloatHead& head) const {
+  WL_DEVICE BitOffsets locate_bitstreams(u32 bits, u32 parts, FloatHead& head) const {
     const u32 end = running_sum(bits);
     const u32 shortest = __reduce_min_sync(kAllLanes, bits);
     const u32 longest = max_across(bits);
@@ -182,26 +182,28 @@ class TileEncoder {
 
   // The chunk takes the strings' room, so they wait in registers. A thread stores the words in
   // which its string has the last bit, and what is left of it is then added to the next word.
-  WL_DEVICE void join(const StringWriter& strings, u32 bits, u32 before) const {
+  WL_DEVICE void join(const BitstreamWriter& bitstreams, u32 bits, u32 before) const {
     constexpr u32 kStep = 8;
     const u32 shift = before % 32;
     const u32 whole = (shift + bits) / 32;
     const u32 most = max_across(whole);
-    const auto word_or_zeros = [&](u32 k) { return k < ceil_div(bits, 32U) ? strings.word(k) : 0; };
+    const auto word_or_zeros = [&](u32 k) {
+      return k < ceil_div(bits, 32U) ? bitstreams.word(k) : 0;
+    };
     const u32 rest = __funnelshift_r(word_or_zeros(whole), word_or_zeros(whole - 1), shift);
-    u32 words[StringWriter::kMostWords];
+    u32 words[BitstreamWriter::kMostWords];
     WL_UNROLL
-    for (u32 first = 0; first < StringWriter::kMostWords; first += kStep) {
+    for (u32 first = 0; first < BitstreamWriter::kMostWords; first += kStep) {
       if (first >= most) break;
       WL_UNROLL
-      for (u32 k = first; k < first + kStep; ++k) words[k] = strings.word(k);
+      for (u32 k = first; k < first + kStep; ++k) words[k] = bitstreams.word(k);
     }
     __syncthreads();
 
     u32* const all = reinterpret_cast<u32*>(staged);
-    u32* const own = all + kStringsAt / 4 + before / 32;
+    u32* const own = all + kBitstreamsAt / 4 + before / 32;
     WL_UNROLL
-    for (u32 first = 0; first < StringWriter::kMostWords; first += kStep) {
+    for (u32 first = 0; first < BitstreamWriter::kMostWords; first += kStep) {
       if (first >= most) break;
       WL_UNROLL
       for (u32 k = first; k < first + kStep; ++k) {
@@ -211,7 +213,7 @@ class TileEncoder {
     }
     const u32 length = totals_.length;
     const FloatHead head = totals_.head;
-    const u32 zeroed = kStringsAt / 4 + totals_.string_bits / 32 + threadIdx.x;
+    const u32 zeroed = kBitstreamsAt / 4 + totals_.bitstream_bits / 32 + threadIdx.x;
     if (zeroed < length / 4) all[zeroed] = 0;
     if (index_ == 0) store_lanes<u32>(chunk() + lossless::kShapesAt, totals_.shapes[lane_index()]);
     if (threadIdx.x == 0) store(chunk(), head);
@@ -248,12 +250,12 @@ __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 3)
   if (threadIdx.x < sizeof totals / sizeof(Quad))
     reinterpret_cast<Quad*>(&totals)[threadIdx.x] = {};
   __syncthreads();
-  stagger.await_turn();
+  stagger.delay_start();
   const u32 length = TileEncoder<kNumber>(found, totals).encode(tables, [&](u32 known) {
     if (threadIdx.x == 0) DecoupledLookback(job, epoch).announce(blockIdx.x - job.ahead, known);
     return known;
   });
-  finish_sharing();  // A tile too small to survey has not waited for the tables.
+  finish_copy_to_shared();  // A tile too small to survey has not waited for the tables.
   const u32 i = blockIdx.x - job.ahead;
   const DecoupledLookback lookback(job, epoch);
   const u64 offset = lookback.find(i, length);
@@ -267,7 +269,7 @@ __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 3)
   } else if (threadIdx.x == 0) {
     lookback.abandon(i);
   }
-  sign_off(job, true);
+  signal_host(job, true);
 }
 
 __global__ void clear_lookback(const __grid_constant__ Jobs jobs) {
@@ -288,14 +290,14 @@ void launch_floats_encode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   if (gpu::is_capturing(stream))
     clear_lookback<<<ceil_div(jobs.chunks, 256U), 256, 0, cuda_stream(stream)>>>(jobs);
   const u32 warps = lossless::warps_for(chunk_bytes);
-  const u32 room = warps * StringWriter::kBytes;
+  const u32 smem_bytes = warps * BitstreamWriter::kBytes;
   const Epoch epoch = Epoch::fresh();
-  const Stagger stagger = Stagger::of(jobs, room, chunk_bytes / 4 * 3);
+  const Stagger stagger = Stagger::of(jobs, smem_bytes, chunk_bytes / 4 * 3);
   lossless::with_float(jobs.first.layout.number, [&]<Number kNumber>() {
-    jobs.count == 1 ? launch_with_room<encode_floats<kNumber, true>>(jobs, warps * kLanes, room,
-                                                                     stream, epoch, stagger)
-                    : launch_with_room<encode_floats<kNumber, false>>(jobs, warps * kLanes, room,
-                                                                      stream, epoch, stagger);
+    jobs.count == 1 ? launch_with_smem<encode_floats<kNumber, true>>(
+                          jobs, warps * kLanes, smem_bytes, stream, epoch, stagger)
+                    : launch_with_smem<encode_floats<kNumber, false>>(
+                          jobs, warps * kLanes, smem_bytes, stream, epoch, stagger);
   });
 }
 

@@ -27,7 +27,7 @@ struct FloatFormat {
 
 inline constexpr u32 kMostParts = kMostFloatTileBytes / (128 * kTileColumns);
 /// No string is longer than its numbers.
-inline constexpr u32 kMostStringBits = 2048;
+inline constexpr u32 kMostBitstreamBits = 2048;
 /// An encoder gives up on a string that gets this far ahead of its numbers' own bits.
 inline constexpr u32 kSlackBits = 64;
 /// What a damaged string may have a decoder read past the chunk.
@@ -40,7 +40,7 @@ inline constexpr u32 kCountMask = 31;
 /// In a sparse tile, one mark tells the zeros of this many rows.
 inline constexpr u32 kMarkedRows = 4;
 inline constexpr u32 kShapesAt = 8;
-inline constexpr u32 kStringsAt = kShapesAt + 2 * kTileColumns;
+inline constexpr u32 kBitstreamsAt = kShapesAt + 2 * kTileColumns;
 
 /// What the bits from a string are added to, for a head in the top half of a word.
 template <u32 kShift, class Word>
@@ -58,8 +58,8 @@ struct alignas(8) FloatHead {
   u32 least;
 
   [[nodiscard]] WL_INLINE u32 lengths_bytes(u32 parts) const { return 4 * parts * width; }
-  [[nodiscard]] WL_INLINE u32 chunk_bytes(u32 parts, u32 string_bits) const {
-    return pad16(kStringsAt + ceil_div(string_bits, 8U) + lengths_bytes(parts));
+  [[nodiscard]] WL_INLINE u32 chunk_bytes(u32 parts, u32 bitstream_bits) const {
+    return pad16(kBitstreamsAt + ceil_div(bitstream_bits, 8U) + lengths_bytes(parts));
   }
   WL_INLINE void span_lengths(u32 shortest, u32 longest) {
     least = shortest;

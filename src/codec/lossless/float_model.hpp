@@ -1,8 +1,8 @@
 // What the float coder assumes of a tile, and how an encoder chooses that from a sample of rows.
 #pragma once
 
+#include "codec/lossless/bitstreams.hpp"
 #include "codec/lossless/float_rows.hpp"
-#include "codec/lossless/strings.hpp"
 #include "codec/lossless/tables.hpp"
 
 namespace widelane::WL_LEVEL {
@@ -87,7 +87,7 @@ struct ColumnSample {
 
 /// What an encoder learns of a tile. Those of its parts add up.
 template <Number kNumber>
-struct FloatSurvey {
+struct TileStats {
   using Format = FloatFormat<kNumber>;
   using Row = FloatRow<kNumber>;
 
@@ -103,8 +103,8 @@ struct FloatSurvey {
   }
 
   /// Whether the sample suggests a constant or bits to drop. Every part must then be checked.
-  [[nodiscard]] WL_DEVICE bool has_doubts() const { return is_constant() || (ones & 1) == 0; }
-  WL_DEVICE void check(const TileRows& part) {
+  [[nodiscard]] WL_DEVICE bool needs_full_scan() const { return is_constant() || (ones & 1) == 0; }
+  WL_DEVICE void scan_all(const TileRows& part) {
     part.is_whole() && part.tile.rows % kPeriod == 0 ? add<false, true>(part, kPeriod)
                                                      : add<false, false>(part, kPeriod);
   }
@@ -133,12 +133,12 @@ struct FloatSurvey {
     constexpr u32 kBatch = kWhole ? 4 : 1;
     Lanes set[2] = {0U, 0U};
     Lanes clear[2] = {0U, 0U};
-    for (u32 turn = 0; turn < density; turn += kBatch) {
+    for (u32 pass = 0; pass < density; pass += kBatch) {
       for (u32 first = 0; first < part.tile.rows; first += kPeriod) {
         WL_UNROLL
         for (u32 k = 0; k < kBatch; ++k) {
           u32 width = 0;
-          const Row row = read_row<kNumber, kWhole>(part, first + 5 * (turn + k) % kPeriod, width);
+          const Row row = read_row<kNumber, kWhole>(part, first + 5 * (pass + k) % kPeriod, width);
           Mask present[2];
           WL_UNROLL
           for (u32 side = 0; side < 2; ++side) {

@@ -22,23 +22,24 @@ struct FloatTileEncoder {
   WL_INLINE u32 encode(const TileRows& tile, std::byte* chunk) const {
     using namespace lossless;
     const u32 parts = parts_in<kNumber>(tile);
-    FloatSurvey<kNumber> survey{};
-    for (u32 k = 0; k < parts; ++k) survey.sample(part_of<kNumber>(tile, k), tile.tile.rows);
-    for (u32 k = 0; k < parts && survey.has_doubts(); ++k) survey.check(part_of<kNumber>(tile, k));
-    if (survey.is_constant()) return write_constant_chunk(chunk, survey.ones);
+    TileStats<kNumber> stats{};
+    for (u32 k = 0; k < parts; ++k) stats.sample(part_of<kNumber>(tile, k), tile.tile.rows);
+    for (u32 k = 0; k < parts && stats.needs_full_scan(); ++k)
+      stats.scan_all(part_of<kNumber>(tile, k));
+    if (stats.is_constant()) return write_constant_chunk(chunk, stats.ones);
 
-    FloatModel<kNumber> model = survey.choose_model();
+    FloatModel<kNumber> model = stats.choose_model();
     const FloatEncoder<kNumber> encoder(kEncodingTables<kNumber>, model);
-    StringWriter strings;
-    BitAppender all(chunk + kStringsAt);
+    BitstreamWriter bitstreams;
+    BitAppender all(chunk + kBitstreamsAt);
     u32 lengths[kMostParts * kLanes];
     for (u32 part = 0; part < parts; ++part) {
       const TileRows rows = part_of<kNumber>(tile, part);
-      store(lengths + part * kLanes, encoder.encode(rows, strings, [&] { return rows; }));
-      strings.append_to(all);
+      store(lengths + part * kLanes, encoder.encode(rows, bitstreams, [&] { return rows; }));
+      bitstreams.append_to(all);
     }
 
-    u32 shortest = kMostStringBits;
+    u32 shortest = kMostBitstreamBits;
     u32 longest = 0;
     for (u32 k = 0; k < parts * kLanes; ++k) {
       shortest = lesser(shortest, lengths[k]);
@@ -47,11 +48,11 @@ struct FloatTileEncoder {
     FloatHead& head = model.head;
     head.span_lengths(shortest, longest);
     const u32 length = head.chunk_bytes(parts, all.length());
-    const u32 strings_end = kStringsAt + ceil_div(all.length(), 8U);
-    memset(chunk + strings_end, 0, length - strings_end);
+    const u32 bitstreams_end = kBitstreamsAt + ceil_div(all.length(), 8U);
+    memset(chunk + bitstreams_end, 0, length - bitstreams_end);
     BitAppender fields(chunk + length - head.lengths_bytes(parts));
     for (u32 k = 0; k < parts * kLanes; ++k) fields.put(lengths[k] - shortest, head.width);
-    swap_words(chunk + kStringsAt, chunk + kStringsAt, length - kStringsAt);
+    swap_words(chunk + kBitstreamsAt, chunk + kBitstreamsAt, length - kBitstreamsAt);
     store(chunk, head);
     store_lanes<u32>(chunk + kShapesAt, model.shapes);
     return length;

@@ -33,19 +33,19 @@ struct PlaneBytes {
   }
 };
 
-WL_DEVICE void clear_counts(PlaneEncoding& room) {
+WL_DEVICE void clear_counts(PlaneEncoding& smem) {
   sync_lanes();
   for (u32 byte = 0; byte < 256; byte += kLanes) {
-    store_lanes<u32>(reinterpret_cast<std::byte*>(room.counts + byte), 0U);
+    store_lanes<u32>(reinterpret_cast<std::byte*>(smem.counts + byte), 0U);
   }
   sync_lanes();
 }
 
 template <class Row>
-WL_DEVICE void count_bytes(const Row& row, u32 plane, PlaneEncoding& room) {
+WL_DEVICE void count_bytes(const Row& row, u32 plane, PlaneEncoding& smem) {
   const PlaneBytes bytes(row, plane);
   WL_UNROLL
-  for (u32 k = 0; k < Row::kRuns; ++k) tally(room.counts, bytes.runs[k], row.run(k).count);
+  for (u32 k = 0; k < Row::kRuns; ++k) tally(smem.counts, bytes.runs[k], row.run(k).count);
 }
 
 /// About what a plane of `total` bytes takes with its model, from the counts of some or all of
@@ -67,8 +67,8 @@ WL_DEVICE u32 estimate_plane(const u32* counts, u32 total) {
   return lesser(scaled(cost, total, seen) / (8 * 256) + kBitmapBytes + symbols, total);
 }
 
-WL_DEVICE void share_plane_model(const std::byte* chunk, const ChunkHead& head, u32 at,
-                                 PlaneModel& model) {
+WL_DEVICE void load_plane_model(const std::byte* chunk, const ChunkHead& head, u32 at,
+                                PlaneModel& model) {
   sync_lanes();
   if (is_leader()) {
     read_plane_model(reinterpret_cast<const u8*>(chunk + sizeof head), at,
@@ -79,29 +79,29 @@ WL_DEVICE void share_plane_model(const std::byte* chunk, const ChunkHead& head, 
 
 class PlaneEncoder {
  public:
-  WL_DEVICE explicit PlaneEncoder(PlaneEncoding* room) : room_(*room) {}
+  WL_DEVICE explicit PlaneEncoder(PlaneEncoding* smem) : smem_(*smem) {}
 
   /// Returns the chunk's length, or kGaveUp.
   template <class AnyRows>
   WL_DEVICE u32 encode(const AnyRows& rows, std::byte* chunk) const {
     auto* models = reinterpret_cast<u8*>(chunk + sizeof(ChunkHead));
-    if (is_leader()) room_.starts[0] = 0;
+    if (is_leader()) smem_.starts[0] = 0;
     for (u32 plane = 0; plane < rows.number_bytes; ++plane) model_plane(rows, plane, models);
 
     bool constant = true;
     u64 value = 0;
     for (u32 plane = 0; plane < rows.number_bytes && constant; ++plane) {
-      constant = models[room_.starts[plane]] == static_cast<u8>(PlaneKind::kConstant);
-      if (constant) value |= u64{models[room_.starts[plane] + 1]} << (8 * plane);
+      constant = models[smem_.starts[plane]] == static_cast<u8>(PlaneKind::kConstant);
+      if (constant) value |= u64{models[smem_.starts[plane] + 1]} << (8 * plane);
     }
     if (constant) return write_constant_chunk(chunk, value);
 
-    const u32 model_bytes = room_.starts[rows.number_bytes];
+    const u32 model_bytes = smem_.starts[rows.number_bytes];
     pad_chunk(chunk, sizeof(ChunkHead) + model_bytes);
     const ChunkHead head{ChunkMode::kPlanes, {}, 0, pad16(model_bytes)};
     RansEncoder encoder(chunk + head.words_at());
     for (u32 plane = rows.number_bytes; plane-- > 0;) {
-      share_plane_model(chunk, head, room_.starts[plane], room_.model);
+      load_plane_model(chunk, head, smem_.starts[plane], smem_.model);
       if (!encode_plane(rows, plane, encoder)) return kGaveUp;
     }
     return close_chunk(chunk, head, encoder);
@@ -110,20 +110,20 @@ class PlaneEncoder {
  private:
   template <class AnyRows>
   WL_DEVICE void model_plane(const AnyRows& rows, u32 plane, u8* models) const {
-    clear_counts(room_);
-    rows.each_row([&](const auto& row) WL_LAMBDA { count_bytes(row, plane, room_); });
+    clear_counts(smem_);
+    rows.each_row([&](const auto& row) WL_LAMBDA { count_bytes(row, plane, smem_); });
     sync_lanes();
     if (is_leader()) {
-      const u32 start = room_.starts[plane];
-      room_.starts[plane + 1] =
-          start + write_plane_model(room_.counts, rows.count(), models + start);
+      const u32 start = smem_.starts[plane];
+      smem_.starts[plane + 1] =
+          start + write_plane_model(smem_.counts, rows.count(), models + start);
     }
     sync_lanes();
   }
 
   template <class AnyRows>
   WL_DEVICE bool encode_plane(const AnyRows& rows, u32 plane, RansEncoder& encoder) const {
-    const PlaneKind kind = room_.model.kind;
+    const PlaneKind kind = smem_.model.kind;
     if (kind == PlaneKind::kConstant) return true;
     const u32 most_words = rows.stored_bytes() / 2;
     rows.each_row_backwards([&]<class Row>(const Row& row) WL_LAMBDA {
@@ -136,7 +136,7 @@ class PlaneEncoder {
           encoder.put_bits(present, bytes.runs[k], 8);
         } else {
           const Lanes code =
-              select(present, gather(room_.model.codes, bytes.runs[k]), kPlaneSlots << 16);
+              select(present, gather(smem_.model.codes, bytes.runs[k]), kPlaneSlots << 16);
           encoder.put_symbol<kPlanePrecision>(present, code & 0xFFFFU, code >> 16);
         }
       }
@@ -145,21 +145,21 @@ class PlaneEncoder {
     return encoder.words() < most_words;
   }
 
-  PlaneEncoding& room_;
+  PlaneEncoding& smem_;
 };
 
 class PlaneDecoder {
  public:
-  WL_DEVICE explicit PlaneDecoder(PlaneDecoding* room) : room_(*room) {}
+  WL_DEVICE explicit PlaneDecoder(PlaneDecoding* smem) : smem_(*smem) {}
 
   /// False if the head or a model is not that of a chunk of planes.
   template <class AnyRows>
   WL_DEVICE bool decode(const std::byte* chunk, const ChunkHead& head, RansDecoder& decoder,
                         const AnyRows& rows) const {
     if (head.mode != ChunkMode::kPlanes) return false;
-    for (u32 plane = 0, at = 0; plane < rows.number_bytes; ++plane, at = room_.model.end) {
-      share_plane_model(chunk, head, at, room_.model);
-      const PlaneKind kind = room_.model.kind;
+    for (u32 plane = 0, at = 0; plane < rows.number_bytes; ++plane, at = smem_.model.end) {
+      load_plane_model(chunk, head, at, smem_.model);
+      const PlaneKind kind = smem_.model.kind;
       if (kind == PlaneKind::kInvalid) return false;
       if (kind == PlaneKind::kTable) spread_slots();
       rows.each_row([&]<class Row>(const Row& row) WL_LAMBDA {
@@ -179,8 +179,8 @@ class PlaneDecoder {
  private:
   WL_DEVICE void spread_slots() const {
     for (u32 byte = 0; byte < 256; ++byte) {
-      const u32 slots = room_.model.codes[byte] >> 16;
-      u32* first = room_.slots + (room_.model.codes[byte] & 0xFFFF);
+      const u32 slots = smem_.model.codes[byte] >> 16;
+      u32* first = smem_.slots + (smem_.model.codes[byte] & 0xFFFF);
       for (u32 rank = 0; rank < slots; rank += kLanes) {
         store_lanes<u32>(reinterpret_cast<std::byte*>(first + rank),
                          ((lane_index() + rank) << 20) | (slots << 8 | byte),
@@ -191,14 +191,14 @@ class PlaneDecoder {
   }
 
   WL_DEVICE Lanes next_bytes(PlaneKind kind, const Mask& present, RansDecoder& decoder) const {
-    if (kind == PlaneKind::kConstant) return room_.model.constant;
+    if (kind == PlaneKind::kConstant) return smem_.model.constant;
     if (kind == PlaneKind::kPlain) return decoder.take_bits(present, 8);
-    const Lanes entry = gather(room_.slots, decoder.peek(kPlanePrecision));
+    const Lanes entry = gather(smem_.slots, decoder.peek(kPlanePrecision));
     decoder.take_symbol(present, kPlanePrecision, (entry >> 8) & 0xFFFU, entry >> 20);
     return entry;
   }
 
-  PlaneDecoding& room_;
+  PlaneDecoding& smem_;
 };
 
 }  // namespace widelane::WL_LEVEL

@@ -9,7 +9,7 @@ constexpr u32 kWarps = 4;
 
 __global__ void __launch_bounds__(kWarps* kLanes) decode_planes(const __grid_constant__ Jobs jobs) {
   __shared__ Quad rings[kWarps][WordReader::kRingQuads];
-  __shared__ PlaneDecoding rooms[kWarps];
+  __shared__ PlaneDecoding warp_smem[kWarps];
   const u32 warp = warp_index();
   const u32 task = blockIdx.x * kWarps + warp;
   if (task >= jobs.chunks) return;
@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kWarps* kLanes) decode_planes(const __grid_con
   const u32 i = task - job.ahead;
   const Tile tile = job.tile(i);
   decode_or_fail(job, i, TileRows{job.numbers_of(tile), tile, job.layout.number_bytes},
-                 PlaneDecoder{rooms + warp}, rings[warp]);
+                 PlaneDecoder{warp_smem + warp}, rings[warp]);
 }
 
 }  // namespace

@@ -15,15 +15,15 @@ constexpr u32 kPackBlocks = 1024;
 
 __global__ void __launch_bounds__(kWarps* kLanes, 8)
     encode_planes(const __grid_constant__ Jobs jobs) {
-  __shared__ PlaneEncoding rooms[kWarps];
+  __shared__ PlaneEncoding warp_smem[kWarps];
   const u32 task = blockIdx.x * kWarps + warp_index();
   if (task >= jobs.chunks) return;
   const Job& job = jobs.owner_of(task);
   const u32 i = task - job.ahead;
   const Tile tile = job.tile(i);
-  const u32 length =
-      encode_tile(TileRows{job.numbers_of(tile), tile, job.layout.number_bytes},
-                  PlaneEncoder{rooms + warp_index()}, Scratch::slot(job.scratch, job.layout, i));
+  const u32 length = encode_tile(TileRows{job.numbers_of(tile), tile, job.layout.number_bytes},
+                                 PlaneEncoder{warp_smem + warp_index()},
+                                 Scratch::slot(job.scratch, job.layout, i));
   if (is_leader()) Scratch::lengths(job.scratch, job.layout, job.count)[i] = length;
 }
 

@@ -13,9 +13,9 @@ struct Stagger {
 
   /// For blocks that have `room` bytes of dynamic shared memory, and may start when the block
   /// before them has fetched about `bytes`.
-  static Stagger of(const Jobs& jobs, u32 room, u32 bytes) {
-    constexpr u32 kStaticRoom = 7 << 10;
-    constexpr u32 kMostTurns = 4;
+  static Stagger of(const Jobs& jobs, u32 smem_bytes, u32 bytes) {
+    constexpr u32 kStaticSmemBytes = 7 << 10;
+    constexpr u32 kMostBlocksPerSm = 4;
     constexpr u32 kBytesACycle = 16;  // An SM's share of an H100's memory.
     const auto sms = static_cast<u32>(gpu::multiprocessors());
     if (jobs.chunks <= sms) return {1, 0, 0};
@@ -23,10 +23,11 @@ struct Stagger {
     int shared = 0;
     cudaGetDevice(&device);
     cudaDeviceGetAttribute(&shared, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);
-    return {sms, sms * lesser(shared / (room + kStaticRoom), kMostTurns), bytes / kBytesACycle};
+    return {sms, sms * lesser(shared / (smem_bytes + kStaticSmemBytes), kMostBlocksPerSm),
+            bytes / kBytesACycle};
   }
 
-  WL_DEVICE void await_turn() const {
+  WL_DEVICE void delay_start() const {
     if (blockIdx.x >= blocks) return;
     const auto end = clock64() + blockIdx.x / sms * cycles;
     while (clock64() < end) __nanosleep(100);

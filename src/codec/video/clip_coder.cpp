@@ -12,9 +12,9 @@ Content content_of(const Clip& clip) {
 }
 
 /// What an encoder finds out about a clip before it paints.
-class Survey {
+class ClipStats {
  public:
-  Survey(const Clip& clip, Numbers tensor, float even_step, const Desk& desk)
+  ClipStats(const Clip& clip, Numbers tensor, float even_step, const Executor& executor)
       : table(clip.table_bytes(tensor.bytes())) {
     if (clip.format.depth == 8) {
       store(table.data(), Ranges::of_bytes(tensor.dtype));
@@ -22,17 +22,18 @@ class Survey {
     }
     std::vector<u32> marks(ceil_div(clip.rows(), 32U));
     const u64 bytes = table.size() + marks.size() * sizeof(u32);
-    memory_ = desk.allocate(bytes);
-    desk.clear(memory_.get(), bytes);
+    memory_ = executor.allocate(bytes);
+    executor.clear(memory_.get(), bytes);
     if (clip.holds_images()) {
-      desk.run(MeasureImages{clip, tensor, reinterpret_cast<Extremes*>(memory_.get()), own_marks()},
-               clip.rows());
+      executor.run(
+          MeasureImages{clip, tensor, reinterpret_cast<Extremes*>(memory_.get()), own_marks()},
+          clip.rows());
     } else {
-      desk.run(MeasureTiles{{clip, tensor, memory_.get()}, own_marks(), even_step}, clip.tiles);
+      executor.run(MeasureTiles{{clip, tensor, memory_.get()}, own_marks(), even_step}, clip.tiles);
     }
-    desk.copy(table.data(), memory_.get(), table.size());
-    desk.copy(marks.data(), own_marks(), marks.size() * sizeof(u32));
-    desk.wait();
+    executor.copy(table.data(), memory_.get(), table.size());
+    executor.copy(marks.data(), own_marks(), marks.size() * sizeof(u32));
+    executor.wait();
     if (clip.holds_images()) store(table.data(), load<Extremes>(table.data()).ranges(clip.format));
     for (u32 word = 0; word < marks.size(); ++word) {
       for (u32 bits = marks[word]; bits != 0; bits &= bits - 1) {
@@ -42,13 +43,13 @@ class Survey {
   }
 
   void paint(const Clip& clip, Numbers tensor, u32 picture, const Planes& canvas,
-             const Desk& desk) const {
+             const Executor& executor) const {
     if (clip.holds_images()) {
-      desk.run(PaintImage{{clip.region, tensor, load<Ranges>(table.data()), picture, canvas}},
-               clip.format.pixels());
+      executor.run(PaintImage{{clip.region, tensor, load<Ranges>(table.data()), picture, canvas}},
+                   clip.format.pixels());
     } else {
-      desk.run(PaintTiles{{clip, tensor, memory_.get()}, own_marks(), canvas},
-               3 * clip.format.pixels());
+      executor.run(PaintTiles{{clip, tensor, memory_.get()}, own_marks(), canvas},
+                   3 * clip.format.pixels());
     }
   }
 
@@ -67,27 +68,27 @@ class Survey {
 
 Bytes encode_clip(const Clip& clip, Numbers tensor, const ClipOptions& options, Encoder& encoder,
                   int threads) {
-  const Desk& desk = encoder.desk;
-  const Survey survey(clip, tensor, options.even_step, desk);
-  ClipHead head{.exact_rows = static_cast<u32>(survey.exact_rows.size())};
+  const Executor& executor = encoder.executor;
+  const ClipStats stats(clip, tensor, options.even_step, executor);
+  ClipHead head{.exact_rows = static_cast<u32>(stats.exact_rows.size())};
   const ClipParts parts(clip, tensor.bytes(), head);
   Bytes chunk(parts.stream);
-  std::ranges::copy(survey.table, &chunk[parts.table]);
+  std::ranges::copy(stats.table, &chunk[parts.table]);
   if (head.exact_rows > 0) {
-    const auto list = std::as_bytes(std::span(survey.exact_rows));
+    const auto list = std::as_bytes(std::span(stats.exact_rows));
     std::ranges::copy(list, &chunk[parts.list]);
-    const Scratch shared = desk.share(list);
-    const Scratch rows = desk.allocate(parts.stream - parts.exact);
-    desk.run(CopyRows{clip, tensor, reinterpret_cast<const u32*>(shared.get()), rows.get(),
-                      Direction::kEncode},
-             head.exact_rows * kClipRow);
-    desk.copy(&chunk[parts.exact], rows.get(), parts.stream - parts.exact);
-    desk.wait();
+    const Scratch shared = executor.upload(list);
+    const Scratch rows = executor.allocate(parts.stream - parts.exact);
+    executor.run(CopyRows{clip, tensor, reinterpret_cast<const u32*>(shared.get()), rows.get(),
+                          Direction::kEncode},
+                 head.exact_rows * kClipRow);
+    executor.copy(&chunk[parts.exact], rows.get(), parts.stream - parts.exact);
+    executor.wait();
   }
   if (head.exact_rows < clip.rows()) {
     const Planes canvas = encoder.start({clip.format, options.qp, content_of(clip)}, threads);
     for (u32 picture = 0; picture < clip.pictures; ++picture) {
-      survey.paint(clip, tensor, picture, canvas, desk);
+      stats.paint(clip, tensor, picture, canvas, executor);
       encoder.submit(picture == 0, chunk);
     }
     encoder.finish(chunk);
@@ -118,30 +119,31 @@ void check_clip(const Clip& clip, std::span<const std::byte> chunk, u32 number_b
 
 void decode_clip(const Clip& clip, std::span<const std::byte> chunk, Numbers tensor,
                  Decoder& decoder) {
-  const Desk& desk = decoder.desk;
+  const Executor& executor = decoder.executor;
   const auto head = load<ClipHead>(chunk.data());
   const ClipParts parts(clip, tensor.bytes(), head);
-  const Scratch sides = desk.share(chunk.first(parts.stream));
+  const Scratch sides = executor.upload(chunk.first(parts.stream));
   if (head.stream_bytes > 0) {
     u32 shown = 0;
     decoder.start(clip.format, content_of(clip));
     decoder.decode(chunk.subspan(parts.stream, head.stream_bytes), [&](const Planes& planes) {
       if (shown == clip.pictures) refuse_stream();
       if (clip.holds_images()) {
-        desk.run(ReadImage{{clip.region, tensor, load<Ranges>(&chunk[parts.table]), shown, planes}},
-                 clip.region.width * clip.region.height);
+        executor.run(
+            ReadImage{{clip.region, tensor, load<Ranges>(&chunk[parts.table]), shown, planes}},
+            clip.region.width * clip.region.height);
       } else {
-        desk.run(ReadTiles{{clip, tensor, sides.get() + parts.table}, planes},
-                 clip.rows() * (kClipRow / ReadTiles::kRun));
+        executor.run(ReadTiles{{clip, tensor, sides.get() + parts.table}, planes},
+                     clip.rows() * (kClipRow / ReadTiles::kRun));
       }
       ++shown;
     });
     if (shown < clip.pictures) refuse_stream();
   }
-  desk.run(CopyRows{clip, tensor, reinterpret_cast<const u32*>(sides.get() + parts.list),
-                    sides.get() + parts.exact, Direction::kDecode},
-           head.exact_rows * kClipRow);
-  desk.wait();
+  executor.run(CopyRows{clip, tensor, reinterpret_cast<const u32*>(sides.get() + parts.list),
+                        sides.get() + parts.exact, Direction::kDecode},
+               head.exact_rows * kClipRow);
+  executor.wait();
 }
 
 }  // namespace widelane::video

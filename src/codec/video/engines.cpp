@@ -16,7 +16,7 @@ namespace {
 
 // Never destroyed: CUDA may be gone before static objects are.
 template <class Session>
-struct Found {
+struct EngineCache {
   struct Entry {
     Engines<Session> engines;
     std::chrono::steady_clock::time_point good_until;
@@ -24,8 +24,8 @@ struct Found {
   std::mutex mutex;
   std::map<int, Entry> by_device;
 
-  static Found& get() {
-    static Found& found = *new Found;
+  static EngineCache& get() {
+    static EngineCache& found = *new EngineCache;
     return found;
   }
 };
@@ -38,11 +38,11 @@ bool is_software_asked_for() {
 }
 
 template <class Session, class Find>
-Engines<Session> remembered(Device device, Find find) {
+Engines<Session> cached_engines(Device device, Find find) {
   using Clock = std::chrono::steady_clock;
   if (is_software_asked_for()) return {.obstacle = "WIDELANE_VIDEO asks for software"};
-  const std::lock_guard lock(Found<Session>::get().mutex);
-  auto& [engines, good_until] = Found<Session>::get().by_device[device.index];
+  const std::lock_guard lock(EngineCache<Session>::get().mutex);
+  auto& [engines, good_until] = EngineCache<Session>::get().by_device[device.index];
   if (Clock::now() < good_until) return engines;
   auto until = Clock::time_point::max();
   try {
@@ -112,7 +112,7 @@ template struct Engines<Decoder>;
 
 Engines<Encoder> encoders_of(Device device) {
   if (!device.is_cuda() && !settings.nvenc_on_host) return {};
-  return remembered<Encoder>(device, [device]() -> Engines<Encoder> {
+  return cached_engines<Encoder>(device, [device]() -> Engines<Encoder> {
     const u32 count = count_nvenc_engines(device);
     test_encoder(*nvenc_encoder(device));
     return {count,
@@ -122,7 +122,7 @@ Engines<Encoder> encoders_of(Device device) {
 
 Engines<Decoder> decoders_of(Device device) {
   if (!device.is_cuda()) return {};
-  return remembered<Decoder>(device, [device]() -> Engines<Decoder> {
+  return cached_engines<Decoder>(device, [device]() -> Engines<Decoder> {
     const u32 count = count_nvdec_engines();
     // An engine starts on one decoder's picture while another's is being read.
     return {count,
@@ -131,9 +131,9 @@ Engines<Decoder> decoders_of(Device device) {
 }
 
 void forget_engines() {
-  const std::scoped_lock lock(Found<Encoder>::get().mutex, Found<Decoder>::get().mutex);
-  Found<Encoder>::get().by_device.clear();
-  Found<Decoder>::get().by_device.clear();
+  const std::scoped_lock lock(EngineCache<Encoder>::get().mutex, EngineCache<Decoder>::get().mutex);
+  EngineCache<Encoder>::get().by_device.clear();
+  EngineCache<Decoder>::get().by_device.clear();
 }
 
 }  // namespace widelane::video

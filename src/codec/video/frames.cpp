@@ -49,7 +49,8 @@ void for_each_clip(const Clips& clips, const Place& tensor, const Engines<Sessio
 }
 
 void spoil_clip(const Clip& clip, DType dtype, const Place& tensor) {
-  Desk(tensor.device).run(SpoilRows{clip, {tensor.data, dtype}, traits_of(dtype).nan}, clip.rows());
+  Executor(tensor.device)
+      .run(SpoilRows{clip, {tensor.data, dtype}, traits_of(dtype).nan}, clip.rows());
 }
 
 }  // namespace

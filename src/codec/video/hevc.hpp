@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "codec/video/desk.hpp"
+#include "codec/video/executor.hpp"
 
 namespace widelane::video {
 
@@ -32,7 +32,7 @@ struct StreamSettings {
 /// Its desk's device is current for every call. After one has thrown, it is only destroyed.
 class Encoder {
  public:
-  explicit Encoder(Device device) : desk(device) {}
+  explicit Encoder(Device device) : executor(device) {}
   virtual ~Encoder() = default;
 
   [[nodiscard]] virtual HevcEncoder name() const = 0;
@@ -44,7 +44,7 @@ class Encoder {
   virtual void submit(bool key, Bytes& stream) = 0;
   virtual void finish(Bytes& stream) = 0;
 
-  const Desk desk;
+  const Executor executor;
 };
 
 /// Likewise. A stream that does not decode to pictures of its format is a FormatError.
@@ -53,14 +53,14 @@ class Decoder {
   /// The planes are on the desk's device, and last for the work that this queues there.
   using Show = std::function<void(const Planes&)>;
 
-  explicit Decoder(Device device) : desk(device) {}
+  explicit Decoder(Device device) : executor(device) {}
   virtual ~Decoder() = default;
 
   virtual void start(const PictureFormat& format, Content content) = 0;
   /// Takes a whole stream, or one live picture. Shows each picture in order.
   virtual void decode(std::span<const std::byte> stream, const Show& show) = 0;
 
-  const Desk desk;
+  const Executor executor;
 };
 
 /// Throws unless a stream's pictures are as its frame says. `depth` is 0 unless they are 4:4:4.

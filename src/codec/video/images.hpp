@@ -67,13 +67,13 @@ struct MeasureImages {
     }
     const Region& region = clip.region;
     const u32 channel = number / region.rows_in_line() / region.height % region.channels;
-    raise_to(extremes->highs[channel], high);
-    raise_to(extremes->negated_lows[channel], negated_low);
+    atomic_max(extremes->highs[channel], high);
+    atomic_max(extremes->negated_lows[channel], negated_low);
     if (is_exact) mark(marks, number);
   }
 
  private:
-  WL_INLINE static void raise_to(u32& most, u32 value) {
+  WL_INLINE static void atomic_max(u32& most, u32 value) {
     if (value <= most) return;
 #ifdef __CUDA_ARCH__
     atomicMax(&most, value);

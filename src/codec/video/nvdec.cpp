@@ -71,7 +71,7 @@ class NvdecDecoder : public Decoder {
   NvdecDecoder(const NvdecDecoder&) = delete;
   NvdecDecoder& operator=(const NvdecDecoder&) = delete;
   ~NvdecDecoder() override {
-    gpu::release_on(desk.device(), [this] {
+    gpu::release_on(executor.device(), [this] {
       parser_.reset();
       decoder_.reset();
     });
@@ -197,19 +197,19 @@ class NvdecDecoder : public Decoder {
   int on_display(CUVIDPARSERDISPINFO& picture) {
     CUVIDPROCPARAMS parameters{};
     parameters.progressive_frame = 1;
-    parameters.output_stream = static_cast<CUstream>(desk.stream().handle);
+    parameters.output_stream = static_cast<CUstream>(executor.stream().handle);
     unsigned long long address = 0;
     unsigned pitch = 0;
     require(calls_.map(decoder_.get(), picture.picture_index, &address, &pitch, &parameters),
             "hand over a picture");
     const auto unmap = [&](std::byte*) {
-      gpu::drain(desk.device(), desk.stream());
+      gpu::drain(executor.device(), executor.stream());
       calls_.unmap(decoder_.get(), address);
     };
     const std::unique_ptr<std::byte, decltype(unmap)> mapped(reinterpret_cast<std::byte*>(address),
                                                              unmap);
     (*show_)(Planes::at(mapped.get(), pitch, format_, Alignment::kHigh));
-    desk.wait();
+    executor.wait();
     CUVIDGETDECODESTATUS found{};
     if (calls_.get_status(decoder_.get(), picture.picture_index, &found) == CUDA_SUCCESS &&
         found.decodeStatus >= cuvidDecodeStatus_Error) {

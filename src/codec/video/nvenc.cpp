@@ -62,7 +62,7 @@ class NvencEncoder : public Encoder {
   NvencEncoder(const NvencEncoder&) = delete;
   NvencEncoder& operator=(const NvencEncoder&) = delete;
   ~NvencEncoder() override {
-    gpu::release_on(desk.device(), [this] { close(); });
+    gpu::release_on(executor.device(), [this] { close(); });
   }
 
   [[nodiscard]] HevcEncoder name() const override { return HevcEncoder::kNvenc; }
@@ -78,7 +78,7 @@ class NvencEncoder : public Encoder {
 
   void submit(bool key, Bytes& stream) override {
     // Mapping waits only for the default stream.
-    desk.wait();
+    executor.wait();
     NV_ENC_MAP_INPUT_RESOURCE map{};
     map.version = NV_ENC_MAP_INPUT_RESOURCE_VER;
     map.registeredResource = registered_;
@@ -152,7 +152,7 @@ class NvencEncoder : public Encoder {
   void initialise(const StreamSettings& settings) {
     if (is_initialised_) {
       close();
-      session_ = std::make_unique<NvencSession>(desk.device());
+      session_ = std::make_unique<NvencSession>(executor.device());
     }
     if (!session_->offers(fastest_preset())) throw Unavailable("NVENC lacks the preset P1");
     const PictureFormat& format = settings.format;
@@ -170,8 +170,8 @@ class NvencEncoder : public Encoder {
     output_ = output.bitstreamBuffer;
     const u64 bytes = u64{3} * pitch() * largest_.height;
     // NVENC does not take memory from a stream-ordered pool.
-    surface_ = desk.device().is_cuda() ? gpu::allocate_unpooled(bytes, desk.device())
-                                       : desk.allocate(bytes);
+    surface_ = executor.device().is_cuda() ? gpu::allocate_unpooled(bytes, executor.device())
+                                           : executor.allocate(bytes);
   }
 
   [[nodiscard]] u32 pitch() const {
@@ -232,7 +232,7 @@ class NvencEncoder : public Encoder {
   }
 
   std::unique_ptr<NvencSession> session_;
-  void* stream_ = desk.stream().handle;
+  void* stream_ = executor.stream().handle;
   bool is_initialised_ = false;
   StreamSettings settings_;
   PictureFormat largest_;

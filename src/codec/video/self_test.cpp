@@ -30,30 +30,30 @@ double mean_error(Encoder& encoder, const PictureFormat& format) {
   const Ranges ranges{{}, {step, step, step}, {}};
   const std::vector<u8> images = test_images(region);
 
-  const Scratch source = encoder.desk.share(std::as_bytes(std::span(images)));
+  const Scratch source = encoder.executor.upload(std::as_bytes(std::span(images)));
   const Planes canvas = encoder.start({format, kQp, Content::kStack}, 1);
   Bytes stream;
   for (u32 i = 0; i < kPictures; ++i) {
-    encoder.desk.run(PaintImage{{region, {source.get(), DType::kUInt8}, ranges, i, canvas}},
-                     pixels);
+    encoder.executor.run(PaintImage{{region, {source.get(), DType::kUInt8}, ranges, i, canvas}},
+                         pixels);
     encoder.submit(i == 0, stream);
   }
   encoder.finish(stream);
 
   std::vector<u8> restored(images.size());
-  const Device device = encoder.desk.device();
+  const Device device = encoder.executor.device();
   decoders_of(device).with_session(device, [&](Decoder& decoder) {
-    const Scratch target = decoder.desk.allocate(restored.size());
-    decoder.desk.clear(target.get(), restored.size());
+    const Scratch target = decoder.executor.allocate(restored.size());
+    decoder.executor.clear(target.get(), restored.size());
     decoder.start(format, Content::kStack);
     u32 i = 0;
     decoder.decode(stream, [&](const Planes& planes) {
       if (i == kPictures) refuse_stream();
-      decoder.desk.run(ReadImage{{region, {target.get(), DType::kUInt8}, ranges, i++, planes}},
-                       pixels);
+      decoder.executor.run(ReadImage{{region, {target.get(), DType::kUInt8}, ranges, i++, planes}},
+                           pixels);
     });
-    decoder.desk.copy(restored.data(), target.get(), restored.size());
-    decoder.desk.wait();
+    decoder.executor.copy(restored.data(), target.get(), restored.size());
+    decoder.executor.wait();
   });
   double sum = 0;
   for (std::size_t i = 0; i < images.size(); ++i) sum += std::abs(images[i] - restored[i]);

@@ -34,16 +34,17 @@ class SoftwareDecoder : public Decoder {
       Planes planes{{}, static_cast<u32>(picture.pitch), format_, Alignment::kLow};
       Scratch shared[3];
       for (u32 i = 0; i < 3; ++i) {
-        shared[i] = desk.share(std::as_bytes(std::span(picture.planes[i], planes.plane_bytes())));
+        shared[i] =
+            executor.upload(std::as_bytes(std::span(picture.planes[i], planes.plane_bytes())));
         planes.data[i] = shared[i].get();
       }
       show(planes);
-      desk.wait();
+      executor.wait();
     }
   }
 
  private:
-  Coder coder_{nullptr, calls().close};
+  FfmpegHandle coder_{nullptr, calls().close};
   PictureFormat format_;
 };
 

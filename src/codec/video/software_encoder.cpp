@@ -49,29 +49,29 @@ Recipe recipe_for(const StreamSettings& settings, int threads) {
 
 /// Encoders of lone pictures, which hold nothing back and so can go on to the next. To open x265
 /// takes longer than a small picture does, and its version 3.5 leaks a kilobyte each time.
-class Shelf {
+class IdleEncoderPool {
  public:
   // Never destroyed, so that no thread of x265 is joined while the process exits.
-  static Shelf& get() {
-    static Shelf* shelf = [] {
+  static IdleEncoderPool& get() {
+    static IdleEncoderPool* pool = [] {
       // A forked child has none of their threads.
-      pthread_atfork(nullptr, nullptr, [] { shelf = new Shelf; });
-      return new Shelf;
+      pthread_atfork(nullptr, nullptr, [] { pool = new IdleEncoderPool; });
+      return new IdleEncoderPool;
     }();
-    return *shelf;
+    return *pool;
   }
 
-  Coder take(const Recipe& recipe) {
+  FfmpegHandle take(const Recipe& recipe) {
     const std::lock_guard lock(mutex_);
     const auto found = std::ranges::find(idle_, recipe, &Idle::first);
     if (found == idle_.end()) return {nullptr, calls().close};
-    Coder coder = std::move(found->second);
+    FfmpegHandle coder = std::move(found->second);
     pixels_ -= recipe.format.pixels();
     idle_.erase(found);
     return coder;
   }
 
-  void put(const Recipe& recipe, Coder coder) {
+  void put(const Recipe& recipe, FfmpegHandle coder) {
     constexpr u32 kMostPixels = 4 << 20;
     constexpr std::size_t kMostEncoders = 8;
     const std::lock_guard lock(mutex_);
@@ -84,7 +84,7 @@ class Shelf {
   }
 
  private:
-  using Idle = std::pair<Recipe, Coder>;
+  using Idle = std::pair<Recipe, FfmpegHandle>;
 
   std::mutex mutex_;
   std::list<Idle> idle_;
@@ -104,7 +104,7 @@ class SoftwareEncoder : public Encoder {
     planes_ = Planes::at(on_host_.data(), pitch, format, Alignment::kLow);
     recipe_ = recipe_for(settings, threads);
     is_lone_ = settings.content == Content::kTiles || settings.content == Content::kImage;
-    coder_ = Shelf::get().take(recipe_);
+    coder_ = IdleEncoderPool::get().take(recipe_);
     if (!coder_) {
       coder_.reset(calls().open_encoder(picture_of(planes_), recipe_.preset.c_str(),
                                         recipe_.options.c_str()));
@@ -113,14 +113,14 @@ class SoftwareEncoder : public Encoder {
       throw Unavailable("x265 could not open an encoder for 4:4:4 at " +
                         std::to_string(format.depth) + " bits");
     }
-    if (!desk.device().is_cuda()) return planes_;
-    on_gpu_ = desk.allocate(on_host_.size());
+    if (!executor.device().is_cuda()) return planes_;
+    on_gpu_ = executor.allocate(on_host_.size());
     return Planes::at(on_gpu_.get(), pitch, format, Alignment::kLow);
   }
 
   void submit(bool key, Bytes& stream) override {
-    if (on_gpu_) desk.copy(on_host_.data(), on_gpu_.get(), on_host_.size());
-    desk.wait();
+    if (on_gpu_) executor.copy(on_host_.data(), on_gpu_.get(), on_host_.size());
+    executor.wait();
     const ffmpeg::Picture picture = picture_of(planes_);
     const std::size_t before = stream.size();
     send(&picture, key, stream);
@@ -128,7 +128,8 @@ class SoftwareEncoder : public Encoder {
   }
 
   void finish(Bytes& stream) override {
-    is_empty_ ? Shelf::get().put(recipe_, std::move(coder_)) : send(nullptr, false, stream);
+    is_empty_ ? IdleEncoderPool::get().put(recipe_, std::move(coder_))
+              : send(nullptr, false, stream);
   }
 
  private:
@@ -143,7 +144,7 @@ class SoftwareEncoder : public Encoder {
     if (result != Result::kNothingYet) throw Error("x265 could not encode a picture");
   }
 
-  Coder coder_{nullptr, calls().close};
+  FfmpegHandle coder_{nullptr, calls().close};
   Recipe recipe_;
   bool is_lone_ = false;
   bool is_empty_ = false;  // Whether its one picture has come out.

@@ -6,7 +6,7 @@
 
 namespace widelane::video {
 
-using Coder = std::unique_ptr<ffmpeg::Coder, void (*)(ffmpeg::Coder*)>;
+using FfmpegHandle = std::unique_ptr<ffmpeg::Coder, void (*)(ffmpeg::Coder*)>;
 
 /// Throws Unavailable, saying what to install.
 const ffmpeg::Calls& calls();

@@ -15,8 +15,8 @@ __global__ void __launch_bounds__(kThreads) for_each(const __grid_constant__ Wor
 }
 
 __global__ void __launch_bounds__(kClipRow) measure(const __grid_constant__ MeasureTiles work) {
-  __shared__ TileRoom room;
-  work(blockIdx.x, room, [](u32 count, auto step) {
+  __shared__ TileSmem smem;
+  work(blockIdx.x, smem, [](u32 count, auto step) {
     for (u32 i = threadIdx.x; i < count; i += kClipRow) step(i);
     __syncthreads();
   });

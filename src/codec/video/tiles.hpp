@@ -34,7 +34,7 @@ struct TileSample {
 };
 
 /// Memory that the threads of a tile share.
-struct TileRoom {
+struct TileSmem {
   u32 sizes[kMaxTileRows];  ///< The bits of each row's largest magnitude.
   bool is_exact[kMaxTileRows];
   double spreads[kClipRow];
@@ -53,39 +53,39 @@ struct MeasureTiles {
 
   /// each(count, step) runs step(0) to step(count - 1), and waits for them all.
   template <class Each>
-  WL_INLINE void operator()(u32 number, TileRoom& room, Each each) const {
+  WL_INLINE void operator()(u32 number, TileSmem& smem, Each each) const {
     const Tile tile = work.clip.tiling.tile(work.clip.first_tile + number);
-    each(tile.rows, [&](u32 row) { measure_row(tile, row, room); });
-    each(1, [&](u32) { choose_exact_rows(tile, number, room); });
-    each(kClipRow, [&](u32 column) { measure_column(tile, number, column, room); });
-    each(kClipRow, [&](u32 column) { choose_step(tile, number, column, room); });
+    each(tile.rows, [&](u32 row) { measure_row(tile, row, smem); });
+    each(1, [&](u32) { choose_exact_rows(tile, number, smem); });
+    each(kClipRow, [&](u32 column) { measure_column(tile, number, column, smem); });
+    each(kClipRow, [&](u32 column) { choose_step(tile, number, column, smem); });
   }
 
  private:
-  WL_INLINE void measure_row(const Tile& tile, u32 row, TileRoom& room) const {
+  WL_INLINE void measure_row(const Tile& tile, u32 row, TileSmem& smem) const {
     u32 size = 0;
     for (u32 column = 0; column < tile.columns_in(row); ++column) {
       size = greater(size,
                      fixed::magnitude_of(work.tensor.get(tile.first + row * tile.stride + column)));
     }
-    room.sizes[row] = size;
+    smem.sizes[row] = size;
   }
 
   // Eight times the geometric mean of the sizes, or more if that would take over a row in 32.
-  WL_INLINE static u32 outlier_limit(const Tile& tile, const TileRoom& room) {
+  WL_INLINE static u32 outlier_limit(const Tile& tile, const TileSmem& smem) {
     constexpr u32 kOctave = 1 << 23;
     u64 logs = 0;
     u32 sized = 0;
     for (u32 row = 0; row < tile.rows; ++row) {
-      if (room.sizes[row] == 0 || room.sizes[row] >= fixed::kInfinity) continue;
-      logs += room.sizes[row];
+      if (smem.sizes[row] == 0 || smem.sizes[row] >= fixed::kInfinity) continue;
+      logs += smem.sizes[row];
       ++sized;
     }
     for (u32 limit = logs / greater(sized, 1U) + 3 * kOctave; limit < fixed::kInfinity;
          limit += kOctave) {
       u32 above = 0;
       for (u32 row = 0; row < tile.rows; ++row) {
-        above += room.sizes[row] > limit && room.sizes[row] < fixed::kInfinity ? 1 : 0;
+        above += smem.sizes[row] > limit && smem.sizes[row] < fixed::kInfinity ? 1 : 0;
       }
       if (above <= 2 + tile.rows / 32) return limit;
     }
@@ -94,21 +94,21 @@ struct MeasureTiles {
 
   // Attention sinks are a sequence's first four rows in a KV cache, and huge rows anywhere in
   // hidden states. A tensor that is smaller than a stream's headers needs no stream.
-  WL_INLINE void choose_exact_rows(const Tile& tile, u32 number, TileRoom& room) const {
+  WL_INLINE void choose_exact_rows(const Tile& tile, u32 number, TileSmem& smem) const {
     const Tiling& tiling = work.clip.tiling;
     const bool has_sinks = even_step == 0 && tiling.by_channel && tile.leads;
     const u32 first_coded = has_sinks || work.clip.rows() <= 4 ? 4 : 0;
-    const u32 limit = outlier_limit(tile, room);
+    const u32 limit = outlier_limit(tile, smem);
     for (u32 row = 0; row < tile.rows; ++row) {
-      room.is_exact[row] = row < first_coded || room.sizes[row] > limit;
-      if (room.is_exact[row]) mark(marks, number * tiling.band_rows + row);
+      smem.is_exact[row] = row < first_coded || smem.sizes[row] > limit;
+      if (smem.is_exact[row]) mark(marks, number * tiling.band_rows + row);
     }
   }
 
-  WL_INLINE void measure_column(const Tile& tile, u32 number, u32 column, TileRoom& room) const {
+  WL_INLINE void measure_column(const Tile& tile, u32 number, u32 column, TileSmem& smem) const {
     const auto each_value = [&](auto use) {
       for (u32 row = 0; row < tile.rows; ++row) {
-        if (room.is_exact[row] || column >= tile.columns_in(row)) continue;
+        if (smem.is_exact[row] || column >= tile.columns_in(row)) continue;
         use(static_cast<double>(work.tensor.get(tile.first + row * tile.stride + column)));
       }
     };
@@ -127,20 +127,20 @@ struct MeasureTiles {
       squares += (value - mean) * (value - mean);
       reach = greater(reach, fabs(value - mean));
     });
-    room.spreads[column] = sqrt(squares / count);
-    room.reaches[column] = reach;
+    smem.spreads[column] = sqrt(squares / count);
+    smem.reaches[column] = reach;
   }
 
   // One QP serves the whole picture. A step that followed each column's spread would put most of
   // the error where the values are largest, and so matter most.
-  WL_INLINE void choose_step(const Tile& tile, u32 number, u32 column, const TileRoom& room) const {
+  WL_INLINE void choose_step(const Tile& tile, u32 number, u32 column, const TileSmem& smem) const {
     double typical = 0;
-    for (const double spread : room.spreads) typical += spread / greater(tile.columns, 1U);
+    for (const double spread : smem.spreads) typical += spread / greater(tile.columns, 1U);
     const double wanted =
-        even_step > 0 ? even_step : sqrt(typical * room.spreads[column]) / kSampleSpread;
-    const double step = greater(wanted, room.reaches[column] / (work.clip.format.middle() - 1));
+        even_step > 0 ? even_step : sqrt(typical * smem.spreads[column]) / kSampleSpread;
+    const double step = greater(wanted, smem.reaches[column] / (work.clip.format.middle() - 1));
     const u32 bits = bits_as<u32>(static_cast<float>(step));
-    const u32 rounded_up = room.reaches[column] == 0 ? 0 : (bits >> 16) + 1;
+    const u32 rounded_up = smem.reaches[column] == 0 ? 0 : (bits >> 16) + 1;
     store(work.steps(number).at(column), static_cast<u16>(rounded_up));
   }
 };

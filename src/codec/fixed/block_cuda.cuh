@@ -11,39 +11,39 @@
 #include "format/tiling.hpp"
 
 #define WL_LEVEL block
-#define WL_UNROLL_SHARE WL_UNROLL
+#define WL_UNROLL_FRAGMENT WL_UNROLL
 
 namespace widelane::block {
 
-inline constexpr u32 kShare = 16;
+inline constexpr u32 kFragmentSize = 16;
 inline constexpr u32 kRun = 8;
-inline constexpr u32 kLeastTeam = 128;
-inline constexpr u32 kMostTeam = 512;
-inline constexpr u32 kRowThreads = kTileColumns / kShare;
+inline constexpr u32 kLeastBlockThreads = 128;
+inline constexpr u32 kMostBlockThreads = 512;
+inline constexpr u32 kRowThreads = kTileColumns / kFragmentSize;
 inline constexpr u32 kWarp = 32;
 inline constexpr u32 kWholeWarp = ~0U;
 
 template <class T>
-using Share = T[kShare];
+using Fragment = T[kFragmentSize];
 
-WL_DEVICE u32 team_threads() { return blockDim.x; }
+WL_DEVICE u32 block_threads() { return blockDim.x; }
 WL_DEVICE u32 thread_index() { return threadIdx.x; }
 WL_DEVICE u32 row_slot() { return threadIdx.x / kRowThreads; }
 WL_DEVICE u32 step_to(u32 i) { return i / kRun * 32 + i % kRun; }
 WL_DEVICE u32 column_of(u32 i) { return threadIdx.x % kRowThreads * kRun + step_to(i); }
 WL_DEVICE bool leads_row() { return threadIdx.x % kRowThreads == 0; }
-WL_DEVICE void sync_team() {
+WL_DEVICE void sync_block() {
   __pipeline_wait_prior(0);
   __syncthreads();
 }
 WL_DEVICE bool in_any_row(bool condition) { return __any_sync(kWholeWarp, condition) != 0; }
 
-WL_DEVICE void add_up(u32& total, u32 value) {
+WL_DEVICE void block_sum(u32& total, u32 value) {
   value = __reduce_add_sync(kWholeWarp, value);
   if (threadIdx.x % kWarp == 0) atomicAdd(&total, value);
 }
 
-WL_DEVICE void raise_to(u32& most, u32 value) {
+WL_DEVICE void block_max(u32& most, u32 value) {
   value = __reduce_max_sync(kWholeWarp, value);
   if (threadIdx.x % kWarp == 0) atomicMax(&most, value);
 }
@@ -57,10 +57,10 @@ WL_DEVICE u32 max_of_row(u32 value) {
 }
 
 /// The sum of a[i] * b[i].
-WL_DEVICE float sum_of_row(const Share<float>& a, const Share<float>& b) {
+WL_DEVICE float sum_of_row(const Fragment<float>& a, const Fragment<float>& b) {
   float halves[2] = {a[0] * b[0], a[1] * b[1]};
   WL_UNROLL
-  for (u32 i = 2; i < kShare; ++i) halves[i % 2] += a[i] * b[i];
+  for (u32 i = 2; i < kFragmentSize; ++i) halves[i % 2] += a[i] * b[i];
   float sum = halves[0] + halves[1];
   WL_UNROLL
   for (int step = 1; step < kRowThreads; step *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, step);
@@ -69,7 +69,7 @@ WL_DEVICE float sum_of_row(const Share<float>& a, const Share<float>& b) {
 
 /// Each warp's part is kept apart and added in order, so that a tensor always gives the same frame.
 struct ColumnSums {
-  float sums[kLeastTeam / kWarp][kTileColumns];
+  float sums[kLeastBlockThreads / kWarp][kTileColumns];
 
   [[nodiscard]] WL_DEVICE float total(u32 column) const {
     float sum = 0;
@@ -78,9 +78,9 @@ struct ColumnSums {
   }
 };
 
-WL_DEVICE void sum_columns(const Share<float>& values, ColumnSums& out) {
+WL_DEVICE void sum_columns(const Fragment<float>& values, ColumnSums& out) {
   WL_UNROLL
-  for (u32 i = 0; i < kShare; ++i) {
+  for (u32 i = 0; i < kFragmentSize; ++i) {
     float sum = values[i];
     WL_UNROLL
     for (int step = kRowThreads; step < kWarp; step *= 2) {
@@ -91,11 +91,11 @@ WL_DEVICE void sum_columns(const Share<float>& values, ColumnSums& out) {
 }
 
 /// The stages of Sylvester's Hadamard matrix that stay within a thread, from `first` on.
-WL_DEVICE void rotate_within(Share<float>& values, u32 first) {
+WL_DEVICE void rotate_within(Fragment<float>& values, u32 first) {
   WL_UNROLL
-  for (u32 step = first; step < kShare; step *= 2) {
+  for (u32 step = first; step < kFragmentSize; step *= 2) {
     WL_UNROLL
-    for (u32 i = 0; i < kShare; ++i) {
+    for (u32 i = 0; i < kFragmentSize; ++i) {
       if ((i & step) != 0) continue;
       const float other = values[i + step];
       values[i + step] = values[i] - other;
@@ -104,7 +104,7 @@ WL_DEVICE void rotate_within(Share<float>& values, u32 first) {
   }
 }
 
-WL_DEVICE void rotate(Share<float>& values) {
+WL_DEVICE void rotate(Fragment<float>& values) {
   rotate_within(values, 1);
   WL_UNROLL
   for (int step = 1; step < kRowThreads; step *= 2) {
@@ -117,12 +117,12 @@ WL_DEVICE void rotate(Share<float>& values) {
 /// To 11 bits, which an encoder can afford: the tensor cores take the first stage and the two
 /// between threads as a product of TF32 matrices. A warp's eight rows are twice the rows of its
 /// left one.
-WL_DEVICE void rotate_roughly(Share<float>& values) {
+WL_DEVICE void rotate_approx(Fragment<float>& values) {
   const u32 column = threadIdx.x % kWarp / kRowThreads;
   const float even = __popc(threadIdx.x & column / 2) % 2 != 0 ? -1.0F : 1.0F;
   const float odd = column % 2 != 0 ? -even : even;
   WL_UNROLL
-  for (u32 i = 0; i < kShare; i += 4) {
+  for (u32 i = 0; i < kFragmentSize; i += 4) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
         "{%8, %9}, {%10, %10, %10, %10};"
         : "=f"(values[i]), "=f"(values[i + 1]), "=f"(values[i + 2]), "=f"(values[i + 3])
@@ -134,7 +134,7 @@ WL_DEVICE void rotate_roughly(Share<float>& values) {
 }
 
 /// For a divisor that is a normal number.
-WL_DEVICE float divide_roughly(float a, float b) {
+WL_DEVICE float divide_approx(float a, float b) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
   return a * b;
 }
@@ -148,9 +148,9 @@ WL_DEVICE u32 look_up(const u32* table, u32 index) {
 
 /// A share as it lies in memory.
 template <class Bits>
-struct Stored {
+struct PackedFragment {
   static constexpr u32 kInWord = 4 / sizeof(Bits);
-  u32 words[kShare / kInWord];
+  u32 words[kFragmentSize / kInWord];
 
   [[nodiscard]] WL_DEVICE Bits get(u32 i) const {
     return static_cast<Bits>(words[i / kInWord] >> (i % kInWord * 16));
@@ -171,31 +171,31 @@ WL_DEVICE bool moves_as_quads(const std::byte* row, u32 columns) {
 
 /// Missing columns read as zero.
 template <bool kWhole, class Bits>
-WL_DEVICE void read_share(const std::byte* row, u32 columns, Stored<Bits>& share) {
-  constexpr u32 kInWord = Stored<Bits>::kInWord;
+WL_DEVICE void read_fragment(const std::byte* row, u32 columns, PackedFragment<Bits>& fragment) {
+  constexpr u32 kInWord = PackedFragment<Bits>::kInWord;
   if (moves_as_quads<kWhole>(row, columns)) {
     WL_UNROLL
-    for (u32 i = 0; i < kShare; i += 4 * kInWord) {
+    for (u32 i = 0; i < kFragmentSize; i += 4 * kInWord) {
       const uint4 quad = __ldg(reinterpret_cast<const uint4*>(row + column_of(0) * sizeof(Bits) +
                                                               step_to(i) * sizeof(Bits)));
-      memcpy(share.words + i / kInWord, &quad, sizeof quad);
+      memcpy(fragment.words + i / kInWord, &quad, sizeof quad);
     }
     return;
   }
-  share = {};
+  fragment = {};
   WL_UNROLL
-  for (u32 i = 0; i < kShare; ++i) {
+  for (u32 i = 0; i < kFragmentSize; ++i) {
     const u32 bits = column_of(i) < columns ? load<Bits>(row + column_of(i) * sizeof(Bits)) : 0;
-    share.words[i / kInWord] |= bits << (i % kInWord * 16);
+    fragment.words[i / kInWord] |= bits << (i % kInWord * 16);
   }
 }
 
 template <bool kWhole, class Bits>
-WL_DEVICE void write_share(std::byte* row, u32 columns, const Share<Bits>& bits) {
-  constexpr u32 kInWord = Stored<Bits>::kInWord;
+WL_DEVICE void write_fragment(std::byte* row, u32 columns, const Fragment<Bits>& bits) {
+  constexpr u32 kInWord = PackedFragment<Bits>::kInWord;
   if (moves_as_quads<kWhole>(row, columns)) {
     WL_UNROLL
-    for (u32 i = 0; i < kShare; i += 4 * kInWord) {
+    for (u32 i = 0; i < kFragmentSize; i += 4 * kInWord) {
       const auto word = [&](u32 k) -> u32 {
         const Bits* first = bits + i + k * kInWord;
         return kInWord == 1 ? first[0] : __byte_perm(first[0], first[kInWord - 1], 0x5410);
@@ -206,15 +206,15 @@ WL_DEVICE void write_share(std::byte* row, u32 columns, const Share<Bits>& bits)
     return;
   }
   WL_UNROLL
-  for (u32 i = 0; i < kShare; ++i) {
+  for (u32 i = 0; i < kFragmentSize; ++i) {
     if (column_of(i) < columns) store(row + column_of(i) * sizeof(Bits), bits[i]);
   }
 }
 
 /// A run's eight codes are `bits` bytes. A code is the low bits of its `magnitudes`, whose next bit
 /// is clear, below the sign of its `values`.
-WL_DEVICE void put_codes(std::byte* row, u32 bits, const Share<u32>& magnitudes,
-                         const Share<float>& values) {
+WL_DEVICE void put_codes(std::byte* row, u32 bits, const Fragment<u32>& magnitudes,
+                         const Fragment<float>& values) {
   const u32 sign_places = ((1U << bits) + 1) * ((1U << 2 * bits) + 1) << (bits - 1);
   const auto four = [&](u32 first) {
     u32 codes = 0;
@@ -227,7 +227,7 @@ WL_DEVICE void put_codes(std::byte* row, u32 bits, const Share<u32>& magnitudes,
     return codes >> (32 - 4 * bits) | (signs & sign_places);
   };
   WL_UNROLL
-  for (u32 run = 0; run < kShare; run += kRun) {
+  for (u32 run = 0; run < kFragmentSize; run += kRun) {
     const u64 word = four(run) | u64{four(run + 4)} << (4 * bits);
     std::byte* at = row + column_of(run) / kRun * bits;
     if (bits == 4) {
@@ -244,9 +244,9 @@ WL_DEVICE void put_codes(std::byte* row, u32 bits, const Share<u32>& magnitudes,
 }
 
 /// Reads 12 bytes from the word in which a run's codes start.
-WL_DEVICE void get_codes(const std::byte* row, u32 bits, Share<u32>& codes) {
+WL_DEVICE void get_codes(const std::byte* row, u32 bits, Fragment<u32>& codes) {
   WL_UNROLL
-  for (u32 run = 0; run < kShare; run += kRun) {
+  for (u32 run = 0; run < kFragmentSize; run += kRun) {
     const u32 at = column_of(run) / kRun * bits;
     const auto* words = reinterpret_cast<const u32*>(row) + at / 4;
     const u32 low = __funnelshift_r(words[0], words[1], 8 * at);

@@ -1,4 +1,4 @@
-#include "codec/video/desk.hpp"
+#include "codec/video/executor.hpp"
 
 #include <algorithm>
 #include <map>
@@ -27,15 +27,15 @@ void run_here(const Work work, u32 count) {
 }
 
 void run_here(const MeasureTiles work, u32 count) {
-  TileRoom room{};
+  TileSmem workspace{};
   for (u32 tile = 0; tile < count; ++tile) {
-    work(tile, room, [](u32 steps, auto step) { run_here(step, steps); });
+    work(tile, workspace, [](u32 steps, auto step) { run_here(step, steps); });
   }
 }
 
 }  // namespace
 
-Desk::Desk(Device device) : device_(device) {
+Executor::Executor(Device device) : device_(device) {
   if (!device.is_cuda()) return;
   const std::lock_guard lock(IdleStreams::get().mutex);
   auto& idle = IdleStreams::get().by_device[device.index];
@@ -44,42 +44,42 @@ Desk::Desk(Device device) : device_(device) {
   idle.pop_back();
 }
 
-Desk::~Desk() {
+Executor::~Executor() {
   if (!device_.is_cuda()) return;
   gpu::drain(device_, stream_);
   const std::lock_guard lock(IdleStreams::get().mutex);
   IdleStreams::get().by_device[device_.index].push_back(stream_);
 }
 
-Scratch Desk::allocate(u64 bytes) const {
+Scratch Executor::allocate(u64 bytes) const {
   if (device_.is_cuda()) return gpu::allocate(bytes, device_, stream_);
   return {new std::byte[bytes], std::default_delete<std::byte[]>()};
 }
 
-Scratch Desk::share(std::span<const std::byte> host) const {
+Scratch Executor::upload(std::span<const std::byte> host) const {
   if (!device_.is_cuda()) return {Scratch(), const_cast<std::byte*>(host.data())};
   Scratch shared = allocate(host.size());
   copy(shared.get(), host.data(), host.size());
   return shared;
 }
 
-void Desk::clear(std::byte* to, u64 bytes) const {
+void Executor::clear(std::byte* to, u64 bytes) const {
   if (device_.is_cuda()) return gpu::clear(to, bytes, stream_);
   std::fill_n(to, bytes, std::byte{});
 }
 
-void Desk::copy(void* to, const void* from, u64 bytes) const {
+void Executor::copy(void* to, const void* from, u64 bytes) const {
   if (device_.is_cuda()) return gpu::copy(to, from, bytes, stream_);
   if (bytes > 0) std::memcpy(to, from, bytes);
 }
 
-void Desk::run(const Step& step, u32 count) const {
+void Executor::run(const Step& step, u32 count) const {
   if (count == 0) return;
   if (device_.is_cuda()) return queue_step(step, count, stream_);
   std::visit([count](const auto& work) { run_here(work, count); }, step);
 }
 
-void Desk::wait() const {
+void Executor::wait() const {
   if (device_.is_cuda()) gpu::synchronize(stream_);
 }
 

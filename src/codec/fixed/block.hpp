@@ -3,25 +3,25 @@
 // written once, over what both headers below define:
 //
 //   Share<T>, Stored, column_of()                  a thread's part of a row
-//   thread_index(), row_slot(), sync_team()        its place in the team
+//   thread_index(), row_slot(), sync_block()        its place in the team
 //   sum_of_row(), max_of_row(), rotate()           across a row
-//   sum_columns(), add_up(), raise_to()            across the team
-//   read_share(), write_share()                    numbers in a tensor
+//   sum_columns(), block_sum(), block_max()            across the team
+//   read_fragment(), write_fragment()                    numbers in a tensor
 //   put_codes(), get_codes()                       codes in a chunk
 //
 // On the GPU, whatever reaches across threads must be called by whole warps.
 #pragma once
 
 #ifdef __CUDACC__
-#include "codec/fixed/team_cuda.cuh"
+#include "codec/fixed/block_cuda.cuh"
 #else
-#include "codec/fixed/team_cpu.hpp"
+#include "codec/fixed/block_cpu.hpp"
 #endif
 
 namespace widelane::WL_LEVEL {
 
-WL_DEVICE u32 rows_at_once() { return team_threads() / kRowThreads; }
+WL_DEVICE u32 rows_at_once() { return block_threads() / kRowThreads; }
 
 }  // namespace widelane::WL_LEVEL
 
-#define WL_EACH_IN_SHARE(i) WL_UNROLL_SHARE for (u32 i = 0; (i) < kShare; ++(i))
+#define WL_EACH_IN_FRAGMENT(i) WL_UNROLL_FRAGMENT for (u32 i = 0; (i) < kFragmentSize; ++(i))

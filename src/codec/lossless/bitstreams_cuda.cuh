@@ -29,10 +29,10 @@ class LaneTable {
 };
 
 /// The next code comes out of one shift with the last symbol, so a look-up never waits for a word.
-class StringReader {
+class BitstreamReader {
  public:
-  WL_DEVICE StringReader(const std::byte* words, Lanes place)
-      : start_(shared_address(words)), address_(start_ + place / 32 * 4), shift_(place) {
+  WL_DEVICE BitstreamReader(const std::byte* words, Lanes position)
+      : start_(shared_address(words)), address_(start_ + position / 32 * 4), shift_(position) {
     high_ = shared_at<u32>(address_)[0];
     low_ = shared_at<u32>(address_)[1];
     next_ = shared_at<u32>(address_)[2];
@@ -41,7 +41,7 @@ class StringReader {
 
   [[nodiscard]] WL_DEVICE Lanes peek() const { return __funnelshift_l(low_, high_, shift_); }
   [[nodiscard]] WL_DEVICE Lanes ahead() const { return ahead_; }
-  [[nodiscard]] WL_DEVICE Lanes place() const { return (address_ - start_) * 8 + shift_ % 32; }
+  [[nodiscard]] WL_DEVICE Lanes position() const { return (address_ - start_) * 8 + shift_ % 32; }
 
   WL_DEVICE void skip(Lanes count) {
     advance(count);
@@ -77,23 +77,23 @@ class StringReader {
 /// Word k of each lane's string lies in row k + 1, so that the lanes never share a bank. The
 /// numbers lie in the same room, from kNumbersAt, and a string stays behind those that are yet to
 /// be read.
-class StringWriter {
+class BitstreamWriter {
  public:
-  static constexpr u32 kMostWords = lossless::kMostStringBits / 32;
+  static constexpr u32 kMostWords = lossless::kMostBitstreamBits / 32;
   static constexpr u32 kNumbersAt = lossless::kSlackBits / 8 * kLanes;
   static constexpr u32 kBytes = kNumbersAt + kMostWords * kLanes * sizeof(u32);
 
-  WL_DEVICE explicit StringWriter(std::byte* room)
-      : words_(opaque(shared_address(room) + lane_index() * u32{sizeof(u32)})) {}
+  WL_DEVICE explicit BitstreamWriter(std::byte* smem)
+      : words_(opaque(shared_address(smem) + lane_index() * u32{sizeof(u32)})) {}
 
   WL_DEVICE void restart() {
     length_ = 0;
     most_ = 0;
-    lost_ = false;
+    overflowed_ = false;
   }
   WL_DEVICE void allow(u32 bits_read) {
     __syncwarp();
-    lost_ |= (length_ & kWholeWords) > most_;
+    overflowed_ |= (length_ & kWholeWords) > most_;
     most_ = bits_read + lossless::kSlackBits - 32;
   }
 
@@ -109,8 +109,8 @@ class StringWriter {
 
   WL_DEVICE Lanes finish() {
     allow(0);
-    last_whole(lossless::kMostStringBits)[kLanes] = __funnelshift_r(0, low_, length_);
-    return lost_ ? lossless::kMostStringBits : length_ & (kWholeWords + 31);
+    last_whole(lossless::kMostBitstreamBits)[kLanes] = __funnelshift_r(0, low_, length_);
+    return overflowed_ ? lossless::kMostBitstreamBits : length_ & (kWholeWords + 31);
   }
 
   /// Up to word length / 32, which ends in zeros.
@@ -125,7 +125,7 @@ class StringWriter {
 
   u32 words_;
   u32 high_ = 0, low_ = 0, length_ = 0, most_ = 0;
-  bool lost_ = false;
+  bool overflowed_ = false;
 };
 
 }  // namespace widelane::warp

@@ -12,13 +12,13 @@ using Bytes = std::vector<std::byte>;
 using Scratch = std::shared_ptr<std::byte>;
 
 /// Its device is current for every call.
-class Desk {
+class Executor {
  public:
-  explicit Desk(Device device);
-  Desk(const Desk&) = delete;
-  Desk& operator=(const Desk&) = delete;
+  explicit Executor(Device device);
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
   /// Waits for its work.
-  ~Desk();
+  ~Executor();
 
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] Stream stream() const { return stream_; }
@@ -26,7 +26,7 @@ class Desk {
   /// It must be given up before the desk is.
   [[nodiscard]] Scratch allocate(u64 bytes) const;
   /// Host bytes as the device can read them. They must last until the next wait().
-  [[nodiscard]] Scratch share(std::span<const std::byte> host) const;
+  [[nodiscard]] Scratch upload(std::span<const std::byte> host) const;
 
   // In order, and on a GPU only queued.
   void clear(std::byte* to, u64 bytes) const;

@@ -1,9 +1,11 @@
 // A string of bits for each lane. Both headers below define:
 //
-//   StringReader   peek() has the next 24 bits or more at its top, and ahead() the next kAheadBits
+//   BitstreamReader   peek() has the next 24 bits or more at its top, and ahead() the next
+//   kAheadBits
 //                  at its bottom. skip() passes up to 23
-//   StringWriter   put() takes up to 23 bits, with nothing above them. finish() gives the lengths,
-//                  or kMostStringBits for one that passed kSlackBits more than allow() was told
+//   BitstreamWriter   put() takes up to 23 bits, with nothing above them. finish() gives the
+//   lengths,
+//                  or kMostBitstreamBits for one that passed kSlackBits more than allow() was told
 //   LaneTable      a table that starts at another place for each lane
 //
 // put_entry() and take_head() find the count in a table's entry, whose next bits are zero: seven
@@ -11,7 +13,7 @@
 #pragma once
 
 #ifdef __CUDACC__
-#include "codec/lossless/strings_cuda.cuh"
+#include "codec/lossless/bitstreams_cuda.cuh"
 #else
-#include "codec/lossless/strings_cpu.hpp"
+#include "codec/lossless/bitstreams_cpu.hpp"
 #endif

@@ -98,8 +98,8 @@ WL_DEVICE FloatRange range_of(const PanelRows& rows, const NumberType& type, u32
   return range;
 }
 
-WL_DEVICE Ladder choose_ladder(const PanelRows& rows, const NumberType& type, const Bound& bound,
-                               ReadStage& stage) {
+WL_DEVICE Quantiser choose_quantiser(const PanelRows& rows, const NumberType& type,
+                                     const Bound& bound, ReadStage& stage) {
   const Encoding& encoding = type.encoding;
   const u64 most_step = type.most_step();
   if (!encoding.is_float()) return {2 * bound.in_units(0, (most_step - 1) / 2) + 1, 0, 0};

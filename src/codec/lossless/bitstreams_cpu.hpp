@@ -31,20 +31,20 @@ WL_INLINE void swap_words(std::byte* to, const std::byte* from, u32 bytes) {
   for (; at < bytes; at += sizeof(u32)) store(to + at, __builtin_bswap32(load<u32>(from + at)));
 }
 
-class StringReader {
+class BitstreamReader {
  public:
-  WL_INLINE StringReader(const std::byte* bytes, const Lanes& place)
-      : bytes_(bytes), place_(place) {
+  WL_INLINE BitstreamReader(const std::byte* bytes, const Lanes& position)
+      : bytes_(bytes), position_(position) {
     skip(0U);
   }
 
   [[nodiscard]] WL_INLINE const Lanes& peek() const { return next_; }
   [[nodiscard]] WL_INLINE Lanes ahead() const { return next_ >> (32 - lossless::kAheadBits); }
-  [[nodiscard]] WL_INLINE const Lanes& place() const { return place_; }
+  [[nodiscard]] WL_INLINE const Lanes& position() const { return position_; }
 
   WL_INLINE void skip(const Lanes& count) {
-    place_ = place_ + count;
-    next_ = swap_bytes(gather(bytes_, place_ >> 3)) << (place_ & 7U);
+    position_ = position_ + count;
+    next_ = swap_bytes(gather(bytes_, position_ >> 3)) << (position_ & 7U);
   }
   /// It adds in the low half, since a core has fewer units that shift than units that add.
   template <u32 kShift>
@@ -57,7 +57,7 @@ class StringReader {
 
  private:
   const std::byte* bytes_;
-  Lanes place_, next_;
+  Lanes position_, next_;
 };
 
 /// One string, which may write eight bytes past its end.
@@ -80,16 +80,16 @@ class BitAppender {
   u64 length_ = 0;
 };
 
-class StringWriter {
+class BitstreamWriter {
  public:
   WL_INLINE void restart() {
-    end_ = notes_;
-    lengths_ = lost_ = 0U;
+    end_ = fields_;
+    lengths_ = overflowed_ = 0U;
     allowed_ = lossless::kSlackBits;
   }
   /// It has no need to lose a string, but does so that every machine writes the same frame.
   WL_INLINE void allow(u32 bits_read) {
-    lost_ = lost_ | (lengths_ >= allowed_);
+    overflowed_ = overflowed_ | (lengths_ >= allowed_);
     allowed_ = bits_read + lossless::kSlackBits;
   }
   WL_INLINE void put(const Lanes& bits, const Lanes& count) {
@@ -102,15 +102,15 @@ class StringWriter {
   [[nodiscard]] WL_INLINE Lanes finish() {
     *end_ = 0U;
     allow(0);
-    return select(lost_, lossless::kMostStringBits, lengths_);
+    return select(overflowed_, lossless::kMostBitstreamBits, lengths_);
   }
 
   WL_INLINE void append_to(BitAppender& appender) const {
-    const auto pairs = static_cast<u32>(end_ - notes_ + 1) / 2;
+    const auto pairs = static_cast<u32>(end_ - fields_ + 1) / 2;
     u64 joined[kMostPuts / 2][kLanes];
     for (u32 pair = 0; pair < pairs; ++pair) {
       u32 two[2][kLanes];
-      memcpy(two, notes_ + 2 * pair, sizeof two);
+      memcpy(two, fields_ + 2 * pair, sizeof two);
       for (u32 lane = 0; lane < kLanes; ++lane) {
         const u64 first = two[0][lane];
         const u64 second = two[1][lane];
@@ -128,12 +128,12 @@ class StringWriter {
 
  private:
   /// One for each 16 bits of a part's numbers, and the marks.
-  static constexpr u32 kMostPuts = lossless::kMostStringBits / 16 + 16;
+  static constexpr u32 kMostPuts = lossless::kMostBitstreamBits / 16 + 16;
 
-  Lanes notes_[kMostPuts + 1];
+  Lanes fields_[kMostPuts + 1];
   Lanes* end_;
   Lanes lengths_;
-  Mask lost_;
+  Mask overflowed_;
   u32 allowed_;
 };
 

@@ -8,37 +8,37 @@
 #include "core/vector_width.hpp"
 #include "format/tiling.hpp"
 
-#define WL_UNROLL_SHARE _Pragma("GCC unroll 1")
+#define WL_UNROLL_FRAGMENT _Pragma("GCC unroll 1")
 
 namespace widelane::WL_LEVEL {
 
-inline constexpr u32 kShare = kTileColumns;
-inline constexpr u32 kLeastTeam = 1;
+inline constexpr u32 kFragmentSize = kTileColumns;
+inline constexpr u32 kLeastBlockThreads = 1;
 inline constexpr u32 kRowThreads = 1;
 
 template <class T>
-using Share = T[kShare];
+using Fragment = T[kFragmentSize];
 
-WL_INLINE u32 team_threads() { return 1; }
+WL_INLINE u32 block_threads() { return 1; }
 WL_INLINE u32 thread_index() { return 0; }
 WL_INLINE u32 row_slot() { return 0; }
 WL_INLINE u32 column_of(u32 i) { return i; }
 WL_INLINE bool leads_row() { return true; }
-WL_INLINE void sync_team() {}
+WL_INLINE void sync_block() {}
 WL_INLINE bool in_any_row(bool condition) { return condition; }
-WL_INLINE void add_up(u32& total, u32 value) { total += value; }
-WL_INLINE void raise_to(u32& most, u32 value) { most = greater(most, value); }
+WL_INLINE void block_sum(u32& total, u32 value) { total += value; }
+WL_INLINE void block_max(u32& most, u32 value) { most = greater(most, value); }
 WL_INLINE u32 max_of_row(u32 value) { return value; }
 
 /// The sum of a[i] * b[i], in an order that vectorises.
-WL_INLINE float sum_of_row(const Share<float>& a, const Share<float>& b) {
+WL_INLINE float sum_of_row(const Fragment<float>& a, const Fragment<float>& b) {
   float sums[16];
-  WL_UNROLL_SHARE
+  WL_UNROLL_FRAGMENT
   for (u32 i = 0; i < 16; ++i) {
     sums[i] =
         (a[i] * b[i] + a[i + 16] * b[i + 16]) + (a[i + 32] * b[i + 32] + a[i + 48] * b[i + 48]);
   }
-  WL_UNROLL_SHARE
+  WL_UNROLL_FRAGMENT
   for (u32 i = 0; i < 4; ++i) sums[i] = (sums[i] + sums[i + 4]) + (sums[i + 8] + sums[i + 12]);
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
@@ -49,7 +49,7 @@ struct ColumnSums {
   [[nodiscard]] WL_INLINE float total(u32 column) const { return sums[column]; }
 };
 
-WL_INLINE void sum_columns(const Share<float>& values, ColumnSums& out) {
+WL_INLINE void sum_columns(const Fragment<float>& values, ColumnSums& out) {
   memcpy(out.sums, values, sizeof values);
 }
 
@@ -66,8 +66,8 @@ WL_INLINE Floats rotate_lanes(Floats own, std::integer_sequence<u32, kLane...> l
 }
 
 /// Multiplies by Sylvester's Hadamard matrix. The order of the sums is the same at every width.
-WL_INLINE void rotate(Share<float>& values) {
-  constexpr u32 kCount = kShare / kWidth;
+WL_INLINE void rotate(Fragment<float>& values) {
+  constexpr u32 kCount = kFragmentSize / kWidth;
   Floats vectors[kCount];
   WL_UNROLL
   for (u32 i = 0; i < kCount; ++i)
@@ -87,8 +87,8 @@ WL_INLINE void rotate(Share<float>& values) {
   for (u32 i = 0; i < kCount; ++i) store(values + i * kWidth, vectors[i]);
 }
 
-WL_INLINE void rotate_roughly(Share<float>& values) { rotate(values); }
-WL_INLINE float divide_roughly(float a, float b) { return a / b; }
+WL_INLINE void rotate_approx(Fragment<float>& values) { rotate(values); }
+WL_INLINE float divide_approx(float a, float b) { return a / b; }
 
 template <u32 kOffset>
 WL_INLINE u32 look_up(const u32* table, u32 index) {
@@ -97,8 +97,8 @@ WL_INLINE u32 look_up(const u32* table, u32 index) {
 
 /// A share as it lies in memory.
 template <class Bits>
-struct Stored {
-  Share<Bits> bits;
+struct PackedFragment {
+  Fragment<Bits> bits;
 
   [[nodiscard]] WL_INLINE Bits get(u32 i) const { return bits[i]; }
 };
@@ -111,31 +111,31 @@ WL_INLINE constexpr bool is_whole(const Tile& /*tile*/, const std::byte* /*numbe
 
 /// Missing columns read as zero.
 template <bool kWhole, class Bits>
-WL_INLINE void read_share(const std::byte* row, u32 columns, Stored<Bits>& share) {
-  if (columns == kShare) {
-    memcpy(&share, row, sizeof share);
+WL_INLINE void read_fragment(const std::byte* row, u32 columns, PackedFragment<Bits>& fragment) {
+  if (columns == kFragmentSize) {
+    memcpy(&fragment, row, sizeof fragment);
   } else {
-    share = {};
-    memcpy(&share, row, columns * sizeof(Bits));
+    fragment = {};
+    memcpy(&fragment, row, columns * sizeof(Bits));
   }
 }
 
 template <bool kWhole, class Bits>
-WL_INLINE void write_share(std::byte* row, u32 columns, const Share<Bits>& bits) {
-  if (columns == kShare) {
+WL_INLINE void write_fragment(std::byte* row, u32 columns, const Fragment<Bits>& bits) {
+  if (columns == kFragmentSize) {
     memcpy(row, bits, sizeof bits);
   } else {
     memcpy(row, bits, columns * sizeof(Bits));
   }
 }
 
-WL_INLINE void put_codes(std::byte* row, u32 bits, const Share<u32>& magnitudes,
-                         const Share<float>& values) {
-  u8 bytes[kShare];
-  WL_UNROLL_SHARE
-  for (u32 i = 0; i < kShare; ++i)
+WL_INLINE void put_codes(std::byte* row, u32 bits, const Fragment<u32>& magnitudes,
+                         const Fragment<float>& values) {
+  u8 bytes[kFragmentSize];
+  WL_UNROLL_FRAGMENT
+  for (u32 i = 0; i < kFragmentSize; ++i)
     bytes[i] = static_cast<u8>(magnitudes[i] | bits_as<u32>(values[i]) >> 31 << (bits - 1));
-  std::byte packed[kShare + sizeof(u64)];
+  std::byte packed[kFragmentSize + sizeof(u64)];
   for (std::size_t i = 0; i < 8; ++i) {
     u64 word = load<u64>(bytes + 8 * i);
     word = (word & 0x00FF00FF00FF00FF) | (word & 0xFF00FF00FF00FF00) >> (8 - bits);
@@ -145,11 +145,11 @@ WL_INLINE void put_codes(std::byte* row, u32 bits, const Share<u32>& magnitudes,
   for (std::size_t i = 0; i < bits; ++i) store(row + 8 * i, load<u64>(packed + 8 * i));
 }
 
-WL_INLINE void get_codes(const std::byte* row, u32 bits, Share<u32>& codes) {
+WL_INLINE void get_codes(const std::byte* row, u32 bits, Fragment<u32>& codes) {
   const u64 fours = (u64{1} << 4 * bits) - 1;
   const u64 twos = ((u64{1} << 2 * bits) - 1) * 0x0000000100000001;
   const u64 ones = ((u64{1} << bits) - 1) * 0x0001000100010001;
-  u8 bytes[kShare];
+  u8 bytes[kFragmentSize];
   for (std::size_t i = 0; i < 8; ++i) {
     // The word that ends with these codes. A row's codes never start a chunk, so it lies inside.
     u64 word = load<u64>(row + (i + 1) * bits - 8) >> (64 - 8 * bits);
@@ -157,8 +157,8 @@ WL_INLINE void get_codes(const std::byte* row, u32 bits, Share<u32>& codes) {
     word = (word & twos) | (word >> 2 * bits & twos) << 16;
     store(bytes + 8 * i, (word & ones) | (word >> bits & ones) << 8);
   }
-  WL_UNROLL_SHARE
-  for (u32 i = 0; i < kShare; ++i) codes[i] = bytes[i];
+  WL_UNROLL_FRAGMENT
+  for (u32 i = 0; i < kFragmentSize; ++i) codes[i] = bytes[i];
 }
 
 }  // namespace widelane::WL_LEVEL
