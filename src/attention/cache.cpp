@@ -79,8 +79,11 @@ struct AttentionCache::State {
     const Layout layout = Layout::of(frame_info(codec, raw.dtype, raw.shape));
     auto coded = allocate(layout.max_frame_bytes(), layout);
     Job job = Job::whole(layout, raw.data, coded->bytes.get(), layout.max_frame_bytes());
-    device.is_cuda() ? run_on_gpu(job, Direction::kEncode, stream)
-                     : run_on_cpu({&job, 1}, Direction::kEncode);
+    if (device.is_cuda()) {
+      run_on_gpu(job, Direction::kEncode, stream);
+    } else {
+      run_on_cpu({&job, 1}, Direction::kEncode);
+    }
     page.memory = std::move(coded);
   }
 
@@ -189,8 +192,11 @@ void AttentionCache::append(std::int64_t sequence, const TensorView& keys,
     pages.push_back(
         {is_shared ? state_->allocate(raw_bytes) : open->memory, open->first, open->tokens});
     if (const Memory& own = *pages.back().memory; is_shared) {
-      on_gpu ? gpu::copy(own.bytes.get(), open->memory->bytes.get(), raw_bytes, state_->stream)
-             : copy_rows(form, *open, own);
+      if (on_gpu) {
+        gpu::copy(own.bytes.get(), open->memory->bytes.get(), raw_bytes, state_->stream);
+      } else {
+        copy_rows(form, *open, own);
+      }
     }
   }
   for (std::int64_t done = 0; done < keys.shape[1];) {
@@ -219,9 +225,11 @@ void AttentionCache::append(std::int64_t sequence, const TensorView& keys,
 
 void AttentionCache::copy(std::int64_t from, std::int64_t to) {
   const auto known = state_->sequences.find(from);
-  known == state_->sequences.end()
-      ? release(to)
-      : void(state_->sequences.insert_or_assign(to, Sequence(known->second)));
+  if (known == state_->sequences.end()) {
+    release(to);
+  } else {
+    state_->sequences.insert_or_assign(to, Sequence(known->second));
+  }
 }
 
 void AttentionCache::crop(std::int64_t sequence, std::int64_t tokens) {
@@ -272,8 +280,11 @@ void AttentionCache::attend(std::span<const Reach> reaches, const TensorView& qu
     reached.push_back({own, first});
   }
   auto* const sums = static_cast<float*>(log_sum_exps.data);
-  state_->device.is_cuda() ? attend_on_gpu(reached, queries, scale, outputs, sums, state_->stream)
-                           : attend_on_cpu(reached, queries, scale, outputs, sums);
+  if (state_->device.is_cuda()) {
+    attend_on_gpu(reached, queries, scale, outputs, sums, state_->stream);
+  } else {
+    attend_on_cpu(reached, queries, scale, outputs, sums);
+  }
 }
 
 }  // namespace widelane

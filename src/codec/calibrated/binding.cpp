@@ -18,7 +18,11 @@ std::string name_of(const KvLayer& layer) { return "layer " + to_string(layer.la
 
 void check_tensor(const KvLayer& layer, const TensorView& view, const TensorView& first,
                   bool is_written) {
-  is_written ? validate_target(view) : validate_source(view);
+  if (is_written) {
+    validate_target(view);
+  } else {
+    validate_source(view);
+  }
   if (view.dtype < DType::kFloat16 || view.dtype > DType::kFloat32 || view.shape.size() != 3) {
     throw Error("calibrated takes bfloat16, float16 or float32 [heads, tokens, head size], and " +
                 name_of(layer) + " is " + describe(view.dtype, view.shape));

@@ -30,8 +30,8 @@ void convert(const Section& section, Direction direction, Device device, Stream 
                           info_of(section).shape,
                           device,
                           {section.width(), 1}};
-    return direction == Direction::kEncode ? gather(view, dense, stream)
-                                           : scatter(dense, view, stream);
+    if (direction == Direction::kEncode) return gather(view, dense, stream);
+    return scatter(dense, view, stream);
   }
   for (u32 token = 0; token < section.tokens; ++token) {
     float* row = section.coefficients<float>(token);

@@ -26,7 +26,11 @@ __global__ void __launch_bounds__(kThreads) rope(const __grid_constant__ Section
   const u32 task = blockIdx.x * kThreads + threadIdx.x;
   if (task / runs >= section.tokens) return;
   const PairRun<Float, Half, kRun> run(section, task / runs, blockIdx.y, task % runs * kRun);
-  kDirection == Direction::kEncode ? run.to_rows() : run.to_cache();
+  if (kDirection == Direction::kEncode) {
+    run.to_rows();
+  } else {
+    run.to_cache();
+  }
 }
 
 __global__ void look_up_features(const __grid_constant__ Section section, Direction direction) {
@@ -151,7 +155,11 @@ __global__ void copy_exact(const __grid_constant__ Section section, const u32* t
   if (column >= section.values()) return;
   Bits& cached = *reinterpret_cast<Bits*>(place_of(section, tokens[blockIdx.x], column));
   Bits& stored = rows[u64{blockIdx.x} * section.values() + column];
-  direction == Direction::kEncode ? stored = cached : cached = stored;
+  if (direction == Direction::kEncode) {
+    stored = cached;
+  } else {
+    cached = stored;
+  }
 }
 
 u32 coder_blocks(const Section& section) {

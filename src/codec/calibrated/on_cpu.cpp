@@ -60,7 +60,11 @@ void rope_token(const Section& section, u32 token, Direction direction) {
   for (u32 plane = 0; plane < 2 * section.layers; ++plane) {
     for (u32 pair = 0; pair < section.head_size / 2; pair += kRun) {
       const PairRun<Float, fixed::Float32, kRun> run(section, token, plane, pair);
-      direction == Direction::kEncode ? run.to_rows() : run.to_cache();
+      if (direction == Direction::kEncode) {
+        run.to_rows();
+      } else {
+        run.to_cache();
+      }
     }
   }
 }
@@ -155,8 +159,11 @@ void copy_exact(const BoundGroup& group, const ExactTokens& exact, std::byte* ch
   for (const u32 token : exact.tokens) {
     for (u32 column = 0; column < section.values(); ++column, stored += size) {
       std::byte* cached = place_of(section, token, column);
-      direction == Direction::kEncode ? std::memcpy(stored, cached, size)
-                                      : std::memcpy(cached, stored, size);
+      if (direction == Direction::kEncode) {
+        std::memcpy(stored, cached, size);
+      } else {
+        std::memcpy(cached, stored, size);
+      }
     }
   }
 }

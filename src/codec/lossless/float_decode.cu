@@ -46,10 +46,13 @@ void launch_floats_decode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   // Blocks that have an SM each can afford warps that only sum.
   const u32 warps = stagger.blocks == 0 ? lossless::kMostParts : lossless::warps_for(chunk_bytes);
   lossless::with_float(jobs.first.layout.number, [&]<Number kNumber>() {
-    jobs.count == 1 ? launch_with_smem<decode_floats<kNumber, true>>(jobs, warps * kLanes,
-                                                                     smem_bytes, stream, stagger)
-                    : launch_with_smem<decode_floats<kNumber, false>>(jobs, warps * kLanes,
-                                                                      smem_bytes, stream, stagger);
+    if (jobs.count == 1) {
+      launch_with_smem<decode_floats<kNumber, true>>(jobs, warps * kLanes, smem_bytes, stream,
+                                                     stagger);
+    } else {
+      launch_with_smem<decode_floats<kNumber, false>>(jobs, warps * kLanes, smem_bytes, stream,
+                                                      stagger);
+    }
   });
 }
 

@@ -56,8 +56,11 @@ class FloatDecoder {
     BitstreamReader bitstreams(words_, ends - own);
     const FloatModel<kNumber> model{head, load_lanes<u32>(chunk_ + kShapesAt)};
     const Mask raw = own == raw_bits<kNumber>(part, head.dropped);
-    model.is_plain(part) ? decode<true>(part, model, raw, bitstreams)
-                         : decode<false>(part, model, raw, bitstreams);
+    if (model.is_plain(part)) {
+      decode<true>(part, model, raw, bitstreams);
+    } else {
+      decode<false>(part, model, raw, bitstreams);
+    }
     return !any(bitstreams.position() != ends);
   }
 

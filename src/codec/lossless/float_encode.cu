@@ -294,10 +294,13 @@ void launch_floats_encode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   const Epoch epoch = Epoch::fresh();
   const Stagger stagger = Stagger::of(jobs, smem_bytes, chunk_bytes / 4 * 3);
   lossless::with_float(jobs.first.layout.number, [&]<Number kNumber>() {
-    jobs.count == 1 ? launch_with_smem<encode_floats<kNumber, true>>(
-                          jobs, warps * kLanes, smem_bytes, stream, epoch, stagger)
-                    : launch_with_smem<encode_floats<kNumber, false>>(
-                          jobs, warps * kLanes, smem_bytes, stream, epoch, stagger);
+    if (jobs.count == 1) {
+      launch_with_smem<encode_floats<kNumber, true>>(jobs, warps * kLanes, smem_bytes, stream,
+                                                     epoch, stagger);
+    } else {
+      launch_with_smem<encode_floats<kNumber, false>>(jobs, warps * kLanes, smem_bytes, stream,
+                                                      epoch, stagger);
+    }
   });
 }
 

@@ -98,15 +98,21 @@ struct TileStats {
   /// Adds a part's share of about 128 of the tile's rows.
   WL_DEVICE void sample(const TileRows& part, u32 tile_rows) {
     const u32 density = tile_rows <= 128 ? kPeriod : tile_rows <= 320 ? kPeriod / 2 : kPeriod / 4;
-    part.is_whole() && part.tile.rows % kPeriod == 0 ? add<true, true>(part, density)
-                                                     : add<true, false>(part, density);
+    if (part.is_whole() && part.tile.rows % kPeriod == 0) {
+      add<true, true>(part, density);
+    } else {
+      add<true, false>(part, density);
+    }
   }
 
   /// Whether the sample suggests a constant or bits to drop. Every part must then be checked.
   [[nodiscard]] WL_DEVICE bool needs_full_scan() const { return is_constant() || (ones & 1) == 0; }
   WL_DEVICE void scan_all(const TileRows& part) {
-    part.is_whole() && part.tile.rows % kPeriod == 0 ? add<false, true>(part, kPeriod)
-                                                     : add<false, false>(part, kPeriod);
+    if (part.is_whole() && part.tile.rows % kPeriod == 0) {
+      add<false, true>(part, kPeriod);
+    } else {
+      add<false, false>(part, kPeriod);
+    }
   }
   [[nodiscard]] WL_DEVICE bool is_constant() const { return (ones & zeros) == 0; }
 

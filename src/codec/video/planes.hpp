@@ -31,8 +31,11 @@ struct Planes {
   }
   WL_INLINE void put(u32 plane, u32 y, u32 x, int sample) const {
     std::byte* to = place(plane, y, x);
-    format.depth == 8 ? store(to, static_cast<u8>(sample))
-                      : store(to, static_cast<u16>(sample << shift()));
+    if (format.depth == 8) {
+      store(to, static_cast<u8>(sample));
+    } else {
+      store(to, static_cast<u16>(sample << shift()));
+    }
   }
   /// NaN becomes 0.
   [[nodiscard]] WL_INLINE int nearest_sample(float value) const {
@@ -97,7 +100,11 @@ struct Numbers {
     }
     const float highest = lowest() + (bytes() == 1 ? 255 : 65535);
     const auto whole = static_cast<int>(rintf(greater(lesser(highest, value), lowest())));
-    bytes() == 1 ? store(to, static_cast<u8>(whole)) : store(to, static_cast<u16>(whole));
+    if (bytes() == 1) {
+      store(to, static_cast<u8>(whole));
+    } else {
+      store(to, static_cast<u16>(whole));
+    }
   }
 
   /// The bits of one number, as they are.

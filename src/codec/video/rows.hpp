@@ -20,7 +20,11 @@ struct CopyRows {
     const u32 column = i % kClipRow;
     const u64 index = row.first + column * row.stride;
     if (direction == Direction::kEncode) {
-      column < row.count ? stored.copy(i, tensor.at(index)) : stored.put(i, 0);
+      if (column < row.count) {
+        stored.copy(i, tensor.at(index));
+      } else {
+        stored.put(i, 0);
+      }
     } else if (column < row.count) {
       tensor.copy(index, stored.at(i));
     }

@@ -128,8 +128,11 @@ class SoftwareEncoder : public Encoder {
   }
 
   void finish(Bytes& stream) override {
-    is_empty_ ? IdleEncoderPool::get().put(recipe_, std::move(coder_))
-              : send(nullptr, false, stream);
+    if (is_empty_) {
+      IdleEncoderPool::get().put(recipe_, std::move(coder_));
+    } else {
+      send(nullptr, false, stream);
+    }
   }
 
  private:
