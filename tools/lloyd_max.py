@@ -8,8 +8,8 @@ NORMAL = NormalDist()
 
 
 def positive_levels(count: int) -> list[int]:
-    # The best density of levels is that of a normal three times as wide, which starts Lloyd's
-    # iteration close to its end.
+    # Asymptotically, the best levels have the density of a normal with three times the variance.
+    # Starting from those, Lloyd's iteration converges quickly.
     levels = [3**0.5 * NORMAL.inv_cdf(0.5 + (i + 0.5) / (2 * count)) for i in range(count)]
     for _ in range(40_000):
         edges = [0.0, *((a + b) / 2 for a, b in pairwise(levels)), 40.0]

@@ -51,7 +51,7 @@ def count_symbols(levels: np.ndarray) -> np.ndarray:
 
 
 def frequencies(counts: np.ndarray) -> np.ndarray:
-    """Shares the slots for the least expected size. Symbols from some point on are escapes."""
+    """Assigns rANS slots to minimise the expected size. The symbols past a cut-off are escaped."""
     best, least = np.zeros(SYMBOLS, np.int64), np.inf
     for kept in range(3, SYMBOLS):
         share = counts / counts.sum() + 1e-9

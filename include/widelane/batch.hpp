@@ -28,7 +28,8 @@ enum class Status : std::int32_t {
 /// Throws the FormatError that describes any status but kOk.
 WIDELANE_API void check(Status status);
 
-/// Workspace for either call on these tensors. It depends on their strides and alignment too.
+/// The workspace that encode_into() or decode_into() needs for these tensors. It depends on their
+/// strides and alignment too.
 WIDELANE_API std::size_t workspace_bytes(std::span<const TensorView> tensors, const Codec& codec);
 
 /// Codes tensors[i] into frames[i], which must hold max_frame_bytes(), and leaves the frame's

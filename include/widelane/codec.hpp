@@ -10,7 +10,7 @@
 namespace widelane {
 
 struct WIDELANE_API Codec {
-  /// The numbers are stored in frames; kAuto never is.
+  /// Frames store these numbers, except kAuto, which is resolved before a frame is written.
   enum class Kind : std::uint8_t {
     kRaw = 0,         ///< The bytes as they are, with checksums.
     kLossless = 1,    ///< Every bit comes back.
@@ -24,18 +24,18 @@ struct WIDELANE_API Codec {
   Kind kind = Kind::kLossless;
   /// 2 to 8 for kFixed, else 0.
   int bits = 0;
-  /// The axis whose positions have statistics of their own: 1 for NCHW. Negative counts from the
-  /// end.
+  /// The channel axis: the codecs keep separate statistics for each position along it. Use 1 for
+  /// NCHW. A negative axis counts from the end.
   int channel_axis = -1;
   /// For kBounded, finite and not negative; at 0 every bit comes back. Else 0.
   double bound = 0;
   /// For kCalibrated, 0.1 to 8. Else 0.
   double rate = 0;
-  /// For kVideo, 0 to 51; six more double the error. Else 0.
+  /// For kVideo, the quantisation parameter, 0 to 51. Adding 6 doubles the error. Else 0.
   int qp = 0;
 
-  /// Takes "raw", "lossless", "auto", "fixed:2" to "fixed:8" and the likes of "bounded:0.01",
-  /// "calibrated:1.5" and "video:22", in any case.
+  /// Parses "raw", "lossless", "auto", "fixed:2" to "fixed:8", and specs such as "bounded:0.01",
+  /// "calibrated:1.5" and "video:22". Letters may be upper or lower case.
   static Codec parse(std::string_view spec, int channel_axis = -1);
   /// The text that parse() takes.
   [[nodiscard]] std::string spec() const;
@@ -71,8 +71,8 @@ struct WIDELANE_API Codec {
 /// all other dtypes exact.
 WIDELANE_API bool takes_every_lossy_codec(DType dtype);
 
-/// Threads that the CPU codecs use, the caller's included. The default is WIDELANE_THREADS, or
-/// else every core that the process may run on.
+/// The number of threads that the CPU codecs use, including the calling thread. The default is
+/// WIDELANE_THREADS, or else every core that the process may run on.
 WIDELANE_API int cpu_threads();
 WIDELANE_API void set_cpu_threads(int count);
 

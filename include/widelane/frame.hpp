@@ -34,7 +34,7 @@ class WIDELANE_API Frame {
   /// An address on device().
   [[nodiscard]] const std::byte* data() const { return bytes_.data(); }
   [[nodiscard]] std::size_t size() const { return bytes_.size(); }
-  /// The tensor's bytes over the frame's.
+  /// The compression ratio: the tensor's size divided by the frame's.
   [[nodiscard]] double ratio() const;
   /// Copies the frame into size() bytes of host memory.
   void copy_to(std::span<std::byte> host) const;

@@ -55,7 +55,7 @@ struct AttentionCache::State {
   Device device;
   Stream stream;
   std::size_t used = 0;
-  /// Last, as its pages count themselves out.
+  /// This member is declared last, because destroying a page subtracts its size from `used`.
   std::unordered_map<std::int64_t, Sequence> sequences{};
 
   std::shared_ptr<Memory> allocate(std::size_t bytes, const std::optional<Layout>& layout = {}) {
@@ -100,7 +100,7 @@ struct AttentionCache::State {
 
 namespace {
 
-/// Copies tokens from `first` on of one side, behind those that the page has.
+/// Appends `count` tokens from `first` on to a page's keys (side 0) or values (side 1).
 void fill(const Form& form, const Page& page, u32 side, const TensorView& from,
           const Shape& strides, std::int64_t first, u32 count) {
   const std::size_t row_bytes = kTileColumns * strides[2];
@@ -181,7 +181,8 @@ void AttentionCache::append(std::int64_t sequence, const TensorView& keys,
   if (old != nullptr && old->form != form)
     throw Error("the keys differ from the sequence's in heads, channels or dtype");
 
-  // The pages are built aside, so that running out of room changes nothing.
+  // The new pages are built separately and added at the end, so that a full cache leaves the
+  // sequence unchanged.
   const std::size_t raw_bytes = size_of(form.dtype, form.shape());
   std::vector<Page> pages;
   std::int64_t end = old != nullptr ? old->tokens : 0;

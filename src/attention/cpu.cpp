@@ -1,8 +1,10 @@
-// Four queries over one head's page, built once for each CpuLevel. It is bound by memory.
+// Attention of four queries over one head's page, compiled once for each CpuLevel. It is bound by
+// memory.
 //
-// A `fixed` row is gain * rotate(levels) * scale + mean. The rotation is symmetric, so it and the
-// gains are applied to the queries and to the outputs, once a tile. The few rows that are exact
-// or not finite are restored one by one.
+// A `fixed` row is gain * rotate(levels) * scale + mean. The Hadamard rotation is symmetric, so it
+// and the gains are applied to the queries and the outputs instead, once for each tile, and the
+// rows are never decoded. Only the few special rows, which are exact or not finite, are restored
+// one by one.
 #include "attention/kernel.hpp"
 #include "attention/readers.hpp"
 
@@ -16,9 +18,9 @@ constexpr u32 kVectorsTogether = kWidth == 16 ? 4 : 2;
 constexpr u32 kStripFloats = kQueries * kTileColumns;
 constexpr float kMinusInfinity = -__builtin_inff();
 
-/// For each query.
+/// One strip of 64 channels for each query.
 using Strip = Fragment<float>[kQueries];
-/// Scores, and then weights.
+/// The scores of each row and query, which softmax_step() turns into weights in place.
 using ByRow = float[kPageTokens][kQueries];
 
 struct Rows {
@@ -74,14 +76,15 @@ void weigh(const Tile& tile, const ByRow& weights, Rows rows, Strip& outputs) {
     weigh<kFirst + kVectorsTogether>(tile, weights, rows, outputs);
 }
 
-/// Of a vector that is laid out like the scores.
+/// Sums one query's lanes of a vector that is laid out like the scores.
 WL_INLINE float sum_for(u32 query, Floats lanes) {
   float sum = 0;
   for (u32 lane = query; lane < kWidth; lane += kQueries) sum += lanes[lane];
   return sum;
 }
 
-/// The softmax's running state takes in a page.
+/// One step of the online softmax: turns a page's scores into weights, and rescales the running
+/// sums and outputs to the new maximum.
 void softmax_step(const HeadPage& page, Rows padded, ByRow& scores, Partial& partial) {
   for (u32 q = 0; q < kQueries; ++q) {
     for (u32 row = padded.first; row < page.first; ++row) scores[row][q] = kMinusInfinity;
@@ -139,7 +142,8 @@ void attend_raw(const HeadPage& page, const Strip* queries, Partial& partial) {
   }
 }
 
-/// A chunk's model. Its odd rows have no scale and no mean here, and are listed.
+/// The means, gains and row scales of a `fixed` chunk. Special rows get a scale of zero and no
+/// mean, and are listed separately.
 template <class Float>
 struct FixedTile {
   const std::byte* chunk;
@@ -177,7 +181,7 @@ struct FixedTile {
             fixed::kTables.levels + fixed::levels_start(page.bits), page.bits};
   }
 
-  /// Laid out like the scores from `row` on.
+  /// The `centred` flags from `row` on, laid out like the scores.
   [[nodiscard]] WL_INLINE Floats centred_from(u32 row) const {
     return repeat_lanes<kQueries>(load<Floats>(centred + row));
   }

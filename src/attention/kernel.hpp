@@ -2,7 +2,7 @@
 
 #include "attention/page.hpp"
 
-// cpu.cpp, as it is built for each CpuLevel.
+// The entry point of cpu.cpp, which is compiled once for each CpuLevel.
 namespace widelane {
 
 using AttendPage = void(const attention::HeadPage& page, const float* queries,

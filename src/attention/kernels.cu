@@ -1,5 +1,6 @@
-// A block takes four queries over one head's page, and leaves a partial result. A second kernel
-// merges those of a row. Raw pages are bound by memory, and `fixed` ones by instruction issue.
+// Split-KV attention, as in flash-decoding. One block attends four queries over one head's page,
+// and writes a partial result. A second kernel merges the partial results of each row of the batch.
+// Raw pages are bound by memory, and `fixed` pages by instruction issue.
 #include "attention/tiles.cuh"
 #include "core/gpu.hpp"
 
@@ -31,7 +32,8 @@ __global__ void __launch_bounds__(kThreads, Tile::kBlocks)
     attend_pages(const __grid_constant__ Pass pass) {
   extern __shared__ Quad chunk[];
   __shared__ Exchange smem;
-  // The blocks that read the same page run together, and share it in the cache.
+  // Blocks that read the same page have consecutive indices, so they run together and share it in
+  // L2.
   const u32 groups = ceil_div(pass.count, +kQueries);
   const u32 query = blockIdx.x % groups * kQueries + warp();
   const u32 head = blockIdx.x / groups % pass.heads;
@@ -80,7 +82,7 @@ __global__ void __launch_bounds__(kThreads, Tile::kBlocks)
   if (is_asked && lane() == 0) partial[pass.strips * kLanes] = {peak, sum};
 }
 
-// A block for each strip of each query. Its warps share the pages.
+// The merge has one block for each strip of each query. Its warps divide the pages between them.
 constexpr u32 kMergingWarps = 8;
 
 __global__ void __launch_bounds__(kMergingWarps* kLanes)
@@ -121,7 +123,8 @@ __global__ void __launch_bounds__(kMergingWarps* kLanes)
     pass.log_sum_exps[(u64{row} * pass.heads + head) * pass.each + own] = peak + logf(total);
 }
 
-// A block for each few rows of a tile. The columns past the last channel are zero.
+// fill_page has one block for this many rows of a tile. It zeroes the columns past the last
+// channel.
 constexpr u32 kFilledRows = 4;
 
 template <class Bits>

@@ -12,11 +12,11 @@ struct Vectors {
   Number number;
 };
 
-/// One page that one row of queries reaches.
+/// One page that one row of the batch attends to.
 struct PageEntry {
   const std::byte* tiles;
   u32 row;
-  /// Its place among the partial results. Those of a row are neighbours.
+  /// The index of its partial result. The slots of one row are consecutive.
   u32 slot;
   u32 first, last;
 };
@@ -25,9 +25,10 @@ struct PageEntry {
 struct Pass {
   Vectors queries, outputs;
   float* log_sum_exps;
-  /// [places, heads, count, stride()]: a page's outputs, and then their peak and sum.
+  /// [slots, heads, count, stride()]: a page's outputs, followed by their maximum score and sum of
+  /// weights.
   float* partials;
-  /// Each row's first place, and the end of the last.
+  /// [rows + 1]: each row's first slot, followed by the total number of slots.
   const u32* row_slots;
   u32 rows, heads, each, channels, strips, first_query, count;
   float scale;

@@ -1,4 +1,5 @@
-// A task is some queries of one head over a run of pages. Their partial results merge exactly.
+// Attention on the CPU. A task attends some queries of one head over a run of pages. The tasks'
+// partial results are merged by their log-sum-exps, which loses nothing.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -16,7 +17,7 @@ namespace widelane::attention {
 namespace {
 
 constexpr u32 kTasksAThread = 8;
-// These stay in the first-level cache while a page stays in the second.
+// This many queries stay in the L1 cache while a page stays in L2.
 constexpr std::int64_t kMostQueries = 8 * kQueries;
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
@@ -36,7 +37,7 @@ struct Block {
 
 struct Task {
   std::size_t block, first_page, last_page;
-  /// Where its groups of four queries start, among those of all tasks.
+  /// The index in `partials_` of its first group of four queries.
   std::size_t group;
 };
 
@@ -85,7 +86,7 @@ class Run {
     for (const Block& block : blocks_) {
       if (block.tasks == 0) finish(block);
     }
-    // A block's last task merges it, while other threads are still at work.
+    // The task that finishes a block last merges it, while other threads are still working.
     std::vector<std::atomic<std::size_t>> done(blocks_.size());
     const auto task = [&](std::size_t i) {
       const std::size_t block = tasks_[i].block;
@@ -96,8 +97,9 @@ class Run {
   }
 
  private:
-  /// The caller goes on to run the model, which is slower once pages have swept its core's caches.
-  /// Where threads are many, it gives up this much of the call's time to keep them.
+  /// How long the calling thread leaves the tasks to others. It runs the model next, which is
+  /// slower if pages have flushed its core's caches. With many threads, it is worth making this
+  /// call up to kSpared seconds longer to avoid that.
   [[nodiscard]] double caller_idle_seconds() const {
     constexpr double kSpared = 150e-6;
     return cpu_threads() >= 8 && bytes_ >= 4 << 20 ? kSpared * cpu_threads() : 0;
@@ -110,7 +112,7 @@ class Run {
             pages.size()};
   }
 
-  /// Within a group.
+  /// The index of a query's channel within its group of four queries.
   static std::size_t place_of(std::int64_t query, u32 channel) {
     return (channel / kTileColumns * kQueries + query % kQueries) * kTileColumns +
            channel % kTileColumns;

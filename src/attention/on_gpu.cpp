@@ -1,4 +1,5 @@
-// The pages that queries reach are listed for the kernels, by kind: each kind takes one launch.
+// Attention on a GPU. The pages that the queries attend to are grouped by dtype and bits, and each
+// group takes one launch.
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -9,11 +10,11 @@
 namespace widelane::attention {
 namespace {
 
-/// Many queries are answered some at a time, so that their partial results fit in this.
+/// Queries are processed in several passes if their partial results would exceed this size.
 constexpr u64 kPartialBytes = 64 << 20;
 
 struct Kind {
-  /// Any of its pages.
+  /// Any one of the pages, which gives the dtype and layout that they all have.
   HeadPage example;
   std::vector<PageEntry> pages;
 };

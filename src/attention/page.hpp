@@ -21,22 +21,22 @@ struct HeadPage {
   const std::byte* values;
   u64 tile_bytes;
   u32 strips;
-  /// The rows that count. There is at least one.
+  /// The range of rows to attend to. It is never empty.
   u32 first, last;
   Number number;
-  /// 0 if it is raw.
+  /// The bits of `fixed`, or 0 for a raw page.
   u32 bits;
   FixedChunk parts;
-  /// Only a hint, of what to fetch early.
+  /// The keys that will be read next. It is only used for prefetching.
   const std::byte* next_keys = keys;
 };
 
-/// Attention over some of a sequence's tokens: its weights are exp(score - peak), not yet divided
-/// by their sum.
+/// The state of the online softmax over some of a sequence's tokens. The weights are exp(score -
+/// peak), and the outputs have not yet been divided by their sum.
 struct Partial {
   float peaks[kQueries];
   float sums[kQueries];
-  /// [strips, queries, 64], like the queries, which are scaled.
+  /// [strips, queries, 64]. The scaled queries have the same layout.
   float* outputs;
 };
 

@@ -1,10 +1,10 @@
-// The two products of attention over a tile of 512 rows by 64 columns, for a block of four warps.
-// Around them, warp q works for query q alone: a lane has two neighbouring columns, or every 32nd
-// row.
+// The two matrix products of attention, Q K^T and P V, over a tile of 512 rows by 64 columns, for a
+// block of four warps. Outside the products, warp q works only for query q, and a lane holds two
+// adjacent columns or every 32nd row.
 //
-// A tile gives run(row, r): its eight columns from 8r on, and zeros in a row that does not count.
-// 16-bit tiles go to the tensor cores. Those take eight vectors at once, so each of the four is
-// split into a rounded part and its remainder, and loses next to nothing.
+// A tile provides run(row, r), which returns the eight columns from 8r on, or zeros for a masked
+// row. 16-bit tiles use the tensor cores. An mma takes eight vectors and there are only four, so
+// each is split into its rounded value and the rounding error, which keeps nearly full precision.
 #pragma once
 
 #include <type_traits>
@@ -33,7 +33,7 @@ WL_DEVICE float warp_sum(float value) {
   return value;
 }
 
-/// It passes over NaN.
+/// The maximum over the warp, ignoring NaN.
 WL_DEVICE float warp_max(float value) {
   WL_UNROLL
   for (int step = 1; step < kLanes; step *= 2)
@@ -47,9 +47,10 @@ struct Run {
   u32 words[kWords];
 };
 
-/// In shared memory. The caller places a barrier between one product and the next.
+/// Shared memory through which the warps exchange operands and results. The caller must place a
+/// barrier between one product and the next.
 struct Exchange {
-  /// Padded, so that the queries fall into different banks.
+  /// The rows are padded to avoid bank conflicts between queries.
   alignas(16) u32 by_row[kQueries][kPageTokens + 8];
   alignas(16) u32 by_column[kQueries][kQueries][kTileColumns];
 };
@@ -57,7 +58,7 @@ struct Exchange {
 template <class Float>
 class Products {
  public:
-  /// Each row's product with the warp's query.
+  /// Computes each row's dot product with the warp's query.
   template <class Tile>
   WL_DEVICE static void score(const Tile& tile, const Columns& query, Exchange& smem, Rows& dots) {
     const float unit = unit_of(query);
@@ -88,12 +89,13 @@ class Products {
       dots[i] = bits_as<float>(smem.by_row[warp()][row_of(i)]) * unit;
   }
 
-  /// The sum of the rows by the warp's weights.
+  /// Computes the sum of the rows, weighted by the warp's weights.
   template <class Tile>
   WL_DEVICE static void weigh(const Tile& tile, const Rows& weights, Exchange& smem,
                               Columns& total) {
     const float unit = unit_of(weights), inverse = 1 / unit;
-    // Below, a thread wants every fourth of 16 rows in one load.
+    // The weights are permuted so that one vector load, below, gives a thread every fourth of 16
+    // rows.
     const u32 place = (lane() & 16) + lane() % 4 * 4 + lane() / 4 % 4;
     WL_UNROLL
     for (u32 i = 0; i < kLaneRows; ++i)
@@ -147,7 +149,8 @@ class Products {
     return rounded | u32{Float::narrow(value - Float::widen(rounded))} << 16;
   }
 
-  /// Four split values. A vector of even number takes their rounded parts.
+  /// Loads four split values as an mma's B operand. Even columns of B take the rounded values, and
+  /// odd columns the rounding errors.
   WL_DEVICE static uint2 operand(const u32* values) {
     const auto four = load<Quad>(values);
     const u32 part = lane() / 4 % 2 == 0 ? kLow : kHigh;
@@ -169,7 +172,8 @@ class Products {
   }
 };
 
-/// Each warp reads the whole tile, four rows at a time, and multiplies in full precision.
+/// Float32 tiles do not use the tensor cores. Each warp reads the whole tile, four rows at a time,
+/// and multiplies in full precision.
 template <>
 class Products<fixed::Float32> {
  public:

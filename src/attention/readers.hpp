@@ -1,5 +1,6 @@
-// Ways to read a tile's rows into vectors. Each gives the 64 columns in the order that is cheapest
-// for it, and column() says which: queries are put in that order once, and outputs back.
+// Readers that load a tile's rows into CPU vectors. Each returns the 64 columns in the order that
+// is cheapest for it, which column() describes. The queries are permuted to that order once, and
+// the outputs are permuted back.
 #pragma once
 
 #include "attention/page.hpp"
@@ -63,7 +64,7 @@ struct RawTile {
   }
 };
 
-/// The levels of a `fixed` tile times their rows' scales, still rotated.
+/// Reads the levels of a `fixed` tile times their rows' scales, without undoing the rotation.
 struct Codes {
   const std::byte* codes;
   /// The chunk that is read after this one.
@@ -79,10 +80,11 @@ struct Codes {
 };
 
 #ifdef __AVX2__
-/// Of any width, with at most so many levels above zero.
+/// Reads codes of any bit width that has at most kLevels positive levels.
 template <u32 kLevels>
 struct AnyCodes : Codes {
-  /// The codes of a vector are read as the bytes that end with them. A row never starts a chunk.
+  /// A vector's codes are loaded as the 16 bytes that end with them. A row is never at the start of
+  /// a chunk, so the load stays inside it.
   struct Row : InOrder {
     const AnyCodes& tile;
     const std::byte* start;
@@ -112,7 +114,8 @@ struct AnyCodes : Codes {
         level =
             (code & 64) != 0 ? (is_upper ? among(96) : among(64)) : (is_upper ? among(32) : level);
       }
-      // The table has the negative levels too, after the others.
+      // The table also has the negative levels, after the positive ones, so the sign is set from
+      // the code.
       return bits_as<Floats>((bits_as<Words>(level) & ~fixed::kSignBit) |
                              (code << (32 - tile.bits) & fixed::kSignBit));
 #else
@@ -133,7 +136,7 @@ struct AnyCodes : Codes {
   }
 };
 
-/// All levels fit in a register, so a lookup is one shuffle.
+/// With four bits all levels fit in one register, so a look-up is a single shuffle.
 struct FourBitCodes : Codes {
   struct Row {
     Words words;

@@ -16,15 +16,16 @@ struct Form {
   u32 channels;
 
   [[nodiscard]] u32 strips() const { return ceil_div(channels, kTileColumns); }
-  /// Of a page, as it is coded.
+  /// The shape of a page as a tensor, which is how `fixed` codes it.
   [[nodiscard]] Shape shape() const { return {2 * heads * strips(), kPageTokens, kTileColumns}; }
   bool operator==(const Form&) const = default;
 };
 
-/// Sequences may share it.
+/// The bytes of a page. Copies of a sequence share them until one of the copies appends to the
+/// page.
 struct Memory {
   std::shared_ptr<std::byte> bytes;
-  /// If it is a `fixed` frame.
+  /// The layout, if the bytes are a `fixed` frame and not raw.
   std::optional<Layout> layout{};
 };
 
@@ -34,7 +35,7 @@ struct Page {
   u32 tokens;
 
   [[nodiscard]] std::int64_t last() const { return first + tokens; }
-  /// From the sequence's token `from` on.
+  /// One head's part of this page, leaving out the sequence's tokens before `from`.
   [[nodiscard]] HeadPage of_head(const Form& form, u32 head, std::int64_t from) const;
 };
 
@@ -44,13 +45,13 @@ struct Sequence {
   std::int64_t tokens = 0;
 };
 
-/// Refuses what is not a tensor of this rank that the kernels take, and returns its strides in
-/// bytes.
+/// Returns the view's strides in bytes. Throws unless it has this rank, and a dtype and layout that
+/// the kernels take.
 Shape byte_strides(const TensorView& view, std::size_t rank, const char* name);
 Vectors vectors_of(const TensorView& view, const Shape& strides);
 
 struct Reached {
-  /// Null without tokens.
+  /// Null if there are no tokens to attend to.
   const Sequence* sequence;
   std::int64_t first;
 };

@@ -13,11 +13,11 @@
 
 namespace widelane::attention {
 
-/// Read from global memory as the products go.
+/// A raw tile, which the products read straight from global memory.
 template <class Float>
 class RawTile {
  public:
-  /// On an SM at once. More would spill registers.
+  /// The blocks that run on an SM at once. With more, registers would spill.
   static constexpr u32 kBlocks = 4;
 
   WL_DEVICE RawTile(const Pass&, const PageEntry& page, std::byte*)
@@ -30,7 +30,8 @@ class RawTile {
     const std::byte* at = tile_ + (row * kRun + r) * sizeof run;
     WL_UNROLL
     for (u32 i = 0; i < sizeof run / sizeof(Quad); ++i) {
-      // Without a branch, many are in flight. A row's other half is wanted next.
+      // The load is predicated instead of branched around, so that many can be in flight. The
+      // 128-byte L2 prefetch covers the other half of the row, which is read next.
       u32* words = run.words + 4 * i;
       asm("{.reg .pred p; setp.lt.u32 p, %5, %6;"
           "@p ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];}"
@@ -77,7 +78,7 @@ class AnyCodes {
     table_ = table;
   }
 
-  /// Reads 12 bytes from the word in which the run starts.
+  /// Reads 12 bytes from the word in which the run starts, which may reach past the last run.
   [[nodiscard]] WL_DEVICE Run<Level> read(const std::byte* codes, u32 number) const {
     const u32 at = number * bits_;
     const auto* words = reinterpret_cast<const u32*>(codes) + at / 4;
@@ -100,7 +101,8 @@ class AnyCodes {
   const Bits* table_;
 };
 
-/// Eight sizes fit in registers, so that one permutation looks up a byte of four levels.
+/// With four bits the eight magnitudes fit in registers, so one prmt looks up one byte of each of
+/// four levels.
 class FourBitCodes {
  public:
   using Level = fixed::Float16;
@@ -130,7 +132,7 @@ class FourBitCodes {
   }
 
  private:
-  /// __byte_perm() would mask the choices again.
+  /// A bare prmt, because __byte_perm() would mask the selectors again.
   WL_DEVICE static u32 pick(const u32 (&bytes)[2], u32 choices) {
     u32 picked;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(bytes[0]), "r"(bytes[1]), "r"(choices));
@@ -140,7 +142,7 @@ class FourBitCodes {
   u32 low_[2] = {}, high_[2] = {};
 };
 
-/// Its chunk is brought into shared memory whole.
+/// A `fixed` tile, whose whole chunk is staged in shared memory.
 template <class Float, class Codes>
 class FixedTile {
  public:
@@ -239,7 +241,8 @@ class FixedTile {
     return load<u16>(chunk_ + parts_.scales + 2 * row);
   }
 
-  /// The warp restores, one by one, the rows that count and that a lane has marked in `odd`.
+  /// The warp restores, one at a time, the special rows that its lanes have flagged in `special`,
+  /// and skips those that are masked.
   template <class Use>
   WL_DEVICE void each_special(u32 special, Use use) const {
     for (u32 owners; (owners = __ballot_sync(~0U, special != 0)) != 0;) {

@@ -29,13 +29,13 @@ WL_INLINE Floats repeat_lanes(Floats from, std::integer_sequence<u32, kLane...>)
   return __builtin_shufflevector(from, from, kLane / kTimes...);
 }
 
-/// The first lanes, each so many times.
+/// Repeats each of the first lanes kTimes times.
 template <u32 kTimes>
 WL_INLINE Floats repeat_lanes(Floats from) {
   return repeat_lanes<kTimes>(from, std::make_integer_sequence<u32, kWidth>());
 }
 
-/// The sums of neighbouring lanes of `a`, and then of `b`.
+/// A horizontal add: the sums of adjacent lanes of `a`, followed by those of `b`.
 template <u32... kLane>
 WL_INLINE Floats add_pairs(Floats a, Floats b, std::integer_sequence<u32, kLane...>) {
   return __builtin_shufflevector(a, b, 2 * kLane...) +
@@ -53,12 +53,13 @@ WL_INLINE Floats sums_of(const Floats* vectors) {
   }
 }
 
-/// For x up to 0, to within a unit in the last place. NaN stays NaN.
+/// Computes exp(x) for x up to 0, to within one ulp. NaN stays NaN.
 WL_INLINE Floats exp_of(Floats x) {
   constexpr float kRounder = 0x1.8p23F;
   const Floats shifted = x * 1.44269504F + kRounder;
   const Floats whole = shifted - kRounder;
-  // ln 2 in two parts, the first so short that its product is exact.
+  // Cody-Waite range reduction: ln 2 is split in two, and the first part is short enough that its
+  // product is exact.
   const Floats rest = x - whole * 0.693359375F + whole * 2.12194440e-4F;
   Floats sum = Floats{} + 1.0F / 5040;
   for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})

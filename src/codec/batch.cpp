@@ -1,5 +1,5 @@
-// The workspace holds a table of the jobs, then for each tensor its scratch and, unless the codec
-// can work on it in place, a dense copy.
+// The workspace starts with the table of jobs. Then each tensor has its scratch, followed by a
+// dense copy of it if the codec cannot work on it in place.
 #include "widelane/batch.hpp"
 
 #include <string>
@@ -55,7 +55,8 @@ class Batch {
 
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
-  // `results` has a size or a status for each tensor. Nothing starts before all has been checked.
+  // `results` has a size or a status for each tensor. No work starts until every argument is
+  // checked.
   template <class Bytes, class Result>
   void run(std::span<const Bytes> frames, Result* results, std::span<std::byte> workspace,
            Stream stream) const {

@@ -32,7 +32,7 @@ struct Jobs {
 /// largest among their layouts.
 using Launcher = void(const Jobs& jobs, u32 chunk_bytes, Stream stream);
 
-// Each is beside its kernel. run_gpu_absent.cpp has them for a build without CUDA.
+// Each is defined beside its kernel, or in run_gpu_absent.cpp in a build without CUDA.
 Launcher launch_raw_encode, launch_raw_decode;
 Launcher launch_fixed_encode, launch_fixed_decode;
 Launcher launch_floats_encode, launch_floats_decode;

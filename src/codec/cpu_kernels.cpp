@@ -1,5 +1,6 @@
-// Built once for each CpuLevel, with WL_LEVEL set to its name. The linker keeps one copy of an
-// inline function, so code here may call only what is in that namespace or is always inlined.
+// This file is compiled once for each CpuLevel, with WL_LEVEL set to the level's name. The linker
+// keeps only one copy of an inline function, which might use instructions that the machine lacks.
+// So code here may call only functions that are in that namespace or are always inlined.
 #include "codec/cpu_kernels.hpp"
 
 #include "codec/bounded/cpu.hpp"

@@ -19,12 +19,12 @@ struct CpuKernels {
   Decode decode_planes;
   Encode encode_panels;
   Decode decode_panels;
-  /// Chunk `i` of a section. `chunk` holds its slot_bytes().
+  /// These code chunk `i` of a `calibrated` section. `chunk` must hold the section's slot_bytes().
   u32 (*encode_calibrated)(const calibrated::Section&, u32 i, std::byte* chunk);
   bool (*decode_calibrated)(const calibrated::Section&, u32 i, const Chunk&);
 };
 
-/// Those of cpu_level().
+/// The kernels for cpu_level().
 const CpuKernels& cpu_kernels();
 
 namespace baseline {

@@ -8,7 +8,7 @@ Job Job::whole(const Layout& layout, void* tensor, const std::byte* frame, u64 f
   Job job{};
   job.layout = layout;
   job.tensor = static_cast<std::byte*>(tensor);
-  job.header = const_cast<std::byte*>(frame);  // Decoding only reads it.
+  job.header = const_cast<std::byte*>(frame);  // Decoding never writes to the frame.
   job.begin = layout.index_end();
   job.limit = frame_bytes;
   job.count = layout.chunks;

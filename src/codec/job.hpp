@@ -1,5 +1,5 @@
-// A run of one frame's chunks to encode or decode: the whole frame, or a segment on its way over a
-// link.
+// A job is the unit of work of the chunk coders: a run of consecutive chunks of one frame, to
+// encode or decode. It may be the whole frame, or a segment on its way over a link.
 #pragma once
 
 #include <cstddef>
@@ -14,39 +14,61 @@ namespace widelane {
 struct Chunk {
   std::byte* bytes;
   u32 length;
-  u64 end;  ///< As the index counts it.
+  u64 end;  ///< The frame offset at which it ends, as the index records it.
 };
 
-/// Lets the host see a kernel with a block for each chunk finish some microseconds before its
-/// stream would say so.
+/// A flag that the last block of a job raises. By polling it, the host learns that the job is done
+/// some microseconds before the stream would say so. Only coders with a block for each chunk raise
+/// it.
 struct Signal {
-  u32* count;  ///< On the device: zero, and zero again afterwards.
-  u32* done;   ///< In pinned memory.
+  /// A device counter of finished blocks. It must be zero, and is zero again afterwards.
+  u32* count;
+  u32* done;  ///< The flag, in pinned host memory. It is set to 1.
 };
 
+/// Every pointer must be addressable by the device that runs the job. Both directions read
+/// `layout`, `first`, `count`, `begin`, `overflow` and `room`. They use the other fields as
+/// follows:
+///
+///   Field     Encoding                        Decoding
+///   tensor    is read                         is written
+///   header    is written, if not null         is verified, if not null
+///   index     is written                      is read
+///   chunks    are written                     are read
+///   limit     unused                          bounds every read of the chunks
+///   scratch   scratch_bytes(), on a GPU only  unused
+///   end       is written, if not null         unused
+///   status    unused                          is written on failure only, and must not be null
+///   signal    optional, on a GPU only         optional, on a GPU only
+///
+/// run_on_cpu() and run_on_gpu() set `ahead` themselves.
 struct Job {
   Layout layout;
-  std::byte* tensor;  ///< The whole tensor: dense, with its channel axis last.
-  std::byte* header;  ///< Where the header is written or verified, if not null.
-  std::byte* index;   ///< The entry of chunk `first`.
-  std::byte* chunks;  ///< Chunk `first`. If this lies in the tensor, raw copies nothing.
-  u64 begin;          ///< The offset, as the index counts them, of chunk `first`.
-  u64 limit;          ///< The offset past which nothing may be read.
-  /// If not null, this stands in for `chunks` for any chunk that ends more than `room` bytes in.
+  std::byte* tensor;  ///< The whole tensor, dense and with its channel axis last.
+  std::byte* header;  ///< The frame's header, or null to leave it out.
+  std::byte* index;   ///< The index entry of chunk `first`.
+  /// The bytes of chunk `first`. If this points into the tensor, raw only computes checksums.
+  std::byte* chunks;
+  u64 begin;  ///< The frame offset of chunk `first`, as the index counts it.
+  u64 limit;  ///< The frame offset past which nothing may be read.
+  /// If not null, this replaces `chunks` as the base address of every chunk that ends more than
+  /// `room` bytes after `chunks`.
   std::byte* overflow;
   u64 room;
   std::byte* scratch;
-  std::int64_t* end;  ///< Receives the offset at which the last chunk ends, if not null.
+  /// If not null, receives the frame offset at which the last chunk ends, or -1 if a GPU encoder
+  /// gave up (see lossless/lookback.cuh).
+  std::int64_t* end;
   Status* status;
   Signal signal;
   u32 first;
   u32 count;
-  u32 ahead;  ///< The chunks of earlier jobs in the same launch.
+  u32 ahead;  ///< The number of chunks in earlier jobs of the same launch.
 
-  /// All of a frame that lies in `frame`.
+  /// The job for a whole frame that lies at `frame`.
   static Job whole(const Layout& layout, void* tensor, const std::byte* frame, u64 frame_bytes);
 
-  /// Below, `i` counts from chunk `first`.
+  /// In these methods and the functions below, `i` counts from chunk `first`.
   [[nodiscard]] WL_INLINE std::byte* entry(u32 i) const { return index + i * sizeof(IndexEntry); }
   [[nodiscard]] WL_INLINE Tile tile(u32 i) const { return layout.tiling.tile(first + i); }
   [[nodiscard]] WL_INLINE std::byte* numbers_of(const Tile& tile) const {
@@ -64,13 +86,14 @@ struct Job {
   }
 };
 
-/// Where chunk `i` of a codec that knows its size lies.
+/// Locates chunk `i` of a coder that knows its size, whose chunks are evenly spaced.
 WL_INLINE Chunk spaced_chunk(const Job& job, u32 i) {
   return job.chunk_at(u64{i} * job.layout.chunk_bytes,
                       static_cast<u32>(job.layout.max_bytes(job.first + i, 1)));
 }
 
-/// Enters a written chunk in the index. The first also writes the header, and the last the end.
+/// Writes the index entry of a finished chunk. The job's first chunk also writes the header, and
+/// its last writes Job::end.
 WL_INLINE void publish_chunk(const Job& job, u32 i, const Chunk& chunk, u64 checksum) {
   store(job.entry(i), IndexEntry{chunk.end, checksum});
   if (i == 0 && job.header != nullptr) {
@@ -82,7 +105,8 @@ WL_INLINE void publish_chunk(const Job& job, u32 i, const Chunk& chunk, u64 chec
     store(job.end, static_cast<std::int64_t>(chunk.end));
 }
 
-/// Finds chunk `i` of a frame that cannot be trusted. False if it cannot be where the index says.
+/// Locates chunk `i` of an untrusted frame. Returns false if the index gives it an impossible
+/// position or length.
 WL_INLINE bool locate_chunk(const Job& job, u32 i, Chunk& chunk) {
   if (job.limit < job.begin) return false;
   if (job.layout.knows_size()) {
@@ -111,7 +135,8 @@ WL_INLINE bool header_matches(const Job& job) {
   return differences == 0;
 }
 
-/// Judges a located chunk by its entry in the index, and the first chunk by the header too.
+/// Checks a located chunk against its index entry. For the job's first chunk it checks the header
+/// too.
 WL_INLINE Status verify_chunk(const Job& job, u32 i, const Chunk& chunk, const IndexEntry& entry,
                               u64 checksum) {
   if (i == 0 && !header_matches(job)) return Status::kWrongHeader;
@@ -119,7 +144,8 @@ WL_INLINE Status verify_chunk(const Job& job, u32 i, const Chunk& chunk, const I
   return entry.checksum == checksum ? Status::kOk : Status::kBadChecksum;
 }
 
-/// Reports a failed chunk and fills it with NaN. `workers` share the filling.
+/// Sets the job's status, and fills the chunk's part of the tensor with NaN. `workers` threads call
+/// it together, each with its own `worker` index.
 WL_INLINE void fail_chunk(const Job& job, u32 i, Status status, u32 worker, u32 workers) {
   const u32 size = job.layout.number_bytes;
   if (worker == 0) store(job.status, header_matches(job) ? status : Status::kWrongHeader);
@@ -157,7 +183,7 @@ WL_INLINE void fail_chunk(const Job& job, u32 i, Status status, u32 worker, u32 
   }
 }
 
-/// The view whose dense form a settled codec works on.
+/// The view with a settled codec's channel axis moved last. The coders work on its dense form.
 TensorView as_coded(const TensorView& view, const Codec& codec);
 
 enum class Direction : u8 { kEncode, kDecode };

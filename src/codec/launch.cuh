@@ -1,4 +1,5 @@
-// What every codec's kernels share: finding a chunk's job, and copying with a checksum.
+// What the kernels of all chunk coders share: finding a chunk's job, copying to shared memory,
+// copying with a fused checksum, and signalling the host.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -12,14 +13,17 @@ namespace widelane {
 
 inline cudaStream_t cuda_stream(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 
-/// Moves chunks from their slots in the scratch to their frames, and enters them in the index.
+/// Queues the kernel that compacts chunks from their scratch slots into their frames, and writes
+/// their index entries.
 void launch_chunk_packing(const Jobs& jobs, Stream stream);
 
-/// A block for each chunk, with `bytes` of dynamic shared memory.
+/// Launches a kernel with one block for each chunk, and `bytes` of dynamic shared memory.
 template <auto kKernel, class... More>
 void launch_with_smem(const Jobs& jobs, u32 threads, u32 bytes, Stream stream, More... more) {
   constexpr u32 kMost = 72 << 10;
-  static std::atomic<u64> granted;  // A bit for each device, since asking takes a microsecond.
+  // One bit for each device on which the limit has been raised, since that call takes a
+  // microsecond.
+  static std::atomic<u64> granted;
   int device = 0;
   cudaGetDevice(&device);
   const u64 bit = device < 64 ? u64{1} << device : 0;
@@ -30,12 +34,12 @@ void launch_with_smem(const Jobs& jobs, u32 threads, u32 bytes, Stream stream, M
   kKernel<<<jobs.chunks, threads, bytes, cuda_stream(stream)>>>(jobs, more...);
 }
 
-/// The same in all of a warp's threads in a way that the compiler can see, which spares it checks
-/// for divergence around every vote.
+/// The warp's index in its block. The shuffle proves to the compiler that the value is
+/// warp-uniform, so it emits no divergence checks around later votes.
 WL_DEVICE u32 warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
 
-/// Copies the job of a warp's chunk to shared memory. What is read from there is, as the compiler
-/// can see, the same in all its threads.
+/// Copies the job that owns a warp's chunk to shared memory. The compiler can see that fields read
+/// from there are warp-uniform.
 WL_DEVICE void copy_job_to_shared(const Jobs& jobs, u32 chunk, Job& job) {
   const auto* from = reinterpret_cast<const Quad*>(&jobs.owner_of(chunk));
   static_assert(sizeof job <= 32 * sizeof(Quad));
@@ -71,7 +75,7 @@ WL_DEVICE u64 sum_over_warp(u64 value) {
   return sum_from(0) + sum_from(24) + sum_from(48);
 }
 
-/// Every thread gets the sum. It is also a barrier.
+/// A block-wide sum, which every thread receives. It is also a barrier.
 WL_DEVICE u64 sum_over_block(u64 value) {
   __shared__ u64 parts[32];
   value = sum_over_warp(value);
@@ -81,8 +85,8 @@ WL_DEVICE u64 sum_over_block(u64 value) {
   return sum_over_warp(threadIdx.x % 32 < blockDim.x / 32 ? parts[threadIdx.x % 32] : 0);
 }
 
-/// Passes `count` quads from read(place) to write(place, quad), four for each thread at a time.
-/// Returns the sum of the terms of this thread's, which are `step` apart from `first` on.
+/// Copies this thread's quads from read(place) to write(place, quad): those from `first` up to
+/// `count`, `step` apart, with four loads in flight. Returns the sum of their checksum terms.
 template <class Read, class Write>
 WL_DEVICE u64 copy_own_quads(u32 first, u32 step, u32 count, Read read, Write write) {
   constexpr u32 kInFlight = 4;
@@ -104,21 +108,22 @@ WL_DEVICE u64 copy_own_quads(u32 first, u32 step, u32 count, Read read, Write wr
   return sum;
 }
 
-/// Returns the sum of all their checksum terms.
+/// Copies `count` quads with the whole block, and returns the sum of all their checksum terms.
 template <class Read, class Write>
 WL_DEVICE u64 copy_quads(u32 count, Read read, Write write) {
   return sum_over_block(copy_own_quads(threadIdx.x, blockDim.x, count, read, write));
 }
 
-/// The same between aligned memory, for a multiple of 16 bytes.
+/// copy_quads() between two buffers. Both addresses and `bytes` must be multiples of 16.
 WL_DEVICE u64 copy_summing(std::byte* to, const std::byte* from, u32 bytes) {
   return copy_quads(
       bytes / sizeof(Quad), [from](u32 place) { return load<Quad>(from + place * sizeof(Quad)); },
       [to](u32 place, const Quad& quad) { store(to + place * sizeof(Quad), quad); });
 }
 
-/// Starts a copy into shared memory. It is there after finish_copy_to_shared() and then a barrier.
-/// Each thread takes the quads from its `first` on, a block apart.
+/// Starts an asynchronous copy (cp.async) into shared memory. The data is visible after
+/// finish_copy_to_shared() and then a barrier. Each thread copies every blockDim.x-th quad from its
+/// `first` on.
 WL_DEVICE void start_copy_to_shared(void* to, const void* from, u32 bytes,
                                     u32 first = threadIdx.x) {
   constexpr u32 kAtOnce = 4;
@@ -140,8 +145,9 @@ WL_DEVICE void finish_copy_to_shared() {
   __pipeline_wait_prior(0);
 }
 
-/// Copies the job of a block's chunk to shared memory, which spares a wait on memory for each
-/// field. Meanwhile it starts to share a table. It is a barrier.
+/// Copies the job that owns the block's chunk to shared memory, so that reading a field never waits
+/// for global memory. While that load is in flight it starts an asynchronous copy of `table`. It is
+/// a barrier.
 WL_DEVICE const Job& copy_job_to_shared(const Jobs& jobs, void* to = nullptr,
                                         const void* table = nullptr, u32 bytes = 0) {
   __shared__ Job job;
@@ -154,7 +160,8 @@ WL_DEVICE const Job& copy_job_to_shared(const Jobs& jobs, void* to = nullptr,
   return job;
 }
 
-/// The same, but a lone job is read from the kernel's arguments, and there is then no barrier.
+/// Like copy_job_to_shared(), but with kLone the only job is read straight from the kernel's
+/// arguments, and there is no barrier.
 template <bool kLone>
 WL_DEVICE const Job& find_job(const Jobs& jobs, void* to, const void* table, u32 bytes) {
   if constexpr (kLone) start_copy_to_shared(to, table, bytes);
@@ -163,12 +170,13 @@ WL_DEVICE const Job& find_job(const Jobs& jobs, void* to, const void* table, u32
 
 inline constexpr u32 kLineBytes = 128;
 
-/// Fetches chunk `i` into shared memory, all of it at once, and finishes any earlier sharing. The
-/// copy is up to kLineBytes into the room: a warp then moves whole lines to whole rows of banks.
+/// Stages chunk `i` in shared memory with one asynchronous copy, and completes any earlier such
+/// copy. The chunk starts up to kLineBytes into `smem`, at the same offset within a 128-byte line
+/// as in global memory, so that a warp moves whole cache lines to whole rows of banks.
 ///
-/// After a barrier, every thread passes it to `decode`, which must be safe on any bytes and says
-/// whether they were sound. Meanwhile the threads from `first_idle` on judge it, or all of them if
-/// there are none. A chunk that fails becomes NaN.
+/// After a barrier, every thread calls decode(chunk), which must be safe on any bytes and returns
+/// whether they were valid. In parallel the threads from `first_idle` on verify the checksum, or
+/// all threads do if none is idle. A chunk that fails is filled with NaN.
 template <class Decode>
 WL_DEVICE void decode_staged(const Job& job, u32 i, Quad* smem, u32 first_idle, Decode decode) {
   __shared__ u64 sums[32];
@@ -212,7 +220,7 @@ WL_DEVICE void decode_staged(const Job& job, u32 i, Quad* smem, u32 first_idle, 
   fail(verdict != Status::kOk ? verdict : sum != wanted ? Status::kBadChecksum : Status::kBadChunk);
 }
 
-/// Copies a table into shared memory. The caller places the barrier.
+/// Copies a table into shared memory with ordinary loads. The caller must place a barrier after it.
 WL_DEVICE void copy_to_shared(void* to, const void* from, u32 bytes) {
 #pragma unroll 4
   for (u32 place = threadIdx.x; place < bytes / sizeof(Quad); place += blockDim.x) {

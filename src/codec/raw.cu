@@ -1,5 +1,6 @@
-// A block for each 16 KiB chunk, with all of it in flight at once. Bound by memory, or by the link
-// when the frame is in pinned memory. A chunk that already lies in the tensor is only summed.
+// The raw coder. One block copies each 16 KiB chunk and computes its checksum, with all of the
+// chunk's loads in flight at once. It is bound by memory, or by the link when the frame is in
+// pinned memory. A chunk that already lies in the tensor is only summed.
 #include "codec/launch.cuh"
 
 namespace widelane {
@@ -7,7 +8,7 @@ namespace {
 
 constexpr u32 kThreads = 256;
 
-// The tensor may have any alignment, and its last chunk any length.
+// The slow path, for a tensor with any alignment or a last chunk of any length.
 __device__ __noinline__ u64 copy_ragged(std::byte* to, const std::byte* from, u32 length) {
   const auto is_whole = [length](const std::byte* bytes, u32 at) {
     return at + sizeof(Quad) <= length &&
@@ -36,7 +37,8 @@ __device__ __noinline__ u64 copy_ragged(std::byte* to, const std::byte* from, u3
   return copy_quads(ceil_div<u32>(length, sizeof(Quad)), read, write);
 }
 
-// A small frame's time is mostly the fetching of instructions, so the usual case has few.
+// For a small frame most of the time goes to instruction fetch, so the aligned path is kept short
+// and the other is out of line.
 WL_DEVICE u64 copy_chunk(std::byte* to, const std::byte* from, u32 length) {
   if ((reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from) | length) %
           sizeof(Quad) !=
@@ -58,7 +60,8 @@ __global__ void __launch_bounds__(kThreads) encode_raw(const __grid_constant__ J
   signal_host(job, true);
 }
 
-// The index may be across the link, so one thread reads it, in the background.
+// The index may be in host memory, so one thread fetches the entry asynchronously while the chunk
+// is copied.
 WL_DEVICE Status read_chunk(const Job& job, u32 i) {
   __shared__ IndexEntry entry;
   __shared__ Status verdict;

@@ -1,4 +1,4 @@
-// Jobs on the CPU: one task for each chunk of every job.
+// Runs jobs on the CPU, with one task for each chunk of every job.
 #include <algorithm>
 #include <atomic>
 #include <thread>
@@ -18,8 +18,9 @@ u64 checksum_of(const Job& job, u32 i, const Chunk& chunk) {
   return checksum({chunk.bytes, chunk.length}, job.layout.header.checksum, job.first + i);
 }
 
-// A lossless or bounded chunk's place is known once the one before it has a length. Tasks start in
-// order, so that one is already being coded.
+// The running sum of a job's chunk lengths. A chunk of variable length gets its offset once the
+// chunk before it has a length. Tasks start in order, so that chunk is already being coded, and the
+// wait is short.
 struct OffsetScan {
   std::atomic<u32> next_chunk{0};
   u64 used = 0;
@@ -77,7 +78,8 @@ void run_on_cpu(std::span<Job> jobs, Direction direction) {
   }
   std::vector<OffsetScan> scans(jobs.size());
   std::atomic_flag reporting;
-  // Decoders work far apart, so that they do not all wait for one huge page to be cleared.
+  // Decoding threads take chunks that are far apart, so that they do not all wait while the
+  // operating system zeroes the same huge page of the output.
   const u32 stretches =
       direction == Direction::kDecode ? lesser<u32>(greater(chunks, 1U), cpu_threads()) : 1;
   const u64 stretch = ceil_div(chunks, stretches);

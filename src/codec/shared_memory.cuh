@@ -1,4 +1,5 @@
-// Shared memory by its own 32-bit addresses, for loops in which every instruction counts.
+// Access to shared memory through 32-bit shared-window addresses instead of generic pointers, for
+// loops in which every instruction counts.
 #pragma once
 
 #include "core/portable.hpp"
@@ -12,8 +13,9 @@ template <class T>
 WL_DEVICE T* shared_at(u32 address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
-/// Keeps the compiler from folding the steps before into those after, where that makes more work
-/// for the SM's one busy pipe.
+/// An optimisation barrier: the compiler cannot fold the arithmetic that produced `value` into the
+/// arithmetic that uses it. It is used where folding would add instructions to the SM's busiest
+/// pipe.
 WL_DEVICE u32 opaque(u32 value) {
   asm("" : "+r"(value));
   return value;

@@ -7,7 +7,7 @@ namespace widelane {
 
 enum class CpuLevel : std::uint8_t { kBaseline, kAvx2, kAvx512 };
 
-/// The best that this machine has, up to the limit.
+/// The best level that this machine supports, capped by limit_cpu_level().
 CpuLevel cpu_level();
 /// Lets tests and benchmarks run the lower levels.
 void limit_cpu_level(CpuLevel level);

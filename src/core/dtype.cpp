@@ -11,7 +11,7 @@ namespace {
 constexpr u64 kNan32 = 0x7FC00000;
 constexpr u64 kNan64 = 0x7FF8000000000000;
 
-// In the order of DType.
+// The rows are in the order of DType's values.
 constexpr auto kTraits = std::to_array<DTypeTraits>({
     {"bool", 1, Number::kOpaque, 1, 0},
     {"uint8", 1, Number::kOpaque, 1, 0},

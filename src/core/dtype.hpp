@@ -10,7 +10,8 @@
 
 namespace widelane {
 
-/// The unit that codecs see: an element, or half of a complex one.
+/// The type of a number, which is the unit that codecs work on: an element, or half of a complex
+/// one. kOpaque is anything but a float of 16 bits or more.
 enum class Number : u8 { kOpaque, kFloat16, kBFloat16, kFloat32, kFloat64 };
 
 /// How a real number's bits give its value.
@@ -26,7 +27,7 @@ struct DTypeTraits {
   u32 bytes;
   Number number;
   u32 number_bytes;
-  u64 nan;  ///< The bits of a number that could not be restored.
+  u64 nan;  ///< The bit pattern that fills numbers which could not be restored.
 };
 
 bool is_dtype(unsigned code);

@@ -16,7 +16,7 @@ constexpr std::size_t kMostIdleBlocks = 12;
 
 class BlockPool {
  public:
-  /// Never destroyed, as a block may come back while the process exits.
+  /// The pool is never destroyed, because a block may be returned while the process exits.
   static BlockPool& get() {
     static BlockPool* const kPool = [] {
       const auto unlock = [] { get().mutex_.unlock(); };
@@ -44,7 +44,7 @@ class BlockPool {
         return block;
       }
     }
-    // The next chunk may be a little larger.
+    // Some headroom lets the block be reused for a request that is slightly larger.
     const std::size_t size = bytes + bytes / 32;
     void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (data == MAP_FAILED) throw std::bad_alloc();

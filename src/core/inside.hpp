@@ -1,4 +1,5 @@
-// The library's way into its public classes, which is closed to users.
+// Gives the library access to the private state and constructors of its public classes, which name
+// this struct as a friend.
 #pragma once
 
 #include <utility>

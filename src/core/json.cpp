@@ -17,7 +17,8 @@ namespace {
 using Tree = nlohmann::json;
 constexpr double kLargestWhole = 0x1p53;
 
-/// As Windows PowerShell saves text. Only keys and numbers matter, so the rest need not survive.
+/// Narrows UTF-16, in which Windows PowerShell saves text. Only keys and numbers matter, so other
+/// characters need not survive.
 std::string from_utf16(std::string_view bytes) {
   const std::size_t low = bytes.starts_with('\xFF') ? 0 : 1;
   std::string text;
@@ -36,7 +37,8 @@ std::size_t comment_length(std::string_view text) {
   return end == std::string_view::npos ? text.size() : end + 2;
 }
 
-/// Without comments and Python's numbers. Also checks the nesting, before a tree is built.
+/// Returns the text without comments, and without Python's NaN and Infinity. It also checks the
+/// depth of nesting, before a tree is built.
 std::string plain_json(std::string_view text, const std::string& source) {
   std::string plain;
   plain.reserve(text.size());
@@ -49,7 +51,7 @@ std::string plain_json(std::string_view text, const std::string& source) {
       in_string = !in_string;
     } else if (!in_string) {
       if (const std::size_t comment = comment_length(text); comment > 0) {
-        // Its lines still count in a message.
+        // A comment's newlines are kept, so that error messages give the right line.
         plain.append(std::ranges::count(text.substr(0, comment), '\n'), '\n');
         std::tie(piece, length) = std::pair(" ", comment);
       }
@@ -79,7 +81,7 @@ std::string read_text(const std::filesystem::path& path, std::size_t limit) {
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
   std::string text;
   std::array<char, 1 << 16> block{};
-  std::error_code unknown;  // As for a pipe, whose size shows only as it is read.
+  std::error_code unknown;  // A pipe has no size until it has been read.
   const bool too_large = std::filesystem::file_size(path, unknown) > limit && !unknown;
   while (file && !too_large && text.size() <= limit) {
     const std::size_t count = std::fread(block.data(), 1, block.size(), file.get());

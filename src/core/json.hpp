@@ -16,13 +16,15 @@ namespace widelane {
 inline constexpr std::size_t kMostJsonBytes = 16 << 20;
 inline constexpr int kMostJsonDepth = 32;
 
-/// A file or pipe of at most `limit` bytes, as UTF-8 without a byte order mark.
+/// Reads a file or pipe of at most `limit` bytes, and returns it as UTF-8 without a byte order
+/// mark.
 std::string read_text(const std::filesystem::path& path, std::size_t limit);
 
 /// An object's fields. Null counts as absent. Each failure is a FormatError that names the field.
 class Fields {
  public:
-  /// Takes Python's NaN and Infinity as null, and comments. `source` starts each message.
+  /// Parses JSON that may have comments, and reads Python's NaN and Infinity as null. Every error
+  /// message starts with `source`.
   static Fields parse(std::string_view text, const std::string& source);
   static Fields read(const std::filesystem::path& path);
 
@@ -31,10 +33,11 @@ class Fields {
   [[nodiscard]] std::string_view which(std::initializer_list<std::string_view> keys) const;
   [[nodiscard]] std::vector<std::string> keys() const;
 
-  /// Finite, and not negative.
+  /// A number that is finite and not negative.
   [[nodiscard]] double number(std::string_view key, std::optional<double> absent = {}) const;
   [[nodiscard]] double positive(std::string_view key) const;
-  /// A whole number up to 2^53. Zero is allowed only if it is what absence means.
+  /// A whole number up to 2^53. Zero is allowed only if that is also the default for an absent
+  /// field.
   [[nodiscard]] std::int64_t count(std::string_view key,
                                    std::optional<std::int64_t> absent = {}) const;
   [[nodiscard]] std::int64_t integer(std::string_view key, std::int64_t absent) const;
@@ -58,7 +61,8 @@ class Fields {
   std::string place_;
 };
 
-/// A value to print. Whole numbers are written as such, and what is not finite as null.
+/// A value to print. Whole numbers have no decimal point, and numbers that are not finite become
+/// null.
 class Json {
  public:
   using Members = std::vector<std::pair<std::string, Json>>;

@@ -1,4 +1,4 @@
-// What code needs in order to be compiled for both the host and the device.
+// Macros, types and small functions for code that is compiled for both the host and the device.
 #pragma once
 
 #include <cstdint>
@@ -55,7 +55,7 @@ WL_INLINE To bits_as(From from) {
   return to;
 }
 
-/// Reads at any alignment on the host, and at T's own on the device.
+/// Reads a T. On the host the address may have any alignment; on the device it needs that of T.
 template <class T>
 WL_INLINE T load(const void* from) {
 #ifdef __CUDA_ARCH__

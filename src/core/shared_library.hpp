@@ -6,7 +6,7 @@
 
 namespace widelane {
 
-/// Stays loaded for the life of the process.
+/// A library that has been loaded stays so for the life of the process.
 class SharedLibrary {
  public:
   enum class If : bool { kFound, kAlreadyLoaded };
@@ -30,7 +30,7 @@ class SharedLibrary {
   std::string failure_;
 };
 
-/// That of the program or library into which Widelane is linked.
+/// The folder of the program or library into which Widelane is linked.
 std::filesystem::path folder_of_this_code();
 
 }  // namespace widelane

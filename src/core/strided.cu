@@ -1,6 +1,6 @@
-// One thread a unit, in dense order: the dense side is always coalesced, and the strided side is
-// when its innermost axis is contiguous. Bound by memory then, and by sector traffic in a
-// transpose.
+// Each thread copies one unit, in dense order. Accesses on the dense side are always coalesced, and
+// on the strided side when its innermost axis is contiguous. The kernel is then bound by memory
+// bandwidth; in a transpose it is bound by the traffic of partly used sectors.
 #include "core/gpu.hpp"
 #include "core/strided.hpp"
 

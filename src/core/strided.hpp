@@ -13,7 +13,7 @@ std::size_t validate_source(const TensorView& view);
 /// Also refuses a view that repeats its elements.
 std::size_t validate_target(const TensorView& view);
 
-/// Its own, or those of a row-major array.
+/// The view's strides, or those of a row-major array if it has none.
 Shape strides_of(const TensorView& view);
 /// Whether the strides are those of a row-major array.
 bool has_dense_strides(const TensorView& view);
@@ -22,13 +22,17 @@ bool is_dense(const TensorView& view);
 /// The same elements with `axis` moved to the end.
 TensorView with_axis_last(const TensorView& view, std::size_t axis);
 
-/// On the view's device, which must be current. `dense` is aligned to 16 bytes on a GPU.
+/// These copy a view to dense memory and back, on the view's device, which must be current. On a
+/// GPU, `dense` must be aligned to 16 bytes.
 void gather(const TensorView& view, std::byte* dense, Stream stream);
 void scatter(const std::byte* dense, const TensorView& view, Stream stream);
 
-/// A view reduced to the fewest axes, in units of the widest access that it allows.
+/// A strided copy with its contiguous axes merged. It moves units, which are the widest accesses
+/// that the view's alignment allows.
 struct StridedCopy {
-  static constexpr int kMaxAxes = 42;  // Axes longer than one within kMaxElements, and the bytes.
+  // Enough for every axis longer than one that kMaxElements allows, plus one for the bytes of an
+  // element.
+  static constexpr int kMaxAxes = 42;
 
   std::byte* strided;
   std::byte* dense;

@@ -28,7 +28,7 @@ struct Loop {
   const std::function<void(std::size_t)>& task;
   std::size_t count;
   std::size_t wanted;       // Workers that may still join. Guarded by the pool's mutex.
-  std::size_t working = 0;  // Likewise.
+  std::size_t working = 0;  // Workers that are inside work(). Guarded by the same mutex.
   std::atomic<std::size_t> next{0}, done{0};
 
   void work() {
@@ -41,14 +41,15 @@ struct Loop {
     std::fesetenv(&callers);
   }
 
-  // It does not sleep, as an idle core may lose its caches.
+  // Waits for the other threads to do the tasks, for at most `seconds`. It yields instead of
+  // sleeping, because an idle core may lose its caches.
   void watch(double seconds) const {
     for (const double end = now() + seconds; done < count && now() < end;)
       std::this_thread::yield();
   }
 };
 
-// Never destroyed, so that nothing has to be joined while the process exits.
+// The pool is never destroyed, so that no thread has to be joined while the process exits.
 class Pool {
  public:
   static Pool& get() {

@@ -40,7 +40,8 @@ constexpr auto kByteUnits = std::to_array<Unit>({
     {"tib", 0x1p40},
 });
 
-/// Empty unless it is a number from 0 up with one of the units, and below 2^62.
+/// Returns nothing unless the text is a number that is not negative, with one of the units, and its
+/// value is below 2^62.
 std::optional<double> quantity_in(std::string_view text, std::span<const Unit> units) {
   const std::string folded = fold_case(text);
   double number = 0;
@@ -60,7 +61,7 @@ double above_zero(std::optional<double> value, std::string_view text, const char
   throw Error("'" + std::string(text) + "' is not " + expected);
 }
 
-/// "8Gb" is bits; an all-lower-case "8gb" is just how people type.
+/// "8Gb" means bits, but "8gb" in all lower case is usually a casual spelling of bytes.
 bool has_small_b_after_capital(std::string_view text) {
   return text.find('b') != std::string_view::npos &&
          text.find_first_of("KMGT") != std::string_view::npos;
@@ -91,7 +92,7 @@ double parse_rate(std::string_view text) {
   const std::string folded = fold_case(text);
   const bool has_capital_b = text.find('B') != std::string_view::npos;
   const bool shouts = text.find("PS") != std::string_view::npos;
-  // The bits that each stands for, or 0 if that is not clear.
+  // The number of bits that each unit stands for, or 0 if its spelling is ambiguous.
   const auto endings = std::to_array<Unit>({
       {"bit/s", 1},
       {"bits/s", 1},

@@ -9,7 +9,7 @@
 
 namespace widelane {
 
-/// In lower case, without the spaces around it.
+/// Returns the text in lower case, without leading or trailing spaces.
 std::string fold_case(std::string_view text);
 
 /// Takes "8GiB", "1.5 GB" or "4096B". Refuses bits, and a number without a unit.
@@ -17,11 +17,12 @@ std::size_t parse_bytes(std::string_view text);
 
 // These four refuse zero, and what is negative.
 
-/// Bytes a second, from "12.5GB/s" or "100Gbps". Refuses what could be either bits or bytes.
+/// Parses "12.5GB/s" or "100Gbps" into bytes a second. Refuses what could be either bits or bytes.
 double parse_rate(std::string_view text);
-/// From "50ms", "1.5 s", "10min", "2h" or "7d".
+/// Parses "50ms", "1.5 s", "10min", "2h" or "7d" into seconds.
 double parse_seconds(std::string_view text);
-/// From "8192" or "8,192". "32k" is 32 * 1,024, as for contexts, and "1M" 1,024 times that.
+/// Parses "8192" or "8,192". As with context lengths, "32k" is 32 * 1,024, and "1M" is 1,024 *
+/// 1,024.
 std::int64_t parse_count(std::string_view text);
 double parse_number(std::string_view text);
 
@@ -30,14 +31,14 @@ std::string format_bytes(std::size_t bytes);
 /// Three digits and a decimal prefix, such as "12.5 GB/s" or "40 us".
 std::string format_quantity(double value, std::string_view unit);
 inline std::string format_rate(double rate) { return format_quantity(rate, "B/s"); }
-/// Three digits, or all those before the point.
+/// Formats three significant digits, or all those before the point if there are more.
 std::string format_number(double value);
 
 using Table = std::vector<std::vector<std::string>>;
-/// In aligned columns.
+/// Lays the rows out in aligned columns.
 std::string format_table(const Table& table);
 
-/// The three names that are fewest edits away, in a list.
+/// Lists the three names with the smallest edit distance, for a "did you mean" message.
 std::string nearest_names(std::string_view name, std::vector<std::string> names);
 
 }  // namespace widelane

@@ -1,4 +1,4 @@
-// For the code that is built once for each CpuLevel.
+// The vector type of the code that is compiled once for each CpuLevel.
 #pragma once
 
 #include "core/portable.hpp"

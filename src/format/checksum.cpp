@@ -12,7 +12,7 @@ namespace widelane {
 namespace {
 
 #ifdef __x86_64__
-// The quads in a chunk of 32-bit numbers.
+// Keys are precomputed for this many quads, which covers a full tile of 32-bit numbers.
 constexpr u32 kTabulated = 8192;
 constexpr auto kKeys = [] {
   std::array<Quad, kTabulated> keys{};
@@ -20,7 +20,7 @@ constexpr auto kKeys = [] {
   return keys;
 }();
 
-// `quads` is even.
+// Sums the terms of the first `quads` quads, two at a time, so `quads` must be even.
 __attribute__((target("avx2"))) u64 sum_tabulated(const std::byte* bytes, std::size_t quads) {
   __m256i sums{};
   for (std::size_t place = 0; place < quads; place += 2) {

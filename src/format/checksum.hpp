@@ -1,5 +1,6 @@
-// The checksum of docs/format.md: a sum of words times keys that depend on the words' places. Its
-// terms can be added in any order, so a warp computes it while it copies.
+// The checksum of docs/format.md: a multilinear hash, in which each 32-bit word is multiplied by a
+// key that depends on its position. The terms can be added in any order, so a warp computes the sum
+// while it copies.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +11,7 @@
 
 namespace widelane {
 
-/// What the four words of the quad at index `place` are multiplied by.
+/// The keys by which the four words of the quad at index `place` are multiplied.
 WL_INLINE constexpr Quad checksum_keys(std::uint32_t place) {
   std::uint32_t key = (place + 1) * 0x9E3779B1U;
   key = (key ^ (key >> 15)) * 0x85EBCA6BU;
@@ -29,7 +30,9 @@ WL_INLINE std::uint64_t scramble(std::uint64_t x) {
   return x ^ (x >> 31);
 }
 
-/// Binds a sum of terms to its length, its position among its kind, and what it belongs to.
+/// Turns a sum of terms into the checksum. It mixes in the length, the chunk's index (`position`)
+/// and the header's checksum (`seed`), so that a chunk fails if it is moved or put in another
+/// frame.
 WL_INLINE std::uint64_t seal_checksum(std::uint64_t sum, std::uint64_t length, std::uint64_t seed,
                                       std::uint64_t position) {
   return sum + scramble(scramble(seed + position + 0x9E3779B97F4A7C15ULL) + length);

@@ -10,13 +10,13 @@
 namespace widelane {
 
 inline constexpr int kMostQp = 51;
-/// What both of NVIDIA's engines take.
+/// The picture sizes that both NVENC and NVDEC accept.
 inline constexpr u32 kLeastPictureSide = 144;
 inline constexpr u32 kMostPictureSide = 4096;
-/// The numbers in a row, which is the unit that can be kept exact.
+/// The numbers in a row of a clip. A row is the unit that can be stored exactly, outside the video.
 inline constexpr u32 kClipRow = kTileColumns;
 
-/// Three planes of this size.
+/// A 4:4:4 picture: three planes, each of this size.
 struct PictureFormat {
   u32 width = 0;
   u32 height = 0;
@@ -29,10 +29,11 @@ struct PictureFormat {
   [[nodiscard]] WL_INLINE int highest() const { return (1 << depth) - 1; }
 };
 
-/// Small enough that a few MiB keep several engines busy.
+/// Pictures of tiles are kept this small so that a tensor of a few MiB can occupy several engines.
 inline constexpr PictureFormat kLargestTilePicture{1024, 512, 10};
 
-/// Up to three channels of a rectangle in a run of images. Strides count numbers.
+/// The same rectangle in each of a run of images, with up to three channels. Strides are in
+/// numbers.
 struct Region {
   u64 first;
   u64 image_stride;
@@ -53,7 +54,7 @@ struct Region {
 struct ClipRow {
   u64 first;
   u64 stride;
-  u32 count;  ///< Perhaps 0.
+  u32 count;  ///< The numbers in the row, which may be none.
 };
 
 /// Either a run of tiles in one picture, or a region of images with a picture for each.
@@ -86,16 +87,17 @@ struct Clip {
 
   /// A tile's table has its columns' means, and then their steps.
   WL_INLINE static u32 tile_table_bytes(u32 number_bytes) { return kClipRow * (number_bytes + 2); }
-  /// That of images has each channel's lowest value and step.
+  /// The size of the clip's table. For images it holds each channel's lowest value and step.
   [[nodiscard]] u32 table_bytes(u32 number_bytes) const {
     return holds_images() ? 32 : tiles * tile_table_bytes(number_bytes);
   }
   [[nodiscard]] u64 most_stream_bytes() const { return pictures * most_picture_bytes(format); }
-  /// Padded to this, so that a lying header cannot make a reader allocate without limit.
+  /// A chunk is padded to at least this size, so that a forged header cannot make a reader allocate
+  /// without limit.
   [[nodiscard]] u64 least_bytes(u32 number_bytes) const;
   [[nodiscard]] u64 most_bytes(u32 number_bytes) const;
 
-  /// More than noise takes at QP 0.
+  /// An upper bound for one coded picture: more than white noise takes at QP 0.
   static u64 most_picture_bytes(const PictureFormat& format) {
     return u64{format.pixels()} * 6 + 4096;
   }
@@ -103,8 +105,8 @@ struct Clip {
 
 enum class HevcEncoder : u8 { kNone, kX265, kNvenc };
 
-/// A chunk starts with this. The table, the numbers of the exact rows, those rows and the stream
-/// follow.
+/// The start of a chunk. It is followed by the table, the indices of the exact rows, those rows,
+/// and the HEVC stream.
 struct ClipHead {
   u32 exact_rows = 0;
   u32 stream_bytes = 0;
@@ -112,7 +114,7 @@ struct ClipHead {
   u8 zeros[7] = {};
 };
 
-/// The offsets of those parts.
+/// The byte offsets in a chunk of the parts that follow its ClipHead.
 struct ClipParts {
   u64 table = sizeof(ClipHead);
   u64 list, exact, stream, end;
@@ -129,7 +131,7 @@ class Clips {
   /// `shape` has the channel axis last. `tiling` is used unless that shape is one of images.
   Clips(DType dtype, const Shape& shape, const Tiling& tiling);
 
-  /// An empty tensor has one, with no rows. None is larger than the first.
+  /// The number of clips. An empty tensor has one, with no rows. No clip is larger than the first.
   [[nodiscard]] u32 count() const { return static_cast<u32>(runs_ * across_ * down_ * layers_); }
   [[nodiscard]] Clip operator[](u32 number) const;
 
@@ -143,10 +145,10 @@ class Clips {
   u64 runs_ = 1, across_ = 1, down_ = 1, layers_ = 1;
 };
 
-/// For a settled `video` codec.
+/// The clips of a frame whose codec is `video`, and has been through settle_codec().
 Clips clips_of(const FrameInfo& info);
-/// What wrote the streams of a frame on the host: "NVENC", "x265" or "NVENC and x265". Empty if it
-/// has none.
+/// The encoders that wrote the HEVC streams of a frame in host memory: "NVENC", "x265" or "NVENC
+/// and x265". The result is empty if the frame has no stream.
 std::string encoders_named_in(const Frame& frame);
 
 }  // namespace widelane

@@ -1,4 +1,4 @@
-// How the file layer words its failures.
+// The errors of code that reads files, and helpers for their messages.
 #pragma once
 
 #include <cstddef>

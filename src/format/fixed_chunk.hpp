@@ -10,9 +10,11 @@ struct FixedChunk {
   static constexpr u32 kMaxExactRows = 8;
 
   u32 exact_rows;
-  u32 code_bytes;  ///< In a row.
-  u32 rest_bytes;  ///< Of an exact row, whose first bytes take the place of its codes.
-  // Offsets in bytes. The channels' means are at 0; a tiling not by channel has no means or gains.
+  u32 code_bytes;  ///< The bytes of codes in one row.
+  /// The bytes of an exact row that lie at `exact`. Its first `code_bytes` replace its codes.
+  u32 rest_bytes;
+  // The byte offsets of the chunk's parts, and its size. The channels' means are at offset 0. There
+  // are no means or gains unless the tiling is by channel.
   u32 gains, scales, exact, codes, bytes;
 
   WL_INLINE static FixedChunk of(const Tiling& tiling, u32 number_bytes, u32 bits) {
@@ -31,7 +33,7 @@ struct FixedChunk {
   }
 
   [[nodiscard]] WL_INLINE u32 codes_of(u32 row) const { return codes + row * code_bytes; }
-  /// Where byte `at` lies of the row that has this rank among the exact ones.
+  /// The offset of byte `at` of `row`, which is exact row number `rank` of the chunk.
   [[nodiscard]] WL_INLINE u32 exact_byte(u32 row, u32 rank, u32 at) const {
     return at < code_bytes ? codes_of(row) + at : exact + rank * rest_bytes + at - code_bytes;
   }

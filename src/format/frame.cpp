@@ -21,8 +21,9 @@ u64 walk_index(const Layout& layout, const std::byte* frame) {
     }
     start = end;
   }
-  // Nearly every tile holds numbers, and so needs a quad. This bounds what a lying header can make
-  // a reader allocate. A video frame is padded for the purpose.
+  // Nearly every tile holds numbers, so its chunk takes at least 16 bytes. Checking that bounds
+  // what a forged header can make a reader allocate. Video chunks are padded so that they have such
+  // a bound too.
   const u64 expansion =
       layout.coder == Coder::kClips ? kMostExpansion : layout.chunk_bytes / sizeof(Quad);
   if ((start - layout.index_end()) * expansion < layout.tensor_bytes && !layout.knows_size()) {

@@ -19,20 +19,22 @@ struct Header {
   u64 checksum;  ///< Seeds the checksum of every chunk.
 };
 
-/// Returns the codec, unless it needs context.
+/// Returns the codec unchanged, or throws if it cannot code a tensor without a profile and token
+/// ids.
 Codec for_lone_tensors(Codec codec);
-/// The codec as a frame of such a tensor records it: not auto, and with the channel axis counted
-/// from the front unless it is the last. Refuses a codec that cannot take the tensor.
+/// Returns the codec as a frame of such a tensor records it, which is called settled: auto becomes
+/// lossless, and the channel axis is counted from the front, or is -1 if it is the last. Throws if
+/// the codec cannot take the tensor.
 Codec settle_codec(Codec codec, DType dtype, const Shape& shape);
 
-/// `info` holds a settled codec.
+/// The codec in `info` must have been through settle_codec().
 Header write_header(const FrameInfo& info);
 /// Throws FormatError unless `bytes` start with a header that write_header() could have written.
 FrameInfo read_header(std::span<const std::byte> bytes);
 
 /// The byte that follows a codec's number in frames and packs: its bits, or its QP.
 u8 stored_amount(const Codec& codec);
-/// From those two bytes, unchecked.
+/// Rebuilds a codec from its stored number and that byte, without validating either.
 Codec stored_codec(u8 kind, u8 amount);
 
 }  // namespace widelane

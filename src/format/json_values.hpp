@@ -12,7 +12,7 @@ struct JsonValue {
   enum class Type { kObject, kArray, kString, kCount, kOther };
 
   Type type = Type::kOther;
-  /// 0 for the outermost value.
+  /// The depth of nesting, which is 0 for the outermost value.
   int depth = 0;
   /// The value's key, if it is in an object.
   std::string_view key{};

@@ -30,13 +30,13 @@ struct Fields {
   }
 };
 
-/// Positions that rise by one.
+/// A run of consecutive positions.
 struct Run {
   u32 first;
   u32 count;
 };
 
-/// Thirty-two states, the tokens' levels and the count of words.
+/// The smallest chunk: it holds 32 rANS states, the tokens' levels and the count of words.
 constexpr u64 kLeastChunkBytes = 144;
 constexpr u64 kMostChunkBytes = 5 * u64{kMaxGroupValues};
 

@@ -1,4 +1,5 @@
-// The frame of the `calibrated` codec, up to its chunks' insides. docs/kv-formats.md describes it.
+// The frame of the `calibrated` codec, except for the contents of its chunks. docs/kv-formats.md
+// describes it.
 #pragma once
 
 #include <vector>
@@ -9,18 +10,19 @@
 
 namespace widelane {
 
-/// Also the limit on positions, which a float then holds exactly.
+/// The most tokens in a frame. It is also the limit on positions, so that a float holds them
+/// exactly.
 inline constexpr u32 kMaxKvTokens = 1 << 24;
 
-/// The most tokens, as a power of two, that keep a chunk within 16,384 coefficients. One warp codes
-/// them in turn, so longer chunks would leave a GPU waiting.
+/// The largest power of two of tokens that keeps a chunk within 16,384 coefficients. One warp codes
+/// a chunk serially, so longer chunks would leave most of a GPU idle.
 WL_INLINE u32 tokens_in_chunk(u32 rank) {
   u32 tokens = 1;
   while (2 * tokens * rank <= 16384) tokens *= 2;
   return tokens;
 }
 
-/// What carries a frame's coefficients.
+/// How the coefficients of a frame are coded.
 enum class KvCoder : u8 { kRans, kVideo };
 
 WL_INLINE u32 tokens_in_chunk(u32 rank, KvCoder coder) {
@@ -29,8 +31,8 @@ WL_INLINE u32 tokens_in_chunk(u32 rank, KvCoder coder) {
 
 struct KvHeader {
   struct Group {
-    u32 index;  ///< In the profile.
-    u32 rank;   ///< The components that are coded.
+    u32 index;  ///< The group's index in the profile.
+    u32 rank;   ///< The number of components that are coded.
   };
 
   DType dtype = DType::kBFloat16;
@@ -42,9 +44,9 @@ struct KvHeader {
   std::vector<u32> positions{};
 
   [[nodiscard]] u32 tokens() const { return static_cast<u32>(ids.size()); }
-  /// The number of each group's first chunk, and last that of the chunk of exact tokens.
+  /// The index of each group's first chunk, followed by the index of the chunk of exact tokens.
   [[nodiscard]] std::vector<u32> first_chunks() const;
-  /// It ends in its checksum, which seeds those of the chunks.
+  /// Serialises the header. It ends in its checksum, which seeds the checksums of the chunks.
   [[nodiscard]] std::vector<std::byte> write() const;
 };
 
@@ -81,7 +83,8 @@ struct KvFrame::State {
   [[nodiscard]] bool is_intact(u32 number) const;
 };
 
-/// The last chunk: a count, that many rising token numbers, and each group's rows of those tokens.
+/// The frame's last chunk, with the tokens that are stored exactly: a count, that many token
+/// indices in rising order, and each group's rows for those tokens.
 struct ExactTokens {
   std::vector<u32> tokens{};
 

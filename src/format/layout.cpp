@@ -28,7 +28,7 @@ Matrices matrices_of(const FrameInfo& info) {
     if (axis == channel_axis) {
       channels *= size;
     } else if (axis > channel_axis + 1) {
-      rows *= size;  // All the axes behind a named channel axis are rows: H and W of NCHW.
+      rows *= size;  // All axes after a named channel axis are rows, as H and W of NCHW.
     } else {
       groups *= std::exchange(rows, size);
     }

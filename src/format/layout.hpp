@@ -1,4 +1,5 @@
-// All that follows from a frame's codec, dtype and shape: its header, its chunks and their limits.
+// Everything that follows from a frame's codec, dtype and shape: its header, how the tensor is cut
+// into chunks, and how large those can be.
 #pragma once
 
 #include "core/dtype.hpp"
@@ -11,7 +12,8 @@
 namespace widelane {
 
 inline constexpr u32 kRawChunkBytes = 16 << 10;
-/// No tensor is more times the size of its frame, whatever a header says.
+/// The largest compression ratio that a valid frame can have. It bounds what a forged header can
+/// make a reader allocate.
 inline constexpr u64 kMostExpansion = 8192;
 
 /// The chunks in a raw frame. An empty tensor has one.
@@ -24,16 +26,17 @@ struct alignas(16) IndexEntry {
   u64 checksum;
 };
 
-/// Plain data, so that a kernel can take it.
+/// A layout is plain data, so that it can be a kernel argument.
 struct Layout {
   Header header;
-  Tiling tiling;      ///< Unused by raw and video, and if `in_panels`.
-  Paneling paneling;  ///< Only if `in_panels`, as are `bound` and `encoding`.
+  Tiling tiling;      ///< Not set for raw or video, or if `in_panels`.
+  Paneling paneling;  ///< Set only if `in_panels`, as are `bound` and `encoding`.
   double bound;
   u64 tensor_bytes;
   u64 nan;
   u32 chunks;
-  u32 chunk_bytes;  ///< What no chunk exceeds. For raw and fixed, also their spacing.
+  /// The largest size of a chunk. For raw and fixed it is also the stride between chunks.
+  u32 chunk_bytes;
   u32 number_bytes;
   u32 bits;
   Number number;
@@ -42,7 +45,7 @@ struct Layout {
   Encoding encoding;
   bool in_panels;  ///< Whether `coder` is the one that predicts panels.
 
-  /// `info` holds a settled codec.
+  /// The codec in `info` must have been through settle_codec().
   static Layout of(const FrameInfo& info);
 
   // CoderTraits says what these three mean.
@@ -62,14 +65,15 @@ struct Layout {
   [[nodiscard]] u32 chunks_per_band() const;
   /// The most tensor bytes that chunks_per_band() chunks cover. It is never 0.
   [[nodiscard]] u64 band_bytes() const;
-  /// Whether it is in panels of one-byte integers that are not a series.
+  /// Whether the tensor is cut into panels of one-byte integers with two or more axes. Such tensors
+  /// have an encoding kernel of their own.
   [[nodiscard]] bool is_picture() const {
     return in_panels && number_bytes == 1 && !encoding.is_float() && !paneling.is_series;
   }
   [[nodiscard]] WL_INLINE u64 index_bytes() const { return u64{chunks} * sizeof(IndexEntry); }
-  /// Where the first chunk starts.
+  /// The offset in the frame at which the index ends and the first chunk starts.
   [[nodiscard]] WL_INLINE u64 index_end() const { return header.bytes + index_bytes(); }
-  /// The most that `count` chunks from `first` take, which is exact if the codec knows its size.
+  /// The most bytes that `count` chunks from `first` on can take. It is exact if knows_size().
   [[nodiscard]] WL_INLINE u64 max_bytes(u32 first, u32 count) const {
     const u64 spaced = u64{count} * chunk_bytes;
     switch (coder) {
@@ -87,7 +91,7 @@ struct Layout {
   }
   [[nodiscard]] u64 max_frame_bytes() const { return index_end() + max_bytes(0, chunks); }
 
-  // For a frame on the host. A chunk can be found only once the index has been checked.
+  // These two read a frame in host memory. chunk_in() trusts the index, so check that first.
   [[nodiscard]] IndexEntry entry_in(const std::byte* frame, u32 chunk) const {
     return load<IndexEntry>(frame + header.bytes + u64{chunk} * sizeof(IndexEntry));
   }
@@ -97,7 +101,7 @@ struct Layout {
   }
 };
 
-/// Validates the shape, and settles the codec.
+/// Validates the shape, and passes the codec through settle_codec().
 FrameInfo frame_info(const Codec& codec, DType dtype, const Shape& shape);
 
 }  // namespace widelane

@@ -1,4 +1,4 @@
-// One live picture. docs/video-format.md describes it.
+// A packet holds one picture of a live video stream. docs/video-format.md describes it.
 #pragma once
 
 #include <span>
@@ -10,18 +10,18 @@ namespace widelane {
 
 struct Packet {
   Shape shape;
-  /// The same from one key picture until the next, and different for any other.
+  /// An id that is constant from one key picture until the next, and differs between such runs.
   u64 run = 0;
-  /// Pictures since the key picture.
+  /// The number of pictures since the key picture.
   u64 number = 0;
   std::span<const std::byte> stream{};
 
-  /// Throws FormatError.
+  /// Parses a packet, and throws FormatError if it is not valid.
   static Packet read(std::span<const std::byte> bytes);
   [[nodiscard]] std::vector<std::byte> write() const;
 };
 
-/// Throws an Error unless it is one picture that a packet can hold.
+/// Throws an Error unless the tensor is one picture that a packet can hold.
 Clip live_clip(DType dtype, const Shape& shape);
 
 }  // namespace widelane

@@ -3,11 +3,12 @@
 namespace widelane {
 namespace {
 
-// A last axis up to this size holds channels, and a shorter one than this is not worth predicting
-// along.
+// A last axis of at most this size is taken to hold channels, such as colours. An axis shorter than
+// this is not worth predicting along.
 constexpr u64 kShortAxis = 16;
 
-// The size of the fewest equal parts of at most `most`.
+// The size of each part when `whole` is split evenly into as few parts of at most `most` as
+// possible.
 u32 even_part(u64 whole, u64 most) {
   return static_cast<u32>(ceil_div(whole, ceil_div(whole, most)));
 }
@@ -54,7 +55,7 @@ Paneling Paneling::of(const Shape& shape) {
   }
   const u32 most_rows = kMaxTileNumbers / (cut.depth * cut.columns);
   cut.band_rows = even_part(cut.rows, most_rows);
-  // Where there are many panels they average over 512 numbers, so these counts fit.
+  // These counts fit in 32 bits, because panels average over 512 numbers when there are many.
   cut.groups = ceil_div<u64>(cut.planes, cut.depth);
   cut.strips = cut.is_series ? 1 : ceil_div<u64>(width, cut.columns);
   cut.panels = ceil_div<u64>(cut.rows, cut.band_rows) * cut.groups * cut.strips;

@@ -19,7 +19,7 @@ struct Panel {
   u32 rows;
   u32 planes;
   u32 columns;
-  u32 last_columns;  ///< In its last row.
+  u32 last_columns;  ///< The columns in its last row, which may be short.
 
   [[nodiscard]] WL_INLINE u32 columns_in(u32 row) const {
     return row + 1 == rows ? last_columns : columns;
@@ -29,18 +29,19 @@ struct Panel {
   }
 };
 
-/// Strides count numbers.
+/// How a whole tensor is cut into panels. Strides are in numbers, not bytes.
 struct Paneling {
   u64 planes;
   u64 plane_stride;
   u64 rows;
   u64 row_stride;
-  u64 length;  ///< Of a row of the tensor, or of a whole series.
-  u32 panels;  ///< By band, then by group of planes, then by strip of columns.
+  u64 length;  ///< The numbers in a row of the tensor, or in a whole series.
+  /// The number of panels. They are ordered by band, then by group of planes, then by strip.
+  u32 panels;
   u32 groups;
   u32 strips;
   u32 column_stride;
-  u32 columns;  ///< Of a panel, as are `depth` planes and `band_rows` rows.
+  u32 columns;  ///< A full panel has `columns` columns, `depth` planes and `band_rows` rows.
   u32 depth;
   u32 band_rows;
   u32 tile_panels;
@@ -73,7 +74,7 @@ struct Paneling {
     return panel;
   }
 
-  /// Where a panel's numbers lie, for `n` from 0 to their count.
+  /// The index in the tensor of a panel's number `n`, for `n` below Panel::numbers().
   [[nodiscard]] WL_INLINE u64 index_of(const Panel& panel, u32 n) const {
     const u32 place = n / panel.planes;
     return panel.first + n % panel.planes * plane_stride + place / panel.columns * row_stride +

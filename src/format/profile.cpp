@@ -16,7 +16,7 @@
 namespace widelane {
 namespace {
 
-/// A profile's JSON starts so, which tells it from other safetensors files before it is parsed.
+/// A profile's JSON starts with this, which tells it from other safetensors files before parsing.
 constexpr std::string_view kOpening = R"({"__metadata__":{"format":"widelane-profile")";
 constexpr std::int64_t kAny = -1;
 constexpr std::int32_t kMaxIndex = 1 << 16;

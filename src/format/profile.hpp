@@ -1,4 +1,4 @@
-// What a profile file holds, checked. docs/kv-formats.md describes it.
+// The contents of a profile file, after validation. docs/kv-formats.md describes the file.
 #pragma once
 
 #include <cstddef>
@@ -20,14 +20,14 @@ inline constexpr u32 kProfileTables = 16;
 inline constexpr u32 kProfileSymbols = 64;
 inline constexpr u32 kProfilePrecision = 10;
 
-/// Some heads of some layers. A token's values are ordered by layer, keys before values, head and
-/// channel. The spans point into the file.
+/// A range of heads in a set of layers, which are coded together. A token's values are ordered by
+/// layer, then keys before values, then head, then channel. The spans point into the file.
 struct ProfileGroup {
   std::span<const std::int32_t> layers;
   u32 first_head = 0;
   u32 heads = 0;
   u32 head_size = 0;
-  /// [layers, 2, head size / 2]: the channels that RoPE turns together.
+  /// [layers, 2, head size / 2]: the pairs of channels that RoPE rotates together.
   std::span<const std::int32_t> pairs;
   std::span<const float> frequencies;  ///< [layers, head size / 2]
   std::span<const float> mean;
@@ -47,9 +47,11 @@ struct ProfileContents {
   u32 vocabulary = 0;
   u32 features = 0;
   std::span<const std::int8_t> token_features;  ///< [vocabulary, features]
-  std::span<const float> emphasis;      ///< [vocabulary]: how many times finer its steps are.
+  /// [vocabulary]: the factor by which each token's quantisation steps are finer.
+  std::span<const float> emphasis;
   std::span<const std::int32_t> slots;  ///< [tables, symbols]
-  /// Falling steps, and the rising bits a value that each took on held-out text.
+  /// The rate curve: quantisation steps in falling order, and the bits a value that each took on
+  /// held-out text.
   std::span<const float> steps;
   std::span<const float> rates;
   std::vector<ProfileGroup> groups;

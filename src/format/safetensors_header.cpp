@@ -38,7 +38,7 @@ constexpr auto kDTypes = std::to_array<std::pair<std::string_view, DType>>({
     {"C64", DType::kComplex64},
 });
 
-/// Sets the tensor's type, and returns the bits in an element: 0 for a type of the future, whose
+/// Sets the tensor's type, and returns the bits in an element. That is 0 for an unknown type, whose
 /// size cannot be checked.
 std::uint64_t set_type(TensorEntry& tensor, const std::string& name) {
   for (const auto& [known, dtype] : kDTypes) {
@@ -74,7 +74,7 @@ class Description {
     }
   }
 
-  /// The offset is still relative to the end of the header.
+  /// Returns the tensor with an offset that is still relative to the end of the header.
   TensorEntry finish() {
     if (!dtype_) fail("it has no dtype");
     if (!shape_) fail("it has no shape");

@@ -13,7 +13,8 @@ inline constexpr std::size_t kLengthBytes = 8;
 
 /// The whole header's size, from the first kLengthBytes of a file of `size` bytes.
 std::uint64_t safetensors_header_bytes(std::string_view start, std::uint64_t size);
-/// The tensors by offset. Throws a FormatError unless they fill the rest of the file exactly.
+/// Returns the tensors, sorted by offset. Throws a FormatError unless they exactly fill the rest of
+/// the file.
 std::vector<TensorEntry> safetensors_entries(std::string_view header, std::uint64_t size);
 
 }  // namespace widelane::files

@@ -12,7 +12,7 @@ std::string TensorEntry::type_name() const {
 Shape TensorEntry::coded_shape() const {
   const std::uint64_t count = element_count(shape);
   if (count * size_of(dtype) == bytes) return shape;
-  // A row for each item gives each of its bytes statistics of its own.
+  // With one row for each item, each byte of the item is a channel and gets its own statistics.
   if (count > 0 && bytes % count == 0) {
     return {static_cast<std::int64_t>(count), static_cast<std::int64_t>(bytes / count)};
   }

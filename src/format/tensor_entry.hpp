@@ -13,10 +13,10 @@ struct TensorEntry {
   /// The file's own name for a type that Widelane does not model; otherwise empty.
   std::string foreign_type{};
   Shape shape{};
-  /// From the start of the member.
+  /// The offset of its data from the start of the archive member.
   std::uint64_t offset = 0;
   std::uint64_t bytes = 0;
-  /// For a foreign type, only what its bytes are best coded as.
+  /// For a type that Widelane does not model, this is the dtype as which its bytes are best coded.
   DType dtype = DType::kUInt8;
   bool big_endian = false;
   bool fortran_order = false;
@@ -26,7 +26,8 @@ struct TensorEntry {
   [[nodiscard]] Shape coded_shape() const;
 };
 
-/// Elements in a shape read from a file. Throws a FormatError if it is past the library's limits.
+/// The number of elements in a shape read from a file. Throws a FormatError if the shape exceeds
+/// the library's limits.
 std::uint64_t element_count(const Shape& shape);
 
 }  // namespace widelane::files

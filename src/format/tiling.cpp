@@ -3,7 +3,8 @@
 namespace widelane {
 namespace {
 
-// How many of the tensor's rows are laid side by side, so that whole strips waste at most 1/32.
+// How many of the tensor's rows to lay side by side as one row, so that padding it to a multiple of
+// 64 columns wastes at most 1/32.
 u64 fold_of(u64 channels) {
   u64 fold = 1;
   while (32 * (-(channels * fold) % kTileColumns) > channels * fold) fold *= 2;
@@ -30,7 +31,7 @@ Tiling cut_flat(u64 numbers, u64 most_rows = kMaxTileRows) {
 }  // namespace
 
 Tiling lossless_tiling(u64 groups, u64 rows, u64 channels, u32 most_rows) {
-  // With fewer rows, the channels' models cost more than they save.
+  // With fewer rows than this, storing a model for each channel costs more bytes than it saves.
   constexpr u64 kLeastRows = 128;
   const u64 numbers = groups * rows * channels;
   if (numbers == 0) return cut_flat(0);

@@ -11,19 +11,20 @@ namespace widelane {
 
 inline constexpr u32 kTileColumns = 64;
 inline constexpr u32 kMaxTileRows = 512;
-/// Lossless gives wide floats fewer rows, so that a tile fits in a GPU's shared memory.
+/// The largest tile of lossless floats. Wider floats get fewer rows, so that a tile fits in a GPU's
+/// shared memory.
 inline constexpr u32 kMostFloatTileBytes = 64 << 10;
-/// Up to this many numbers it gives 16-bit floats fewer too, since an SM takes no longer over four
-/// parts than over one.
+/// In a tensor of up to this many numbers, 16-bit floats get shorter tiles too. That spreads the
+/// work over more SMs, and an SM codes the four parts of such a tile as fast as it would one.
 inline constexpr u64 kSmallFloatTensor = 1 << 20;
 inline constexpr u32 kSmallFloatTileRows = 256;
 
 struct Tile {
   u64 first;   ///< The index of its first number.
-  u64 stride;  ///< Numbers from one row to the next.
+  u64 stride;  ///< The distance from one row to the next, in numbers.
   u32 rows;
   u32 columns;
-  u32 last_columns;  ///< In its last row.
+  u32 last_columns;  ///< The columns in its last row, which may be short.
   bool leads;        ///< Whether it starts at the first row of its group.
 
   [[nodiscard]] WL_INLINE u32 columns_in(u32 row) const {
@@ -41,7 +42,9 @@ struct Tiling {
   u32 band_rows;
   u32 bands;
   u32 strips;
-  bool by_channel;  ///< False when there are too few rows, and a row is just 64 numbers in turn.
+  /// Whether each column holds one channel. If there are too few rows for that, the tensor is
+  /// flattened, and a row is any 64 consecutive numbers.
+  bool by_channel;
 
   [[nodiscard]] WL_INLINE u32 tiles() const { return static_cast<u32>(groups) * bands * strips; }
 

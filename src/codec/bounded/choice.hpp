@@ -1,5 +1,5 @@
-// The encoder's choice of a predictor, from a sample of a tile's rows. Costs are integers, so that
-// every machine chooses alike.
+// How the encoder chooses a predictor from a sample of a tile's rows. The costs are integers, so
+// that every machine makes the same choice.
 #pragma once
 
 #include "codec/bounded/words.hpp"
@@ -7,13 +7,15 @@
 
 namespace widelane::WL_LEVEL {
 
-/// One row in this many is sampled. It is odd, so as not to keep step with the data.
+/// One row in this many is sampled. The spacing is odd, so that it does not alias with a period in
+/// the data.
 WL_DEVICE u32 sample_spacing(const PanelRows& rows) {
-  // For one-byte numbers, the choice is a large part of the time.
+  // One-byte numbers get a smaller sample, because for them the choice is a large part of the time.
   return rows.rows() / (rows.number_bytes == 1 ? 8 : 12) | 1;
 }
 
-/// In eighths of a bit: nothing for 0, 3 bits for 1 and -1, and one more for each doubling.
+/// The estimated cost of a residual, in eighths of a bit: nothing for 0, 3 bits for 1 and -1, and
+/// one more bit for each doubling.
 WL_DEVICE Lanes cost_of(const Mask& present, const Lanes& residual) {
   constexpr u32 kFree = (127 - 3) * 8;
   return select(present, greatest((float_bits(residual) << 1) >> 21, kFree) - kFree, 0U);
@@ -21,10 +23,10 @@ WL_DEVICE Lanes cost_of(const Mask& present, const Lanes& residual) {
 
 struct Choice {
   Predictor predictor;
-  u32 bytes;  ///< An estimate for the whole tile.
+  u32 bytes;  ///< The estimated size of the whole tile with this predictor.
 };
 
-/// A row of the sample with the one above it.
+/// A sampled row, together with the row above it.
 class SampledRow {
  public:
   WL_DEVICE SampledRow(const PanelRows& rows, const PanelRow& row, u32 index,
@@ -37,7 +39,8 @@ class SampledRow {
     above_ = index > 0 ? stage.row(0, shape_) : row_of(0);
   }
 
-  /// In a series, the first two lanes of a run would need a third row.
+  /// The lanes of run `k` whose residuals count towards the cost. In a series the first two lanes
+  /// do not, because they would need a third row.
   [[nodiscard]] WL_DEVICE Mask counts(u32 k) const {
     return shape_.present(k) & (lane_index() >= (adjacency_.is_series ? 2U : 0U));
   }
@@ -55,7 +58,8 @@ class SampledRow {
   RowLanes above_;
 };
 
-/// Sets the weights between planes, and returns the sample's cost with them.
+/// Chooses the weights of the prediction from the previous plane, and returns the sample's cost
+/// with them.
 WL_DEVICE u32 choose_between_planes(const PanelRows& rows, const WordMapping& mapping,
                                     ReadStage& stage, Predictor& predictor) {
   constexpr u32 kWeights[] = {0, 2, 3, 4};
@@ -93,7 +97,8 @@ WL_DEVICE u32 choose_between_planes(const PanelRows& rows, const WordMapping& ma
 
 WL_DEVICE Choice choose_predictor(const PanelRows& rows, const WordMapping& mapping,
                                   ReadStage& stage) {
-  // The first wins a tie, as when the sample is flat and the rest may be anything.
+  // The first candidate wins a tie, as when the sample is constant and says nothing about the other
+  // rows.
   constexpr u32 kCandidates = 8;
   constexpr u32 kOrders[kCandidates] = {1, 2, 1, 0, 0, 1, 1, 2};
   constexpr u32 kWeights[kCandidates] = {0, 0, 4, 0, 4, 2, 3, 4};

@@ -1,4 +1,4 @@
-// The coders of a tile of panels at one CpuLevel, as CpuKernels lists them.
+// The panel coder's entries of CpuKernels, for one CpuLevel.
 #pragma once
 
 #include "codec/job.hpp"

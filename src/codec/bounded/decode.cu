@@ -1,5 +1,6 @@
-// A warp for each tile of panels; it is bound by instruction issue. Chunks of byte planes need a
-// table for each warp, which would crowd the others out, so they have a kernel of their own.
+// Decodes panels with one warp for each tile. It is bound by instruction issue. Chunks that hold
+// byte planes need a table in shared memory for each warp, which would lower the occupancy for all
+// chunks, so they have a separate kernel.
 #include "codec/bounded/decoder.hpp"
 #include "codec/lossless/warp_decoder.cuh"
 
@@ -12,8 +13,8 @@ constexpr u32 kPlaneWarps = 4;
 
 __device__ const bounded::DecodingTables kTables = bounded::make_decoding_tables();
 
-// Calls use(i, rows) if this warp has a chunk of the wanted kind. One that cannot be found
-// counts as having no planes.
+// Calls use(i, rows) if this warp has a chunk, and whether it holds byte planes equals `planes`. A
+// chunk that cannot be located counts as not holding planes, so exactly one kernel reports it.
 template <class Use>
 WL_DEVICE void with_own_chunk(const Jobs& jobs, bool planes, Job& job, Use use) {
   const u32 task = blockIdx.x * (blockDim.x / kLanes) + warp_index();
@@ -25,7 +26,7 @@ WL_DEVICE void with_own_chunk(const Jobs& jobs, bool planes, Job& job, Use use) 
   use(i, PanelRows(job.layout, job.tensor, job.first + i));
 }
 
-// The tables are followed by one of these for each warp.
+// Dynamic shared memory holds the tables, followed by one of these for each warp.
 struct WarpSmem {
   Job job;
   PanelDecoding panels;
@@ -68,7 +69,8 @@ namespace widelane {
 
 void launch_panels_decode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
   using namespace warp;
-  // Blocks of equal size, two to an SM, so that the last round fills the SMs as the others do.
+  // Two blocks fit on an SM. Their size is chosen so that the last wave fills the GPU as well as
+  // the others do.
   const u32 per_resident_block = ceil_div<u32>(jobs.chunks, 2 * gpu::multiprocessors());
   const u32 warps =
       greater(ceil_div(per_resident_block, ceil_div(per_resident_block, kMostWarps)), kLeastWarps);

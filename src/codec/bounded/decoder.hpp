@@ -7,12 +7,13 @@
 
 namespace widelane::WL_LEVEL {
 
-/// Whether a chunk is one for PlaneDecoder. A stored one may seem so, and any decoder takes that.
+/// Whether a chunk is for PlaneDecoder. An uncoded chunk may look like one by chance, which is
+/// harmless, because decode_tile() handles those before it calls any decoder.
 WL_DEVICE bool has_planes(const Chunk& chunk) {
   return chunk.length > 0 && load<ChunkMode>(chunk.bytes) == ChunkMode::kPlanes;
 }
 
-/// Memory that all the lanes of a decoder share.
+/// The decoder's working memory, which is shared memory on a GPU.
 struct PanelDecoding {
   WriteStage stage;
   WordMapping mapping;

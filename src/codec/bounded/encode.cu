@@ -1,5 +1,6 @@
-// A warp codes a tile of panels into its slot in the scratch, with the last four rows in registers.
-// It is bound by instruction issue. The chunks are then moved together as lossless ones are.
+// Encodes panels. One warp codes each tile into its scratch slot, keeping the last four rows in
+// registers. It is bound by instruction issue. launch_chunk_packing() then compacts the chunks into
+// the frame.
 #include "codec/bounded/encoder.hpp"
 #include "codec/launch.cuh"
 #include "codec/lossless/scratch.hpp"
@@ -14,8 +15,8 @@ constexpr u32 kWarps = 4;
 
 __device__ const bounded::EncodingTables kTables = bounded::make_encoding_tables();
 
-// More blocks would spill the rows in hand out of the registers. Pictures have the most numbers for
-// their bytes, so they get a kernel of their own, which needs fewer.
+// With more blocks on an SM, the rows that are kept in registers would spill. Pictures have the
+// most numbers for each byte, so they get a specialised kernel, which needs fewer registers.
 template <bool kOfPictures>
 __global__ void __launch_bounds__(kWarps* kLanes, kOfPictures ? 6 : 5)
     encode_panels(const __grid_constant__ Jobs jobs) {

@@ -8,7 +8,7 @@
 
 namespace widelane::WL_LEVEL {
 
-/// Memory that all the lanes of an encoder share.
+/// The encoder's working memory, which is shared memory on a GPU.
 struct PanelEncoding {
   union {
     ReadStage stage;
@@ -36,7 +36,8 @@ class PanelEncoder {
     if (guess == 0 && !smem_.mapping.wide && !has_any_word(rows))
       return write_constant_chunk(chunk, number_at_base());
 
-    // Byte planes keep every bit, so they rarely beat levels that have dropped many.
+    // Byte planes are lossless, so they are tried only if prediction is lossless too, or compresses
+    // poorly.
     const bool exact = layout_.encoding.is_float() ? layout_.bound == 0 : layout_.bound < 1;
     const bool tries_planes = exact || guess > rows.stored_bytes() / 4 * 3;
     const u32 plane_bytes = tries_planes ? estimate_planes(rows, sample_spacing(rows)) : kGaveUp;
@@ -53,7 +54,8 @@ class PanelEncoder {
  private:
   static constexpr u32 kOverhead = sizeof(ChunkHead) + kLanes * sizeof(u32);
 
-  // Noise is best predicted by its centre, which the base then is.
+  // Chooses the tile's quantiser and base level. The base is the median of a middle row, because
+  // for data that is mere noise the centre is the best prediction.
   WL_DEVICE void choose_mapping(const PanelRows& rows) const {
     const NumberType type = rows.type();
     const Scale scale =
@@ -93,7 +95,7 @@ class PanelEncoder {
     });
   }
 
-  /// About the bytes that the planes take, from one row in `every`.
+  /// Estimates the size of the tile as byte planes, from one row in `every`.
   [[nodiscard]] WL_DEVICE u32 estimate_planes(const PanelRows& rows, u32 every) const {
     u32 bytes = 0;
     for (u32 plane = 0; plane < rows.number_bytes; ++plane) {

@@ -1,4 +1,4 @@
-// The slots of each symbol in each table of the residual coder, from
+// The frequency of each symbol in each rANS table of the residual coder, from
 // tools/train_residuals.py. They are part of the frame format.
 #pragma once
 

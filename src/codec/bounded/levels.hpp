@@ -1,5 +1,6 @@
-// Numbers to levels and back. A level is an integer, and neighbouring levels stand for neighbouring
-// values. Every step here is exact integer arithmetic, so the bound needs no check afterwards.
+// Quantisation of numbers to integer levels, and back. Neighbouring levels stand for neighbouring
+// values. Every step is exact integer arithmetic, so the bound holds by construction and needs no
+// check afterwards.
 #pragma once
 
 #include <type_traits>
@@ -9,7 +10,7 @@
 
 namespace widelane::WL_LEVEL {
 
-/// What holds the level of a number whose bits are a T, in two's complement.
+/// The type that holds, in two's complement, the level of a number whose bits are a T.
 template <class T>
 using LevelOf = std::conditional_t<sizeof(T) == 8, u64, u32>;
 
@@ -18,7 +19,7 @@ WL_DEVICE bool is_negative(Word word) {
   return static_cast<std::make_signed_t<Word>>(word) < 0;
 }
 
-/// For a word that is not zero.
+/// The index of the highest set bit. The word must not be zero.
 template <class Word>
 WL_DEVICE u32 top_bit(Word word) {
 #ifdef __CUDA_ARCH__
@@ -28,22 +29,24 @@ WL_DEVICE u32 top_bit(Word word) {
 #endif
 }
 
-/// What a chunk stores of its levels' meaning.
+/// The parameters that map a chunk's levels to values, as the chunk stores them.
 struct Quantiser {
   u64 step;
-  u64 filler;  ///< Floats: the bits of one number, such as NaN, that has a level near the others.
-  u32 binade;  ///< Floats: the highest exponent field that is rounded, or 0 for none.
+  /// For floats: the bits of one value, such as NaN, that is given a level close to the ordinary
+  /// ones so that it is cheap to code.
+  u64 filler;
+  u32 binade;  ///< For floats: the highest exponent field that is rounded, or 0 if none is.
 };
 
 struct NumberType {
   u32 bytes;
   Encoding encoding;
 
-  /// The end of a ladder's binade must be finite.
+  /// The highest binade that a quantiser may have. Its upper end must still be a finite number.
   [[nodiscard]] WL_DEVICE u32 highest_binade() const {
     return (1U << (8 * bytes - 1 - encoding.fraction_bits)) - 3;
   }
-  /// For floats, a step so wide that all their binade rounds to zero.
+  /// The largest valid step. For floats it is so wide that the whole binade rounds to zero.
   [[nodiscard]] WL_DEVICE u64 most_step() const {
     if (encoding.is_float()) return u64{4} << encoding.fraction_bits;
     return bytes == 8 ? ~u64{0} : bytes == 4 ? ~0U : (2U << 8 * bytes) - 1;
@@ -54,15 +57,17 @@ struct NumberType {
   }
 };
 
-/// A ladder with its divisions done, from which the classes below are cheap to make.
+/// A quantiser with its divisions precomputed, from which the Levels classes below are cheap to
+/// construct.
 struct Scale {
   NumberType type;
   Quantiser quantiser;
   u64 reciprocal;
-  u64 steps;  ///< To a limit that each class names.
+  u64 steps;  ///< The number of steps up to a limit, which each Levels class defines.
 };
 
-/// Divides by multiplying, and rounds up from a remainder of more than (divisor - 1) / 2.
+/// Divides by multiplying with the reciprocal, and rounds up if the remainder exceeds (divisor - 1)
+/// / 2.
 template <class Word>
 WL_DEVICE Word nearest_quotient(Word value, Word divisor, Word reciprocal) {
   using Product = std::conditional_t<sizeof(Word) == 8, __uint128_t, u64>;
@@ -80,7 +85,7 @@ WL_DEVICE LevelOf<T> sign_bit(const NumberType& type) {
   return type.encoding.is_signed ? LevelOf<T>{1} << (8 * sizeof(T) - 1) : 0;
 }
 
-/// Level n is n steps, or the end of the dtype's range if that is nearer to zero.
+/// Levels for integers. Level n stands for n steps, clamped to the dtype's range.
 template <class T>
 class IntegerLevels {
  public:
@@ -117,7 +122,8 @@ class IntegerLevels {
   Level most_steps_;
 };
 
-/// The same in fewer instructions, for integers that leave room in a word. The step is odd.
+/// The same as IntegerLevels in fewer instructions, for integers of 8 and 16 bits, which have
+/// headroom in a word. The step must be odd.
 template <class T>
 class SmallIntegerLevels {
  public:
@@ -150,7 +156,8 @@ class SmallIntegerLevels {
   }
 
  private:
-  // A raised byte times the step is below 2^this, so a product of 32 bits divides it exactly.
+  // A biased byte times the step is below 2^kByteShift, so a 32-bit product with the reciprocal
+  // gives the exact quotient.
   static constexpr u32 kByteShift = 20;
 
   u32 step_;
@@ -159,9 +166,10 @@ class SmallIntegerLevels {
   u32 steps_below_zero_;
 };
 
-/// The unit is the spacing of floats in the ladder's binade, so that every whole number of units up
-/// to that binade's end is a float. Level n is n steps, until `edge_`, which is that end. From
-/// there each float has a level of its own, infinities and NaNs included.
+/// Levels for floats. A step is counted in ulps of the quantiser's binade, so every multiple of it
+/// up to the end of that binade is exactly a float. Level n stands for n steps, up to level
+/// `edge_`, which is that end. From there on each float has its own level, including infinities and
+/// NaNs.
 template <class T>
 class FloatLevels {
  public:
@@ -221,7 +229,7 @@ class FloatLevels {
   T filler_;
 };
 
-/// Calls `use` with a T that is as large as a number.
+/// Calls `use` with a value of the unsigned type that is as large as a number.
 template <class Use>
 WL_DEVICE auto with_bits(u32 number_bytes, Use use) {
   if (number_bytes == 1) return use(u8{});

@@ -1,5 +1,5 @@
-// The encoder's choice of levels for a tile: the widest step that keeps every number within the
-// bound.
+// How the encoder chooses a tile's quantiser: it takes the widest step that keeps every number
+// within the bound.
 #pragma once
 
 #include "codec/bounded/stage.hpp"
@@ -17,11 +17,11 @@ class Bound {
   }
 
   [[nodiscard]] WL_DEVICE bool is_zero() const { return significand_ == 0; }
-  /// Rounded down, for a bound that is not zero.
+  /// The bound's log2, rounded down. The bound must not be zero.
   [[nodiscard]] WL_DEVICE int log2() const {
     return static_cast<int>(top_bit(significand_)) + exponent_;
   }
-  /// How many times 2^power fits in it, but no more than `most`.
+  /// The bound in units of 2^power, rounded down and capped at `most`.
   [[nodiscard]] WL_DEVICE u64 in_units(int power, u64 most) const {
     if (is_zero() || log2() < power) return 0;
     if (log2() - power > 63) return most;
@@ -34,18 +34,19 @@ class Bound {
   int exponent_;
 };
 
-/// The exponent fields in a tile of floats.
+/// The range of the exponent fields in a tile of floats.
 struct FloatRange {
-  u32 highest = 0;          ///< Among the numbers short of the last two fields.
-  u32 highest_rounded = 0;  ///< Among those up to `most_rounded`.
-  u32 finest = 0;           ///< The field whose spacing divides all of the former.
-  u64 filler = 0;           ///< An early number past `most_rounded`.
-  u64 special = 0;          ///< An early number in the last fields.
+  u32 highest = 0;          ///< The highest field, leaving out the top two of the dtype.
+  u32 highest_rounded = 0;  ///< The highest field that is at most `most_rounded`.
+  u32 finest = 0;   ///< The highest field whose ulp divides all the numbers that `highest` covers.
+  u64 filler = 0;   ///< The bits of one of the first numbers above `most_rounded`.
+  u64 special = 0;  ///< The bits of one of the first numbers in the top two fields.
 };
 
 inline constexpr u32 kNoField = 0xFFFF;
 
-/// Stages each number's field, and above it the field whose spacing is the number's lowest bit.
+/// Stages one word for each number. Its low half is the exponent field, and its high half is the
+/// field whose ulp equals the number's lowest set bit.
 WL_DEVICE void read_fields(const NumberType& type, bool keeps_signed_zero, const PanelRow& first,
                            u32 rows, ReadStage& stage) {
   const u32 fraction_bits = type.encoding.fraction_bits;
@@ -114,7 +115,8 @@ WL_DEVICE Quantiser choose_quantiser(const PanelRows& rows, const NumberType& ty
     return bound.in_units(static_cast<int>(field) - offset, most_step);
   };
   if (range.finest >= range.highest) {
-    // The numbers are multiples of one grain, as integers are, so half a step may fall between two.
+    // All numbers are multiples of one power of two, the grain, as integers are. So the step can be
+    // an odd number of grains, whose rounding boundaries fall between two possible values.
     const u32 grain = lesser<u32>(range.finest - range.highest, encoding.fraction_bits + 2);
     const u64 odd = lesser(2 * units(range.highest + grain) + 1, most_step >> grain);
     return {greater(odd << grain, units(range.highest - 1)), range.special, range.highest};

@@ -1,5 +1,6 @@
-// Codes what prediction leaves. The residuals in the two rows above, and in the plane before, say
-// how large one is likely to be. That picks a table, and how many low bits travel plainly.
+// Context modelling and rANS coding of prediction residuals. The residuals in the two rows above,
+// and in the previous plane, predict how large a residual is. That context selects a frequency
+// table, and the number of low bits that are stored raw.
 #pragma once
 
 #include "codec/bounded/tables.hpp"
@@ -7,22 +8,23 @@
 
 namespace widelane::WL_LEVEL {
 
-/// 0, -1, 1, -2 ... become 0, 1, 2, 3 ...
+/// Zigzag encoding: 0, -1, 1, -2 ... become 0, 1, 2, 3 ...
 WL_DEVICE Lanes fold_sign(const Lanes& value) { return (value << 1) ^ shift_signed(value, 31); }
 WL_DEVICE Lanes unfold_sign(const Lanes& folded) { return (folded >> 1) ^ (0U - (folded & 1U)); }
 
 inline constexpr u32 kMostSpread = 27;
 
-/// A folded residual as its neighbours count it: sixteen of these stay below 2^31.
+/// A zigzag residual as it counts in its neighbours' contexts. It is capped so that a sum of
+/// sixteen stays below 2^31.
 WL_DEVICE Lanes size_of_residual(const Lanes& folded) {
   return least(folded, (1U << kMostSpread) - 1);
 }
 
-/// The plain bits that can share a symbol's step.
+/// The most raw bits that fit in the same rANS step as a symbol.
 inline constexpr u32 kMostLowBits = 16 - bounded::kPrecision;
 
-/// The half-octave of a weighted sum of sizes: of the residuals one and two rows above, and of one
-/// more that is near.
+/// A residual's context: the logarithm, in half-octaves, of a weighted sum of the residuals one and
+/// two rows above, their left and right neighbours, and one more that is `near`.
 WL_DEVICE Lanes context_of(const Lanes& above, const Lanes& higher, const Lanes& near) {
   const Lanes column = above + above + higher;
   const Lanes total = left_neighbour(column) + right_neighbour(column) + 3U;
@@ -34,7 +36,8 @@ struct Coding {
   Lanes table;
   Lanes plain_bits;
 
-  /// Right where all the plain bits are low ones, and otherwise only safe to look up.
+  /// The fast path. Its result is right if there are at most kMostLowBits raw bits. Otherwise it is
+  /// only guaranteed to be a valid table index.
   WL_DEVICE static Coding usual(const Lanes& context) {
     const Lanes halvings = (greatest(context, 8U) - 8U) >> 1;
     return {context - halvings - halvings, halvings};
@@ -55,13 +58,14 @@ WL_DEVICE Lanes low_part(const Lanes& value, const Lanes& bits) {
   return value - ((value >> bits) << bits);
 }
 
-/// Rounded down, and 0 for 0. Clearing the second bit keeps the conversion from rounding up.
+/// Each lane's log2, rounded down, with 0 for 0. Clearing the second-highest bit keeps the
+/// conversion to float from rounding up.
 WL_DEVICE Lanes log2_lanes(const Lanes& value) {
   const Lanes half = value >> 1;
   return greatest(float_bits(half & ((half >> 1) ^ ~0U)) >> 23, 126U) - 126U;
 }
 
-/// A residual on its way into the stream. Most need just one step.
+/// A residual whose table entry has been looked up. Most are encoded in a single rANS step.
 struct Residual {
   Lanes context;
   Lanes folded;
@@ -98,7 +102,8 @@ struct Residual {
   }
 };
 
-/// Takes one step, or else tops the decoder up and takes at most four. Absent lanes get zero.
+/// Decodes a residual, usually in one rANS step. Otherwise it calls top_up() and takes at most four
+/// steps. Lanes that are not `present` get zero.
 WL_DEVICE Lanes take_residual(RansDecoder& decoder, const u32* slots, const Mask& present,
                               const Lanes& context) {
   using namespace bounded;

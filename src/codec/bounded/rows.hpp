@@ -17,7 +17,7 @@ struct RowLanes {
 
 WL_DEVICE RowLanes row_of(u32 value) { return {{value, value, value, value}}; }
 
-/// Which places of a row hold numbers.
+/// Which lanes of a row's runs hold numbers.
 struct RowShape {
   bool is_flat;
   u32 runs;
@@ -27,13 +27,14 @@ struct RowShape {
     if (k >= runs) return 0;
     return is_flat ? lesser(columns - lesser(columns, k * kLanes), +kLanes) : columns;
   }
-  /// For `k` below `runs`.
+  /// The lanes of run `k` that hold a number. `k` must be below `runs`.
   [[nodiscard]] WL_DEVICE Mask present(u32 k) const {
     return lane_index() + (is_flat ? k * kLanes : 0) < columns;
   }
 };
 
-/// If the shape is a common one, and that pays, calls use(shape) with its constants spelt out.
+/// On a GPU, if the shape is a common one, calls use(shape) with compile-time constants in its
+/// fields, so that the loops in `use` are specialised. Returns whether it did.
 template <class Use>
 WL_DEVICE bool with_common_shape(const RowShape& shape, Use use) {
   if constexpr (!kSpecialises) {
@@ -52,7 +53,7 @@ WL_DEVICE bool with_common_shape(const RowShape& shape, Use use) {
   }
 }
 
-/// Where the numbers of a row lie, and those of the rows below it.
+/// The address and strides of a row's numbers, from which the rows below it can be found too.
 struct PanelRow {
   static constexpr u32 kRuns = kRowRuns;
 
@@ -82,8 +83,8 @@ struct PanelRow {
 
 class PanelRows {
  public:
-  /// `of_picture` is a constant that vouches for is_picture(), so that the compiler can drop the
-  /// code for all other tiles.
+  /// Pass a constant true as `of_picture` only if layout.is_picture(). It lets the compiler drop
+  /// the code for all other tiles.
   WL_DEVICE PanelRows(const Layout& layout, std::byte* tensor, u32 tile, bool of_picture = false)
       : number_bytes(of_picture ? 1 : layout.number_bytes),
         of_picture_(of_picture),
@@ -149,7 +150,7 @@ class PanelRows {
     }
   }
 
-  /// Stops when `use` returns false.
+  /// Calls `use` on each row from the last to the first, and stops when it returns false.
   template <class Use>
   WL_DEVICE void each_row_backwards(Use use) const {
     for (u32 i = panels(); i-- > 0;) {

@@ -1,5 +1,6 @@
-// A few rows of 32-bit words between the tensor and the coder. All that depends on the dtype is on
-// the tensor's side of it, so the coder exists once. A lane reads only what it wrote itself.
+// A staging buffer of a few rows of 32-bit words, between the tensor and the predictor. Everything
+// that depends on the dtype happens on the tensor's side, so the coder is compiled only once. A
+// lane reads only what it wrote itself, so no barrier is needed.
 #pragma once
 
 #include "codec/bounded/rows.hpp"
@@ -19,7 +20,7 @@ struct alignas(16) Stage {
     store_lanes<u32>(reinterpret_cast<std::byte*>(words[row][k]), lanes);
   }
 
-  /// Runs past the shape's are zero.
+  /// Reads a staged row. Runs beyond those of the shape are zero.
   [[nodiscard]] WL_DEVICE RowLanes row(u32 index, const RowShape& shape) const {
     RowLanes lanes = row_of(0);
     WL_UNROLL
@@ -37,7 +38,7 @@ struct alignas(16) Stage {
     }
   }
 
-  /// Takes map(bits) of each number in `rows` rows.
+  /// Loads `rows` rows from the tensor, and stages map(bits) for each number.
   template <class Bits, class Map>
   WL_DEVICE void read(const PanelRow& first, u32 rows, Map map) {
     for (u32 k = 0; k < first.shape.runs; ++k) {
@@ -49,20 +50,22 @@ struct alignas(16) Stage {
   }
 };
 
-/// A GPU's decoder has less shared memory to spare, and no loads to wait for.
+/// The decoder stages fewer rows: on a GPU it has less shared memory to spare, and no load latency
+/// to hide.
 using ReadStage = Stage<8>;
 using WriteStage = Stage<4>;
 
-/// How words stand for numbers. A level less the base is a signed low word, plus in a wide tile a
-/// high word times 2^32.
+/// How the coder's 32-bit words map to numbers. A level minus `base` is a signed low word. A wide
+/// tile, whose levels need more than 32 bits, adds a high word times 2^32, which is coded in a
+/// second pass.
 struct WordMapping {
   Scale scale;
   u64 base;
   bool wide;
-  bool high;  ///< Which word is being coded.
+  bool high;  ///< Whether the high words are being coded.
 };
 
-/// Changes what all the lanes share.
+/// Stores a value in memory that all lanes read, with a warp barrier before and after.
 template <class T>
 WL_DEVICE void broadcast(T& to, const T& value) {
   sync_lanes();
@@ -104,7 +107,8 @@ WL_DEVICE void read_words(const WordMapping& mapping, const PanelRow& first, u32
   read_any_levels(mapping, first, rows, stage);
 }
 
-/// The low words of a wide tile wait in the tensor for the high ones.
+/// Converts staged words to numbers in the tensor. In a wide tile the first pass parks the low
+/// words in the tensor, and the second combines them with the high words.
 WL_DEVICE void write_words(const WordMapping& mapping, const PanelRow& first, u32 rows,
                            const WriteStage& stage) {
   with_levels(mapping.scale.type, [&]<class Levels>() {

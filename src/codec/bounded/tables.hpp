@@ -1,4 +1,4 @@
-// The residual coder's tables, as its two directions look them up.
+// The rANS encoding and decoding tables of the residual coder.
 #pragma once
 
 #include "codec/bounded/frequencies.hpp"
@@ -8,7 +8,7 @@ namespace widelane::bounded {
 
 inline constexpr u32 kTables = 11;
 inline constexpr u32 kSymbols = 64;
-/// For whatever has no slots.
+/// The escape symbol, which stands in for every symbol whose frequency is zero.
 inline constexpr u32 kEscape = kSymbols - 1;
 inline constexpr u32 kPrecision = 10;
 inline constexpr u32 kSlots = 1U << kPrecision;

@@ -1,5 +1,5 @@
-// Codes one 32-bit word of each level in a tile: prediction, then the residuals. The decoder goes
-// down each panel, so the encoder goes up.
+// Codes one 32-bit word of each level in a tile: prediction, and then rANS on the residuals. rANS
+// is last in, first out, and the decoder goes down each panel, so the encoder goes up.
 #pragma once
 
 #include "codec/bounded/predictor.hpp"
@@ -8,11 +8,12 @@
 
 namespace widelane::WL_LEVEL {
 
-/// What the contexts of a panel's first rows see above them.
+/// The residual size that the contexts of a panel's first rows assume for the missing rows above.
 WL_DEVICE u32 size_above_panel(const Predictor& predictor) { return (1U << predictor.spread) >> 1; }
 
-/// A row's residuals need the words of two rows above it, and its contexts the residuals of two
-/// more. So this takes the words of row r, finds the residuals of r + 2, and codes r + 4.
+/// A software pipeline that moves up a panel. A row's residuals need the words of the two rows
+/// above it, and its contexts need the residuals of two more. So each step reads the words of row
+/// r, computes the residuals of row r + 2, and codes row r + 4.
 class RowEncoder {
  public:
   static constexpr int kLag = 4;
@@ -49,7 +50,8 @@ class RowEncoder {
     return folded;
   }
 
-  /// Codes row r + 4, given those. The residuals of `narrow` numbers are their own sizes.
+  /// Codes row r + 4, given the residuals of row r + 2 in `higher`. `narrow` says that the numbers
+  /// have at most 16 bits, so their residuals need no cap.
   WL_DEVICE void code(const RowLanes& higher, const Predictor& predictor, const RowShape& shape,
                       bool narrow, const Code* codes, RansEncoder& encoder) {
     const auto size = [narrow](const Lanes& folded)
@@ -67,7 +69,8 @@ class RowEncoder {
       marks = marks | residuals[k].code.packed;
       most_bits = greatest(most_bits, residuals[k].plain_bits);
     }
-    // One test for the whole row lets the work on its runs overlap.
+    // Testing once for the whole row, instead of for each run, lets the runs' instructions
+    // interleave.
     const bool usual =
         !any(((marks & bounded::kCodeEscapes) != 0U) | (most_bits >= kMostLowBits + 1));
     const auto each_run = [&](auto put) WL_LAMBDA {
@@ -89,13 +92,13 @@ class RowEncoder {
   }
 
  private:
-  RowLanes words_ = row_of(0);        // Of row r + 1.
-  RowLanes differences_ = row_of(0);  // Of row r + 2.
-  RowLanes above_ = row_of(0);        // Of row r + 3.
-  RowLanes folded_ = row_of(0);       // Of row r + 4.
+  RowLanes words_ = row_of(0);        // The words of row r + 1.
+  RowLanes differences_ = row_of(0);  // The differences along row r + 2.
+  RowLanes above_ = row_of(0);        // The folded residuals of row r + 3.
+  RowLanes folded_ = row_of(0);       // The folded residuals of row r + 4.
 };
 
-/// False if the stream passes `most_words`.
+/// Returns false as soon as the stream reaches `most_words`.
 WL_DEVICE bool encode_words(const PanelRows& rows, const Predictor& predictor,
                             const WordMapping& mapping, ReadStage& stage, const Code* codes,
                             u32 most_words, RansEncoder& encoder) {
@@ -107,7 +110,8 @@ WL_DEVICE bool encode_words(const PanelRows& rows, const Predictor& predictor,
     const int last = static_cast<int>(panel.rows) - 1;
     RowEncoder coder;
     for (int r = last, count = 0; r >= -kLag; r -= count) {
-      // A batch ends where any of the three rows in hand enters or leaves the panel, or is short.
+      // The rows of a batch must all have the same shape. So a batch ends wherever one of the
+      // pipeline's three rows enters or leaves the panel, or is the short last row.
       count = lesser<int>(ReadStage::kRows, r >= 0 ? r + 1 : r >= -2 ? r + 3 : r + 5);
       if (r + kLag > last) count = lesser(count, r + kLag - last);
       if (panel.last_columns != panel.columns && (r == last || r + kLag == last)) count = 1;
@@ -131,7 +135,8 @@ WL_DEVICE bool encode_words(const PanelRows& rows, const Predictor& predictor,
         }
       };
       const auto code_common = [&](const RowShape& shape) WL_LAMBDA {
-        // Pictures and volumes of narrow numbers have the most rows for their bytes.
+        // Pictures and volumes of narrow numbers have the most rows for each byte, so they get a
+        // specialised loop.
         if (rows.number_bytes <= 2 && !is_series) return code_batch(shape, shape.columns, 0, true);
         code_batch(shape, shape.columns, 0, false);
       };
@@ -160,7 +165,7 @@ class RowDecoder {
     for (u32 k = 0; k < kRowRuns; ++k) {
       if (k == shape.runs) break;
       const bool alone = k == 0 || shape.is_flat;
-      // The runs before `k` have been replaced by this row's.
+      // In `above_`, the runs before `k` have already been replaced by those of this row.
       const Lanes near = select(Lanes(alone ? 0U : predictor.beside[k]) != 0U,
                                 above_.runs[greater(k, 1U) - 1], above_.runs[k]);
       const Lanes folded = take_residual(decoder, slots, shape.present(k),

@@ -1,5 +1,5 @@
-// The steps on single values, for the CPU and the GPU alike. `Float` is the cache's type, and
-// `Work` that of the section's matrices.
+// The element-wise steps of `calibrated`, for both the CPU and the GPU. `Float` is the KV cache's
+// type, and `Work` is the type of the section's matrices.
 #pragma once
 
 #include <cmath>
@@ -14,13 +14,16 @@ struct alignas(lesser<std::size_t>(sizeof(T) * kCount, sizeof(Quad))) AlignedArr
   T at[kCount];
 };
 
-// Past these, a sum could overflow float16. A group's largest spread is 16.
+// Above these limits a sum in the matrix products could overflow float16. The profile is scaled so
+// that a group's largest spread is 16.
 inline constexpr float kMostValue = 16384;
 inline constexpr float kMostCoefficient = 2048;
-/// A token with this many times the expected energy is unlike any that the profile has seen.
+/// A token with this many times the expected energy is an outlier for the profile, and is stored
+/// exactly.
 inline constexpr float kMostEnergy = 64;
 
-/// kRun pairs of channels of one token, in every head of a plane.
+/// Converts kRun RoPE pairs of channels of one token, in every head of a plane, between the cache
+/// and the section's `rows`.
 template <class Float, class Work, u32 kRun>
 class PairRun {
  public:
@@ -43,7 +46,8 @@ class PairRun {
     }
   }
 
-  /// Undoes RoPE and standardises. A value out of range becomes NaN, which marks its token.
+  /// Undoes RoPE and standardises the values. One that is out of range becomes NaN, which later
+  /// makes its token exact.
   WL_INLINE void to_rows() const {
     for (u32 head = 0; head < section_.heads; ++head) {
       const Cached cached[2] = {load<Cached>(place(head, 0)), load<Cached>(place(head, 1))};
@@ -66,7 +70,7 @@ class PairRun {
     }
   }
 
-  /// The way back. NaN stays, and all else saturates.
+  /// The inverse of to_rows(). NaN stays NaN, and all other values saturate to the cache's type.
   WL_INLINE void to_cache() const {
     const float back = 1 / emphasis_;
     for (u32 head = 0; head < section_.heads; ++head) {
@@ -120,7 +124,7 @@ class PairRun {
   float cos_[kRun];
 };
 
-/// Where in the cache a column of a token lies.
+/// The address in the cache of one column of a token's row.
 WL_INLINE std::byte* place_of(const Section& section, u32 token, u32 column) {
   const u32 head = column / section.head_size;
   const Plane& plane = section.planes[head / section.heads];
@@ -128,28 +132,32 @@ WL_INLINE std::byte* place_of(const Section& section, u32 token, u32 column) {
          column % section.head_size * plane.channel;
 }
 
-/// A coefficient's square over the expected one; infinite if it cannot be coded.
+/// A coefficient's square divided by its expected square, or infinity if it is too large to be
+/// coded.
 WL_INLINE float energy_of(float coefficient, float spread, float step) {
   const float ratio = coefficient / greater(spread, 0.5F * step);
   const float limit = lesser(kMostCoefficient, 32000 * step);
   return fabsf(coefficient) <= limit ? ratio * ratio : INFINITY;
 }
 
-/// Rounding down a little more often than up saves more bits than it adds error.
+/// A dead-zone quantiser. Rounding towards zero slightly more often saves more in bits than it adds
+/// in error.
 WL_INLINE int quantise(float coefficient, float step) {
   const auto magnitude = static_cast<int>(fabsf(coefficient) / step + 0.42F);
   return coefficient < 0 ? -magnitude : magnitude;
 }
 
-/// Takes the sum of a token's energies. False if the token is to be kept exact, and so coded as 0.
+/// Whether a token can be coded, given the sum of its coefficients' energies. If not, it is stored
+/// exactly, and its coefficients are coded as 0.
 WL_INLINE bool fits(const Section& section, u32 token, float energy) {
   const float emphasis = section.emphasis_of(token);
-  // Strictly less, because a profile's emphasis can make the limit infinite too.
+  // The comparison is strict, because a profile's emphasis can make the limit infinite too.
   return section.sinks[section.first_token + token] == 0 &&
          energy < kMostEnergy * emphasis * emphasis * static_cast<float>(section.rank);
 }
 
-/// Records a token's level, or that it is to be kept exact.
+/// Records the token's level, which selects its rANS tables, or flags the token to be stored
+/// exactly.
 WL_INLINE void record_token_level(const Section& section, u32 token, float energy) {
   constexpr float kLeastLevel = -64;
   float level = kLeastLevel;

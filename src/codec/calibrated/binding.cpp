@@ -59,7 +59,8 @@ bool takes_wide_runs(const ProfileGroup& group, std::span<const Plane> planes, s
   });
 }
 
-/// Adds a group's heads of a layer to its planes, if the caller gave them.
+/// Appends the keys and values of the group's heads in this layer to `planes`. Returns false if the
+/// caller's tensors do not include all of those heads.
 bool take_heads(const ProfileGroup& group, const KvLayer& layer, std::vector<Plane>& planes) {
   const std::int64_t first = std::int64_t{group.first_head} - layer.first_head;
   if (first < 0 || first + group.heads > layer.keys.shape[0]) return false;

@@ -1,4 +1,5 @@
-// Matches a caller's layers with a profile's groups and a frame's header, and cuts up the work.
+// Matches the caller's layers to a profile's groups and a frame's header, and cuts the work into
+// sections.
 #pragma once
 
 #include <vector>
@@ -8,12 +9,12 @@
 namespace widelane::calibrated {
 
 struct BoundGroup {
-  u32 index;  ///< In the profile.
+  u32 index;  ///< The group's index in the profile.
   std::vector<Plane> planes;
   std::vector<u8> levels{};
-  /// All of its tokens, with no pointers yet.
+  /// A section with all of the group's tokens. Its pointers are not set yet.
   Section whole{};
-  /// Bytes that earlier groups take of each exact token.
+  /// The bytes that earlier groups take in each exactly stored token.
   u64 exact_before = 0;
 
   [[nodiscard]] u64 row_bytes() const {
@@ -30,26 +31,29 @@ struct Binding {
   /// Bytes in one exact token, over all of the frame's groups.
   u64 exact_row_bytes = 0;
 
-  /// Throws an Error that names what does not fit.
+  /// Finds the groups that the layers make up. Throws an Error that names any layer that does not
+  /// fit the profile.
   Binding(const Profile& of, std::span<const KvLayer> layers, bool are_written);
-  /// Throws unless a frame with this header holds the groups.
+  /// Takes each group's rank, step and first chunk from the header. Throws unless a frame with this
+  /// header holds all the groups.
   void follow(const KvHeader& header);
 };
 
-/// What an encoder knows before it starts.
+/// The parts of a frame that are known before encoding starts.
 struct Draft {
   KvHeader header;
   std::vector<std::byte> written;
   KvLayout layout;
   std::vector<u8> sinks;
 
-  /// Has the binding follow the header.
+  /// Builds the header, and calls binding.follow() with it.
   Draft(Binding& binding, float step, KvCoder coder, const KvTokens& tokens);
 };
 
-/// Runs of whole chunks, with about `values` values in each. Those for video are one chunk each.
+/// Cuts a section into runs of whole chunks, with about `values` values in each. With video, each
+/// section is one chunk.
 std::vector<Section> cut(const Section& whole, u64 values);
-/// The tokens that are marked.
+/// Lists the tokens whose entry in `marks` is not zero.
 ExactTokens exact_tokens(std::span<const u8> marks);
 
 }  // namespace widelane::calibrated

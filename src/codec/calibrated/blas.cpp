@@ -8,7 +8,8 @@
 namespace widelane::calibrated {
 namespace {
 
-// Fortran's interface is the one that every BLAS has. The last two are the strings' lengths.
+// Every BLAS has the Fortran interface. Its last two arguments are the hidden lengths of the
+// character arguments.
 using Sgemm = void(const char*, const char*, const int*, const int*, const int*, const float*,
                    const float*, const int*, const float*, const int*, const float*, float*,
                    const int*, std::size_t, std::size_t);
@@ -19,7 +20,7 @@ Sgemm* find_sgemm() {
     if (SharedLibrary(name).find("sgemm_", sgemm)) return sgemm;
     throw Error("WIDELANE_BLAS is '" + std::string(name) + "', which is no library with sgemm_");
   }
-  // Beside torch, a second pool of spinning threads would slow both.
+  // Prefer torch's BLAS if it is loaded: a second pool of spinning threads would slow both down.
   if (SharedLibrary("libtorch_cpu.so", SharedLibrary::If::kAlreadyLoaded).find("sgemm_", sgemm)) {
     return sgemm;
   }
@@ -38,7 +39,7 @@ void multiply_on_cpu(const Product& p) {
   const auto ints = [](u32 a, u32 b, u32 c) {
     return std::array{static_cast<int>(a), static_cast<int>(b), static_cast<int>(c)};
   };
-  // Column-major, this is the product of the transposes in the other order.
+  // BLAS is column-major, so the row-major c = a b is computed as c^T = b^T a^T.
   const auto [m, n, k] = ints(p.columns, p.rows, p.depth);
   const auto [lda, ldb, ldc] = ints(p.a.row_stride, p.b.row_stride, p.c.row_stride);
   for (u64 i = 0; i < p.batch; ++i) {

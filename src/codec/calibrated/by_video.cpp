@@ -8,8 +8,9 @@
 namespace widelane::calibrated {
 namespace {
 
-// The strongest components span hundreds of steps, which 10 bits hold only if a step is a few
-// samples. So the pictures' QP stays low, and the one that was asked for has set the step.
+// The strongest components span hundreds of quantisation steps, which fit in 10-bit samples only if
+// a step is just a few samples. So the pictures always use this low QP, and the caller's QP sets
+// the step instead.
 constexpr int kPictureQp = 7;
 constexpr float kSamplesInAStep = 5.66F;
 
@@ -21,7 +22,7 @@ FrameInfo info_of(const Section& section) {
           {section.tokens, section.rank}};
 }
 
-/// Between the coefficients and dense float16 in `rows`.
+/// Copies the coefficients to dense float16 in `rows`, or back when decoding.
 void convert(const Section& section, Direction direction, Device device, Stream stream) {
   auto* dense = static_cast<std::byte*>(section.rows);
   if (device.is_cuda()) {

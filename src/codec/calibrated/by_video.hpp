@@ -1,4 +1,4 @@
-// A section's coefficients through the `video` codec in place of rANS. The section is then one
+// Codes a section's coefficients with the `video` codec instead of rANS. The section is then one
 // chunk, which is an ordinary video frame of float16 [tokens, rank].
 #pragma once
 
@@ -9,10 +9,10 @@
 
 namespace widelane::calibrated {
 
-// Both wait for `stream`, on the section's device, and overwrite its `rows`.
+// Both functions wait for `stream`, on the section's device, and overwrite the section's `rows`.
 
 std::vector<std::byte> encode_by_video(const Section& section, Device device, Stream stream);
-/// A chunk that fails leaves NaN.
+/// If the chunk is damaged, the coefficients become NaN.
 Status decode_by_video(const Section& section, const KvFrame::State& frame, Device device,
                        Stream stream);
 

@@ -1,9 +1,9 @@
-// A chunk's integer coefficients through rANS: each lane takes one component of every token, and
-// then the 32nd after it.
+// rANS coding of a chunk's quantised coefficients. Lane j codes component j of every token, then
+// component j + 32, and so on.
 //
-// A coefficient's level is its component's plus its token's, and rises by four for each doubling of
-// the expected size. The low levels each have a table. Higher ones use the top four tables, and
-// send one more bit plain for each doubling.
+// A coefficient's level is the logarithm of its expected magnitude, with four levels for each
+// doubling. It is the sum of its component's level and its token's. Each low level has its own
+// table. Higher levels reuse the top four tables, and store one more raw bit for each doubling.
 #pragma once
 
 #include <type_traits>
@@ -32,14 +32,14 @@ struct CoefficientChunk {
   [[nodiscard]] WL_DEVICE u32 length(u32 words) const { return states_at(words) + 4 * kLanes; }
 };
 
-/// Levels are added with this much to spare, so that the sum is never negative.
+/// This bias keeps the sum of two levels from being negative.
 inline constexpr u32 kLevelBias = 128;
 
 struct CoefficientModel {
   Lanes table;
-  Lanes plain;  ///< The bits that are sent beside the symbol.
+  Lanes plain;  ///< The number of raw bits that are stored beside the symbol.
 
-  /// Takes any bytes.
+  /// The level is clamped, so any bytes from a damaged chunk are safe.
   WL_DEVICE CoefficientModel(const Lanes& components, std::int8_t token) {
     constexpr u32 kMostLevel = kLevelBias + 55;
     constexpr u32 kFirstShared = kLevelBias + kProfileTables - 4;
@@ -48,7 +48,7 @@ struct CoefficientModel {
     table = level - (plain << 2U) - kLevelBias;
   }
 
-  /// What a coefficient is raised by, so that its top bits are its symbol.
+  /// The bias that is added to a coefficient so that its top bits are its symbol.
   [[nodiscard]] WL_DEVICE Lanes lift() const {
     return (Lanes(2 * calibrated::kZeroSymbol + 1) << plain) >> 1U;
   }
@@ -78,7 +78,8 @@ template <class Number>
 WL_DEVICE u32 encode_coefficients(const calibrated::Section& section, u32 i, const Code* codes,
                                   std::byte* chunk) {
   using Integer = std::conditional_t<sizeof(Number) == sizeof(u16), u16, u32>;
-  // A GPU loads so many steps' inputs while it codes the ones before, to cover the trip to memory.
+  // A GPU loads the inputs of this many steps while it codes the previous ones, to hide the latency
+  // of memory.
   constexpr u32 kBatch = kLoadsAhead ? 4 : 1;
   struct Batch {
     Lanes bits[kBatch];
@@ -89,7 +90,8 @@ WL_DEVICE u32 encode_coefficients(const calibrated::Section& section, u32 i, con
   const Integer* first = section.coefficients<Integer>(parts.first);
   const std::int8_t* token_levels = section.token_levels + parts.first;
   const u32 width = section.width();
-  // The last of the first `left` tokens, in the components from `k`.
+  // Loads the 32 components from `k` on, for the last kBatch of the first `left` tokens, in reverse
+  // order.
   const auto fetch = [&](u32 k, u32 left) __attribute__((always_inline)) {
     Batch batch;
     WL_UNROLL
@@ -146,14 +148,15 @@ WL_DEVICE Lanes take_symbol(RansDecoder& stream, const u32* slots, const Coeffic
   return slot & 63U;
 }
 
-/// Takes what is sent beside a symbol, and returns the coefficient.
+/// Decodes the raw bits that follow a symbol, and returns the coefficient.
 WL_DEVICE Lanes take_rest(RansDecoder& stream, const CoefficientModel& model, const Lanes& symbol) {
   const Mask escaped = symbol == calibrated::kEscape;
   const Lanes bits = stream.take_lane_bits(select(escaped, 16U, model.plain));
   return select(escaped, from_int16(bits), (symbol << model.plain) + bits - model.lift());
 }
 
-/// Four tokens' levels, and what the lanes need to know of their components.
+/// The inputs for decoding four tokens: their levels, and the level and spread of each lane's
+/// component.
 struct FourTokens {
   static constexpr u32 kCount = sizeof(u32);
 
@@ -165,7 +168,9 @@ struct FourTokens {
     return {components, static_cast<std::int8_t>(levels >> (8 * j))};
   }
 
-  /// Has no branch between its steps, so that a GPU overlaps all else with them.
+  /// Decodes four coefficients in each lane. It first assumes that none has raw bits or an escape,
+  /// which needs no branch between the rANS steps, so a GPU can overlap other work with them. If
+  /// that was wrong, it decodes them again.
   WL_DEVICE void take(RansDecoder& stream, const u32* slots, Lanes (&values)[kCount]) const {
     const CoefficientModel models[kCount] = {model(0), model(1), model(2), model(3)};
     if (!any((models[0].plain | models[1].plain | models[2].plain | models[3].plain) != 0U)) {
@@ -188,8 +193,9 @@ struct FourTokens {
   }
 };
 
-/// Calls emit(where, 32 signed integers, the bits of their spreads). Safe on any bytes; false if
-/// they break the format's rules. `words` is left as the stream left it.
+/// Decodes chunk `i`, and calls emit(destination, 32 signed integers, the float bits of their
+/// spreads). It is safe on any bytes, and returns false if they break the format's rules. `words`
+/// receives the reader's final state.
 template <class Number, class Emit>
 WL_DEVICE bool decode_coefficients(const calibrated::Section& section, u32 i, const Chunk& chunk,
                                    const u32* slots, WordReader& words, Emit emit) {
@@ -207,7 +213,7 @@ WL_DEVICE bool decode_coefficients(const calibrated::Section& section, u32 i, co
   constexpr u32 kCount = FourTokens::kCount;
   Number* first = section.coefficients<Number>(parts.first);
   const u32 width = section.width();
-  // Each is loaded a turn early, as a GPU would otherwise wait for it.
+  // The inputs are loaded one iteration early, because a GPU would otherwise wait for them.
   FourTokens next = fetch(0, 0);
   for (u32 k = 0, token = 0; k < section.rank;) {
     const FourTokens four = next;

@@ -91,8 +91,8 @@ Descriptor layout_of(const Product::Matrix& matrix, u32 rows, u32 columns, u32 b
 
 }  // namespace
 
-// Column-major, this is the product of the transposes in the other order. Without a workspace,
-// cuBLASLt does not round partial sums.
+// cuBLASLt is column-major, so the row-major c = a b is computed as c^T = b^T a^T. It gets no
+// workspace, which rules out the split-K algorithms that round partial sums.
 void multiply_on_gpu(const Product& p, Stream stream) {
   void* made = nullptr;
   require(calls().create_operation(&made, kCompute32F, CUDA_R_32F));

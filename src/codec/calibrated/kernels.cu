@@ -1,6 +1,7 @@
-// All but the products, which take most of the time. The entropy coders give a warp to each chunk
-// and are bound by the latency of one state's steps, so they spread over all SMs and leave room on
-// each. The other kernels are bound by memory.
+// The kernels of `calibrated`, except for the matrix products, which take most of the time. The
+// entropy coders use one warp for each chunk, and are bound by the latency of the serial rANS
+// steps. So their warps are spread over all SMs, and leave space on each for other kernels. The
+// rest are bound by memory.
 #include "codec/calibrated/arithmetic.hpp"
 #include "codec/calibrated/coder.hpp"
 #include "codec/calibrated/kernels.hpp"
@@ -13,13 +14,14 @@ using Half = fixed::Float16;
 using warp::kLanes;
 
 constexpr u32 kThreads = 128;
-constexpr u32 kFeatureRun = 4;  // What divides the length of every row.
+constexpr u32 kFeatureRun = 4;  // The number of features is always a multiple of this.
 constexpr u32 kCoderWarps = 8;
 constexpr u32 kRingBytes = warp::WordReader::kRingQuads * sizeof(Quad);
 constexpr u32 kDecoderBytes = sizeof(Tables::slots) + kCoderWarps * kRingBytes;
 static_assert(kDecoderBytes <= 99 << 10);
 
-// A thread for each run of pairs, token and plane. It takes its sines once, for all heads.
+// One thread for each run of RoPE pairs, token and plane. It computes its sines and cosines once,
+// for all heads.
 template <class Float, u32 kRun, Direction kDirection>
 __global__ void __launch_bounds__(kThreads) rope(const __grid_constant__ Section section) {
   const u32 runs = section.head_size / 2 / kRun;
@@ -49,7 +51,7 @@ __global__ void look_up_features(const __grid_constant__ Section section, Direct
   store(section.features_for<u16>(direction, token) + at, halves);
 }
 
-// A block for each token, which reads its row twice.
+// One block for each token. It reads the row twice: to sum its energy, and then to quantise it.
 __global__ void __launch_bounds__(kThreads)
     quantise_tokens(const __grid_constant__ Section section) {
   __shared__ float energies[kThreads / kLanes];

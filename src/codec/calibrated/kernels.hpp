@@ -1,4 +1,5 @@
-// A section's work on the current GPU: kernels.cu, or kernels_absent.cpp in a build without CUDA.
+// Queues the steps of a section on the current GPU. They are defined in kernels.cu, or in
+// kernels_absent.cpp in a build without CUDA.
 #pragma once
 
 #include "codec/calibrated/section.hpp"
@@ -6,10 +7,10 @@
 
 namespace widelane::calibrated {
 
-/// A section's chunks, side by side in device memory.
+/// A section's chunks, contiguous in device memory.
 struct Packed {
   std::byte* bytes;
-  /// The entry of its first chunk. An encoder counts their ends from `bytes`.
+  /// The index entry of the first chunk. An encoder writes end offsets relative to `bytes`.
   IndexEntry* index;
   u64 begin;  ///< For a decoder, the offset in the frame of `bytes`.
   u64 seed;
@@ -21,17 +22,18 @@ struct Slots {
   u32* lengths;
 };
 
-/// Between the cache and `rows`.
+/// Encoding undoes RoPE and standardises, from the cache to `rows`. Decoding does the reverse.
 void queue_rope(const Section& section, Direction direction, Stream stream);
 void queue_features(const Section& section, Direction direction, Stream stream);
-/// Also finds the tokens that must stay exact. For video it does only that.
+/// Quantises the coefficients, and finds the tokens that must be stored exactly. With video it only
+/// does the latter.
 void queue_quantising(const Section& section, Stream stream);
-/// From the integers to chunks.
+/// Codes the quantised coefficients into `slots` with rANS. queue_packing() then compacts them.
 void queue_encoding(const Section& section, const Slots& slots, Stream stream);
 void queue_packing(const Section& section, const Slots& slots, const Packed& packed, Stream stream);
-/// The way back. The index has been checked. A failed chunk sets `status`.
+/// Decodes chunks to coefficients. The index must have been checked. A failed chunk sets `status`.
 void queue_decoding(const Section& section, const Packed& packed, Status* status, Stream stream);
-/// Between the cache and `count` dense rows.
+/// Copies `count` exact tokens from the cache to dense rows, or back when decoding.
 void queue_exact(const Section& section, const u32* tokens, u32 count, std::byte* rows,
                  Direction direction, Stream stream);
 

@@ -15,7 +15,7 @@ namespace {
 
 constexpr u64 kSectionValues = 4 << 20;
 
-/// A group that is ready to be worked on, with room for its sections.
+/// A group with its pointers set, and the buffers that its sections use one after another.
 class GroupWorkspace {
  public:
   GroupWorkspace(const Binding& binding, const BoundGroup& group, const KvHeader& header)

@@ -1,4 +1,4 @@
-// The codec on tensors in host memory.
+// The `calibrated` codec for tensors in host memory.
 #pragma once
 
 #include "codec/calibrated/binding.hpp"

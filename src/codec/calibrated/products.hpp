@@ -1,4 +1,4 @@
-// The matrix products of a section, which a tuned library carries out.
+// The matrix products (GEMMs) of a section, which BLAS or cuBLASLt carries out.
 #pragma once
 
 #include "codec/calibrated/section.hpp"
@@ -26,12 +26,12 @@ struct Product {
 inline constexpr float kOne = 1;
 inline constexpr float kZero = 0;
 
-/// On floats, by the BLAS that WIDELANE_BLAS names, or else torch's, or else the system's.
+/// Multiplies floats with the BLAS that WIDELANE_BLAS names, or else torch's, or else the system's.
 void multiply_on_cpu(const Product& product);
-/// On float16 with float sums, by cuBLASLt on the current device.
+/// Multiplies float16 with float accumulation, using cuBLASLt on the current device.
 void multiply_on_gpu(const Product& product, Stream stream);
 
-/// From `rows` to `weighted`.
+/// Multiplies each head of `rows` by its Fisher matrix, into `weighted`.
 inline Product weighting(const Section& s) {
   const u32 size = s.head_size;
   return {.rows = s.tokens,
@@ -43,8 +43,9 @@ inline Product weighting(const Section& s) {
           .batch = s.values() / size};
 }
 
-/// From `weighted` to the coefficients. The basis is orthonormal under the Fisher matrix, so one
-/// copy of it serves both ways. Its last columns take off the prediction.
+/// Projects `weighted` onto the basis, which gives the coefficients. The basis is orthonormal under
+/// the Fisher matrix, so encoding and decoding use the same copy of it. Its last columns subtract
+/// what the token's features predict.
 template <class Element>
 Product analysis(const Section& s) {
   const u32 columns = s.basis_columns();
@@ -57,7 +58,7 @@ Product analysis(const Section& s) {
           .b_is_transposed = true};
 }
 
-/// From `factors` to `rows`.
+/// Reconstructs `rows` from `factors`, which are the features and the coefficients.
 inline Product synthesis(const Section& s) {
   return {s.tokens,
           s.values(),

@@ -37,9 +37,9 @@ u32 rank_for(const ProfileGroup& group, float step) {
     return std::ranges::partition_point(group.spreads, [&](float s) { return s > least; }) -
            group.spreads.begin();
   };
-  // Below the first spread, a component lowers the damage no more than its bits would elsewhere.
-  // The products' time grows with the rank, so past a third of the values one must be worth much
-  // more.
+  // A component whose spread is below kLeastSpread steps reduces the damage no more than its bits
+  // would elsewhere, so it is dropped. The time of the matrix products grows with the rank, so
+  // beyond a third of the values a component must reach kLeastCostlySpread.
   constexpr float kLeastSpread = 0.6F;
   constexpr float kLeastCostlySpread = 1.3F;
   const u32 kept =
@@ -48,7 +48,7 @@ u32 rank_for(const ProfileGroup& group, float step) {
 }
 
 std::vector<u8> levels_for(const ProfileGroup& group, float step, u32 rank) {
-  constexpr u32 kLevelZero = 123 * 2;  // The top bits of a square of 1/16.
+  constexpr u32 kLevelZero = 123 * 2;  // The top bits of the float (1/16)^2.
   std::vector<u8> levels(rank);
   std::ranges::transform(
       group.spreads.first(rank), levels.begin(), [own = step * group.gain](float spread) {

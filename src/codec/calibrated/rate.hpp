@@ -1,4 +1,5 @@
-// From the bits asked for to a step, and from a step to what each group codes.
+// Rate control: from the requested bits to a quantisation step, and from that step to the
+// components that each group codes.
 #pragma once
 
 #include <vector>
@@ -8,13 +9,15 @@
 
 namespace widelane::calibrated {
 
-/// Attention leans on a sequence's first tokens far more than on any others.
+/// A sequence's first tokens are attention sinks, which get far more weight than any others. They
+/// are stored exactly.
 inline constexpr u32 kSinkTokens = 4;
 
-/// It does not depend on the tokens, so every range of a cache is coded equally well. A frame of
-/// 768 tokens that opens a sequence takes `bits` on the held-out text.
+/// The step at which a frame of the first 768 tokens of a sequence takes `bits` a value on the
+/// profile's held-out text. It does not depend on the tokens, so every range of a cache is coded
+/// equally well.
 float step_for(const ProfileContents& profile, double bits, DType dtype);
-/// The step at which a profile leaves about the damage that this QP does without one.
+/// The step at which coding with a profile does about as much damage as this QP does without one.
 float step_for_qp(const ProfileContents& profile, int qp, DType dtype);
 u32 rank_for(const ProfileGroup& group, float step);
 /// The level of each of the first `rank` components. The format fixes this.

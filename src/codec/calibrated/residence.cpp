@@ -14,7 +14,8 @@ class Profile::State::Arrays {
  public:
   Arrays(Device device, Stream stream) : device_(device), stream_(stream) {}
 
-  /// The CPU reads the file itself.
+  /// Returns the values' address on the device. For the CPU that is in the file's own bytes, with
+  /// no copy.
   template <class T>
   const T* add(std::span<const T> values) {
     if (!device_.is_cuda() || values.empty()) return values.data();
@@ -35,7 +36,7 @@ class Profile::State::Arrays {
     return floats.data();
   }
 
-  /// Holds the pointers, and the rank that the basis serves.
+  /// Only its pointers are used, and its rank, which says how much of the basis is on the device.
   calibrated::Section section{};
   std::size_t bytes = 0;
 
@@ -115,7 +116,7 @@ Profile Profile::load(const std::filesystem::path& path) {
     return bytes;
   };
   return files::within(path.string(), [&] {
-    // Before a model's weights, named by mistake, are read whole.
+    // Check the first bytes now, so that a model's weights, named by mistake, are not read whole.
     screen_profile(first(lesser<u64>(size, 256)));
     return Profile(first(size));
   });

@@ -1,4 +1,5 @@
-// A profile in memory: its file, and on each device the parts that computing there has needed.
+// A loaded profile: the file's bytes, and a cache of the arrays that have been copied to each
+// device.
 #pragma once
 
 #include <map>
@@ -14,8 +15,9 @@ namespace widelane {
 struct Profile::State {
   explicit State(std::vector<std::byte> file);
 
-  /// Points a section, whose rank is set, at group `index` on a device, which must be current. What
-  /// it returns keeps those pointers good. On a GPU, `stream` must last as long as the process.
+  /// Sets a section's profile pointers to the arrays of group `index` on a device, copying them
+  /// there if needed. The section's rank must be set, and the device must be current. The result
+  /// keeps the arrays alive. On a GPU, `stream` must last as long as the process.
   std::shared_ptr<const void> place(u32 index, Device device, Stream stream,
                                     calibrated::Section& section);
   std::size_t resident_bytes(Device device);
@@ -29,7 +31,7 @@ struct Profile::State {
 
   const calibrated::Tables tables_;
   std::mutex mutex_;
-  /// By device and group. What all groups share comes under kMaxGroups.
+  /// Keyed by device and group. The arrays that all groups share have the group kMaxGroups.
   std::map<std::pair<int, u32>, std::shared_ptr<const Arrays>> placed_;
 };
 

@@ -1,5 +1,6 @@
-// The unit of work: one group's values for a run of tokens. Plain data, whose pointers are all on
-// the device that works on it. Its matrices are float on the CPU, and float16 on a GPU.
+// A section is the unit of work of `calibrated`: one group's values for a run of tokens. It is
+// plain data, whose pointers are all to the device that works on it. Its matrices are float on the
+// CPU, and float16 on a GPU.
 #pragma once
 
 #include <cstddef>
@@ -19,15 +20,16 @@ struct Plane {
   std::int64_t channel;
 };
 
-/// Pairs of channels that are read and written at once, where the layout allows.
+/// The RoPE pairs that one vector access moves, where the cache's layout allows it.
 inline constexpr u32 kWideRun = 8;
-/// No component's step is finer than its spread over this, so 16 bits hold 32 spreads.
+/// A component's step is at least its spread divided by this, so a 16-bit integer covers 32
+/// spreads.
 inline constexpr float kFinestStep = 1024;
 /// What an int8 feature is multiplied by.
 inline constexpr float kFeatureUnit = 1.0F / 128;
 
 struct Section {
-  // The profile's. See ProfileGroup.
+  // These come from the profile: see ProfileGroup.
   const Tables* tables;
   const std::int8_t* token_features;
   const float* emphasis;
@@ -43,26 +45,29 @@ struct Section {
   u32 head_size;
   u32 features;
 
-  // The call's. Arrays by token start at the frame's first token.
+  // These are the same for the whole call. Arrays indexed by token start at the frame's first
+  // token.
   const Plane* planes;  ///< [layers, 2]
   const u32* ids;
   const u32* positions;
   const u8* levels;  ///< [rank]
-  const u8* sinks;   ///< Tokens that are kept exact whatever they hold.
-  u8* unfit;         ///< Set for the tokens that turn out to need the same.
+  const u8* sinks;   ///< Flags the tokens that are always stored exactly.
+  u8* unfit;         ///< The encoder flags every token here that must be stored exactly.
   float step;
   u32 rank;
   u32 run;  ///< kWideRun or 1.
   Number number;
   KvCoder coder;
 
-  // Its own.
+  // These belong to this section alone.
   u32 first_token;
   u32 tokens;
   u32 first_chunk;
-  void* rows;      ///< [tokens, values], with room for as many float16 as there are coefficients.
+  /// [tokens, values]. It must also be large enough for all the coefficients as float16.
+  void* rows;
   void* weighted;  ///< [tokens, values + features], for an encoder.
-  /// [tokens, features + rank]. For rANS, an encoder makes each coefficient an integer as wide.
+  /// [tokens, features + rank]. For rANS, an encoder replaces each coefficient in place by an
+  /// integer of the same width.
   void* factors;
   std::int8_t* token_levels;  ///< [tokens], for an encoder.
 
@@ -73,7 +78,8 @@ struct Section {
     return ceil_div(tokens, tokens_in_chunk(rank, coder));
   }
   [[nodiscard]] WL_INLINE bool by_video() const { return coder == KvCoder::kVideo; }
-  /// A coefficient takes at most 26 bits, and the CPU's coder writes whole vectors.
+  /// The buffer size for encoding one chunk. A coefficient takes at most 26 bits, and the CPU's
+  /// coder writes whole vectors past the end.
   [[nodiscard]] WL_INLINE u32 slot_bytes() const {
     return pad16(tokens_in_chunk(rank) * (rank / 2 * 7 + 1)) + 320;
   }
@@ -81,7 +87,7 @@ struct Section {
     return greater(step, spread * (1 / kFinestStep));
   }
   [[nodiscard]] WL_INLINE float step_of(u32 component) const { return step_at(spreads[component]); }
-  /// What a token's row and features are multiplied by, all through the products.
+  /// The factor by which a token's row and features are scaled during the matrix products.
   [[nodiscard]] WL_INLINE float emphasis_of(u32 token) const {
     return emphasis[ids[first_token + token]];
   }
@@ -89,7 +95,7 @@ struct Section {
   [[nodiscard]] WL_INLINE T* coefficients(u32 token) const {
     return static_cast<T*>(factors) + u64{token} * width() + features;
   }
-  /// Where the product that comes next reads a token's features.
+  /// Where a token's features must be written for the next matrix product to read them.
   template <class T>
   [[nodiscard]] WL_INLINE T* features_for(Direction direction, u32 token) const {
     if (direction == Direction::kDecode) return coefficients<T>(token) - features;

@@ -1,4 +1,5 @@
-// A symbol as an encoder looks it up: its slots, and what a GPU needs to divide by their number.
+// An entry of a rANS encoding table. A symbol owns a range of slots, whose size is its frequency.
+// The reciprocal of that size lets a GPU divide by multiplying.
 #pragma once
 
 #include "core/portable.hpp"

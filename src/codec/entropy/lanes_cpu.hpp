@@ -1,4 +1,5 @@
-// Lanes as native vectors, in the compiler's portable notation wherever that has the operation.
+// The CPU back end of lanes.hpp. It uses GCC's vector extensions, and intrinsics only for
+// operations that those lack.
 #pragma once
 
 #ifdef __AVX2__
@@ -17,7 +18,7 @@ namespace widelane::WL_LEVEL {
 
 inline constexpr u32 kLanes = 32;
 inline constexpr u32 kParts = kLanes / kWidth;
-/// Whether an encoder loads things before it needs them. A CPU prefetches instead.
+/// Whether encoders pipeline their loads in software. A CPU prefetches instead.
 inline constexpr bool kLoadsAhead = false;
 inline constexpr bool kSpecialises = false;
 
@@ -34,7 +35,7 @@ struct Lanes {
     for (Part& part : parts) part = Part{} + value;
   }
 };
-/// All ones in the lanes where it holds.
+/// A mask has all bits set in the lanes where its condition is true, and none in the others.
 using Mask = Lanes;
 
 #define WL_EACH_PART(expression)                                         \
@@ -78,7 +79,7 @@ WL_INLINE Lanes greatest(const Lanes& a, const Lanes& b) {
 WL_INLINE Lanes shift_signed(const Lanes& a, u32 bits) {
   WL_EACH_PART((Vector<std::int32_t>)a.parts[p] >> bits);
 }
-/// Only the low five bits of `count` count.
+/// The top `count` bits of each lane. Only the low five bits of `count` are used.
 WL_INLINE Lanes top_bits(const Lanes& a, const Lanes& count) {
   WL_EACH_PART(a.parts[p] >> 1 >> (~count.parts[p] & 31));
 }
@@ -98,7 +99,7 @@ WL_INLINE Part swap_bytes(Part a) {
 #endif
 }
 WL_INLINE Lanes swap_bytes(const Lanes& a) { WL_EACH_PART(swap_bytes(a.parts[p])); }
-/// The bits of the float nearest to each lane, taken as signed.
+/// Converts each lane, as a signed integer, to float, and returns the float's bits.
 WL_INLINE Lanes float_bits(const Lanes& a) {
   WL_EACH_PART(__builtin_convertvector((Vector<std::int32_t>)a.parts[p], Vector<float>));
 }
@@ -117,7 +118,7 @@ WL_INLINE u32 max_across(const Lanes& a) {
   return most;
 }
 
-/// The lanes from `kFirst` on of two parts side by side.
+/// Concatenates two vectors, and returns the one that starts at lane `kFirst`.
 template <u32 kFirst>
 WL_INLINE Part window(Part low, Part high) {
   return [&]<u32... kLane>(std::integer_sequence<u32, kLane...>) __attribute__((always_inline)) {
@@ -129,14 +130,14 @@ WL_INLINE Part window(Part low, Part high) {
   }(std::make_integer_sequence<u32, kWidth>{});
 }
 
-/// Each lane takes the value `kBy` lanes below it, and the first ones the last of `before`.
+/// Shifts the lanes up by `kBy`. The first `kBy` lanes are filled from the last lanes of `before`.
 template <u32 kBy>
 WL_INLINE Lanes shift_lanes(const Lanes& a, const Lanes& before) {
   WL_EACH_PART(
       window<kWidth - kBy>(p == 0 ? before.parts[kParts - 1] : a.parts[p - 1], a.parts[p]));
 }
 
-/// A lane at the end is its own neighbour.
+/// These return each lane's neighbour. The first and the last lane get their own value.
 WL_INLINE Lanes left_neighbour(const Lanes& a) { return shift_lanes<1>(a, lane_value(a, 0)); }
 WL_INLINE Lanes right_neighbour(const Lanes& a) {
   WL_EACH_PART(
@@ -159,7 +160,7 @@ WL_INLINE Lanes lane_index() {
   return result;
 }
 
-/// A bit for each lane in which a mask holds.
+/// Packs a mask into one bit for each lane, like a ballot.
 WL_INLINE u32 bits_of(Part mask) {
 #if defined(__AVX512F__)
   return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
@@ -209,7 +210,7 @@ WL_INLINE Part gather_part(const void* table, Part index) {
 #endif
 }
 
-/// The four bytes at the start of each entry, whatever its size.
+/// Loads the first four bytes of table[index] in each lane, even if an entry is smaller.
 template <class T>
 WL_INLINE Lanes gather(const T* table, const Lanes& index) {
   WL_EACH_PART(gather_part<sizeof(T)>(table, index.parts[p]));
@@ -222,7 +223,8 @@ WL_INLINE void tally(u32* table, const Lanes& index, u32 count) {
   for (u32 lane = 0; lane < count; ++lane) ++table[values[lane]];
 }
 
-/// Exact while the quotient is below 2^22: the estimate in float is then off by at most one.
+/// Integer division through float. It is exact while the quotient is below 2^22, because the
+/// estimate is then off by at most one, which the remainder corrects.
 WL_INLINE Part divide_part(Part x, Part divisor) {
   using Signed = Vector<std::int32_t>;
   const auto estimate = __builtin_convertvector(x, Vector<float>) /
@@ -241,7 +243,7 @@ struct Codes {
 };
 
 WL_INLINE Codes look_up(const Code* table, const Lanes& index) { return {gather(table, index)}; }
-/// On a GPU it may be one too small.
+/// Divides by a symbol's frequency. The GPU's version may return a quotient that is one too small.
 WL_INLINE Lanes divide_approx(const Lanes& x, const Codes& codes) {
   return divide(x, codes.packed >> 16);
 }
@@ -291,8 +293,9 @@ WL_INLINE void copy_lanes(std::byte* to, u32 to_stride, const std::byte* from, u
     store(to + lane * to_stride, load<T>(from + lane * from_stride));
 }
 
-/// Calls use(row, lanes) on `rows` rows, `pitch` bytes apart, and perhaps on more up to kMostRows.
-/// Lanes past `count` get map(0).
+/// Loads `rows` rows that are `pitch` bytes apart, applies `map` to each number, and calls use(row,
+/// lanes). The GPU's version may also call it for further rows, up to kMostRows. Lanes past `count`
+/// get map(0).
 template <class T, u32 kMostRows, class Map, class Use>
 WL_INLINE void load_mapped(const std::byte* from, u64 pitch, u32 rows, u32 count, u32 stride,
                            Map map, Use use) {
@@ -307,7 +310,8 @@ WL_INLINE void load_mapped(const std::byte* from, u64 pitch, u32 rows, u32 count
   }
 }
 
-/// Stores map(a lane of get(row), what was there), where the latter is 0 unless it `updates`.
+/// Stores map(word, old) for each lane's word of get(row). `old` is the number that was in memory
+/// if `updates` is set, and otherwise 0.
 template <class T, u32 kMostRows, class Get, class Map>
 WL_INLINE void store_mapped(std::byte* to, u64 pitch, u32 rows, u32 count, u32 stride, bool updates,
                             Get get, Map map) {

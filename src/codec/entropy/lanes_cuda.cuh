@@ -1,4 +1,5 @@
-// Lanes as the threads of a warp, all of which must call everything here together.
+// The GPU back end of lanes.hpp, in which a lane is a thread of a warp. All 32 threads must call
+// every function here together.
 #pragma once
 
 #include <cstddef>
@@ -13,9 +14,9 @@ namespace widelane::warp {
 
 inline constexpr u32 kLanes = 32;
 inline constexpr u32 kAllLanes = ~0U;
-/// Whether an encoder loads things before it needs them, to cover the latency of memory.
+/// Whether encoders pipeline their loads in software, to hide the latency of memory.
 inline constexpr bool kLoadsAhead = true;
-/// Whether a loop is worth a copy for each of its common cases.
+/// Whether hot loops are compiled again for each of their common cases.
 inline constexpr bool kSpecialises = true;
 
 using Lanes = u32;
@@ -56,7 +57,7 @@ WL_DEVICE Lanes shift_lanes(Lanes a, Lanes before) {
 WL_DEVICE Lanes running_sum(Lanes a) {
   WL_UNROLL
   for (u32 step = 1; step < kLanes; step *= 2) {
-    // The shuffle itself says whether there is such a lane, which spares a comparison.
+    // The shuffle's predicate output says whether the source lane exists, which saves a comparison.
     asm volatile(
         "{ .reg .pred p; .reg .u32 t; shfl.sync.up.b32 t|p, %0, %1, 0, -1; @p add.u32 %0, %0, t; }"
         : "+r"(a)
@@ -73,7 +74,8 @@ using Codes = Code;
 WL_DEVICE Codes look_up(const Code* table, Lanes index) { return table[index]; }
 WL_DEVICE Lanes divide_approx(Lanes x, const Codes& code) { return __umulhi(x, code.reciprocal); }
 
-/// Read as global memory, so that the compiler knows that every lane gets the same.
+/// Loads one quad for the whole warp. Using a global load lets the compiler see that the result is
+/// warp-uniform.
 WL_DEVICE Quad load_common(const std::byte* from) {
   return bits_as<Quad>(__ldca(reinterpret_cast<const uint4*>(from)));
 }
@@ -88,7 +90,7 @@ WL_DEVICE void store_lanes(std::byte* to, Lanes a, u32 count = kLanes, u32 strid
   if (lane_index() < count) store(to + lane_index() * stride, static_cast<T>(a));
 }
 
-/// All the loads of a full batch are under way before the first is used.
+/// For a full batch of rows, all the loads are issued before the first result is used.
 template <class T, u32 kMostRows, class Map, class Use>
 WL_DEVICE void load_mapped(const std::byte* from, u64 pitch, u32 rows, u32 count, u32 stride,
                            Map map, Use use) {
@@ -143,7 +145,7 @@ WL_DEVICE bool can_access(const std::byte* address, u64 stride, u32 alignment) {
 }
 WL_DEVICE void prefetch(const std::byte* /*address*/, u32 /*bytes*/) {}
 inline constexpr u32 kPrefetchedRows = kLanes / 2;
-/// Starts to fetch both ends of that many rows of `bytes`.
+/// Prefetches into L2 the first and last byte of kPrefetchedRows rows, each `bytes` long.
 WL_DEVICE void prefetch_rows(const std::byte* first, u64 pitch, u32 bytes) {
   first += lane_index() / 2 * pitch + lane_index() % 2 * (bytes - 1);
   asm volatile("prefetch.global.L2 [%0];" ::"l"(first));
@@ -159,7 +161,8 @@ class WordWriter {
   WL_DEVICE void push(Mask chosen, Lanes values) {
     const u32 votes = __ballot_sync(kAllLanes, chosen);
     u16* place = words_ + (count_ + __popc(votes & below_));
-    // Predicated by hand: the compiler would branch around the address arithmetic.
+    // The store is predicated in PTX, because the compiler would branch around the address
+    // arithmetic.
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u16 [%0], %1; }" ::"l"(place),
                  "h"(static_cast<u16>(values)), "r"(static_cast<u32>(chosen)));
     count_ += __popc(votes);
@@ -172,8 +175,8 @@ class WordWriter {
   u32 count_ = 0;
 };
 
-/// Reads the stack downwards through a ring in shared memory, with the next piece always on its way
-/// in registers. It sums the checksum's terms of the quads that pass.
+/// Pops the stack of words through a ring buffer in shared memory. The next 512 bytes are always
+/// being loaded into registers. It also sums the checksum terms of the quads that pass through.
 class WordReader {
  public:
   static constexpr u32 kRingQuads = 2 * kLanes;
@@ -191,7 +194,7 @@ class WordReader {
     top_up();
   }
 
-  /// Makes the words for the next eight pops ready.
+  /// Refills the ring so that it has enough words for the next eight pops.
   WL_DEVICE void top_up() {
     if (left_ > floor_ + kPieceBytes) return;
     floor_ -= kPieceBytes;
@@ -200,8 +203,9 @@ class WordReader {
     ring_[place % kRingQuads] = next_;
     __syncwarp();
     fetch();
-    // Read back, so that nothing keeps the fetch from landing in the registers of the last one.
-    // A branch here would hide from the compiler that the lanes stay together.
+    // The quad is read back from the ring, so that its registers are free for the next fetch at
+    // once. The term is masked by a multiplication, because after a branch the compiler could no
+    // longer assume that the warp is converged.
     sum_ += checksum_term(ring_[place % kRingQuads], first_ + place) * (place < size_ ? 1U : 0U);
   }
 
@@ -213,7 +217,8 @@ class WordReader {
   }
   [[nodiscard]] WL_DEVICE bool is_spent() const { return left_ == 0; }
 
-  /// Once it is spent: this lane's share of the sum over the chunk's quads [first(), end()).
+  /// Once is_spent(), this is the lane's part of the checksum terms of the chunk's quads from
+  /// first() to end().
   [[nodiscard]] WL_DEVICE u64 sum() const { return sum_; }
   [[nodiscard]] WL_DEVICE u32 first() const { return first_; }
   [[nodiscard]] WL_DEVICE u32 end() const { return first_ + size_; }
@@ -223,7 +228,8 @@ class WordReader {
 
   WL_DEVICE void fetch() {
     const u32 place = (floor_ - kPieceBytes) / static_cast<int>(sizeof(Quad)) + lane_index();
-    // Below the stack, `place` wraps to a huge number. A chunk's states follow even an empty stack.
+    // Below the bottom of the stack, `place` wraps to a huge number and quad 0 is loaded instead.
+    // That is safe even for an empty stack, because the chunk's states follow it.
     next_ = quads_[place < size_ ? place : 0];
   }
 
@@ -233,7 +239,7 @@ class WordReader {
   u32 first_ = 0;
   u32 size_ = 0;
   int left_ = 0;   // Bytes not yet popped.
-  int floor_ = 0;  // The lowest byte in the ring.
+  int floor_ = 0;  // The offset in the stack of the lowest byte that the ring holds.
   Quad next_{};
   u64 sum_ = 0;
 };

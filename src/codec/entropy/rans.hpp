@@ -1,7 +1,8 @@
-// rANS in 32 lanes, each with a 32-bit state, over one stack of 16-bit words.
+// Interleaved rANS: 32 lanes, each with a 32-bit state, share one stack of 16-bit words.
 //
-// A step takes at most 16 bits from a state, so one word always restores it to 2^16 or more. The
-// encoder runs the decoder's steps backwards. Lanes that are not `active` keep their state.
+// A step takes at most 16 bits from a state, so one word always renormalises it to 2^16 or more.
+// The encoder runs the decoder's steps in reverse order. Lanes that are not `active` keep their
+// state.
 #pragma once
 
 #include "codec/entropy/lanes.hpp"
@@ -14,7 +15,7 @@ class RansEncoder {
  public:
   WL_DEVICE explicit RansEncoder(std::byte* words) : words_(words) {}
 
-  /// A symbol that owns `slots` of the 2^kPrecision slots, from `first`.
+  /// Encodes a symbol that owns `slots` of the table's 2^kPrecision slots, starting at `first`.
   template <u32 kPrecision>
   WL_DEVICE void put_symbol(const Mask& active, const Lanes& first, const Lanes& slots) {
     spill(active & ((state_ >> (32 - kPrecision)) >= slots));
@@ -22,7 +23,7 @@ class RansEncoder {
     state_ = select(active, grown, state_);
   }
 
-  /// A symbol from a table, and `count` plain bits that share its step: at most 16 - kPrecision.
+  /// Encodes a symbol and `count` raw bits in one step. `count` is at most 16 - kPrecision.
   template <u32 kPrecision>
   WL_DEVICE void put_code_and_bits(const Mask& active, const Codes& code, const Lanes& plain,
                                    const Lanes& count) {
@@ -36,13 +37,13 @@ class RansEncoder {
     state_ = select(active, (grown << count) + plain, state_);
   }
 
-  /// Each lane has its own `count`, from 0 to 16.
+  /// Encodes raw bits, with a separate `count` from 0 to 16 in each lane.
   WL_DEVICE void put_lane_bits(const Lanes& value, const Lanes& count) {
     spill(((state_ >> 16) >> (16U - count)) != 0U);
     state_ = (state_ << count) | value;
   }
 
-  /// `count` is 1 to 16, and `value` fits in it.
+  /// Encodes `count` raw bits, from 1 to 16. `value` must fit in them.
   WL_DEVICE void put_bits(const Mask& active, const Lanes& value, u32 count) {
     spill(active & (state_ >= (1U << (32 - count))));
     state_ = select(active, (state_ << count) | value, state_);
@@ -66,14 +67,15 @@ class RansDecoder {
   WL_DEVICE RansDecoder(const WordReader& words, const Lanes& state)
       : words_(words), state_(state) {}
 
-  /// The next `count` bits, such as a symbol's slot.
+  /// The low `count` bits of the state, which are the next symbol's slot or the next raw bits.
   [[nodiscard]] WL_DEVICE Lanes peek(u32 count) const { return state_ & ((1U << count) - 1); }
 
-  /// Ends a step that looked at `bits` bits and found the `rank`th of a symbol's `slots`.
+  /// Consumes a symbol. The caller has peeked at `bits` bits, and found slot number `rank` among
+  /// the symbol's `slots`.
   WL_DEVICE void take_symbol(const Mask& active, u32 bits, const Lanes& slots, const Lanes& rank) {
     take_slots(active, state_ >> bits, slots, rank);
   }
-  /// The same, given the state without those bits.
+  /// Like take_symbol(), where `rest` is the state already shifted right by those bits.
   WL_DEVICE void take_slots(const Mask& active, const Lanes& rest, const Lanes& slots,
                             const Lanes& rank) {
     state_ = select(active, slots * rest + rank, state_);
@@ -95,9 +97,10 @@ class RansDecoder {
   }
 
   [[nodiscard]] WL_DEVICE const Lanes& state() const { return state_; }
-  /// Must be called at least once in eight steps.
+  /// Refills the reader's buffer. It must be called at least once every eight steps.
   WL_DEVICE void top_up() { words_.top_up(); }
-  /// Whether the stream has come back to where every encoder starts.
+  /// Whether all words are consumed and the states are those with which every encoder starts, as at
+  /// the end of a valid stream.
   [[nodiscard]] WL_DEVICE bool is_spent() const {
     return !any(state_ != kLeastState) && words_.is_spent();
   }

@@ -1,5 +1,5 @@
-// The stack of 16-bit words on the CPU. Each step moves whole vectors, so both ends may touch up to
-// 64 bytes past the words that they mean.
+// The stack of 16-bit rANS words on the CPU. Each step moves whole vectors, so the writer and the
+// reader may both touch up to 64 bytes past the last word.
 #pragma once
 
 #include "codec/entropy/lanes_cpu.hpp"
@@ -7,7 +7,8 @@
 namespace widelane::WL_LEVEL {
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
-// AVX2 cannot compress or expand, so it shuffles by a table indexed by the mask.
+// AVX2 has no compress or expand instruction, so they are emulated by byte shuffles from a table
+// that the mask indexes.
 struct Shuffles {
   alignas(32) u8 compress[256][16];
   alignas(32) u8 expand[256][16];
@@ -31,7 +32,7 @@ WL_INLINE __m128i load_128(const void* from) {
 }
 #endif
 
-/// Writes the low halves of the chosen lanes side by side.
+/// Writes the low 16 bits of the chosen lanes to consecutive words.
 WL_INLINE void compress_words(std::byte* to, Part values, u32 chosen) {
 #if defined(__AVX512F__)
   const auto packed = (Part)_mm512_maskz_compress_epi32(chosen, (__m512i)values);
@@ -50,7 +51,7 @@ WL_INLINE void compress_words(std::byte* to, Part values, u32 chosen) {
 #endif
 }
 
-/// Deals consecutive words to the chosen lanes. The others get anything.
+/// Loads consecutive words into the chosen lanes. The other lanes get arbitrary values.
 WL_INLINE Part expand_words(const std::byte* from, u32 chosen) {
 #if defined(__AVX512F__)
   const __m256i words = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));

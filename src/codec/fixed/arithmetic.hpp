@@ -1,5 +1,5 @@
-// The numbers in a `fixed` chunk, and the decoder's rounded steps. The format fixes all of it, so
-// that every machine restores the same bits.
+// The number formats in a `fixed` chunk, and the decoder's floating-point steps. The format
+// specifies every rounding, so that all machines restore the same bits.
 #pragma once
 
 #ifdef __CUDACC__
@@ -16,7 +16,8 @@ inline constexpr u32 kInfinity = 0x7F800000U;
 
 WL_INLINE u32 magnitude_of(float value) { return bits_as<u32>(value) & ~kSignBit; }
 
-/// narrow() takes a value of at most kLargest, and rounds to nearest, ties to even.
+/// These three types convert between a dtype's bits and float. narrow() takes a magnitude of at
+/// most kLargest, and rounds to nearest, ties to even.
 struct Float32 {
   using Bits = u32;
   static constexpr float kLargest = 0x1.FFFFFEp127F;
@@ -60,7 +61,7 @@ struct Float16 {
 #else
     const u32 magnitude = magnitude_of(value);
     const u32 normal = (magnitude - (112U << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
-    // Floats from one half up are 2^-24 apart, as subnormal halves are.
+    // Floats from 0.5 to 1 are 2^-24 apart, like subnormal halves, so adding 0.5 does the rounding.
     const u32 subnormal = bits_as<u32>(bits_as<float>(magnitude) + 0.5F) & 0x7FF;
     return static_cast<Bits>((magnitude < 113U << 23 ? subnormal : normal) |
                              (bits_as<u32>(value) >> 16 & 0x8000));
@@ -75,7 +76,7 @@ void with_float(Number number, Use use) {
   return use(Float32{});
 }
 
-/// NaN becomes the largest value.
+/// Narrows a value, clamped to the finite range. NaN becomes the largest value.
 template <class Float>
 WL_INLINE typename Float::Bits saturate(float value) {
 #ifdef __CUDA_ARCH__
@@ -86,7 +87,7 @@ WL_INLINE typename Float::Bits saturate(float value) {
 #endif
 }
 
-/// For a value that is not negative. On a GPU it is part of the step before.
+/// Clamps a value that is not negative to 1. On a GPU this folds into the preceding instruction.
 WL_INLINE float at_most_one(float value) {
 #ifdef __CUDA_ARCH__
   return __saturatef(value);
@@ -95,7 +96,8 @@ WL_INLINE float at_most_one(float value) {
 #endif
 }
 
-/// Three roundings. The host's code is compiled without contraction.
+/// Computes rotated * gain * scale + mean with three separate roundings, and no FMA. The host's
+/// code is compiled with contraction off.
 WL_INLINE float restore(float rotated, float gain, float scale, float mean) {
 #ifdef __CUDA_ARCH__
   return __fadd_rn(__fmul_rn(__fmul_rn(rotated, gain), scale), mean);
@@ -104,21 +106,23 @@ WL_INLINE float restore(float rotated, float gain, float scale, float mean) {
 #endif
 }
 
-/// A channel's gain falls by half in 16 codes. It carries the column's sign of the rotation.
+/// Decodes a channel's gain, which halves every 16 codes. Its sign is the column's fixed
+/// pseudo-random sign in the randomised Hadamard transform.
 WL_INLINE float signed_gain(u32 code, u32 column) {
   constexpr u64 kNegativeColumns = 0xB7E151628AED2A6AULL;
   return bits_as<float>((0x3F800000U - (code << 19)) | static_cast<u32>(kNegativeColumns >> column)
                                                            << 31);
 }
 
-// Each row has a 16-bit entry: two flags, and the top 14 bits of a positive float.
+// Each row has a 16-bit entry: two flags, and its scale as the top 14 bits of a positive float.
 inline constexpr u32 kRowMarksNan = 0x8000;
 inline constexpr u32 kRowUncentred = 0x4000;
 inline constexpr u32 kRowScaleMask = 0x3FFF;
-/// From here up, where that float would not be finite, the row is the exact row of that rank.
+/// Scales from here up would not be finite. They mean instead that the row is stored exactly, as
+/// exact row number scale - kRowFirstExact.
 inline constexpr u32 kRowFirstExact = 0x3FC0;
 
-/// Whether the row is exact or marks NaN, and so is more than levels times a scale.
+/// Whether the row is exact or flags NaNs, and so cannot be decoded as just levels times a scale.
 WL_INLINE bool is_special_row(u32 entry) { return (entry & ~kRowUncentred) >= kRowFirstExact; }
 WL_INLINE float scale_of(u32 entry) { return bits_as<float>((entry & kRowScaleMask) << 17); }
 WL_INLINE u32 nearest_scale(float scale) {

@@ -1,15 +1,15 @@
-// The threads that code one `fixed` tile together: a block on the GPU, where four threads share a
-// row, and a single thread on the CPU, whose loops over a row the compiler vectorises. The codec is
-// written once, over what both headers below define:
+// The block of threads that codes one `fixed` tile. On the GPU it is a thread block, in which four
+// threads share a row. On the CPU it is a single thread, whose loops over a row the compiler
+// vectorises. The codec is written once against what both back ends below define:
 //
-//   Share<T>, Stored, column_of()                  a thread's part of a row
-//   thread_index(), row_slot(), sync_block()        its place in the team
-//   sum_of_row(), max_of_row(), rotate()           across a row
-//   sum_columns(), block_sum(), block_max()            across the team
-//   read_fragment(), write_fragment()                    numbers in a tensor
-//   put_codes(), get_codes()                       codes in a chunk
+//   Fragment<T>, PackedFragment, column_of()   the columns of a row that one thread holds
+//   thread_index(), row_slot(), sync_block()   the thread's position in the block, and the barrier
+//   sum_of_row(), max_of_row(), rotate()       reductions and the Hadamard transform across a row
+//   sum_columns(), block_sum(), block_max()    reductions across the block
+//   read_fragment(), write_fragment()          loads and stores of numbers in a tensor
+//   put_codes(), get_codes()                   packing and unpacking of codes in a chunk
 //
-// On the GPU, whatever reaches across threads must be called by whole warps.
+// On the GPU, every function that communicates between threads must be called by whole warps.
 #pragma once
 
 #ifdef __CUDACC__

@@ -1,4 +1,4 @@
-// A team of one thread, which holds whole rows.
+// The CPU back end of block.hpp: a block of one thread, whose fragment is a whole row.
 #pragma once
 
 #include <cstddef>
@@ -53,7 +53,7 @@ WL_INLINE void sum_columns(const Fragment<float>& values, ColumnSums& out) {
   memcpy(out.sums, values, sizeof values);
 }
 
-/// The sum and the difference of lanes kApart apart, and so on for twice that.
+/// The Hadamard butterflies within one vector, for lanes kApart apart, then twice that, and so on.
 template <u32 kApart, u32... kLane>
 WL_INLINE Floats rotate_lanes(Floats own, std::integer_sequence<u32, kLane...> lanes) {
   if constexpr (kApart == kWidth) {
@@ -65,7 +65,8 @@ WL_INLINE Floats rotate_lanes(Floats own, std::integer_sequence<u32, kLane...> l
   }
 }
 
-/// Multiplies by Sylvester's Hadamard matrix. The order of the sums is the same at every width.
+/// The fast Walsh-Hadamard transform, in Sylvester's order. The additions happen in the same order
+/// at every vector width, so the results are identical.
 WL_INLINE void rotate(Fragment<float>& values) {
   constexpr u32 kCount = kFragmentSize / kWidth;
   Floats vectors[kCount];
@@ -95,7 +96,7 @@ WL_INLINE u32 look_up(const u32* table, u32 index) {
   return table[static_cast<int>(index - kOffset)];
 }
 
-/// A share as it lies in memory.
+/// A fragment in the dtype's own bits, as it was loaded from memory.
 template <class Bits>
 struct PackedFragment {
   Fragment<Bits> bits;
@@ -103,7 +104,7 @@ struct PackedFragment {
   [[nodiscard]] WL_INLINE Bits get(u32 i) const { return bits[i]; }
 };
 
-/// No tile needs code of its own here.
+/// The CPU has no separate fast path for whole tiles.
 WL_INLINE constexpr bool is_whole(const Tile& /*tile*/, const std::byte* /*numbers*/,
                                   u32 /*size*/) {
   return false;
@@ -151,7 +152,8 @@ WL_INLINE void get_codes(const std::byte* row, u32 bits, Fragment<u32>& codes) {
   const u64 ones = ((u64{1} << bits) - 1) * 0x0001000100010001;
   u8 bytes[kFragmentSize];
   for (std::size_t i = 0; i < 8; ++i) {
-    // The word that ends with these codes. A row's codes never start a chunk, so it lies inside.
+    // Loads the 8 bytes that end with these codes. A row's codes are never at the start of a chunk,
+    // so the load stays inside it.
     u64 word = load<u64>(row + (i + 1) * bits - 8) >> (64 - 8 * bits);
     word = (word & fours) | (word >> 4 * bits) << 32;
     word = (word & twos) | (word >> 2 * bits & twos) << 16;

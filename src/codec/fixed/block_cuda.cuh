@@ -1,5 +1,6 @@
-// A team as a block. A thread holds two runs of eight columns, 32 apart, so that the four threads
-// of a row move 16-bit floats as neighbouring quads. The chunk lies in shared memory.
+// The GPU back end of block.hpp. A thread's fragment is two runs of eight columns, 32 apart, so
+// that the four threads of a row access 16-bit floats as consecutive 16-byte vectors. The chunk is
+// in shared memory.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -67,7 +68,8 @@ WL_DEVICE float sum_of_row(const Fragment<float>& a, const Fragment<float>& b) {
   return sum;
 }
 
-/// Each warp's part is kept apart and added in order, so that a tensor always gives the same frame.
+/// Each warp's partial sums are stored separately and added in a fixed order. Float atomics would
+/// make the frame differ from run to run.
 struct ColumnSums {
   float sums[kLeastBlockThreads / kWarp][kTileColumns];
 
@@ -90,7 +92,8 @@ WL_DEVICE void sum_columns(const Fragment<float>& values, ColumnSums& out) {
   }
 }
 
-/// The stages of Sylvester's Hadamard matrix that stay within a thread, from `first` on.
+/// The butterfly stages of the Walsh-Hadamard transform that stay within one thread, from a
+/// distance of `first` on.
 WL_DEVICE void rotate_within(Fragment<float>& values, u32 first) {
   WL_UNROLL
   for (u32 step = first; step < kFragmentSize; step *= 2) {
@@ -114,9 +117,9 @@ WL_DEVICE void rotate(Fragment<float>& values) {
   }
 }
 
-/// To 11 bits, which an encoder can afford: the tensor cores take the first stage and the two
-/// between threads as a product of TF32 matrices. A warp's eight rows are twice the rows of its
-/// left one.
+/// The Hadamard transform to 11 bits of precision, which is enough for an encoder. One TF32 mma
+/// does three butterfly stages: the first, and the two that cross threads. Its A operand has 16
+/// rows, so each of the warp's eight tile rows supplies two of them.
 WL_DEVICE void rotate_approx(Fragment<float>& values) {
   const u32 column = threadIdx.x % kWarp / kRowThreads;
   const float even = __popc(threadIdx.x & column / 2) % 2 != 0 ? -1.0F : 1.0F;
@@ -133,20 +136,21 @@ WL_DEVICE void rotate_approx(Fragment<float>& values) {
   rotate_within(values, 2);
 }
 
-/// For a divisor that is a normal number.
+/// Divides by multiplying with an approximate reciprocal. `b` must be a normal number.
 WL_DEVICE float divide_approx(float a, float b) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
   return a * b;
 }
 
-/// table[index - kOffset], with the offset taken from the address once and for all.
+/// Returns table[index - kOffset]. The offset is folded into the base address, outside the caller's
+/// loop.
 template <u32 kOffset>
 WL_DEVICE u32 look_up(const u32* table, u32 index) {
   const u32 address = opaque(shared_address(table) - kOffset * 4);
   return *shared_at<u32>(address + index * 4);
 }
 
-/// A share as it lies in memory.
+/// A fragment in the dtype's own bits, as it was loaded from memory.
 template <class Bits>
 struct PackedFragment {
   static constexpr u32 kInWord = 4 / sizeof(Bits);
@@ -157,7 +161,7 @@ struct PackedFragment {
   }
 };
 
-/// Whether every row has all its columns and can be moved in quads, which kWhole below promises.
+/// Whether every row has all 64 columns and is aligned to 16 bytes. kWhole, below, promises this.
 WL_DEVICE bool is_whole(const Tile& tile, const std::byte* numbers, u32 size) {
   return tile.last_columns == kTileColumns &&
          (reinterpret_cast<std::uintptr_t>(numbers) | tile.stride * size) % sizeof(Quad) == 0;
@@ -211,8 +215,9 @@ WL_DEVICE void write_fragment(std::byte* row, u32 columns, const Fragment<Bits>&
   }
 }
 
-/// A run's eight codes are `bits` bytes. A code is the low bits of its `magnitudes`, whose next bit
-/// is clear, below the sign of its `values`.
+/// Packs the fragment's codes; a run's eight codes take `bits` bytes. A code's top bit is the sign
+/// of its entry in `values`. The rest are the low bits of its entry in `magnitudes`, in which the
+/// sign's position must be clear.
 WL_DEVICE void put_codes(std::byte* row, u32 bits, const Fragment<u32>& magnitudes,
                          const Fragment<float>& values) {
   const u32 sign_places = ((1U << bits) + 1) * ((1U << 2 * bits) + 1) << (bits - 1);
@@ -243,7 +248,8 @@ WL_DEVICE void put_codes(std::byte* row, u32 bits, const Fragment<u32>& magnitud
   }
 }
 
-/// Reads 12 bytes from the word in which a run's codes start.
+/// Unpacks the fragment's codes. For each run it reads 12 bytes from the word in which the codes
+/// start, which may reach past the end of the row.
 WL_DEVICE void get_codes(const std::byte* row, u32 bits, Fragment<u32>& codes) {
   WL_UNROLL
   for (u32 run = 0; run < kFragmentSize; run += kRun) {

@@ -9,7 +9,7 @@
 
 namespace widelane::WL_LEVEL {
 
-/// A thread's part of the channels' model, as the chunk stores it.
+/// Reads the means and gains of this thread's columns from the chunk.
 template <class Float>
 WL_DEVICE void read_channels(const std::byte* chunk, const FixedChunk& parts,
                              Fragment<float>& means, Fragment<float>& gains) {

@@ -1,5 +1,6 @@
-// Encodes a `fixed` tile in three passes: the rows' sizes, the channels' statistics, and the codes.
-// Values are first scaled by a power of two, so that no square overflows or vanishes.
+// Encodes a `fixed` tile in three passes: each row's size (its largest magnitude), the channels'
+// statistics, and the codes. Values are first scaled by a power of two, so that their squares
+// neither overflow nor underflow.
 #pragma once
 
 #include <cmath>
@@ -8,7 +9,7 @@
 
 namespace widelane::WL_LEVEL {
 
-/// Memory that a team shares.
+/// The encoder's working memory, which is shared memory on a GPU.
 struct FixedEncoding {
   /// The bits of each row's largest finite magnitude, with the sign bit set if any value is not
   /// finite.
@@ -76,8 +77,9 @@ class FixedEncoder {
     return fixed::magnitude_of(value) < fixed::kInfinity;
   }
 
-  // Calls use(row, is mine, values) on rows row_of(0) to row_of(count - 1), `at_once` at a time and
-  // with the next already on their way. Threads that have no row left get the last one again.
+  // Calls use(row, is_mine, values) on rows row_of(0) to row_of(count - 1), `at_once` at a time,
+  // while the next rows are being loaded. A thread that has no row left gets the last one again,
+  // with is_mine false, so that warps stay converged.
   template <class RowOf, class Use>
   WL_DEVICE void each_of(u32 count, u32 at_once, RowOf row_of, Use use) const {
     PackedFragment<Bits> next;
@@ -98,7 +100,7 @@ class FixedEncoder {
     each_of(tile_.rows, rows_at_once(), [](u32 row) { return row; }, use);
   }
 
-  // A tall tile's statistics come from rows 0, 3, 4, 7 and so on.
+  // A tall tile's statistics come from half of its rows: 0, 3, 4, 7 and so on.
   [[nodiscard]] WL_DEVICE u32 halves() const { return tile_.rows >= 384 ? 1 : 0; }
   [[nodiscard]] WL_DEVICE u32 sampled_rows() const { return tile_.rows >> halves(); }
   [[nodiscard]] WL_DEVICE u32 sampled_row(u32 k) const { return (k << halves()) + (k & halves()); }
@@ -120,7 +122,8 @@ class FixedEncoder {
     });
   }
 
-  // Eight times the geometric mean of the sizes. Rows of zeros are often padding, and do not count.
+  // The size above which a row is an outlier: eight times the geometric mean of the rows' sizes.
+  // Rows of zeros are often padding, and are left out of the mean.
   [[nodiscard]] WL_DEVICE u32 outlier_limit() const {
     u32 logs = 0;
     u32 rows = 0;
@@ -136,8 +139,10 @@ class FixedEncoder {
     return lesser(typical + (3U << 23), fixed::kInfinity);
   }
 
-  // Attention sinks are a sequence's first four rows in a KV cache, and huge rows anywhere in
-  // hidden states. The first row comes first, then outliers, then the next three, then the largest.
+  // A row's priority for being stored exactly. Attention sinks matter most: they are a sequence's
+  // first four rows in a KV cache, and huge rows anywhere in hidden states. So the order is the
+  // first row, the outliers, the next three rows, and then the largest. The low bits identify the
+  // row.
   [[nodiscard]] WL_DEVICE u32 priority_of(u32 row, u32 limit) const {
     const u32 size = smem_.sizes[row] & ~fixed::kSignBit;
     const bool leads = by_channel() && tile_.leads && row < 4;
@@ -177,7 +182,8 @@ class FixedEncoder {
     return smem_.sizes[row] - 1 < limit && !is_exact(row) && !is_short(row);
   }
 
-  // Writes the means and gains of the usual rows. With none of those, they stay 0 and 1.
+  // Writes the channels' means and gains, from the usual rows: those that are finite, not zero, and
+  // neither outliers, exact nor short. If there are none, the means stay 0 and the gains 1.
   WL_DEVICE void model_channels(u32 limit) const {
     u32 rows = 0;
     u32 last = 0;
@@ -209,7 +215,8 @@ class FixedEncoder {
     block_max(smem_.totals.variance, widest);
     block_max(smem_.totals.mean, largest);
     sync_block();
-    // The square root of the spread is halfway between equal errors and equal relative errors.
+    // A gain is the square root of the channel's relative standard deviation. That is a compromise
+    // between equal absolute errors and equal relative errors in all channels.
     for (u32 column = thread_index(); column < kTileColumns; column += block_threads()) {
       const u32 below = smem_.totals.variance - bits_as<u32>(smem_.variances[column]);
       store(chunk_ + parts_.gains + column,
@@ -218,8 +225,9 @@ class FixedEncoder {
     sync_block();
   }
 
-  // Sums are taken about one of the rows, so that a mean far above the spread does not swamp it.
-  // The least team takes them, so that a larger one rounds alike.
+  // Sums each column's values and squares, relative to one of the rows (the shifted-data
+  // algorithm), so that a mean far above the spread does not cancel the variance. Only the first
+  // kLeastBlockThreads take part, so that the rounding does not depend on the block's size.
   WL_DEVICE void sum_usual_rows(u32 limit, Unit unit) const {
     PackedFragment<Bits> stored;
     Fragment<float> pivots;
@@ -290,9 +298,10 @@ class FixedEncoder {
     });
   }
 
-  // Returns the row's scale, and leaves the codes' signs in the block. The codes are chosen for a
-  // normal distribution of the block's energy, and the scale is then fitted to them, which matters
-  // when one value dominates the block.
+  // Rotates and quantises a row, and returns its scale. `row_values` is left rotated, and gives the
+  // codes' signs. The codes are chosen as if the values were normal with the row's energy. The
+  // scale is then refitted to the codes by least squares, which matters when one value dominates
+  // the row.
   WL_DEVICE u32 quantise(Fragment<float>& row_values, Unit unit, const u32* nearest,
                          Fragment<u32>& codes) const {
     using namespace fixed;
@@ -328,7 +337,8 @@ class FixedEncoder {
   FixedEncoding& smem_;
 };
 
-/// `nearest` is that table for these bits. The chunk is complete when the team next meets.
+/// `nearest` is Tables::nearest for the layout's bits. The chunk is complete after the block's next
+/// barrier.
 template <class Float>
 WL_DEVICE void encode_fixed_tile(const Layout& layout, const Tile& tile, const std::byte* numbers,
                                  const u32* nearest, std::byte* chunk, FixedEncoding& smem) {

@@ -1,5 +1,6 @@
-// A block for each tile. The chunk is built in, or read into, shared memory, and crosses to the
-// frame in whole quads with its checksum. Bound by instruction issue.
+// The kernels of `fixed`, with one block for each tile. The chunk is built in, or staged in, shared
+// memory, and moves to or from the frame in 16-byte accesses with a fused checksum. Both kernels
+// are bound by instruction issue.
 #include "codec/fixed/encoder.hpp"
 #include "codec/launch.cuh"
 
@@ -8,10 +9,12 @@ namespace {
 
 __device__ const fixed::Tables kTables = fixed::make_tables();
 
-// Shared memory holds the chunk and then a table, into which get_codes() may read.
+// Dynamic shared memory holds the chunk and then a table, so get_codes() can safely read past the
+// chunk.
 extern __shared__ __align__(kLineBytes) Quad shared[];
 
-/// Has all of a tile fetched into L2, for a first pass that does too little to hide the waits.
+/// Prefetches the whole tile into L2, because the first pass computes too little to hide the
+/// latency of DRAM.
 template <u32 kNumberBytes>
 WL_DEVICE void prefetch_tile(const std::byte* numbers, const Tile& tile) {
   const u32 offset = threadIdx.x % kNumberBytes * kTileColumns;
@@ -35,7 +38,7 @@ __global__ void __launch_bounds__(kMostBlockThreads, 1)
   auto* nearest = reinterpret_cast<u32*>(staged + job.layout.chunk_bytes);
   start_copy_to_shared(nearest, kTables.nearest + fixed::nearest_start(bits),
                        fixed::nearest_size(bits) * sizeof(u32));
-  __pipeline_commit();  // The team waits for it when it first meets.
+  __pipeline_commit();  // The first sync_block() waits for this copy.
   encode_fixed_tile<Float>(job.layout, tile, job.numbers_of(tile), nearest, staged, smem);
   __syncthreads();
   const Chunk chunk = spaced_chunk(job, i);
@@ -44,7 +47,7 @@ __global__ void __launch_bounds__(kMostBlockThreads, 1)
   signal_host(job, true);
 }
 
-// The bound leaves registers for five of the least teams.
+// The launch bound caps the registers so that five blocks of the smallest size fit on an SM.
 template <class Float>
 __global__ void __launch_bounds__(5 * kLeastBlockThreads, 1)
     decode_fixed(const __grid_constant__ Jobs jobs) {

@@ -1,4 +1,4 @@
-// The levels of `fixed`, as its two directions look them up.
+// The encoding and decoding tables of `fixed`, built from its Lloyd-Max levels.
 #pragma once
 
 #include <bit>
@@ -14,7 +14,8 @@ WL_INLINE constexpr u32 resolution(u32 bits) { return lesser(4U << bits, 512U); 
 WL_INLINE constexpr u32 nearest_size(u32 bits) { return resolution(bits) * 9 / 2; }
 WL_INLINE constexpr u32 nearest_start(u32 bits) { return ((4U << bits) - 16) * 9 / 2; }
 
-/// The decoder's has each code's level, then the same for a row that marks NaN.
+/// The decoder's table has each code's level. A second half is for rows that flag NaNs, where the
+/// code's lowest bit is the flag, and two codes share their mean level.
 WL_INLINE constexpr u32 levels_size(u32 bits) { return 2U << bits; }
 WL_INLINE constexpr u32 levels_start(u32 bits) { return levels_size(bits) - 8; }
 

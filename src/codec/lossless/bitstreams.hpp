@@ -1,15 +1,17 @@
-// A string of bits for each lane. Both headers below define:
+// One bitstream for each lane. Both back ends below define:
 //
-//   BitstreamReader   peek() has the next 24 bits or more at its top, and ahead() the next
-//   kAheadBits
-//                  at its bottom. skip() passes up to 23
-//   BitstreamWriter   put() takes up to 23 bits, with nothing above them. finish() gives the
-//   lengths,
-//                  or kMostBitstreamBits for one that passed kSlackBits more than allow() was told
-//   LaneTable      a table that starts at another place for each lane
+//   BitstreamReader  peek() returns at least the next 24 bits, in the top of a word. ahead()
+//   returns
+//                    the next kAheadBits, in the bottom. skip() consumes up to 23 bits.
+//   BitstreamWriter  put() appends up to 23 bits, whose higher bits must be zero. allow() says how
+//                    many input bits have been read. finish() returns the lengths, or
+//                    kMostBitstreamBits for a bitstream that ever got kSlackBits ahead of its
+//                    input.
+//   LaneTable        a look-up table with a different base for each lane.
 //
-// put_entry() and take_head() find the count in a table's entry, whose next bits are zero: seven
-// of an encoder's, one of a decoder's. Only the top half of what take_head() returns is the head.
+// put_entry() and take_head() read their bit count straight from a table entry. They rely on the
+// bits above the count being zero: seven of them in an encoding table, and one in a decoding table.
+// take_head() returns the head in the top half of a word, whose bottom half is arbitrary.
 #pragma once
 
 #ifdef __CUDACC__

@@ -1,5 +1,6 @@
-// Strings on the CPU, where each word has its top byte first. A reader gathers them. A writer notes
-// its lanes' bits side by side, and joins them one lane after another.
+// The CPU back end of bitstreams.hpp. It works on big-endian words, so that a bitstream can be read
+// at any byte offset, with a gather. The writer records each put() for all lanes as one vector, and
+// concatenates the fields lane by lane at the end.
 #pragma once
 
 #include "codec/entropy/lanes.hpp"
@@ -23,7 +24,8 @@ class LaneTable {
   Lanes first_;
 };
 
-/// Between a chunk's words and bytes in order, which may be in one place.
+/// Swaps the bytes of each 32-bit word, between a chunk's order and big-endian. It may work in
+/// place.
 WL_INLINE void swap_words(std::byte* to, const std::byte* from, u32 bytes) {
   u32 at = 0;
   for (; at + sizeof(Part) <= bytes; at += sizeof(Part))
@@ -46,7 +48,8 @@ class BitstreamReader {
     position_ = position_ + count;
     next_ = swap_bytes(gather(bytes_, position_ >> 3)) << (position_ & 7U);
   }
-  /// It adds in the low half, since a core has fewer units that shift than units that add.
+  /// The additions are done in the low half, with one shift at the end, because a core has fewer
+  /// shift units than adders.
   template <u32 kShift>
   WL_INLINE Lanes take_head(const Lanes& entry, const Lanes& window) {
     const Lanes count = (entry & lossless::kCountMask) - lossless::kAheadBits;
@@ -60,12 +63,12 @@ class BitstreamReader {
   Lanes position_, next_;
 };
 
-/// One string, which may write eight bytes past its end.
+/// Appends bits to a single bitstream. It may write up to eight bytes past the end.
 class BitAppender {
  public:
   WL_INLINE explicit BitAppender(std::byte* bytes) : bytes_(bytes) {}
 
-  /// At most 56 bits.
+  /// Appends `count` bits, at most 56.
   WL_INLINE void put(u64 bits, u64 count) {
     const u64 at = length_ / 8;
     last_ = last_ << count | bits;
@@ -87,7 +90,8 @@ class BitstreamWriter {
     lengths_ = overflowed_ = 0U;
     allowed_ = lossless::kSlackBits;
   }
-  /// It has no need to lose a string, but does so that every machine writes the same frame.
+  /// This writer has space for any bitstream. It still applies the GPU's overflow rule, so that
+  /// every machine writes the same frame.
   WL_INLINE void allow(u32 bits_read) {
     overflowed_ = overflowed_ | (lengths_ >= allowed_);
     allowed_ = bits_read + lossless::kSlackBits;
@@ -117,7 +121,7 @@ class BitstreamWriter {
         joined[pair][lane] = ((first & ~u64{0xFF}) << (second & 0xFF)) + (first & 0xFF) + second;
       }
     }
-    BitAppender own = appender;  // No store can alias a local.
+    BitAppender own = appender;  // A local copy stays in registers, as no store can alias it.
     for (u32 lane = 0; lane < kLanes; ++lane) {
 #pragma GCC unroll 4
       for (u32 pair = 0; pair < pairs; ++pair)
@@ -127,7 +131,7 @@ class BitstreamWriter {
   }
 
  private:
-  /// One for each 16 bits of a part's numbers, and the marks.
+  /// A part needs one put() for each 16 bits of its numbers, plus those for the marks.
   static constexpr u32 kMostPuts = lossless::kMostBitstreamBits / 16 + 16;
 
   Lanes fields_[kMostPuts + 1];

@@ -1,4 +1,4 @@
-// Strings in shared memory.
+// The GPU back end of bitstreams.hpp, with the bitstreams in shared memory.
 #pragma once
 
 #include "codec/entropy/lanes.hpp"
@@ -9,7 +9,7 @@
 
 namespace widelane::warp {
 
-/// Kept as an address, so that a look-up adds nothing but the index.
+/// Each lane keeps its table's shared-memory address, so that a look-up only has to add the index.
 template <class T>
 class LaneTable {
  public:
@@ -18,7 +18,7 @@ class LaneTable {
   WL_DEVICE Lanes operator[](Lanes index) const {
     return *shared_at<T>(address_ + index * u32{sizeof(T)});
   }
-  /// By bits 1 to 7, in a table that is aligned to 256 bytes.
+  /// Looks up the entry that bits 1 to 7 of `ahead` select. The table must be aligned to 256 bytes.
   [[nodiscard]] WL_DEVICE Lanes by_code(Lanes ahead) const {
     return *shared_at<T>(sizeof(T) == 2 ? address_ | (ahead & 0xFE)
                                         : address_ + 2 * (ahead & 0xFE));
@@ -28,7 +28,8 @@ class LaneTable {
   u32 address_;
 };
 
-/// The next code comes out of one shift with the last symbol, so a look-up never waits for a word.
+/// One funnel shift extracts both the current symbol's bits and the next prefix code, so the next
+/// table look-up never waits for the refill of the bit buffer.
 class BitstreamReader {
  public:
   WL_DEVICE BitstreamReader(const std::byte* words, Lanes position)
@@ -59,7 +60,7 @@ class BitstreamReader {
   WL_DEVICE void advance(Lanes count) {
     const u32 crossed = (shift_ ^ (shift_ + count)) & 32;
     shift_ += count;
-    // Predicated by hand: the compiler would branch.
+    // The refill is predicated in PTX, because the compiler would branch.
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %4, 0;"
         "  @p mov.b32 %0, %1; @p mov.b32 %1, %3;"
@@ -69,14 +70,14 @@ class BitstreamReader {
   }
 
   u32 start_, address_;
-  u32 shift_;  // Only its low six bits mean anything.
+  u32 shift_;  // The bit position. Only its low six bits are used.
   u32 high_, low_, ahead_;
   u32 next_;  // Loaded a word early, so that no symbol waits for it.
 };
 
-/// Word k of each lane's string lies in row k + 1, so that the lanes never share a bank. The
-/// numbers lie in the same room, from kNumbersAt, and a string stays behind those that are yet to
-/// be read.
+/// Word k of each lane's bitstream lies in row k + 1 of 32 words, so there are no bank conflicts.
+/// The input numbers share the buffer, from kNumbersAt on. Writes are clamped so that a bitstream
+/// never overwrites numbers that have not been read yet.
 class BitstreamWriter {
  public:
   static constexpr u32 kMostWords = lossless::kMostBitstreamBits / 32;
@@ -97,14 +98,15 @@ class BitstreamWriter {
     most_ = bits_read + lossless::kSlackBits - 32;
   }
 
-  /// Storing the last whole word again is cheaper than asking whether it is new.
+  /// Always stores the last complete word, which is cheaper than testing whether it is new.
   WL_DEVICE void put(Lanes bits, Lanes count) {
     high_ = __funnelshift_l(low_, high_, count);
     low_ = __funnelshift_l(0, low_, count) + bits;
     length_ += count;
     *last_whole(most_) = __funnelshift_r(low_, high_, length_);
   }
-  /// No sum of counts reaches the entry's other bits, so they need not be cleared.
+  /// Uses a table entry as the count without masking it. Its other fields lie above any bit that a
+  /// sum of counts can reach.
   WL_DEVICE void put_entry(Lanes bits, Lanes entry) { put(bits, entry); }
 
   WL_DEVICE Lanes finish() {
@@ -113,7 +115,8 @@ class BitstreamWriter {
     return overflowed_ ? lossless::kMostBitstreamBits : length_ & (kWholeWords + 31);
   }
 
-  /// Up to word length / 32, which ends in zeros.
+  /// Word `k` of the lane's bitstream. `k` may be up to length / 32; that last word is padded with
+  /// zeros.
   [[nodiscard]] WL_DEVICE u32 word(u32 k) const { return shared_at<u32>(words_)[(k + 1) * kLanes]; }
 
  private:

@@ -1,5 +1,5 @@
-// A chunk of rANS words: a head, a model, the stack of words, and the 32 states, each padded to 16
-// bytes.
+// The layout of a rANS chunk: a ChunkHead, a model, the stack of words, and the 32 final states.
+// Each is padded to 16 bytes.
 #pragma once
 
 #include "codec/entropy/rans.hpp"
@@ -12,7 +12,7 @@ struct alignas(16) ChunkHead {
   ChunkMode mode;
   u8 unused[3];
   u32 words;
-  u64 value;  ///< The constant, or else the bytes of the model.
+  u64 value;  ///< The value of a constant tile. In other modes, the size of the model in bytes.
 
   [[nodiscard]] WL_DEVICE u32 words_at() const {
     return sizeof(ChunkHead) + static_cast<u32>(value);

@@ -1,6 +1,6 @@
-// A block for each tile of floats, and a warp for each part. The chunk is fetched into shared
-// memory all at once, and summed and decoded there. Bound by memory, and close behind by the
-// banks of shared memory.
+// Decodes lossless floats, with one block for each tile and one warp for each part. The whole chunk
+// is staged in shared memory, where it is checksummed and decoded. The kernel is bound by memory
+// bandwidth, and nearly as much by shared-memory bank throughput.
 #include "codec/launch.cuh"
 #include "codec/lossless/float_decoder.hpp"
 #include "codec/lossless/stagger.cuh"
@@ -43,7 +43,7 @@ void launch_floats_decode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   using namespace warp;
   const u32 smem_bytes = kLineBytes + chunk_bytes + lossless::kOverrunBytes;
   const Stagger stagger = Stagger::of(jobs, smem_bytes, chunk_bytes / 3 * 2);
-  // Blocks that have an SM each can afford warps that only sum.
+  // If every block has an SM to itself, extra warps are free, and they compute the checksum.
   const u32 warps = stagger.blocks == 0 ? lossless::kMostParts : lossless::warps_for(chunk_bytes);
   lossless::with_float(jobs.first.layout.number, [&]<Number kNumber>() {
     if (jobs.count == 1) {

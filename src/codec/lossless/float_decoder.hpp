@@ -1,6 +1,6 @@
-// Decodes one part of a tile of floats. A lane's string has, for each row and side, a symbol with
-// the rest of the head and then the tail. In a sparse tile a mark leads each four rows, and the
-// zeros that it names have at most their sign.
+// Decodes one part of a tile of floats. A lane's bitstream holds its two numbers of each row in
+// order. Each is a prefix code, the remaining bits of the head, and the tail. In a sparse tile a
+// mark precedes every four rows, and the zeros that it flags are stored as at most a sign bit.
 #pragma once
 
 #include "codec/lossless/bitstreams.hpp"
@@ -12,12 +12,14 @@ namespace widelane::WL_LEVEL {
 template <Number kNumber>
 class FloatDecoder {
  public:
-  /// `words` is the chunk as a BitstreamReader takes it, with room for kOverrunBytes more.
+  /// `words` is the chunk in the byte order that BitstreamReader needs. The kOverrunBytes after it
+  /// must be readable.
   WL_DEVICE FloatDecoder(const lossless::DecodingTables<kNumber>& tables, const std::byte* chunk,
                          const std::byte* words, u32 length)
       : entries_(tables.entries), chunk_(chunk), words_(words), length_(length) {}
 
-  /// Safe on any bytes. False if they break the format's rules. Even an empty tile has a part 0.
+  /// Decodes part `index` of the tile. It is safe on any bytes, and returns false if they break the
+  /// format's rules. Even an empty tile has a part 0.
   WL_DEVICE bool decode(const TileRows& tile, u32 index) const {
     using namespace lossless;
     const TileRows part = part_of<kNumber>(tile, index);
@@ -70,7 +72,8 @@ class FloatDecoder {
   using Tables = lossless::DecodingTables<kNumber>;
   using Table = LaneTable<typename Tables::Entry>;
 
-  // An absent place is skipped as if it were a marked zero without a sign.
+  // Handles rows with fewer than 64 columns: a missing column is skipped as if it were a flagged
+  // zero with no sign bit.
   struct Gaps {
     Lanes marks = 0U;
     Lanes zero_bits[2];

@@ -1,6 +1,7 @@
-// A block for each tile of floats, and a warp for each part. The warps survey the tile, write their
-// strings apart in shared memory, and join them there. The chunk then goes straight to its place in
-// the frame, which the lengths of the chunks before it give. Bound by instruction issue.
+// Encodes lossless floats, with one block for each tile and one warp for each part. The warps
+// gather the tile's statistics, write their bitstreams to separate regions of shared memory, and
+// concatenate them there. The chunk is then copied straight to its offset in the frame, which a
+// decoupled look-back provides. The kernel is bound by instruction issue.
 #include "codec/launch.cuh"
 #include "codec/lossless/float_encoder.hpp"
 #include "codec/lossless/lookback.cuh"
@@ -15,19 +16,20 @@ using lossless::kBitstreamsAt;
 template <Number kNumber>
 __device__ const lossless::EncodingTables kTables = lossless::make_encoding_tables<kNumber>();
 
-// First each warp's numbers, then its strings, and then the chunk.
+// This buffer is used three times: for each warp's numbers, then for its bitstreams, and then for
+// the finished chunk.
 extern __shared__ __align__(kLineBytes) Quad staged[];
 
 struct alignas(16) Totals {
   u32 samples[2][3][kLanes];
-  u32 bits_seen[2][4];  // Ones and zeros, in the sample and in all the rows.
-  // What would otherwise stay in registers while the strings are joined.
+  u32 bits_seen[2][4];  // TileStats::ones and zeros, for the sample and for the full scan.
+  // These are parked here to free registers while the bitstreams are concatenated.
   FloatHead head;
   u32 shapes[kLanes], bitstream_bits, length;
   u32 bits[lossless::kMostParts], shortest[lossless::kMostParts], longest[lossless::kMostParts];
 };
 
-// Leaves the chunk in `staged`.
+// Encodes a tile with the whole block, and leaves the chunk in `staged`.
 template <Number kNumber>
 class TileEncoder {
  public:
@@ -73,7 +75,7 @@ class TileEncoder {
   using Stats = TileStats<kNumber>;
 
   struct BitOffsets {
-    u32 before;  // The bits of the strings before this thread's.
+    u32 before;  // The total length of the bitstreams before this thread's.
     u32 all;
   };
 
@@ -94,7 +96,8 @@ class TileEncoder {
     return rows;
   }
 
-  // It also waits for this thread's share of the tables.
+  // Copies this warp's part to shared memory. It also completes this thread's asynchronous copies
+  // of the tables.
   WL_DEVICE void fetch_part() const {
     constexpr u32 kRowQuads = kTileColumns * FloatFormat<kNumber>::kBytes / sizeof(Quad);
     constexpr u32 kRowsAtOnce = kLanes / kRowQuads;
@@ -140,7 +143,7 @@ class TileEncoder {
     stats.zeros = load<u64>(all + 2);
   }
 
-  // Its barrier also publishes the tables.
+  // Merges the statistics of all parts. Its barrier also makes the tables visible to every thread.
   [[nodiscard]] WL_DEVICE Stats gather_stats() const {
     Stats stats{};
     stats.sample(fetched(), tile().tile.rows);
@@ -180,8 +183,9 @@ class TileEncoder {
     return {sum_across(lane_index() < index_ ? total : 0) + end - bits, sum_across(total)};
   }
 
-  // The chunk takes the strings' room, so they wait in registers. A thread stores the words in
-  // which its string has the last bit, and what is left of it is then added to the next word.
+  // Concatenates the bitstreams into the chunk. The chunk overwrites them, so each thread first
+  // loads its bitstream into registers. A thread stores every word whose last bit belongs to its
+  // bitstream, and then ORs its remaining bits into the next word atomically.
   WL_DEVICE void join(const BitstreamWriter& bitstreams, u32 bits, u32 before) const {
     constexpr u32 kStep = 8;
     const u32 shift = before % 32;
@@ -231,7 +235,7 @@ class TileEncoder {
     add(all + place / 32 + 1, __funnelshift_r(0, field, place));
   }
 
-  const TileRows& found_;  // In shared memory, which spares registers.
+  const TileRows& found_;  // This refers to shared memory, which saves registers.
   u32 index_;
   Totals& totals_;
 };
@@ -255,7 +259,7 @@ __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 3)
     if (threadIdx.x == 0) DecoupledLookback(job, epoch).announce(blockIdx.x - job.ahead, known);
     return known;
   });
-  finish_copy_to_shared();  // A tile too small to survey has not waited for the tables.
+  finish_copy_to_shared();  // A tile too small to be coded has not yet waited for the tables.
   const u32 i = blockIdx.x - job.ahead;
   const DecoupledLookback lookback(job, epoch);
   const u64 offset = lookback.find(i, length);

@@ -1,4 +1,5 @@
-// Writes the strings of one part of a tile of floats. float_decoder.hpp says what is in them.
+// Writes the bitstreams of one part of a tile of floats. float_decoder.hpp describes their
+// contents.
 #pragma once
 
 #include "codec/lossless/bitstreams.hpp"
@@ -12,8 +13,9 @@ class FloatEncoder {
   WL_DEVICE FloatEncoder(const lossless::EncodingTables& tables, const FloatModel<kNumber>& model)
       : entries_(tables.entries), model_(model) {}
 
-  /// Returns the strings' lengths. If any has grown, the part is coded again with that one raw,
-  /// from what `refetch` returns: the strings may have taken the rows' place.
+  /// Returns the bitstreams' lengths. If one is no shorter than its numbers, the part is coded
+  /// again with that bitstream raw. The rows then come from `refetch`, because on a GPU the
+  /// bitstreams overwrite them.
   template <class Refetch>
   WL_DEVICE Lanes encode(TileRows part, BitstreamWriter& bitstreams, Refetch refetch) const {
     const Lanes limit = raw_bits<kNumber>(part, model_.head.dropped);
@@ -35,7 +37,8 @@ class FloatEncoder {
  private:
   using Format = FloatFormat<kNumber>;
   using Row = FloatRow<kNumber>;
-  /// Rows are looked up ahead, since a GPU's compiler moves no load past a string's stores.
+  /// Table entries are loaded for this many rows in advance, because nvcc will not move a load
+  /// above the bitstream's stores.
   static constexpr u32 kLookUps = kLoadsAhead ? 4 : 1;
 
   template <bool kPlain>

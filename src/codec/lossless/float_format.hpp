@@ -1,10 +1,12 @@
-// A float as the coder splits it, and the chunk that holds a tile of them.
+// How the lossless float coder splits a number, and the layout of its chunks.
 //
-// The top 16 bits are the head, and the rest the tail, in pieces of 16. A tile's rows are cut into
-// parts, and in each part every lane has a string of bits to itself, so that all of them can be
-// coded at once:
+// A float's top 16 bits are its head, which is entropy coded. The rest is its tail, which is stored
+// raw in pieces of 16 bits. A tile's rows are cut into parts. In each part, each of the 32 lanes
+// has its own bitstream, so that all of them can be coded in parallel. A chunk is:
 //
-//   | FloatHead | 64 shapes | the strings | zeros | each string's length |
+//   | FloatHead | 64 shapes | the bitstreams | zeros | each bitstream's length |
+//
+// A shape is the model of one column: see float_model.hpp.
 #pragma once
 
 #include "core/dtype.hpp"
@@ -19,30 +21,32 @@ struct FloatFormat {
   static constexpr u32 kBytes = kDouble ? 8 : kPaired ? 2 : 4;
   static constexpr u32 kPieces = kBytes / 2 - 1;
   static constexpr u32 kTailBits = 16 * kPieces;
-  /// The head's bits within a cell, which is a sign and half an octave.
+  /// A cell is the range of floats with one sign and within half an octave. This many low bits of
+  /// the head give the position within the cell.
   static constexpr u32 kFineBits = kDouble ? 3 : kNumber == Number::kFloat16 ? 9 : 6;
   static constexpr u32 kMostDropped = kFineBits + kTailBits;
   static constexpr u32 kPartRows = 128 / kBytes;
 };
 
 inline constexpr u32 kMostParts = kMostFloatTileBytes / (128 * kTileColumns);
-/// No string is longer than its numbers.
+/// A bitstream is never longer than its numbers would be uncoded.
 inline constexpr u32 kMostBitstreamBits = 2048;
-/// An encoder gives up on a string that gets this far ahead of its numbers' own bits.
+/// An encoder stores a bitstream raw if it ever gets this much longer than the numbers read so far.
 inline constexpr u32 kSlackBits = 64;
-/// What a damaged string may have a decoder read past the chunk.
+/// How far past the end of the chunk a damaged bitstream can make a decoder read.
 inline constexpr u32 kOverrunBytes = 432;
-/// The longest code, and what a decoder takes past a symbol so as to have the next code with it.
+/// The length of the longest prefix code, and the bits that a decoder reads ahead with each symbol
+/// so that it already has the next code.
 inline constexpr u32 kCodeBits = 7;
 inline constexpr u32 kAheadBits = 8;
-/// A table's entry has the number of bits here. A decoder's counts kAheadBits more.
+/// Masks the bit count in a table entry. In a decoding table the count includes kAheadBits.
 inline constexpr u32 kCountMask = 31;
-/// In a sparse tile, one mark tells the zeros of this many rows.
+/// In a sparse tile, a mark is a bitmap of the zeros that a lane has in this many rows.
 inline constexpr u32 kMarkedRows = 4;
 inline constexpr u32 kShapesAt = 8;
 inline constexpr u32 kBitstreamsAt = kShapesAt + 2 * kTileColumns;
 
-/// What the bits from a string are added to, for a head in the top half of a word.
+/// The value to which a symbol's bits are added to give the head, in the top half of a word.
 template <u32 kShift, class Word>
 WL_INLINE Word head_base(const Word& entry, const Word& window) {
   return (entry & ~kCountMask) * (0x10000U >> kShift) + window;
@@ -52,9 +56,9 @@ enum class FloatMode : u8 { kConstant, kDense, kSparse };
 
 struct alignas(8) FloatHead {
   FloatMode mode;
-  u8 dropped;    ///< Low bits that are zero throughout the tile.
-  u8 zero_bits;  ///< 1 if a marked zero has its sign with it.
-  u8 width;      ///< The bits of a length, which counts from `least`.
+  u8 dropped;    ///< The number of low bits that are zero in the whole tile, and not stored.
+  u8 zero_bits;  ///< 1 if a zero that a mark flags is followed by its sign bit, and otherwise 0.
+  u8 width;      ///< Each bitstream's length is stored in this many bits, minus `least`.
   u32 least;
 
   [[nodiscard]] WL_INLINE u32 lengths_bytes(u32 parts) const { return 4 * parts * width; }
@@ -68,12 +72,13 @@ struct alignas(8) FloatHead {
   }
 };
 
-/// The warps of a block whose tiles take at most `chunk_bytes`. Four fetch a small one sooner.
+/// The warps in a block whose tiles take at most `chunk_bytes`: one for each part, but at least
+/// four, which fetch a small tile faster than fewer would.
 inline u32 warps_for(u32 chunk_bytes) {
   return greater(ceil_div(chunk_bytes, kMostFloatTileBytes / kMostParts), 4U);
 }
 
-/// Calls `use` with the number of a float dtype as a template argument.
+/// Calls `use` with `number`, which must be a float type, as its template argument.
 template <class Use>
 auto with_float(Number number, Use use) {
   if (number == Number::kBFloat16) return use.template operator()<Number::kBFloat16>();

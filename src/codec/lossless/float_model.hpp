@@ -1,4 +1,4 @@
-// What the float coder assumes of a tile, and how an encoder chooses that from a sample of rows.
+// The float coder's model of a tile, and how an encoder chooses it from a sample of the rows.
 #pragma once
 
 #include "codec/lossless/bitstreams.hpp"
@@ -15,7 +15,8 @@ struct FloatModel {
   using Format = FloatFormat<kNumber>;
 
   FloatHead head;
-  /// 16 bits for each side: a table in the lowest four, and the window in the rest.
+  /// The shapes of the lane's two columns, 16 bits each. The low four bits of a shape select a code
+  /// table. The rest is the window: the value that is subtracted from a head before it is coded.
   Lanes shapes;
 
   [[nodiscard]] WL_DEVICE Lanes window(u32 side) const {
@@ -29,7 +30,8 @@ struct FloatModel {
   [[nodiscard]] WL_DEVICE u32 dropped_in(u32 piece) const {
     return lesser(dropped_above(Format::kTailBits - 16 * (piece + 1)), 16U);
   }
-  /// Whether the loop that checks nothing can take these rows.
+  /// Whether the fast loop can take these rows. It handles no short rows, marks or dropped head
+  /// bits.
   [[nodiscard]] WL_DEVICE bool is_plain(const TileRows& part) const {
     return part.is_whole() && part.tile.rows % kWholeBatch<kNumber> == 0 && !is_sparse() &&
            dropped_in_head() == 0;
@@ -41,10 +43,11 @@ struct FloatModel {
   }
 };
 
-/// Sums over at most 255 rows of one column. Magnitudes are in eighths of an octave, and a number
-/// is live unless that is zero.
+/// Statistics of at most 255 rows of one column. Magnitudes are logarithmic, in eighths of an
+/// octave. A number is called live unless that magnitude is zero.
 struct ColumnSample {
-  Lanes counts;  ///< A byte each, from the lowest: live, live and negative, all, negative.
+  /// Four 8-bit counts, from the lowest byte up: live, live and negative, all, and negative.
+  Lanes counts;
   Lanes sum;
   Lanes squares;
 
@@ -63,7 +66,8 @@ struct ColumnSample {
     return (counts >> 24) != ((counts >> 8) & 0xFFU);
   }
 
-  /// tools/train_tables.py trains on these classes.
+  /// Classifies the column by its mix of signs and its spread, and returns its shape.
+  /// tools/train_tables.py must classify in the same way.
   template <Number kNumber>
   [[nodiscard]] WL_DEVICE Lanes choose_shape() const {
     constexpr u32 kOctavesBelow = 9;
@@ -85,17 +89,18 @@ struct ColumnSample {
   }
 };
 
-/// What an encoder learns of a tile. Those of its parts add up.
+/// The statistics from which an encoder chooses a tile's model. Those of the tile's parts can be
+/// gathered separately and merged.
 template <Number kNumber>
 struct TileStats {
   using Format = FloatFormat<kNumber>;
   using Row = FloatRow<kNumber>;
 
   ColumnSample columns[2];
-  u64 ones;   ///< The bits that are set in some number,
-  u64 zeros;  ///< and those that are clear in some.
+  u64 ones;   ///< The OR of all the numbers seen.
+  u64 zeros;  ///< The OR of their complements.
 
-  /// Adds a part's share of about 128 of the tile's rows.
+  /// Adds this part's rows to a sample of about 128 rows of the whole tile.
   WL_DEVICE void sample(const TileRows& part, u32 tile_rows) {
     const u32 density = tile_rows <= 128 ? kPeriod : tile_rows <= 320 ? kPeriod / 2 : kPeriod / 4;
     if (part.is_whole() && part.tile.rows % kPeriod == 0) {
@@ -105,7 +110,8 @@ struct TileStats {
     }
   }
 
-  /// Whether the sample suggests a constant or bits to drop. Every part must then be checked.
+  /// Whether the sample suggests a constant tile, or low bits that can be dropped. Every part must
+  /// then go through scan_all(), because a sample cannot prove either.
   [[nodiscard]] WL_DEVICE bool needs_full_scan() const { return is_constant() || (ones & 1) == 0; }
   WL_DEVICE void scan_all(const TileRows& part) {
     if (part.is_whole() && part.tile.rows % kPeriod == 0) {
@@ -132,7 +138,8 @@ struct TileStats {
  private:
   static constexpr u32 kPeriod = 16;
 
-  // Of each kPeriod rows it takes `density`, five apart, so that no short period hides in them.
+  // Visits `density` rows of every kPeriod, with a stride of five so that the sample does not alias
+  // with a short period in the data.
   template <bool kCounts, bool kWhole>
   WL_DEVICE void add(const TileRows& part, u32 density) {
     constexpr u32 kWords = Format::kBytes / 2;

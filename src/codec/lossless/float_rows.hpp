@@ -1,4 +1,4 @@
-// A row of floats as lanes, and a tile's rows as parts.
+// Loading and storing a row of floats as lanes, and cutting a tile's rows into parts.
 #pragma once
 
 #include "codec/lossless/float_format.hpp"
@@ -12,10 +12,11 @@ template <Number kNumber>
 struct FloatRow {
   using Format = FloatFormat<kNumber>;
 
-  /// As they lie in memory: a pair, or each side's leading word and then each side's trailing one.
+  /// For 16-bit floats, one word with both sides. Otherwise each side's high word, followed for
+  /// doubles by each side's low word.
   Lanes words[Format::kBytes / 2];
 
-  /// The head is its top half. Of a 16-bit float, the other half means nothing.
+  /// The word whose top half is the number's head. For a 16-bit float the bottom half is arbitrary.
   [[nodiscard]] WL_DEVICE Lanes leading(u32 side) const {
     if constexpr (Format::kPaired) return side == 0 ? words[0] << 16 : words[0];
     return words[side];
@@ -28,13 +29,14 @@ struct FloatRow {
     return index == 1 ? trailing(side) >> 16
                       : (index == 0 ? leading(side) : trailing(side)) & 0xFFFFU;
   }
-  /// With `either_sign`, -0 counts too.
+  /// Whether the number is +0, or with `either_sign` also -0.
   [[nodiscard]] WL_DEVICE Mask is_zero(u32 side, bool either_sign) const {
     const u32 bits = (Format::kPaired ? 0xFFFF0000U : ~0U) & (either_sign ? 0x7FFFFFFFU : ~0U);
     return ((leading(side) & bits) | trailing(side)) == 0U;
   }
 
-  /// Only the top half of a head counts. A piece has nothing but its low half.
+  /// Assembles a row. A head is in the top half of its word, whose bottom half is ignored. A piece
+  /// of the tail is in the bottom half, and its top half must be zero.
   WL_DEVICE static FloatRow of(const Lanes (&heads)[2], const Lanes (&pieces)[2][3]) {
     if constexpr (Format::kPaired) {
       return {{top_halves(heads[0], heads[1])}};
@@ -50,7 +52,8 @@ struct FloatRow {
     }
   }
 
-  /// Missing columns read as zero. With `whole`, there are none and the row is aligned.
+  /// Missing columns read as zero. `whole` promises that all 64 are there and that the row is
+  /// aligned.
   WL_DEVICE static FloatRow read(const std::byte* at, u32 columns, bool whole) {
     FloatRow row;
     if constexpr (Format::kPaired) {
@@ -102,7 +105,7 @@ WL_DEVICE TileRows part_of(const TileRows& rows, u32 part) {
   return rows.part(part * FloatFormat<kNumber>::kPartRows, FloatFormat<kNumber>::kPartRows);
 }
 
-/// The length at which each lane's string is raw.
+/// The length of each lane's numbers when uncoded. A bitstream of exactly this length is raw.
 template <Number kNumber>
 WL_DEVICE Lanes raw_bits(const TileRows& part, u32 dropped) {
   Lanes numbers = 0U;
@@ -115,11 +118,12 @@ WL_DEVICE Lanes raw_bits(const TileRows& part, u32 dropped) {
   return numbers * (8 * FloatFormat<kNumber>::kBytes - dropped);
 }
 
-/// The rows that a loop takes at once where it has nothing to check.
+/// The rows in one iteration of the fast loop, which has no bounds checks.
 template <Number kNumber>
 inline constexpr u32 kWholeBatch = FloatFormat<kNumber>::kPaired ? 8 : 4;
 
-/// A row of a part. One past its end has no columns. kWhole promises that it has them all.
+/// Reads a row of a part, and sets `columns`, which is 0 past the part's end. kWhole promises that
+/// the row exists and has all 64 columns.
 template <Number kNumber, bool kWhole>
 WL_DEVICE FloatRow<kNumber> read_row(const TileRows& part, u32 row, u32& columns) {
   columns = kWhole ? kTileColumns : row < part.tile.rows ? part.tile.columns_in(row) : 0;

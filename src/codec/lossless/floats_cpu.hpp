@@ -1,4 +1,4 @@
-// A tile of floats on one core: its parts in turn.
+// The float coder on the CPU, where one thread codes a tile's parts one after another.
 #pragma once
 
 #include "codec/lossless/float_decoder.hpp"
@@ -16,7 +16,7 @@ inline constexpr DecodingTables<kNumber> kDecodingTables = make_decoding_tables<
 
 namespace widelane::WL_LEVEL {
 
-/// For encode_tile().
+/// Adapts the float encoder to the interface that encode_tile() expects.
 template <Number kNumber>
 struct FloatTileEncoder {
   WL_INLINE u32 encode(const TileRows& tile, std::byte* chunk) const {

@@ -103,7 +103,7 @@ class DecoupledLookback {
   /// The deadline counts polls and not time, which would also pass while the kernel is pre-empted.
   /// A poll is a trip to L2 and a sleep, some hundreds of nanoseconds, so this is a few seconds.
   static constexpr u32 kMostPolls = 1 << 23;
-  /// A wait that ends as usual never reads the flag.
+  /// The flag is read only this seldom, so the usual short wait never reads it.
   static constexpr u32 kPollsPerCheck = 256;
   static_assert(kMostPolls % kPollsPerCheck == 0);
 

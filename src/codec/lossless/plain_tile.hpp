@@ -1,4 +1,4 @@
-// The tiles that need no coder: those stored as they are, and those of one value.
+// Tiles that need no entropy coder: those that are stored uncoded, and those with a single value.
 #pragma once
 
 #include "codec/lossless/rows.hpp"

@@ -1,5 +1,5 @@
-// Codes a tile of integers or one-byte floats plane by plane, from the lowest byte, each with a
-// table of its own.
+// Codes a tile of integers or one-byte floats with rANS, one byte plane at a time from the lowest
+// byte. Each plane has its own frequency table.
 #pragma once
 
 #include "codec/lossless/chunk.hpp"
@@ -8,7 +8,7 @@
 
 namespace widelane::WL_LEVEL {
 
-/// Memory that all the lanes of an encoder or a decoder share.
+/// The working memory of an encoder and of a decoder, which is shared memory on a GPU.
 struct PlaneEncoding {
   PlaneModel model;
   u32 counts[256];
@@ -48,8 +48,8 @@ WL_DEVICE void count_bytes(const Row& row, u32 plane, PlaneEncoding& smem) {
   for (u32 k = 0; k < Row::kRuns; ++k) tally(smem.counts, bytes.runs[k], row.run(k).count);
 }
 
-/// About what a plane of `total` bytes takes with its model, from the counts of some or all of
-/// them.
+/// Estimates the coded size of a plane of `total` bytes, including its model, from a histogram of
+/// some or all of them.
 WL_DEVICE u32 estimate_plane(const u32* counts, u32 total) {
   Lanes counted = 0U;
   Lanes distinct = 0U;

@@ -1,5 +1,5 @@
-// A warp for each tile of byte planes, with its tables and a ring of words in shared memory. Bound
-// by the latency of one state's steps.
+// Decodes byte planes with one warp for each tile, whose tables and ring buffer of words are in
+// shared memory. It is bound by the latency of the serial rANS steps.
 #include "codec/lossless/warp_decoder.cuh"
 
 namespace widelane::warp {

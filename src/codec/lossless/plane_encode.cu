@@ -1,5 +1,6 @@
-// Two kernels. In the first, a warp codes a tile into its slot in the scratch; it is bound by
-// instruction issue. The second moves the chunks together and sums them; it is bound by memory.
+// Encodes byte planes in two kernels. In the first, one warp codes each tile into its scratch slot;
+// it is bound by instruction issue. The second compacts the chunks into the frame and computes
+// their checksums; it is bound by memory.
 #include "codec/launch.cuh"
 #include "codec/lossless/scratch.hpp"
 #include "codec/lossless/tile_coder.hpp"
@@ -27,7 +28,8 @@ __global__ void __launch_bounds__(kWarps* kLanes, 8)
   if (is_leader()) Scratch::lengths(job.scratch, job.layout, job.count)[i] = length;
 }
 
-// A block adds up the lengths between one of its chunks and the next, which spares a scan.
+// Each block finds a chunk's offset by summing the lengths since its own previous chunk, so no
+// separate prefix-sum kernel is needed.
 __global__ void __launch_bounds__(kPackThreads) pack_chunks(const __grid_constant__ Jobs jobs) {
   u64 offset = 0;
   for (u32 task = blockIdx.x; task < jobs.chunks; task += gridDim.x) {

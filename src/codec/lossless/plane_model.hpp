@@ -1,5 +1,5 @@
-// How one byte plane of a tile (byte k of each number) is coded, and that choice as a chunk stores
-// it. One thread runs these functions.
+// The model of one byte plane of a tile (byte k of every number), and its serialised form in a
+// chunk. These functions run on a single thread.
 #pragma once
 
 #include "codec/entropy/lanes.hpp"
@@ -19,7 +19,8 @@ struct PlaneModel {
   u32 codes[256];  ///< For each byte: slots << 16 | first slot.
 };
 
-/// In 256ths of a bit, within 0.01 bit. Integers keep the choices the same on every machine.
+/// An approximate log2 from a float's bits, in 256ths and within 0.01. It uses only integer
+/// arithmetic, so that every machine makes the same choices.
 template <class Bits>
 WL_DEVICE Bits log2_from(const Bits& float_bits) {
   const Bits fraction = (float_bits >> 15) & 0xFFU;
@@ -27,14 +28,15 @@ WL_DEVICE Bits log2_from(const Bits& float_bits) {
 }
 WL_DEVICE u32 log2_of(u32 value) { return log2_from(bits_as<u32>(static_cast<float>(value))); }
 
-/// The cost of `total` numbers, from that of `seen`. Both are at most 2^16.
+/// Extrapolates the cost of `seen` numbers to `total` without overflow. Both are at most 2^16.
 WL_DEVICE u32 scaled(u32 cost, u32 total, u32 seen) {
   return cost / seen * total + cost % seen * total / seen;
 }
 
-/// Writes the best model for these counts of `total` bytes. Returns its length.
+/// Writes the best model for this histogram of `total` bytes, and returns its length.
 WL_DEVICE u32 write_plane_model(const u32* counts, u32 total, u8* out) {
-  // Every byte that occurs gets a slot. The others go to the bytes that deserve more than one.
+  // Normalises the histogram: every byte that occurs gets one slot, and the remaining slots go in
+  // proportion to the bytes whose frequency is worth more than one.
   const auto claim = [&](u32 byte) { return greater(counts[byte] * kPlaneSlots, total) - total; };
   u32 spare = kPlaneSlots;
   u64 claims = 0;
@@ -69,7 +71,8 @@ WL_DEVICE u32 write_plane_model(const u32* counts, u32 total, u8* out) {
   return pays ? length : 1;
 }
 
-/// Reads the model that starts at `at` in `size` bytes that cannot be trusted.
+/// Parses the model at offset `at` of `size` untrusted bytes. A malformed one gets the kind
+/// kInvalid.
 WL_DEVICE void read_plane_model(const u8* bytes, u32 at, u32 size, PlaneModel& model) {
   const auto next = [&]() -> u32 { return at++ < size ? bytes[at - 1] : 0; };
   model.kind = static_cast<PlaneKind>(lesser(next(), static_cast<u32>(PlaneKind::kInvalid)));

@@ -1,5 +1,6 @@
-// A tile's rows as lanes. Each lane holds two columns, its sides: 2j and 2j + 1 of 16-bit floats,
-// so that one 32-bit access moves both, and otherwise j and j + 32.
+// How a tile's rows map to lanes. Each lane holds two columns, which are called its sides. With
+// 16-bit floats lane j has columns 2j and 2j + 1, so that one 32-bit access moves both. Otherwise
+// it has j and j + 32.
 #pragma once
 
 #include "codec/entropy/lanes.hpp"
@@ -8,21 +9,21 @@
 
 namespace widelane::WL_LEVEL {
 
-/// The lanes that have a column on one side, in a row of `columns`.
+/// The number of lanes that have a column on this side, in a row of `columns`.
 template <bool kPaired>
 WL_DEVICE u32 lanes_on(u32 side, u32 columns) {
   if (kPaired) return (columns + 1 - side) / 2;
   return side == 0 ? lesser(columns, +kLanes) : greater(columns, +kLanes) - kLanes;
 }
 
-/// Numbers for the first `count` lanes, `stride` bytes apart.
+/// A run of `count` numbers, `stride` bytes apart, one for each of the first lanes.
 struct Run {
   std::byte* bytes;
   u32 count;
   u32 stride;
 };
 
-/// A row whose sides are not paired, as two runs.
+/// A row as two runs, of columns 0 to 31 and 32 to 63.
 struct TileRow {
   static constexpr u32 kRuns = 2;
 
@@ -63,7 +64,7 @@ struct TileRows {
   WL_DEVICE void each_row(Use use) const {
     for (u32 i = 0; i < tile.rows; ++i) use(TileRow{row(i), tile.columns_in(i), number_bytes});
   }
-  /// Stops when `use` returns false.
+  /// Calls `use` on each row from the last to the first, and stops when it returns false.
   template <class Use>
   WL_DEVICE void each_row_backwards(Use use) const {
     for (u32 i = tile.rows; i-- > 0;) {

@@ -1,4 +1,5 @@
-// Where lossless chunks wait until their lengths, and so their places in the frame, are known.
+// The scratch memory of the encoders whose chunks vary in length. A chunk stays there until the
+// lengths before it, and so its offset in the frame, are known.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +8,8 @@
 
 namespace widelane::lossless {
 
-/// An encoder gives up once it passes the tile's own size, and has written at most this much more.
+/// An encoder stops once its output exceeds the tile's own size, by when it has written at most
+/// this many more bytes.
 inline constexpr u32 kOvershootBytes = 4096;
 inline constexpr u32 kMaxSlotBytes = kMaxTileRows * kTileColumns * 8 + kOvershootBytes;
 static_assert(kMaxTileNumbers <= kMaxTileRows * kTileColumns);
@@ -20,7 +22,7 @@ inline u64 lookback_bytes(const Layout& /*layout*/, u32 count) {
   return (2 * u64{count} + 1) * sizeof(Quad);
 }
 
-/// On a GPU: a slot for each chunk, then each chunk's length.
+/// The GPU scratch of the rANS encoders: a slot for each chunk, followed by the chunks' lengths.
 struct Scratch {
   WL_INLINE static u64 bytes(const Layout& layout, u32 count) {
     return pad16(u64{count} * (slot_bytes(layout) + sizeof(u32)));

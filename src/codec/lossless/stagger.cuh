@@ -1,5 +1,6 @@
-// A launch's first blocks would all fetch at once, and none would have its tile until nearly all
-// did. So those that share an SM take turns, and the first is coding while the last still waits.
+// Staggers the start of a kernel's first wave of blocks. If they all loaded their tiles at once
+// they would share the bandwidth, and none could compute until nearly all had loaded. So the blocks
+// on one SM start one after another, and the first computes while the last is still waiting.
 #pragma once
 
 #include "codec/launch.cuh"
@@ -8,15 +9,15 @@ namespace widelane {
 
 struct Stagger {
   u32 sms;
-  u32 blocks;  ///< That start together, or 0 if each has an SM.
-  u32 cycles;  ///< In a turn.
+  u32 blocks;  ///< The blocks in the first wave, or 0 if every block has its own SM.
+  u32 cycles;  ///< The delay between two blocks on one SM.
 
-  /// For blocks that have `room` bytes of dynamic shared memory, and may start when the block
-  /// before them has fetched about `bytes`.
+  /// For blocks with `smem_bytes` of dynamic shared memory, each of which should start when the one
+  /// before it has loaded about `bytes`.
   static Stagger of(const Jobs& jobs, u32 smem_bytes, u32 bytes) {
     constexpr u32 kStaticSmemBytes = 7 << 10;
     constexpr u32 kMostBlocksPerSm = 4;
-    constexpr u32 kBytesACycle = 16;  // An SM's share of an H100's memory.
+    constexpr u32 kBytesACycle = 16;  // One SM's share of an H100's memory bandwidth.
     const auto sms = static_cast<u32>(gpu::multiprocessors());
     if (jobs.chunks <= sms) return {1, 0, 0};
     int device = 0;

@@ -1,5 +1,6 @@
-// The float coder's symbols, from tools/train_tables.py. They are part of the frame format.
-// A cell at which a symbol of 2^k cells starts has 10 k plus the length of its code.
+// The float coder's symbols, from tools/train_tables.py. They are part of the frame format. Each
+// table has an entry for each cell. Where a symbol of 2^k cells starts, the entry is 10 * k plus
+// the length of its prefix code. All other entries are 0.
 #pragma once
 
 #include "core/portable.hpp"

@@ -1,8 +1,9 @@
-// The float coder's prefix codes, as its two directions look them up.
+// The encoding and decoding tables of the float coder's prefix codes.
 //
-// A head less its column's window is a distance. A symbol is a run of cells among the distances,
-// and is written as its code and then the distance's place in the run. Taken as one number, those
-// bits differ from the distance by a constant, so either direction is a look-up and an addition.
+// A head minus its column's window is called a distance. A symbol covers a run of cells of
+// distances. It is written as its prefix code, followed by the distance's offset within the run.
+// Read as one number, those bits differ from the distance by a constant for each symbol, so
+// encoding and decoding are each one look-up and one addition.
 #pragma once
 
 #include <type_traits>
@@ -12,28 +13,30 @@
 
 namespace widelane::lossless {
 
-/// For a string that would otherwise grow: one symbol of every distance, with an empty code.
+/// The table for a bitstream that coding would enlarge. Its only symbol covers every distance and
+/// has an empty code, so the heads are stored raw.
 inline constexpr u32 kRawTable = 16;
 inline constexpr u32 kTables = kRawTable + 1;
-/// For each sign. The last one stands for all that lies outside the window.
+/// The cells for each sign. The last one stands for every distance outside the window.
 inline constexpr u32 kCells = 32;
 
-/// By table, cell and sign: the bits less the distance, shifted left by 8.
+/// Indexed by table, cell and sign. An entry is (bits - distance) << 8, plus the bit count.
 struct alignas(16) EncodingTables {
   u32 entries[kTables * kCells * 2];
 };
 
-/// By table and the next kCodeBits: the distance less the bits, shifted left by kShift.
+/// Indexed by table and the next kCodeBits of the bitstream. An entry is (distance - bits) <<
+/// kShift, plus the bit count.
 template <Number kNumber>
 struct alignas(256) DecodingTables {
   static constexpr u32 kShift = FloatFormat<kNumber>::kDouble ? 3 : 0;
   using Entry = std::conditional_t<kShift == 0, u16, u32>;
 
-  Entry entries[(kTables << kCodeBits) + 1];  // A gather reads past the last.
+  Entry entries[(kTables << kCodeBits) + 1];  // One extra, as a gather reads four bytes.
 };
 
 struct Symbol {
-  u32 first;  ///< Distance.
+  u32 first;  ///< The first distance that it covers.
   u32 place_bits;
   u32 code;
   u32 code_bits;

@@ -1,6 +1,6 @@
-// One tile to one chunk of rANS words and back, on either kind of lanes. A chunk as long as the
-// tile's padded bytes is those bytes; a shorter one starts with a ChunkHead. The rows are TileRows
-// or PanelRows.
+// Codes one tile as one chunk of rANS words, on the CPU or a GPU. A chunk that is as long as the
+// tile's padded bytes holds those bytes uncoded; a shorter one starts with a ChunkHead. The rows
+// are TileRows or PanelRows.
 #pragma once
 
 #include "codec/job.hpp"
@@ -21,8 +21,8 @@ WL_DEVICE u32 encode_tile(const AnyRows& rows, const Encoder& encoder, std::byte
   return stored;
 }
 
-/// Safe on any bytes. False if they break the format's rules. `words` is left as the stream left
-/// it.
+/// Decodes a chunk. It is safe on any bytes, and returns false if they break the format's rules.
+/// `words` receives the reader's final state, which on a GPU has part of the checksum.
 template <class Decoder, class AnyRows>
 WL_DEVICE bool decode_tile(const Chunk& chunk, const Decoder& decoder, WordReader& words,
                            const AnyRows& rows) {

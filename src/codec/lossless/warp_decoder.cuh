@@ -1,5 +1,5 @@
-// One warp's work on a chunk of words. They are summed as they are read, so the checksum costs no
-// second pass.
+// Decodes one rANS chunk with one warp. The words are checksummed as they are read, so the checksum
+// needs no second pass.
 #pragma once
 
 #include "codec/launch.cuh"
@@ -16,7 +16,7 @@ WL_DEVICE u64 sum_quads(const Chunk& chunk, u32 first, u32 end) {
   return sum;
 }
 
-/// locate_chunk(), with a result that the compiler can see is the same in all the lanes.
+/// Like locate_chunk(), with a result that the compiler can see is warp-uniform.
 WL_DEVICE bool locate_together(const Job& job, u32 i, Chunk& chunk) {
   if (!any(locate_chunk(job, i, chunk))) return false;
   chunk.length = lane_value(chunk.length, 0);
@@ -33,7 +33,7 @@ WL_DEVICE Status decode_chunk(const Job& job, u32 i, const Rows& rows, const Dec
   if (!locate_together(job, i, chunk)) return Status::kBadIndex;
   WordReader words(ring);
   const bool sound = decode_tile(chunk, decoder, words, rows);
-  if (!sound) words = WordReader(ring);  // Its sum may be incomplete.
+  if (!sound) words = WordReader(ring);  // After a failure the reader's sum may be incomplete.
   const u64 sum = words.sum() + sum_quads(chunk, 0, words.first()) +
                   sum_quads(chunk, words.end(), chunk.length / sizeof(Quad));
   const Status status = verify_chunk(job, i, chunk, load<IndexEntry>(job.entry(i)),

@@ -11,7 +11,8 @@ Content content_of(const Clip& clip) {
   return clip.pictures == 1 ? Content::kImage : Content::kStack;
 }
 
-/// What an encoder finds out about a clip before it paints.
+/// The statistics that an encoder gathers before it draws a clip's pictures: the table of offsets
+/// and steps, and the rows to store exactly.
 class ClipStats {
  public:
   ClipStats(const Clip& clip, Numbers tensor, float even_step, const Executor& executor)

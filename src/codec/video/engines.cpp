@@ -14,7 +14,8 @@
 namespace widelane::video {
 namespace {
 
-// Never destroyed: CUDA may be gone before static objects are.
+// The engines found on each device. It is never destroyed, because CUDA may shut down before static
+// objects do.
 template <class Session>
 struct EngineCache {
   struct Entry {
@@ -124,7 +125,7 @@ Engines<Decoder> decoders_of(Device device) {
   if (!device.is_cuda()) return {};
   return cached_engines<Decoder>(device, [device]() -> Engines<Decoder> {
     const u32 count = count_nvdec_engines();
-    // An engine starts on one decoder's picture while another's is being read.
+    // Two sessions for each engine let it decode one picture while another is being read.
     return {count,
             std::make_shared<Pool<Decoder>>(2 * count, [device] { return nvdec_decoder(device); })};
   });

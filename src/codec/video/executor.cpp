@@ -20,7 +20,7 @@ struct IdleStreams {
   }
 };
 
-// Copies, which stores to bytes cannot alias.
+// The work is passed by value, so that the compiler knows that its byte stores cannot change it.
 template <class Work>
 void run_here(const Work work, u32 count) {
   for (u32 i = 0; i < count; ++i) work(i);

@@ -1,4 +1,5 @@
-// Where one thread works on pictures: the CPU, or a stream of its own on a GPU.
+// An executor runs one thread's work on pictures, either directly on the CPU or on its own stream
+// of a GPU.
 #pragma once
 
 #include <memory>
@@ -11,24 +12,25 @@ namespace widelane::video {
 using Bytes = std::vector<std::byte>;
 using Scratch = std::shared_ptr<std::byte>;
 
-/// Its device is current for every call.
+/// The executor's device must be current for every call.
 class Executor {
  public:
   explicit Executor(Device device);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
-  /// Waits for its work.
+  /// Waits for the queued work.
   ~Executor();
 
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] Stream stream() const { return stream_; }
 
-  /// It must be given up before the desk is.
+  /// Allocates memory on the device. It must be released before the executor is destroyed.
   [[nodiscard]] Scratch allocate(u64 bytes) const;
-  /// Host bytes as the device can read them. They must last until the next wait().
+  /// Makes host bytes readable on the device, by copying them if it is a GPU. They must stay valid
+  /// until the next wait().
   [[nodiscard]] Scratch upload(std::span<const std::byte> host) const;
 
-  // In order, and on a GPU only queued.
+  // These run in the order of the calls. On a GPU they are only queued.
   void clear(std::byte* to, u64 bytes) const;
   void copy(void* to, const void* from, u64 bytes) const;
   void run(const Step& step, u32 count) const;

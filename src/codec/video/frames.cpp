@@ -12,11 +12,12 @@
 namespace widelane::video {
 namespace {
 
-/// The pixels that the sessions of one call work on at once. Each has memory for several pictures.
+/// A limit on the pixels that all sessions of one call work on at once. It bounds memory, as each
+/// session holds several pictures.
 constexpr u32 kMostPixelsAtOnce = 16 << 20;
 
-/// Calls code(clip's number, threads for it) on every clip, and throws the first failure at the
-/// end. The clips that follow one that is damaged are still tried.
+/// Calls code(clip index, CPU threads for it) for every clip, and rethrows the first failure at the
+/// end. A damaged clip does not stop the others; any other failure does.
 template <class Session, class Code>
 void for_each_clip(const Clips& clips, const Place& tensor, const Engines<Session>& engines,
                    Code code) {

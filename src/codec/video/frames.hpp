@@ -1,6 +1,6 @@
-// Whole `video` frames, which are always coded from and to host memory. Each thread takes the next
-// clip to a session of its own. Both calls start after the work on `stream`, and wait for their
-// own.
+// Encodes and decodes whole `video` frames, which are always in host memory. Several threads each
+// take the next clip and code it in their own session. Both calls first wait for the work on
+// `stream`, and return when their own work is done.
 #pragma once
 
 #include <functional>
@@ -17,14 +17,14 @@ struct Place {
   Stream stream;
 };
 
-/// Returns the frame, in the memory that it has asked `allocate` for. See MeasureTiles for
-/// `even_step`.
+/// Returns the frame, in memory from one call of allocate(size). See MeasureTiles for `even_step`.
 std::span<std::byte> encode_frame(const FrameInfo& info, const Place& tensor,
                                   const std::function<std::byte*(std::size_t)>& allocate,
                                   float even_step = 0);
-/// Restores every clip that it can before it throws.
+/// If a clip is damaged, it still restores the others, and then throws.
 void decode_frame(const Frame& frame, const Place& tensor);
-/// Fills it as decode_frame() does the clips that fail.
+/// Fills the whole tensor with NaN, or zero if the dtype has none, as decode_frame() does for a
+/// damaged clip.
 void spoil(const FrameInfo& info, const Place& tensor);
 
 }  // namespace widelane::video

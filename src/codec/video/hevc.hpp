@@ -1,4 +1,4 @@
-// What an HEVC back end does: NVIDIA's engines, or FFmpeg's libraries.
+// The interface of an HEVC back end, which is either NVIDIA's engines or FFmpeg's libraries.
 #pragma once
 
 #include <functional>
@@ -8,7 +8,7 @@
 
 namespace widelane::video {
 
-/// A back end that is missing, or cannot do what was asked. Another may.
+/// Thrown when a back end is missing or cannot do what was asked. Another back end may succeed.
 class Unavailable : public Error {
  public:
   using Error::Error;
@@ -18,7 +18,7 @@ enum class Content : u8 {
   kTiles,  ///< One picture that is much like noise.
   kImage,  ///< One picture.
   kStack,  ///< Pictures that may be coded in any order.
-  kLive,   ///< Pictures whose packets are wanted at once.
+  kLive,   ///< Pictures whose packets are needed without delay.
 };
 
 struct StreamSettings {
@@ -29,35 +29,38 @@ struct StreamSettings {
   bool operator==(const StreamSettings&) const = default;
 };
 
-/// Its desk's device is current for every call. After one has thrown, it is only destroyed.
+/// An encoding session. Its executor's device must be current for every call. Once a call has
+/// thrown, the session may only be destroyed.
 class Encoder {
  public:
   explicit Encoder(Device device) : executor(device) {}
   virtual ~Encoder() = default;
 
   [[nodiscard]] virtual HevcEncoder name() const = 0;
-  /// Begins a stream, with up to `threads` of the CPU's. Returns where each of its pictures is to
-  /// be painted, in the desk's order.
+  /// Begins an HEVC stream, using up to `threads` CPU threads. Returns the planes into which the
+  /// caller draws each picture, through the executor.
   virtual Planes start(const StreamSettings& settings, int threads) = 0;
-  /// Codes what has been painted, and adds what is ready to `stream`. A `key` picture depends on no
-  /// other, and carries the headers.
+  /// Encodes the picture that has been drawn, and appends any finished output to `stream`. A `key`
+  /// picture depends on no other, and carries the headers.
   virtual void submit(bool key, Bytes& stream) = 0;
   virtual void finish(Bytes& stream) = 0;
 
   const Executor executor;
 };
 
-/// Likewise. A stream that does not decode to pictures of its format is a FormatError.
+/// A decoding session, under the same rules as Encoder. It throws FormatError for a stream that
+/// does not decode to pictures of the expected format.
 class Decoder {
  public:
-  /// The planes are on the desk's device, and last for the work that this queues there.
+  /// Receives each decoded picture. The planes are on the executor's device, and stay valid for the
+  /// work that the callback queues on it.
   using Show = std::function<void(const Planes&)>;
 
   explicit Decoder(Device device) : executor(device) {}
   virtual ~Decoder() = default;
 
   virtual void start(const PictureFormat& format, Content content) = 0;
-  /// Takes a whole stream, or one live picture. Shows each picture in order.
+  /// Decodes a whole stream, or one live picture, and calls `show` for each picture in order.
   virtual void decode(std::span<const std::byte> stream, const Show& show) = 0;
 
   const Executor executor;

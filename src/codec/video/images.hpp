@@ -1,13 +1,14 @@
-// Images to and from pictures. Each channel's range is stretched over the samples', unless it has
-// 8 bits. Three channels are taken for red, green and blue, and become BT.601's full-range YCbCr,
-// whose axes are nearer to right angles than BT.709's, and so waste less.
+// Converts images to video pictures and back. Unless the dtype has 8 bits, each channel's range is
+// scaled to the range of the samples. Three channels are treated as RGB, and converted to
+// full-range BT.601 YCbCr. Its axes are closer to orthogonal than those of BT.709, so it wastes
+// fewer bits.
 #pragma once
 
 #include "codec/video/planes.hpp"
 
 namespace widelane::video {
 
-/// A clip's table.
+/// The table of a clip of images: each channel's value is low + step * sample.
 struct alignas(16) Ranges {
   float lows[3];
   float steps[3];
@@ -19,8 +20,8 @@ struct alignas(16) Ranges {
   }
 };
 
-/// Floats as unsigned numbers in the same order, so that a maximum can be taken atomically. Zero
-/// is below them all.
+/// Maps a float to an unsigned integer with the same order, so that atomicMax works on it. No
+/// finite float maps to zero.
 WL_INLINE u32 rank_of(float value) {
   const u32 bits = bits_as<u32>(value);
   return (bits & fixed::kSignBit) != 0 ? ~bits : bits | fixed::kSignBit;
@@ -29,7 +30,7 @@ WL_INLINE float value_of_rank(u32 rank) {
   return bits_as<float>((rank & fixed::kSignBit) != 0 ? rank ^ fixed::kSignBit : ~rank);
 }
 
-/// For each channel: the ranks of its highest finite value, and of its lowest negated.
+/// For each channel, rank_of() its highest finite value, and of its lowest value negated.
 struct Extremes {
   u32 highs[3];
   u32 negated_lows[3];
@@ -46,7 +47,8 @@ struct Extremes {
   }
 };
 
-/// For every row of a clip. One with a value that is not finite is marked as exact.
+/// Runs for every row of a clip, and updates the channels' extremes. A row with a value that is not
+/// finite is marked as exact.
 struct MeasureImages {
   Clip clip;
   Numbers tensor;
@@ -91,7 +93,7 @@ struct ImageWork {
   Planes planes;
 };
 
-/// For every pixel of the picture. Those beyond the image repeat its edge.
+/// Runs for every pixel of the picture, and draws it. Pixels beyond the image repeat its edge.
 struct PaintImage {
   ImageWork work;
 
@@ -105,7 +107,7 @@ struct PaintImage {
       const float value = tensor.get(region.index_of(image, channel, lesser(y, region.height - 1),
                                                      lesser(x, region.width - 1)));
       if (!is_finite(value) || ranges.steps[channel] == 0) continue;
-      // Halved, so that the difference is finite.
+      // Both terms are halved so that their difference cannot overflow.
       samples[channel] = (value / 2 - ranges.lows[channel] / 2) / ranges.steps[channel] * 2;
     }
     if (region.channels == 3) {
@@ -120,7 +122,7 @@ struct PaintImage {
   }
 };
 
-/// For every pixel of the image.
+/// Runs for every pixel of the image, and restores it from the decoded picture.
 struct ReadImage {
   ImageWork work;
 

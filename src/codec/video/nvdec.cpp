@@ -1,7 +1,7 @@
 #include "codec/video/nvdec.hpp"
 
 #include <ffnvcodec/dynlink_cuda.h>
-// It needs the types of the header above.
+// This header needs the types of the one above.
 #include <ffnvcodec/dynlink_nvcuvid.h>
 
 #include <exception>
@@ -77,13 +77,13 @@ class NvdecDecoder : public Decoder {
     });
   }
 
-  // A parser keeps something of one stream into the next, so each has a new one.
+  // A parser carries state from one stream into the next, so each stream gets a new one.
   void start(const PictureFormat& format, Content content) override {
     format_ = format;
     is_live_ = content == Content::kLive;
     CUVIDPARSERPARAMS parameters{};
     parameters.CodecType = cudaVideoCodec_HEVC;
-    parameters.ulMaxNumDecodeSurfaces = 1;  // Until the sequence says how many.
+    parameters.ulMaxNumDecodeSurfaces = 1;  // The sequence callback returns the real number.
     parameters.pUserData = this;
     parameters.pfnSequenceCallback = callback<CUVIDEOFORMAT, &NvdecDecoder::on_sequence>;
     parameters.pfnDecodePicture = callback<CUVIDPICPARAMS, &NvdecDecoder::on_picture>;
@@ -108,7 +108,8 @@ class NvdecDecoder : public Decoder {
  private:
   using Handle = std::unique_ptr<void, CUresult (*)(void*)>;
 
-  /// Keeps exceptions out of the driver's frames. Zero tells the parser to stop.
+  /// Wraps a callback so that no exception unwinds through the driver. Returning zero stops the
+  /// parser.
   template <class Argument, int (NvdecDecoder::*kMethod)(Argument&)>
   static int CUDAAPI callback(void* user, Argument* argument) {
     auto& self = *static_cast<NvdecDecoder*>(user);
@@ -188,7 +189,9 @@ class NvdecDecoder : public Decoder {
   int on_picture(CUVIDPICPARAMS& picture) {
     if (!decoder_) refuse_stream();
     const CUresult result = calls_.decode_picture(decoder_.get(), &picture);
-    constexpr int kOutOfMemory = 2;  // No fault of the stream's. The headers do not name it.
+    // CUDA_ERROR_OUT_OF_MEMORY, which the headers do not name. It does not mean that the stream is
+    // bad.
+    constexpr int kOutOfMemory = 2;
     if (static_cast<int>(result) == kOutOfMemory) require(result, "decode a picture");
     if (result != CUDA_SUCCESS) refuse_stream();
     return 1;

@@ -5,9 +5,9 @@
 
 namespace widelane::video {
 
-// For the current device. Both throw Unavailable, saying why.
+// Both functions use the current device, and throw Unavailable with the reason if they fail.
 
-/// The engines that decode 4:4:4.
+/// The number of engines that can decode 4:4:4.
 u32 count_nvdec_engines();
 std::unique_ptr<Decoder> nvdec_decoder(Device device);
 

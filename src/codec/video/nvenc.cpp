@@ -24,8 +24,9 @@ void set_depth(NV_ENC_CONFIG_HEVC& hevc, u32 depth) {
 #endif
 }
 
-// Nothing is reordered or held back, so each picture's packet can be read before the next is sent.
-// The structure of the stream is the same for all content, as a session cannot change it.
+// The encoder neither reorders nor delays pictures, so each packet can be read before the next
+// picture is sent. The GOP structure is the same for all content, because a session cannot change
+// it.
 void configure(NV_ENC_CONFIG& config, const StreamSettings& settings) {
   config.profileGUID = NV_ENC_HEVC_PROFILE_FREXT_GUID;
   config.gopLength = NVENC_INFINITE_GOPLENGTH;
@@ -45,7 +46,8 @@ void configure(NV_ENC_CONFIG& config, const StreamSettings& settings) {
   hevc.useBFramesAsRef = NV_ENC_BFRAME_REF_MODE_DISABLED;
   hevc.chromaFormatIDC = 3;
   set_depth(hevc, settings.format.depth);
-  // Full-range BT.601, in the numbers of the standard. Their types differ between headers.
+  // Full-range BT.601, given as the standard's numbers because the enum types differ between
+  // versions of the headers.
   auto& vui = hevc.hevcVUIParameters;
   const auto set = [](auto& field, int value) { field = std::decay_t<decltype(field)>(value); };
   vui.videoSignalTypePresentFlag = vui.videoFullRangeFlag = vui.colourDescriptionPresentFlag = 1;
@@ -77,7 +79,7 @@ class NvencEncoder : public Encoder {
   }
 
   void submit(bool key, Bytes& stream) override {
-    // Mapping waits only for the default stream.
+    // Mapping the input waits only for the default stream, so wait for the executor's stream here.
     executor.wait();
     NV_ENC_MAP_INPUT_RESOURCE map{};
     map.version = NV_ENC_MAP_INPUT_RESOURCE_VER;
@@ -148,7 +150,8 @@ class NvencEncoder : public Encoder {
            NV_ENC_SUCCESS;
   }
 
-  // A session is initialised once. The old one goes first, so that the limit allows the new.
+  // A session can be initialised only once, so open a new one. The old one is closed first, to stay
+  // within the driver's limit on sessions.
   void initialise(const StreamSettings& settings) {
     if (is_initialised_) {
       close();
@@ -161,7 +164,8 @@ class NvencEncoder : public Encoder {
     session_->require("start a stream", &Api::nvEncInitializeEncoder,
                       &configuration_for(settings)->change.reInitEncodeParams);
     is_initialised_ = true;
-    // The driver keeps the pointers. On the default stream, sessions would take turns.
+    // The driver keeps these pointers. Without streams of their own, sessions would be serialised
+    // on the default stream.
     auto* address = static_cast<NV_ENC_CUSTREAM_PTR>(&stream_);
     session_->require("take a CUDA stream", &Api::nvEncSetIOCudaStreams, address, address);
     NV_ENC_CREATE_BITSTREAM_BUFFER output{};
@@ -212,7 +216,7 @@ class NvencEncoder : public Encoder {
     session_->attempt(&Api::nvEncUnregisterResource, std::exchange(registered_, nullptr));
   }
 
-  /// From any state that a failure can leave.
+  /// Releases the session's resources. It is safe in any state that a failure can leave.
   void close() {
     if (std::exchange(is_initialised_, false)) {
       NV_ENC_PIC_PARAMS end{};

@@ -5,15 +5,16 @@
 
 namespace widelane::video {
 
-/// The engine is there, and may have a session to give later.
+/// Thrown when the engine exists but has no free session. A later attempt may succeed.
 class NoSession : public Unavailable {
  public:
   using Unavailable::Unavailable;
 };
 
-// For the current device. Both open a session, or throw Unavailable, saying why.
+// Both functions open a session on the current device, and throw Unavailable with the reason if
+// they fail.
 
-/// The engines that encode 4:4:4 at 8 and 10 bits.
+/// The number of engines that can encode 4:4:4 at 8 and 10 bits.
 u32 count_nvenc_engines(Device device);
 std::unique_ptr<Encoder> nvenc_encoder(Device device);
 

@@ -47,7 +47,7 @@ NvencSession::NvencSession(Device device) {
   if (status == NV_ENC_ERR_NO_ENCODE_DEVICE || status == NV_ENC_ERR_UNSUPPORTED_DEVICE) {
     throw Unavailable("this GPU has no NVENC");
   }
-  // Drivers have reported the limit in both ways.
+  // Drivers report the limit on sessions with either of these two codes.
   if (status == NV_ENC_ERR_OUT_OF_MEMORY || status == NV_ENC_ERR_INCOMPATIBLE_CLIENT_KEY) {
     throw NoSession("the system's limit on NVENC sessions is reached, or the GPU's memory is full");
   }

@@ -1,4 +1,4 @@
-// One of the few encode sessions that the system allows, from the driver's library.
+// An NVENC session, opened through the driver's library. The system allows only a few at a time.
 #pragma once
 
 #include <ffnvcodec/nvEncodeAPI.h>
@@ -7,10 +7,10 @@
 
 namespace widelane::video {
 
-/// Every failure is Unavailable.
+/// Every failure throws Unavailable.
 class NvencSession {
  public:
-  /// On the current device.
+  /// Opens a session on the current device.
   explicit NvencSession(Device device);
   NvencSession(const NvencSession&) = delete;
   NvencSession& operator=(const NvencSession&) = delete;
@@ -26,8 +26,8 @@ class NvencSession {
     if (status != NV_ENC_SUCCESS) fail(action, status);
   }
 
-  // For HEVC.
-  /// The header has a session ask this before it asks for a preset.
+  // These query the HEVC encoder.
+  /// NVIDIA's header requires this query before a preset's configuration is requested.
   [[nodiscard]] bool offers(const GUID& preset) const;
   [[nodiscard]] int capability(NV_ENC_CAPS which) const;
 

@@ -1,5 +1,6 @@
-// A picture's samples and a tensor's numbers, read and written alike on the CPU and a GPU. The
-// engines are so much slower than memory that a branch on the type at each access does not show.
+// Accessors for a picture's samples and a tensor's numbers, on both the CPU and a GPU. They branch
+// on the type at every access, which costs nothing noticeable because the video engines are far
+// slower than memory.
 #pragma once
 
 #include <cmath>
@@ -18,7 +19,7 @@ struct Planes {
   PictureFormat format;
   Alignment alignment;
 
-  /// One plane after the other.
+  /// The three planes of a contiguous buffer.
   static Planes at(std::byte* data, u32 pitch, const PictureFormat& format, Alignment alignment) {
     const u64 plane = u64{pitch} * format.height;
     return {{data, data + plane, data + 2 * plane}, pitch, format, alignment};
@@ -37,7 +38,7 @@ struct Planes {
       store(to, static_cast<u16>(sample << shift()));
     }
   }
-  /// NaN becomes 0.
+  /// Rounds and clamps a value to a sample. NaN becomes 0.
   [[nodiscard]] WL_INLINE int nearest_sample(float value) const {
     return value > 0 ? static_cast<int>(lesser<float>(value + 0.5F, format.highest())) : 0;
   }
@@ -60,7 +61,7 @@ struct Numbers {
     return dtype == DType::kFloat32 ? 4 : dtype <= DType::kInt8 ? 1 : 2;
   }
   [[nodiscard]] WL_INLINE std::byte* at(u64 index) const { return data + index * bytes(); }
-  /// For integers.
+  /// The lowest value of an integer dtype.
   [[nodiscard]] WL_INLINE float lowest() const {
     return dtype == DType::kInt8 ? -128 : dtype == DType::kInt16 ? -32768 : 0;
   }
@@ -107,13 +108,13 @@ struct Numbers {
     }
   }
 
-  /// The bits of one number, as they are.
+  /// Copies one number's bits unchanged.
   WL_INLINE void copy(u64 index, const std::byte* from) const {
     for (u32 i = 0; i < bytes(); ++i) at(index)[i] = from[i];
   }
 };
 
-/// Two roundings.
+/// Computes origin + step * steps with two separate roundings, as the format requires.
 WL_INLINE float value_at(float origin, float step, int steps) {
   return fixed::restore(static_cast<float>(steps), 1, step, origin);
 }

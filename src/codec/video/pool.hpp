@@ -1,5 +1,5 @@
-// The sessions of one kind of engine on one device. One takes up to 100 ms to make, so they are
-// kept.
+// A pool of the encoding or decoding sessions of one device. Opening a session takes up to 100 ms,
+// so they are reused.
 #pragma once
 
 #include <chrono>
@@ -22,8 +22,9 @@ class Pool {
 
   [[nodiscard]] u32 capacity() const { return capacity_; }
 
-  /// Calls use(session) on one that nobody else has. If no more can be made, it waits for one that
-  /// is held, and throws Unavailable only when none is. A session that has thrown is destroyed.
+  /// Calls use(session) with exclusive use of a session. If no more can be opened, it waits for one
+  /// that is in use, and throws Unavailable only if there is none. A session that throws is
+  /// destroyed.
   template <class Use>
   void with_session(const Use& use) {
     std::unique_ptr<Session> session = take();
@@ -37,7 +38,8 @@ class Pool {
     give_back(std::move(session));
   }
 
-  /// One for the caller to keep, beyond the capacity. An idle one serves if no more can be made.
+  /// Returns a session for the caller to keep, which does not count towards the capacity. If no
+  /// more can be opened, it gives away an idle one.
   std::unique_ptr<Session> own_session() {
     try {
       return make_();
@@ -99,7 +101,7 @@ class Pool {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<std::unique_ptr<Session>> idle_;
-  u32 held_ = 0;  // Idle, in use or being made.
+  u32 held_ = 0;  // The sessions that are idle, in use or being opened.
   std::string refusal_;
   Clock::time_point refused_until_;
 };

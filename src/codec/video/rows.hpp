@@ -6,7 +6,8 @@
 
 namespace widelane::video {
 
-/// For every place in the exact rows, which are stored with room for 64 numbers each.
+/// Runs for every column of every exact row, and copies it between the tensor and the chunk. Each
+/// row is stored padded to 64 numbers.
 struct CopyRows {
   Clip clip;
   Numbers tensor;
@@ -31,7 +32,7 @@ struct CopyRows {
   }
 };
 
-/// For every row of a clip that cannot be restored.
+/// Runs for every row of a clip that cannot be restored, and fills it with `nan`.
 struct SpoilRows {
   Clip clip;
   Numbers tensor;

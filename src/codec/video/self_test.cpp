@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kQp = 10;
 constexpr u32 kPictures = 2;
-/// In levels of a byte. This QP leaves about one.
+/// The largest mean error that passes, in 8-bit levels. This QP normally gives about 1.
 constexpr double kMostMeanError = 3;
 
 // Ramps that differ by channel and picture, so that no shift or swap goes unseen.

@@ -1,12 +1,12 @@
-// The test that an encoder passes before any tensor is trusted to it.
+// A self-test that a hardware encoder must pass before it codes any tensor.
 #pragma once
 
 #include "codec/video/hevc.hpp"
 
 namespace widelane::video {
 
-/// Sends pictures of both depths, and a change of size, through it and a decoder. Throws
-/// Unavailable unless they come back.
+/// Encodes and decodes pictures of both bit depths, including a change of size. Throws Unavailable
+/// unless they come back nearly unchanged.
 void test_encoder(Encoder& encoder);
 
 }  // namespace widelane::video

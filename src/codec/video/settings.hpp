@@ -1,4 +1,5 @@
-// Where the driver's video libraries are. Tests put stand-ins, or nothing, in their place.
+// The names of the driver's video libraries. Tests replace them with stand-ins, or with libraries
+// that do not exist.
 #pragma once
 
 #include <chrono>
@@ -11,9 +12,10 @@ namespace widelane::video {
 struct Settings {
   std::string nvenc_library = "libnvidia-encode.so.1";
   std::string nvdec_library = "libnvcuvid.so.1";
-  /// Gives host memory to NVENC, which only a stand-in takes. It is how that code runs with no GPU.
+  /// Uses NVENC for tensors on the host too. Only a stand-in accepts that; it lets tests run the
+  /// NVENC code without a GPU.
   bool nvenc_on_host = false;
-  /// How long no further session is asked for, once one has been refused.
+  /// After the driver has refused a session, no other is requested for this long.
   std::chrono::milliseconds pause_after_refusal{5000};
 };
 

@@ -1,4 +1,5 @@
-// HEVC on the CPU, through the module that wraps FFmpeg. For a GPU, the planes cross the link.
+// HEVC on the CPU, through the module that wraps FFmpeg. For a tensor on a GPU, the pictures are
+// copied to and from the host.
 #pragma once
 
 #include "codec/video/hevc.hpp"

@@ -21,8 +21,8 @@ struct Recipe {
 };
 
 Recipe recipe_for(const StreamSettings& settings, int threads) {
-  // The error is to be small, not pleasing, so there is no psychovisual tuning. Without SAO, x265
-  // 3.5 does not free that filter's buffers.
+  // The goal is a small numerical error, not a pleasing picture, so psychovisual tuning is off. SAO
+  // stays on, because without it x265 3.5 leaks that filter's buffers.
   const std::string shared = "log-level=none:info=0:open-gop=0:psy-rd=0:psy-rdoq=0:sao=1:pools=" +
                              (threads > 1 ? std::to_string(threads) : "none:frame-threads=1");
   const std::string constant = shared + ":qp=" + std::to_string(settings.qp);
@@ -30,7 +30,8 @@ Recipe recipe_for(const StreamSettings& settings, int threads) {
   const std::string alone = at_once + ":keyint=1:ipratio=1";
   switch (settings.content) {
     case Content::kTiles:
-      // No search finds anything in tiles, and the largest blocks take half the time.
+      // Tiles are like noise, so searching for predictions gains nothing, and using only the
+      // largest blocks halves the time.
       return {settings.format, "ultrafast", alone + ":no-deblock=1:signhide=1:min-cu-size=32"};
     case Content::kImage:
       return {settings.format, "medium", alone};
@@ -39,22 +40,23 @@ Recipe recipe_for(const StreamSettings& settings, int threads) {
     case Content::kStack:
       break;
   }
-  // At constant quality, x265 refines what later pictures are predicted from, and leaves the rest
-  // at a QP this much higher.
+  // In constant-quality (CRF) mode, x265 spends more bits on what later pictures are predicted
+  // from. It codes the rest at a QP that is this much above the CRF.
   constexpr int kQualityBelowQp = 5;
   const int quality = settings.qp - kQualityBelowQp;
   return {settings.format, "medium",
           quality < 0 ? constant : shared + ":aq-strength=0:crf=" + std::to_string(quality)};
 }
 
-/// Encoders of lone pictures, which hold nothing back and so can go on to the next. To open x265
-/// takes longer than a small picture does, and its version 3.5 leaks a kilobyte each time.
+/// A pool of idle encoders for single pictures. Those buffer nothing, so they can be reused.
+/// Opening x265 takes longer than coding a small picture, and version 3.5 leaks a kilobyte each
+/// time.
 class IdleEncoderPool {
  public:
   // Never destroyed, so that no thread of x265 is joined while the process exits.
   static IdleEncoderPool& get() {
     static IdleEncoderPool* pool = [] {
-      // A forked child has none of their threads.
+      // A forked child has none of the encoders' threads, so it starts with an empty pool.
       pthread_atfork(nullptr, nullptr, [] { pool = new IdleEncoderPool; });
       return new IdleEncoderPool;
     }();
@@ -150,7 +152,7 @@ class SoftwareEncoder : public Encoder {
   FfmpegHandle coder_{nullptr, calls().close};
   Recipe recipe_;
   bool is_lone_ = false;
-  bool is_empty_ = false;  // Whether its one picture has come out.
+  bool is_empty_ = false;  // Whether the only picture has been output, so that nothing is buffered.
   Bytes on_host_;
   Scratch on_gpu_;
   Planes planes_{};

@@ -10,7 +10,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Beside this code, or where CMake or a wheel puts it when this code is the command.
+// Looks for the module beside this library, and where CMake or a wheel installs it relative to the
+// command.
 fs::path find_module() {
   if (const char* named = std::getenv("WIDELANE_FFMPEG"); named != nullptr && *named != '\0') {
     return named;

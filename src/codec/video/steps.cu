@@ -1,5 +1,6 @@
-// A block measures a tile, with a thread for each column. Every other step gives a thread to each
-// of its numbers. All of it takes a few percent of the time that the engines do.
+// The kernels that run video's steps. MeasureTiles uses one block for each tile and one thread for
+// each column. Every other step uses one thread for each index. Together they take a few percent of
+// the time of the video engines.
 #include "codec/video/steps.hpp"
 #include "core/gpu.hpp"
 

@@ -1,5 +1,5 @@
-// The work between tensors and pictures. It is queued on a GPU by steps.cu, or by steps_absent.cpp
-// in a build without CUDA.
+// The steps that convert between tensors and pictures. steps.cu queues them on a GPU, and
+// steps_absent.cpp stands in for it in a build without CUDA.
 #pragma once
 
 #include <variant>
@@ -10,7 +10,7 @@
 
 namespace widelane::video {
 
-/// Each is called with every number below a count.
+/// A step is a function object that is called once for every index below a count.
 using Step = std::variant<MeasureTiles, PaintTiles, ReadTiles, MeasureImages, PaintImage, ReadImage,
                           CopyRows, SpoilRows>;
 

@@ -1,5 +1,6 @@
-// A clip of tiles to and from its picture. Each column loses its mean, and each row becomes 64
-// samples side by side. Rows fill a strip of the picture downwards, so tokens stay neighbours.
+// Converts a clip of tiles to its picture and back. Each column's mean is subtracted, and each row
+// becomes 64 adjacent samples. The rows fill 64-sample strips of the picture from top to bottom, so
+// neighbouring tokens stay neighbours.
 #pragma once
 
 #include "codec/video/planes.hpp"
@@ -19,7 +20,7 @@ struct TileWork {
   }
 };
 
-/// Where sample `i` lies, when a picture's are counted row by row.
+/// The position in the picture of sample `i`, which is column i % 64 of the clip's row i / 64.
 struct TileSample {
   u32 row, column, plane, y, x;
 
@@ -33,22 +34,25 @@ struct TileSample {
   }
 };
 
-/// Memory that the threads of a tile share.
+/// The working memory for measuring one tile, which is shared memory on a GPU.
 struct TileSmem {
   u32 sizes[kMaxTileRows];  ///< The bits of each row's largest magnitude.
   bool is_exact[kMaxTileRows];
   double spreads[kClipRow];
-  double reaches[kClipRow];  ///< The furthest that a value is from the mean.
+  double reaches[kClipRow];  ///< The largest distance of a value from the mean.
 };
 
-/// Writes each tile's table, and marks its exact rows. Sums are doubles, which no value overflows.
+/// Writes each tile's table, and marks its exact rows. Sums are in double, so no input can overflow
+/// them.
 struct MeasureTiles {
-  /// The root mean square of a tile's samples, which ties a QP to a rate.
+  /// Samples are scaled to this root mean square, so that a QP gives about the same bit rate for
+  /// any tensor.
   static constexpr double kSampleSpread = 48;
 
   TileWork work;
   u32* marks;
-  /// If positive, every column's step where its range allows, and no row is exact for its place.
+  /// If positive, every column uses this step unless its range needs a larger one, and the first
+  /// rows are not treated as attention sinks.
   float even_step;
 
   /// each(count, step) runs step(0) to step(count - 1), and waits for them all.
@@ -71,7 +75,8 @@ struct MeasureTiles {
     smem.sizes[row] = size;
   }
 
-  // Eight times the geometric mean of the sizes, or more if that would take over a row in 32.
+  // The size above which a row is an outlier: eight times the geometric mean of the rows' sizes. It
+  // is doubled until only about one row in 32 exceeds it.
   WL_INLINE static u32 outlier_limit(const Tile& tile, const TileSmem& smem) {
     constexpr u32 kOctave = 1 << 23;
     u64 logs = 0;
@@ -92,8 +97,9 @@ struct MeasureTiles {
     return fixed::kInfinity - 1;
   }
 
-  // Attention sinks are a sequence's first four rows in a KV cache, and huge rows anywhere in
-  // hidden states. A tensor that is smaller than a stream's headers needs no stream.
+  // Attention sinks are stored exactly: they are a sequence's first four rows in a KV cache, and
+  // huge rows anywhere in hidden states. So is a clip of at most four rows, which is smaller than
+  // the headers of an HEVC stream.
   WL_INLINE void choose_exact_rows(const Tile& tile, u32 number, TileSmem& smem) const {
     const Tiling& tiling = work.clip.tiling;
     const bool has_sinks = even_step == 0 && tiling.by_channel && tile.leads;
@@ -131,8 +137,9 @@ struct MeasureTiles {
     smem.reaches[column] = reach;
   }
 
-  // One QP serves the whole picture. A step that followed each column's spread would put most of
-  // the error where the values are largest, and so matter most.
+  // The whole picture has one QP, so a column's error is proportional to its step. A step
+  // proportional to the column's spread would put most of the error on the largest values, which
+  // matter most. So the step follows the square root of the spread.
   WL_INLINE void choose_step(const Tile& tile, u32 number, u32 column, const TileSmem& smem) const {
     double typical = 0;
     for (const double spread : smem.spreads) typical += spread / greater(tile.columns, 1U);
@@ -145,7 +152,8 @@ struct MeasureTiles {
   }
 };
 
-/// For every sample of the picture. Those without a number, or of an exact row, are grey.
+/// Runs for every sample of the picture, and draws it. Samples that have no number, or belong to an
+/// exact row, are mid-grey.
 struct PaintTiles {
   TileWork work;
   const u32* marks;
@@ -169,7 +177,8 @@ struct PaintTiles {
   }
 };
 
-/// For every row of the clip and eight of its columns, which share the work of finding it.
+/// Runs for every eight columns of every row, and restores them. Taking eight at once amortises the
+/// cost of locating the row.
 struct ReadTiles {
   static constexpr u32 kRun = 8;
 

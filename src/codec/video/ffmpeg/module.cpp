@@ -19,12 +19,12 @@ struct Coder {
   AVCodecParserContext* parser = nullptr;
   AVFrame* frame = av_frame_alloc();
   AVPacket* packet = av_packet_alloc();
-  /// A piece of the input, with the zeros behind it that FFmpeg's readers run into.
+  /// A copy of part of the input, followed by the zero padding that FFmpeg's bit readers may read.
   AVPacket* piece = av_packet_alloc();
   std::int64_t pictures = 0;
 
   explicit Coder(const AVCodec* codec) : context(avcodec_alloc_context3(codec)) {
-    // The level of FFmpeg's log belongs to the host program.
+    // FFmpeg's global log level belongs to the host program, so only this context is silenced.
     if (context != nullptr) context->log_level_offset = AV_LOG_TRACE;
   }
   Coder(const Coder&) = delete;
@@ -68,7 +68,7 @@ Coder* open_encoder(const Picture& like, const char* preset, const char* options
   av_opt_set(context->priv_data, "preset", preset, 0);
   av_opt_set(context->priv_data, "x265-params", options, 0);
   av_opt_set(context->priv_data, "forced-idr", "1", 0);
-  // x265 fills its global tables as an encoder opens.
+  // x265 fills its global tables when an encoder opens, so only one may open at a time.
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   return avcodec_open2(context, nullptr, nullptr) == 0 ? coder.release() : nullptr;
@@ -97,7 +97,7 @@ Coder* open_decoder(const Picture& like, bool is_live) {
   auto coder = make_coder(avcodec_find_decoder_by_name("hevc"));
   if (!coder) return nullptr;
   AVCodecContext* context = coder->context;
-  // With slice threads, FFmpeg 5.1 now and then gives another value at a corner of its blocks.
+  // With slice threads, FFmpeg 5.1 sometimes decodes a different value at the corner of a block.
   context->thread_count = 1;
   context->err_recognition = AV_EF_EXPLODE;
   // A stream that claims far larger pictures fails before they are allocated.

@@ -1,5 +1,5 @@
-// The calls of libwidelane_ffmpeg.so. It alone links FFmpeg, and through that x265, which is under
-// the GPL. Nothing here throws.
+// The interface of libwidelane_ffmpeg.so. Only that module links FFmpeg, and through it x265, which
+// is under the GPL. Nothing here throws.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +14,7 @@ struct Picture {
   int pitch;
   int width;
   int height;
-  int depth;  ///< 0 unless it is 4:4:4.
+  int depth;  ///< The bit depth, or 0 if the picture is not 4:4:4.
 };
 
 struct Packet {
@@ -31,16 +31,18 @@ struct Calls {
   Coder* (*open_decoder)(const Picture& like, bool is_live);
   void (*close)(Coder* coder);
 
-  /// Null ends the stream.
+  /// A null picture ends the stream.
   bool (*send_picture)(Coder* encoder, const Picture* picture, bool key);
-  /// What these give lasts until the next call.
+  /// The packets and pictures that these return stay valid until the next call.
   Result (*receive_packet)(Coder* encoder, Packet& packet);
-  /// Takes what it needs from the front of `input`: a whole stream, or one live picture. Gives
-  /// kNothingYet once that is used up. After a failure, the picture has any size that was read.
+  /// Consumes bytes from the front of `input`, which is a whole stream or one live picture. Returns
+  /// kNothingYet once that is used up. After a failure, `picture` has the size from the stream's
+  /// header, if one was read.
   Result (*receive_picture)(Coder* decoder, Packet& input, Picture& picture);
 };
 
-/// A function that returns a pointer to them. Its number changes whenever this header does.
+/// The name of the module's function that returns a pointer to these calls. The number in it must
+/// change whenever this header's declarations do.
 inline constexpr const char* kEntry = "widelane_ffmpeg_1";
 
 }  // namespace widelane::ffmpeg
