@@ -28,11 +28,17 @@ enum class Status : std::int32_t {
 /// Throws the FormatError that describes any status but kOk.
 WIDELANE_API void check(Status status);
 
-/// Workspace for either call on these tensors. It depends on their strides and alignment too.
+/// The workspace that encode_into() or decode_into() needs for these tensors. It depends on their
+/// strides and alignment too.
 WIDELANE_API std::size_t workspace_bytes(std::span<const TensorView> tensors, const Codec& codec);
 
 /// Codes tensors[i] into frames[i], which must hold max_frame_bytes(), and leaves the frame's
 /// length in sizes[i].
+///
+/// On a GPU, sizes[i] is -1 if the encoder gave up, and frames[i] is then not a valid frame. When
+/// `lossless` codes floats, each thread block waits for the lengths of the chunks before its own.
+/// It gives up after a few seconds of polling, so that a GPU which never runs those blocks does not
+/// hang. The other tensors' frames and the CUDA context stay usable.
 WIDELANE_API void encode_into(std::span<const TensorView> tensors, const Codec& codec,
                               std::span<const std::span<std::byte>> frames, std::int64_t* sizes,
                               std::span<std::byte> workspace, Stream stream = {});
@@ -44,5 +50,19 @@ WIDELANE_API void encode_into(std::span<const TensorView> tensors, const Codec& 
 WIDELANE_API void decode_into(std::span<const std::span<const std::byte>> frames,
                               const Codec& codec, std::span<const TensorView> tensors,
                               Status* statuses, std::span<std::byte> workspace, Stream stream = {});
+
+/// The size of the digest of a tensor of this many bytes: 16 bytes for each 16 KiB, and at
+/// least 16.
+WIDELANE_API std::size_t digest_bytes(std::size_t tensor_bytes);
+
+/// Writes digest_bytes() bytes to `out`, which tell whether a tensor has changed: compare them with
+/// an earlier digest. They are the index that a raw frame of the tensor would have, with a 64-bit
+/// checksum for each 16 KiB, and so depend on the dtype and shape too. The checksum detects
+/// accidents, and is not cryptographic.
+///
+/// The tensor must be dense. It is read once and is not copied. On a GPU this queues one kernel,
+/// and `out` must be aligned to 16 bytes.
+WIDELANE_API void digest(const TensorView& dense_tensor, std::span<std::byte> out,
+                         Stream stream = {});
 
 }  // namespace widelane

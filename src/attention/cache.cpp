@@ -17,7 +17,7 @@ using namespace attention;
 
 Shape attention::byte_strides(const TensorView& view, std::size_t rank, const char* name) {
   validate_source(view);
-  if (view.shape.size() != rank || !Codec{Codec::Kind::kFixed, 4}.takes(view.dtype) ||
+  if (view.shape.size() != rank || !takes_every_lossy_codec(view.dtype) ||
       (!view.strides.empty() && view.strides.back() != 1 && view.shape.back() > 1)) {
     throw Error(std::string(name) + " must have " + std::to_string(rank) +
                 " axes of 16- or 32-bit floats, with channels next to each other, and is " +
@@ -55,7 +55,7 @@ struct AttentionCache::State {
   Device device;
   Stream stream;
   std::size_t used = 0;
-  /// Last, as its pages count themselves out.
+  /// This member is declared last, because destroying a page subtracts its size from `used`.
   std::unordered_map<std::int64_t, Sequence> sequences{};
 
   std::shared_ptr<Memory> allocate(std::size_t bytes, const std::optional<Layout>& layout = {}) {
@@ -79,8 +79,11 @@ struct AttentionCache::State {
     const Layout layout = Layout::of(frame_info(codec, raw.dtype, raw.shape));
     auto coded = allocate(layout.max_frame_bytes(), layout);
     Job job = Job::whole(layout, raw.data, coded->bytes.get(), layout.max_frame_bytes());
-    device.is_cuda() ? run_on_gpu(job, Direction::kEncode, stream)
-                     : run_on_cpu({&job, 1}, Direction::kEncode);
+    if (device.is_cuda()) {
+      run_on_gpu(job, Direction::kEncode, stream);
+    } else {
+      run_on_cpu({&job, 1}, Direction::kEncode);
+    }
     page.memory = std::move(coded);
   }
 
@@ -97,7 +100,7 @@ struct AttentionCache::State {
 
 namespace {
 
-/// Copies tokens from `first` on of one side, behind those that the page has.
+/// Appends `count` tokens from `first` on to a page's keys (side 0) or values (side 1).
 void fill(const Form& form, const Page& page, u32 side, const TensorView& from,
           const Shape& strides, std::int64_t first, u32 count) {
   const std::size_t row_bytes = kTileColumns * strides[2];
@@ -162,11 +165,11 @@ void AttentionCache::append(std::int64_t sequence, const TensorView& keys,
   const gpu::Scope scope(state_->device);
   state_->require_here({&keys, &values});
   const bool on_gpu = state_->device.is_cuda();
-  const bool is_fixed = state_->codec.kind == Codec::Kind::kFixed;
+  const bool is_coded = !state_->codec.is_raw();
   if (keys.shape != values.shape || keys.dtype != values.dtype)
     throw Error("the keys and the values differ in shape or dtype");
   if (keys.shape[0] < 1 || keys.shape[0] > 1024 || keys.shape[2] < 1 ||
-      keys.shape[2] > kMostChannels || (is_fixed && keys.shape[2] % kTileColumns != 0)) {
+      keys.shape[2] > kMostChannels || (is_coded && keys.shape[2] % kTileColumns != 0)) {
     throw Error(
         "attention takes 1 to 1024 heads of 1 to 512 channels, under fixed a multiple of 64, and "
         "not " +
@@ -178,7 +181,8 @@ void AttentionCache::append(std::int64_t sequence, const TensorView& keys,
   if (old != nullptr && old->form != form)
     throw Error("the keys differ from the sequence's in heads, channels or dtype");
 
-  // The pages are built aside, so that running out of room changes nothing.
+  // The new pages are built separately and added at the end, so that a full cache leaves the
+  // sequence unchanged.
   const std::size_t raw_bytes = size_of(form.dtype, form.shape());
   std::vector<Page> pages;
   std::int64_t end = old != nullptr ? old->tokens : 0;
@@ -189,8 +193,11 @@ void AttentionCache::append(std::int64_t sequence, const TensorView& keys,
     pages.push_back(
         {is_shared ? state_->allocate(raw_bytes) : open->memory, open->first, open->tokens});
     if (const Memory& own = *pages.back().memory; is_shared) {
-      on_gpu ? gpu::copy(own.bytes.get(), open->memory->bytes.get(), raw_bytes, state_->stream)
-             : copy_rows(form, *open, own);
+      if (on_gpu) {
+        gpu::copy(own.bytes.get(), open->memory->bytes.get(), raw_bytes, state_->stream);
+      } else {
+        copy_rows(form, *open, own);
+      }
     }
   }
   for (std::int64_t done = 0; done < keys.shape[1];) {
@@ -209,7 +216,7 @@ void AttentionCache::append(std::int64_t sequence, const TensorView& keys,
     page.tokens += count;
     done += count;
     end += count;
-    if (is_fixed && page.tokens == kPageTokens) state_->code(form, page);
+    if (is_coded && page.tokens == kPageTokens) state_->code(form, page);
   }
   Sequence& own = state_->sequences.try_emplace(sequence, form).first->second;
   if (continues) own.pages.pop_back();
@@ -219,9 +226,11 @@ void AttentionCache::append(std::int64_t sequence, const TensorView& keys,
 
 void AttentionCache::copy(std::int64_t from, std::int64_t to) {
   const auto known = state_->sequences.find(from);
-  known == state_->sequences.end()
-      ? release(to)
-      : void(state_->sequences.insert_or_assign(to, Sequence(known->second)));
+  if (known == state_->sequences.end()) {
+    release(to);
+  } else {
+    state_->sequences.insert_or_assign(to, Sequence(known->second));
+  }
 }
 
 void AttentionCache::crop(std::int64_t sequence, std::int64_t tokens) {
@@ -272,8 +281,11 @@ void AttentionCache::attend(std::span<const Reach> reaches, const TensorView& qu
     reached.push_back({own, first});
   }
   auto* const sums = static_cast<float*>(log_sum_exps.data);
-  state_->device.is_cuda() ? attend_on_gpu(reached, queries, scale, outputs, sums, state_->stream)
-                           : attend_on_cpu(reached, queries, scale, outputs, sums);
+  if (state_->device.is_cuda()) {
+    attend_on_gpu(reached, queries, scale, outputs, sums, state_->stream);
+  } else {
+    attend_on_cpu(reached, queries, scale, outputs, sums);
+  }
 }
 
 }  // namespace widelane

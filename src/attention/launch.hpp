@@ -12,12 +12,12 @@ struct Vectors {
   Number number;
 };
 
-/// One page that one row of queries reaches.
+/// One page that one row of the batch attends to.
 struct PageEntry {
   const std::byte* tiles;
   u32 row;
-  /// Its place among the partial results. Those of a row are neighbours.
-  u32 place;
+  /// The index of its partial result. The slots of one row are consecutive.
+  u32 slot;
   u32 first, last;
 };
 
@@ -25,10 +25,11 @@ struct PageEntry {
 struct Pass {
   Vectors queries, outputs;
   float* log_sum_exps;
-  /// [places, heads, count, stride()]: a page's outputs, and then their peak and sum.
+  /// [slots, heads, count, stride()]: a page's outputs, followed by their maximum score and sum of
+  /// weights.
   float* partials;
-  /// Each row's first place, and the end of the last.
-  const u32* places;
+  /// [rows + 1]: each row's first slot, followed by the total number of slots.
+  const u32* row_slots;
   u32 rows, heads, each, channels, strips, first_query, count;
   float scale;
   // The rest describe the pages of one launch.
@@ -39,8 +40,8 @@ struct Pass {
   FixedChunk parts;
 
   [[nodiscard]] WL_INLINE u32 stride() const { return strips * kTileColumns + 2; }
-  [[nodiscard]] WL_INLINE float* partial(u32 place, u32 head, u32 query) const {
-    return partials + ((u64{place} * heads + head) * count + query) * stride();
+  [[nodiscard]] WL_INLINE float* partial(u32 slot, u32 head, u32 query) const {
+    return partials + ((u64{slot} * heads + head) * count + query) * stride();
   }
 };
 

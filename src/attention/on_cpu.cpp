@@ -1,4 +1,5 @@
-// A task is some queries of one head over a run of pages. Their partial results merge exactly.
+// Attention on the CPU. A task attends some queries of one head over a run of pages. The tasks'
+// partial results are merged by their log-sum-exps, which loses nothing.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -16,9 +17,9 @@ namespace widelane::attention {
 namespace {
 
 constexpr u32 kTasksAThread = 8;
-// These stay in the first-level cache while a page stays in the second.
+// This many queries stay in the L1 cache while a page stays in L2.
 constexpr std::int64_t kMostQueries = 8 * kQueries;
-constexpr float kNever = -std::numeric_limits<float>::infinity();
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 AttendPage* kernel() {
 #ifdef __x86_64__
@@ -36,7 +37,7 @@ struct Block {
 
 struct Task {
   std::size_t block, first_page, last_page;
-  /// Where its groups of four queries start, among those of all tasks.
+  /// The index in `partials_` of its first group of four queries.
   std::size_t group;
 };
 
@@ -72,7 +73,9 @@ class Run {
     }
     sums_ = std::make_unique_for_overwrite<float[]>(groups * group_floats_);
     for (std::size_t i = 0; i < groups; ++i)
-      partials_.push_back({{kNever, kNever, kNever, kNever}, {}, &sums_[i * group_floats_]});
+      partials_.push_back({{kMinusInfinity, kMinusInfinity, kMinusInfinity, kMinusInfinity},
+                           {},
+                           &sums_[i * group_floats_]});
   }
 
   void carry_out(float scale, float* log_sum_exps) {
@@ -83,20 +86,21 @@ class Run {
     for (const Block& block : blocks_) {
       if (block.tasks == 0) finish(block);
     }
-    // A block's last task merges it, while other threads are still at work.
+    // The task that finishes a block last merges it, while other threads are still working.
     std::vector<std::atomic<std::size_t>> done(blocks_.size());
     const auto task = [&](std::size_t i) {
       const std::size_t block = tasks_[i].block;
       attend(tasks_[i], scale);
       if (++done[block] == blocks_[block].tasks) finish(blocks_[block]);
     };
-    parallel_for(tasks_.size(), bytes_, task, callers_rest());
+    parallel_for(tasks_.size(), bytes_, task, caller_idle_seconds());
   }
 
  private:
-  /// The caller goes on to run the model, which is slower once pages have swept its core's caches.
-  /// Where threads are many, it gives up this much of the call's time to keep them.
-  [[nodiscard]] double callers_rest() const {
+  /// How long the calling thread leaves the tasks to others. It runs the model next, which is
+  /// slower if pages have flushed its core's caches. With many threads, it is worth making this
+  /// call up to kSpared seconds longer to avoid that.
+  [[nodiscard]] double caller_idle_seconds() const {
     constexpr double kSpared = 150e-6;
     return cpu_threads() >= 8 && bytes_ >= 4 << 20 ? kSpared * cpu_threads() : 0;
   }
@@ -108,7 +112,7 @@ class Run {
             pages.size()};
   }
 
-  /// Within a group.
+  /// The index of a query's channel within its group of four queries.
   static std::size_t place_of(std::int64_t query, u32 channel) {
     return (channel / kTileColumns * kQueries + query % kQueries) * kTileColumns +
            channel % kTileColumns;
@@ -152,7 +156,7 @@ class Run {
     const auto partial_of = [&](const Task& task) -> const Partial& {
       return partials_[task.group + query / kQueries];
     };
-    double peak = kNever;
+    double peak = kMinusInfinity;
     for (const Task& task : tasks)
       peak = std::max<double>(peak, partial_of(task).peaks[query % kQueries]);
     double total = 0;

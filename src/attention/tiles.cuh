@@ -13,11 +13,11 @@
 
 namespace widelane::attention {
 
-/// Read from global memory as the products go.
+/// A raw tile, which the products read straight from global memory.
 template <class Float>
 class RawTile {
  public:
-  /// On an SM at once. More would spill registers.
+  /// The blocks that run on an SM at once. With more, registers would spill.
   static constexpr u32 kBlocks = 4;
 
   WL_DEVICE RawTile(const Pass&, const PageEntry& page, std::byte*)
@@ -30,7 +30,8 @@ class RawTile {
     const std::byte* at = tile_ + (row * kRun + r) * sizeof run;
     WL_UNROLL
     for (u32 i = 0; i < sizeof run / sizeof(Quad); ++i) {
-      // Without a branch, many are in flight. A row's other half is wanted next.
+      // The load is predicated instead of branched around, so that many can be in flight. The
+      // 128-byte L2 prefetch covers the other half of the row, which is read next.
       u32* words = run.words + 4 * i;
       asm("{.reg .pred p; setp.lt.u32 p, %5, %6;"
           "@p ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];}"
@@ -40,15 +41,15 @@ class RawTile {
     return run;
   }
 
-  WL_DEVICE void add_scores(const Columns& query, Exchange& room, Rows& scores) const {
+  WL_DEVICE void add_scores(const Columns& query, Exchange& smem, Rows& scores) const {
     Rows dots;
-    Products<Float>::score(*this, query, room, dots);
+    Products<Float>::score(*this, query, smem, dots);
     WL_UNROLL
     for (u32 i = 0; i < kLaneRows; ++i) scores[i] += dots[i];
   }
 
-  WL_DEVICE void weigh(const Rows& weights, Exchange& room, Columns& total) const {
-    Products<Float>::weigh(*this, weights, room, total);
+  WL_DEVICE void weigh(const Rows& weights, Exchange& smem, Columns& total) const {
+    Products<Float>::weigh(*this, weights, smem, total);
   }
 
  private:
@@ -77,7 +78,7 @@ class AnyCodes {
     table_ = table;
   }
 
-  /// Reads 12 bytes from the word in which the run starts.
+  /// Reads 12 bytes from the word in which the run starts, which may reach past the last run.
   [[nodiscard]] WL_DEVICE Run<Level> read(const std::byte* codes, u32 number) const {
     const u32 at = number * bits_;
     const auto* words = reinterpret_cast<const u32*>(codes) + at / 4;
@@ -100,7 +101,8 @@ class AnyCodes {
   const Bits* table_;
 };
 
-/// Eight sizes fit in registers, so that one permutation looks up a byte of four levels.
+/// With four bits the eight magnitudes fit in registers, so one prmt looks up one byte of each of
+/// four levels.
 class FourBitCodes {
  public:
   using Level = fixed::Float16;
@@ -130,7 +132,7 @@ class FourBitCodes {
   }
 
  private:
-  /// __byte_perm() would mask the choices again.
+  /// A bare prmt, because __byte_perm() would mask the selectors again.
   WL_DEVICE static u32 pick(const u32 (&bytes)[2], u32 choices) {
     u32 picked;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(bytes[0]), "r"(bytes[1]), "r"(choices));
@@ -140,7 +142,7 @@ class FourBitCodes {
   u32 low_[2] = {}, high_[2] = {};
 };
 
-/// Its chunk is brought into shared memory whole.
+/// A `fixed` tile, whose whole chunk is staged in shared memory.
 template <class Float, class Codes>
 class FixedTile {
  public:
@@ -174,44 +176,44 @@ class FixedTile {
     return codes_.read(chunk_ + parts_.codes, row * kRun + r);
   }
 
-  WL_DEVICE void add_scores(const Columns& query, Exchange& room, Rows& scores) const {
+  WL_DEVICE void add_scores(const Columns& query, Exchange& smem, Rows& scores) const {
     Columns rotated{query[0] * gains_[0], query[1] * gains_[1]};
     rotate(rotated);
     const float offset = warp_sum(query[0] * means_[0] + query[1] * means_[1]);
     Rows dots;
-    Products<typename Codes::Level>::score(*this, rotated, room, dots);
-    u32 odd = 0;
+    Products<typename Codes::Level>::score(*this, rotated, smem, dots);
+    u32 special = 0;
     WL_UNROLL
     for (u32 i = 0; i < kLaneRows; ++i) {
       const u32 entry = entry_of(row_of(i));
-      odd |= u32{fixed::is_odd_row(entry)} << i;
-      if (!fixed::is_odd_row(entry)) scores[i] += dots[i] * fixed::scale_of(entry);
+      special |= u32{fixed::is_special_row(entry)} << i;
+      if (!fixed::is_special_row(entry)) scores[i] += dots[i] * fixed::scale_of(entry);
       if (entry < fixed::kRowFirstExact) scores[i] += offset;
     }
-    each_odd(odd, [&](u32 own, u32 owner, const Columns& row) {
+    each_special(special, [&](u32 own, u32 owner, const Columns& row) {
       const float dot = warp_sum(query[0] * row[0] + query[1] * row[1]);
       WL_UNROLL
       for (u32 i = 0; i < kLaneRows; ++i) scores[i] += i == own && lane() == owner ? dot : 0;
     });
   }
 
-  WL_DEVICE void weigh(const Rows& weights, Exchange& room, Columns& total) const {
+  WL_DEVICE void weigh(const Rows& weights, Exchange& smem, Columns& total) const {
     Rows scaled;
     float centred = 0;
-    u32 odd = 0;
+    u32 special = 0;
     WL_UNROLL
     for (u32 i = 0; i < kLaneRows; ++i) {
       const u32 entry = entry_of(row_of(i));
-      odd |= u32{fixed::is_odd_row(entry)} << i;
-      scaled[i] = fixed::is_odd_row(entry) ? 0 : weights[i] * fixed::scale_of(entry);
+      special |= u32{fixed::is_special_row(entry)} << i;
+      scaled[i] = fixed::is_special_row(entry) ? 0 : weights[i] * fixed::scale_of(entry);
       if (entry < fixed::kRowFirstExact) centred += weights[i];
     }
-    Products<typename Codes::Level>::weigh(*this, scaled, room, total);
+    Products<typename Codes::Level>::weigh(*this, scaled, smem, total);
     rotate(total);
     centred = warp_sum(centred);
     WL_UNROLL
     for (u32 k = 0; k < 2; ++k) total[k] = total[k] * gains_[k] + centred * means_[k];
-    each_odd(odd, [&](u32 own, u32 owner, const Columns& row) {
+    each_special(special, [&](u32 own, u32 owner, const Columns& row) {
       float weight = 0;
       WL_UNROLL
       for (u32 i = 0; i < kLaneRows; ++i) weight = i == own ? weights[i] : weight;
@@ -239,13 +241,14 @@ class FixedTile {
     return load<u16>(chunk_ + parts_.scales + 2 * row);
   }
 
-  /// The warp restores, one by one, the rows that count and that a lane has marked in `odd`.
+  /// The warp restores, one at a time, the special rows that its lanes have flagged in `special`,
+  /// and skips those that are masked.
   template <class Use>
-  WL_DEVICE void each_odd(u32 odd, Use use) const {
-    for (u32 owners; (owners = __ballot_sync(~0U, odd != 0)) != 0;) {
+  WL_DEVICE void each_special(u32 special, Use use) const {
+    for (u32 owners; (owners = __ballot_sync(~0U, special != 0)) != 0;) {
       const u32 owner = __ffs(owners) - 1;
-      const u32 own = __ffs(__shfl_sync(~0U, odd, owner)) - 1;
-      if (lane() == owner) odd &= odd - 1;
+      const u32 own = __ffs(__shfl_sync(~0U, special, owner)) - 1;
+      if (lane() == owner) special &= special - 1;
       const u32 row = own * kLanes + owner;
       if (row - first_ >= count_) continue;
       const u32 rank = (entry_of(row) & fixed::kRowScaleMask) - fixed::kRowFirstExact;

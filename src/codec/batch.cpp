@@ -1,5 +1,5 @@
-// The workspace holds a table of the jobs, then for each tensor its scratch and, unless the codec
-// can work on it in place, a dense copy.
+// The workspace starts with the table of jobs. Then each tensor has its scratch, followed by a
+// dense copy of it if the codec cannot work on it in place.
 #include "widelane/batch.hpp"
 
 #include <string>
@@ -22,10 +22,12 @@ class Batch {
  public:
   Batch(std::span<const TensorView> tensors, const Codec& codec) {
     if (!codec.runs_in_graph()) {
-      throw Error("codec '" + codec.spec() + "' " +
-                  (for_lone_tensors(codec).kind == Codec::Kind::kVideo
-                       ? "is driven from the host, which waits for it; use encode and decode"
-                       : "needs a link to choose by; name raw or lossless"));
+      const std::string name = "codec '" + for_lone_tensors(codec).spec() + "' ";
+      if (codec.is_auto()) throw Error(name + "needs a link to choose by; name raw or lossless");
+      if (codec.is_host_driven()) {
+        throw Error(name + "is driven from the host, which waits for it; use encode and decode");
+      }
+      throw Error(name + "cannot be queued on a stream");
     }
     if (tensors.empty()) return;
     device_ = tensors[0].device;
@@ -53,7 +55,8 @@ class Batch {
 
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
-  // `results` has a size or a status for each tensor. Nothing starts before all has been checked.
+  // `results` has a size or a status for each tensor. No work starts until every argument is
+  // checked.
   template <class Bytes, class Result>
   void run(std::span<const Bytes> frames, Result* results, std::span<std::byte> workspace,
            Stream stream) const {
@@ -168,6 +171,38 @@ void decode_into(std::span<const std::span<const std::byte>> frames, const Codec
                  std::span<const TensorView> tensors, Status* statuses,
                  std::span<std::byte> workspace, Stream stream) {
   Batch(tensors, codec).run(frames, statuses, workspace, stream);
+}
+
+std::size_t digest_bytes(std::size_t tensor_bytes) {
+  return raw_chunks(tensor_bytes) * sizeof(IndexEntry);
+}
+
+void digest(const TensorView& dense_tensor, std::span<std::byte> out, Stream stream) {
+  const std::size_t bytes = validate_source(dense_tensor);
+  if (bytes > 0 && !has_dense_strides(dense_tensor)) {
+    throw Error("digest takes only a dense tensor; make it contiguous first");
+  }
+  if (out.size() < digest_bytes(bytes)) {
+    throw Error("the digest has room for " + std::to_string(out.size()) + " bytes and needs " +
+                std::to_string(digest_bytes(bytes)));
+  }
+  const bool on_gpu = dense_tensor.device.is_cuda();
+  if (on_gpu && !is_aligned(out.data(), sizeof(IndexEntry))) {
+    throw Error("on a GPU the digest must be aligned to 16 bytes");
+  }
+  Job job{};
+  job.layout = Layout::of({Codec::raw(), dense_tensor.dtype, dense_tensor.shape});
+  // The raw coder only sums chunks that already lie in the tensor.
+  job.tensor = job.chunks = static_cast<std::byte*>(dense_tensor.data);
+  job.index = out.data();
+  job.begin = job.layout.index_end();
+  job.count = job.layout.chunks;
+  const gpu::Scope scope(dense_tensor.device);
+  if (on_gpu) {
+    run_on_gpu(job, Direction::kEncode, stream);
+  } else {
+    run_on_cpu({&job, 1}, Direction::kEncode);
+  }
 }
 
 }  // namespace widelane

@@ -1,5 +1,6 @@
-// A block for each 16 KiB chunk, with all of it in flight at once. Bound by memory, or by the link
-// when the frame is in pinned memory. A chunk that already lies in the tensor is only summed.
+// The raw coder. One block copies each 16 KiB chunk and computes its checksum, with all of the
+// chunk's loads in flight at once. It is bound by memory, or by the link when the frame is in
+// pinned memory. A chunk that already lies in the tensor is only summed.
 #include "codec/launch.cuh"
 
 namespace widelane {
@@ -7,7 +8,7 @@ namespace {
 
 constexpr u32 kThreads = 256;
 
-// The tensor may have any alignment, and its last chunk any length.
+// The slow path, for a tensor with any alignment or a last chunk of any length.
 __device__ __noinline__ u64 copy_ragged(std::byte* to, const std::byte* from, u32 length) {
   const auto is_whole = [length](const std::byte* bytes, u32 at) {
     return at + sizeof(Quad) <= length &&
@@ -33,16 +34,17 @@ __device__ __noinline__ u64 copy_ragged(std::byte* to, const std::byte* from, u3
       if (at + i < length) store(to + at + i, static_cast<u8>(words[i / 4] >> (i % 4 * 8)));
     }
   };
-  return pass_quads(ceil_div<u32>(length, sizeof(Quad)), read, write);
+  return copy_quads(ceil_div<u32>(length, sizeof(Quad)), read, write);
 }
 
-// A small frame's time is mostly the fetching of instructions, so the usual case has few.
+// For a small frame most of the time goes to instruction fetch, so the aligned path is kept short
+// and the other is out of line.
 WL_DEVICE u64 copy_chunk(std::byte* to, const std::byte* from, u32 length) {
   if ((reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from) | length) %
           sizeof(Quad) !=
       0)
     return copy_ragged(to, from, length);
-  return pass_quads(
+  return copy_quads(
       length / sizeof(Quad), [from](u32 place) { return load<Quad>(from + place * sizeof(Quad)); },
       [=](u32 place, const Quad& quad) {
         if (to != from) store(to + place * sizeof(Quad), quad);
@@ -55,18 +57,19 @@ __global__ void __launch_bounds__(kThreads) encode_raw(const __grid_constant__ J
   const Chunk chunk = spaced_chunk(job, i);
   const u64 sum = copy_chunk(chunk.bytes, job.raw_bytes(i), chunk.length);
   if (threadIdx.x == 0) publish_chunk(job, i, chunk, job.seal(sum, i, chunk.length));
-  sign_off(job, true);
+  signal_host(job, true);
 }
 
-// The index may be across the link, so one thread reads it, in the background.
+// The index may be in host memory, so one thread fetches the entry asynchronously while the chunk
+// is copied.
 WL_DEVICE Status read_chunk(const Job& job, u32 i) {
   __shared__ IndexEntry entry;
   __shared__ Status verdict;
   Chunk chunk{};
   if (!locate_chunk(job, i, chunk)) return Status::kBadIndex;
-  start_sharing(&entry, job.entry(i), sizeof entry);
+  start_copy_to_shared(&entry, job.entry(i), sizeof entry);
   const u64 sum = copy_chunk(job.raw_bytes(i), chunk.bytes, chunk.length);
-  finish_sharing();
+  finish_copy_to_shared();
   if (threadIdx.x == 0)
     verdict = verify_chunk(job, i, chunk, entry, job.seal(sum, i, chunk.length));
   __syncthreads();
@@ -78,14 +81,17 @@ __global__ void __launch_bounds__(kThreads) decode_raw(const __grid_constant__ J
   const u32 i = blockIdx.x - job.ahead;
   const Status status = read_chunk(job, i);
   if (status != Status::kOk) fail_chunk(job, i, status, threadIdx.x, kThreads);
-  sign_off(job, status != Status::kOk);
+  signal_host(job, status != Status::kOk);
 }
 
 }  // namespace
 
-void launch_raw(const Jobs& jobs, Direction direction, cudaStream_t stream) {
-  const auto kernel = direction == Direction::kEncode ? encode_raw : decode_raw;
-  kernel<<<jobs.chunks, kThreads, 0, stream>>>(jobs);
+void launch_raw_encode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
+  encode_raw<<<jobs.chunks, kThreads, 0, cuda_stream(stream)>>>(jobs);
+}
+
+void launch_raw_decode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
+  decode_raw<<<jobs.chunks, kThreads, 0, cuda_stream(stream)>>>(jobs);
 }
 
 }  // namespace widelane

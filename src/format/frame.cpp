@@ -21,10 +21,11 @@ u64 walk_index(const Layout& layout, const std::byte* frame) {
     }
     start = end;
   }
-  // Nearly every tile holds numbers, and so needs a quad. This bounds what a lying header can make
-  // a reader allocate. A video frame is padded for the purpose.
+  // Nearly every tile holds numbers, so its chunk takes at least 16 bytes. Checking that bounds
+  // what a forged header can make a reader allocate. Video chunks are padded so that they have such
+  // a bound too.
   const u64 expansion =
-      layout.kind == Codec::Kind::kVideo ? kMostExpansion : layout.chunk_bytes / sizeof(Quad);
+      layout.coder == Coder::kClips ? kMostExpansion : layout.chunk_bytes / sizeof(Quad);
   if ((start - layout.index_end()) * expansion < layout.tensor_bytes && !layout.knows_size()) {
     throw FormatError("the frame's index is damaged: its chunks are too short for the tensor");
   }

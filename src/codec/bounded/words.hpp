@@ -1,5 +1,5 @@
-// Codes one 32-bit word of each level in a tile: prediction, then the residuals. The decoder goes
-// down each panel, so the encoder goes up.
+// Codes one 32-bit word of each level in a tile: prediction, and then rANS on the residuals. rANS
+// is last in, first out, and the decoder goes down each panel, so the encoder goes up.
 #pragma once
 
 #include "codec/bounded/predictor.hpp"
@@ -8,18 +8,19 @@
 
 namespace widelane::WL_LEVEL {
 
-/// What the contexts of a panel's first rows see above them.
+/// The residual size that the contexts of a panel's first rows assume for the missing rows above.
 WL_DEVICE u32 size_above_panel(const Predictor& predictor) { return (1U << predictor.spread) >> 1; }
 
-/// A row's residuals need the words of two rows above it, and its contexts the residuals of two
-/// more. So this takes the words of row r, finds the residuals of r + 2, and codes r + 4.
+/// A software pipeline that moves up a panel. A row's residuals need the words of the two rows
+/// above it, and its contexts need the residuals of two more. So each step reads the words of row
+/// r, computes the residuals of row r + 2, and codes row r + 4.
 class RowEncoder {
  public:
   static constexpr int kLag = 4;
 
   /// Returns the folded residuals of row r + 2.
   WL_DEVICE RowLanes predict(const RowLanes& words, const Predictor& predictor,
-                             const Joints& joints, u32 runs) {
+                             const Adjacency& adjacency, u32 runs) {
     RowLanes above = words_;
     WL_UNROLL
     for (u32 order = 1; order <= 2; ++order) {
@@ -27,7 +28,7 @@ class RowEncoder {
       WL_UNROLL
       for (u32 k = 0; k < kRowRuns; ++k) {
         if (k < runs)
-          above.runs[k] = differences(words_.runs[k], joints.before(words_, words, k), order);
+          above.runs[k] = differences(words_.runs[k], adjacency.before(words_, words, k), order);
       }
     }
     RowLanes folded = row_of(0);
@@ -37,10 +38,11 @@ class RowEncoder {
       if (k == runs) break;
       const Lanes left_over =
           differences_.runs[k] -
-          weigh(above.runs[k], joints.above_shortfall(predictor.order, predictor.above, k));
-      folded.runs[k] = fold_sign(
-          k == 0 || joints.is_flat ? left_over
-                                   : left_over - weigh(beside, kWholeWeight - predictor.beside[k]));
+          weigh(above.runs[k], adjacency.above_shortfall(predictor.order, predictor.above, k));
+      folded.runs[k] =
+          fold_sign(k == 0 || adjacency.is_flat
+                        ? left_over
+                        : left_over - weigh(beside, kWholeWeight - predictor.beside[k]));
       beside = left_over;
     }
     differences_ = above;
@@ -48,7 +50,8 @@ class RowEncoder {
     return folded;
   }
 
-  /// Codes row r + 4, given those. The residuals of `narrow` numbers are their own sizes.
+  /// Codes row r + 4, given the residuals of row r + 2 in `higher`. `narrow` says that the numbers
+  /// have at most 16 bits, so their residuals need no cap.
   WL_DEVICE void code(const RowLanes& higher, const Predictor& predictor, const RowShape& shape,
                       bool narrow, const Code* codes, RansEncoder& encoder) {
     const auto size = [narrow](const Lanes& folded)
@@ -66,7 +69,8 @@ class RowEncoder {
       marks = marks | residuals[k].code.packed;
       most_bits = greatest(most_bits, residuals[k].plain_bits);
     }
-    // One test for the whole row lets the work on its runs overlap.
+    // Testing once for the whole row, instead of for each run, lets the runs' instructions
+    // interleave.
     const bool usual =
         !any(((marks & bounded::kCodeEscapes) != 0U) | (most_bits >= kMostLowBits + 1));
     const auto each_run = [&](auto put) WL_LAMBDA {
@@ -88,15 +92,15 @@ class RowEncoder {
   }
 
  private:
-  RowLanes words_ = row_of(0);        // Of row r + 1.
-  RowLanes differences_ = row_of(0);  // Of row r + 2.
-  RowLanes above_ = row_of(0);        // Of row r + 3.
-  RowLanes folded_ = row_of(0);       // Of row r + 4.
+  RowLanes words_ = row_of(0);        // The words of row r + 1.
+  RowLanes differences_ = row_of(0);  // The differences along row r + 2.
+  RowLanes above_ = row_of(0);        // The folded residuals of row r + 3.
+  RowLanes folded_ = row_of(0);       // The folded residuals of row r + 4.
 };
 
-/// False if the stream passes `most_words`.
+/// Returns false as soon as the stream reaches `most_words`.
 WL_DEVICE bool encode_words(const PanelRows& rows, const Predictor& predictor,
-                            const Wording& wording, ReadStage& stage, const Code* codes,
+                            const WordMapping& mapping, ReadStage& stage, const Code* codes,
                             u32 most_words, RansEncoder& encoder) {
   constexpr int kLag = RowEncoder::kLag;
   const bool is_series = rows.is_series();
@@ -106,13 +110,14 @@ WL_DEVICE bool encode_words(const PanelRows& rows, const Predictor& predictor,
     const int last = static_cast<int>(panel.rows) - 1;
     RowEncoder coder;
     for (int r = last, count = 0; r >= -kLag; r -= count) {
-      // A batch ends where any of the three rows in hand enters or leaves the panel, or is short.
+      // The rows of a batch must all have the same shape. So a batch ends wherever one of the
+      // pipeline's three rows enters or leaves the panel, or is the short last row.
       count = lesser<int>(ReadStage::kRows, r >= 0 ? r + 1 : r >= -2 ? r + 3 : r + 5);
       if (r + kLag > last) count = lesser(count, r + kLag - last);
       if (panel.last_columns != panel.columns && (r == last || r + kLag == last)) count = 1;
       if (r >= 0) {
         const PanelRow first = top.below(r + 1 - count, panel.columns_in(r));
-        read_words(wording, first, count, stage);
+        read_words(mapping, first, count, stage);
         if (r + 1 - count >= int{kPrefetchedRows}) first.prefetch_above();
       } else {
         for (u32 run = 0; run < 2 * kRowRuns; ++run) stage.put(run / kRowRuns, run % kRowRuns, 0U);
@@ -130,7 +135,8 @@ WL_DEVICE bool encode_words(const PanelRows& rows, const Predictor& predictor,
         }
       };
       const auto code_common = [&](const RowShape& shape) WL_LAMBDA {
-        // Pictures and volumes of narrow numbers have the most rows for their bytes.
+        // Pictures and volumes of narrow numbers have the most rows for each byte, so they get a
+        // specialised loop.
         if (rows.number_bytes <= 2 && !is_series) return code_batch(shape, shape.columns, 0, true);
         code_batch(shape, shape.columns, 0, false);
       };
@@ -152,14 +158,14 @@ class RowDecoder {
 
   WL_DEVICE const RowLanes& next(const Predictor& predictor, const RowShape& shape, bool is_series,
                                  const u32* slots, RansDecoder& decoder) {
-    const Joints joints{shape.is_flat, is_series};
+    const Adjacency adjacency{shape.is_flat, is_series};
     decoder.top_up();
     Lanes left_over = 0U;
     WL_UNROLL
     for (u32 k = 0; k < kRowRuns; ++k) {
       if (k == shape.runs) break;
       const bool alone = k == 0 || shape.is_flat;
-      // The runs before `k` have been replaced by this row's.
+      // In `above_`, the runs before `k` have already been replaced by those of this row.
       const Lanes near = select(Lanes(alone ? 0U : predictor.beside[k]) != 0U,
                                 above_.runs[greater(k, 1U) - 1], above_.runs[k]);
       const Lanes folded = take_residual(decoder, slots, shape.present(k),
@@ -170,10 +176,10 @@ class RowDecoder {
                       ? unfold_sign(folded)
                       : unfold_sign(folded) + weigh(left_over, kWholeWeight - predictor.beside[k]);
       differences_.runs[k] =
-          left_over +
-          weigh(differences_.runs[k], joints.above_shortfall(predictor.order, predictor.above, k));
+          left_over + weigh(differences_.runs[k],
+                            adjacency.above_shortfall(predictor.order, predictor.above, k));
     }
-    sum_row(differences_, joints, shape.runs, predictor.order, words_);
+    sum_row(differences_, adjacency, shape.runs, predictor.order, words_);
     return words_;
   }
 
@@ -185,7 +191,7 @@ class RowDecoder {
 };
 
 WL_DEVICE void decode_words(const PanelRows& rows, const Predictor& predictor,
-                            const Wording& wording, WriteStage& stage, const u32* slots,
+                            const WordMapping& mapping, WriteStage& stage, const u32* slots,
                             RansDecoder& decoder) {
   const bool is_series = rows.is_series();
   RowDecoder coder(predictor);
@@ -201,7 +207,7 @@ WL_DEVICE void decode_words(const PanelRows& rows, const Predictor& predictor,
       }
     };
     if (!with_common_shape(first.shape, decode_batch)) decode_batch(first.shape);
-    write_words(wording, first, count, stage);
+    write_words(mapping, first, count, stage);
   });
 }
 

@@ -18,7 +18,11 @@ std::string name_of(const KvLayer& layer) { return "layer " + to_string(layer.la
 
 void check_tensor(const KvLayer& layer, const TensorView& view, const TensorView& first,
                   bool is_written) {
-  is_written ? validate_target(view) : validate_source(view);
+  if (is_written) {
+    validate_target(view);
+  } else {
+    validate_source(view);
+  }
   if (view.dtype < DType::kFloat16 || view.dtype > DType::kFloat32 || view.shape.size() != 3) {
     throw Error("calibrated takes bfloat16, float16 or float32 [heads, tokens, head size], and " +
                 name_of(layer) + " is " + describe(view.dtype, view.shape));
@@ -55,7 +59,8 @@ bool takes_wide_runs(const ProfileGroup& group, std::span<const Plane> planes, s
   });
 }
 
-/// Adds a group's heads of a layer to its planes, if the caller gave them.
+/// Appends the keys and values of the group's heads in this layer to `planes`. Returns false if the
+/// caller's tensors do not include all of those heads.
 bool take_heads(const ProfileGroup& group, const KvLayer& layer, std::vector<Plane>& planes) {
   const std::int64_t first = std::int64_t{group.first_head} - layer.first_head;
   if (first < 0 || first + group.heads > layer.keys.shape[0]) return false;

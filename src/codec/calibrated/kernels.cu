@@ -1,6 +1,7 @@
-// All but the products, which take most of the time. The entropy coders give a warp to each chunk
-// and are bound by the latency of one state's steps, so they spread over all SMs and leave room on
-// each. The other kernels are bound by memory.
+// The kernels of `calibrated`, except for the matrix products, which take most of the time. The
+// entropy coders use one warp for each chunk, and are bound by the latency of the serial rANS
+// steps. So their warps are spread over all SMs, and leave space on each for other kernels. The
+// rest are bound by memory.
 #include "codec/calibrated/arithmetic.hpp"
 #include "codec/calibrated/coder.hpp"
 #include "codec/calibrated/kernels.hpp"
@@ -13,20 +14,25 @@ using Half = fixed::Float16;
 using warp::kLanes;
 
 constexpr u32 kThreads = 128;
-constexpr u32 kFeatureRun = 4;  // What divides the length of every row.
+constexpr u32 kFeatureRun = 4;  // The number of features is always a multiple of this.
 constexpr u32 kCoderWarps = 8;
 constexpr u32 kRingBytes = warp::WordReader::kRingQuads * sizeof(Quad);
 constexpr u32 kDecoderBytes = sizeof(Tables::slots) + kCoderWarps * kRingBytes;
 static_assert(kDecoderBytes <= 99 << 10);
 
-// A thread for each run of pairs, token and plane. It takes its sines once, for all heads.
+// One thread for each run of RoPE pairs, token and plane. It computes its sines and cosines once,
+// for all heads.
 template <class Float, u32 kRun, Direction kDirection>
-__global__ void __launch_bounds__(kThreads) turn(const __grid_constant__ Section section) {
+__global__ void __launch_bounds__(kThreads) rope(const __grid_constant__ Section section) {
   const u32 runs = section.head_size / 2 / kRun;
   const u32 task = blockIdx.x * kThreads + threadIdx.x;
   if (task / runs >= section.tokens) return;
   const PairRun<Float, Half, kRun> run(section, task / runs, blockIdx.y, task % runs * kRun);
-  kDirection == Direction::kEncode ? run.to_rows() : run.to_cache();
+  if (kDirection == Direction::kEncode) {
+    run.to_rows();
+  } else {
+    run.to_cache();
+  }
 }
 
 __global__ void look_up_features(const __grid_constant__ Section section, Direction direction) {
@@ -35,25 +41,25 @@ __global__ void look_up_features(const __grid_constant__ Section section, Direct
   const u32 token = task / runs;
   if (token >= section.tokens) return;
   const u32 at = task % runs * kFeatureRun;
-  const auto features = load<Several<std::int8_t, kFeatureRun>>(
+  const auto features = load<AlignedArray<std::int8_t, kFeatureRun>>(
       section.token_features + u64{section.ids[section.first_token + token]} * section.features +
       at);
   const float unit = kFeatureUnit * section.emphasis_of(token);
-  Several<u16, kFeatureRun> halves;
+  AlignedArray<u16, kFeatureRun> halves;
   WL_UNROLL
   for (u32 i = 0; i < kFeatureRun; ++i) halves.at[i] = Half::narrow(features.at[i] * unit);
   store(section.features_for<u16>(direction, token) + at, halves);
 }
 
-// A block for each token, which reads its row twice.
+// One block for each token. It reads the row twice: to sum its energy, and then to quantise it.
 __global__ void __launch_bounds__(kThreads)
     quantise_tokens(const __grid_constant__ Section section) {
   __shared__ float energies[kThreads / kLanes];
   u16* row = section.coefficients<u16>(blockIdx.x);
   const auto each_coefficient = [&](bool rewrite, auto use) {
     for (u32 at = threadIdx.x * kWideRun; at < section.rank; at += kThreads * kWideRun) {
-      auto halves = load<Several<u16, kWideRun>>(row + at);
-      const auto spreads = load<Several<float, kWideRun>>(section.spreads + at);
+      auto halves = load<AlignedArray<u16, kWideRun>>(row + at);
+      const auto spreads = load<AlignedArray<float, kWideRun>>(section.spreads + at);
       WL_UNROLL
       for (u32 i = 0; i < kWideRun; ++i) use(halves.at[i], spreads.at[i]);
       if (rewrite) store(row + at, halves);
@@ -73,7 +79,7 @@ __global__ void __launch_bounds__(kThreads)
     if (!coded) half = 0;
     if (!section.by_video()) half = quantise(Half::widen(half), section.step_at(spread));
   });
-  if (threadIdx.x == 0) judge(section, blockIdx.x, energy);
+  if (threadIdx.x == 0) record_token_level(section, blockIdx.x, energy);
 }
 
 WL_DEVICE std::byte* slot_of(const Section& section, const Slots& slots, u32 i) {
@@ -85,7 +91,7 @@ WL_DEVICE u32 chunk_of_warp() { return warp_index() * gridDim.x + blockIdx.x; }
 __global__ void __launch_bounds__(kCoderWarps* kLanes)
     encode_chunks(const __grid_constant__ Section section, Slots slots) {
   alignas(Quad) __shared__ Code codes[kProfileTables * kProfileSymbols];
-  share_table(codes, section.tables->codes, sizeof codes);
+  copy_to_shared(codes, section.tables->codes, sizeof codes);
   __syncthreads();
   const u32 i = chunk_of_warp();
   if (i >= section.chunks()) return;
@@ -110,7 +116,7 @@ __global__ void __launch_bounds__(kCoderWarps* kLanes)
     decode_chunks(const __grid_constant__ Section section, Packed packed, Status* status) {
   extern __shared__ Quad shared[];
   Quad* slots = shared + kCoderWarps * warp::WordReader::kRingQuads;
-  share_table(slots, section.tables->slots, sizeof(Tables::slots));
+  copy_to_shared(slots, section.tables->slots, sizeof(Tables::slots));
   __syncthreads();
   const u32 i = chunk_of_warp();
   if (i >= section.chunks()) return;
@@ -151,10 +157,12 @@ __global__ void copy_exact(const __grid_constant__ Section section, const u32* t
   if (column >= section.values()) return;
   Bits& cached = *reinterpret_cast<Bits*>(place_of(section, tokens[blockIdx.x], column));
   Bits& stored = rows[u64{blockIdx.x} * section.values() + column];
-  direction == Direction::kEncode ? stored = cached : cached = stored;
+  if (direction == Direction::kEncode) {
+    stored = cached;
+  } else {
+    cached = stored;
+  }
 }
-
-cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 
 u32 coder_blocks(const Section& section) {
   return greater(ceil_div(section.chunks(), kCoderWarps),
@@ -162,20 +170,20 @@ u32 coder_blocks(const Section& section) {
 }
 
 template <class Float, Direction kDirection>
-auto turn_for(const Section& section) {
-  return section.run == 1 ? turn<Float, 1, kDirection> : turn<Float, kWideRun, kDirection>;
+auto rope_kernel_for(const Section& section) {
+  return section.run == 1 ? rope<Float, 1, kDirection> : rope<Float, kWideRun, kDirection>;
 }
 
 }  // namespace
 
-void queue_turn(const Section& section, Direction direction, Stream stream) {
+void queue_rope(const Section& section, Direction direction, Stream stream) {
   const dim3 grid(ceil_div(section.tokens * (section.head_size / 2 / section.run), kThreads),
                   2 * section.layers);
   fixed::with_float(section.number, [&]<class Float>(Float) {
     const auto kernel = direction == Direction::kEncode
-                            ? turn_for<Float, Direction::kEncode>(section)
-                            : turn_for<Float, Direction::kDecode>(section);
-    kernel<<<grid, kThreads, 0, native(stream)>>>(section);
+                            ? rope_kernel_for<Float, Direction::kEncode>(section)
+                            : rope_kernel_for<Float, Direction::kDecode>(section);
+    kernel<<<grid, kThreads, 0, cuda_stream(stream)>>>(section);
   });
   gpu::check_launch();
 }
@@ -183,30 +191,31 @@ void queue_turn(const Section& section, Direction direction, Stream stream) {
 void queue_features(const Section& section, Direction direction, Stream stream) {
   if (section.features == 0) return;
   look_up_features<<<ceil_div(section.tokens * (section.features / kFeatureRun), kThreads),
-                     kThreads, 0, native(stream)>>>(section, direction);
+                     kThreads, 0, cuda_stream(stream)>>>(section, direction);
   gpu::check_launch();
 }
 
 void queue_quantising(const Section& section, Stream stream) {
-  quantise_tokens<<<section.tokens, kThreads, 0, native(stream)>>>(section);
+  quantise_tokens<<<section.tokens, kThreads, 0, cuda_stream(stream)>>>(section);
   gpu::check_launch();
 }
 
 void queue_encoding(const Section& section, const Slots& slots, Stream stream) {
-  encode_chunks<<<coder_blocks(section), kCoderWarps * kLanes, 0, native(stream)>>>(section, slots);
+  encode_chunks<<<coder_blocks(section), kCoderWarps * kLanes, 0, cuda_stream(stream)>>>(section,
+                                                                                         slots);
   gpu::check_launch();
 }
 
 void queue_packing(const Section& section, const Slots& slots, const Packed& packed,
                    Stream stream) {
-  pack_chunks<<<section.chunks(), kThreads, 0, native(stream)>>>(section, slots, packed);
+  pack_chunks<<<section.chunks(), kThreads, 0, cuda_stream(stream)>>>(section, slots, packed);
   gpu::check_launch();
 }
 
 void queue_decoding(const Section& section, const Packed& packed, Status* status, Stream stream) {
   cudaFuncSetAttribute(decode_chunks, cudaFuncAttributeMaxDynamicSharedMemorySize, kDecoderBytes);
-  decode_chunks<<<coder_blocks(section), kCoderWarps * kLanes, kDecoderBytes, native(stream)>>>(
-      section, packed, status);
+  decode_chunks<<<coder_blocks(section), kCoderWarps * kLanes, kDecoderBytes,
+                  cuda_stream(stream)>>>(section, packed, status);
   gpu::check_launch();
 }
 
@@ -214,8 +223,9 @@ void queue_exact(const Section& section, const u32* tokens, u32 count, std::byte
                  Direction direction, Stream stream) {
   if (count == 0) return;
   fixed::with_float(section.number, [&]<class Float>(Float) {
-    copy_exact<<<dim3(count, ceil_div(section.values(), kThreads)), kThreads, 0, native(stream)>>>(
-        section, tokens, reinterpret_cast<typename Float::Bits*>(rows), direction);
+    copy_exact<<<dim3(count, ceil_div(section.values(), kThreads)), kThreads, 0,
+                 cuda_stream(stream)>>>(section, tokens,
+                                        reinterpret_cast<typename Float::Bits*>(rows), direction);
   });
   gpu::check_launch();
 }

@@ -1,5 +1,6 @@
-// A block for each tile. The chunk is built in, or read into, shared memory, and crosses to the
-// frame in whole quads with its checksum. Bound by instruction issue.
+// The kernels of `fixed`, with one block for each tile. The chunk is built in, or staged in, shared
+// memory, and moves to or from the frame in 16-byte accesses with a fused checksum. Both kernels
+// are bound by instruction issue.
 #include "codec/fixed/encoder.hpp"
 #include "codec/launch.cuh"
 
@@ -8,10 +9,12 @@ namespace {
 
 __device__ const fixed::Tables kTables = fixed::make_tables();
 
-// Shared memory holds the chunk and then a table, into which get_codes() may read.
+// Dynamic shared memory holds the chunk and then a table, so get_codes() can safely read past the
+// chunk.
 extern __shared__ __align__(kLineBytes) Quad shared[];
 
-/// Has all of a tile fetched into L2, for a first pass that does too little to hide the waits.
+/// Prefetches the whole tile into L2, because the first pass computes too little to hide the
+/// latency of DRAM.
 template <u32 kNumberBytes>
 WL_DEVICE void prefetch_tile(const std::byte* numbers, const Tile& tile) {
   const u32 offset = threadIdx.x % kNumberBytes * kTileColumns;
@@ -23,37 +26,38 @@ WL_DEVICE void prefetch_tile(const std::byte* numbers, const Tile& tile) {
 }
 
 template <class Float>
-__global__ void __launch_bounds__(kMostTeam, 1) encode_fixed(const __grid_constant__ Jobs jobs) {
-  __shared__ FixedEncoding room;
-  const Job& job = share_job(jobs);
+__global__ void __launch_bounds__(kMostBlockThreads, 1)
+    encode_fixed(const __grid_constant__ Jobs jobs) {
+  __shared__ FixedEncoding smem;
+  const Job& job = copy_job_to_shared(jobs);
   const u32 i = blockIdx.x - job.ahead;
   const u32 bits = job.layout.bits;
   const Tile tile = job.tile(i);
   auto* staged = reinterpret_cast<std::byte*>(shared);
   prefetch_tile<sizeof(typename Float::Bits)>(job.numbers_of(tile), tile);
   auto* nearest = reinterpret_cast<u32*>(staged + job.layout.chunk_bytes);
-  start_sharing(nearest, kTables.nearest + fixed::nearest_start(bits),
-                fixed::nearest_size(bits) * sizeof(u32));
-  __pipeline_commit();  // The team waits for it when it first meets.
-  encode_fixed_tile<Float>(job.layout, tile, job.numbers_of(tile), nearest, staged, room);
+  start_copy_to_shared(nearest, kTables.nearest + fixed::nearest_start(bits),
+                       fixed::nearest_size(bits) * sizeof(u32));
+  __pipeline_commit();  // The first sync_block() waits for this copy.
+  encode_fixed_tile<Float>(job.layout, tile, job.numbers_of(tile), nearest, staged, smem);
   __syncthreads();
   const Chunk chunk = spaced_chunk(job, i);
   const u64 sum = copy_summing(chunk.bytes, staged, chunk.length);
   if (threadIdx.x == 0) publish_chunk(job, i, chunk, job.seal(sum, i, chunk.length));
-  sign_off(job, true);
+  signal_host(job, true);
 }
 
-// The bound leaves registers for five of the least teams.
+// The launch bound caps the registers so that five blocks of the smallest size fit on an SM.
 template <class Float>
-__global__ void __launch_bounds__(5 * kLeastTeam, 1)
+__global__ void __launch_bounds__(5 * kLeastBlockThreads, 1)
     decode_fixed(const __grid_constant__ Jobs jobs) {
-  const Job& job = share_job(jobs);
+  const Job& job = copy_job_to_shared(jobs);
   const u32 i = blockIdx.x - job.ahead;
   const u32 bits = job.layout.bits;
   const u32 staged_quads = (kLineBytes + job.layout.chunk_bytes) / sizeof(Quad);
   auto* levels = reinterpret_cast<float*>(shared + staged_quads);
-  start_sharing(levels, kTables.levels + fixed::levels_start(bits),
-                fixed::levels_size(bits) * sizeof(float));
+  start_copy_to_shared(levels, kTables.levels + fixed::levels_start(bits),
+                       fixed::levels_size(bits) * sizeof(float));
   decode_staged(job, i, shared, blockDim.x, [&](const Chunk& chunk) {
     const Tile tile = job.tile(i);
     __builtin_assume(__isShared(chunk.bytes));
@@ -62,23 +66,32 @@ __global__ void __launch_bounds__(5 * kLeastTeam, 1)
   });
 }
 
+// Where there are too few tiles to fill the GPU, larger blocks finish each one sooner.
+u32 threads_for(const Jobs& jobs) {
+  const u32 for_each_sm = ceil_div<u32>(jobs.chunks, gpu::multiprocessors());
+  return for_each_sm <= 2 ? kMostBlockThreads / for_each_sm : kLeastBlockThreads;
+}
+
 }  // namespace
 }  // namespace widelane::block
 
 namespace widelane {
 
-void launch_fixed(const Jobs& jobs, u32 chunk_bytes, Direction direction, cudaStream_t stream) {
+void launch_fixed_encode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   using namespace block;
-  const bool encode = direction == Direction::kEncode;
-  const u32 bits = jobs.first.layout.bits;
-  const u32 bytes = kLineBytes + chunk_bytes +
-                    sizeof(u32) * (encode ? fixed::nearest_size(bits) : fixed::levels_size(bits));
-  // Where there are too few tiles to fill the GPU, larger teams finish each one sooner.
-  const u32 for_each_sm = ceil_div<u32>(jobs.chunks, gpu::multiprocessors());
-  const u32 threads = for_each_sm <= 2 ? kMostTeam / for_each_sm : kLeastTeam;
-  fixed::with_float(jobs.first.layout.number, [&]<class Float>(Float) {
-    if (encode) return launch_with_room<encode_fixed<Float>>(jobs, threads, bytes, stream);
-    launch_with_room<decode_fixed<Float>>(jobs, threads, bytes, stream);
+  const Layout& layout = jobs.first.layout;
+  const u32 bytes = kLineBytes + chunk_bytes + fixed::nearest_size(layout.bits) * sizeof(u32);
+  fixed::with_float(layout.number, [&]<class Float>(Float) {
+    launch_with_smem<encode_fixed<Float>>(jobs, threads_for(jobs), bytes, stream);
+  });
+}
+
+void launch_fixed_decode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
+  using namespace block;
+  const Layout& layout = jobs.first.layout;
+  const u32 bytes = kLineBytes + chunk_bytes + fixed::levels_size(layout.bits) * sizeof(float);
+  fixed::with_float(layout.number, [&]<class Float>(Float) {
+    launch_with_smem<decode_fixed<Float>>(jobs, threads_for(jobs), bytes, stream);
   });
 }
 

@@ -1,33 +1,35 @@
-// A block for each tile of floats, and a warp for each part. The warps survey the tile, write their
-// strings apart in shared memory, and join them there. The chunk then goes straight to its place in
-// the frame, which the lengths of the chunks before it give. Bound by instruction issue.
+// Encodes lossless floats, with one block for each tile and one warp for each part. The warps
+// gather the tile's statistics, write their bitstreams to separate regions of shared memory, and
+// concatenate them there. The chunk is then copied straight to its offset in the frame, which a
+// decoupled look-back provides. The kernel is bound by instruction issue.
 #include "codec/launch.cuh"
 #include "codec/lossless/float_encoder.hpp"
-#include "codec/lossless/places.cuh"
+#include "codec/lossless/lookback.cuh"
 #include "codec/lossless/plain_tile.hpp"
 #include "codec/lossless/stagger.cuh"
 
 namespace widelane::warp {
 namespace {
 
-using lossless::kStringsAt;
+using lossless::kBitstreamsAt;
 
 template <Number kNumber>
 __device__ const lossless::EncodingTables kTables = lossless::make_encoding_tables<kNumber>();
 
-// First each warp's numbers, then its strings, and then the chunk.
+// This buffer is used three times: for each warp's numbers, then for its bitstreams, and then for
+// the finished chunk.
 extern __shared__ __align__(kLineBytes) Quad staged[];
 
 struct alignas(16) Totals {
   u32 samples[2][3][kLanes];
-  u32 bits_seen[2][4];  // Ones and zeros, in the sample and in all the rows.
-  // What would otherwise stay in registers while the strings are joined.
+  u32 bits_seen[2][4];  // TileStats::ones and zeros, for the sample and for the full scan.
+  // These are parked here to free registers while the bitstreams are concatenated.
   FloatHead head;
-  u32 shapes[kLanes], string_bits, length;
+  u32 shapes[kLanes], bitstream_bits, length;
   u32 bits[lossless::kMostParts], shortest[lossless::kMostParts], longest[lossless::kMostParts];
 };
 
-// Leaves the chunk in `staged`.
+// Encodes a tile with the whole block, and leaves the chunk in `staged`.
 template <Number kNumber>
 class TileEncoder {
  public:
@@ -39,41 +41,41 @@ class TileEncoder {
   WL_DEVICE u32 encode(const lossless::EncodingTables& tables, Announce announce) const {
     if (tile().stored_bytes() <= sizeof(Quad)) return store_tile(announce);
     fetch_part();
-    const Survey survey = survey_tile();
-    if (survey.is_constant()) {
+    const Stats stats = gather_stats();
+    if (stats.is_constant()) {
       if (threadIdx.x == 0)
-        staged[0] = {0, 0, static_cast<u32>(survey.ones), static_cast<u32>(survey.ones >> 32)};
+        staged[0] = {0, 0, static_cast<u32>(stats.ones), static_cast<u32>(stats.ones >> 32)};
       return announce(sizeof(Quad));
     }
-    FloatModel<kNumber> model = survey.choose_model();
+    FloatModel<kNumber> model = stats.choose_model();
     if (index_ == 0) totals_.shapes[lane_index()] = model.shapes;
     const auto refetch = [&] {
       fetch_part();
       return fetched();
     };
-    StringWriter strings(room());
+    BitstreamWriter bitstreams(warp_smem());
     u32 bits = 0;
     if (index_ < parts_in<kNumber>(tile()))
-      bits = FloatEncoder<kNumber>(tables, model).encode(fetched(), strings, refetch);
+      bits = FloatEncoder<kNumber>(tables, model).encode(fetched(), bitstreams, refetch);
     const u32 parts = parts_in<kNumber>(tile());
-    const Placing placing = place_strings(bits, parts, model.head);
-    const u32 length = model.head.chunk_bytes(parts, placing.all);
+    const BitOffsets offsets = locate_bitstreams(bits, parts, model.head);
+    const u32 length = model.head.chunk_bytes(parts, offsets.all);
     if (length >= tile().stored_bytes()) return store_tile(announce);
     announce(length);
     if (threadIdx.x == 0) {
       totals_.head = model.head;
-      totals_.string_bits = placing.all;
+      totals_.bitstream_bits = offsets.all;
       totals_.length = length;
     }
-    join(strings, bits, placing.before);
+    join(bitstreams, bits, offsets.before);
     return totals_.length;
   }
 
  private:
-  using Survey = FloatSurvey<kNumber>;
+  using Stats = TileStats<kNumber>;
 
-  struct Placing {
-    u32 before;  // The bits of the strings before this thread's.
+  struct BitOffsets {
+    u32 before;  // The total length of the bitstreams before this thread's.
     u32 all;
   };
 
@@ -84,17 +86,18 @@ class TileEncoder {
   }
   [[nodiscard]] WL_DEVICE TileRows part() const { return part_of<kNumber>(tile(), index_); }
 
-  [[nodiscard]] WL_DEVICE std::byte* room() const {
-    return chunk() + index_ * StringWriter::kBytes;
+  [[nodiscard]] WL_DEVICE std::byte* warp_smem() const {
+    return chunk() + index_ * BitstreamWriter::kBytes;
   }
   [[nodiscard]] WL_DEVICE TileRows fetched() const {
     TileRows rows = part();
-    rows.numbers = room() + StringWriter::kNumbersAt;
+    rows.numbers = warp_smem() + BitstreamWriter::kNumbersAt;
     rows.tile.stride = kTileColumns;
     return rows;
   }
 
-  // It also waits for this thread's share of the tables.
+  // Copies this warp's part to shared memory. It also completes this thread's asynchronous copies
+  // of the tables.
   WL_DEVICE void fetch_part() const {
     constexpr u32 kRowQuads = kTileColumns * FloatFormat<kNumber>::kBytes / sizeof(Quad);
     constexpr u32 kRowsAtOnce = kLanes / kRowQuads;
@@ -118,7 +121,7 @@ class TileEncoder {
             .write(to.row(row), kTileColumns, true);
       }
     }
-    finish_sharing();
+    finish_copy_to_shared();
     __syncwarp();
   }
 
@@ -131,39 +134,39 @@ class TileEncoder {
     return announce(tile().stored_bytes());
   }
 
-  WL_DEVICE static void pool_bits(Survey& survey, u32 (&all)[4]) {
-    const u64 own = lane_index() < 2 ? survey.ones : survey.zeros;
+  WL_DEVICE static void merge_bits(Stats& stats, u32 (&all)[4]) {
+    const u64 own = lane_index() < 2 ? stats.ones : stats.zeros;
     if (lane_index() < 4)
       atomicOr(&all[lane_index()], static_cast<u32>(own >> lane_index() % 2 * 32));
     __syncthreads();
-    survey.ones = load<u64>(all);
-    survey.zeros = load<u64>(all + 2);
+    stats.ones = load<u64>(all);
+    stats.zeros = load<u64>(all + 2);
   }
 
-  // Its barrier also publishes the tables.
-  [[nodiscard]] WL_DEVICE Survey survey_tile() const {
-    Survey survey{};
-    survey.sample(fetched(), tile().tile.rows);
+  // Merges the statistics of all parts. Its barrier also makes the tables visible to every thread.
+  [[nodiscard]] WL_DEVICE Stats gather_stats() const {
+    Stats stats{};
+    stats.sample(fetched(), tile().tile.rows);
     WL_UNROLL
     for (u32 side = 0; side < 2; ++side) {
-      atomicAdd(&totals_.samples[side][0][lane_index()], survey.columns[side].counts);
-      atomicAdd(&totals_.samples[side][1][lane_index()], survey.columns[side].sum);
-      atomicAdd(&totals_.samples[side][2][lane_index()], survey.columns[side].squares);
+      atomicAdd(&totals_.samples[side][0][lane_index()], stats.columns[side].counts);
+      atomicAdd(&totals_.samples[side][1][lane_index()], stats.columns[side].sum);
+      atomicAdd(&totals_.samples[side][2][lane_index()], stats.columns[side].squares);
     }
-    pool_bits(survey, totals_.bits_seen[0]);
-    if (survey.has_doubts()) {
-      survey.check(fetched());
-      pool_bits(survey, totals_.bits_seen[1]);
+    merge_bits(stats, totals_.bits_seen[0]);
+    if (stats.needs_full_scan()) {
+      stats.scan_all(fetched());
+      merge_bits(stats, totals_.bits_seen[1]);
     }
     WL_UNROLL
     for (u32 side = 0; side < 2; ++side) {
       const auto& sums = totals_.samples[side];
-      survey.columns[side] = {sums[0][lane_index()], sums[1][lane_index()], sums[2][lane_index()]};
+      stats.columns[side] = {sums[0][lane_index()], sums[1][lane_index()], sums[2][lane_index()]};
     }
-    return survey;
+    return stats;
   }
 
-  WL_DEVICE Placing place_strings(u32 bits, u32 parts, FloatHead& head) const {
+  WL_DEVICE BitOffsets locate_bitstreams(u32 bits, u32 parts, FloatHead& head) const {
     const u32 end = running_sum(bits);
     const u32 shortest = __reduce_min_sync(kAllLanes, bits);
     const u32 longest = max_across(bits);
@@ -180,28 +183,31 @@ class TileEncoder {
     return {sum_across(lane_index() < index_ ? total : 0) + end - bits, sum_across(total)};
   }
 
-  // The chunk takes the strings' room, so they wait in registers. A thread stores the words in
-  // which its string has the last bit, and what is left of it is then added to the next word.
-  WL_DEVICE void join(const StringWriter& strings, u32 bits, u32 before) const {
+  // Concatenates the bitstreams into the chunk. The chunk overwrites them, so each thread first
+  // loads its bitstream into registers. A thread stores every word whose last bit belongs to its
+  // bitstream, and then ORs its remaining bits into the next word atomically.
+  WL_DEVICE void join(const BitstreamWriter& bitstreams, u32 bits, u32 before) const {
     constexpr u32 kStep = 8;
     const u32 shift = before % 32;
     const u32 whole = (shift + bits) / 32;
     const u32 most = max_across(whole);
-    const auto word_or_zeros = [&](u32 k) { return k < ceil_div(bits, 32U) ? strings.word(k) : 0; };
+    const auto word_or_zeros = [&](u32 k) {
+      return k < ceil_div(bits, 32U) ? bitstreams.word(k) : 0;
+    };
     const u32 rest = __funnelshift_r(word_or_zeros(whole), word_or_zeros(whole - 1), shift);
-    u32 words[StringWriter::kMostWords];
+    u32 words[BitstreamWriter::kMostWords];
     WL_UNROLL
-    for (u32 first = 0; first < StringWriter::kMostWords; first += kStep) {
+    for (u32 first = 0; first < BitstreamWriter::kMostWords; first += kStep) {
       if (first >= most) break;
       WL_UNROLL
-      for (u32 k = first; k < first + kStep; ++k) words[k] = strings.word(k);
+      for (u32 k = first; k < first + kStep; ++k) words[k] = bitstreams.word(k);
     }
     __syncthreads();
 
     u32* const all = reinterpret_cast<u32*>(staged);
-    u32* const own = all + kStringsAt / 4 + before / 32;
+    u32* const own = all + kBitstreamsAt / 4 + before / 32;
     WL_UNROLL
-    for (u32 first = 0; first < StringWriter::kMostWords; first += kStep) {
+    for (u32 first = 0; first < BitstreamWriter::kMostWords; first += kStep) {
       if (first >= most) break;
       WL_UNROLL
       for (u32 k = first; k < first + kStep; ++k) {
@@ -211,7 +217,7 @@ class TileEncoder {
     }
     const u32 length = totals_.length;
     const FloatHead head = totals_.head;
-    const u32 zeroed = kStringsAt / 4 + totals_.string_bits / 32 + threadIdx.x;
+    const u32 zeroed = kBitstreamsAt / 4 + totals_.bitstream_bits / 32 + threadIdx.x;
     if (zeroed < length / 4) all[zeroed] = 0;
     if (index_ == 0) store_lanes<u32>(chunk() + lossless::kShapesAt, totals_.shapes[lane_index()]);
     if (threadIdx.x == 0) store(chunk(), head);
@@ -229,14 +235,14 @@ class TileEncoder {
     add(all + place / 32 + 1, __funnelshift_r(0, field, place));
   }
 
-  const TileRows& found_;  // In shared memory, which spares registers.
+  const TileRows& found_;  // This refers to shared memory, which saves registers.
   u32 index_;
   Totals& totals_;
 };
 
 template <Number kNumber, bool kLone>
 __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 3)
-    encode_floats(const __grid_constant__ Jobs jobs, Stamp stamp, Stagger stagger) {
+    encode_floats(const __grid_constant__ Jobs jobs, Epoch epoch, Stagger stagger) {
   __shared__ lossless::EncodingTables tables;
   __shared__ Totals totals;
   __shared__ TileRows found;
@@ -248,24 +254,33 @@ __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 3)
   if (threadIdx.x < sizeof totals / sizeof(Quad))
     reinterpret_cast<Quad*>(&totals)[threadIdx.x] = {};
   __syncthreads();
-  stagger.await_turn();
+  stagger.delay_start();
   const u32 length = TileEncoder<kNumber>(found, totals).encode(tables, [&](u32 known) {
-    if (threadIdx.x == 0) Places(job, stamp).announce(blockIdx.x - job.ahead, known);
+    if (threadIdx.x == 0) DecoupledLookback(job, epoch).announce(blockIdx.x - job.ahead, known);
     return known;
   });
-  finish_sharing();  // A tile too small to survey has not waited for the tables.
+  finish_copy_to_shared();  // A tile too small to be coded has not yet waited for the tables.
   const u32 i = blockIdx.x - job.ahead;
-  const Chunk chunk = job.chunk_at(Places(job, stamp).find(i, length), length);
-  const u64 sum = copy_summing(chunk.bytes, reinterpret_cast<std::byte*>(staged), length);
-  if (threadIdx.x == 0) publish_chunk(job, i, chunk, job.seal(sum, i, length));
-  sign_off(job, true);
+  const DecoupledLookback lookback(job, epoch);
+  const u64 offset = lookback.find(i, length);
+  if (offset < DecoupledLookback::kNoOffset) {
+    const Chunk chunk = job.chunk_at(offset, length);
+    const u64 sum = copy_summing(chunk.bytes, reinterpret_cast<std::byte*>(staged), length);
+    if (threadIdx.x == 0) {
+      publish_chunk(job, i, chunk, job.seal(sum, i, length));
+      lookback.confirm_end(i);
+    }
+  } else if (threadIdx.x == 0) {
+    lookback.abandon(i);
+  }
+  signal_host(job, true);
 }
 
-__global__ void clear_places(const __grid_constant__ Jobs jobs) {
+__global__ void clear_lookback(const __grid_constant__ Jobs jobs) {
   const u32 task = blockIdx.x * blockDim.x + threadIdx.x;
   if (task >= jobs.chunks) return;
   const Job& job = jobs.owner_of(task);
-  Places(job, {}).clear(task - job.ahead);
+  DecoupledLookback(job, {}).clear(task - job.ahead);
 }
 
 }  // namespace
@@ -273,20 +288,23 @@ __global__ void clear_places(const __grid_constant__ Jobs jobs) {
 
 namespace widelane {
 
-void launch_floats_encode(const Jobs& jobs, u32 chunk_bytes, cudaStream_t stream) {
+void launch_floats_encode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   using namespace warp;
-  // A graph replays its stamp.
-  if (gpu::is_capturing({stream}))
-    clear_places<<<ceil_div(jobs.chunks, 256U), 256, 0, stream>>>(jobs);
+  // Every replay of a graph has the same epoch, so there the scratch has to be cleared.
+  if (gpu::is_capturing(stream))
+    clear_lookback<<<ceil_div(jobs.chunks, 256U), 256, 0, cuda_stream(stream)>>>(jobs);
   const u32 warps = lossless::warps_for(chunk_bytes);
-  const u32 room = warps * StringWriter::kBytes;
-  const Stamp stamp = Stamp::fresh();
-  const Stagger stagger = Stagger::of(jobs, room, chunk_bytes / 4 * 3);
+  const u32 smem_bytes = warps * BitstreamWriter::kBytes;
+  const Epoch epoch = Epoch::fresh();
+  const Stagger stagger = Stagger::of(jobs, smem_bytes, chunk_bytes / 4 * 3);
   lossless::with_float(jobs.first.layout.number, [&]<Number kNumber>() {
-    jobs.count == 1 ? launch_with_room<encode_floats<kNumber, true>>(jobs, warps * kLanes, room,
-                                                                     stream, stamp, stagger)
-                    : launch_with_room<encode_floats<kNumber, false>>(jobs, warps * kLanes, room,
-                                                                      stream, stamp, stagger);
+    if (jobs.count == 1) {
+      launch_with_smem<encode_floats<kNumber, true>>(jobs, warps * kLanes, smem_bytes, stream,
+                                                     epoch, stagger);
+    } else {
+      launch_with_smem<encode_floats<kNumber, false>>(jobs, warps * kLanes, smem_bytes, stream,
+                                                      epoch, stagger);
+    }
   });
 }
 

@@ -1,5 +1,5 @@
-// A warp for each tile of byte planes, with its tables and a ring of words in shared memory. Bound
-// by the latency of one state's steps.
+// Decodes byte planes with one warp for each tile, whose tables and ring buffer of words are in
+// shared memory. It is bound by the latency of the serial rANS steps.
 #include "codec/lossless/warp_decoder.cuh"
 
 namespace widelane::warp {
@@ -9,7 +9,7 @@ constexpr u32 kWarps = 4;
 
 __global__ void __launch_bounds__(kWarps* kLanes) decode_planes(const __grid_constant__ Jobs jobs) {
   __shared__ Quad rings[kWarps][WordReader::kRingQuads];
-  __shared__ PlaneDecoding rooms[kWarps];
+  __shared__ PlaneDecoding warp_smem[kWarps];
   const u32 warp = warp_index();
   const u32 task = blockIdx.x * kWarps + warp;
   if (task >= jobs.chunks) return;
@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kWarps* kLanes) decode_planes(const __grid_con
   const u32 i = task - job.ahead;
   const Tile tile = job.tile(i);
   decode_or_fail(job, i, TileRows{job.numbers_of(tile), tile, job.layout.number_bytes},
-                 PlaneDecoder{rooms + warp}, rings[warp]);
+                 PlaneDecoder{warp_smem + warp}, rings[warp]);
 }
 
 }  // namespace
@@ -25,9 +25,9 @@ __global__ void __launch_bounds__(kWarps* kLanes) decode_planes(const __grid_con
 
 namespace widelane {
 
-void launch_planes_decode(const Jobs& jobs, cudaStream_t stream) {
+void launch_planes_decode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
   using namespace warp;
-  decode_planes<<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, stream>>>(jobs);
+  decode_planes<<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, cuda_stream(stream)>>>(jobs);
 }
 
 }  // namespace widelane

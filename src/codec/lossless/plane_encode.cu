@@ -1,5 +1,6 @@
-// Two kernels. In the first, a warp codes a tile into its slot in the scratch; it is bound by
-// instruction issue. The second moves the chunks together and sums them; it is bound by memory.
+// Encodes byte planes in two kernels. In the first, one warp codes each tile into its scratch slot;
+// it is bound by instruction issue. The second compacts the chunks into the frame and computes
+// their checksums; it is bound by memory.
 #include "codec/launch.cuh"
 #include "codec/lossless/scratch.hpp"
 #include "codec/lossless/tile_coder.hpp"
@@ -15,19 +16,20 @@ constexpr u32 kPackBlocks = 1024;
 
 __global__ void __launch_bounds__(kWarps* kLanes, 8)
     encode_planes(const __grid_constant__ Jobs jobs) {
-  __shared__ PlaneEncoding rooms[kWarps];
+  __shared__ PlaneEncoding warp_smem[kWarps];
   const u32 task = blockIdx.x * kWarps + warp_index();
   if (task >= jobs.chunks) return;
   const Job& job = jobs.owner_of(task);
   const u32 i = task - job.ahead;
   const Tile tile = job.tile(i);
-  const u32 length =
-      encode_tile(TileRows{job.numbers_of(tile), tile, job.layout.number_bytes},
-                  PlaneEncoder{rooms + warp_index()}, Scratch::slot(job.scratch, job.layout, i));
+  const u32 length = encode_tile(TileRows{job.numbers_of(tile), tile, job.layout.number_bytes},
+                                 PlaneEncoder{warp_smem + warp_index()},
+                                 Scratch::slot(job.scratch, job.layout, i));
   if (is_leader()) Scratch::lengths(job.scratch, job.layout, job.count)[i] = length;
 }
 
-// A block adds up the lengths between one of its chunks and the next, which spares a scan.
+// Each block finds a chunk's offset by summing the lengths since its own previous chunk, so no
+// separate prefix-sum kernel is needed.
 __global__ void __launch_bounds__(kPackThreads) pack_chunks(const __grid_constant__ Jobs jobs) {
   u64 offset = 0;
   for (u32 task = blockIdx.x; task < jobs.chunks; task += gridDim.x) {
@@ -51,15 +53,15 @@ __global__ void __launch_bounds__(kPackThreads) pack_chunks(const __grid_constan
 
 namespace widelane {
 
-void launch_planes_encode(const Jobs& jobs, cudaStream_t stream) {
+void launch_planes_encode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
   using namespace warp;
-  encode_planes<<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, stream>>>(jobs);
+  encode_planes<<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, cuda_stream(stream)>>>(jobs);
   launch_chunk_packing(jobs, stream);
 }
 
-void launch_chunk_packing(const Jobs& jobs, cudaStream_t stream) {
+void launch_chunk_packing(const Jobs& jobs, Stream stream) {
   using namespace warp;
-  pack_chunks<<<lesser(jobs.chunks, kPackBlocks), kPackThreads, 0, stream>>>(jobs);
+  pack_chunks<<<lesser(jobs.chunks, kPackBlocks), kPackThreads, 0, cuda_stream(stream)>>>(jobs);
 }
 
 }  // namespace widelane

@@ -1,7 +1,7 @@
 #include "codec/video/nvdec.hpp"
 
 #include <ffnvcodec/dynlink_cuda.h>
-// It needs the types of the header above.
+// This header needs the types of the one above.
 #include <ffnvcodec/dynlink_nvcuvid.h>
 
 #include <exception>
@@ -71,19 +71,19 @@ class NvdecDecoder : public Decoder {
   NvdecDecoder(const NvdecDecoder&) = delete;
   NvdecDecoder& operator=(const NvdecDecoder&) = delete;
   ~NvdecDecoder() override {
-    gpu::release_on(desk.device(), [this] {
+    gpu::release_on(executor.device(), [this] {
       parser_.reset();
       decoder_.reset();
     });
   }
 
-  // A parser keeps something of one stream into the next, so each has a new one.
+  // A parser carries state from one stream into the next, so each stream gets a new one.
   void start(const PictureFormat& format, Content content) override {
     format_ = format;
     is_live_ = content == Content::kLive;
     CUVIDPARSERPARAMS parameters{};
     parameters.CodecType = cudaVideoCodec_HEVC;
-    parameters.ulMaxNumDecodeSurfaces = 1;  // Until the sequence says how many.
+    parameters.ulMaxNumDecodeSurfaces = 1;  // The sequence callback returns the real number.
     parameters.pUserData = this;
     parameters.pfnSequenceCallback = callback<CUVIDEOFORMAT, &NvdecDecoder::on_sequence>;
     parameters.pfnDecodePicture = callback<CUVIDPICPARAMS, &NvdecDecoder::on_picture>;
@@ -108,7 +108,8 @@ class NvdecDecoder : public Decoder {
  private:
   using Handle = std::unique_ptr<void, CUresult (*)(void*)>;
 
-  /// Keeps exceptions out of the driver's frames. Zero tells the parser to stop.
+  /// Wraps a callback so that no exception unwinds through the driver. Returning zero stops the
+  /// parser.
   template <class Argument, int (NvdecDecoder::*kMethod)(Argument&)>
   static int CUDAAPI callback(void* user, Argument* argument) {
     auto& self = *static_cast<NvdecDecoder*>(user);
@@ -188,7 +189,9 @@ class NvdecDecoder : public Decoder {
   int on_picture(CUVIDPICPARAMS& picture) {
     if (!decoder_) refuse_stream();
     const CUresult result = calls_.decode_picture(decoder_.get(), &picture);
-    constexpr int kOutOfMemory = 2;  // No fault of the stream's. The headers do not name it.
+    // CUDA_ERROR_OUT_OF_MEMORY, which the headers do not name. It does not mean that the stream is
+    // bad.
+    constexpr int kOutOfMemory = 2;
     if (static_cast<int>(result) == kOutOfMemory) require(result, "decode a picture");
     if (result != CUDA_SUCCESS) refuse_stream();
     return 1;
@@ -197,19 +200,19 @@ class NvdecDecoder : public Decoder {
   int on_display(CUVIDPARSERDISPINFO& picture) {
     CUVIDPROCPARAMS parameters{};
     parameters.progressive_frame = 1;
-    parameters.output_stream = static_cast<CUstream>(desk.stream().handle);
+    parameters.output_stream = static_cast<CUstream>(executor.stream().handle);
     unsigned long long address = 0;
     unsigned pitch = 0;
     require(calls_.map(decoder_.get(), picture.picture_index, &address, &pitch, &parameters),
             "hand over a picture");
     const auto unmap = [&](std::byte*) {
-      gpu::drain(desk.device(), desk.stream());
+      gpu::drain(executor.device(), executor.stream());
       calls_.unmap(decoder_.get(), address);
     };
     const std::unique_ptr<std::byte, decltype(unmap)> mapped(reinterpret_cast<std::byte*>(address),
                                                              unmap);
     (*show_)(Planes::at(mapped.get(), pitch, format_, Alignment::kHigh));
-    desk.wait();
+    executor.wait();
     CUVIDGETDECODESTATUS found{};
     if (calls_.get_status(decoder_.get(), picture.picture_index, &found) == CUDA_SUCCESS &&
         found.decodeStatus >= cuvidDecodeStatus_Error) {

@@ -6,7 +6,8 @@
 
 namespace widelane::video {
 
-/// For every place in the exact rows, which are stored with room for 64 numbers each.
+/// Runs for every column of every exact row, and copies it between the tensor and the chunk. Each
+/// row is stored padded to 64 numbers.
 struct CopyRows {
   Clip clip;
   Numbers tensor;
@@ -20,14 +21,18 @@ struct CopyRows {
     const u32 column = i % kClipRow;
     const u64 index = row.first + column * row.stride;
     if (direction == Direction::kEncode) {
-      column < row.count ? stored.copy(i, tensor.at(index)) : stored.put(i, 0);
+      if (column < row.count) {
+        stored.copy(i, tensor.at(index));
+      } else {
+        stored.put(i, 0);
+      }
     } else if (column < row.count) {
       tensor.copy(index, stored.at(i));
     }
   }
 };
 
-/// For every row of a clip that cannot be restored.
+/// Runs for every row of a clip that cannot be restored, and fills it with `nan`.
 struct SpoilRows {
   Clip clip;
   Numbers tensor;

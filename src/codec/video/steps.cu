@@ -1,5 +1,6 @@
-// A block measures a tile, with a thread for each column. Every other step gives a thread to each
-// of its numbers. All of it takes a few percent of the time that the engines do.
+// The kernels that run video's steps. MeasureTiles uses one block for each tile and one thread for
+// each column. Every other step uses one thread for each index. Together they take a few percent of
+// the time of the video engines.
 #include "codec/video/steps.hpp"
 #include "core/gpu.hpp"
 
@@ -15,8 +16,8 @@ __global__ void __launch_bounds__(kThreads) for_each(const __grid_constant__ Wor
 }
 
 __global__ void __launch_bounds__(kClipRow) measure(const __grid_constant__ MeasureTiles work) {
-  __shared__ TileRoom room;
-  work(blockIdx.x, room, [](u32 count, auto step) {
+  __shared__ TileSmem smem;
+  work(blockIdx.x, smem, [](u32 count, auto step) {
     for (u32 i = threadIdx.x; i < count; i += kClipRow) step(i);
     __syncthreads();
   });

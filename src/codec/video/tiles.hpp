@@ -1,5 +1,6 @@
-// A clip of tiles to and from its picture. Each column loses its mean, and each row becomes 64
-// samples side by side. Rows fill a strip of the picture downwards, so tokens stay neighbours.
+// Converts a clip of tiles to its picture and back. Each column's mean is subtracted, and each row
+// becomes 64 adjacent samples. The rows fill 64-sample strips of the picture from top to bottom, so
+// neighbouring tokens stay neighbours.
 #pragma once
 
 #include "codec/video/planes.hpp"
@@ -19,7 +20,7 @@ struct TileWork {
   }
 };
 
-/// Where sample `i` lies, when a picture's are counted row by row.
+/// The position in the picture of sample `i`, which is column i % 64 of the clip's row i / 64.
 struct TileSample {
   u32 row, column, plane, y, x;
 
@@ -33,82 +34,87 @@ struct TileSample {
   }
 };
 
-/// Memory that the threads of a tile share.
-struct TileRoom {
+/// The working memory for measuring one tile, which is shared memory on a GPU.
+struct TileSmem {
   u32 sizes[kMaxTileRows];  ///< The bits of each row's largest magnitude.
   bool is_exact[kMaxTileRows];
   double spreads[kClipRow];
-  double reaches[kClipRow];  ///< The furthest that a value is from the mean.
+  double reaches[kClipRow];  ///< The largest distance of a value from the mean.
 };
 
-/// Writes each tile's table, and marks its exact rows. Sums are doubles, which no value overflows.
+/// Writes each tile's table, and marks its exact rows. Sums are in double, so no input can overflow
+/// them.
 struct MeasureTiles {
-  /// The root mean square of a tile's samples, which ties a QP to a rate.
+  /// Samples are scaled to this root mean square, so that a QP gives about the same bit rate for
+  /// any tensor.
   static constexpr double kSampleSpread = 48;
 
   TileWork work;
   u32* marks;
-  /// If positive, every column's step where its range allows, and no row is exact for its place.
+  /// If positive, every column uses this step unless its range needs a larger one, and the first
+  /// rows are not treated as attention sinks.
   float even_step;
 
   /// each(count, step) runs step(0) to step(count - 1), and waits for them all.
   template <class Each>
-  WL_INLINE void operator()(u32 number, TileRoom& room, Each each) const {
+  WL_INLINE void operator()(u32 number, TileSmem& smem, Each each) const {
     const Tile tile = work.clip.tiling.tile(work.clip.first_tile + number);
-    each(tile.rows, [&](u32 row) { measure_row(tile, row, room); });
-    each(1, [&](u32) { choose_exact_rows(tile, number, room); });
-    each(kClipRow, [&](u32 column) { measure_column(tile, number, column, room); });
-    each(kClipRow, [&](u32 column) { choose_step(tile, number, column, room); });
+    each(tile.rows, [&](u32 row) { measure_row(tile, row, smem); });
+    each(1, [&](u32) { choose_exact_rows(tile, number, smem); });
+    each(kClipRow, [&](u32 column) { measure_column(tile, number, column, smem); });
+    each(kClipRow, [&](u32 column) { choose_step(tile, number, column, smem); });
   }
 
  private:
-  WL_INLINE void measure_row(const Tile& tile, u32 row, TileRoom& room) const {
+  WL_INLINE void measure_row(const Tile& tile, u32 row, TileSmem& smem) const {
     u32 size = 0;
     for (u32 column = 0; column < tile.columns_in(row); ++column) {
       size = greater(size,
                      fixed::magnitude_of(work.tensor.get(tile.first + row * tile.stride + column)));
     }
-    room.sizes[row] = size;
+    smem.sizes[row] = size;
   }
 
-  // Eight times the geometric mean of the sizes, or more if that would take over a row in 32.
-  WL_INLINE static u32 outlier_limit(const Tile& tile, const TileRoom& room) {
+  // The size above which a row is an outlier: eight times the geometric mean of the rows' sizes. It
+  // is doubled until only about one row in 32 exceeds it.
+  WL_INLINE static u32 outlier_limit(const Tile& tile, const TileSmem& smem) {
     constexpr u32 kOctave = 1 << 23;
     u64 logs = 0;
     u32 sized = 0;
     for (u32 row = 0; row < tile.rows; ++row) {
-      if (room.sizes[row] == 0 || room.sizes[row] >= fixed::kInfinity) continue;
-      logs += room.sizes[row];
+      if (smem.sizes[row] == 0 || smem.sizes[row] >= fixed::kInfinity) continue;
+      logs += smem.sizes[row];
       ++sized;
     }
     for (u32 limit = logs / greater(sized, 1U) + 3 * kOctave; limit < fixed::kInfinity;
          limit += kOctave) {
       u32 above = 0;
       for (u32 row = 0; row < tile.rows; ++row) {
-        above += room.sizes[row] > limit && room.sizes[row] < fixed::kInfinity ? 1 : 0;
+        above += smem.sizes[row] > limit && smem.sizes[row] < fixed::kInfinity ? 1 : 0;
       }
       if (above <= 2 + tile.rows / 32) return limit;
     }
     return fixed::kInfinity - 1;
   }
 
-  // Attention sinks are a sequence's first four rows in a KV cache, and huge rows anywhere in
-  // hidden states. A tensor that is smaller than a stream's headers needs no stream.
-  WL_INLINE void choose_exact_rows(const Tile& tile, u32 number, TileRoom& room) const {
+  // Attention sinks are stored exactly: they are a sequence's first four rows in a KV cache, and
+  // huge rows anywhere in hidden states. So is a clip of at most four rows, which is smaller than
+  // the headers of an HEVC stream.
+  WL_INLINE void choose_exact_rows(const Tile& tile, u32 number, TileSmem& smem) const {
     const Tiling& tiling = work.clip.tiling;
     const bool has_sinks = even_step == 0 && tiling.by_channel && tile.leads;
     const u32 first_coded = has_sinks || work.clip.rows() <= 4 ? 4 : 0;
-    const u32 limit = outlier_limit(tile, room);
+    const u32 limit = outlier_limit(tile, smem);
     for (u32 row = 0; row < tile.rows; ++row) {
-      room.is_exact[row] = row < first_coded || room.sizes[row] > limit;
-      if (room.is_exact[row]) mark(marks, number * tiling.band_rows + row);
+      smem.is_exact[row] = row < first_coded || smem.sizes[row] > limit;
+      if (smem.is_exact[row]) mark(marks, number * tiling.band_rows + row);
     }
   }
 
-  WL_INLINE void measure_column(const Tile& tile, u32 number, u32 column, TileRoom& room) const {
+  WL_INLINE void measure_column(const Tile& tile, u32 number, u32 column, TileSmem& smem) const {
     const auto each_value = [&](auto use) {
       for (u32 row = 0; row < tile.rows; ++row) {
-        if (room.is_exact[row] || column >= tile.columns_in(row)) continue;
+        if (smem.is_exact[row] || column >= tile.columns_in(row)) continue;
         use(static_cast<double>(work.tensor.get(tile.first + row * tile.stride + column)));
       }
     };
@@ -127,25 +133,27 @@ struct MeasureTiles {
       squares += (value - mean) * (value - mean);
       reach = greater(reach, fabs(value - mean));
     });
-    room.spreads[column] = sqrt(squares / count);
-    room.reaches[column] = reach;
+    smem.spreads[column] = sqrt(squares / count);
+    smem.reaches[column] = reach;
   }
 
-  // One QP serves the whole picture. A step that followed each column's spread would put most of
-  // the error where the values are largest, and so matter most.
-  WL_INLINE void choose_step(const Tile& tile, u32 number, u32 column, const TileRoom& room) const {
+  // The whole picture has one QP, so a column's error is proportional to its step. A step
+  // proportional to the column's spread would put most of the error on the largest values, which
+  // matter most. So the step follows the square root of the spread.
+  WL_INLINE void choose_step(const Tile& tile, u32 number, u32 column, const TileSmem& smem) const {
     double typical = 0;
-    for (const double spread : room.spreads) typical += spread / greater(tile.columns, 1U);
+    for (const double spread : smem.spreads) typical += spread / greater(tile.columns, 1U);
     const double wanted =
-        even_step > 0 ? even_step : sqrt(typical * room.spreads[column]) / kSampleSpread;
-    const double step = greater(wanted, room.reaches[column] / (work.clip.format.middle() - 1));
+        even_step > 0 ? even_step : sqrt(typical * smem.spreads[column]) / kSampleSpread;
+    const double step = greater(wanted, smem.reaches[column] / (work.clip.format.middle() - 1));
     const u32 bits = bits_as<u32>(static_cast<float>(step));
-    const u32 rounded_up = room.reaches[column] == 0 ? 0 : (bits >> 16) + 1;
+    const u32 rounded_up = smem.reaches[column] == 0 ? 0 : (bits >> 16) + 1;
     store(work.steps(number).at(column), static_cast<u16>(rounded_up));
   }
 };
 
-/// For every sample of the picture. Those without a number, or of an exact row, are grey.
+/// Runs for every sample of the picture, and draws it. Samples that have no number, or belong to an
+/// exact row, are mid-grey.
 struct PaintTiles {
   TileWork work;
   const u32* marks;
@@ -169,7 +177,8 @@ struct PaintTiles {
   }
 };
 
-/// For every row of the clip and eight of its columns, which share the work of finding it.
+/// Runs for every eight columns of every row, and restores them. Taking eight at once amortises the
+/// cost of locating the row.
 struct ReadTiles {
   static constexpr u32 kRun = 8;
 
