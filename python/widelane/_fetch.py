@@ -14,7 +14,7 @@ from ._native import Codec, Error, Fetch
 def offload_codec(spec: str) -> Codec:
     """Refuses those that cannot be decoded in the background."""
     codec = parse_codec(spec, -1)
-    if codec.is_calibrated or codec.is_video:
+    if not (codec.runs_in_graph or codec.is_auto):
         raise Error(
             f"{codec.spec} makes the host wait for each decoding, so it cannot be prefetched; use "
             "lossless, fixed:BITS, bounded:ERR or raw"

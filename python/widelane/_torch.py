@@ -11,8 +11,6 @@ from ._arguments import CPU
 from ._native import Codec, Error, View
 
 NAME = "torch"
-#: Those that every lossy codec takes. The adapters leave all others exact.
-LOSSY_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 #: Below this, an adapter's plain copy is over before a codec would start.
 LEAST_CODED_BYTES = 64 << 10
 
@@ -32,6 +30,8 @@ def _known_dtypes() -> dict[torch.dtype, int]:
 
 _NUMBERS = _known_dtypes()
 _DTYPES = {number: dtype for dtype, number in _NUMBERS.items()}
+#: The dtypes that every lossy codec takes. The adapters leave all others exact.
+LOSSY_DTYPES = tuple(_DTYPES[n] for n in sorted(_DTYPES) if _native.takes_every_lossy_codec(n))
 
 # The public way builds a Stream object, which takes longer than a small transfer.
 _raw_stream: Callable[[int], int] = getattr(

@@ -30,12 +30,12 @@ def try_attention(
     codec: str, samples: Sequence[tuple[torch.Tensor, torch.device]], group: int
 ) -> dict[str, Any] | None:
     """A layer's step takes `call_seconds`, and `byte_seconds` for each byte of its cache."""
-    if not group or not samples or not codec.startswith(("lossless", "fixed")):
+    spec = spec_for("attention", codec)
+    if not group or not samples or not parse_codec(spec, -1).knows_size:
         return None
     sample, device = samples[-1]
     if sample.dim() != 4:
         return None
-    spec = spec_for("attention", codec)
     try:
         short, whole = (_step(spec, kv.to(device), group) for kv in (sample[:, :, :1], sample))
     except Error:

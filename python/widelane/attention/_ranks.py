@@ -19,6 +19,7 @@ _OPEN, _CALL, _CLOSE = range(3)
 _REQUEST = struct.Struct("<4sBB6If")
 # The bytes held, and the length of a complaint.
 _REPLY = struct.Struct("<qI")
+# A request names a dtype by its position here, so this order is part of the protocol.
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _TAG = 0x574C
 _MOST_BYTES = 1 << 34
@@ -74,7 +75,7 @@ def _wait(work: Any, seconds: float) -> None:
 class RankWorker:
     def __init__(self, rank: int, group: Any, codec: Codec, timeout: float) -> None:
         self.wire, self._timeout = _Wire(rank, group), timeout
-        self._bits: int | None = 0 if codec.is_raw else int(codec.spec.partition(":")[2])
+        self._bits: int | None = codec.bits
         self.held_bytes = 0
 
     def answer(self, call: Call) -> Answer:

@@ -93,7 +93,7 @@ class Channel:
 
         `restored`, which may be the piece, receives what the readers will decode.
         """
-        is_shared = not codec.is_video and any(rank in self._near for rank in readers)
+        is_shared = codec.runs_in_graph and any(rank in self._near for rank in readers)
         frame = self._outbox.encode(piece, codec, restored) if is_shared else None
         if frame is None:
             frame = to_host(piece, codec)

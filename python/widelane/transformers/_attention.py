@@ -47,7 +47,7 @@ def offload_attention(
     if any(name != "cpu" and names.count(name) > 1 for name in names):
         raise Error("a worker is named twice")
     parsed = parse_codec(codec, -1)
-    if not (parsed.is_raw or parsed.spec.startswith("fixed")):
+    if not parsed.knows_size:
         raise Error(f"workers attend over raw or fixed:BITS, and not {parsed.spec}")
     if share not in (None, "heads", "requests"):
         raise Error(f'share is "heads" or "requests", not {share!r}')

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .._arguments import parse_codec
 from ..torch._attach import lossy_codecs_of
 from ._layers import KV, Layer
 from ._model import Model, input_device, modules_of, parameters_of
@@ -56,8 +57,8 @@ def _rounds_to_tf32(model: Model) -> bool:
 
 def codec_tolerance(codecs: Iterable[str]) -> float:
     """About three times the error of `fixed`. The error of other codecs depends on the data."""
-    kinds = (codec.partition(":") for codec in codecs)
-    errors = [5 / 2 ** int(bits) if kind == "fixed" else _COARSEST for kind, _, bits in kinds]
+    widths = (parse_codec(codec, -1).bits for codec in codecs)
+    errors = [5 / 2**bits if bits else _COARSEST for bits in widths]
     return min(sum(errors), _COARSEST)
 
 

@@ -45,7 +45,7 @@ def dump_cache(
     """
     check_model(model)
     parsed = parse_codec(codec, -1)
-    is_profiled = parsed.is_calibrated or (parsed.is_video and profile is not None)
+    is_profiled = parsed.is_calibrated or (parsed.uses_profile and profile is not None)
     if is_profiled and profile is None:
         raise Error(f"{parsed.spec} needs a profile: make one with `widelane calibrate`")
     if is_profiled and token_ids is None:
