@@ -50,7 +50,7 @@ double rival_speed(int port, int clients) {
 }
 
 void measure_pool(int port) {
-  Store store({"valkey://127.0.0.1:" + std::to_string(port)}, {.coding = {{Codec::Kind::kRaw}}});
+  Store store({"valkey://127.0.0.1:" + std::to_string(port)}, {.coding = {Codec::raw()}});
   for (const auto& [name, layers, shape] :
        {std::tuple("SmolLM2-135M", 30, Shape{1, 3, 4096, 64}),
         std::tuple("Llama-3.1-8B", 32, Shape{1, 8, 4096, 128})}) {
@@ -84,8 +84,7 @@ void measure_pool(int port) {
 void measure_index(const std::string& folder) {
   constexpr std::int64_t kChunks = 128, kTokens = 16 * kChunks;
   const auto open = [&] {
-    return Store({"disk:" + folder + ":8GiB"},
-                 {.coding = {{Codec::Kind::kRaw}}, .chunk_tokens = 16});
+    return Store({"disk:" + folder + ":8GiB"}, {.coding = {Codec::raw()}, .chunk_tokens = 16});
   };
   const auto heap = [] { return static_cast<double>(mallinfo2().uordblks + mallinfo2().hblkhd); };
   std::vector<std::uint16_t> values;

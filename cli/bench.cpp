@@ -52,8 +52,7 @@ std::vector<BenchRow> rows_of(const Arguments& arguments) {
   for (const std::string& spec :
        split(arguments.text("--codec", "lossless,fixed:8,fixed:6,fixed:4"))) {
     const Codec codec = as_usage([&] { return for_lone_tensors(Codec::parse(spec)); });
-    if (codec.kind == Codec::Kind::kAuto)
-      throw UsageError("auto is raw or lossless; name those to measure them");
+    if (codec.is_auto()) throw UsageError("auto is raw or lossless; name those to measure them");
     rows.push_back({codec});
   }
   return rows;
@@ -82,8 +81,7 @@ class Quality {
   void add(const Sample& tensor, const Codec& wanted, Device device) {
     const Codec codec = wanted.takes(tensor.dtype) ? wanted : Codec{};
     // Video's encoders differ, so it is coded where it will be timed.
-    const bench::Buffer source(codec.kind == Codec::Kind::kVideo ? device : Device::cpu(),
-                               tensor.bytes);
+    const bench::Buffer source(codec.is_host_driven() ? device : Device::cpu(), tensor.bytes);
     const Frame frame = encode(source.like(tensor.view()), codec, Device::cpu());
     Sample restored{tensor.dtype, tensor.shape, std::vector<std::byte>(tensor.bytes.size())};
     decode(frame, restored.view());

@@ -12,7 +12,7 @@ namespace widelane::cli {
 
 /// Speeds are gigabytes of the tensor a second.
 struct BenchRow {
-  [[nodiscard]] bool is_video() const { return codec && codec->kind == Codec::Kind::kVideo; }
+  [[nodiscard]] bool is_video() const { return codec && codec->is_host_driven(); }
 
   /// None for the plain copy.
   std::optional<Codec> codec;

@@ -36,7 +36,7 @@ struct Range {
     (void)arguments.integer(range.name, range.lowest, range.highest);
   if (const auto given = arguments.given.find("--dtype"); given != arguments.given.end()) {
     const DType dtype = as_usage([&] { return parse_dtype(given->second); });
-    if (!Codec{Codec::Kind::kCalibrated}.takes(dtype)) {
+    if (!takes_every_lossy_codec(dtype)) {
       throw UsageError("--dtype takes bfloat16, float16 or float32");
     }
     given->second = name_of(dtype);

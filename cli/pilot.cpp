@@ -14,7 +14,7 @@ void run(const Arguments& arguments) {
     throw UsageError("--tokens needs --model; put a script's own options after --");
   }
   const Codec codec = as_usage([&] { return Codec::parse(arguments.text("--codec", "lossless")); });
-  if (!codec.runs_in_graph() || codec.kind == Codec::Kind::kRaw) {
+  if (!codec.runs_in_graph() || codec.is_raw()) {
     throw UsageError("--codec takes lossless, fixed:BITS or bounded:ERR");
   }
   const std::string page = arguments.text("--out", "widelane-pilot.html");

@@ -55,9 +55,8 @@ const std::vector<std::byte>& Rig::expected(const std::optional<Codec>& codec) {
     restored.resize(bytes());
     decode(frame(*codec), {restored.data(), sample_.dtype, sample_.shape});
     const RelativeError error = error_of(sample_, restored);
-    const bool close = codec->kind == Codec::Kind::kBounded
-                           ? error.largest() <= codec->bound
-                           : error.value() < kMostError || codec->qp > kMostFaithfulQp;
+    const bool close = codec->bound > 0 ? error.largest() <= codec->bound
+                                        : error.value() < kMostError || codec->qp > kMostFaithfulQp;
     if (!close) throw Error(codec->spec() + " did not restore the sample");
   }
   return restored;
@@ -76,7 +75,7 @@ void Rig::spoil(std::span<const std::byte> memory) const {
 void Rig::require_restored(const Buffer& buffer, const std::optional<Codec>& codec, bool fresh) {
   if (buffer.data() != host_.data()) buffer.read(host_.span());
   if (are_equal(host_.data(), expected(codec))) return;
-  if (fresh && codec && codec->kind == Codec::Kind::kVideo &&
+  if (fresh && codec && codec->is_host_driven() &&
       error_of(sample_, host_.span()).value() < 1.05 * error_of(sample_, expected(codec)).value()) {
     return;
   }
@@ -162,8 +161,7 @@ Runner Rig::from_host(const std::optional<Codec>& codec) {
 
 Runner Rig::to_gpu(const std::optional<Codec>& codec, Device target, bool non_blocking) {
   const Buffer output = target == device_ ? output_ : Buffer(target, bytes());
-  const MoveOptions options{.codec = codec.value_or(Codec{Codec::Kind::kRaw}),
-                            .non_blocking = non_blocking};
+  const MoveOptions options{.codec = codec.value_or(Codec::raw()), .non_blocking = non_blocking};
   return filling(
       output, codec,
       [=, from = source_.like(sample_.view()), to = output.like(sample_.view())] {

@@ -25,7 +25,8 @@ bool has_axis(const Shape& shape, int axis) {
 
 CodecChoice::CodecChoice(const Codec& requested, const std::filesystem::path& input)
     : requested_(requested) {
-  if (requested.kind != Codec::Kind::kFixed && requested.kind != Codec::Kind::kVideo) return;
+  // An exact codec, or one with an error bound, is safe for every tensor.
+  if (!requested.is_lossy() || requested.bound > 0) return;
   const std::unique_ptr<Archive> archive = open_archive(input);
   for (Scanner scanner(*archive); scanner.next();) {
     for (const TensorEntry& tensor : scanner.layout().tensors) {
@@ -37,8 +38,7 @@ CodecChoice::CodecChoice(const Codec& requested, const std::filesystem::path& in
 
 Codec CodecChoice::codec_for(const TensorEntry& tensor) const {
   // A foreign type's dtype only says how its bytes are best coded, not what they mean.
-  const bool reads_integers =
-      requested_.kind == Codec::Kind::kBounded || requested_.kind == Codec::Kind::kVideo;
+  const bool reads_integers = !requested_.is_raw() && requested_.takes(DType::kUInt8);
   const bool applies = requested_.takes(tensor.dtype) &&
                        (tensor.foreign_type.empty() || !reads_integers) && !stays_exact(tensor);
   Codec codec = applies ? requested_ : Codec{};

@@ -15,7 +15,7 @@ namespace widelane::files {
 /// little room, so they stay exact. Every framework names them differently, so shapes decide.
 class CodecChoice {
  public:
-  /// `requested` is not kAuto. For `fixed` and `video`, this reads every header of `input`.
+  /// `requested` is not `auto`. For `fixed` and `video`, this reads every header of `input`.
   CodecChoice(const Codec& requested, const std::filesystem::path& input);
 
   [[nodiscard]] const Codec& requested() const { return requested_; }

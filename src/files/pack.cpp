@@ -106,7 +106,10 @@ Report pack_archive(Archive& archive, OutputFile& output, const CodecChoice& cho
 Report pack(const std::filesystem::path& input, const std::filesystem::path& output,
             const PackOptions& options, const Progress& progress) {
   Codec codec = options.codec;
-  if (codec.kind == Codec::Kind::kAuto) codec.kind = Codec::Kind::kLossless;
+  if (codec.is_auto()) {
+    codec = Codec::lossless();
+    codec.channel_axis = options.codec.channel_axis;
+  }
   return within(input, [&] {
     if (is_pack(input)) {
       throw FormatError("this is a pack already; unpack it first to change its codec");

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <new>
 
 #include "core/dtype.hpp"
@@ -20,14 +19,6 @@
 
 namespace widelane::files {
 namespace {
-
-bool is_stored_codec(const Codec& codec) {
-  if (codec.kind == Codec::Kind::kFixed) return codec.bits >= 2 && codec.bits <= 8;
-  if (codec.kind == Codec::Kind::kVideo) return codec.qp <= kMostQp;
-  if (codec.kind == Codec::Kind::kBounded)
-    return codec.bits == 0 && std::isfinite(codec.bound) && !std::signbit(codec.bound);
-  return codec.kind <= Codec::Kind::kLossless && codec.bits == 0;
-}
 
 void inflate_exactly(const std::string& payload, std::span<std::byte> content) {
   uLongf produced = content.size();
@@ -97,12 +88,12 @@ void PackReader::read_start() {
   if (head_.type != RecordType::kStart) throw FormatError("a pack must begin with a start record");
   FieldReader fields(read_payload());
   origin_.container = static_cast<Container>(fields.u8());
-  const std::uint8_t kind = fields.u8();
-  codec_ = stored_codec(kind, fields.u8());
+  const std::uint8_t codec_number = fields.u8();
+  codec_ = stored_codec(codec_number, fields.u8());
   const std::uint8_t dtype = fields.u8();
   if (dtype != kNoDType) origin_.opaque_dtype = static_cast<DType>(dtype);
   origin_.bytes = fields.u64();
-  if (codec_.kind == Codec::Kind::kBounded) codec_.bound = std::bit_cast<double>(fields.u64());
+  if (stores_bound(codec_)) codec_.bound = std::bit_cast<double>(fields.u64());
   if (origin_.container > Container::kShards || !is_stored_codec(codec_) ||
       (dtype != kNoDType && !is_dtype(dtype)) || !fields.rest().empty()) {
     throw FormatError("it names a container, codec or dtype that this Widelane does not know");
@@ -159,7 +150,7 @@ void PackReader::next_content_head() {
   }
   ahead_ -= head_.content_bytes;
   extents_.push_back(extent_of(head_));
-  if (codec_.kind == Codec::Kind::kVideo && (head_.flags & kLossy) != 0 && video_encoder_.empty()) {
+  if (codec_.is_host_driven() && (head_.flags & kLossy) != 0 && video_encoder_.empty()) {
     video_encoder_ =
         within(place(), [&] { return encoders_named_in(Frame::view(bytes_of(read_payload()))); });
   }

@@ -33,10 +33,10 @@ PackWriter::PackWriter(OutputFile& output, const Origin& origin, const CodecChoi
   output_.write(bytes_of(pack_preamble()));
   FieldWriter fields;
   fields.u8(static_cast<std::uint8_t>(origin.container));
-  fields.u8(static_cast<std::uint8_t>(codec.kind)).u8(stored_amount(codec));
+  fields.u8(stored_number(codec)).u8(stored_amount(codec));
   fields.u8(origin.opaque_dtype ? static_cast<std::uint8_t>(*origin.opaque_dtype) : kNoDType);
   fields.u64(origin.bytes);
-  if (codec.kind == Codec::Kind::kBounded) fields.u64(std::bit_cast<std::uint64_t>(codec.bound));
+  if (stores_bound(codec)) fields.u64(std::bit_cast<std::uint64_t>(codec.bound));
   write_record({.type = RecordType::kStart}, fields.bytes());
 }
 
@@ -46,7 +46,7 @@ void PackWriter::begin_member(const Member& member, std::span<const std::byte> h
   write_record({.type = RecordType::kMember, .flags = flags},
                FieldWriter().u64(member.size).text(member.name).bytes());
   const bool shrank = member.deflated && member.zipped_bytes < member.size;
-  input_share_ = shrank && choice_.requested().kind != Codec::Kind::kRaw
+  input_share_ = shrank && !choice_.requested().is_raw()
                      ? static_cast<double>(member.zipped_bytes) / static_cast<double>(member.size)
                      : 1;
   // Apart from the pool, so that no tensor is charged for it.
@@ -103,7 +103,7 @@ bool PackWriter::try_frame(std::span<std::byte> bytes, const Shape& shape,
 }
 
 void PackWriter::flush_pool() {
-  if (!pool_.empty()) write_block(pool_, choice_.requested().kind != Codec::Kind::kRaw);
+  if (!pool_.empty()) write_block(pool_, !choice_.requested().is_raw());
   pool_.clear();
 }
 

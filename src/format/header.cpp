@@ -59,6 +59,18 @@ Codec stored_codec(u8 kind, u8 amount) {
   return codec;
 }
 
+u8 stored_number(const Codec& codec) { return static_cast<u8>(codec.kind); }
+
+bool stores_bound(const Codec& codec) { return codec.kind == Codec::Kind::kBounded; }
+
+bool is_stored_codec(const Codec& codec) {
+  if (codec.kind == Codec::Kind::kFixed) return codec.bits >= 2 && codec.bits <= 8;
+  if (codec.kind == Codec::Kind::kVideo) return codec.qp <= kMostQp;
+  if (codec.kind == Codec::Kind::kBounded)
+    return codec.bits == 0 && std::isfinite(codec.bound) && !std::signbit(codec.bound);
+  return codec.kind <= Codec::Kind::kLossless && codec.bits == 0;
+}
+
 Codec for_lone_tensors(Codec codec) {
   if (!codec.needs_context()) return codec;
   throw Error(codec.spec() +

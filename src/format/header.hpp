@@ -37,5 +37,11 @@ FrameInfo read_header(std::span<const std::byte> bytes);
 u8 stored_amount(const Codec& codec);
 /// From those two bytes, unchecked.
 Codec stored_codec(u8 kind, u8 amount);
+/// The number that stands for the codec in frames and packs.
+u8 stored_number(const Codec& codec);
+/// Whether frames and packs also store the codec's error bound, as a double.
+bool stores_bound(const Codec& codec);
+/// Whether a codec that was read from a pack is one that packs may hold, with valid parameters.
+bool is_stored_codec(const Codec& codec);
 
 }  // namespace widelane

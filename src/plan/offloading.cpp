@@ -158,11 +158,9 @@ Answer answer_offload(Question& question) {
                 worker.origin);
   const Link link = question.link(machine, far.to_gpu);
   if (question.has("codec")) {
-    const auto kind =
-        question.parsed("codec", [](const std::string& spec) { return Codec::parse(spec).kind; });
-    if (kind != Codec::Kind::kRaw && kind != Codec::Kind::kFixed) {
-      Question::refuse("codec", "workers attend over raw or fixed:BITS");
-    }
+    const Codec asked =
+        question.parsed("codec", [](const std::string& spec) { return Codec::parse(spec); });
+    if (!asked.knows_size()) Question::refuse("codec", "workers attend over raw or fixed:BITS");
   }
   const bool priced = question.has("price");
   if (priced != question.has("worker-price"))

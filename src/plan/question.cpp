@@ -131,7 +131,7 @@ CodecCost Question::codec(const Codec& codec, DType dtype, const Machine& machin
   } catch (const Error& error) {
     refuse("codec", error.what());
   }
-  if (codec.kind == Codec::Kind::kRaw) return cost;
+  if (codec.is_raw()) return cost;
   if (has("ratio")) cost.ratio = parsed("ratio", parse_number);
   if (cost.ratio == 0)
     refuse("codec", "the ratio of " + cost.spec + " depends on the data: give --ratio");
@@ -145,7 +145,7 @@ CodecCost Question::codec(const Codec& codec, DType dtype, const Machine& machin
 
 CodecCost Question::codec(DType dtype, const Machine& machine) {
   const auto parse = [](const std::string& spec) { return Codec::parse(spec); };
-  return codec(has("codec") ? parsed("codec", parse) : Codec{Codec::Kind::kRaw}, dtype, machine);
+  return codec(has("codec") ? parsed("codec", parse) : Codec::raw(), dtype, machine);
 }
 
 Answer Question::answer(Json::Members fields, const std::string& text) const {

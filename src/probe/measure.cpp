@@ -76,7 +76,7 @@ Memory filled(Device device, std::size_t bytes, std::span<const std::byte> patte
   for (std::size_t at = 0; at < bytes; at += pattern.size()) {
     const Shape shape{static_cast<std::int64_t>(std::min(pattern.size(), bytes - at))};
     move({const_cast<std::byte*>(pattern.data()), DType::kUInt8, shape},
-         {memory.get() + at, DType::kUInt8, shape, device}, {.codec = {Codec::Kind::kRaw}});
+         {memory.get() + at, DType::kUInt8, shape, device}, {.codec = Codec::raw()});
   }
   return memory;
 }
@@ -154,7 +154,7 @@ Link measure_link(Device source, Device target) {
   const auto seconds_for = [&](std::int64_t bytes) {
     return seconds_of(Device::cpu(), [&] {
       move({from.get(), DType::kUInt8, {bytes}, source}, {to.get(), DType::kUInt8, {bytes}, target},
-           {.codec = {Codec::Kind::kRaw}});
+           {.codec = Codec::raw()});
     });
   };
   const double whole = seconds_for(kBytes);

@@ -9,6 +9,7 @@
 #include <set>
 
 #include "core/json.hpp"
+#include "plan/machine.hpp"
 #include "plan/meeting.hpp"
 #include "plan/roofline.hpp"
 #include "probe/diagnosis.hpp"
@@ -70,6 +71,41 @@ TEST(Meeting, IsWhereAnExhaustiveSearchPutsIt) {
     double least = compute(64);
     for (int n = 0; n < 64; ++n) least = std::min(least, std::max(compute(n), fetch(64 - n)));
     EXPECT_EQ(planning::meet(64, compute, fetch).seconds, least);
+  }
+}
+
+/// The switch has no default, so the compiler asks for an example of each new codec.
+const char* example_of(Codec::Kind kind) {
+  switch (kind) {
+    case Codec::Kind::kRaw:
+      return "raw";
+    case Codec::Kind::kLossless:
+      return "lossless";
+    case Codec::Kind::kFixed:
+      return "fixed:4";
+    case Codec::Kind::kBounded:
+      return "bounded:0.01";
+    case Codec::Kind::kCalibrated:
+      return "calibrated:1.5";
+    case Codec::Kind::kVideo:
+      return "video:22";
+    case Codec::Kind::kAuto:
+      return "auto";
+  }
+  return nullptr;
+}
+
+TEST(CodecCost, IsKnownForEveryCodec) {
+  const planning::Machine machine = planning::machine_with("H100");
+  for (int number = 0; number < 256; ++number) {
+    const char* spec = example_of(static_cast<Codec::Kind>(number));
+    if (spec == nullptr) continue;
+    const Codec codec = Codec::parse(spec);
+    const planning::CodecCost cost = planning::cost_of(codec, DType::kBFloat16, machine);
+    EXPECT_EQ(cost.spec, spec);
+    EXPECT_EQ(std::isinf(cost.encode_bytes_per_second), codec.is_raw()) << spec;
+    EXPECT_EQ(std::isinf(cost.decode_bytes_per_second), codec.is_raw()) << spec;
+    EXPECT_EQ(cost.latency_seconds == 0, codec.is_raw()) << spec;
   }
 }
 
