@@ -164,7 +164,13 @@ void measure(const Sample& stack, std::size_t bytes) {
   for (const Setting& setting : settings_for(bytes)) {
     const Peer peer(rig.sample(), source, output, setting);
     for (int way = 0; way < 2; ++way) {
-      const double seconds = least_seconds([&] { way == 0 ? peer.encode() : peer.decode(); });
+      const double seconds = least_seconds([&] {
+        if (way == 0) {
+          peer.encode();
+        } else {
+          peer.decode();
+        }
+      });
       if (seconds >= least[way]) continue;
       least[way] = seconds;
       best[way] = setting;

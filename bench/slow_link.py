@@ -71,4 +71,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    measure(int(sys.argv[2]), sys.argv[1]) if sys.argv[1:] else main()
+    if sys.argv[1:]:
+        measure(int(sys.argv[2]), sys.argv[1])
+    else:
+        main()

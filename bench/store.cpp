@@ -120,7 +120,11 @@ void run(const std::vector<std::string>& words) {
   const std::string what = words.size() == 2 ? words[0] : "";
   if (what != "pool" && what != "index")
     throw Error("usage: bench_store pool PORT, or bench_store index DIR");
-  what == "pool" ? measure_pool(std::stoi(words[1])) : measure_index(words[1]);
+  if (what == "pool") {
+    measure_pool(std::stoi(words[1]));
+  } else {
+    measure_index(words[1]);
+  }
 }
 
 }  // namespace

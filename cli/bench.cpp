@@ -185,7 +185,11 @@ void run(const Arguments& arguments) {
       report.device.is_cuda() ? gpu::model_of(report.device) : count_of(cpu_threads(), "thread");
   report.routes = routes_of(devices);
   measure_speed(report, std::move(sample));
-  arguments.has("--json") ? print_json(std::cout, report) : print_text(std::cout, report);
+  if (arguments.has("--json")) {
+    print_json(std::cout, report);
+  } else {
+    print_text(std::cout, report);
+  }
 }
 
 }  // namespace

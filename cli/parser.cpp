@@ -22,9 +22,10 @@ void add_parameter(CLI::App& app, const Parameter& parameter, Arguments& argumen
   };
   using Texts = std::vector<std::string>;
   const auto keep_all = [keep](const Texts& texts) { std::ranges::for_each(texts, keep); };
-  (parameter.many ? app.add_option_function<Texts>(name, keep_all, parameter.help)
-                  : app.add_option_function<std::string>(name, keep, parameter.help))
-      ->type_name(parameter.value)
+  CLI::Option* const option =
+      parameter.many ? app.add_option_function<Texts>(name, keep_all, parameter.help)
+                     : app.add_option_function<std::string>(name, keep, parameter.help);
+  option->type_name(parameter.value)
       ->required(positional ? !parameter.optional : parameter.required);
 }
 

@@ -31,7 +31,11 @@ class Reader {
     const std::vector<std::string> kinds = layer_kinds();
     model_.layers = static_cast<double>(kinds.size());
     for (std::size_t index = 0; index < kinds.size(); ++index) {
-      is("nemotron_h") ? add_mixer(kinds[index]) : add_block(kinds[index], index);
+      if (is("nemotron_h")) {
+        add_mixer(kinds[index]);
+      } else {
+        add_block(kinds[index], index);
+      }
     }
     add_norms(1);
     const double vocabulary = size({"vocab_size"});

@@ -10,7 +10,11 @@ Number largest_that(Number most, const Test& passes) {
   std::int64_t low = 0;
   for (auto high = static_cast<std::int64_t>(most) + 1; high - low > 1;) {
     const std::int64_t middle = low + (high - low) / 2;
-    (passes(static_cast<Number>(middle)) ? low : high) = middle;
+    if (passes(static_cast<Number>(middle))) {
+      low = middle;
+    } else {
+      high = middle;
+    }
   }
   return static_cast<Number>(low);
 }

@@ -114,8 +114,11 @@ planning::Roofline measure_products(Device device) {
         const std::byte* own = weights.get() + turn++ % matrices * matrix;
         const calibrated::Product product{
             rows, side, side, {inputs.get(), side}, {own, side}, {outputs.get(), side}, true};
-        on_gpu ? calibrated::multiply_on_gpu(product, stream)
-               : calibrated::multiply_on_cpu(product);
+        if (on_gpu) {
+          calibrated::multiply_on_gpu(product, stream);
+        } else {
+          calibrated::multiply_on_cpu(product);
+        }
       };
       timings.push_back(planning::product(rows, side, side, static_cast<double>(value)));
       timings.back().seconds = on_gpu ? steady_seconds_of(device, next, matrices)

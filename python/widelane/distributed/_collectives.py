@@ -73,7 +73,10 @@ def reduce(tensor: torch.Tensor, codec: str, group: Any, lost: torch.Tensor | No
         return
     rows = call.rows(tensor)
     lost = call.rows(lost) if lost is not None and call.codec.is_lossy else None
-    (_swap_and_add if len(others) == 1 else _reduce_by_shards)(call, rows, lost)
+    if len(others) == 1:
+        _swap_and_add(call, rows, lost)
+    else:
+        _reduce_by_shards(call, rows, lost)
     _write_back(rows, tensor)
 
 
