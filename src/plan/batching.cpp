@@ -41,10 +41,10 @@ std::vector<Workload> workloads_of(Question& question) {
   return phases;
 }
 
-class Study {
+class BatchAnalysis {
  public:
-  Study(const Workload& workload, const Machine& machine, double latency,
-        std::optional<double> asked)
+  BatchAnalysis(const Workload& workload, const Machine& machine, double latency,
+                std::optional<double> asked)
       : workload_(workload), roofline_(machine.gpu.roofline.times(machine.gpus)), asked_(asked) {
     const double room = machine.gpu.memory_bytes * machine.gpus - workload.fixed_bytes;
     const double fitting =
@@ -159,11 +159,11 @@ Answer answer_batch(Question& question) {
   std::vector<Chart> charts;
   std::string call;
   for (const Workload& workload : workloads) {
-    const Study study(workload, machine, latency, asked);
-    study.report(fields, text);
+    const BatchAnalysis analysis(workload, machine, latency, asked);
+    analysis.report(fields, text);
     phases.push_back(Json::object(fields));
-    charts.push_back(study.chart());
-    call = "widelane.plan.BatchTuner(start=" + format_number(study.best()) +
+    charts.push_back(analysis.chart());
+    call = "widelane.plan.BatchTuner(start=" + format_number(analysis.best()) +
            (std::isinf(latency) ? "" : ", latency=" + Json(latency).text()) + ")";
     text += "To tune it in a running loop: " + call + "\n";
   }

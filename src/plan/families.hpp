@@ -7,7 +7,7 @@
 
 namespace widelane::planning {
 
-enum Habit : unsigned {
+enum Trait : unsigned {
   kTiesEmbeddings = 1U << 0,  ///< Unless the config says otherwise.
   kNeedsHeadDim = 1U << 1,    ///< Its default is not the hidden size over the heads.
   kQkvBias = 1U << 2,
@@ -25,11 +25,11 @@ enum Habit : unsigned {
 
 struct Family {
   std::string_view type;
-  unsigned habits = 0;
+  unsigned traits = 0;
   /// Without layer_types, the last of every so many layers has full attention.
   int period = 0;
 
-  [[nodiscard]] bool has(Habit habit) const { return (habits & habit) != 0; }
+  [[nodiscard]] bool has(Trait trait) const { return (traits & trait) != 0; }
 };
 
 /// Refuses a type whose layers are not known.

@@ -1,6 +1,6 @@
 #include "plan/fetching.hpp"
 
-#include "plan/meeting.hpp"
+#include "plan/fetch_compute_split.hpp"
 #include "plan/question.hpp"
 
 namespace widelane::planning {
@@ -55,7 +55,7 @@ Answer answer_fetch(Question& question) {
         model.kv_bytes(static_cast<double>(count)) + model.state_bytes * codec.ratio;
     return count == 0 ? 0 : fetch_seconds(bytes, link, codec, machine) + last;
   };
-  const Meeting both = meet(units, compute, fetch);
+  const FetchComputeSplit both = fastest_split(units, compute, fetch);
   const std::string decision = name_of_decision(decide(units, compute, fetch).computed, units);
 
   const double kv_bytes = model.kv_bytes(tokens);
@@ -70,7 +70,7 @@ Answer answer_fetch(Question& question) {
   const std::string load = store + "widelane.transformers.load_prefix(store, model, ids, policy=\"";
   const std::string fetching = load + "fetch\")";
   const std::string computing = "model(ids)";
-  const std::string meeting = load + "auto\")";
+  const std::string doing_both = load + "auto\")";
 
   std::string text =
       "The KV cache of " + format_number(tokens) + " tokens takes " + format_size(kv_bytes);
@@ -79,7 +79,7 @@ Answer answer_fetch(Question& question) {
   text += format_table({{"Option", "First token", "Call"},
                         {"fetch", format_seconds(fetch(units)), fetching},
                         {"recompute", format_seconds(compute(units)), computing},
-                        {"both", format_seconds(both.seconds), meeting}});
+                        {"both", format_seconds(both.seconds), doing_both}});
   text += "\nComputing and fetching meet at token " + std::to_string(both.computed) +
           ".\nFetching raw KV breaks even at " + format_rate(break_even) + " (" +
           format_quantity(8 * break_even, "bit/s") + ").\nDecision: " + decision + ".\n";
@@ -95,7 +95,8 @@ Answer answer_fetch(Question& question) {
        {"recompute_seconds", compute(units)},
        {"both_seconds", both.seconds},
        {"meeting_token", both.computed},
-       {"calls", Json::object({{"fetch", fetching}, {"recompute", computing}, {"both", meeting}})},
+       {"calls",
+        Json::object({{"fetch", fetching}, {"recompute", computing}, {"both", doing_both}})},
        {"warning", lack.empty() ? Json() : Json(lack)}},
       text);
 }

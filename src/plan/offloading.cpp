@@ -27,7 +27,7 @@ struct Design {
   [[nodiscard]] double worth() const { return batch > 0 ? throughput() / hourly : 0; }
 };
 
-struct Site {
+struct Deployment {
   Model model;
   double tokens;
   double latency;
@@ -166,15 +166,15 @@ Answer answer_offload(Question& question) {
   if (priced != question.has("worker-price"))
     Question::refuse("price", "give it and --worker-price together");
   const CodecCost codec = question.codec(model.kv_dtype, machine);
-  const Site site{model,
-                  tokens,
-                  question.seconds("latency"),
-                  machine.gpu,
-                  attending(question, worker, codec),
-                  link,
-                  codec.ratio,
-                  price_of(question, "price"),
-                  price_of(question, "worker-price")};
+  const Deployment deployment{model,
+                              tokens,
+                              question.seconds("latency"),
+                              machine.gpu,
+                              attending(question, worker, codec),
+                              link,
+                              codec.ratio,
+                              price_of(question, "price"),
+                              price_of(question, "worker-price")};
 
   std::pair cards{1, question.has("machine") ? machine.gpus : kMostCards};
   if (question.has("gpus")) cards = {machine.gpus, machine.gpus};
@@ -183,10 +183,11 @@ Answer answer_offload(Question& question) {
     workers.first = workers.second = static_cast<int>(question.count("workers", {}, 4096));
   if (const auto lack = shortfall(model.weight_bytes(), machine.gpu, cards.second); !lack.empty())
     throw Error(lack);
-  const Design plain = site.best(cards, {0, 0});
-  const Design offloaded = site.best(cards, workers);
+  const Design plain = deployment.best(cards, {0, 0});
+  const Design offloaded = deployment.best(cards, workers);
   if (plain.batch == 0 && offloaded.batch == 0) {
-    const auto lack = shortfall(model.kv_bytes(tokens) / site.kv_ratio, worker, workers.second);
+    const auto lack =
+        shortfall(model.kv_bytes(tokens) / deployment.kv_ratio, worker, workers.second);
     throw Error(lack.empty() ? "not even one sequence is served within --latency"
                              : "on the workers, " + lack);
   }
@@ -211,7 +212,7 @@ Answer answer_offload(Question& question) {
          {"step_seconds", design.seconds},
          {"tokens_per_second", design.throughput()},
          {"cost_per_million_tokens", priced ? Json(cost) : Json()},
-         {"link_bytes_per_step", design.workers > 0 ? design.batch * site.link_bytes() : 0},
+         {"link_bytes_per_step", design.workers > 0 ? design.batch * deployment.link_bytes() : 0},
          {"link_needed_bytes_per_second", design.link_needed},
          {"call", call}});
   };

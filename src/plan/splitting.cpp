@@ -9,7 +9,7 @@ namespace {
 // As in widelane.distributed.
 constexpr double kLeastCodedBytes = 64 << 10;
 
-struct Rig {
+struct Deployment {
   Model model;
   Machine machine;
   Link link;
@@ -54,7 +54,7 @@ Answer answer_split(Question& question) {
   const double batch = question.count("batch", 1, kMostBatch);
   const Machine machine = question.machine(2);
   if (machine.gpus < 2) Question::refuse("gpus", "a split needs two or more");
-  const Rig rig{model, machine, question.link(machine, machine.between_gpus), batch};
+  const Deployment deployment{model, machine, question.link(machine, machine.between_gpus), batch};
   const double needed =
       model.weight_bytes() + batch * (model.kv_bytes(tokens + output) + model.state_bytes);
   if (const auto lack = shortfall(needed, machine.gpu, machine.gpus); !lack.empty())
@@ -80,8 +80,8 @@ Answer answer_split(Question& question) {
   for (const bool by_layer : {true, false}) {
     const std::string split = by_layer ? "layers" : "tensor parallel";
     for (const CodecCost& codec : codecs) {
-      const auto [computing, sending] = rig.step(by_layer, codec, 0, tokens);
-      const auto [decoding, waiting] = rig.step(by_layer, codec, tokens + output / 2, 1);
+      const auto [computing, sending] = deployment.step(by_layer, codec, 0, tokens);
+      const auto [decoding, waiting] = deployment.step(by_layer, codec, tokens + output / 2, 1);
       const double request = computing + sending + output * (decoding + waiting);
       const std::string call = call_of(by_layer, codec.spec, machine.gpus);
       table.push_back({split, codec.spec, format_seconds(computing + sending),

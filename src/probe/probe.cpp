@@ -14,7 +14,7 @@ using planning::Link;
 
 constexpr std::array kPeerNames{"unavailable", "corrupts", "slower", "used"};
 
-class Survey {
+class MachineProbe {
  public:
   Answer run(const std::filesystem::path& folder) {
     planning::Machine& machine = found_.machine;
@@ -142,6 +142,6 @@ class Survey {
 
 }  // namespace
 
-Answer probe(const std::filesystem::path& folder) { return Survey().run(folder); }
+Answer probe(const std::filesystem::path& folder) { return MachineProbe().run(folder); }
 
 }  // namespace widelane

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "plan/meeting.hpp"
+#include "plan/fetch_compute_split.hpp"
 #include "store/arrivals.hpp"
 #include "store/interrupt.hpp"
 
@@ -94,7 +94,7 @@ class Load {
       return longest;
     };
     const auto count = static_cast<std::int64_t>(end - computed_);
-    const planning::Meeting best = planning::decide(count, computing, fetching);
+    const planning::FetchComputeSplit best = planning::decide(count, computing, fetching);
     return fetching(count) - best.seconds < kLeastGain ? 0 : best.computed;
   }
 

@@ -6,8 +6,8 @@
 #include <unordered_map>
 
 #include "plan/chart.hpp"
+#include "plan/fetch_compute_split.hpp"
 #include "plan/fetching.hpp"
-#include "plan/meeting.hpp"
 #include "store/index.hpp"
 #include "store/trace.hpp"
 
@@ -135,7 +135,7 @@ class Simulation {
       }
       return longest;
     };
-    const planning::Meeting meeting = planning::decide(blocks, computing, fetching);
+    const planning::FetchComputeSplit meeting = planning::decide(blocks, computing, fetching);
     const double rest = setting_.prefill(token_at(request, blocks), request.tokens);
     service.computed_blocks = meeting.computed;
     service.computing = computing(meeting.computed) + rest;

@@ -9,8 +9,8 @@
 #include <set>
 
 #include "core/json.hpp"
+#include "plan/fetch_compute_split.hpp"
 #include "plan/machine.hpp"
-#include "plan/meeting.hpp"
 #include "plan/roofline.hpp"
 #include "probe/diagnosis.hpp"
 
@@ -64,13 +64,13 @@ TEST(Roofline, ThirtyMeasuredProductsPredictTheRest) {
   }
 }
 
-TEST(Meeting, IsWhereAnExhaustiveSearchPutsIt) {
+TEST(FetchComputeSplit, IsWhereAnExhaustiveSearchPutsIt) {
   for (const double link : {0.01, 0.3, 1.0, 4.0, 500.0}) {
     const auto compute = [](std::int64_t n) { return 1.0 * n + 0.01 * n * n; };
     const auto fetch = [&](std::int64_t n) { return n == 0 ? 0 : 2 + n / link; };
     double least = compute(64);
     for (int n = 0; n < 64; ++n) least = std::min(least, std::max(compute(n), fetch(64 - n)));
-    EXPECT_EQ(planning::meet(64, compute, fetch).seconds, least);
+    EXPECT_EQ(planning::fastest_split(64, compute, fetch).seconds, least);
   }
 }
 

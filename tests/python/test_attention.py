@@ -114,7 +114,7 @@ def test_a_cache_from_before_is_taken_over_copied_and_continued(name, device):
                 found = model(ids[:, first:last], past_key_values=own).logits
                 assert torch.allclose(found, wanted[:, first:last], atol=1e-3)
     with pytest.raises(wl.Error, match="detached"):
-        cache.layers[0].crew.settle()
+        cache.layers[0].pool.drain()
 
 
 def test_an_offloaded_cache_is_refused_and_keeps_its_tokens():

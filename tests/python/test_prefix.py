@@ -9,7 +9,7 @@ from tiny_models import CONFIGS, cache_of, make_model, profile_of, random_ids, r
 import widelane as wl
 import widelane.transformers as wt
 from widelane.transformers._form import Form
-from widelane.transformers._groups import forgetless_cache
+from widelane.transformers._groups import unwindowed_cache
 
 pytestmark = pytest.mark.usefixtures("_no_grad")
 
@@ -76,7 +76,7 @@ def test_a_state_is_served_only_where_it_was_saved(store, name):
 def test_sliding_layers_that_forgot_nothing_serve_any_chunk(store):
     model, ids = make_model("gemma3"), random_ids(1, 120)
     wt.save_prefix(
-        store, model, ids, model(ids, past_key_values=forgetless_cache(model)).past_key_values
+        store, model, ids, model(ids, past_key_values=unwindowed_cache(model)).past_key_values
     )
     cache, reused = wt.load_prefix(store, model, ids[:, :70])
     assert reused == 64

@@ -15,7 +15,7 @@ import torch
 
 from ..torch._nested import leaves_of
 from . import calls
-from .observer import Observer, settle
+from .observer import Observer, synchronize_gpus
 from .patches import around
 from .remedies import Remedies
 
@@ -57,7 +57,7 @@ class _Agent:
     def report(self, folder: Path) -> None:
         if self._began is None:
             return
-        settle()
+        synchronize_gpus()
         found = {
             "rank": self._rank,
             "seconds": time.perf_counter() - self._began,

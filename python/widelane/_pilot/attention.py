@@ -14,7 +14,7 @@ from .kinds import spec_for
 _STEPS = 8
 
 
-def queries_a_head(module: torch.nn.Module) -> int:
+def queries_per_head(module: torch.nn.Module) -> int:
     """0 unless `offload_attention` takes this module."""
     if "transformers" not in sys.modules or not hasattr(module, "generate"):
         return 0
@@ -44,11 +44,11 @@ def try_attention(
 
 
 def _step(codec: str, kv: torch.Tensor, group: int) -> float:
-    from ..attention._crew import Crew
+    from ..attention._pool import WorkerPool
     from ..transformers._attended import AttendedLayer
 
-    crew = Crew(["cpu"], parse_codec(codec, -1), True, None, 60, None)
-    layer, newest, times = AttendedLayer(crew, 0, None, 0), kv[:, :, -1:], []
+    pool = WorkerPool(["cpu"], parse_codec(codec, -1), True, None, 60, None)
+    layer, newest, times = AttendedLayer(pool, 0, None, 0), kv[:, :, -1:], []
     queries = newest.repeat_interleave(group, 1)
     try:
         layer.update(kv, kv)
@@ -58,5 +58,5 @@ def _step(codec: str, kv: torch.Tensor, group: int) -> float:
             layer.attend(queries, None, kv.shape[3] ** -0.5, None).cpu()
             times.append(time.perf_counter() - start)
     finally:
-        crew.close()
+        pool.close()
     return min(times)

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from .._torch import LEAST_CODED_BYTES, LOSSY_DTYPES
 from ..torch._split import weight_bytes
 from ..torch._watcher import destination
-from .attention import queries_a_head, try_attention
+from .attention import queries_per_head, try_attention
 from .calls import Call, is_unhooked_ddp
 from .kinds import CACHES
 from .patches import around, when_imported
@@ -29,7 +29,7 @@ from .trials import sample_of, try_codec
 _MOST_SAMPLES, _MOST_SITES = 4, 256
 
 
-def settle() -> None:
+def synchronize_gpus() -> None:
     if torch.cuda.is_initialized():
         for device in range(torch.cuda.device_count()):
             if torch._C._cuda_hasPrimaryContext(device):  # type: ignore[attr-defined]
@@ -63,7 +63,7 @@ class _Site:
             self.samples = [*self.samples[1 - _MOST_SAMPLES :], (sample_of(tensor), tensor.device)]
 
 
-class _Whereabouts(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.modules: list[torch.nn.Module] = []
         #: The kind that claims every copy for now.
@@ -73,7 +73,7 @@ class _Whereabouts(threading.local):
 class Observer(TorchFunctionMode):
     def __init__(self, codecs: list[str]) -> None:
         super().__init__()
-        self._codecs, self._here = codecs, _Whereabouts()
+        self._codecs, self._thread = codecs, _ThreadState()
         self._sites: dict[tuple[str, str], _Site] = {}
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._weight_bytes = self._group = 0
@@ -112,15 +112,15 @@ class Observer(TorchFunctionMode):
                 self._names[part] = name
             self._weight_bytes = max(self._weight_bytes, weight_bytes(module))
             with self._claiming("pilot"):
-                self._group = self._group or queries_a_head(module)
+                self._group = self._group or queries_per_head(module)
         if is_unhooked_ddp(module):
             ddp: Any = module
             ddp.register_comm_hook(ddp.process_group, self._average)
-        self._here.modules.append(module)
+        self._thread.modules.append(module)
         try:
             yield
         finally:
-            self._here.modules.pop()
+            self._thread.modules.pop()
 
     def communicate(self, call: Call) -> None:
         is_receiving = call.kind == "send" and call.result is not None
@@ -129,19 +129,20 @@ class Observer(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, here = kwargs or {}, self._here
+        kwargs, thread = kwargs or {}, self._thread
         tensor, target = args[0] if args else None, destination(function, args, kwargs)
         if function is torch.Tensor.copy_ and len(args) > 1 and isinstance(args[1], torch.Tensor):
             tensor, target = args[1], args[0].device if args[0].device != args[1].device else None
-        if target is None or tensor is None or here.claim == "pilot" or not _has_values(tensor):
+        if target is None or tensor is None or thread.claim == "pilot" or not _has_values(tensor):
             return function(*args, **kwargs)
         place = f"{tensor.device} to {target}"
-        kind = here.claim or "copy"
-        if here.claim:
+        kind = thread.claim or "copy"
+        if thread.claim:
             place = "host and GPU"
-        elif here.modules and tensor.device.type == target.type:
+        elif thread.modules and tensor.device.type == target.type:
             kind = "copy" if function is torch.Tensor.copy_ else "split"
-            place = f"{self._names.get(here.modules[-1], type(here.modules[-1]).__name__)}, {place}"
+            module = thread.modules[-1]
+            place = f"{self._names.get(module, type(module).__name__)}, {place}"
         return self._timed(kind, place, lambda: function(*args, **kwargs), tensor, kind != "copy")
 
     def _site(self, kind: str, place: str) -> _Site:
@@ -151,20 +152,20 @@ class Observer(TorchFunctionMode):
 
     @contextlib.contextmanager
     def _claiming(self, kind: str) -> Iterator[None]:
-        earlier, self._here.claim = self._here.claim, kind
+        earlier, self._thread.claim = self._thread.claim, kind
         try:
             yield
         finally:
-            self._here.claim = earlier
+            self._thread.claim = earlier
 
     def _timed(
         self, kind: str, place: str, move: Callable[[], Any], tensor: torch.Tensor, sample: bool
     ) -> Any:
         with self._claiming("pilot"):
-            settle()
+            synchronize_gpus()
             start = time.perf_counter()
             result = move()
-            settle()
+            synchronize_gpus()
             self._site(kind, place).add(tensor, time.perf_counter() - start, sample)
         return result
 
@@ -188,10 +189,10 @@ class Observer(TorchFunctionMode):
         return self._timed("activations", "save_on_cpu", move, tensor, sample)
 
     def _update(self, original: Any, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._here.claim == "pilot":
+        if self._thread.claim == "pilot":
             return original(cache, *args, **kwargs)
         is_offloaded = getattr(cache, "offloading", False)
-        with self._claiming("offloaded_cache" if is_offloaded else self._here.claim):
+        with self._claiming("offloaded_cache" if is_offloaded else self._thread.claim):
             whole = original(cache, *args, **kwargs)
         if args and whole[0].shape != args[0].shape:
             self._steps += 1

@@ -19,10 +19,10 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def when_imported(name: str, action: Callable[[Any], object]) -> None:
-    sys.meta_path.insert(0, _Trap(name, action))
+    sys.meta_path.insert(0, _ImportHook(name, action))
 
 
-class _Trap:
+class _ImportHook:
     def __init__(self, name: str, action: Callable[[Any], object]) -> None:
         self._name, self._action, self._is_searching = name, action, False
 

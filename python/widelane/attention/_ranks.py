@@ -100,11 +100,11 @@ class RankWorker:
             *given,
         )
 
-        self.held_bytes, complaint = _REPLY.unpack(
+        self.held_bytes, error_size = _REPLY.unpack(
             self.wire.receive_bytes(self._timeout, _REPLY.size)
         )
-        if complaint:
-            raise Error(self.wire.receive_bytes(self._timeout, complaint).decode(errors="replace"))
+        if error_size:
+            raise Error(self.wire.receive_bytes(self._timeout, error_size).decode(errors="replace"))
         if call.queries is None:
             return None
         shape = tuple(call.queries.shape)
@@ -145,8 +145,10 @@ def serve(
         try:
             answer = worker.answer(call)
         except (Error, MemoryError) as error:
-            complaint = torch.frombuffer(bytearray(str(error).encode() or b"?"), dtype=torch.uint8)
-            wire.send(_FOR_EVER, _REPLY.pack(worker.held_bytes, len(complaint)), complaint)
+            error_bytes = torch.frombuffer(
+                bytearray(str(error).encode() or b"?"), dtype=torch.uint8
+            )
+            wire.send(_FOR_EVER, _REPLY.pack(worker.held_bytes, len(error_bytes)), error_bytes)
         else:
             wire.send(_FOR_EVER, _REPLY.pack(worker.held_bytes, 0), *reversed(answer or ()))
 

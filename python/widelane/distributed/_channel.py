@@ -25,13 +25,13 @@ Frames = dict[int, _native.Frame]
 
 
 @dataclass
-class _Acquaintances:
+class PeerState:
     outbox: Outbox = field(default_factory=Outbox)
-    met: set[int] = field(default_factory=set)
+    handshaken: set[int] = field(default_factory=set)
     near: dict[int, Neighbour] = field(default_factory=dict)
 
 
-_by_group: "weakref.WeakKeyDictionary[Any, _Acquaintances]" = weakref.WeakKeyDictionary()
+_by_group: "weakref.WeakKeyDictionary[Any, PeerState]" = weakref.WeakKeyDictionary()
 
 
 class Channel:
@@ -53,16 +53,18 @@ class Channel:
         self.peers = others if peer is None else [peer]
         self._on_gpu = device.type == "cuda"
         takes_host = "cpu:" in dist.get_backend_config(group)
-        self._carrier = torch.device("cpu") if takes_host else device
-        options = getattr(self._group._get_backend(self._carrier), "options", None)
-        self._patience = getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
+        self._wire_device = torch.device("cpu") if takes_host else device
+        options = getattr(self._group._get_backend(self._wire_device), "options", None)
+        self._timeout_seconds = getattr(
+            options, "_timeout", dist.default_pg_timeout
+        ).total_seconds()
 
         if self._group not in _by_group:
-            _by_group[self._group] = _Acquaintances()
+            _by_group[self._group] = PeerState()
         known = _by_group[self._group]
         self._outbox, self._near = known.outbox, known.near
-        self._meet([rank for rank in self.peers if rank not in known.met])
-        known.met.update(self.peers)
+        self._handshake([rank for rank in self.peers if rank not in known.handshaken])
+        known.handshaken.update(self.peers)
         self.is_near = bool(self.peers) and all(rank in self._near for rank in self.peers)
         self.piece_bytes = _NETWORK_PIECE_BYTES
         if self.is_near:
@@ -74,7 +76,7 @@ class Channel:
         text = f"{description}, in {way} of {self.piece_bytes >> 10} KiB".encode()
         digest = hashlib.blake2b(text, digest_size=_DIGEST_BYTES).digest()
         mine = (digest + text).ljust(_DESCRIPTION_BYTES)[:_DESCRIPTION_BYTES]
-        for peer, found in self._swap(dict.fromkeys(self.peers, mine)).items():
+        for peer, found in self._exchange(dict.fromkeys(self.peers, mine)).items():
             if found != mine:
                 theirs = found[_DIGEST_BYTES:].decode(errors="replace").strip()
                 raise Error(
@@ -121,17 +123,22 @@ class Channel:
             if before is not None:
                 consume(number - 1, before())
         # The next call may be with other ranks, and would write over what these still read.
-        self._swap({rank: b"." for rank in self.peers if rank in self._near})
+        self._exchange({rank: b"." for rank in self.peers if rank in self._near})
 
-    def _meet(self, strangers: Sequence[int]) -> None:
-        if not strangers:
+    def _handshake(self, new_peers: Sequence[int]) -> None:
+        if not new_peers:
             return
         may_share = os.environ.get("WIDELANE_SHARED_MEMORY") != "0"
-        hopes = {rank: Neighbour(rank, self._outbox) for rank in strangers}
-        cards = self._swap({rank: hope.card for rank, hope in hopes.items()})
-        mine = {rank: bytes([may_share and hopes[rank].connect(cards[rank])]) for rank in strangers}
-        theirs = self._swap(mine)
-        self._near.update({r: hopes[r] for r in strangers if any(mine[r]) and any(theirs[r])})
+        candidates = {rank: Neighbour(rank, self._outbox) for rank in new_peers}
+        addresses = self._exchange(
+            {rank: candidate.address for rank, candidate in candidates.items()}
+        )
+        mine = {
+            rank: bytes([may_share and candidates[rank].connect(addresses[rank])])
+            for rank in new_peers
+        }
+        theirs = self._exchange(mine)
+        self._near.update({r: candidates[r] for r in new_peers if any(mine[r]) and any(theirs[r])})
 
     def _start(self, frames: Frames, sources: Sequence[int]) -> Callable[[], Frames]:
         """Returns the call that waits for the round's frames."""
@@ -143,11 +150,11 @@ class Channel:
                 if frame not in copies:
                     copies[frame] = self._tensor_of(frame.borrow())
                 outgoing[rank] = copies[frame]
-        heard = self._swap(notices)
-        places = {rank: _NOTICE.unpack(heard[rank]) for rank in sources}
-        pinned = self._on_gpu and self._carrier.type == "cpu"
+        received = self._exchange(notices)
+        places = {rank: _NOTICE.unpack(received[rank]) for rank in sources}
+        pinned = self._on_gpu and self._wire_device.type == "cpu"
         incoming = {
-            rank: torch.empty(size, dtype=torch.uint8, device=self._carrier, pin_memory=pinned)
+            rank: torch.empty(size, dtype=torch.uint8, device=self._wire_device, pin_memory=pinned)
             for rank, (size, offset) in places.items()
             if offset == _NOT_THERE
         }
@@ -165,20 +172,23 @@ class Channel:
 
         return finish
 
-    def _swap(self, messages: dict[int, bytes]) -> dict[int, bytes]:
+    def _exchange(self, messages: dict[int, bytes]) -> dict[int, bytes]:
         """Each rank answers with as many bytes as it was sent."""
         near = [rank for rank in messages if rank in self._near]
         for rank in near:
-            self._near[rank].tell(messages[rank])
+            self._near[rank].send(messages[rank])
         outgoing = {r: self._tensor_of(text) for r, text in messages.items() if r not in near}
         incoming = {rank: torch.empty_like(tensor) for rank, tensor in outgoing.items()}
         for work in self._post(outgoing, incoming):
             work.wait()
-        heard = {rank: self._near[rank].hear(len(messages[rank]), self._patience) for rank in near}
-        return heard | {rank: bytes(tensor.tolist()) for rank, tensor in incoming.items()}
+        received = {
+            rank: self._near[rank].receive(len(messages[rank]), self._timeout_seconds)
+            for rank in near
+        }
+        return received | {rank: bytes(tensor.tolist()) for rank, tensor in incoming.items()}
 
     def _tensor_of(self, data: bytes | memoryview) -> torch.Tensor:
-        return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self._carrier)
+        return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self._wire_device)
 
     def _post(self, outgoing: dict[int, torch.Tensor], incoming: dict[int, torch.Tensor]) -> Any:
         operations = [

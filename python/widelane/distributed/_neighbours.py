@@ -21,15 +21,15 @@ from .._native import Codec, Error
 #: What one round sends at most, to all ranks together.
 ROUND_BYTES = 16 << 20
 # A round is written while the two before it may still be read.
-_BAYS, _BAY_BYTES = 3, ROUND_BYTES + (1 << 20)
+_SLOTS, _SLOT_BYTES = 3, ROUND_BYTES + (1 << 20)
 _ALIGNMENT = 256
-_CARD = struct.Struct("<16sqqq")
+_ADDRESS = struct.Struct("<16sqqq")
 _PORTABLE = 1  # cudaHostRegisterPortable
 
 
 class _Region:
     def __init__(self, descriptor: int) -> None:
-        self.memory = mmap.mmap(descriptor, _BAYS * _BAY_BYTES)
+        self.memory = mmap.mmap(descriptor, _SLOTS * _SLOT_BYTES)
         self.tensor = torch.frombuffer(self.memory, dtype=torch.uint8)
         self._is_pinned = False
 
@@ -53,14 +53,14 @@ class Outbox:
         self.token = secrets.token_bytes(16)
         self.descriptor = os.memfd_create(_name(self.token))
         weakref.finalize(self, os.close, self.descriptor)
-        os.ftruncate(self.descriptor, _BAYS * _BAY_BYTES)
+        os.ftruncate(self.descriptor, _SLOTS * _SLOT_BYTES)
         self._region = _Region(self.descriptor)
-        self._bay = self._used = 0
+        self._slot = self._used = 0
         #: Where this round's frames lie.
         self.offsets: dict[_native.Frame, int] = {}
 
     def next_round(self) -> None:
-        self._bay, self._used, self.offsets = (self._bay + 1) % _BAYS, 0, {}
+        self._slot, self._used, self.offsets = (self._slot + 1) % _SLOTS, 0, {}
 
     def encode(
         self, piece: torch.Tensor, codec: Codec, restored: torch.Tensor | None
@@ -74,11 +74,11 @@ class Outbox:
 
         source = view(piece)
         room = _native.max_frame_bytes(source, codec)
-        if self._used + room > _BAY_BYTES:
+        if self._used + room > _SLOT_BYTES:
             return None
         if piece.is_cuda:
             self._region.pin()
-        offset = self._bay * _BAY_BYTES + self._used
+        offset = self._slot * _SLOT_BYTES + self._used
         place = self._region.tensor[offset : offset + room]
         # The copy engine takes the frame out, so that no SM waits for the link.
         coded = piece.new_empty(room, dtype=torch.uint8) if piece.is_cuda else place
@@ -106,10 +106,12 @@ class Neighbour:
         self._rank = rank
         self._descriptors = list(os.pipe())
         weakref.finalize(self, _close, self._descriptors)
-        self.card = _CARD.pack(outbox.token, os.getpid(), outbox.descriptor, self._descriptors[0])
+        self.address = _ADDRESS.pack(
+            outbox.token, os.getpid(), outbox.descriptor, self._descriptors[0]
+        )
 
-    def connect(self, card: bytes) -> bool:
-        token, process, memory, pipe = _CARD.unpack(card)
+    def connect(self, address: bytes) -> bool:
+        token, process, memory, pipe = _ADDRESS.unpack(address)
         memory, pipe = (Path(f"/proc/{process}/fd/{number}") for number in (memory, pipe))
         try:
             # On another host, these numbers are a stranger's.
@@ -124,10 +126,10 @@ class Neighbour:
         self._poller.register(self._descriptors[2], select.POLLIN)
         return True
 
-    def tell(self, message: bytes) -> None:
+    def send(self, message: bytes) -> None:
         os.write(self._descriptors[1], message)
 
-    def hear(self, size: int, seconds: float) -> bytes:
+    def receive(self, size: int, seconds: float) -> bytes:
         if not self._poller.poll(min(1000 * seconds, 2**31 - 1)):
             raise Error(f"rank {self._rank} has not answered for {seconds:g} s")
         message = os.read(self._descriptors[2], size)

@@ -140,7 +140,7 @@ class Attachment:
     def _run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         name = next(iter(self._modules))
         call = functools.partial(self._carrier.call, self._model, forward)
-        with self._watcher.visiting(name, not self._has_run or name in self._crossers):
+        with self._watcher.in_module(name, not self._has_run or name in self._crossers):
             output = self._pipeline.run(call, (args, kwargs), self._carrier.trial)
         if not self._has_run:
             self._has_run = True
@@ -153,13 +153,13 @@ class Attachment:
         callees = {id(callee) for name in names for callee in _callees(self._modules[name])}
         for name, module in self._modules.items():
             if module is not self._model and (name in names or id(module) in callees):
-                visit = functools.partial(self._visit, name, name in names)
-                _wrap(self._watching, module, "forward", visit)
+                in_scope = functools.partial(self._call_in_scope, name, name in names)
+                _wrap(self._watching, module, "forward", in_scope)
 
-    def _visit(
+    def _call_in_scope(
         self, name: str, on: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        with self._watcher.visiting(name, on):
+        with self._watcher.in_module(name, on):
             return forward(*args, **kwargs)
 
     @uncompiled
@@ -169,7 +169,7 @@ class Attachment:
                 return leaf
             return self._carrier.carry(name, None if exact else path, leaf, device)
 
-        with self._watcher.visiting(name, False):
+        with self._watcher.in_module(name, False):
             return map_leaves(carry, output, "output")
 
     def _inputs_to(
@@ -193,7 +193,7 @@ class Attachment:
                 return self._carrier.carry(name, path, tensor, device or tensor.device, feeds_layer)
 
             copies = Copies(name, carry, is_watched)
-            with self._watcher.visiting(name, False):
+            with self._watcher.in_module(name, False):
                 given |= {key: copies.of(x, key) for key, x in given.items() if key not in skipped}
             positional = tuple(given[key] for key in names[: len(args)])
             return positional, {key: given[key] for key in kwargs}, copies
@@ -215,7 +215,7 @@ class Attachment:
         def after(*_: Any) -> None:
             # There is none if an earlier hook has raised.
             if under_way := calls.get(threading.get_ident()):
-                with self._watcher.visiting(name, False):
+                with self._watcher.in_module(name, False):
                     under_way.pop().pass_back(functools.partial(self._carrier.carry, name, None))
 
         self._before(name, before)
@@ -268,7 +268,7 @@ class Attachment:
                 if not hook.io_same_device:
                     # Accelerate passes no changes back, so its plain program has none either.
                     args, kw, _ = inputs(args, kw, False)
-                with self._watcher.visiting(name, False):
+                with self._watcher.in_module(name, False):
                     return original(module, *args, **kw)
 
             _wrap(self._undo, hook, "pre_forward", pre_forward)
@@ -276,7 +276,7 @@ class Attachment:
         def post_forward(original: Callable[..., Any], _: Any, output: Any) -> Any:
             if hook.io_same_device and hook.input_device is not None:
                 output = self._carry_output(name, output, hook.input_device, exact=True)
-            with self._watcher.visiting(name, False):
+            with self._watcher.in_module(name, False):
                 return original(module, output)
 
         _wrap(self._undo, hook, "post_forward", post_forward)

@@ -41,7 +41,7 @@ def resolved(device: str | int | torch.device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if is_bare else found
 
 
-class _Visit:
+class _ModuleScope:
     """A context for one call of a module. A class is entered sooner than a generator."""
 
     def __init__(self, mode: "_Mode", name: str, on: bool) -> None:
@@ -49,22 +49,22 @@ class _Visit:
         self.name = name
 
     def __enter__(self) -> None:
-        self._mode.visits.append(self)
-        self._mode.turn(self._on)
+        self._mode.scopes.append(self)
+        self._mode.set_enabled(self._on)
 
     def __exit__(self, *_: object) -> None:
-        self._mode.visits.pop()
-        self._mode.turn(self._was_on)
+        self._mode.scopes.pop()
+        self._mode.set_enabled(self._was_on)
 
 
 class _Mode(TorchFunctionMode):
     def __init__(self, carrier: Carrier, crossers: set[str]) -> None:
         super().__init__()
         self._carrier, self._crossers = carrier, crossers
-        self.visits: list[_Visit] = []
+        self.scopes: list[_ModuleScope] = []
         self.is_on = False
 
-    def turn(self, on: bool) -> None:
+    def set_enabled(self, on: bool) -> None:
         if on == self.is_on:
             return
         if on:
@@ -83,7 +83,7 @@ class _Mode(TorchFunctionMode):
         device = destination(function, args, kwargs)
         if device is None:
             return function(*args, **kwargs)
-        name, caller = self.visits[-1].name, sys._getframe(1)
+        name, caller = self.scopes[-1].name, sys._getframe(1)
         self._crossers.add(name)
         moved = self._carrier.carry(name, (caller.f_code, caller.f_lasti), args[0], device)
         return function(moved, *args[1:], **kwargs)  # It may ask for a dtype too.
@@ -95,5 +95,5 @@ class Watcher(threading.local):
     def __init__(self, carrier: Carrier, crossers: set[str]) -> None:
         self._mode = _Mode(carrier, crossers)
 
-    def visiting(self, name: str, on: bool) -> _Visit:
-        return _Visit(self._mode, name, on)
+    def in_module(self, name: str, on: bool) -> _ModuleScope:
+        return _ModuleScope(self._mode, name, on)

@@ -8,7 +8,7 @@ import torch
 from transformers.cache_utils import DynamicLayer
 
 from .._native import Error
-from ..attention._crew import Crew, Lease
+from ..attention._pool import Lease, WorkerPool
 from ..attention._worker import Answer, Edit
 
 _MOST_SCORES = 1 << 26
@@ -34,8 +34,8 @@ class _WithoutGradient(torch.autograd.Function):
 class AttendedLayer(DynamicLayer):
     """Its first `sent` columns are on workers, less any padding, and the rest are in `tail`."""
 
-    def __init__(self, crew: Crew, index: int, window: int | None, local: int) -> None:
-        self.crew, self._index, self._local = crew, index, local
+    def __init__(self, pool: WorkerPool, index: int, window: int | None, local: int) -> None:
+        self.pool, self._index, self._local = pool, index, local
         self.is_sliding, self.sliding_window = window is not None, window
         #: How many tokens a query sees, itself included, as the model's mask has it.
         self.window = window
@@ -73,7 +73,7 @@ class AttendedLayer(DynamicLayer):
         new = torch.stack([key_states, value_states])
         self.tail = torch.cat([self.tail, new], 3) if self.tail.shape[3] else new
         if not self.is_initialized:
-            self.leases = [self.crew.lease(self._index) for _ in key_states]
+            self.leases = [self.pool.lease(self._index) for _ in key_states]
         self.is_initialized = True
         return key_states, value_states
 
@@ -100,7 +100,7 @@ class AttendedLayer(DynamicLayer):
                 if len(firsts[0]) > 1
                 else grouped.flatten(2, 3)[:, None]
             )
-            waiting = self.crew.start(self.leases, *leaving, asked, firsts, scale)
+            waiting = self.pool.start(self.leases, *leaving, asked, firsts, scale)
         if waiting is None:
             outputs = self._attend_alone(queries, mask, scale)
         else:
@@ -116,7 +116,7 @@ class AttendedLayer(DynamicLayer):
             self._forget_old_pages()
         if count > max(self._local, 1):
             leaving = self._take_older_than(self._local, mask)
-            _awaited(self.crew.start(self.leases, *leaving, None, [], scale), wait)
+            _awaited(self.pool.start(self.leases, *leaving, None, [], scale), wait)
             self.tail = self.tail.clone()
         return outputs.view(rows, -1, count, channels)
 
@@ -271,7 +271,7 @@ class AttendedLayer(DynamicLayer):
         """One new token goes to the workers too, which leaves nothing to merge."""
         leaving = self._take_older_than(0, mask)
         firsts, asked = self._firsts(1), grouped.permute(0, 3, 1, 2, 4)
-        waiting = self.crew.start(self.leases, *leaving, asked, firsts, scale, wait is None)
+        waiting = self.pool.start(self.leases, *leaving, asked, firsts, scale, wait is None)
         outputs: torch.Tensor = _awaited(waiting, wait)[0]
         self._forget_old_pages()
         return outputs.to(grouped.device, non_blocking=True)

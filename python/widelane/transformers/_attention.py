@@ -10,10 +10,10 @@ import torch
 from .._arguments import parse_codec, parse_integer, parse_seconds
 from .._errors import raises_error, wrong_type
 from .._native import Error
-from ..attention._crew import Crew
+from ..attention._pool import WorkerPool
 from ._attention_check import examine
 from ._attention_decoder import WrappedDecoder
-from ._attention_pass import Setting
+from ._attention_pass import PassConfig
 from ._model import Model, check_model, name_of
 
 __all__ = ["OffloadedAttention", "examine", "offload_attention"]
@@ -55,20 +55,20 @@ def offload_attention(
     seconds = parse_seconds("timeout", timeout)
     heads, _ = examine(model, needs_strips=parsed.is_lossy)
     by_heads = share == "heads" or (share is None and heads >= len(names))
-    crew = Crew(names, parsed, by_heads, capacity, seconds, group)
-    return OffloadedAttention(model, crew, (parsed.spec,) * parsed.is_lossy, local, overlap)
+    pool = WorkerPool(names, parsed, by_heads, capacity, seconds, group)
+    return OffloadedAttention(model, pool, (parsed.spec,) * parsed.is_lossy, local, overlap)
 
 
 class OffloadedAttention:
     """What `offload_attention` returns. A `with` block detaches it."""
 
     def __init__(
-        self, model: Model, crew: Crew, lossy: tuple[str, ...], local: int, overlap: bool
+        self, model: Model, pool: WorkerPool, lossy: tuple[str, ...], local: int, overlap: bool
     ) -> None:
-        self._crew, self._undo = crew, contextlib.ExitStack()
-        self._undo.callback(crew.close)
-        setting = Setting(name_of(model), crew, bool(lossy))
-        decoder = WrappedDecoder(model, setting, lossy, local, overlap)
+        self._pool, self._undo = pool, contextlib.ExitStack()
+        self._undo.callback(pool.close)
+        pass_config = PassConfig(name_of(model), pool, bool(lossy))
+        decoder = WrappedDecoder(model, pass_config, lossy, local, overlap)
         self._undo.enter_context(decoder.installed(spares_checks=True))
         model.get_decoder().widelane_attention = self
         self._undo.callback(delattr, model.get_decoder(), "widelane_attention")
@@ -77,13 +77,13 @@ class OffloadedAttention:
     @property
     def link_bytes(self) -> int:
         """What has gone to the workers and come back so far."""
-        return sum(line.bytes for line in self._crew.lines)
+        return sum(queue.bytes for queue in self._pool.queues)
 
     @property
     def held_bytes(self) -> list[int]:
         """By worker."""
-        self._crew.settle()
-        return [line.worker.held_bytes for line in self._crew.lines]
+        self._pool.drain()
+        return [queue.worker.held_bytes for queue in self._pool.queues]
 
     def detach(self) -> None:
         """Leaves the model as it was, and ends the workers. Their caches cannot be used again."""

@@ -10,9 +10,9 @@ import torch
 
 from .._arguments import parse_codec
 from .._native import Error
-from ..attention._crew import Crew
+from ..attention._pool import WorkerPool
 from ._attention_decoder import WrappedDecoder
-from ._attention_pass import Setting
+from ._attention_pass import PassConfig
 from ._layers import is_latent
 from ._model import Model, name_of, new_cache, prefill, takes, text_config, vocabulary_of
 from ._undisturbed import undisturbed
@@ -39,16 +39,16 @@ def examine(model: Model, needs_strips: bool) -> tuple[int, int]:
     """
     _check_config(model)
     calls = _Calls()
-    crew = Crew(["cpu"], parse_codec("raw", -1), True, None, 60, None)
-    with contextlib.closing(crew):
-        setting = Setting(name_of(model), crew, needs_strips, calls.observe)
-        _run_on_workers(model, setting, _STEPS[1:2])
+    pool = WorkerPool(["cpu"], parse_codec("raw", -1), True, None, 60, None)
+    with contextlib.closing(pool):
+        pass_config = PassConfig(name_of(model), pool, needs_strips, calls.observe)
+        _run_on_workers(model, pass_config, _STEPS[1:2])
         if not calls.heads:
             raise Error(f"{name_of(model)} does not use transformers' attention interface")
         with _hooked(calls.heads, calls.record):
             _run_alone(model, _STEPS)
         with _hooked(calls.heads, calls.compare):
-            _run_on_workers(model, setting, _STEPS)
+            _run_on_workers(model, pass_config, _STEPS)
     if calls.worst > _TOLERANCE:
         raise Error(
             f"{name_of(model)}'s attention is not the causal softmax that workers compute: in a "
@@ -92,9 +92,9 @@ def _run_alone(model: Model, steps: tuple[int, ...]) -> None:
         ) from cause
 
 
-def _run_on_workers(model: Model, setting: Setting, steps: tuple[int, ...]) -> None:
+def _run_on_workers(model: Model, pass_config: PassConfig, steps: tuple[int, ...]) -> None:
     try:
-        with WrappedDecoder(model, setting, (), 0, False).installed():
+        with WrappedDecoder(model, pass_config, (), 0, False).installed():
             _run(model, steps)
     except _MISMATCHES as cause:
         # If the model fails without workers too, that failure is the one to report.

@@ -15,7 +15,7 @@ from .._errors import wrong_type
 from .._native import Error
 from ._attended import AttendedLayer
 from ._attention_overlap import can_overlap, run_halves
-from ._attention_pass import Pass, Setting, note_update, rerouting, running
+from ._attention_pass import Pass, PassConfig, note_update, rerouting, running
 from ._model import CACHE_KEYWORDS, Model, name_of, new_cache
 from ._offloaded import OffloadedCache
 from ._undisturbed import is_checking
@@ -43,9 +43,14 @@ def _keywords_of(forward: Any) -> list[str]:
 
 class WrappedDecoder:
     def __init__(
-        self, model: Model, setting: Setting, lossy: tuple[str, ...], local: int, overlap: bool
+        self,
+        model: Model,
+        pass_config: PassConfig,
+        lossy: tuple[str, ...],
+        local: int,
+        overlap: bool,
     ) -> None:
-        self._model, self._setting, self._lossy, self._local = model, setting, lossy, local
+        self._model, self._pass_config, self._lossy, self._local = model, pass_config, lossy, local
         self._decoder = decoder_of(model)
         self._forward = self._decoder.forward
         self._names = list(inspect.signature(self._forward).parameters)
@@ -104,11 +109,11 @@ class WrappedDecoder:
         cache = arguments[self._keyword] = caches[0] if caches else new_cache(self._model)
         before = self._take_over(cache)
         back_end = config._attn_implementation or "eager"
-        passes = [Pass(self._setting, back_end, arguments)]
+        passes = [Pass(self._pass_config, back_end, arguments)]
         try:
             with rerouting(config):
                 if self._overlaps and can_overlap(arguments, cache):
-                    passes.append(Pass(self._setting, back_end, arguments))
+                    passes.append(Pass(self._pass_config, back_end, arguments))
                     return run_halves(self._run_pass, passes, arguments, cache, self._other_half)
                 return self._run_pass(passes[0], arguments)
         except BaseException:
@@ -155,7 +160,7 @@ class WrappedDecoder:
                 "the keys and values of full and sliding layers"
             )
         window = int(source.get_max_length()) if source.is_sliding else None
-        layer = AttendedLayer(self._setting.crew, index, window, self._local)
+        layer = AttendedLayer(self._pass_config.pool, index, window, self._local)
         layer.record_past = getattr(source, "record_past", False)
         if seen := int(source.get_seq_length()):
             # A static layer has room after its tokens. What a window has dropped is never read.

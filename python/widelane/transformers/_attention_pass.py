@@ -17,7 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from .._native import Error
 from .._torch import LOSSY_DTYPES
-from ..attention._crew import Crew
+from ..attention._pool import WorkerPool
 from ._attended import AttendedLayer, Waiter
 
 _NAME = "widelane"
@@ -50,11 +50,11 @@ Observer = Callable[[torch.nn.Module, torch.Tensor, torch.Tensor, float], None]
 
 
 @dataclass(frozen=True)
-class Setting:
+class PassConfig:
     """What all the passes of one attached model have in common."""
 
     model_name: str
-    crew: Crew
+    pool: WorkerPool
     is_lossy: bool
     observer: Observer | None = None
 
@@ -79,16 +79,16 @@ class _Update:
 
 
 class Pass:
-    def __init__(self, setting: Setting, back_end: str, arguments: Collection[str]) -> None:
+    def __init__(self, pass_config: PassConfig, back_end: str, arguments: Collection[str]) -> None:
         """`back_end` is the model's own attention, and `arguments` are those of its decoder."""
-        self._setting, self._back_end, self._arguments = setting, back_end, arguments
+        self._pass_config, self._back_end, self._arguments = pass_config, back_end, arguments
         self._update: _Update | None = None
         self.wait: Waiter | None = None
         #: From the first attention call on, the cache cannot be put back as it was.
         self.has_attended = False
 
     def note_update(self, layer: AttendedLayer, keys: torch.Tensor, values: torch.Tensor) -> None:
-        if layer.crew is not self._setting.crew:
+        if layer.pool is not self._pass_config.pool:
             raise Error("this cache's keys and values are on the workers of another attachment")
         self.check_attended()
         self._update = _Update(layer, layer.get_seq_length(), keys, values)
@@ -97,7 +97,7 @@ class Pass:
         """A layer that attends by itself would see only the new tokens."""
         if self._update is not None:
             raise Error(
-                f"{self._setting.model_name} does not use transformers' attention interface in "
+                f"{self._pass_config.model_name} does not use transformers' attention interface in "
                 "every layer"
             )
 
@@ -147,8 +147,8 @@ class Pass:
         scale = options.get("scaling")
         if scale is None:
             scale = queries.shape[-1] ** -0.5
-        if self._setting.observer is not None:
-            self._setting.observer(module, queries, keys, scale)
+        if self._pass_config.observer is not None:
+            self._pass_config.observer(module, queries, keys, scale)
         self._update, self.has_attended, layer.window = None, True, window
         return layer.attend(queries, mask.is_real, scale, self.wait)
 
@@ -186,7 +186,7 @@ class Pass:
         if queries.shape[2] != keys.shape[2]:
             raise self._refusal("more or fewer queries than new keys")
         channels = keys.shape[3]
-        is_unfit = channels > 512 or (self._setting.is_lossy and channels % 64)
+        is_unfit = channels > 512 or (self._pass_config.is_lossy and channels % 64)
         if is_unfit or keys.dtype not in LOSSY_DTYPES:
             raise Error(
                 "workers take 16- or 32-bit heads of up to 512, under fixed a multiple of 64, "
@@ -205,9 +205,8 @@ class Pass:
         return mask
 
     def _refusal(self, feature: str) -> Error:
-        return Error(
-            f"{self._setting.model_name}'s attention has {feature}, which workers do not compute"
-        )
+        name = self._pass_config.model_name
+        return Error(f"{name}'s attention has {feature}, which workers do not compute")
 
 
 def _is_same_function(first: Any, second: Any) -> bool:

@@ -12,7 +12,7 @@ from .._link import encode
 from .._native import Codec, Error
 from .._profile import Profile, ProfileLike, as_profile
 from ._behaviour import Behaviour, Unmeasurable, behaviour_of
-from ._dump_check import Reading, likely_readings, true_reading
+from ._dump_check import PositionGuess, likely_guesses, verified_guess
 from ._dump_file import DumpWriter
 from ._identity import Identity, adapters_of
 from ._kv import encode_kv
@@ -83,7 +83,7 @@ class _Dump:
         self.calibrated: dict[str, Any] = {}
         self.rows: list[Row] = []
         self.inputs: dict[str, torch.Tensor] = {}
-        self.reading = Reading(None, None)
+        self.guess = PositionGuess(None, None)
         self.witness: Witness | None = None
 
     def check(self, cache: Any, given: dict[str, Any]) -> None:
@@ -91,7 +91,7 @@ class _Dump:
         model, origin, tokens = self.model, origin_of(cache), tokens_in(self.layers)
         is_current = origin is not None and origin.tokens == tokens
         deltas = [origin.rope_deltas if origin and is_current else None, read_rope_deltas(model)]
-        self.reading = Reading(None, deltas[0] or deltas[1])
+        self.guess = PositionGuess(None, deltas[0] or deltas[1])
         lengths = [tokens]
         if not tokens and batch_of(self.layers) and "token_ids" in given:
             # No layer counts its tokens, and the last id may be one that `generate` did not feed.
@@ -141,12 +141,10 @@ class _Dump:
         self.inputs = {n: by_token(n, value, batch, tokens) for n, value in given.items() if tokens}
         self.rows = rows_of(self.inputs.get("attention_mask"), batch, tokens)
         if (ids := self.inputs.get("token_ids")) is not None:
-            readings = likely_readings(self.model, self.inputs, deltas)
-            self.reading = readings[0]
+            guesses = likely_guesses(self.model, self.inputs, deltas)
+            self.guess = guesses[0]
             if judge:
-                self.reading = true_reading(
-                    self.model, judge, self.layers, self.rows, ids, readings
-                )
+                self.guess = verified_guess(self.model, judge, self.layers, self.rows, ids, guesses)
 
     def add_the_rest(self, codec: str) -> list[int]:
         """Returns the layers that had any."""
@@ -172,7 +170,7 @@ class _Dump:
         groups = self._groups(profile)
         if not groups:
             return
-        ids, positions = self.inputs["token_ids"], self.reading.positions
+        ids, positions = self.inputs["token_ids"], self.guess.positions
         if positions is None:
             positions = torch.arange(ids.shape[1]).expand_as(ids)
         for row in self.rows:
@@ -210,7 +208,7 @@ class _Dump:
                 "fingerprint": self.identity.fingerprint,
                 "adapters": adapters_of(self.model),
                 "witness": self.witness and self.witness.to_json(),
-                "rope_deltas": (self.reading.rope_deltas or [0]) * has_rope_deltas(self.model),
+                "rope_deltas": (self.guess.rope_deltas or [0]) * has_rope_deltas(self.model),
                 "model_dtype": dtype_name(self.model.dtype),
                 "codec": codec,
                 "lossy": lossy,

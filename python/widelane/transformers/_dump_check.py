@@ -20,7 +20,7 @@ _ROWS_WITH_MORE_SPOTS, _SPOTS = 2, 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class PositionGuess:
     """How the model may have counted the batch's positions."""
 
     #: [batch, tokens], or None if it was left to the model.
@@ -28,9 +28,9 @@ class Reading:
     rope_deltas: Deltas | None
 
 
-def likely_readings(
+def likely_guesses(
     model: Model, inputs: dict[str, torch.Tensor], rope_deltas: list[Deltas | None]
-) -> list[Reading]:
+) -> list[PositionGuess]:
     """`generate` skips padding when it counts, and a plain call of the model does not."""
     ids, mask = inputs["token_ids"], inputs.get("attention_mask")
     counted = torch.arange(ids.shape[1]).expand_as(ids)
@@ -41,34 +41,36 @@ def likely_readings(
     else:
         positions = [(mask.cumsum(1) - 1).clamp_min(0), None, counted]
     if not any(media_span(model, row) for row in ids):
-        return [Reading(guess, [0] * len(ids)) for guess in positions]
+        return [PositionGuess(each, [0] * len(ids)) for each in positions]
     fitting = [found for found in rope_deltas if found and len(ids) % len(found) == 0]
     shifts = [
         [delta for delta in found for _ in range(len(ids) // len(found))] for found in fitting
     ]
-    return [Reading(guess, shift) for guess in positions for shift in shifts or [[0] * len(ids)]]
+    return [
+        PositionGuess(each, shift) for each in positions for shift in shifts or [[0] * len(ids)]
+    ]
 
 
-def true_reading(
+def verified_guess(
     model: Model,
     behaviour: Behaviour,
     layers: list[Layer],
     rows: list[Row],
     ids: torch.Tensor,
-    readings: list[Reading],
-) -> Reading:
+    guesses: list[PositionGuess],
+) -> PositionGuess:
     """The first that explains the cache, or an Error. Call it inside `undisturbed`."""
-    given = readings[0].positions
+    given = guesses[0].positions
     if (ids.shape[1] if given is None else int(given.max()) + 1) > steady_positions(model):
-        return readings[0]
+        return guesses[0]
     dtypes = {t.dtype for layer in layers for t in layer.tensors.values() if t.is_floating_point()}
     verifier = Verifier(model, behaviour, least_tolerance(model, dtypes))
 
-    def check(reading: Reading) -> str | None:
-        faults = (_fault(model, behaviour, verifier, layers, ids, row, reading) for row in rows)
+    def check(guess: PositionGuess) -> str | None:
+        faults = (_fault(model, behaviour, verifier, layers, ids, row, guess) for row in rows)
         return next(filter(None, faults), None)
 
-    found = first_sound(readings, check)
+    found = first_sound(guesses, check)
     if isinstance(found, str):
         raise Error(found)
     return found
@@ -81,15 +83,15 @@ def _fault(
     layers: list[Layer],
     ids: torch.Tensor,
     row: Row,
-    reading: Reading,
+    guess: PositionGuess,
 ) -> str | None:
     own, is_padded = row.take(ids, 1), row.count(row.columns) < row.columns
     # Padding passes through recurrent layers, and a row alone would leave another state.
     if is_padded and any(layer.states for layer in layers):
         return None
-    positions = None if reading.positions is None else row.take(reading.positions, 1)
+    positions = None if guess.positions is None else row.take(guess.positions, 1)
     check_range(model, own, positions)
-    span, shift = media_span(model, own), (reading.rope_deltas or [0] * len(ids))[row.index]
+    span, shift = media_span(model, own), (guess.rope_deltas or [0] * len(ids))[row.index]
     if shift and positions is not None:
         positions = positions + shift * (torch.arange(len(own)) >= span.stop)
     claim = Claim(

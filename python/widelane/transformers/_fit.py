@@ -53,7 +53,7 @@ def fit_group(
     covariance = sums.squares.addmm_(sums.products.T, prediction, alpha=-1)
     covariance.addmm_(prediction.T, explained, alpha=-1).div_(regression.tokens)
 
-    fisher = _steadied(sums.fisher.double(), channel_spreads.double().view(-1, group.head_size))
+    fisher = _regularised(sums.fisher.double(), channel_spreads.double().view(-1, group.head_size))
     roots = fisher.diagonal(dim1=-2, dim2=-1).sqrt()
     fisher = (fisher / roots[:, :, None] / roots[:, None, :]).half()
     strengths, axes = torch.linalg.eigh(fisher.double())
@@ -94,7 +94,7 @@ def fit_group(
     return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
-def _steadied(fisher: torch.Tensor, spreads: torch.Tensor) -> torch.Tensor:
+def _regularised(fisher: torch.Tensor, spreads: torch.Tensor) -> torch.Tensor:
     """Fisher matrices come from few samples: draws them towards their diagonals and each other."""
     diagonal = fisher.diagonal(dim1=-2, dim2=-1)
     if not diagonal.any():

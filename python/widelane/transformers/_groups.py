@@ -43,7 +43,7 @@ class Group:
         return torch.cat(planes).transpose(0, 1).flatten(1)
 
 
-def forgetless_cache(model: Model) -> Any:
+def unwindowed_cache(model: Model) -> Any:
     """A cache whose sliding layers keep every token. The model still masks the old ones."""
     cache = new_cache(model)
     for index, layer in enumerate(take_apart(cache)):

@@ -15,7 +15,7 @@ from .._native import Error
 from .._store import Store
 from ._distance import codec_tolerance
 from ._form import gather
-from ._groups import forgetless_cache
+from ._groups import unwindowed_cache
 from ._layers import Layer, put_together, take_apart, token_axis
 from ._media import reads_media_only_from_the_start
 from ._model import Model, check_model, input_device, new_cache, run
@@ -151,19 +151,26 @@ class _Lookup:
 
     def _load(self, candidate: _Candidate) -> _Loaded | None:
         request, has_state = self._request, candidate.has_state
-        form, front = request.form, _Front(request, has_state)
+        form, recomputation = request.form, _Recomputation(request, has_state)
         layers = form.empty(candidate.tokens, has_state)
         gather(layers)
         pools, stream, state = form.views(layers, has_state)
         speed = form.speed if self._may_compute else None
         arrived, computed = self._native.load(
-            candidate.hit, (0, candidate.tokens), pools, [0], stream, state, speed, front.compute
+            candidate.hit,
+            (0, candidate.tokens),
+            pools,
+            [0],
+            stream,
+            state,
+            speed,
+            recomputation.compute,
         )
         if not (tokens := self._servable(arrived, has_state)):
             return None
         if has_state and tokens == computed:
-            return _Loaded(take_apart(front.cache), tokens, 0, 0, 0)
-        front.copy_into(layers, computed)
+            return _Loaded(take_apart(recomputation.cache), tokens, 0, 0, 0)
+        recomputation.copy_into(layers, computed)
         if not has_state:
             layers = [layer.first_tokens(tokens) for layer in layers]
         for layer, own in zip(layers, form.layers, strict=True):
@@ -214,7 +221,7 @@ class _Overtaken(Exception):
     pass
 
 
-class _Front:
+class _Recomputation:
     """The first tokens, computed while the store fetches the last."""
 
     def __init__(self, request: Request, has_state: bool) -> None:
@@ -224,7 +231,7 @@ class _Front:
     def compute(self, first: int, last: int, is_overtaken: Callable[[], bool]) -> float:
         request = self._request
         if self.cache is None:
-            self.cache = (new_cache if self._has_state else forgetless_cache)(request.model)
+            self.cache = (new_cache if self._has_state else unwindowed_cache)(request.model)
         update, share = self.cache.update, 0.0
 
         def watched(keys: Any, values: Any, layer: int, *args: Any, **kwargs: Any) -> Any:

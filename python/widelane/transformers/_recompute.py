@@ -21,7 +21,7 @@ _UPDATES = {"update": 2, "update_conv_state": 1, "update_recurrent_state": 1}
 _BLOCK = 1024
 
 
-class _Enough(Exception):
+class _StopPass(Exception):
     pass
 
 
@@ -35,7 +35,7 @@ def first_layers(
         _stop_after(cache, depth)
     for start in range(0, len(ids), block):
         inputs = {} if positions is None else {"position_ids": positions[start : start + block]}
-        with contextlib.suppress(_Enough):
+        with contextlib.suppress(_StopPass):
             run(model, ids[start : start + block], cache, **inputs)
     for name in _UPDATES:
         vars(cache).pop(name, None)
@@ -93,10 +93,10 @@ def _stop_after(cache: Any, depth: int) -> None:
     def stopping(update: Any, place: int, *args: Any, **kwargs: Any) -> Any:
         index = args[place] if len(args) > place else kwargs["layer_idx"]
         if index > depth:
-            raise _Enough
+            raise _StopPass
         result = update(*args, **kwargs)
         if index == depth and not hasattr(cache.layers[index], "number_of_states"):
-            raise _Enough
+            raise _StopPass
         return result
 
     for name, place in _UPDATES.items():

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ._groups import Group, forgetless_cache
+from ._groups import Group, unwindowed_cache
 from ._kv import KvLayers
 from ._layers import take_apart
 from ._model import Model, predict, prefill
@@ -63,7 +63,7 @@ def tempering(sensitivity: torch.Tensor) -> torch.Tensor:
 
 
 def prefix_of(model: Model, ids: torch.Tensor, layers: set[int]) -> tuple[Any, KvLayers]:
-    cache = prefill(model, ids, forgetless_cache(model))
+    cache = prefill(model, ids, unwindowed_cache(model))
     return cache, {i: (cache.layers[i].keys[0], cache.layers[i].values[0]) for i in sorted(layers)}
 
 

@@ -69,7 +69,7 @@ class WidelaneConnector(KVConnectorBase_V1):
         self._scheduler.bind(kv_cache_manager)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Greeting]) -> None:
-        self._scheduler.greet(list(metadata.values()))
+        self._scheduler.take_handshakes(list(metadata.values()))
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
@@ -84,7 +84,7 @@ class WidelaneConnector(KVConnectorBase_V1):
         return self._scheduler.orders_for(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.hear(connector_output)
+        self._scheduler.take_output(connector_output)
 
     def request_finished(
         self, request: Any, block_ids: list[int]

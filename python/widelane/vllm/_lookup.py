@@ -16,14 +16,14 @@ _log = init_logger("vllm.widelane")
 _GPU_FLOPS, _CPU_FLOPS = 200e12, 100e9
 
 
-class _Mirror(Store):
+class LookupOnlyStore(Store):
     _mirrors = True
 
 
 class Lookup:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.store = settings.open_store(_Mirror)
+        self.store = settings.open_store(LookupOnlyStore)
         self.stages: int = settings.config.parallel_config.pipeline_parallel_size
         self._speed = _guess_speed(settings.config)
 

@@ -22,7 +22,7 @@ class Greeting(KVConnectorHandshakeMetadata):
 
 
 @dataclass(frozen=True)
-class Transfer:
+class BlockRange:
     """The tokens of a sequence from `first` up to `last`, which are both between blocks."""
 
     sequence: Sequence
@@ -33,14 +33,14 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class Load(Transfer):
+class Load(BlockRange):
     request: str
     #: Whether the request can go on from any block before a fault.
     may_stop_short: bool
 
 
 @dataclass(frozen=True)
-class Save(Transfer):
+class Save(BlockRange):
     #: Whether the step ends only when every tier has what is saved.
     is_awaited: bool
 

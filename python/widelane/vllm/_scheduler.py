@@ -69,7 +69,7 @@ class Scheduler:
         self._cache = cache
         self._null_block: int = cache.block_pool.null_block.block_id
 
-    def greet(self, greetings: list[Greeting]) -> None:
+    def take_handshakes(self, greetings: list[Greeting]) -> None:
         self._keys.set_backends({name for each in greetings for name in each.backends})
         # Workers greet again when they wake, and a sleep is the usual time for new weights.
         self._check_due += self._can_check_weights
@@ -144,7 +144,7 @@ class Scheduler:
         self._saves_sent += len(orders.saves_before) + len(orders.saves_after)
         return orders
 
-    def hear(self, output: Any) -> None:
+    def take_output(self, output: Any) -> None:
         if not isinstance(news := output.kv_connector_worker_meta, News):
             return
         self._lookup.learn(news)

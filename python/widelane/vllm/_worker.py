@@ -14,7 +14,7 @@ from vllm.logger import init_logger
 from .._store import Store
 from ._caller import caller_with
 from ._gpu_tier import check_room
-from ._messages import Greeting, Load, News, Orders, Save, Transfer
+from ._messages import BlockRange, Greeting, Load, News, Orders, Save
 from ._packing import other_backends
 from ._pages import Pages
 from ._sequence import Sequence
@@ -23,7 +23,7 @@ from ._weights import Weights
 
 _log = init_logger("vllm.widelane")
 _LOADS_AT_ONCE = 4
-_Transfer = TypeVar("_Transfer", bound=Transfer)
+_Transfer = TypeVar("_Transfer", bound=BlockRange)
 _Result = TypeVar("_Result")
 
 
@@ -177,7 +177,7 @@ class Worker:
                     break
         return reached
 
-    def _pages_of(self, transfer: Transfer, part: Sequence) -> tuple[Any, list[int], int]:
+    def _pages_of(self, transfer: BlockRange, part: Sequence) -> tuple[Any, list[int], int]:
         """The pools, the blocks and the stream, as the store takes them."""
         size = self._settings.block_tokens
         blocks = self._pages.blocks_of(transfer.blocks[part.start // size : part.end // size])

@@ -3,11 +3,11 @@
 import collections
 import contextlib
 import itertools
-import queue
 import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from ._ranks import RankWorker
 from ._worker import Answer, Call, Edit, LocalWorker
 
 
-class Line:
+class WorkerQueue:
     """To one worker. Calls are made in order: on a thread of their own, or on one that waits."""
 
     def __init__(self, name: str, worker: LocalWorker | RankWorker) -> None:
@@ -28,40 +28,40 @@ class Line:
         self._failure = ""
         # Unlike an executor, these two can be added to in a finaliser.
         self._calls: collections.deque[tuple[Call, Future[Answer] | None]] = collections.deque()
-        self._goes_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._turn = threading.Lock()
+        self._wakeups: SimpleQueue[bool] = SimpleQueue()
+        self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
-    def ask(self, call: Call, waits: bool = False) -> Future[Answer]:
+    def submit(self, call: Call, waits: bool = False) -> Future[Answer]:
         future: Future[Answer] = Future()
         if not self._thread.is_alive():
             raise Error(f"the worker {self.name} has been detached")
         self._calls.append((call, future))
         # To wake a thread and be woken by it takes a good part of a layer's time.
         if waits and isinstance(self.worker, LocalWorker):
-            self._work()
+            self._run_queued()
         else:
-            self._goes_on.put(True)
+            self._wakeups.put(True)
         return future
 
-    def tell(self, edit: Edit, sequence: int, number: int) -> None:
+    def post_edit(self, edit: Edit, sequence: int, number: int) -> None:
         self._calls.append((Call([(edit, sequence, number)]), None))
-        self._goes_on.put(True)
+        self._wakeups.put(True)
 
     def close(self) -> None:
-        self._goes_on.put(False)
+        self._wakeups.put(False)
         self._thread.join()
 
     def _serve(self) -> None:
-        while self._goes_on.get():
-            self._work()
+        while self._wakeups.get():
+            self._run_queued()
         with contextlib.suppress(RuntimeError, ValueError):
             if not self._failure:
                 self.worker.close()
 
-    def _work(self) -> None:
-        with self._turn:
+    def _run_queued(self) -> None:
+        with self._lock:
             # Calls that nobody waits for travel with the next, or when there is no next.
             edits: list[tuple[int, int, int]] = []
             while self._calls:
@@ -100,15 +100,15 @@ class Lease:
 
     _numbers = itertools.count()
 
-    def __init__(self, lines: Sequence[Line]) -> None:
-        self.lines, self.number = lines, next(self._numbers)
+    def __init__(self, queues: Sequence[WorkerQueue]) -> None:
+        self.queues, self.number = queues, next(self._numbers)
 
     def edit(self, edit: Edit, number: int) -> None:
-        for line in self.lines:
-            line.tell(edit, self.number, number)
+        for queue in self.queues:
+            queue.post_edit(edit, self.number, number)
 
     def copy(self) -> "Lease":
-        twin = Lease(self.lines)
+        twin = Lease(self.queues)
         self.edit(Edit.COPY, twin.number)
         return twin
 
@@ -116,7 +116,7 @@ class Lease:
         self.edit(Edit.RELEASE, 0)
 
 
-class Crew:
+class WorkerPool:
     def __init__(
         self,
         names: Sequence[str],
@@ -127,19 +127,23 @@ class Crew:
         group: Any,
     ) -> None:
         workers = [_open(name, codec, capacity, timeout, group) for name in names]
-        self.lines = [Line(name, worker) for name, worker in zip(names, workers, strict=True)]
+        self.queues = [
+            WorkerQueue(name, worker) for name, worker in zip(names, workers, strict=True)
+        ]
         self._by_heads = by_heads
-        self._turns: dict[int, int] = collections.defaultdict(int)
+        self._leases_made: dict[int, int] = collections.defaultdict(int)
         try:
-            self.settle()
+            self.drain()
         except Error:
             self.close()
             raise
 
     def lease(self, layer: int) -> Lease:
-        self._turns[layer] += 1
+        self._leases_made[layer] += 1
         return Lease(
-            self.lines if self._by_heads else [self.lines[self._turns[layer] % len(self.lines)]]
+            self.queues
+            if self._by_heads
+            else [self.queues[self._leases_made[layer] % len(self.queues)]]
         )
 
     def start(
@@ -161,10 +165,10 @@ class Crew:
         leaving, queries = (None if t is None else t.detach().cpu() for t in (leaving, queries))
         heads = next(t.shape[2] for t in (leaving, queries) if t is not None)
         asked = []
-        for index, line in enumerate(self.lines):
-            rows = [row for row, lease in enumerate(leases) if line in lease.lines]
+        for index, queue in enumerate(self.queues):
+            rows = [row for row, lease in enumerate(leases) if queue in lease.queues]
             edges = (
-                [heads * (index + i) // len(self.lines) for i in (0, 1)]
+                [heads * (index + i) // len(self.queues) for i in (0, 1)]
                 if self._by_heads
                 else [0, heads]
             )
@@ -192,18 +196,18 @@ class Crew:
                 call.reaches = [
                     (leases[row].number, first) for row in rows for first in firsts[row]
                 ]
-            asked.append((chosen, own, line.ask(call, waits and line is self.lines[-1])))
+            asked.append((chosen, own, queue.submit(call, waits and queue is self.queues[-1])))
         return lambda: _gathered(
             queries, [(chosen, own, future.result()) for chosen, own, future in asked]
         )
 
-    def settle(self) -> None:
-        for future in [line.ask(Call()) for line in self.lines]:
+    def drain(self) -> None:
+        for future in [queue.submit(Call()) for queue in self.queues]:
             future.result()
 
     def close(self) -> None:
-        for line in self.lines:
-            line.close()
+        for queue in self.queues:
+            queue.close()
 
 
 def _gathered(queries: torch.Tensor | None, parts: list[tuple[Any, slice, Answer]]) -> Answer:
