@@ -5,7 +5,10 @@ from . import _native
 
 
 class Answer(dict[str, Any]):
-    """The fields that the command's --json prints. str() gives its text, and `svg` any plot."""
+    """The answer to a question, as the fields that the command prints with --json.
+
+    str() gives the command's text, and `svg` holds its plot, if it has one.
+    """
 
     def __init__(self, answer: _native.Answer) -> None:
         super().__init__(json.loads(answer.json))

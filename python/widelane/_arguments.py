@@ -1,6 +1,6 @@
-"""Reads the codecs, devices and streams that callers write.
+"""Parses the codecs, devices and streams that callers pass.
 
-Codecs and devices are remembered, because a small transfer has only microseconds to spend.
+Parsed codecs and devices are cached, because a small transfer has only microseconds to spend.
 """
 
 import operator
@@ -41,7 +41,7 @@ def parse_codec(spec: str, channel_axis: int) -> Codec:
 
 def parse_device(device: Device) -> int:
     """Returns CPU or the index of a GPU that exists. A bare "cuda" is torch's current one, or 0."""
-    # True and 0.0 equal integers, so they must not get as far as the cache.
+    # True and 0.0 compare equal to integers, so the cache would take them for device indices.
     if type(device) is not str and isinstance(device, (bool, float)):
         raise _not_a_device(device)
     try:

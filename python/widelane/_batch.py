@@ -76,7 +76,7 @@ class _Batch:
 
 
 def _is_being_compiled(stream: Any) -> bool:
-    """A call that names a stream is left out of the graph."""
+    """Whether torch.compile is tracing this call. A call with a stream stays out of the graph."""
     return (
         stream is None
         and "torch" in sys.modules

@@ -1,4 +1,7 @@
-"""What the subcommands that hand over to Python share. The command has checked what was typed."""
+"""Shared code of the subcommands that run in Python.
+
+The `widelane` executable has already checked the arguments.
+"""
 
 import json
 import os
@@ -11,7 +14,7 @@ from typing import Any
 from ._native import Error
 
 _BAD_DATA, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
-#: For people, and for --json.
+#: A command's output: the text for people, and the fields for --json.
 Result = tuple[str, dict[str, Any]]
 
 
@@ -20,7 +23,7 @@ class UsageError(Error):
 
 
 class Options:
-    """From arguments of the form --NAME=VALUE, which may repeat."""
+    """A command's options, parsed from arguments of the form --NAME=VALUE. A name may repeat."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self.all: dict[str, list[str]] = {}
@@ -39,7 +42,7 @@ class Options:
 
 
 def run(command: Callable[[Options], Result], arguments: Sequence[str]) -> int:
-    """Returns the exit status."""
+    """Runs the command, prints its result or its error, and returns the exit status."""
     shown: set[str] = set()
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -61,7 +64,7 @@ def run(command: Callable[[Options], Result], arguments: Sequence[str]) -> int:
 
 
 def check_output(path: Path, inputs: Sequence[Path]) -> None:
-    """Before minutes of work."""
+    """Refuses an unusable output path now, so that the command does not fail after its work."""
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise Error(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
     if path.exists() and (any(map(path.samefile, inputs)) or not path.is_file()):

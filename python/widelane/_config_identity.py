@@ -6,14 +6,15 @@ import logging
 import warnings
 from typing import Any
 
-# Every other field counts, whether Widelane knows it or not.
+# Config fields that do not affect the KV. Every other field is part of the identity, whether
+# Widelane knows it or not.
 _HARMLESS = {
-    # Where the model came from, and the dtype, which keys hold apart.
+    # Where the model came from, and its dtype, which store keys record separately.
     "_name_or_path", "architectures", "auto_map", "transformers_version", "dtype", "torch_dtype",
     # What a call returns, and how generation starts, pads and stops.
     "use_cache", "return_dict", "output_attentions", "output_hidden_states",
     "output_router_logits", "bos_token_id", "eos_token_id", "pad_token_id",
-    # Labels, and how the weights were first drawn.
+    # Labels, and how the weights were initialised before training.
     "id2label", "label2id", "problem_type", "initializer_range",
 }  # fmt: skip
 _MOST_REMEMBERED = 64
@@ -24,8 +25,9 @@ _remembered: dict[tuple[type, str], dict[str, Any]] = {}
 def settings_of(config: Any) -> dict[str, Any]:
     """Returns the config's fields as JSON values, with those of the configs nested in it.
 
-    A field is left out if the config's class gives it the same value unasked. So the fields that a
-    later transformers adds, with a default or derived from others, leave an identity as it was.
+    A field is left out if the config's class computes the same value when the field is not given.
+    The identity therefore survives a later transformers that adds fields with defaults, or derives
+    them from others.
     """
     key = type(config), _text_of(config.to_dict())
     if (settings := _remembered.get(key)) is None:
@@ -73,7 +75,7 @@ def _text_of(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """One spelling for each value: 10000.0 is 10000, a tuple is a list, and a key is text."""
+    """Normalises a value for JSON: 10000.0 becomes 10000, a tuple a list, and a key a string."""
     if isinstance(value, dict):
         return {str(key): _plain(inner) for key, inner in value.items()}
     if isinstance(value, (list, tuple)):

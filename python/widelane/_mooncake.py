@@ -21,17 +21,22 @@ _DEFAULTS = {
     "metadata": "P2PHANDSHAKE",
     "admin": "9003",
 }
-# Room for the parts that several readers and the writer have under way.
+# The size of the client's transfer buffer, which holds the parts that several readers and the
+# writer have in flight.
 _BUFFER_BYTES = 256 << 20
 _ABSENT, _NO_SEGMENT = -704, -200
 _NO_PASSWORD = "mooncake:// takes the master's HOST:PORT, and no password"
 
 
 class Mooncake:
-    """Connects on first use. Its client cannot be interrupted, so each call has a thread."""
+    """A Mooncake client that connects on first use.
+
+    Mooncake's calls cannot be interrupted, so each runs on its own thread, which the caller
+    abandons after the timeout.
+    """
 
     def __init__(self, url: str, timeout: float) -> None:
-        # The parser's own errors quote the URL.
+        # Check for a password before parsing, because urllib's errors would quote the URL.
         if "@" in url.partition("?")[0]:
             raise Error(_NO_PASSWORD)
         parts = urllib.parse.urlsplit(url)
@@ -62,7 +67,7 @@ class Mooncake:
         self._overdue: Future[Any] | None = None
 
     def get(self, keys: list[str]) -> list[bytes]:
-        """Empty for a key that is absent."""
+        """Returns each key's value, or empty bytes if the key is absent."""
 
         def get(client: Any) -> list[bytes]:
             present = [key for key, has in zip(keys, _exist(client, keys), strict=True) if has]
@@ -76,18 +81,24 @@ class Mooncake:
         self._call(lambda client: _check(client.upsert(key, value)))
 
     def set_new(self, key: str, value: bytes) -> bool:
-        """A second put keeps the first value."""
+        """Sets the key unless it exists, and returns whether it now holds this value.
+
+        Mooncake's `put` keeps the first value without saying so, so the key is read back.
+        """
         self._call(lambda client: _check(client.put(key, value)))
         return self.get([key]) == [value]
 
     def append(self, key: str, value: bytes, kept: int) -> None:
-        """Mooncake cannot do it in one step. A pool to which nobody lends memory takes nothing."""
+        """Appends by reading and rewriting the value, because Mooncake has no atomic append.
+
+        A pool to which no process lends memory cannot store anything, which is not an error here.
+        """
         longer = (self.get([key])[0] + value)[-2 * kept :]
         status = self._call(lambda client: client.upsert(key, longer))
         _check(0 if status == _NO_SEGMENT else status)
 
     def touch(self, keys: list[str]) -> None:
-        """Asking renews their leases."""
+        """Renews the keys' leases, which Mooncake does whenever it is asked whether they exist."""
         self._call(lambda client: _exist(client, keys))
 
     def erase(self, keys: list[str]) -> None:
@@ -95,7 +106,7 @@ class Mooncake:
             _check(0 if status == _ABSENT else status)
 
     def keys_from(self, start: str) -> list[str]:
-        """Only the master's admin port lists keys."""
+        """Lists the keys that begin with `start`. Only the master's admin port can list keys."""
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(
             f"http://{self._host}:{self._admin}/get_all_keys", None, self._timeout
@@ -125,7 +136,7 @@ class Mooncake:
     def _connected(self) -> Any:
         with self._connecting:
             if self._client is None:
-                # Without a master, setup would keep trying for minutes.
+                # Try the master's port first: if it is down, setup() keeps retrying for minutes.
                 with socket.create_connection(self._master, self._timeout) as trial:
                     local = self._options["local"] or trial.getsockname()[0]
                 client, options = self._module.MooncakeDistributedStore(), self._options

@@ -37,7 +37,7 @@ class Profile:
 
     @property
     def fingerprint(self) -> str:
-        """What dumps and frames name this profile by."""
+        """The hash by which dumps and frames refer to this profile."""
         return f"{self._loaded.fingerprint:016x}"
 
     @property
@@ -52,12 +52,12 @@ class Profile:
 
     @raises_error
     def resident_bytes(self, device: Device) -> int:
-        """What it holds on a device for computing, which grows with the highest rate used there."""
+        """The memory that it holds on a device, which grows with the highest rate used there."""
         return self._loaded.resident_bytes(parse_device(device))
 
     @raises_error
     def save(self, path: "str | os.PathLike[str]") -> None:
-        """Writes the file whole, or leaves what was at `path` alone."""
+        """Writes the profile atomically: on failure, any earlier file at `path` is unchanged."""
         target = Path(path).resolve()
         partial = target.with_name(f".widelane-{secrets.token_hex(8)}")
         try:
@@ -92,7 +92,7 @@ Profile.__module__ = "widelane"
 
 
 def as_profile(profile: ProfileLike) -> Profile:
-    """The last path is remembered, for as long as its file stays the same."""
+    """Loads a profile from a path. The last one is cached for as long as its file is unchanged."""
     if isinstance(profile, Profile):
         return profile
     if not isinstance(profile, (str, os.PathLike)):

@@ -19,7 +19,10 @@ _Parameters = ParamSpec("_Parameters")
 
 
 def hiding_passwords(function: Callable[_Parameters, None]) -> Callable[_Parameters, None]:
-    """A pool's URL may be given as the wrong argument, whose error would quote it."""
+    """Removes passwords from a function's errors.
+
+    A pool's URL may be passed as the wrong argument, and the error would then quote it.
+    """
 
     @functools.wraps(function)
     def guarded(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> None:
@@ -30,7 +33,8 @@ def hiding_passwords(function: Callable[_Parameters, None]) -> Callable[_Paramet
             if (hidden := _native.hide_passwords(message)) == message:
                 raise
             replacement = type(error)(hidden)
-        # Out here, it has no context that would quote the URL again.
+        # Raised outside the `except`, so that the original error, with the URL, is not chained to
+        # it.
         raise replacement
 
     return guarded
@@ -44,7 +48,8 @@ class Store:
     fault is a miss, which is counted, and logged to the logger "widelane".
     """
 
-    #: Whether the tiers in memory are those of other processes, of which it is only told.
+    #: Whether the memory tiers belong to other processes, and this store only tracks their
+    #: contents.
     _mirrors = False
 
     @hiding_passwords
@@ -162,7 +167,7 @@ def _open_engine(spec: str, timeout: float) -> Any:
 
 
 def _names_for(model: Any) -> list[str]:
-    """Empty for every model."""
+    """The names or fingerprints that select `model`. An empty list selects every model."""
     if model is None:
         return []
     if isinstance(model, str):

@@ -19,7 +19,10 @@ def main(command: str, *arguments: str) -> int:
 
 
 def _lending_nothing(tier: str) -> str:
-    """What the pool put into this process's memory would be lost when the command ends."""
+    """Stops a Mooncake tier from lending this process's memory to the pool.
+
+    Whatever the pool stored in that memory would be lost when the command ends.
+    """
     if not tier.strip().lower().startswith("mooncake:"):
         return tier
     return tier.strip() + ("&" if "?" in tier else "?") + "segment=0"

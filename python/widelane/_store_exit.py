@@ -1,4 +1,4 @@
-"""Sees to it that a store's queued writes are done before its process ends."""
+"""Makes sure that a store's queued writes finish before its process ends."""
 
 import atexit
 import math
@@ -9,18 +9,19 @@ import threading
 
 from . import _native
 
-#: After Ctrl-C, the writes get so long to finish.
+#: How long the queued writes may take after Ctrl-C.
 GRACE_SECONDS = 2.0
 
-#: The open stores, each with its process, since a fork copies this.
+#: The open stores, each with the id of its process, because a forked child inherits this dict.
 _stores: dict[_native.Store, int] = {}
-#: The processes whose last wait for their writes has begun.
+#: The ids of processes that have begun their final wait for writes.
 _ending: set[int] = set()
 
 
 def watch(store: _native.Store) -> None:
     _stores[store] = os.getpid()
-    # Handlers run in reverse order, and this one must come before the one that closes the store.
+    # atexit runs handlers in reverse order. Registering again makes this one run before the
+    # finalizer that closes the store.
     atexit.unregister(_finish_all)
     atexit.register(_finish_all)
 
@@ -30,10 +31,11 @@ def unwatch(store: _native.Store) -> None:
 
 
 def finish_if_no_later_chance(store: _native.Store) -> None:
-    """Waits for the writes if the process may end without warning once the caller goes on.
+    """Waits for the queued writes if the process may be killed as soon as the caller returns.
 
-    A Pool or a DataLoader kills its workers, which are daemons, when their main threads have
-    answered. A daemon that saves from other threads, as vLLM's do, has to close its store.
+    A multiprocessing Pool or a DataLoader kills its daemon workers once their main threads have
+    returned a result. A daemon that saves from other threads, as vLLM's does, has to close its
+    store.
     """
     is_task = (
         multiprocessing.current_process().daemon
@@ -50,20 +52,23 @@ def _finish_all() -> None:
         for store in own:
             store.finish_writes(GRACE_SECONDS if _ends_by_ctrl_c() else math.inf)
     except BaseException:
-        # One Ctrl-C is enough for all of them.
+        # One Ctrl-C abandons the writes of every store.
         for store in own:
             store.finish_writes(0)
         raise
 
 
 def _ends_by_ctrl_c() -> bool:
-    # At a prompt, the last error may be long past.
+    # In an interactive session, sys.last_value may be an error from long ago.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     return isinstance(sys.exc_info()[1] or uncaught, KeyboardInterrupt)
 
 
 def _register_finalizer(_: object = None) -> None:
-    """A forked worker runs no atexit handlers, and drops the finalizers from before its start."""
+    """Registers the exit handler with multiprocessing, again after each fork.
+
+    A forked worker runs no atexit handlers, and drops the finalizers registered before it started.
+    """
     multiprocessing.util.Finalize(None, _finish_all, exitpriority=0)
 
 

@@ -1,4 +1,4 @@
-"""Live pictures: one in, one packet out."""
+"""Codes a live stream of pictures, one packet for each picture."""
 
 import threading
 from typing import Any

@@ -1,1 +1,1 @@
-"""`widelane pilot`. `command` runs the user's program, inside which `agent` watches or acts."""
+"""`widelane pilot`. `command` runs the user's program, and `agent` runs inside that program."""

@@ -1,4 +1,4 @@
-"""From what the processes found to what is worth turning on."""
+"""Turns the measurements from the program's processes into advice on what to turn on."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from typing import Any
 
 from .kinds import CACHES, KINDS, spec_for
 
-# Shares of the run's time, and of the weights' memory, below which a gain is not worth a change.
+# A change is advised only if it saves this fraction of the run's time, or frees memory equal to
+# this fraction of the weights.
 _LEAST_TIME, _LEAST_MEMORY = 0.02, 0.25
 Found = dict[str, Any]
 
@@ -15,9 +16,9 @@ Found = dict[str, Any]
 class Option:
     codec: str
     ratio: float
-    #: Relative, root mean square.
+    #: The codec's relative RMS error.
     error: float
-    #: Modelled. Negative if it would cost time.
+    #: Modelled, not measured. It is negative if the option would cost time.
     seconds_saved: float
     memory_saved: int
     #: The remedy: the site's own kind, or "attention".
@@ -46,7 +47,7 @@ class Advice:
 
 
 def sites_of(processes: list[Found]) -> list[Site]:
-    """The slowest first, with each rank's view of one site merged."""
+    """Merges the ranks' measurements of each site, and returns the sites, slowest first."""
     views: dict[tuple[str, str], list[Found]] = {}
     for process in processes:
         for site in process["sites"]:
@@ -55,7 +56,8 @@ def sites_of(processes: list[Found]) -> list[Site]:
     for (kind, place), seen in views.items():
         site = (min if KINDS[kind].is_collective else max)(seen, key=lambda s: s["seconds"])
         trials = max(seen, key=lambda s: s["samples"])["trials"]
-        # The other end of a send may be an irecv, which has no coded twin.
+        # Unless both ends were seen, the receiver may use irecv, which has no compressed
+        # equivalent.
         if kind == "send" and [s["calls"] for s in seen] != [site["calls"]] * 2:
             trials = {}
         options = [_option(site, codec, trial) for codec, trial in trials.items() if trial]
@@ -72,7 +74,7 @@ def sites_of(processes: list[Found]) -> list[Site]:
 def _option(site: Found, codec: str, trial: Found) -> Option:
     kind, ratio = KINDS[site["kind"]], trial["ratio"]
     coding = kind.encodes * trial["encode_seconds"] + kind.decodes * trial["decode_seconds"]
-    # No overlap of coding and copying is counted on.
+    # The estimate assumes that coding and copying do not overlap.
     after = site["large_seconds"] * kind.crossings / ratio + site["large_bytes"] * coding
     saved = site["large_seconds"] - after
     return Option(codec, ratio, trial["error"], saved, _freed(site, ratio), site["kind"])
@@ -90,7 +92,7 @@ def _freed(site: Found, ratio: float) -> int:
 
 
 def advise(sites: list[Site], seconds: float, weight_bytes: int) -> list[Advice]:
-    """For each kind of traffic and codec, the best first."""
+    """Returns advice for each kind of traffic and each codec, best first."""
     options: dict[tuple[str, str], list[Option]] = {}
     for site in sites:
         for option in site.options:
@@ -119,7 +121,10 @@ def advise(sites: list[Site], seconds: float, weight_bytes: int) -> list[Advice]
 
 
 def output_change(before: list[Found], after: list[Found]) -> float | None:
-    """The worst relative difference between samples of two runs' outputs, if they pair up."""
+    """The largest relative difference between two runs' output samples.
+
+    It is None if the samples differ in number or length, or have stopped being finite.
+    """
     first, second = (
         [sample for process in run for sample in process["outputs"]] for run in (before, after)
     )

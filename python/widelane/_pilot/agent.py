@@ -1,4 +1,4 @@
-"""Runs inside each of the program's processes that imports torch, and leaves its findings."""
+"""Runs inside each process of the program that imports torch, and writes a report at exit."""
 
 import atexit
 import contextlib
@@ -25,7 +25,8 @@ _KEPT_OUTPUTS, _SAMPLE_VALUES = 16, 2048
 def start() -> None:
     folder = Path(os.environ["WIDELANE_PILOT"])
     orders = json.loads((folder / "orders.json").read_text())
-    # So that the runs can be compared. The program's own seed comes later, and wins.
+    # Seed every run alike, so that their outputs can be compared. If the program sets its own seed,
+    # that comes later and overrides this one.
     torch.manual_seed(orders["seed"] + int(os.environ.get("RANK", "0")))
     atexit.register(_Agent(orders["trials"], orders["remedies"]).report, folder)
 
@@ -35,7 +36,7 @@ class _Depth(threading.local):
 
     @contextlib.contextmanager
     def deeper(self) -> Iterator[None]:
-        """What modules return meanwhile is not the program's output."""
+        """Counts one more level of nested calls. Only outermost calls give program outputs."""
         self.value += 1
         try:
             yield
@@ -87,7 +88,7 @@ class _Agent:
         self._keep(call.result)
 
     def _keep(self, output: Any) -> None:
-        """Only the first tensor: in a model's output, that is the loss or the logits."""
+        """Samples the first floating-point tensor of an output, which is the loss or the logits."""
         for leaf in leaves_of(output):
             if type(leaf) is torch.Tensor and leaf.is_floating_point() and not leaf.is_meta:
                 if leaf.layout is torch.strided and not leaf.is_nested:

@@ -1,4 +1,4 @@
-"""Times a model's attention on a worker in host memory, as the rival of an offloaded cache."""
+"""Times a model's attention on a worker in host memory, the alternative to an offloaded cache."""
 
 import sys
 import time
@@ -15,7 +15,7 @@ _STEPS = 8
 
 
 def queries_per_head(module: torch.nn.Module) -> int:
-    """0 unless `offload_attention` takes this module."""
+    """The query heads for each KV head, or 0 if `offload_attention` does not support the module."""
     if "transformers" not in sys.modules or not hasattr(module, "generate"):
         return 0
     from ..transformers._attention import examine
@@ -29,7 +29,10 @@ def queries_per_head(module: torch.nn.Module) -> int:
 def try_attention(
     codec: str, samples: Sequence[tuple[torch.Tensor, torch.device]], group: int
 ) -> dict[str, Any] | None:
-    """A layer's step takes `call_seconds`, and `byte_seconds` for each byte of its cache."""
+    """Measures one layer's decoding step on a worker, or returns None if it cannot.
+
+    The step takes `call_seconds`, plus `byte_seconds` for each byte of the layer's cache.
+    """
     spec = spec_for("attention", codec)
     if not group or not samples or not parse_codec(spec, -1).knows_size:
         return None

@@ -1,4 +1,4 @@
-"""Catches the calls of torch.distributed that widelane.distributed could make instead."""
+"""Intercepts the calls of torch.distributed that widelane.distributed could make instead."""
 
 import functools
 import inspect
@@ -16,13 +16,13 @@ from .patches import around
 @dataclass
 class Call:
     kind: str
-    #: The same on every rank that takes part.
+    #: Names the call's site. It is the same on every rank that takes part.
     place: str
     tensor: torch.Tensor
     #: What the call fills, if anything.
     result: Any
     plain: Callable[[], object]
-    #: Takes the codec.
+    #: Makes the call through widelane.distributed, with the given codec.
     coded: Callable[[str], None]
 
 

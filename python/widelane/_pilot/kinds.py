@@ -6,13 +6,13 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Kind:
     title: str
-    #: To paste, with a place for the codec. Empty if no call of Widelane's serves it.
+    #: The line of code to paste, with {} for the codec. It is empty if Widelane has no remedy.
     line: str = ""
-    #: How often a byte that was seen would be encoded, decoded, and sent.
+    #: How many times each observed byte would be encoded, decoded and sent.
     encodes: float = 1
     decodes: float = 1
     crossings: float = 1
-    #: Its time includes waiting for other ranks, so the least of theirs is taken.
+    #: A collective's time includes waiting for other ranks, so the fastest rank's time is used.
     is_collective: bool = False
 
 
@@ -20,7 +20,7 @@ CACHES = {"cache", "offloaded_cache"}
 
 
 def spec_for(kind: str, codec: str) -> str:
-    """Workers keep exact KV raw."""
+    """The codec to pass for this kind of traffic. Attention workers store exact KV as `raw`."""
     return "raw" if (kind, codec) == ("attention", "lossless") else codec
 
 
@@ -34,9 +34,10 @@ KINDS = {
     "split": Kind("Between devices", 'widelane.torch.attach(model, codec="{}")'),
     "copy": Kind("Plain copies"),
     "cache": Kind("KV cache", _CACHE, encodes=0),
-    # Both were seen on their way out and back.
+    # An offloaded cache and saved activations are observed twice, on the way out and on the way
+    # back, hence the halves.
     "offloaded_cache": Kind("Offloaded KV cache", _CACHE, encodes=0, decodes=0.5, crossings=0.5),
-    # The other remedy for both of those.
+    # The alternative remedy for both kinds of cache.
     "attention": Kind(
         "Attention in host memory", 'widelane.transformers.offload_attention(model, codec="{}")'
     ),

@@ -1,6 +1,6 @@
-"""Counts and times what a program moves, and keeps samples of it.
+"""Counts and times the tensors that a program moves, and keeps samples of them.
 
-Each transfer is waited for, so this run is slower than the program really is.
+It synchronises around each transfer, so the observed run is slower than a normal one.
 """
 
 import contextlib
@@ -41,11 +41,11 @@ class _Site:
     calls: int = 0
     bytes: int = 0
     seconds: float = 0
-    #: Of those, the tensors that are large enough to code.
+    #: The same totals, for only the tensors that are large enough to code.
     large_calls: int = 0
     large_bytes: int = 0
     large_seconds: float = 0
-    #: The most that a KV cache held.
+    #: The peak size of a KV cache.
     held_bytes: int = 0
     samples: list[tuple[torch.Tensor, torch.device]] = field(default_factory=list)
 
@@ -58,7 +58,7 @@ class _Site:
         self.large_calls += 1
         self.large_bytes += tensor.nbytes
         self.large_seconds += seconds
-        # The 1st, 2nd, 4th, 8th and so on, of which the last few are kept.
+        # Sample the 1st, 2nd, 4th, 8th tensor and so on, and keep the last few samples.
         if is_worth_sampling and self.large_calls.bit_count() == 1:
             self.samples = [*self.samples[1 - _MOST_SAMPLES :], (sample_of(tensor), tensor.device)]
 
@@ -66,7 +66,8 @@ class _Site:
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.modules: list[torch.nn.Module] = []
-        #: The kind that claims every copy for now.
+        #: If set, every copy counts as this kind of traffic. "pilot" marks the observer's own
+        #: copies, which are not counted.
         self.claim = ""
 
 
@@ -77,7 +78,7 @@ class Observer(TorchFunctionMode):
         self._sites: dict[tuple[str, str], _Site] = {}
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._weight_bytes = self._group = 0
-        #: The steps of one cache layer after its first, and the bytes that they attended over.
+        #: The cache updates after each layer's first, and the bytes of KV that they attended over.
         self._steps = self._attended_bytes = 0
         self._all_reduce = dist.all_reduce
         self._held: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
@@ -97,7 +98,7 @@ class Observer(TorchFunctionMode):
         return {"sites": sites, "weight_bytes": self._weight_bytes}
 
     def _attention_seconds(self, site: _Site) -> dict[str, float]:
-        """By codec: what workers would have taken over the whole run."""
+        """Estimates, for each codec, how long attention on workers would take over the run."""
         return {
             codec: self._steps * trial["call_seconds"]
             + self._attended_bytes * trial["byte_seconds"]
@@ -202,7 +203,7 @@ class Observer(TorchFunctionMode):
         if all(tensor.dtype in LOSSY_DTYPES for tensor in whole):
             site = self._site("cache", f"resident on {whole[0].device.type}")
             with self._claiming("pilot"):
-                # In turn, or the samples would all be values.
+                # Alternate the order of keys and values, or every sample would be of values.
                 for tensor in whole[:: 1 if len(site.samples) % 2 else -1]:
                     site.add(tensor, 0)
             layers = self._held.setdefault(cache, {})

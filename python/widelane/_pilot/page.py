@@ -69,7 +69,7 @@ def _table(table: Table) -> str:
 
 
 def _bars(title: str, bars: list[tuple[str, float, str]]) -> str:
-    """Each has a name, a value and its label."""
+    """Draws a bar chart as inline SVG. Each bar is a name, a value and the value's label."""
     if not (bars := bars[:_MOST_BARS]):
         return ""
     longest = max(abs(value) for _, value, _ in bars) or 1

@@ -1,4 +1,4 @@
-"""Changes a program from inside, without importing anything that it would not."""
+"""Monkey-patches a running program, without importing modules that it would not import itself."""
 
 import functools
 import importlib.util
@@ -8,7 +8,7 @@ from typing import Any
 
 
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` is given the function that it replaces, and then that one's arguments."""
+    """Replaces `owner.name` by `wrapper`, which gets the original function, then its arguments."""
     original = getattr(owner, name)
 
     @functools.wraps(original)

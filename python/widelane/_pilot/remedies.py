@@ -1,4 +1,4 @@
-"""Turns the advice on inside a program that knows nothing of it."""
+"""Applies the advice inside an unmodified program."""
 
 import contextlib
 import importlib
@@ -23,7 +23,10 @@ _AS_IT_IS = contextlib.nullcontext()
 
 class Remedies:
     def __init__(self, wanted: list[dict[str, str]], aside: Callable[[], Context]) -> None:
-        """`aside` hides the calls with which an adapter examines the model."""
+        """`aside` returns a context in which module calls do not count as the program's outputs.
+
+        The adapters call the model to examine it, and do so in that context.
+        """
         self._aside = aside
         self._codecs = {remedy["kind"]: remedy["codec"] for remedy in wanted}
         self._places = {(remedy["kind"], remedy["place"]) for remedy in wanted}
@@ -79,7 +82,7 @@ class Remedies:
         # From transformers 5.24 on, `generate` calls it `cache` and takes either name.
         name = "cache" if "cache" in kwargs else "past_key_values"
         given = kwargs.get(name)
-        # A cache that holds tokens already is the program's to keep.
+        # A cache that already holds tokens is left alone, because the program relies on them.
         if given is None or not given.get_seq_length():
             try:
                 with self._aside():

@@ -14,9 +14,10 @@ class Applied:
     kinds: list[str]
     seconds_before: float
     seconds_after: float
-    #: None if the outputs differ in number or shape, or have stopped being finite.
+    #: The relative change of the outputs. It is None if they differ in number or shape, or have
+    #: stopped being finite.
     output_change: float | None
-    #: The same between two runs without Widelane.
+    #: The same measure between two runs without Widelane.
     output_noise: float | None
 
 

@@ -24,7 +24,10 @@ def sample_of(tensor: torch.Tensor) -> torch.Tensor:
 def try_codec(
     codec: str, samples: Sequence[tuple[torch.Tensor, torch.device]], kind: str
 ) -> dict[str, Any] | None:
-    """Seconds are for a byte. A resident cache is decoded from the host, where it would be."""
+    """Returns the codec's ratio, error, and seconds per byte, or None if it took no sample.
+
+    A resident cache is encoded to the host and decoded from there, as it would be if offloaded.
+    """
     size = coded = 0
     encoding = decoding = error = energy = 0.0
     for sample, device in samples:

@@ -1,4 +1,4 @@
-"""Several workers, which share a layer's heads or a batch's requests."""
+"""A pool of attention workers, which divide a layer's heads or a batch's requests among them."""
 
 import collections
 import contextlib
@@ -19,14 +19,19 @@ from ._worker import Answer, Call, Edit, LocalWorker
 
 
 class WorkerQueue:
-    """To one worker. Calls are made in order: on a thread of their own, or on one that waits."""
+    """The queue of calls to one worker.
+
+    Calls run in order, on the queue's own thread or on a caller's thread that would only wait.
+    """
 
     def __init__(self, name: str, worker: LocalWorker | RankWorker) -> None:
         self.name, self.worker = name, worker
-        #: Of the tensors, or for another process of all that was sent and received.
+        #: The bytes of the tensors exchanged. For a worker in another process, all bytes on the
+        #: wire.
         self.bytes = 0
         self._failure = ""
-        # Unlike an executor, these two can be added to in a finaliser.
+        # Lease.__del__ queues calls. A deque and a SimpleQueue are safe to use from a finaliser,
+        # and an executor is not.
         self._calls: collections.deque[tuple[Call, Future[Answer] | None]] = collections.deque()
         self._wakeups: SimpleQueue[bool] = SimpleQueue()
         self._lock = threading.Lock()
@@ -38,7 +43,8 @@ class WorkerQueue:
         if not self._thread.is_alive():
             raise Error(f"the worker {self.name} has been detached")
         self._calls.append((call, future))
-        # To wake a thread and be woken by it takes a good part of a layer's time.
+        # A round trip to another thread takes a good part of a layer's time, so a caller that would
+        # only wait runs the call itself.
         if waits and isinstance(self.worker, LocalWorker):
             self._run_queued()
         else:
@@ -62,7 +68,8 @@ class WorkerQueue:
 
     def _run_queued(self) -> None:
         with self._lock:
-            # Calls that nobody waits for travel with the next, or when there is no next.
+            # Edits that nobody waits for are merged into the next call, or sent alone if there is
+            # none.
             edits: list[tuple[int, int, int]] = []
             while self._calls:
                 call, future = self._calls.popleft()
@@ -83,7 +90,7 @@ class WorkerQueue:
         except Error:
             raise
         except Exception as cause:
-            # A reply may still be on its way, so nothing more can be asked.
+            # A late reply could be taken for the next call's, so the worker is not used again.
             self._failure = f"it has died or stalled ({str(cause).partition(chr(10))[0]})"
             raise Error(self._failure) from cause
         if isinstance(self.worker, RankWorker):
@@ -96,7 +103,7 @@ class WorkerQueue:
 
 
 class Lease:
-    """One layer's part of one request, on its workers until nothing refers to this."""
+    """A handle to one request's KV in one layer. Dropping it frees that KV on the workers."""
 
     _numbers = itertools.count()
 
@@ -156,11 +163,12 @@ class WorkerPool:
         scale: float,
         waits: bool = False,
     ) -> Callable[[], Answer]:
-        """Returns the call that waits. With `waits`, the caller has nothing to do until then.
+        """Sends new KV and queries to the workers. Returns a function that waits for the answer.
 
-        `leaving` is [keys and values, rows, heads, tokens, channels], and is appended where
-        `is_real`, [rows, tokens], says so. `queries` is [rows, reaches a row, heads, queries a
-        head, channels].
+        `leaving` is the KV that moves to the workers, as [keys and values, rows, heads, tokens,
+        channels]. Only the tokens marked in `is_real`, [rows, tokens], are appended. `queries` is
+        [rows, reaches per row, heads, queries per head, channels], and `firsts` has the first token
+        of each reach (see `Call.reaches`). `waits` says that the caller will wait at once.
         """
         leaving, queries = (None if t is None else t.detach().cpu() for t in (leaving, queries))
         heads = next(t.shape[2] for t in (leaving, queries) if t is not None)

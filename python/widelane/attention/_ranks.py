@@ -1,4 +1,4 @@
-"""Workers in other processes, as ranks of torch.distributed. Only numbers and tensors travel."""
+"""Workers in other processes, as ranks of torch.distributed. Nothing that is sent is pickled."""
 
 import datetime
 import math
@@ -15,9 +15,10 @@ from ._worker import Answer, Call, LocalWorker
 
 _MAGIC = b"WLA1"
 _OPEN, _CALL, _CLOSE = range(3)
-# Kind; a codec's bits or a dtype; edits, reaches, heads, tokens, queries a head, channels; scale
+# A request's header: the magic; the kind of request; the codec's bits (_OPEN) or the dtype (_CALL);
+# the numbers of edits, reaches, heads, tokens, queries per head and channels; the scale.
 _REQUEST = struct.Struct("<4sBB6If")
-# The bytes held, and the length of a complaint.
+# A reply's header: the bytes of KV held, and the length of the error message that follows, if any.
 _REPLY = struct.Struct("<qI")
 # A request names a dtype by its position here, so this order is part of the protocol.
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -53,7 +54,7 @@ class _Wire:
     def receive(
         self, seconds: float, *parts: tuple[torch.dtype, tuple[int, ...]]
     ) -> list[torch.Tensor]:
-        """The widest dtypes come first, so that each is aligned."""
+        """Receives tensors packed in one message. Put the widest dtypes first, for alignment."""
         sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in parts]
         if sum(sizes) > _MOST_BYTES:
             raise Error("a message is larger than 16 GiB")

@@ -1,4 +1,4 @@
-"""What a worker is asked, and one that answers from this process's memory or GPU."""
+"""The calls that a worker answers, and a worker that keeps its KV in this process."""
 
 import contextlib
 import enum
@@ -13,14 +13,14 @@ from .._arguments import CPU, parse_size
 
 
 class Edit(enum.IntEnum):
-    """Each has a sequence and a number."""
+    """A change to a worker's KV. A call lists edits as (edit, sequence, number)."""
 
-    #: To the sequence of that number.
+    #: Copies the sequence to the sequence whose id is `number`.
     COPY = 0
     CROP = 1
     FORGET_BEFORE = 2
     RELEASE = 3
-    #: So many of the call's tokens.
+    #: Appends the next `number` of the call's tokens.
     APPEND = 4
 
 
@@ -31,19 +31,20 @@ class Call:
     edits: list[tuple[int, int, int]] = field(default_factory=list)
     #: [keys and values, heads, the tokens of all appends, channels]
     tokens: torch.Tensor | None = None
-    #: For each row of the queries: a sequence, and its first token that counts.
+    #: One reach for each row of the queries: the sequence to attend over, and the first token of it
+    #: that the row may see.
     reaches: list[tuple[int, int]] = field(default_factory=list)
-    #: [reaches, heads, queries a head, channels]
+    #: [reaches, heads, queries per head, channels]
     queries: torch.Tensor | None = None
     scale: float = 1
 
 
-#: Outputs like the queries, and their log-sum-exps.
+#: The outputs, shaped like the queries, and their log-sum-exps.
 Answer = tuple[torch.Tensor, torch.Tensor] | None
 
 
 class LocalWorker:
-    """Calls and answers are on the host, wherever its pages are."""
+    """Keeps KV pages in host or GPU memory. Its calls and answers are host tensors either way."""
 
     def __init__(self, codec: _native.Codec, capacity: int | str | None, device: int = CPU) -> None:
         self._device = torch.device(_native.device_name(device))

@@ -18,9 +18,10 @@ from ._neighbours import ROUND_BYTES, Neighbour, Outbox
 
 _DESCRIPTION_BYTES, _DIGEST_BYTES = 256, 16
 _NETWORK_PIECE_BYTES, _LEAST_PIECE_BYTES = 4 << 20, 1 << 20
-# A frame's size, and where it lies in its sender's outbox.
+# Announces a frame: its size, and its offset in the sender's outbox. The offset is _NOT_THERE if
+# the frame is sent through the process group instead.
 _NOTICE, _NOT_THERE = struct.Struct("<qq"), -1
-#: By rank.
+#: One frame for each rank.
 Frames = dict[int, _native.Frame]
 
 
@@ -35,7 +36,10 @@ _by_group: "weakref.WeakKeyDictionary[Any, PeerState]" = weakref.WeakKeyDictiona
 
 
 class Channel:
-    """To one `peer`, or else to the whole group. Ranks are the world's, as in torch's calls."""
+    """A connection to one `peer`, or to the whole group. Ranks are global, as in torch's calls.
+
+    A peer is "near" if it is on this host and its frames can be read from shared memory.
+    """
 
     def __init__(self, group: Any, device: torch.device, peer: int | None) -> None:
         if not dist.is_initialized():
@@ -71,7 +75,10 @@ class Channel:
             self.piece_bytes = max(ROUND_BYTES // len(self.peers), _LEAST_PIECE_BYTES)
 
     def agree(self, description: str) -> None:
-        """Raises on every rank unless all describe the same call, which would otherwise hang."""
+        """Checks that all ranks describe the same call, and raises on every rank if they do not.
+
+        Mismatched calls would otherwise hang.
+        """
         way = "shared pieces" if self.is_near else "pieces"
         text = f"{description}, in {way} of {self.piece_bytes >> 10} KiB".encode()
         digest = hashlib.blake2b(text, digest_size=_DIGEST_BYTES).digest()
@@ -91,9 +98,9 @@ class Channel:
         readers: Sequence[int],
         restored: torch.Tensor | None,
     ) -> _native.Frame:
-        """For `produce`. The frame lasts until its round has been consumed.
+        """Encodes a piece, for a `produce` callback. The frame lasts until its round is consumed.
 
-        `restored`, which may be the piece, receives what the readers will decode.
+        `restored`, which may be the piece itself, receives what the readers will decode.
         """
         is_shared = codec.runs_in_graph and any(rank in self._near for rank in readers)
         frame = self._outbox.encode(piece, codec, restored) if is_shared else None
@@ -110,9 +117,9 @@ class Channel:
         sources: Sequence[int],
         consume: Callable[[int, Frames], object],
     ) -> None:
-        """In each round, sends what `produce` gives, and hands a frame of each source to `consume`.
+        """Runs `count` rounds, each of which sends `produce`'s frames and receives one per source.
 
-        While one round is under way, the one before is consumed and the next produced.
+        The rounds are pipelined: the previous round goes to `consume` while this one is in flight.
         """
         under_way: Callable[[], Frames] | None = None
         for number in range(count + 1):
@@ -122,7 +129,8 @@ class Channel:
                 under_way = self._start(produce(number), sources)
             if before is not None:
                 consume(number - 1, before())
-        # The next call may be with other ranks, and would write over what these still read.
+        # A barrier with the near peers. The next call may involve other ranks, and would overwrite
+        # frames in the outbox that these peers are still reading.
         self._exchange({rank: b"." for rank in self.peers if rank in self._near})
 
     def _handshake(self, new_peers: Sequence[int]) -> None:
@@ -141,7 +149,7 @@ class Channel:
         self._near.update({r: candidates[r] for r in new_peers if any(mine[r]) and any(theirs[r])})
 
     def _start(self, frames: Frames, sources: Sequence[int]) -> Callable[[], Frames]:
-        """Returns the call that waits for the round's frames."""
+        """Starts a round's sends and receives. Returns a function that waits for its frames."""
         notices, copies, outgoing = dict.fromkeys(self.peers, bytes(_NOTICE.size)), {}, {}
         for rank, frame in frames.items():
             offset = self._outbox.offsets.get(frame) if rank in self._near else None
@@ -173,7 +181,7 @@ class Channel:
         return finish
 
     def _exchange(self, messages: dict[int, bytes]) -> dict[int, bytes]:
-        """Each rank answers with as many bytes as it was sent."""
+        """Exchanges one small message with each rank. A reply is as long as the message sent."""
         near = [rank for rank in messages if rank in self._near]
         for rank in near:
             self._near[rank].send(messages[rank])

@@ -1,6 +1,8 @@
-"""Compressed data cannot be summed, so a reduction exchanges, decodes and sums.
+"""Compressed send, recv, all_gather and all_reduce.
 
-Every rank then takes the decoded values, the one that made them too, or replicas would drift apart.
+Compressed data cannot be summed, so a reduction exchanges frames, decodes them and then sums. Under
+a lossy codec the sender also replaces its values by the decoded ones, or the replicas would drift
+apart.
 """
 
 import math
@@ -21,7 +23,7 @@ _WIDEST_ROW = 1 << 14
 
 @raises_error
 def send(tensor: torch.Tensor, dst: int, codec: str = "lossless", group: Any = None) -> None:
-    """Rank `dst` calls `recv` with the same codec, and a tensor of the same dtype and shape."""
+    """Sends `tensor` to rank `dst`, which calls `recv` with the same codec, dtype and shape."""
     call = _Call(f"a transfer to rank {dst}", tensor, codec, group, dst)
     pieces = call.pieces(call.rows(tensor))
     call.channel.rounds(
@@ -48,7 +50,7 @@ def all_gather(
     codec: str = "lossless",
     group: Any = None,
 ) -> None:
-    """Fills `tensors` with each rank's `tensor`. Under a lossy codec, one's own is changed too."""
+    """Fills `tensors` with each rank's `tensor`. A lossy codec changes this rank's entry too."""
     call = _Call("all_gather", tensor, codec, group, outputs=tensors)
     outputs = [call.rows(t) for t in tensors]
     call.share(
@@ -66,7 +68,10 @@ def all_reduce(tensor: torch.Tensor, codec: str = "lossless", group: Any = None)
 
 
 def reduce(tensor: torch.Tensor, codec: str, group: Any, lost: torch.Tensor | None) -> None:
-    """Adds what this rank's encoder lost to `lost`, which is contiguous and like `tensor`."""
+    """`all_reduce` that also adds this rank's coding error to `lost`, for error feedback.
+
+    `lost` is contiguous, and has the dtype and shape of `tensor`.
+    """
     call = _Call("all_reduce", tensor, codec, group)
     others = call.channel.peers
     if not others:
@@ -81,13 +86,16 @@ def reduce(tensor: torch.Tensor, codec: str, group: Any, lost: torch.Tensor | No
 
 
 def _swap_and_add(call: "_Call", rows: torch.Tensor, lost: torch.Tensor | None) -> None:
-    """Two ranks send no more this way than by shards, and code each value once."""
+    """all_reduce for two ranks: each sends its whole tensor, and both add.
+
+    That sends no more than reducing by shards would, and codes each value only once.
+    """
     (other,), pieces = call.channel.peers, call.pieces(rows)
     losses = [None] * len(pieces) if lost is None else call.pieces(lost)
 
     def add(i: int, frames: Frames) -> None:
         terms = pieces[i], decode(frames[other], torch.empty_like(pieces[i]))
-        # The order decides which NaN is kept.
+        # Both ranks add in the same order, because the order decides which NaN's bits survive.
         torch.add(*terms[:: 1 if call.channel.rank < other else -1], out=pieces[i])
 
     call.channel.rounds(
@@ -129,7 +137,10 @@ def _reduce_by_shards(call: "_Call", rows: torch.Tensor, lost: torch.Tensor | No
 
 
 class _Call:
-    """Is made only if all the ranks that take part agree on it. A `recv` gives no name."""
+    """One collective call. Its constructor raises unless all ranks that take part agree on it.
+
+    `recv` passes None as the name, and gets the name that the matching `send` uses.
+    """
 
     def __init__(
         self,
@@ -148,7 +159,7 @@ class _Call:
             self.codec = _codec_for(tensor, asked)
             _check_outputs(outputs, tensor, len(self.channel.ranks))
         except Error as error:
-            # The others are waiting, and must hear of it.
+            # The other ranks are waiting in agree(), and must raise too.
             self.channel.agree(f"an error: {error}")
             raise
         name = name or f"a transfer to rank {self.channel.rank}"
@@ -156,14 +167,14 @@ class _Call:
 
     @staticmethod
     def rows(tensor: torch.Tensor) -> torch.Tensor:
-        """Contiguous, with the channels kept unless they are too many for pieces of whole rows."""
+        """The tensor as contiguous [rows, channels], or flat if a row is too wide for a piece."""
         dense = tensor.detach().contiguous()
         keeps_channels = tensor.dim() > 1 and 0 < tensor.shape[-1] <= _WIDEST_ROW
         return dense.view(-1, tensor.shape[-1]) if keeps_channels else dense.view(-1)
 
     def pieces(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
         size = rows.nbytes
-        # Shared memory needs no pipeline, so as much goes at once as its frames leave room for.
+        # Shared memory needs no pipelining, so size the pieces by their frames, to fill each round.
         if self.channel.is_near and self.codec.is_lossy and self.codec.knows_size:
             size = _native.max_frame_bytes(
                 _torch.view(rows, _torch.device_of(rows), 0, True), self.codec
@@ -178,7 +189,7 @@ class _Call:
         restored: torch.Tensor | None = None,
         lost: torch.Tensor | None = None,
     ) -> _native.Frame:
-        """`restored` receives what the readers will decode, and `lost` gains what they miss."""
+        """Encodes a piece. `restored` gets its decoded values, and `lost` gains their error."""
         if lost is not None:
             decoded = torch.empty_like(piece)
             frame = self.channel.encode(piece, self.codec, readers, decoded)
@@ -197,7 +208,7 @@ class _Call:
         outputs: dict[int, Sequence[torch.Tensor]],
         losses: Sequence[torch.Tensor] | None = None,
     ) -> None:
-        """Every rank's pieces go to every rank."""
+        """The all-gather step: sends this rank's pieces to all others, and decodes theirs."""
         me, others = self.channel.rank, self.channel.peers
 
         def produce(i: int) -> Frames:

@@ -24,7 +24,7 @@ class CompressionState:
     ) -> None:
         self._feeds_back = error_feedback and parse_codec(codec, -1).is_lossy
         self._codec, self._group = parse_codec(codec, -1).spec, group
-        # By parameter, as DDP rebuilds its buckets.
+        # Each parameter's coding error. It is not kept by bucket, because DDP rebuilds its buckets.
         self._lost: dict[torch.Tensor, torch.Tensor] = {}
 
     def _average(self, bucket: GradBucket) -> torch.Tensor:
@@ -39,7 +39,7 @@ class CompressionState:
                 part.add_(self._lost.pop(parameter))
         lost = torch.zeros_like(buffer)
         reduce(buffer, self._codec, self._group, lost)
-        # An overflow must spoil this step alone.
+        # After an overflow, drop the error, so that infinities do not carry into later steps.
         lost.masked_fill_(~buffer.isfinite().all(), 0)
         self._lost.update(zip(parameters, lost.split(sizes), strict=True))
         return buffer

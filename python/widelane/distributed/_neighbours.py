@@ -1,7 +1,7 @@
-"""Ranks on one host, which read one another's frames from shared memory and signal over pipes.
+"""The transport between ranks on one host: frames in shared memory, and signals over pipes.
 
-Both are opened through /proc, so they have no name that could outlive a process, and need no room
-in /dev/shm.
+A peer opens both through /proc/PID/fd, so they have no name that could outlive a process, and need
+no room in /dev/shm.
 """
 
 import mmap
@@ -20,7 +20,8 @@ from .._native import Codec, Error
 
 #: What one round sends at most, to all ranks together.
 ROUND_BYTES = 16 << 20
-# A round is written while the two before it may still be read.
+# The outbox is a ring of three slots, one per round, because a round is written while the two
+# before it may still be read.
 _SLOTS, _SLOT_BYTES = 3, ROUND_BYTES + (1 << 20)
 _ALIGNMENT = 256
 _ADDRESS = struct.Struct("<16sqqq")
@@ -47,7 +48,7 @@ class _Region:
 
 
 class Outbox:
-    """This rank's frames, each of which lasts for three rounds."""
+    """The shared memory for this rank's frames. Each is overwritten three rounds later."""
 
     def __init__(self) -> None:
         self.token = secrets.token_bytes(16)
@@ -56,7 +57,7 @@ class Outbox:
         os.ftruncate(self.descriptor, _SLOTS * _SLOT_BYTES)
         self._region = _Region(self.descriptor)
         self._slot = self._used = 0
-        #: Where this round's frames lie.
+        #: The offset in shared memory of each frame of this round.
         self.offsets: dict[_native.Frame, int] = {}
 
     def next_round(self) -> None:
@@ -65,7 +66,10 @@ class Outbox:
     def encode(
         self, piece: torch.Tensor, codec: Codec, restored: torch.Tensor | None
     ) -> _native.Frame | None:
-        """None if the round has no room left. `restored` receives what the frame decodes to."""
+        """Encodes a piece into this round's slot, or returns None if the slot has no room left.
+
+        `restored` receives what the frame decodes to.
+        """
         device = _torch.device_of(piece)
         stream = _torch.current_stream(device)
 
@@ -80,14 +84,15 @@ class Outbox:
             self._region.pin()
         offset = self._slot * _SLOT_BYTES + self._used
         place = self._region.tensor[offset : offset + room]
-        # The copy engine takes the frame out, so that no SM waits for the link.
+        # On a GPU, encode into device memory and then copy the frame out, so that the copy engine
+        # waits for the link instead of the SMs.
         coded = piece.new_empty(room, dtype=torch.uint8) if piece.is_cuda else place
         length = piece.new_empty(1, dtype=torch.int64)
         frames = [view(coded)]
         workspace = view(coded.new_empty(_native.workspace_bytes([source], codec)))
         _native.encode_into([source], frames, view(length), workspace, codec, stream)
         if restored is not None:
-            # Nobody reads it, as nothing can have damaged the frame.
+            # The status is never read, because nothing can have damaged the frame.
             status = view(piece.new_empty(1, dtype=torch.int32))
             _native.decode_into(frames, [view(restored)], status, workspace, codec, stream)
         size = room if codec.knows_size else int(length)
@@ -100,7 +105,10 @@ class Outbox:
 
 
 class Neighbour:
-    """Each of two ranks makes one, and passes its `card` to the other's `connect`."""
+    """A connection to another rank on this host.
+
+    Each of the two ranks makes one, and passes its `address` to the other's `connect`.
+    """
 
     def __init__(self, rank: int, outbox: Outbox) -> None:
         self._rank = rank
@@ -114,7 +122,8 @@ class Neighbour:
         token, process, memory, pipe = _ADDRESS.unpack(address)
         memory, pipe = (Path(f"/proc/{process}/fd/{number}") for number in (memory, pipe))
         try:
-            # On another host, these numbers are a stranger's.
+            # If the peer is on another host, this pid and these descriptors belong to an unrelated
+            # process. The random token in the memfd's name shows which it is.
             if _name(token) not in str(memory.readlink()) or not stat.S_ISFIFO(pipe.stat().st_mode):
                 return False
             with memory.open("r+b") as file:

@@ -9,7 +9,7 @@ from .._answer import Answer
 from .._errors import raises_error
 from .._native import Error
 
-# What a bare number means. On the command line, it is refused.
+# The unit of an option that is passed as a bare number. The command line requires a unit.
 _UNITS = {
     "link": "B/s",
     "memory_bandwidth": "B/s",
@@ -49,13 +49,13 @@ def batch(model: Any, example: Any = None, **options: Any) -> Answer:
 
 @raises_error
 def offload(model: str | os.PathLike[str], **options: Any) -> Answer:
-    """Linear layers on one kind of card, and attention on another or on CPUs."""
+    """Plans running linear layers on one kind of card, and attention on another or on CPUs."""
     return _ask("offload", model=model, **options)
 
 
 @raises_error
 def split(model: str | os.PathLike[str], **options: Any) -> Answer:
-    """A split by layers against tensor parallelism, with each codec."""
+    """Compares a split by layers with tensor parallelism, under each codec."""
     return _ask("split", model=model, **options)
 
 

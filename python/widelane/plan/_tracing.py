@@ -1,4 +1,4 @@
-"""A torch module's operators, from two runs on tensors that have shapes and no data."""
+"""Lists a torch module's operators and their costs, by tracing it twice with fake tensors."""
 
 import itertools
 import weakref
@@ -13,12 +13,12 @@ from torch.utils.flop_counter import flop_registry
 from .._errors import wrong_type
 from .._native import Error
 
-# Not 1, at which operators take short cuts.
+# The two batch sizes to trace. Operators take short cuts at 1, so that size is avoided.
 _BATCHES = (2, 4)
 
 
 def operators_of(module: Any, example: Any) -> dict[str, Any]:
-    """Each cost as a fixed part and a part for each item, as `plan batch` takes them."""
+    """Fits each operator's cost as a fixed part plus a part per item, as `plan batch` expects."""
     if not isinstance(module, torch.nn.Module):
         raise wrong_type("model", "a name, a path or a torch module", module)
     if not _tensors_in(example):
@@ -78,7 +78,7 @@ class _Trace(TorchDispatchMode):
             return result
         flops = 0
         if name.startswith("_scaled_dot_product"):
-            # torch's own count refuses query heads that share their keys.
+            # torch's FLOP counter refuses grouped-query attention.
             query, key, value = args[:3]
             flops = 2 * query.shape[:-1].numel() * key.shape[-2] * (key.shape[-1] + value.shape[-1])
         elif func.overloadpacket in flop_registry:
@@ -120,7 +120,7 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def _stored_bytes(tensor: torch.Tensor) -> int:
-    """An expanded axis is read once."""
+    """The bytes that reading the tensor touches. An expanded axis (stride 0) counts once."""
     size = tensor.element_size()
     for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
         size *= length if stride else 1

@@ -30,9 +30,10 @@ class BatchTuner:
     def from_roofline(
         cls, model: Any, example: Any = None, *, largest: int = _LARGEST, **options: Any
     ) -> "BatchTuner":
-        """Starts near where `plan.batch` says, and keeps its latency limit."""
+        """Makes a tuner that starts near `plan.batch`'s best batch, with its latency limit."""
         best = batch(model, example, **options)["best_batch"]
-        # Kernels work in tiles, so it keeps three leading bits, as the sizes that follow do.
+        # Kernels work in tiles, so round down to three significant bits, like the tuner's later
+        # sizes.
         start = best - best % (1 << max(best.bit_length() - 3, 0))
         return cls(start, largest=largest, latency=options.get("latency"))
 
@@ -47,7 +48,10 @@ class BatchTuner:
 
     @raises_error
     def observe(self, batch: int, seconds: float) -> None:
-        """A step of another size than was proposed, such as the last of an epoch, is ignored."""
+        """Records a step's time.
+
+        A step whose size is not the proposed one, such as the last of an epoch, is ignored.
+        """
         self._tuner.observe(batch, seconds)
 
     @raises_error

@@ -59,11 +59,11 @@ def attach(
     micro_batches: int = 1,
     channel_axis: int = -1,
 ) -> "Attachment":
-    """Codes what crosses devices in `model`'s calls. A lossy codec changes only hidden states.
+    """Compresses the tensors that cross devices while `model` runs.
 
-    `devices` spreads its stack of blocks over them, and `micro_batches` then overlaps transfers
-    with computing. The inputs of the modules named in `boundaries` go through the host, even on one
-    card.
+    A lossy codec changes only hidden states. `devices` spreads the model's stack of blocks over
+    those devices, and `micro_batches` then overlaps transfers with computing. The inputs of the
+    modules named in `boundaries` go through the host, even on one card.
     """
     if not isinstance(model, torch.nn.Module):
         raise wrong_type("model", "a torch.nn.Module", model)
@@ -122,12 +122,12 @@ class Attachment:
 
     @property
     def statistics(self) -> dict[str, Traffic]:
-        """By the name of the module at which the tensors crossed."""
+        """The traffic so far, by the name of the module at which the tensors crossed."""
         return {name: dataclasses.replace(t) for name, t in self._carrier.traffic.items()}
 
     @raises_error
     def detach(self) -> None:
-        """Leaves the model as it was, and where it was. Raises if a transfer has failed."""
+        """Leaves the model as it was, on its original devices. Raises if a transfer failed."""
         self._undo.close()
         synchronize()
 
@@ -148,7 +148,7 @@ class Attachment:
         return output
 
     def _watch(self, names: set[str]) -> None:
-        """Turns the watcher on in the code of these modules, and off in what they call."""
+        """Turns the watcher on in these modules' own code, and off in the modules they call."""
         self._watching.close()
         callees = {id(callee) for name in names for callee in _callees(self._modules[name])}
         for name, module in self._modules.items():
@@ -175,7 +175,10 @@ class Attachment:
     def _inputs_to(
         self, name: str, device: torch.device | None, skipped: Sequence[str] = ()
     ) -> Callable[[Any, Any, bool], tuple[Any, Any, Copies]]:
-        """Without a `device`, each tensor goes through the host and back to where it is."""
+        """Returns a function that copies the inputs of module `name` to `device`.
+
+        Without a `device`, each tensor goes through the host and back to its own device.
+        """
         module = self._modules[name]
         roles = _positional_names(module)
         is_layer = isinstance(module, _ACTIVATIONS) or any(True for _ in module.parameters())
@@ -201,7 +204,7 @@ class Attachment:
         return carry_inputs
 
     def _add_crossing(self, name: str, device: torch.device | None) -> None:
-        """Gives the module copies of its inputs, and passes back what it changes in them."""
+        """Hooks a module to give it copies of its inputs, and to copy its writes back."""
         carry_inputs = self._inputs_to(name, device)
         calls: dict[int, list[Copies]] = {}
 
@@ -213,13 +216,13 @@ class Attachment:
 
         @uncompiled
         def after(*_: Any) -> None:
-            # There is none if an earlier hook has raised.
+            # The stack is empty if an earlier hook raised before `before` ran.
             if under_way := calls.get(threading.get_ident()):
                 with self._watcher.in_module(name, False):
                     under_way.pop().pass_back(functools.partial(self._carrier.carry, name, None))
 
         self._before(name, before)
-        # A module that has two crossings undoes the later one first.
+        # Prepended, so that a module with two crossings unwinds the later one first.
         handle = self._modules[name].register_forward_hook(after, prepend=True, always_call=True)
         self._undo.callback(handle.remove)
 
@@ -258,15 +261,16 @@ class Attachment:
         self._undo.callback(place, self._model, place(self._model, homes))
 
     def _precede(self, name: str, module: torch.nn.Module, hook: Any) -> None:
-        """Moves the tensors first, which leaves accelerate's hook nothing to do."""
+        """Wraps accelerate's hook to move the tensors first, so it finds nothing to move."""
         if hook.execution_device is not None:
             skipped = [hook.skip_keys] if isinstance(hook.skip_keys, str) else hook.skip_keys
             inputs = self._inputs_to(name, resolved(hook.execution_device), skipped or ())
 
             def pre_forward(original: Callable[..., Any], _: Any, /, *args: Any, **kw: Any) -> Any:
-                # This hook notes where its inputs were, to send the output there.
+                # With io_same_device, the hook records its inputs' device in order to send the
+                # output there, so it must see them unmoved.
                 if not hook.io_same_device:
-                    # Accelerate passes no changes back, so its plain program has none either.
+                    # accelerate does not copy a module's writes back, so neither does this.
                     args, kw, _ = inputs(args, kw, False)
                 with self._watcher.in_module(name, False):
                     return original(module, *args, **kw)
@@ -283,7 +287,10 @@ class Attachment:
 
 
 def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` is given the method that it stands in for, whose signature it keeps."""
+    """Replaces a method by `wrapper`, which receives the original method, then its arguments.
+
+    The replacement keeps the method's signature, and `undo` restores the original.
+    """
     original = getattr(owner, name)
     if name in vars(owner):
         undo.callback(setattr, owner, name, original)
@@ -293,7 +300,7 @@ def _wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[.
 
 
 def _entrances(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """The parts that hold blocks, such as an encoder, which a program may call on their own."""
+    """The submodules that hold blocks, such as an encoder, which a program may call directly."""
     paths = [name.split(".") for name in stacks_of(model)]
     names = {".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)}
     parts = (model.get_submodule(name) for name in sorted(names) if name)

@@ -1,7 +1,8 @@
-"""Follows the batch axis through a model, to find what one item takes from another.
+"""Tracks the batch axis through a model, to find operators that mix the items of a batch.
 
-Comparing a whole batch with its parts shows such a dependence only if that batch brings it out. A
-batch of equal items hides a mean over the batch, and one that fits hides an expert's capacity.
+Comparing a whole batch's output with its micro-batches' reveals mixing only if that batch happens
+to show it. A batch of equal items hides a mean over the batch, and a batch that fits within an
+expert's capacity hides that limit.
 """
 
 import weakref
@@ -18,25 +19,26 @@ _PRODUCTS = {
     "bmm": ("self", "mat2"),
     "baddbmm": ("batch1", "batch2"),
 }
-# Each item of these is a position along the first axis of all their inputs.
+# Operators that treat the first axis of every input as the batch.
 _BATCH_FIRST = ("convolution", "attention", "group_norm", "_transformer_encoder_layer")
 
 # Models apply these to a whole batch of ids or masks, to choose among equivalent kernels and to
-# build other masks. There, only the comparison of results decides.
+# build other masks. That use does not count as mixing, and is left to the comparison of outputs.
 _MASK_CHECKS = ("all", "any", "sum", "equal", "index", "_local_scalar_dense")
 
 
 class _Layout(NamedTuple):
-    """The element at an offset in the storage belongs to item `offset // stride % batch`."""
+    """Maps a storage to batch items: byte `offset` belongs to item `offset // stride % batch`."""
 
     stride: int
-    #: False for what is computed from ids and masks alone.
+    #: False for a tensor that is computed from ids and masks alone.
     is_from_floats: bool
 
 
 class _Axis(NamedTuple):
     number: int
-    #: The positions in a row that belong to one item, as where batch and tokens are flattened.
+    #: How many consecutive positions belong to one item. It exceeds 1 where, for example, batch and
+    #: tokens are flattened into one axis.
     run: int
 
 
@@ -87,7 +89,7 @@ class BatchAxis(OperatorMode):
     def _axis_after(
         self, operator: Operator, tensor: torch.Tensor, layout: _Layout, output: torch.Tensor
     ) -> _Axis | None:
-        """Where the output has the items of this input. None if it does not keep them apart."""
+        """The output axis that has this input's batch items, or None if they are mixed."""
         if output.is_nested:
             return None
         for number, (length, step) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
@@ -100,7 +102,7 @@ class BatchAxis(OperatorMode):
 
 
 def _candidates(operator: Operator, tensor: torch.Tensor, axis: int, rank: int) -> list[int]:
-    """Where an input's axis may be in an output of this rank, if the operator leaves it alone."""
+    """The output axes that an input's `axis` may map to. Empty if the operator works across it."""
     name, arguments = operator.name, operator.arguments
     from_end = axis + rank - tensor.dim()
     if operator.is_pointwise or name in ("copy", "masked_fill", "repeat"):

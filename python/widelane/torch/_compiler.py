@@ -10,12 +10,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def uncompiled(function: _Function) -> _Function:
-    """Like `torch.compiler.disable`: a call of it ends the graph."""
+    """Like `torch.compiler.disable`: calling the function causes a graph break."""
     return cast(_Function, _disable_dynamo(function))
 
 
 def only_inlined(function: _Function) -> _Function:
-    """It may become part of a caller's graph, but is never compiled on its own.
+    """Lets torch.compile inline the function into a caller's graph, but not compile it alone.
 
     A compiled `__torch_function__` can mistake one property of a tensor for another.
     """

@@ -13,13 +13,13 @@ from ._values import have_same_bits, is_plain
 
 
 class _Copy:
-    """A tensor that a module is given in place of another, and what shows a write to it."""
+    """A copy that a module receives in place of a tensor, with the state to detect writes to it."""
 
     def __init__(self, path: str, original: torch.Tensor, copy: torch.Tensor) -> None:
         self.path, self.original = path, original
         self._before = copy.detach()
         self._original_before = original.detach().clone() if original.is_cpu else None
-        # A tensor that is made in inference mode has no version counter.
+        # Clone outside inference mode, because an inference tensor has no version counter.
         is_tracked = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(is_tracked):
             self.tensor = copy.clone()
@@ -33,7 +33,11 @@ class _Copy:
                 torch._lazy_clone(self.tensor.detach())
 
     def is_written(self) -> bool:
-        """A write through `.data`, numpy or a custom kernel leaves the version as it was."""
+        """Whether the module wrote to the copy.
+
+        The version counter is not enough: it misses writes through `.data`, numpy or a custom
+        kernel.
+        """
         is_untouched = self._is_flagged and torch._C._is_cow_tensor(self.tensor)  # type: ignore[attr-defined]
         if is_untouched:
             self.tensor.data_ptr()  # This clears the mark, under which `record_stream` is ignored.
@@ -44,7 +48,7 @@ class _Copy:
         return not have_same_bits(self.tensor, self._before)
 
     def is_outdated(self) -> bool:
-        """Whether the original has changed. On a GPU, only a new version has it compared."""
+        """Whether the original has changed. On a GPU, it is compared only if its version has."""
         if not is_plain(self.original):
             return False
         if self._original_before is not None:
@@ -54,7 +58,7 @@ class _Copy:
         return not have_same_bits(self.original, copy_by_torch(self._before, self.original.device))
 
     def write_back(self, values: torch.Tensor) -> None:
-        """Autograd sees as much of this write as it saw of the module's own."""
+        """Writes `values` to the original. Autograd sees that only if it saw the module write."""
         if values.shape != self.original.shape and not self.original.requires_grad:
             self.original.data = values
         elif self.tensor._version == self._version:
@@ -65,7 +69,7 @@ class _Copy:
 
 
 def _may_flag(tensor: torch.Tensor) -> bool:
-    """On the CPU, comparing the values makes nothing wait."""
+    """Whether to use the copy-on-write mark, which spares a GPU the wait for a comparison."""
     return tensor.is_cuda and is_plain(tensor) and tensor.numel() > 0
 
 
@@ -79,19 +83,20 @@ class Copies:
     def __init__(
         self, place: str, carry: Callable[[str, torch.Tensor], torch.Tensor], is_watched: bool
     ) -> None:
-        """`carry` takes a tensor's path among the arguments, and returns it or a copy of it.
+        """`carry(path, tensor)` returns the tensor at that path of the arguments, or a copy.
 
-        Only a write to a tensor that `is_watched` can be passed back.
+        Writes to the copies are detected and passed back only if `is_watched`.
         """
         self._place, self._carry, self._is_watched = place, carry, is_watched
         self._tensors: list[_Copy] = []
         #: Each container that had to be copied, its copy, and the parts that the copy was given.
         self._containers: list[tuple[Any, Any, dict[Any, Any]]] = []
-        #: By the id of each original, which is kept with it so that the id stays its own.
+        #: Maps each original's id to (original, copy). Holding the original stops its id being
+        #: reused.
         self._given: dict[int, tuple[Any, Any]] = {}
 
     def of(self, value: Any, path: str) -> Any:
-        """An object that is passed twice is copied once."""
+        """Returns the module's copy of `value`. An object that is passed twice is copied once."""
         if id(value) in self._given:
             return self._given[id(value)][1]
         copy = value
@@ -109,7 +114,7 @@ class Copies:
         return copy
 
     def pass_back(self, carry: Callable[[torch.Tensor, torch.device], torch.Tensor]) -> None:
-        """Makes in the originals the changes that the module has made in the copies."""
+        """Applies the module's changes of the copies to the originals."""
         written = [copy for copy in self._tensors if copy.is_written()]
         for copy in self._tensors:
             if copy.is_outdated():

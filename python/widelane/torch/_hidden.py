@@ -43,11 +43,15 @@ class _Current(threading.local):
 
 
 class HiddenStates:
-    """Tracing costs tens of microseconds an operator, so it is done once for each kind of call."""
+    """Finds out which crossing tensors are hidden states, by tracing the model's calls.
+
+    Tracing costs tens of microseconds per operator, so each call signature is traced only once.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
-        # These choose what the blocks are given. Reading all modules would slow down each call.
+        # Only the modules outside the blocks decide what the blocks receive, so only their settings
+        # go into the signature. Reading every module's would slow down each call.
         blocks = {id(module) for stack in stacks_of(model).values() for module in stack.modules()}
         self._callers = [model, *(module for module in model.modules() if id(module) not in blocks)]
         self._findings: Signatures[_Findings] = Signatures()
@@ -75,7 +79,11 @@ class HiddenStates:
             self._findings[call.signature] = call.findings
 
     def may_change(self, crossing: Hashable, tensor: torch.Tensor, feeds_layer: bool) -> bool:
-        """`feeds_layer` says that it is the first input of a layer, where a projection will do."""
+        """Whether a lossy codec may code this tensor.
+
+        `feeds_layer` says that it is a layer's first input. It then qualifies if it is a
+        projection, and need not be a proven hidden state.
+        """
         if tensor.dtype not in LOSSY_DTYPES or tensor.dim() < 2:
             return False
         call, key = self._current.call, (crossing, tensor.dtype, tensor.dim())

@@ -9,7 +9,7 @@ import torch
 
 
 def parts_of(value: Any) -> dict[Any, Any] | None:
-    """None unless it is a container."""
+    """A container's items by index, key or field name, or None if `value` is not a container."""
     if value is None or isinstance(value, torch.Tensor):
         return None
     if isinstance(value, (tuple, list)):
@@ -38,7 +38,10 @@ def with_parts(container: Any, parts: dict[Any, Any]) -> Any:
 
 
 def map_leaves(change: Callable[[str, Any], Any], value: Any, path: str = "") -> Any:
-    """A container in which nothing changed is not copied, as its callee may write into it."""
+    """Applies `change` to every leaf.
+
+    A container whose leaves are unchanged is not copied, because the callee may write into it.
+    """
     parts = parts_of(value)
     if parts is None:
         return change(path, value)
@@ -62,7 +65,7 @@ def containers_in(value: Any) -> list[Any]:
 
 
 def has_parts(container: Any, parts: dict[Any, Any]) -> bool:
-    """Whether it holds just these objects, in this order."""
+    """Whether the container holds exactly these objects, in this order."""
     own = parts_of(container) or {}
     return list(own) == list(parts) and all(own[key] is part for key, part in parts.items())
 

@@ -1,4 +1,4 @@
-"""Shows a subclass each operator that torch runs, with the tensors that it reads and writes."""
+"""A dispatch mode that shows a subclass each operator, with the tensors it reads and writes."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ def unobserved() -> contextlib.AbstractContextManager[None]:
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """All views of a tensor give the same object. A sparse tensor, for one, has none."""
+    """The tensor's storage, which all its views share, or None if it has none (a sparse tensor)."""
     try:
         return tensor.untyped_storage()
     except RuntimeError:
@@ -32,9 +32,9 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
 class Operator:
     """One call of an operator."""
 
-    #: As in `torch.ops.aten`, but "add" stands for "add_" too.
+    #: The name in `torch.ops.aten`, without the underscore of an in-place form such as "add_".
     name: str
-    #: By the names in its schema, with the defaults filled in.
+    #: The arguments by their names in the schema, with defaults filled in.
     arguments: dict[str, Any]
     inputs: list[torch.Tensor]
     written: list[torch.Tensor]
@@ -49,11 +49,11 @@ class OperatorMode(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise torch would never compile what first ran under this mode."""
+        """Without this, torch would never compile a function that first ran under this mode."""
         return True
 
     def before(self, operator: Operator) -> None:
-        """Is called for each operator that computes something, and so for no view."""
+        """Called before each operator that computes something. Views are not reported."""
 
     def after(self, operator: Operator, outputs: list[torch.Tensor]) -> None:
         """`outputs` has what the operator returned, and what it wrote in place."""
@@ -63,7 +63,8 @@ class OperatorMode(TorchDispatchMode):
         if not isinstance(func, torch._ops.OpOverload):
             operator = Operator(func.name(), {}, tensors_in((args, kwargs)), [])
         elif not types and _is_composite(func):
-            # Only in inference mode does an operator such as `linear` arrive whole.
+            # In inference mode a composite operator such as `linear` arrives undecomposed.
+            # Decompose it, so that subclasses see the same operators in every mode.
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         elif func.is_view or torch.Tag.inplace_view in func.tags or func in _INERT:

@@ -1,4 +1,4 @@
-"""Feeds a model in micro-batches, where that gives the result of the whole batch."""
+"""Runs a model in micro-batches, if that gives the same result as the whole batch."""
 
 import contextlib
 import functools
@@ -40,7 +40,10 @@ class Pipeline:
         arguments: tuple[Any, Any],
         trial: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> Any:
-        """The first call of each kind is tried out first, in the context that `trial` returns."""
+        """Calls `forward`, in micro-batches if that is safe.
+
+        The first call with each signature is tested for that, in the context that `trial` returns.
+        """
 
         def whole(given: tuple[Any, Any]) -> Any:
             return forward(*given[0], **given[1])
@@ -48,7 +51,7 @@ class Pipeline:
         leaves = leaves_of(arguments) if self._count > 1 else []
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         batch = next((len(tensor) for tensor in tensors if tensor.dim()), 0)
-        # A KV cache, for one, belongs to the whole batch.
+        # A stateful argument, such as a KV cache, belongs to the whole batch and cannot be cut.
         if batch < 2 or not all(isinstance(leaf, _STATELESS) for leaf in leaves):
             return whole(arguments)
 
@@ -59,7 +62,8 @@ class Pipeline:
         signature = (
             signature_of(arguments),
             batch,
-            # An axis of length 1 is broadcast, and one as long as the batch may be taken for it.
+            # Lengths matter in two cases: an axis of length 1 is broadcast, and an axis as long as
+            # the batch may be mistaken for the batch axis.
             tuple((length == 1, length == batch) for tensor in tensors for length in tensor.shape),
             settings_of(self._model.modules()),
         )

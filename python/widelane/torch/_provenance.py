@@ -1,9 +1,10 @@
 """Tells a model's hidden states from its other tensors by how each was computed.
 
-Masks, rotary tables, position biases and time steps never pass a product with weights. Router
-logits and embeddings of time or position do, so a product's result is only a projection at first.
-It becomes a hidden state when it is added to what it was computed from (a residual connection),
-or passes a norm or an activation function. Any operator not named here makes a tensor unknown.
+Masks, rotary tables, position biases and time steps are never multiplied by weights. Router logits
+and embeddings of time or position are, so the result of such a product counts only as a projection
+at first. It becomes a hidden state when it is added to a tensor that it was computed from (a
+residual connection), or passes through a norm or an activation function. The result of any operator
+not named here is unknown.
 """
 
 import enum
@@ -36,7 +37,7 @@ _ACTIVATIONS = _names(
     "relu gelu silu mish elu celu leaky_relu hardtanh hardswish _prelu_kernel glu"
 )
 _NORMS = ("layer_norm", "group_norm", "batch_norm", "rms_norm")
-# The result has the kind of the best operand of its size.
+# The result takes the highest kind among the operands that are as large as it.
 _ARITHMETIC = _names("add sub mul addcmul lerp where")
 # The result has the kind of the first operand.
 _PRESERVING = _names(
@@ -45,17 +46,18 @@ _PRESERVING = _names(
     "pixel_unshuffle"
 )
 _RESAMPLING = ("pool", "upsample")
-# What these make only weighs other values, so a later sum with their input is not a residual one.
+# The results of these only weight other values, so they drop their ancestors: a later sum with
+# their input is not a residual connection.
 _GATES = _names("_softmax _safe_softmax _log_softmax sigmoid softplus exp topk sort")
 
 
 class _Origin(NamedTuple):
     kind: Kind
     dtype: torch.dtype
-    #: A bit of the tensor's own, and the bits of all that it was computed from.
+    #: Each tensor gets one bit. `ancestors` is the set of bits of all that it was computed from.
     bit: int = 0
     ancestors: int = 0
-    #: Those of the ancestors that have passed a product on the way.
+    #: The ancestors that went through a product on the way to this tensor.
     projected: int = 0
 
 
@@ -74,7 +76,7 @@ class Provenance(OperatorMode):
         self._has_compiled_parts = any(map(_is_compiled, model.modules()))
 
     def kind_of(self, tensor: torch.Tensor) -> Kind:
-        """What a compiled block has made out of sight counts as a projection."""
+        """The tensor's kind. A compiled block is opaque, so its outputs count as projections."""
         storage = storage_of(tensor)
         is_unseen = storage is not None and storage not in self._origins
         if self._has_compiled_parts and is_unseen:
@@ -82,7 +84,7 @@ class Provenance(OperatorMode):
         return self._origin_of(tensor).kind
 
     def note_copy(self, original: torch.Tensor, copy: torch.Tensor) -> None:
-        """Torch does not see the link fill a tensor."""
+        """Gives a copy its original's kind. The link fills the copy without any torch operator."""
         if (storage := storage_of(copy)) is not None:
             self._origins[storage] = self._origin_of(original)
 

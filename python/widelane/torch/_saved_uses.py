@@ -1,9 +1,9 @@
-"""Reads from autograd's graph which saved tensors a lossy codec may change.
+"""Reads autograd's graph to decide which saved tensors a lossy codec may change.
 
-The gradient of a product is linear in its saved inputs, so it is off by about as much as they are.
-The same holds for the norms, activation functions and elementwise products on the way to a product,
-whose inputs are hidden states. Behind any other step an error can grow without bound, as behind a
-logarithm, a division or a softmax. So what any other step saves stays exact.
+The gradient of a product is linear in its saved inputs, so its error is about as large as theirs.
+The same holds for the norms, activation functions and elementwise products that lead to a product,
+whose inputs are hidden states. Any other step, such as a logarithm, a division or a softmax, can
+amplify an error without bound, so the tensors that it saves stay exact.
 """
 
 import functools
@@ -21,7 +21,7 @@ def _table(saved: str, steps: str) -> dict[str, list[str]]:
     return {step: saved.split() for step in steps.split()}
 
 
-# By the names of autograd's steps, the saved tensors that may be approximate. Attention's backward
+# For each autograd node, by name, the saved tensors that may be approximate. Attention's backward
 # step exponentiates the product of its queries and keys, so those are not among them.
 _PRODUCTS = (
     _table("self mat1 mat2 batch1 batch2", "Mm Addmm Bmm Baddbmm GroupedMm")
@@ -45,10 +45,12 @@ _PASSING = _COPIES | {
     *("Relu", "LeakyRelu", "Hardtanh", "PreluKernel"),
     *("ConstantPadNd", "Roll", "UpsampleNearest2D", "UpsampleBilinear2D"),
 }
-# Their small values matter as much as their large ones.
+# The results of these steps stay exact, because their small values matter as much as large ones.
 _PROBABILITIES = {"Softmax", "SafeSoftmax", "LogSoftmax", "Sigmoid", "Exp", "Log"}
 _MOST_STEPS_BACK = 8
-# A codec's error grows with a norm's input, mean included, and the norm divides it by the spread.
+# A norm's input stays exact if its mean is more standard deviations from zero than this. A codec's
+# error grows with the whole input, mean included, and the norm divides it by the standard
+# deviation.
 _MOST_SPREADS_OFF_CENTRE = 4
 
 
@@ -80,7 +82,7 @@ def is_product(node: Node) -> bool:
 
 
 def passes_errors_on(node: Node) -> bool:
-    """Whether this step turns a small error in its gradient into a small one in its inputs'."""
+    """Whether this step passes on a small error in its gradient without amplifying it."""
     name = _name_of(node)
     if name == "Pow":
         exponent = getattr(node, "_saved_exponent", 0) if type(node).__name__.endswith("0") else 0
@@ -88,7 +90,7 @@ def passes_errors_on(node: Node) -> bool:
     if name == "Div":
         return len(node.next_functions) < 2 or node.next_functions[1][0] is None
     if name == "Rsqrt":
-        # In an RMS norm it takes a mean over many values, plus a constant.
+        # Accept only an RMS norm's rsqrt, whose input is a mean over many values plus a constant.
         sums = [parent for parent in parents_of(node) if _name_of(parent) == "Add"]
         return any(_name_of(parent) == "Mean" for add in sums for parent in parents_of(add))
     return name in _SMOOTH or name in _PASSING
@@ -107,7 +109,7 @@ def saved_by(node: Node) -> Iterator[tuple[str, Any]]:
 
 
 def slope_mask(node: Node, tensor: torch.Tensor) -> torch.Tensor | None:
-    """For ReLU and its kin, zeros and ones from which the step computes its exact gradient."""
+    """For the ReLU family, a boolean mask that gives the same gradient as the saved tensor."""
     step = _name_of(node)
     if step == "Relu":
         return ~(tensor <= 0)  # A NaN lets its gradient through, as a positive value does.
@@ -120,16 +122,16 @@ def slope_mask(node: Node, tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def may_approximate(node: Node, name: str, saved: dict[str, torch.Tensor]) -> bool:
-    """Of the tensors that the step has `saved`, whether this one may be coded with a loss.
+    """Whether the tensor `name`, among those that the step has `saved`, may be coded lossily.
 
-    Unless the step is a product, that holds only once its result turns out to feed one.
+    Unless the step is a product, the caller must also check that its result feeds a product.
     """
     step, tensor = _name_of(node), saved[name]
     if name not in _PRODUCTS.get(step, _SMOOTH.get(step, [])) or not tensor.requires_grad:
         return False
     if step.endswith("Norm") and _is_off_centre(saved):
         return False
-    # A factor that is broadcast is a gate, a norm's statistic or a table.
+    # A broadcast factor is a gate, a norm's statistic or a table, and stays exact.
     if step == "Mul" and tensor.numel() < math.prod(node._input_metadata[0].shape):
         return False
     source = tensor.grad_fn
@@ -137,7 +139,10 @@ def may_approximate(node: Node, name: str, saved: dict[str, torch.Tensor]) -> bo
 
 
 def _is_off_centre(saved: dict[str, torch.Tensor]) -> bool:
-    """A norm saves the means of its input, and then the inverses of the spreads."""
+    """Whether a norm's input has a mean that is large compared with its standard deviation.
+
+    A norm saves its input's means as result1, and the inverse standard deviations as result2.
+    """
     if "result2" not in saved:
         return False
     means, inverses = saved["result1"], saved["result2"]
@@ -148,7 +153,10 @@ def _is_off_centre(saved: dict[str, torch.Tensor]) -> bool:
 
 
 def _is_probability(node: Node) -> bool:
-    """Looks back through copies, and through products with a constant such as dropout's mask."""
+    """Whether the node yields probabilities, looking back through copies and constant factors.
+
+    Dropout's mask is such a factor.
+    """
     for _ in range(_MOST_STEPS_BACK):
         parents = parents_of(node)
         if len(parents) != 1 or not (_name_of(node) in _COPIES or _name_of(node) == "Mul"):
@@ -158,7 +166,7 @@ def _is_probability(node: Node) -> bool:
 
 
 def _is_weight(node: Node, steps: int = _MOST_STEPS_BACK) -> bool:
-    """Whether it is made of parameters alone, as by autocast or weight normalisation."""
+    """Whether the node's result comes from parameters alone, as under autocast or weight norm."""
     if hasattr(node, "variable"):
         return isinstance(node.variable, torch.nn.Parameter)
     name = _name_of(node)

@@ -1,4 +1,4 @@
-"""Sorts a model's calls into kinds, so that each kind is examined only once."""
+"""Groups a model's calls by signature, so that each signature is examined only once."""
 
 import enum
 from collections.abc import Hashable, Iterable
@@ -13,7 +13,7 @@ _MOST_SIGNATURES, _LARGEST_CHOICE = 64, 8
 
 
 def signature_of(value: Any) -> Hashable:
-    """What may steer a model's code, short of its tensors' lengths and values."""
+    """Summarises what may affect a model's control flow, ignoring tensors' lengths and values."""
     parts = parts_of(value)
     if parts is not None:
         return tuple((key, signature_of(part)) for key, part in parts.items())
@@ -31,7 +31,7 @@ def signature_of(value: Any) -> Hashable:
 
 
 def settings_of(modules: Iterable[torch.nn.Module]) -> Hashable:
-    """The same for the flags and numbers that modules keep as attributes, such as `training`."""
+    """The signature of modules' flags and numeric attributes, such as `training`."""
     return tuple(
         signature_of(value)
         for module in modules
@@ -41,7 +41,7 @@ def settings_of(modules: Iterable[torch.nn.Module]) -> Hashable:
 
 
 class Signatures(dict[Hashable, _Finding]):
-    """What is known about each kind of call. The oldest entry makes room for a new one."""
+    """A cache of findings by call signature. When it is full, the oldest entry is evicted."""
 
     def __setitem__(self, signature: Hashable, finding: _Finding) -> None:
         if signature not in self and len(self) >= _MOST_SIGNATURES:

@@ -9,7 +9,8 @@ from .._native import Error
 from .._torch import copy_by_torch
 
 _STACKS = (torch.nn.ModuleList, torch.nn.Sequential)
-# A list with less of the weights than this is a part of the model's head or tail.
+# A list of modules that has less than this fraction of the largest list's weights belongs to the
+# model's head or tail, and is not split.
 _LEAST_SHARE = 0.1
 
 
@@ -28,7 +29,7 @@ def stacks_of(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 
 def stages_of(model: torch.nn.Module, count: int) -> list[dict[str, torch.nn.Module]]:
-    """The blocks by name, in `count` runs that bring each device about the same weights."""
+    """Cuts the blocks into `count` consecutive stages, so that each device has similar weights."""
     stacks = stacks_of(model)
     largest = max(map(weight_bytes, stacks.values()), default=0)
     blocks = [
@@ -44,7 +45,7 @@ def stages_of(model: torch.nn.Module, count: int) -> list[dict[str, torch.nn.Mod
         )
     sizes = [weight_bytes(block) for _, block in blocks]
     total = weight_bytes(model)
-    # The first device also has all that is not a block.
+    # The first device also holds all weights outside the blocks.
     before = list(itertools.accumulate(sizes, initial=max(total - sum(sizes), 0)))
     cuts = [0]
     for stage in range(1, count):
@@ -54,7 +55,7 @@ def stages_of(model: torch.nn.Module, count: int) -> list[dict[str, torch.nn.Mod
 
 
 def place(model: torch.nn.Module, homes: dict[int, torch.device]) -> dict[int, torch.device]:
-    """`homes` has a device for the id of each module. Returns where they were."""
+    """Moves each module to `homes[id(module)]`, and returns the previous devices in that form."""
     owners: dict[int, tuple[str, torch.device]] = {}
     for name, module in model.named_modules():
         for parameter in module.parameters(recurse=False):

@@ -1,4 +1,4 @@
-"""Tries a call whole and in micro-batches, to see whether cutting it changes the result."""
+"""Runs a call both whole and in micro-batches, to test whether cutting it changes the result."""
 
 import contextlib
 import math
@@ -17,20 +17,20 @@ from ._operators import Operator, OperatorMode, storage_of
 from ._values import MASKED, is_plain
 
 _SINGLE = torch.finfo(torch.float32).eps
-# The compiler's stance is the whole process's, so two threads must not save and restore it at once.
+# torch.compiler.set_stance is process-wide, so two threads must not save and restore it at once.
 _EAGER_LOCK = threading.RLock()
 
 
 class _Effects(OperatorMode):
-    """Notes what a run does besides computing its result."""
+    """Records a run's side effects, so that they can be undone, and the precision that it used."""
 
     def __init__(self, batched: list[torch.Tensor]) -> None:
         super().__init__()
         self._own = weakref.WeakSet(s for t in batched if (s := storage_of(t)) is not None)
-        #: Each tensor from before the run that it wrote to, and the values that it had.
+        #: Each pre-existing tensor that the run wrote to, with its earlier values.
         self.overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.generators: dict[torch.Generator, torch.Tensor] = {}
-        #: The precision of the coarsest arithmetic in the run.
+        #: The machine epsilon of the coarsest arithmetic in the run.
         self.epsilon = _SINGLE
 
     def before(self, operator: Operator) -> None:
@@ -53,7 +53,7 @@ class _Effects(OperatorMode):
 
 
 class _Run:
-    """One run on copies of the arguments, which leaves the model and the generators unchanged."""
+    """A trial run on copies of the arguments, which restores the model and random generators."""
 
     def __init__(self, model: torch.nn.Module, devices: Sequence[torch.device]) -> None:
         self._model = model
@@ -64,7 +64,10 @@ class _Run:
     def undone(
         self, arguments: Any, effects: _Effects, is_state: Callable[[torch.Tensor], bool]
     ) -> Iterator[None]:
-        """`is_state` says whether a tensor that the run has stored somewhere counts as state."""
+        """Undoes the block's side effects, and notes whether it was random or kept state.
+
+        `is_state` says whether a tensor that the run has stored somewhere counts as state.
+        """
         tables: list[Any] = [vars(module) for module in self._model.modules()]
         tables += [x for table in tables for x in table.values() if isinstance(x, (list, dict))]
         contents = [(table, parts_of(table) or {}) for table in tables + containers_in(arguments)]
@@ -113,7 +116,10 @@ def may_cut(
     whole: Callable[[Any], Any],
     in_parts: Callable[[Any], Any],
 ) -> bool:
-    """Raises if the results differ. False means that they might for other inputs."""
+    """Whether the call may run in micro-batches.
+
+    It raises if they change the result, and returns False if they might for other inputs.
+    """
     run = _Run(model, devices)
 
     def copied() -> tuple[Any, list[torch.Tensor]]:
@@ -174,6 +180,7 @@ def _relative_error(wanted: Any, found: Any) -> float:
         return float(differs.count_nonzero() / differs.numel())
     dtype = torch.promote_types(wanted.dtype, torch.float32)
     error = (wanted - found).where(differs, 0).norm(dtype=dtype)
-    # A masked logit is the same on both sides, and its size would hide every difference.
+    # Leave masked logits out of the norm: they are equal in both runs, and so large that they would
+    # hide every difference.
     size = wanted.where(differs | (wanted.abs() < -MASKED), 0).norm(dtype=dtype)
     return float((error / size).nan_to_num(math.inf, math.inf))

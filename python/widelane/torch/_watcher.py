@@ -21,7 +21,7 @@ _MOVES = {torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.cpu}
 def destination(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> torch.device | None:
-    """Where a call of torch's sends its tensor, if that is another device."""
+    """The device to which a torch call moves its tensor, or None if it does not move it."""
     if function not in _MOVES:
         return None
     given = [*args[1:], *kwargs.values()]
@@ -42,7 +42,7 @@ def resolved(device: str | int | torch.device) -> torch.device:
 
 
 class _ModuleScope:
-    """A context for one call of a module. A class is entered sooner than a generator."""
+    """The context of one call of a module. It is a class because @contextmanager is slower."""
 
     def __init__(self, mode: "_Mode", name: str, on: bool) -> None:
         self._mode, self._on, self._was_on = mode, on, mode.is_on
@@ -70,7 +70,7 @@ class _Mode(TorchFunctionMode):
         if on:
             TorchFunctionMode.__enter__(self)
             self.is_on = True
-        # Under a mode of the user's, this one has to stay.
+        # Modes form a stack, so this one cannot be removed while a mode of the user's is above it.
         elif _get_current_function_mode() is self:
             self.__exit__(None, None, None)
             self.is_on = False
@@ -90,7 +90,7 @@ class _Mode(TorchFunctionMode):
 
 
 class Watcher(threading.local):
-    """Its mode is each thread's own, as torch's are."""
+    """Holds one mode for each thread, because torch's mode stacks are per thread."""
 
     def __init__(self, carrier: Carrier, crossers: set[str]) -> None:
         self._mode = _Mode(carrier, crossers)

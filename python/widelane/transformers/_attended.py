@@ -20,7 +20,7 @@ def _awaited(waiting: Callable[[], Answer], wait: Waiter | None) -> Any:
 
 
 class _WithoutGradient(torch.autograd.Function):
-    """Marks the workers' outputs, so that a backward pass fails there and loses no gradient."""
+    """Makes a backward pass through the workers' outputs raise, instead of dropping gradients."""
 
     @staticmethod
     def forward(_: Any, outputs: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
@@ -32,14 +32,18 @@ class _WithoutGradient(torch.autograd.Function):
 
 
 class AttendedLayer(DynamicLayer):
-    """Its first `sent` columns are on workers, less any padding, and the rest are in `tail`."""
+    """A cache layer whose first `sent` columns are on workers, and whose rest are in `tail`.
+
+    A column is one token position of the padded batch. Padding is not sent to the workers.
+    """
 
     def __init__(self, pool: WorkerPool, index: int, window: int | None, local: int) -> None:
         self.pool, self._index, self._local = pool, index, local
         self.is_sliding, self.sliding_window = window is not None, window
         #: How many tokens a query sees, itself included, as the model's mask has it.
         self.window = window
-        #: It is told before each update, since attention is not given the cache.
+        #: Called before each update. That is how the attention function, which is not given the
+        #: cache, learns its layer.
         self.on_update: Callable[[AttendedLayer, torch.Tensor, torch.Tensor], None] | None = None
         self.record_past = False
         self.reset()
@@ -54,7 +58,8 @@ class AttendedLayer(DynamicLayer):
         self.leases: list[Lease] = []
         #: [keys and values, rows, heads, tokens, channels]
         self.tail = torch.empty(2, 0, 0, 0, 0)
-        #: [rows, sent] on the host, once there has been padding.
+        #: Which sent columns are not padding, as [rows, sent] on the host. None until there is
+        #: padding.
         self._is_real: torch.Tensor | None = None
 
     def update(
@@ -80,8 +85,9 @@ class AttendedLayer(DynamicLayer):
     def attend(
         self, queries: torch.Tensor, mask: torch.Tensor | None, scale: float, wait: Waiter | None
     ) -> torch.Tensor:
-        """`queries` are [rows, heads, tokens, channels], and `mask` [rows, columns] on the CPU.
+        """Attends over the workers' tokens and the tail, and merges the two by their log-sum-exps.
 
+        `queries` is [rows, heads, tokens, channels], and `mask` is [rows, columns] on the CPU.
         `wait` may do other work until the workers have answered.
         """
         rows, _, count, channels = queries.shape
@@ -121,7 +127,7 @@ class AttendedLayer(DynamicLayer):
         return outputs.view(rows, -1, count, channels)
 
     def has_padding(self, mask: torch.Tensor | None) -> bool:
-        """Whether `mask` hides just those of the sent columns that the workers never got."""
+        """Whether `mask` hides exactly the sent columns that were dropped as padding."""
         if mask is None:
             return self._is_real is None or bool(self._is_real.all())
         return torch.equal(mask[:, : self.sent].expand(len(self.leases), -1), self._real_columns())
@@ -139,7 +145,7 @@ class AttendedLayer(DynamicLayer):
         self.record_past = True
 
     def crop(self, tokens_to_remove: int) -> None:
-        """As transformers has it, a positive number is the length to keep."""
+        """As in transformers, a positive argument is the length to keep."""
         length, count = self.get_seq_length(), int(tokens_to_remove)
         kept = min(count, length) if count > 0 else max(length + count, 0)
         if kept and self._forgotten > self._oldest_after(kept):
@@ -171,7 +177,7 @@ class AttendedLayer(DynamicLayer):
             self.join([part])
 
     def rows(self, rows: list[int]) -> "AttendedLayer":
-        """They are still this layer's, until `join`."""
+        """A layer of only these rows, which shares their leases with this one until `join`."""
         part = copy.copy(self)
         part.leases, part.tail = [self.leases[row] for row in rows], self.tail[:, rows]
         part._is_real = None if self._is_real is None else self._is_real[rows]
@@ -227,7 +233,10 @@ class AttendedLayer(DynamicLayer):
         return counts
 
     def _firsts(self, count: int) -> list[list[int]]:
-        """For each row: where its queries' windows start on the workers, or one start for all."""
+        """For each row, the first token on the workers that each of the last `count` queries sees.
+
+        If no window separates the queries, there is one number for all of them.
+        """
         end, window = self.get_seq_length(), self.window
         if window is None or end <= window:
             return self._real_before([min(self._oldest, self.sent)])
@@ -240,7 +249,7 @@ class AttendedLayer(DynamicLayer):
         return max(length + 1 - self.sliding_window, 0)
 
     def _forget_old_pages(self) -> None:
-        # A page has 512 tokens, so now and then is enough.
+        # The workers free whole pages of 512 tokens, so telling them every 64 tokens is enough.
         if self._oldest and not self.record_past and self.get_seq_length() % 64 == 0:
             self._forgotten = min(self._oldest, self.sent)
             firsts = self._real_before([self._forgotten])
@@ -248,12 +257,15 @@ class AttendedLayer(DynamicLayer):
                 lease.edit(Edit.FORGET_BEFORE, first)
 
     def _is_within_window(self) -> bool:
-        """Whether no window hides any of the tail."""
+        """Whether the sliding window, if there is one, covers the whole tail."""
         length = self.tail.shape[3]
         return length <= (self.window or length) and self._oldest <= self.sent
 
     def _visible(self, first: int, count: int, mask: torch.Tensor | None) -> torch.Tensor | None:
-        """[rows, 1, queries, tail], for so many queries from the tail's column `first`."""
+        """The attention mask of `count` queries, starting at the tail's column `first`.
+
+        It is [rows, 1, queries, tail], or None if nothing is hidden.
+        """
         length, window, device = self.tail.shape[3], self.window, self.tail.device
         if first == length - 1 and mask is None and self._is_within_window():
             return None
@@ -268,7 +280,7 @@ class AttendedLayer(DynamicLayer):
     def _ask_alone(
         self, grouped: torch.Tensor, mask: torch.Tensor | None, scale: float, wait: Waiter | None
     ) -> torch.Tensor:
-        """One new token goes to the workers too, which leaves nothing to merge."""
+        """Sends a single new token to the workers with its query, so there is no tail to merge."""
         leaving = self._take_older_than(0, mask)
         firsts, asked = self._firsts(1), grouped.permute(0, 3, 1, 2, 4)
         waiting = self.pool.start(self.leases, *leaving, asked, firsts, scale, wait is None)
@@ -283,7 +295,8 @@ class AttendedLayer(DynamicLayer):
         is_plain = count == length and mask is None and self._is_within_window()
         visible = None if is_plain else self._visible(length - count, count, mask)
         if visible is not None and mask is not None:
-            # Leading padding sees nothing, for which some kernels give NaN.
+            # A query in leading padding sees no key, and some kernels then give NaN. Let it see
+            # all.
             visible = visible | ~visible.any(-1, keepdim=True)
         return torch.nn.functional.scaled_dot_product_attention(
             queries,
@@ -307,7 +320,8 @@ class AttendedLayer(DynamicLayer):
                 2, queries.shape[2:4]
             )
             if (visible := self._visible(first, queries.shape[3], mask)) is not None:
-                # With a finite score, padding that sees none of the tail still has an output.
+                # Mask with a finite score, so that a padding query that sees no key does not give
+                # NaN.
                 scores.masked_fill_(~visible[:, :, None], torch.finfo(scores.dtype).min)
             sums.append(scores.logsumexp(-1))
             outputs.append((scores.softmax(-1).flatten(2, 3) @ values).view(queries.shape))

@@ -76,12 +76,12 @@ class OffloadedAttention:
 
     @property
     def link_bytes(self) -> int:
-        """What has gone to the workers and come back so far."""
+        """The bytes sent to the workers and received from them so far."""
         return sum(queue.bytes for queue in self._pool.queues)
 
     @property
     def held_bytes(self) -> list[int]:
-        """By worker."""
+        """The bytes of KV that each worker holds."""
         self._pool.drain()
         return [queue.worker.held_bytes for queue in self._pool.queues]
 

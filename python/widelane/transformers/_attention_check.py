@@ -17,9 +17,10 @@ from ._layers import is_latent
 from ._model import Model, name_of, new_cache, prefill, takes, text_config, vocabulary_of
 from ._undisturbed import undisturbed
 
-# A prompt, one new token and a second prompt each take their own path to the workers.
+# The tokens in each step of the trial. A prompt, a single token and a second prompt each take a
+# different code path.
 _STEPS = (8, 1, 3)
-# This allows for rounding in bfloat16, as a share of the output's norm.
+# The difference allowed, relative to the output's norm. It covers rounding in bfloat16.
 _TOLERANCE = 0.05
 # A model's code raises these when a mask or a cache is not what it expects.
 _MISMATCHES = (
@@ -33,9 +34,9 @@ _MISMATCHES = (
 
 
 def examine(model: Model, needs_strips: bool) -> tuple[int, int]:
-    """Raises unless workers compute this model's attention.
+    """Raises unless workers can compute this model's attention.
 
-    Returns its least number of KV heads, and the queries that each of them has.
+    Returns the smallest number of KV heads in any layer, and that layer's query heads per KV head.
     """
     _check_config(model)
     calls = _Calls()
@@ -106,13 +107,14 @@ def _run_on_workers(model: Model, pass_config: PassConfig, steps: tuple[int, ...
 
 
 class _Calls:
-    """Each attention module goes on from the output that it gave without workers.
+    """Compares each attention module's output with and without workers.
 
-    Every module thus gets equal inputs in both runs, and rounding does not build up over layers.
+    After a comparison, the output is replaced by the one without workers. Every module thus gets
+    equal inputs in both runs, and rounding errors do not build up over layers.
     """
 
     def __init__(self) -> None:
-        #: For each attention module: its KV heads, and the queries that each of them has.
+        #: For each attention module, its number of KV heads and its query heads per KV head.
         self.heads: dict[torch.nn.Module, tuple[int, int]] = {}
         #: The largest relative difference beyond the noise of rounded scores.
         self.worst = 0.0
@@ -123,7 +125,8 @@ class _Calls:
         self, module: torch.nn.Module, queries: torch.Tensor, keys: torch.Tensor, scale: float
     ) -> None:
         self.heads[module] = keys.shape[1], queries.shape[1] // keys.shape[1]
-        # Eager attention rounds its scores, and the weights of large scores change by as much.
+        # Eager attention rounds its scores. The softmax weights change by about that rounding
+        # error, which grows with the largest score.
         grouped = queries.float().unflatten(1, (keys.shape[1], -1))
         largest = float((grouped @ keys.float()[:, :, None].mT).abs().max()) * scale
         self._noise = largest * torch.finfo(queries.dtype).eps

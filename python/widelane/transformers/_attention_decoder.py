@@ -57,12 +57,17 @@ class WrappedDecoder:
         self._keyword = _keywords_of(self._forward)[0]
         self._overlaps = overlap and not _has_dynamic_rope(self._decoder)
         self._other_half = ThreadPoolExecutor(1)
-        # A pass switches the attention of the whole model, so threads take turns.
+        # A pass changes the attention implementation of the whole model, so passes run one at a
+        # time.
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
     def installed(self, spares_checks: bool = False) -> Iterator[None]:
-        """With `spares_checks`, the passes that check a dump or a prefix stay with the model."""
+        """Replaces the decoder's `forward` while the context is open.
+
+        With `spares_checks`, the passes that verify a dump or a prefix use the model's own
+        attention.
+        """
         decoder, was_wrapped = self._decoder, "forward" in vars(self._decoder)
 
         # torch.compile cannot trace a pass that talks to workers, so it skips the decoder.
@@ -118,7 +123,8 @@ class WrappedDecoder:
                 return self._run_pass(passes[0], arguments)
         except BaseException:
             if any(each.has_attended for each in passes):
-                # Its layers disagree now, and its pages are better used by others.
+                # Some layers have the new tokens and others do not, so the cache is unusable. Free
+                # its pages on the workers.
                 cache.reset()
                 cache.widelane_failed = True
             else:
@@ -133,7 +139,7 @@ class WrappedDecoder:
         return output
 
     def _take_over(self, cache: Any) -> dict[str, Any]:
-        """Gives `cache` layers on the workers. Returns the attributes that this replaces."""
+        """Replaces the cache's layers by layers on the workers, and returns the old attributes."""
         if not isinstance(cache, Cache):
             raise wrong_type("the cache", "a transformers Cache", cache)
         if getattr(cache, "widelane_failed", False):
@@ -163,7 +169,8 @@ class WrappedDecoder:
         layer = AttendedLayer(self._pass_config.pool, index, window, self._local)
         layer.record_past = getattr(source, "record_past", False)
         if seen := int(source.get_seq_length()):
-            # A static layer has room after its tokens. What a window has dropped is never read.
+            # A static layer has unused room after its tokens, which is cut off. Tokens that a
+            # window has dropped are padded with zeros, which are never read.
             held = [t[:, :, :seen].to(source.device) for t in (source.keys, source.values)]
             dropped = (0, 0, seen - held[0].shape[2], 0)
             layer.update(*(torch.nn.functional.pad(tensor, dropped) for tensor in held))
@@ -172,6 +179,6 @@ class WrappedDecoder:
 
 
 def _has_dynamic_rope(decoder: torch.nn.Module) -> bool:
-    """Such frequencies follow the longest row of the batch, so the batch must stay whole."""
+    """Dynamic RoPE frequencies depend on the batch's longest row, so such a batch cannot be cut."""
     kinds = str([getattr(module, "rope_type", None) for module in decoder.modules()])
     return "dynamic" in kinds or "longrope" in kinds

@@ -26,7 +26,7 @@ _BATCH_DIMENSIONS = {
 
 
 def can_overlap(arguments: dict[str, Any], cache: Any) -> bool:
-    """The batch stays whole if an argument or the cache may hold rows in an unknown place."""
+    """Whether the batch can be halved: the arguments and cache must have known batch axes."""
     first = cache.layers[0]
     if len(first.leases) < 2 or torch.is_grad_enabled():
         return False
@@ -57,7 +57,7 @@ def run_halves(
     rows, device = len(cache.layers[0].leases), cache.layers[0].tail.device
     halves = [list(range(rows // 2)), list(range(rows // 2, rows))]
     caches, turn = [copy.copy(cache) for _ in halves], threading.Lock()
-    # These settings belong to a thread, so the other one has to be given them.
+    # These settings are thread-local, so they are passed on to the other thread.
     is_inference = torch.is_inference_mode_enabled()
     cast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None

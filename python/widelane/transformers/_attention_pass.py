@@ -21,7 +21,7 @@ from ..attention._pool import WorkerPool
 from ._attended import AttendedLayer, Waiter
 
 _NAME = "widelane"
-# `Pass.attend` follows these keywords, or they are known not to change attention's result.
+# Keywords of an attention call that `Pass.attend` handles, or that do not affect the result.
 _UNDERSTOOD = {
     "scaling",
     "sliding_window",
@@ -35,7 +35,7 @@ _UNDERSTOOD = {
     "output_hidden_states",
     "output_router_logits",
 }
-# These give a refusal its words. Any other unknown keyword is refused under its own name.
+# How error messages describe unsupported keywords. Any other is refused under its own name.
 _FEATURES = {
     "dropout": "dropout",
     "softcap": "soft caps",
@@ -45,7 +45,7 @@ _FEATURES = {
     "cu_seq_lens_q": "packed sequences",
 }
 
-#: It is shown the module, queries, keys and scale of each attention call.
+#: A callback that receives the module, queries, keys and scale of each attention call.
 Observer = Callable[[torch.nn.Module, torch.Tensor, torch.Tensor, float], None]
 
 
@@ -61,9 +61,10 @@ class PassConfig:
 
 @dataclass(frozen=True)
 class _Mask:
-    """It travels through the model in place of a mask, which would be queries by keys in size."""
+    """Describes a mask, and is passed through the model in place of the [queries, keys] tensor."""
 
-    #: Whether it is causal, with at most a window and padding. Models may make one and not use it.
+    #: Whether the mask is causal, apart from a window and padding. Another mask is refused only
+    #: when it is used, because models may build one and not use it.
     is_causal: bool
     window: int | None
     #: [rows, columns] on the host, or None without padding.
@@ -80,11 +81,11 @@ class _Update:
 
 class Pass:
     def __init__(self, pass_config: PassConfig, back_end: str, arguments: Collection[str]) -> None:
-        """`back_end` is the model's own attention, and `arguments` are those of its decoder."""
+        """`back_end` names the model's own attention, and `arguments` its decoder's arguments."""
         self._pass_config, self._back_end, self._arguments = pass_config, back_end, arguments
         self._update: _Update | None = None
         self.wait: Waiter | None = None
-        #: From the first attention call on, the cache cannot be put back as it was.
+        #: Once attention has run, the cache can no longer be restored to its state before the pass.
         self.has_attended = False
 
     def note_update(self, layer: AttendedLayer, keys: torch.Tensor, values: torch.Tensor) -> None:
@@ -94,7 +95,10 @@ class Pass:
         self._update = _Update(layer, layer.get_seq_length(), keys, values)
 
     def check_attended(self) -> None:
-        """A layer that attends by itself would see only the new tokens."""
+        """Raises if a cache update was not followed by a call of `attend`.
+
+        That layer computed attention itself, and so saw only the new tokens.
+        """
         if self._update is not None:
             raise Error(
                 f"{self._pass_config.model_name} does not use transformers' attention interface in "
@@ -168,7 +172,7 @@ class Pass:
             raise self._refusal("to return its weights (output_attentions=True)")
 
     def _is_only_passed_on(self, name: str) -> bool:
-        """A decoder hands its spare arguments to attention, which reads only those it names."""
+        """Whether the decoder merely forwards this argument, and its attention ignores it."""
         own = AttentionInterface().get(self._back_end, sdpa_attention_forward)
         return name in self._arguments and name not in inspect.signature(own).parameters
 
@@ -196,7 +200,7 @@ class Pass:
 
     def _causal(self, mask: Any, is_first_pass: bool, count: int) -> _Mask:
         if mask is None and (count == 1 or (is_first_pass and self._back_end != "eager")):
-            # In just these cases, transformers' back ends are causal without a mask.
+            # In exactly these cases, transformers' back ends are causal without a mask.
             return _Mask(True, None, None)
         if not isinstance(mask, _Mask):
             raise self._refusal("no mask, or one of the model's own making")
@@ -210,7 +214,7 @@ class Pass:
 
 
 def _is_same_function(first: Any, second: Any) -> bool:
-    """transformers builds each mask from closures, so equal code and contents mean equal masks."""
+    """Compares two mask functions. They are closures, so their code and contents are compared."""
     if inspect.isfunction(first) and inspect.isfunction(second):
         contents = [
             tuple(cell.cell_contents for cell in function.__closure__ or ())
@@ -246,7 +250,7 @@ def running(current: Pass | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def rerouting(config: Any) -> Iterator[None]:
-    """Sends the attention calls and masks of the modules that have this config here."""
+    """Routes attention calls and masks to this module, for all modules that use `config`."""
     before, config._attn_implementation_internal = config._attn_implementation_internal, _NAME
     try:
         yield

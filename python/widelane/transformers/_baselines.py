@@ -1,4 +1,4 @@
-"""The usual ways to shrink a tensor. Each returns what is left of it, and its size in bytes."""
+"""Common quantisers to compare against. Each returns the restored tensor and its size in bytes."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""What a model does with a cache, measured once on a short prompt, not read off its config."""
+"""Measures how a model uses its cache, once, on a short prompt. The config does not tell."""
 
 import dataclasses
 import weakref
@@ -32,30 +32,32 @@ from ._model import (
 )
 from ._rope_deltas import write_rope_deltas
 
-# The cut is no multiple of a block size, so attention within blocks shows as well.
+# The test prompt's length, and where it is cut in two. The cut is not a multiple of any block size,
+# so bidirectional attention within blocks is detected too.
 _TOKENS, _CUT = 21, 13
-# Past this, noise could not be told from another prompt.
+# With a larger tolerance, another prompt's cache could pass for rounding noise.
 _MOST_TOLERANCE = 0.4
 
 
 @dataclass(frozen=True, eq=False)
 class Behaviour:
-    #: The cache of a few tokens.
+    #: The cache after a few tokens.
     layers: list[Layer]
-    #: The relative error up to which two passes agree.
+    #: The relative error within which two passes count as equal.
     tolerance: float
-    #: Why a restored cache would not continue as the original does, if it would not.
+    #: The reason, if any, why a restored cache would not continue as the original does.
     lost_state: str | None
-    #: Why a prefix's cache is not that of the same tokens in a longer prompt, if it is not.
+    #: The reason, if any, why a prefix's cache cannot be reused for a longer prompt.
     no_reuse: str | None
-    #: Whether several tokens at once may continue a cache. Some recurrent layers take only one.
+    #: Whether a cache may be continued by several tokens at once. Some recurrent layers take only
+    #: one.
     continues_in_bulk: bool
-    #: Whether the same tokens give the same bits. Sums over experts may not.
+    #: Whether the same tokens always give the same bits. Sums over experts may not.
     is_repeatable: bool
 
 
 class Unmeasurable(Error):
-    """The model does not run on token ids and a cache of transformers' alone."""
+    """The model cannot be run with only token ids and a transformers cache."""
 
 
 _measured: "weakref.WeakKeyDictionary[torch.nn.Module, dict[Any, Behaviour]]" = (
@@ -65,7 +67,7 @@ _MOST_REMEMBERED = 8
 
 
 def behaviour_of(model: Model, identity: Identity) -> Behaviour:
-    """Call it inside `undisturbed`."""
+    """Measures the model, or returns the cached measurement. Call it inside `undisturbed`."""
     devices = input_device(model), *(weight.device for weight in parameters_of(model))
     arithmetic = model.dtype, devices, autocast_of(model), text_config(model)._attn_implementation
     key = identity.fingerprint, conditions_of(model), arithmetic
@@ -102,7 +104,7 @@ def short_pass(model: Model, ids: torch.Tensor, **inputs: Any) -> list[Layer]:
 
 
 def perturbed(layers: list[Layer], tolerance: float) -> list[Layer]:
-    """Moves each value by about one rounding, to see what the model makes of that."""
+    """Changes each value by about one rounding error, to see how the model amplifies that."""
 
     def moved(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_floating_point():
@@ -124,7 +126,7 @@ def _mapped(layers: list[Layer], change: Any) -> list[Layer]:
 def _fed(
     model: Model, ids: torch.Tensor, cache: Any, logits: int = 0, /, **inputs: Any
 ) -> tuple[Any, Any]:
-    """The model's output, and the cache that it has used, which may be one of its own making."""
+    """Runs the model, and returns its output and the cache that it used, which it may have made."""
     if cache is None:
         cache = new_cache(model)
     output = run(model, ids, cache, logits, **inputs)
@@ -159,7 +161,8 @@ def _measure(model: Model) -> Behaviour:
 
     noise = distance(resumed.tail, resumed_from(perturbed(layers, least), pieces).tail)
     if is_quantised(model):
-        # Activations may be rounded by a scale that all tokens share, those of another row too.
+        # A quantised model may round activations by one scale for the whole batch, so the noise
+        # includes the effect of another row.
         batch = _outcome(model, [torch.stack([ids, other_ids])], None)
         for row, alone in enumerate((whole, other)):
             noise = max(noise, distance(alone.tail, [t[row : row + 1] for t in batch.tail]))
@@ -169,7 +172,8 @@ def _measure(model: Model) -> Behaviour:
     in_bulk = len(pieces) == 1 and distance(whole.tail, resumed.tail) <= tolerance
     is_state_lost = distance(continued.tail, resumed.tail) > tolerance
     if not is_state_lost and float(errors_of_each(continued.tail, resumed.tail).max()) > least:
-        # A state that fades shows in few tokens. That is no noise if the model repeats itself.
+        # Lost state that decays affects only a few tokens, which the median misses. If the model is
+        # deterministic, such a difference cannot be noise.
         again = _outcome(model, [head, *pieces], None)
         is_state_lost = all(map(torch.equal, continued.tail, again.tail))
     if is_state_lost:
@@ -187,7 +191,7 @@ def _measure(model: Model) -> Behaviour:
 class _Outcome(NamedTuple):
     #: The KV of the tokens before the cut.
     head: list[torch.Tensor]
-    #: That of the tokens after it, and their logits.
+    #: The KV of the tokens after the cut, and their logits.
     tail: list[torch.Tensor]
 
 

@@ -202,7 +202,10 @@ class _Run:
 
 @contextlib.contextmanager
 def _full_precision() -> Iterator[None]:
-    """The weakest components that matter have a millionth of the strongest one's variance."""
+    """Turns off TF32 and autocast.
+
+    The weakest components that matter have a millionth of the strongest one's variance.
+    """
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
     try:

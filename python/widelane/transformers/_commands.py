@@ -1,4 +1,4 @@
-"""`widelane calibrate` and `widelane evaluate`, once the command has read what was typed."""
+"""`widelane calibrate` and `widelane evaluate`, after the executable has parsed the arguments."""
 
 import dataclasses
 import importlib.util

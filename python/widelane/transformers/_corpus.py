@@ -1,4 +1,4 @@
-"""Windows of tokens from all over a text, which is never in memory whole."""
+"""Takes windows of tokens from all over a text, without loading a long text into memory."""
 
 import io
 import os
@@ -18,7 +18,7 @@ _BLOCK_CHARACTERS = 1 << 16
 
 
 class Corpus:
-    #: Exact for token ids and short texts, else an estimate.
+    #: The number of tokens. It is exact for token ids and short texts, and otherwise an estimate.
     tokens: int
 
     def __init__(self, text: Text, tokenizer: Any, vocabulary: int) -> None:
@@ -50,7 +50,7 @@ class Corpus:
         return torch.tensor(ids, dtype=torch.int64)
 
     def windows(self, count: int, length: int) -> Iterator[torch.Tensor]:
-        """Evenly spread. Each starts as the tokenizer starts a text."""
+        """Yields `count` evenly spaced windows. Each starts with the tokenizer's special tokens."""
         for window in self._cut(count, length):
             if len(wrong := window[(window < 0) | (window >= self._vocabulary)]):
                 raise Error(f"the token id {int(wrong[0])} is not in the model's vocabulary")
@@ -61,7 +61,8 @@ class Corpus:
             span = min(length * self._characters * 5 // (4 * self.tokens), self._characters)
             for piece in self._pieces(count, span, 4 * span):
                 ids = self.encode(piece, opens=True)
-                # The end of a text may have fewer tokens than its characters promised.
+                # A piece at the end of the text may have fewer tokens than estimated, and is then
+                # repeated.
                 yield ids.repeat(-(-length // len(ids)))[:length]
             return
         opening = self._ids[:0]
@@ -71,7 +72,10 @@ class Corpus:
             yield torch.cat([opening, self._ids[start + len(opening) : start + length]])
 
     def _pieces(self, count: int, span: int, length: int) -> Iterator[str]:
-        """The last one starts `span` characters before the end."""
+        """Yields `count` evenly spaced pieces of text, each of up to `length` characters.
+
+        The last one starts `span` characters before the end.
+        """
         blocks = self._blocks()
         held, held_from = "", 0
         for start in _spread(count, self._characters - span):

@@ -1,4 +1,4 @@
-"""How far two computations of the same cache are apart, and how far rounding alone may put them."""
+"""Measures the difference between two computations of a cache, and how much rounding explains."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,17 +13,18 @@ from ._model import Model, input_device, modules_of, parameters_of
 #: Keys and values, by their layer and name.
 Kv = dict[tuple[int, str], torch.Tensor]
 
-# The least that is allowed, by the bits in a mantissa. Each is several times what rounding leaves
+# The smallest tolerance, by the number of mantissa bits. Each is several times the rounding error
 # in a model's last layers. A model that is measured to be noisier is allowed more.
 _LEAST_TOLERANCE = {23: 1e-3, 10: 0.01, 7: 0.05}
-#: How many times the measured noise is allowed.
+#: The tolerance, as a multiple of the measured noise.
 NOISE_MARGIN = 3
-# Unrelated values are about 1.4 apart, and even the coarsest codec leaves them nearer than this.
+# The largest tolerance for a codec. Unrelated values differ by a relative error of about 1.4, and
+# even the coarsest codec stays below this.
 _COARSEST = 0.8
 
 
 def least_tolerance(model: Model, dtypes: Iterable[torch.dtype] = ()) -> float:
-    """By the coarsest arithmetic that the model uses now, or that `dtypes` stand for."""
+    """The tolerance for the coarsest arithmetic that the model uses, or that `dtypes` imply."""
     device = input_device(model)
     used = {*dtypes, *(weight.dtype for weight in parameters_of(model))}
     if torch.is_autocast_enabled(device.type):
@@ -41,7 +42,7 @@ def least_tolerance(model: Model, dtypes: Iterable[torch.dtype] = ()) -> float:
 
 
 def is_quantised(model: Model) -> bool:
-    """By transformers, by torch's own modules, or into a tensor subclass as by torchao."""
+    """Whether the model is quantised by transformers, torch's quantised modules or torchao."""
     return (
         bool(getattr(model.config, "quantization_config", None))
         or any("_packed_params" in module._modules for module in modules_of(model))
@@ -50,13 +51,17 @@ def is_quantised(model: Model) -> bool:
 
 
 def _rounds_to_tf32(model: Model) -> bool:
-    """Convolutions do so by default, and matrix products where the user has allowed it."""
+    """Whether TF32 is in use: by default in convolutions, and in matrix products if enabled."""
     has_convolutions = any(isinstance(module, torch.nn.Conv1d) for module in modules_of(model))
     return has_convolutions or torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def codec_tolerance(codecs: Iterable[str]) -> float:
-    """About three times the error of `fixed`. The error of other codecs depends on the data."""
+    """The relative error to allow after these lossy codecs.
+
+    For `fixed` it is about three times the usual error. Other codecs' errors depend on the data, so
+    they get the largest tolerance.
+    """
     widths = (parse_codec(codec, -1).bits for codec in codecs)
     errors = [5 / 2**bits if bits else _COARSEST for bits in widths]
     return min(sum(errors), _COARSEST)
@@ -67,8 +72,8 @@ def token_errors(
 ) -> torch.Tensor:
     """The relative error of each token in [batch, heads, tokens, channels], as [batch, tokens].
 
-    A token that is not finite in `expected` counts as right. `not_finite` is the error of one that
-    is so only in `found`.
+    A token that is not finite in `expected` has no error. A token that is finite there, but not in
+    `found`, has the error `not_finite`.
     """
     found = found.to(expected.device)
     error, size = (
@@ -76,16 +81,17 @@ def token_errors(
         for t in (found - expected, expected)
     )
     is_judged = size.isfinite()
-    # Zeros, such as a padding token's values, have no scale of their own.
+    # Tokens near zero, such as padding, are measured against an eighth of the median token's norm.
     size = size.clamp_min(size.nan_to_num(0, 0).median(1, keepdim=True).values / 8).clamp_min(1e-20)
     errors: torch.Tensor = (error / size).nan_to_num(not_finite, not_finite).float() * is_judged
     return errors
 
 
 def errors_of_each(expected: list[torch.Tensor], found: list[torch.Tensor]) -> torch.Tensor:
-    """The `token_errors` of many pairs with as many tokens, on the host and in no set order.
+    """The `token_errors` of many pairs with equal token counts, on the host and in any order.
 
-    Alike pairs are stacked, since a GPU takes longer to start each step than to do it.
+    Pairs of the same shape are stacked, because launching these kernels costs more than running
+    them.
     """
     alike: dict[Any, list[int]] = {}
     for index, (ours, theirs) in enumerate(zip(expected, found, strict=True)):
@@ -106,7 +112,7 @@ def state_error(expected: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
 def distance(expected: list[torch.Tensor], found: list[torch.Tensor]) -> float:
     """The error of the median token in the worst tensor.
 
-    The median passes over the few tokens that rounding sends to another expert.
+    The median ignores the few tokens that rounding routes to another expert.
     """
     if [t.shape for t in expected] != [t.shape for t in found]:
         return float("inf")

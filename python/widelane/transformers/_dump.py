@@ -1,4 +1,4 @@
-"""A cache to bytes."""
+"""Serialises a KV cache to bytes."""
 
 import contextlib
 import warnings
@@ -39,9 +39,10 @@ def dump_cache(
 ) -> bytes:
     """Codes the cache that `model` computed for `token_ids`, [batch, tokens], for `load_cache`.
 
-    With the ids, it raises an Error if the model, as it is now, computes another cache.
-    "calibrated:BITS" needs them and the model's `profile`, and "video:QP" is smaller with those.
-    Give a padded batch's `attention_mask`, and any `position_ids` that the model was given.
+    If the ids are given, it raises an Error unless the model, as it is now, computes this cache
+    from them. "calibrated:BITS" needs the ids and the model's `profile`, and "video:QP" is smaller
+    with both. Pass a padded batch's `attention_mask`, and any `position_ids` that the model was
+    given.
     """
     check_model(model)
     parsed = parse_codec(codec, -1)
@@ -87,14 +88,15 @@ class _Dump:
         self.witness: Witness | None = None
 
     def check(self, cache: Any, given: dict[str, Any]) -> None:
-        """Reads the inputs, has the model check the cache against them, and takes its witness."""
+        """Parses the inputs, verifies the cache against them, and records the model's witness."""
         model, origin, tokens = self.model, origin_of(cache), tokens_in(self.layers)
         is_current = origin is not None and origin.tokens == tokens
         deltas = [origin.rope_deltas if origin and is_current else None, read_rope_deltas(model)]
         self.guess = PositionGuess(None, deltas[0] or deltas[1])
         lengths = [tokens]
         if not tokens and batch_of(self.layers) and "token_ids" in given:
-            # No layer counts its tokens, and the last id may be one that `generate` did not feed.
+            # No layer counts its tokens, so try both lengths: `generate` does not feed its last id
+            # to the model.
             count = torch.as_tensor(given["token_ids"]).shape[-1]
             lengths = [count, count - 1]
         training = [module for module in model.modules() if module.training]
@@ -147,7 +149,7 @@ class _Dump:
                 self.guess = verified_guess(self.model, judge, self.layers, self.rows, ids, guesses)
 
     def add_the_rest(self, codec: str) -> list[int]:
-        """Returns the layers that had any."""
+        """Stores every tensor that is not stored yet, and returns the layers that had one."""
         left = [
             (index, name, tensor)
             for index, layer in enumerate(self.layers)
@@ -178,7 +180,8 @@ class _Dump:
         if max(int(positions.max()), ids.shape[1] - 1) >= profile._notes["steady_positions"]:
             return
 
-        # Groups share a frame if they hold the same tokens in the same place.
+        # Groups share a frame if they hold the same number of tokens, in one dtype and on one
+        # device.
         shared: dict[tuple[int, torch.dtype, torch.device], set[int]] = {}
         for group in groups:
             keys = self.layers[group[0]].tensors["keys"]

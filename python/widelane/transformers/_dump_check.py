@@ -15,15 +15,16 @@ from ._rope_deltas import Deltas
 from ._rows import Row
 from ._verify import Claim, Verifier, check_range, first_sound
 
-# Every row has all its tokens checked in the first layers, and its last one in all layers.
+# Every row has all its tokens checked in the first layers, and its last token in all layers. The
+# first rows get more such spot checks.
 _ROWS_WITH_MORE_SPOTS, _SPOTS = 2, 3
 
 
 @dataclasses.dataclass(frozen=True)
 class PositionGuess:
-    """How the model may have counted the batch's positions."""
+    """One guess at the positions that the model used for the batch."""
 
-    #: [batch, tokens], or None if it was left to the model.
+    #: [batch, tokens], or None if the model chose the positions itself.
     positions: torch.Tensor | None
     rope_deltas: Deltas | None
 
@@ -31,7 +32,10 @@ class PositionGuess:
 def likely_guesses(
     model: Model, inputs: dict[str, torch.Tensor], rope_deltas: list[Deltas | None]
 ) -> list[PositionGuess]:
-    """`generate` skips padding when it counts, and a plain call of the model does not."""
+    """The plausible positions, most likely first.
+
+    `generate` skips padding when it counts positions, and a plain call of the model does not.
+    """
     ids, mask = inputs["token_ids"], inputs.get("attention_mask")
     counted = torch.arange(ids.shape[1]).expand_as(ids)
     if "position_ids" in inputs:
@@ -59,7 +63,7 @@ def verified_guess(
     ids: torch.Tensor,
     guesses: list[PositionGuess],
 ) -> PositionGuess:
-    """The first that explains the cache, or an Error. Call it inside `undisturbed`."""
+    """Returns the first guess that reproduces the cache, or raises. Use inside `undisturbed`."""
     given = guesses[0].positions
     if (ids.shape[1] if given is None else int(given.max()) + 1) > steady_positions(model):
         return guesses[0]
@@ -86,7 +90,7 @@ def _fault(
     guess: PositionGuess,
 ) -> str | None:
     own, is_padded = row.take(ids, 1), row.count(row.columns) < row.columns
-    # Padding passes through recurrent layers, and a row alone would leave another state.
+    # Padding changes a recurrent layer's state, so a padded row cannot be checked on its own.
     if is_padded and any(layer.states for layer in layers):
         return None
     positions = None if guess.positions is None else row.take(guess.positions, 1)
@@ -101,7 +105,7 @@ def _fault(
         rope_delta=shift,
         row=row.index,
     )
-    # Deeper layers can be computed again only for text from its start, read in one direction.
+    # Deeper layers can be recomputed only for causal attention over unbroken text from position 0.
     is_cut_out = not is_padded and positions is not None and len(own) and int(positions[0]) > 0
     has_slid = any(layer.held < layer.seen for layer in layers)
     has_holes = len(row.runs) > 1 or (is_padded and has_slid)

@@ -1,6 +1,6 @@
-"""The bytes of a dump: a JSON description, and the frames that it numbers.
+"""The file format of a dump: a JSON description, followed by the frames that it refers to.
 
-docs/kv-formats.md describes them.
+docs/kv-formats.md describes it.
 """
 
 import json
@@ -15,7 +15,8 @@ _START = struct.Struct("<4sII")
 _CHECKSUM = struct.Struct("<Q")
 _MAGIC, _VERSION = b"WLNC", 2
 _MOST_DESCRIPTION_BYTES = 64 << 20
-# A frame checks itself. Its header and first checksums tie it to its place in this dump.
+# A frame has its own checksums. The dump only has to tie it to its place, so it hashes this many
+# bytes at each end, which cover the frame's header and first checksums.
 _ENDS_BYTES = 4096
 
 

@@ -1,23 +1,23 @@
-"""Which tokens later predictions lean on. The codec spends more bits on those."""
+"""Estimates how much later predictions depend on each token, so the codec can spend bits there."""
 
 import torch
 
 from ._fit import Regression
 
-# A token's own record outweighs what its embedding suggests once it has been seen so often.
+# After this many occurrences, a token's own measurements outweigh the estimate from its embedding.
 _PRIOR_TOKENS = 20
 _LEAST, _MOST = 0.5, 3
 _ROWS_AT_ONCE = 4096
 
 
 class EmphasisSums:
-    """By token id: sums of sensitivity, where a window's average is 1."""
+    """Sums of sensitivity for each token id, scaled so that each window's average is 1."""
 
     def __init__(self, vocabulary: int) -> None:
         self.counts, self.logs, self.sums = torch.zeros(3, vocabulary, dtype=torch.float64)
 
     def add(self, ids: torch.Tensor, sensitivity: torch.Tensor) -> None:
-        # The last tokens matter for being last, whatever they are.
+        # Skip the last sixteenth: those tokens matter because they are recent, whatever their ids.
         early = len(ids) * 15 // 16
         ids, relative = ids[:early], sensitivity[:early] / sensitivity[:early].mean()
         self.counts.index_add_(0, ids, torch.ones_like(relative))
@@ -25,7 +25,10 @@ class EmphasisSums:
         self.sums.index_add_(0, ids, relative.clamp_max(30))
 
     def fit(self, features: torch.Tensor) -> torch.Tensor:
-        """Steps in inverse proportion to the root of the sensitivity give the least damage."""
+        """Returns each token id's emphasis, which is the square root of its relative sensitivity.
+
+        Quantisation steps in inverse proportion to that root give the least damage.
+        """
 
         def with_constant(rows: torch.Tensor) -> torch.Tensor:
             return torch.nn.functional.pad(rows.double(), (0, 1), value=1)

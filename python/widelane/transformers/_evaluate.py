@@ -25,11 +25,11 @@ class Damage:
     """One codec's result, against the model with nothing coded."""
 
     codec: str
-    #: For each value, with every header counted.
+    #: The bits per value, including all headers.
     bits: float
-    #: The mean divergence of the next token's distribution, in nats.
+    #: The mean KL divergence of the next token's distribution, in nats.
     kl: float
-    #: The share of places where the likeliest next token stays the same.
+    #: The fraction of positions at which the likeliest next token is unchanged.
     top1: float
     #: Relative: 0.01 is one percent higher.
     perplexity_change: float
@@ -101,7 +101,7 @@ def evaluate(
 
 
 def read_codecs(codecs: Sequence[str], has_profile: bool, at_split: bool) -> list[str]:
-    """Their usual spellings, after "raw" and the baselines."""
+    """The canonical specs of the codecs to evaluate, preceded by "raw" and the baselines."""
     names = ["raw", *BASELINES]
     for spec in [codecs] if isinstance(codecs, str) else codecs:
         if str(spec).strip().lower() in BASELINES:
@@ -131,7 +131,7 @@ class _Tally:
         self.nbytes += outcome.nbytes
         self.values += outcome.values
         self.places += len(p)
-        # A token that the model rules out has no say.
+        # A token with probability zero adds nothing, but would give NaN here.
         self.divergence += float((p.exp() * (p - q)).masked_fill_(p.isinf(), 0).sum())
         self.agreed += int((p.argmax(1) == q.argmax(1)).sum())
         labels = window[1 - len(p) :, None].to(p.device)

@@ -7,7 +7,7 @@ import torch
 
 from ._corpus import Corpus
 
-#: The prefix has room for one fact in so many tokens, and a question takes at most the second.
+#: The tokens of prefix set aside for each fact, and the most tokens that a question takes.
 TOKENS_A_FACT, TOKENS_A_QUESTION = 56, 20
 
 _OWNERS = (
@@ -25,13 +25,13 @@ class Quiz:
     answers: list[slice]
 
     def recalled(self, predicted: torch.Tensor) -> int:
-        """The answers of which greedy decoding would give every token."""
+        """The number of answers that greedy decoding would reproduce exactly."""
         right = predicted[:-1].argmax(1).cpu() == self.tail[1:]
         return sum(bool(right[answer.start - 1 : answer.stop - 1].all()) for answer in self.answers)
 
 
 def most_facts(prefix: int, room: int) -> int:
-    """In one prefix, with `room` tokens of context left behind it."""
+    """How many facts fit in a prefix, when `room` tokens of context remain for the questions."""
     return min(prefix // TOKENS_A_FACT, room // TOKENS_A_QUESTION, len(_OWNERS))
 
 

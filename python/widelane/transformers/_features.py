@@ -1,12 +1,12 @@
-"""What a profile knows of each token: its embedding, in bytes."""
+"""The features by which a profile predicts a token's KV: its embedding, quantised to int8."""
 
 from collections.abc import Iterable
 
 import torch
 
-#: What a byte is multiplied by.
+#: The real value of one step of an int8 feature.
 UNIT = 1 / 128
-# An embedding up to the first width is kept whole. A wider one is reduced to the second.
+# An embedding up to _WHOLE_WIDTH is kept whole. A wider one is reduced to _REDUCED_WIDTH by PCA.
 _WHOLE_WIDTH, _REDUCED_WIDTH = 768, 512
 _ROWS_AT_ONCE = 4096
 
@@ -19,7 +19,7 @@ def token_features(embedding: torch.Tensor, windows: Iterable[torch.Tensor]) -> 
         for rows in embedding.detach().split(_ROWS_AT_ONCE):
             yield torch.nn.functional.normalize(rows.float())
 
-    # Common tokens matter most, but those that the text lacks must not be lost.
+    # Weight tokens by their frequency, mixed with a uniform share for those that the text lacks.
     counts = torch.zeros(vocabulary)
     for ids in windows:
         counts += ids.bincount(minlength=vocabulary)

@@ -1,4 +1,4 @@
-"""From a group's sums to its tensors in a profile."""
+"""Fits a group's tensors in a profile to the sums gathered during calibration."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,11 +8,12 @@ import torch
 from .._native import Error
 from ._statistics import GroupSums
 
-# The share of its diagonal that is added to a Fisher matrix.
+# The fraction of a Fisher matrix's diagonal that is added to it, as damping.
 _DAMPING = 0.2
-# A head that seems 16 times as sensitive as another is taken to be 8 times.
+# Compresses the differences between heads: one measured as 16 times as sensitive as another is
+# treated as 8 times.
 _HEAD_POWER = 0.75
-# The regression's penalty, in tokens.
+# The ridge regression's penalty, as a number of tokens.
 _RIDGE = 100
 # The sizes that keep the codec's float16 sums far from both overflow and underflow.
 _LARGEST_SPREAD, _LARGEST_CHANNEL = 16, 64
@@ -21,7 +22,7 @@ _LARGEST_HALF = torch.finfo(torch.float16).max
 
 @dataclass(frozen=True)
 class Regression:
-    """The features' side of the prediction, which all groups share."""
+    """Ridge regression from token features to KV. All groups share the features' Gram matrix."""
 
     #: [features + 1, features + 1], float64. The last feature is the constant one.
     squares: torch.Tensor
@@ -43,7 +44,10 @@ def fit_group(
     regression: Regression,
     held_out: Iterable[tuple[torch.Tensor, torch.Tensor]],
 ) -> dict[str, torch.Tensor]:
-    """`held_out` gives rows and their features. It uses up `sums`."""
+    """Returns the group's tensors. It overwrites `sums`, which cannot be used afterwards.
+
+    `held_out` yields KV rows that were not in the sums, with their features.
+    """
     group, device = sums.group, sums.squares.device
     if sums.origin is None or not sums.squares.isfinite().all():
         raise Error(f"layers {group.layers} hold values that are not finite; try another dtype")
@@ -64,7 +68,8 @@ def fit_group(
     variances, components = torch.linalg.eigh(covariance)
     del covariance, sums.squares
 
-    # The text that chose the components flatters the strong ones, and hides the weak.
+    # On the text that chose the components, strong variances are overestimated and weak ones
+    # underestimated. Measure them again on held-out text.
     squares, tokens = torch.zeros_like(variances), 0
     for rows, features in held_out:
         residual = rows - sums.origin - features.to(device) @ prediction
@@ -95,11 +100,15 @@ def fit_group(
 
 
 def _regularised(fisher: torch.Tensor, spreads: torch.Tensor) -> torch.Tensor:
-    """Fisher matrices come from few samples: draws them towards their diagonals and each other."""
+    """Regularises Fisher matrices, which come from few samples.
+
+    Each is shrunk towards its diagonal, and the heads' scales towards each other.
+    """
     diagonal = fisher.diagonal(dim1=-2, dim2=-1)
     if not diagonal.any():
         return torch.diag_embed(torch.ones_like(diagonal))
-    # No channel is ignored merely because the text never leaned on it.
+    # Put a floor under the diagonal, so that no channel is ignored because this text did not use
+    # it.
     diagonal += _DAMPING * diagonal + 1e-4 * diagonal.mean(1, keepdim=True) + 1e-9 * diagonal.mean()
     stakes = (diagonal * spreads.square()).mean(1).clamp_min(1e-20)
     return fisher * stakes[:, None, None] ** (_HEAD_POWER - 1)
@@ -108,7 +117,11 @@ def _regularised(fisher: torch.Tensor, spreads: torch.Tensor) -> torch.Tensor:
 def join_basis(
     predicted: torch.Tensor, components: torch.Tensor, fisher: torch.Tensor
 ) -> torch.Tensor:
-    """The columns that an encoder needs are worked out from the rows as they are stored."""
+    """Builds a group's `basis` tensor.
+
+    The encoder's extra columns are computed from the rows after rounding to float16, as they are
+    stored.
+    """
     predicted, components = predicted.half(), components.half()
     taken_off = components.float() @ _by_head(predicted.float(), fisher.float()).T
     return torch.cat(

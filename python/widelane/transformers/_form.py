@@ -1,4 +1,4 @@
-"""The form of a model's cache, and which parts of it a store keeps by token."""
+"""The structure of a model's cache, and which of its tensors a store keeps by token."""
 
 import dataclasses
 import weakref
@@ -12,13 +12,14 @@ from ._behaviour import Behaviour
 from ._layers import KV, Layer, is_latent, token_axis
 from ._model import Model, input_device, name_of, text_config
 
-# Hopeful, so that computing gets a try and is measured.
+# First guesses at the speed of prefill. They are optimistic, so that recomputing is tried and its
+# real speed gets measured.
 _GPU_FLOPS, _THREAD_FLOPS = 100e12, 60e9
 
 
 class Form:
     def __init__(self, model: Model, layers: list[Layer]) -> None:
-        """`layers` are as they are after a few tokens."""
+        """`layers` is the model's cache after a few tokens."""
         self.layers, self.signature = layers, _signature(layers)
         self.speed = _guess_speed(model, max(len(layers), 1))
         self._is_latent = is_latent(text_config(model))
@@ -42,7 +43,7 @@ class Form:
             raise Error(f"the cache is not {name_of(model)}'s: its layers differ in size or dtype")
 
     def empty(self, tokens: int, has_state: bool) -> list[Layer]:
-        """Room for so many tokens."""
+        """Allocates uninitialised layers that hold `tokens` tokens."""
 
         def room(layer: Layer, name: str, like: torch.Tensor) -> torch.Tensor:
             shape = list(like.shape)
@@ -69,7 +70,7 @@ class Form:
     def views(
         self, layers: list[Layer], has_state: bool
     ) -> tuple[_native.Pools, int, list[_native.View]]:
-        """The tensors that are kept by token, their stream, and the state."""
+        """Returns views of the tensors that are kept by token, their stream, and the state."""
         view, state = _torch.view_in_place, []
         paged: list[tuple[int, _native.View, _native.View | None, int, bool]] = []
         for index, layer in enumerate(layers):
@@ -90,14 +91,17 @@ _forms: "weakref.WeakKeyDictionary[Behaviour, Form]" = weakref.WeakKeyDictionary
 
 
 def form_of(model: Model, behaviour: Behaviour) -> Form:
-    """It is kept, since it learns how fast the model is."""
+    """The model's `Form`, which is cached because it learns how fast the model is."""
     if behaviour not in _forms:
         _forms[behaviour] = Form(model, behaviour.layers)
     return _forms[behaviour]
 
 
 def _signature(layers: list[Layer]) -> list[Any]:
-    """Without the empty layers at the end, which only some releases of transformers have."""
+    """The names, dtypes and sizes of each layer's tensors, without the batch and token axes.
+
+    Trailing empty layers are left out, because only some releases of transformers have them.
+    """
 
     def sizes(layer: Layer, name: str) -> list[int]:
         shape = list(layer.tensors[name].shape)
@@ -125,7 +129,7 @@ def _guess_speed(model: Model, layers: int) -> _native.PrefillSpeed:
 
 
 def gather(layers: list[Layer]) -> None:
-    """A store works on one device. The layers of a model that is spread out meet on the host."""
+    """Moves layers that span several devices to the host, because a store call takes one device."""
     if len({tensor.device for layer in layers for tensor in layer.tensors.values()}) > 1:
         for layer in layers:
             layer.tensors = {name: tensor.cpu() for name, tensor in layer.tensors.items()}

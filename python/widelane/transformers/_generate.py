@@ -1,9 +1,9 @@
 """Lets `generate` continue, in every mode, a cache that `load_prefix` or `load_cache` returned.
 
-transformers continues a filled cache only in its plainest modes. In others it feeds the whole
-prompt again on top, fails on the batch or the pictures, or takes its positions from the request
-before. A cache cannot see any of that, so `GenerationMixin.generate` is wrapped when this module
-is imported. Calls with any other cache, or with none, pass straight through.
+transformers continues a filled cache correctly only in its plainest modes. In others it feeds the
+whole prompt again on top of the cache, fails on a batch or on pictures, or takes its positions from
+the previous request. A cache cannot detect any of that, so `GenerationMixin.generate` is wrapped
+when this module is imported. Calls with any other cache, or with none, pass straight through.
 """
 
 import functools
@@ -51,7 +51,7 @@ def _wrapped(plain: Any) -> Any:
 
 
 class _Generation:
-    """One call of `generate`, whose `kwargs` it changes."""
+    """Adapts one call of `generate` to a restored cache. It modifies the call's `kwargs`."""
 
     def __init__(self, model: Model, args: Any, kwargs: dict[str, Any], keyword: str) -> None:
         self._model, self._kwargs, self._keyword = model, kwargs, keyword
@@ -65,7 +65,7 @@ class _Generation:
         self._ids = None if ids is None or self._embeddings is not None else ids.cpu()
         self._config = args[1] if args[1:] else kwargs.get("generation_config")
         self._counted = counted_tokens(self._cache)
-        #: The tokens at the start of the ids that the cache holds. 0 if the ids only follow them.
+        #: How many leading ids the cache already holds. It is 0 if the ids are only the new tokens.
         self._repeated = 0
         self._chunk_tokens: int | None = None
         self._rows_fed = 0
@@ -78,14 +78,14 @@ class _Generation:
                 "generate needs: call the model itself, or dump the cache with its token_ids"
             )
         if self._counted is not None and self._counted != origin.tokens:
-            # It has been continued or cropped by other means.
+            # The cache has been continued or cropped outside `generate`.
             origin.ids, origin.is_unused_hit = origin.ids[: self._counted], False
             origin.tokens, origin.rope_deltas = self._counted, None
         if self._counted is None and origin.tokens == 0 and _rows_in(self._cache):
             origin.tokens = None
         self._repeated = self._repeated_tokens()
         if self._model.training and self._model.is_gradient_checkpointing:
-            # Its layers then pass over any cache.
+            # With gradient checkpointing, the model's layers ignore any cache.
             if origin.tokens:
                 self._empty()
             del kwargs[self._keyword]
@@ -112,7 +112,7 @@ class _Generation:
         return self._hook
 
     def _before_forward(self, model: Model, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Makes the first pass fit the cache: its rows, and only the tokens that it lacks."""
+        """Fits the first pass to the cache: matches its rows, and feeds only tokens it lacks."""
         if not any(kwargs.get(name) is self._cache for name in CACHE_KEYWORDS):
             return None
         self._hook.remove()
@@ -127,7 +127,7 @@ class _Generation:
                 self._empty()
                 return None
             kwargs = self._columns(kwargs, self._repeated, fed.shape[1])
-        # An assistant's first pass must return the logits of all its draft.
+        # In assisted generation, the first pass must return the logits of the whole draft.
         wanted = kwargs.get("logits_to_keep", 1) if fed.shape[1] > self._ids.shape[1] else 1
         while self._chunk_tokens and kwargs["input_ids"].shape[1] >= self._chunk_tokens + wanted:
             model(*args, **self._columns(kwargs, 0, self._chunk_tokens))
@@ -135,7 +135,11 @@ class _Generation:
         return args, kwargs
 
     def _columns(self, inputs: dict[str, Any], first: int, last: int) -> dict[str, Any]:
-        """The inputs for some tokens. The mask covers the cache too, if that counts its tokens."""
+        """Slices the inputs to the tokens from `first` to `last`.
+
+        If the cache counts its tokens, the attention mask must also cover those, so it keeps its
+        start.
+        """
         later, cut = inputs["input_ids"].shape[1] - last, dict(inputs)
         for name, value in inputs.items():
             if not isinstance(value, torch.Tensor):
@@ -155,7 +159,7 @@ class _Generation:
         if origin.tokens == 0 or self._ids is None or len(self._ids) != 1 or not is_whole_prompt:
             return
         if len(origin.ids) == before and self._kwargs.get("position_ids") is None:
-            # Beams and several sequences share only the prompt.
+            # With beams or several returned sequences, only the prompt is common to all rows.
             known = sequences[0, :-1].cpu() if self._rows_fed == 1 else self._ids[0]
             if origin.tokens is None and len(known) >= self._ids.shape[1]:
                 origin.tokens = sequences.shape[1] - 1
@@ -169,7 +173,11 @@ class _Generation:
         return next((value for value in found if value is not None), default)
 
     def _repeated_tokens(self) -> int:
-        """`generate` takes the whole prompt, or only the new tokens with a mask for them all."""
+        """How many leading tokens of the prompt the cache already holds.
+
+        `generate` takes either the whole prompt, or only the new tokens with a mask that covers
+        all.
+        """
         origin, ids, mask = self._origin, self._ids, self._kwargs.get("attention_mask")
         if origin.tokens and self._embeddings is not None:
             return origin.tokens if self._embeddings.shape[1] > origin.tokens else 0
@@ -222,13 +230,17 @@ class _Generation:
         others = {n: v for n, v in self._kwargs.items() if n not in known and v is not None}
         if not placeholders_of(self._model):
             return bool(others)
-        # The scope stands for a vision model's other inputs, and its token types mark the pictures.
+        # The store's scope already accounts for a vision model's other inputs. Its token types are
+        # harmless as long as they mark only the pictures.
         is_text = ~media_mask(self._model, self._ids)
         types = (value.cpu() for name, value in others.items() if "token_type_ids" in name)
         return any(marks.shape != is_text.shape or marks[is_text].any() for marks in types)
 
     def _is_unmasked(self, mask: Any, tokens: int) -> bool:
-        """Without a mask, `generate` hides the padding id, unless that also ends a sequence."""
+        """Whether none of the first `tokens` tokens is masked.
+
+        Without a mask, `generate` hides the padding id, unless that is also an end-of-sequence id.
+        """
         assert self._ids is not None
         if mask is not None:
             return bool(mask[:, :tokens].all())
@@ -256,7 +268,7 @@ class _Generation:
             with undisturbed(self._model):
                 return witness_of(self._model, behaviour_of(self._model, Identity(self._model)))
         except Error:
-            # A hook may suit only the batch that it was made for.
+            # A user's hook may work only for the batch shape that it was written for.
             return None
 
     def _empty(self) -> None:
@@ -284,7 +296,7 @@ class _Generation:
 
 
 def _rows_in(cache: Any) -> int:
-    """0 if it is empty, or keeps its tokens elsewhere."""
+    """The cache's batch size, or 0 if it is empty or keeps its tokens elsewhere."""
     for layer in cache.layers:
         for tensor in (vars(layer).get("keys"), *getattr(layer, "conv_states", {}).values()):
             if tensor is not None and tensor.numel():

@@ -15,7 +15,7 @@ from ._layers import Layer, is_latent, take_apart
 from ._model import Model, context_of, new_cache, prefill, text_config
 from ._rope import Rotation, find_rotation, steady_positions
 
-# A larger group saves bits, but the time to code a value grows in step with it.
+# A larger group saves bits, but the time to code each value grows in proportion to its size.
 _MOST_VALUES, _MOST_LAYERS = 8192, 6
 
 
@@ -55,7 +55,7 @@ def unwindowed_cache(model: Model) -> Any:
 def plan_groups(
     model: Model, ids: torch.Tensor, tp: int, pp: int
 ) -> tuple[list[Group], dict[int, str]]:
-    """Returns the groups, and why each layer that is in none of them is not."""
+    """Returns the groups, and for each layer that is in no group, the reason."""
     ids = ids[:16]
     shift = min(257, context_of(model) - len(ids), steady_positions(model) - len(ids))
     layers, shifted = (
@@ -103,7 +103,7 @@ def _obstacle(model: Model, layer: Layer) -> str | None:
 
 
 def _stages(layers: int, pp: int) -> list[range]:
-    """As vLLM splits them: spare layers go to the stages just before the last."""
+    """Each pipeline stage's layers. As in vLLM, spare ones go to the stages before the last."""
     if pp > layers:
         raise Error(f"pp is {pp}, and the model has only {layers} layers")
     each, spare = divmod(layers, pp)
@@ -112,7 +112,10 @@ def _stages(layers: int, pp: int) -> list[range]:
 
 
 def _shares(heads: int, size: int, tp: int) -> Iterator[range]:
-    """With more ranks than heads, several ranks hold the same head."""
+    """Cuts the heads into ranges that each fit a group and lie within one tensor-parallel rank.
+
+    With more ranks than heads, several ranks hold the same head.
+    """
     if heads % tp and tp % heads:
         raise Error(f"tp is {tp}, and the model's {heads} KV heads cannot be shared out so")
     each = max(heads // tp, 1)

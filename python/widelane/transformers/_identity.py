@@ -1,4 +1,4 @@
-"""What a model is: its weights and config, and the adapters and hooks that are switched on."""
+"""A model's identity: its weights and config, and the adapters and hooks that are switched on."""
 
 import functools
 import hashlib
@@ -16,12 +16,16 @@ from ._weights import meshes_of, weights_of
 
 
 class Identity:
-    """Of a model as it is now. `rounded_to` gives that of the model loaded in another dtype."""
+    """The fingerprints of a model as it is now.
+
+    With `rounded_to`, they are those that the model would have if loaded in that dtype.
+    """
 
     def __init__(self, model: Model, rounded_to: torch.dtype | None = None) -> None:
         self._model, self._weights = model, weights_of(model, rounded_to)
-        # transformers renames and reorders modules now and then, but keeps their numbers. Equal
-        # entries count once, so it does not matter whether tied weights have been copied apart.
+        # Only the numbers in a weight's name count, because transformers sometimes renames and
+        # reorders modules but keeps their numbers. Equal entries count once, so it does not matter
+        # whether tied weights share memory or are copies.
         entries = {
             ".".join(re.findall(r"(?<![^.])\d+(?![^.])", weight.name)) + ":" + weight.digest.hex()
             for weight in self._weights
@@ -36,7 +40,7 @@ class Identity:
 
     @property
     def fingerprints(self) -> list[str]:
-        """All that a profile or a stored chunk may know it by."""
+        """Every fingerprint by which a profile or a stored chunk may refer to this model."""
         return [self.fingerprint, self.fingerprint_1]
 
 
@@ -45,8 +49,10 @@ def fingerprints(model: Model) -> list[str]:
 
 
 def adapters_of(model: Model) -> str:
-    """A digest of what can be switched without changing a weight: PEFT's adapters, and the lossy
-    codecs of `attach`, which leave a short pass exact. It is empty if there is neither.
+    """A digest of what changes the KV without changing a weight, or "" if nothing does.
+
+    That is PEFT's adapters, and the lossy codecs of `attach`. A witness would miss those codecs,
+    because they leave a short pass exact.
     """
     states: list[Any] = []
     for module in modules_of(model):
@@ -59,9 +65,10 @@ def adapters_of(model: Model) -> str:
 
 
 def conditions_of(model: Model) -> int:
-    """Changes with the adapters, the hooks and any replaced `forward`, within this process.
+    """A hash of the adapters, the hooks and any replaced `forward`, valid within this process.
 
-    It says when the model is worth measuring again, and never that a cache is right.
+    A change means that the model must be measured again. An unchanged hash does not prove a cache
+    right.
     """
     kinds: dict[Any, None] = dict.fromkeys(map(type, modules_of(model)))
     methods = [id(kind.forward) for kind in kinds]
@@ -69,7 +76,7 @@ def conditions_of(model: Model) -> int:
 
 
 def _with_other_shards(own: str, mesh: Any) -> str:
-    """A rank's KV depends on every rank's shards, and on which rank it is."""
+    """Mixes in the other ranks' fingerprints and this rank's place, on which its KV depends too."""
     for group in mesh.get_all_groups():
         gathered = [""] * group.size()
         torch.distributed.all_gather_object(gathered, own, group)

@@ -19,7 +19,7 @@ def encode_kv(
     positions: torch.Tensor,
     opens_sequence: bool = True,
 ) -> _native.KvFrame:
-    """`rate` is a codec, or the step itself."""
+    """`rate` is a codec, or a quantisation step to use directly."""
     views, stream = _views(layers)
     tokens = [_torch.view_in_place(t.to("cpu", torch.int64).contiguous()) for t in (ids, positions)]
     arguments = (views, tokens[0], tokens[1], opens_sequence, stream)

@@ -1,7 +1,7 @@
 """Takes transformers' cache layers apart into named tensors, and puts them together again.
 
-Every attribute of a cache and of its layers is either carried, or known to follow from what is
-carried. Any other is refused, so that state that a later transformers adds is never dropped.
+Every attribute of a cache or a layer must be one that is saved, or one that can be derived from
+those. Any other is refused, so that state that a later transformers adds is never dropped silently.
 """
 
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from .._native import Error, FormatError
 from ._model import Model, field_of, new_cache
 
 KV = ("keys", "values")
-# A dump's name for each kind of layer, and the classes that are of it. It comes back as the first.
+# Each kind of layer, by its name in a dump, with its classes. It is restored as the first class.
 _KINDS = {
     "full": ("DynamicLayer", "StaticLayer"),
     "sliding": ("DynamicSlidingWindowLayer", "StaticSlidingWindowLayer"),
@@ -30,17 +30,17 @@ _KINDS = {
 _KIND_OF_CLASS = {name: kind for kind, names in _KINDS.items() for name in names}
 _MOST_STATES = 64
 _TABLES = ("conv_states", "recurrent_states", "compressed_states", "compression_tails")
-#: What assisted generation sets on a layer, so that it can take tokens back.
+#: The attributes that assisted generation sets on a layer, to roll back rejected tokens.
 RECORDING = ("record_past", "recurrent_states_to_keep", "recurrent_states_history")
 _KNOWN_OF_A_LAYER = {
-    # Carried.
+    # Saved.
     *KV, *_TABLES, "indexer_keys", "sliding_window", "number_of_states", "has_previous_state",
     "conv_kernel_size", "cumulative_length", "cumulative_length_int", "cumulative_length_linear",
-    # Following from that.
+    # Derived from what is saved.
     "dtype", "device", "indexer_dtype", "indexer_device", "_sliding_window_tensor",
     "is_initialized", "is_indexer_initialized", "is_conv_states_initialized",
     "is_recurrent_states_initialized",
-    # A static layer's room, and what serves only to take tokens back.
+    # A static layer's capacity, and state that is only needed for rolling back.
     "max_cache_len", "batch_size", "num_heads", "k_head_dim", "v_head_dim", "_is_croppable",
     *RECORDING, "compression_history",
 }  # fmt: skip
@@ -54,7 +54,7 @@ _OF_AN_OFFLOADED_CACHE = {"_codec", "_budget", "_padding"}
 @dataclass
 class Layer:
     kind: str
-    #: Tokens that have passed through it. Its keys and values are those of the last ones.
+    #: How many tokens the layer has processed. It holds the keys and values of the last `held`.
     seen: int = 0
     window: int | None = None
     #: For each recurrent state: whether it has been written, and its convolution's width.
@@ -65,16 +65,20 @@ class Layer:
 
     @property
     def held(self) -> int:
-        """The tokens whose keys and values it has."""
+        """The number of tokens whose keys and values the layer holds."""
         return self.tensors["keys"].shape[2] if "keys" in self.tensors else 0
 
     def is_by_token(self, name: str) -> bool:
-        """Keys, values, and sparse attention's index of [batch, tokens, channels]."""
+        """Whether a tensor has one entry per token.
+
+        That is true of keys, values, and sparse attention's index, which is [batch, tokens,
+        channels].
+        """
         is_index = name in ("indexer_keys", "compressed_states.indexer")
         return name in KV or (is_index and self.tensors[name].shape[1] == self.seen)
 
     def first_tokens(self, count: int) -> "Layer":
-        """Of a layer that has dropped none. Its other states stay as they are."""
+        """The first `count` tokens of a layer that has dropped none. Other states are unchanged."""
         cut = {
             name: tensor.narrow(token_axis(name), 0, count) if self.is_by_token(name) else tensor
             for name, tensor in self.tensors.items()
@@ -82,7 +86,7 @@ class Layer:
         return replace(self, seen=count if self.seen else 0, tensors=cut)
 
     def fields(self) -> dict[str, Any]:
-        """All that is needed beside the tensors, as JSON."""
+        """The layer's fields other than its tensors, as JSON values."""
         return {name: value for name, value in vars(self).items() if value and name != "tensors"}
 
 
@@ -91,12 +95,12 @@ def token_axis(name: str) -> int:
 
 
 def is_latent(config: Any) -> bool:
-    """Multi-head latent attention, whose cache is a compressed form already."""
+    """Whether the model has multi-head latent attention, whose cache is already compressed."""
     return bool(field_of(config, "kv_lora_rank"))
 
 
 def tokens_in(layers: list[Layer]) -> int:
-    """0 also for recurrent layers that do not count their tokens."""
+    """The cache's length in tokens. It is 0 if all layers are recurrent and do not count tokens."""
     seen = max((layer.seen for layer in layers), default=0)
     return seen or max((layer.counted for layer in layers), default=0)
 
@@ -123,9 +127,9 @@ def take_apart(cache: Any) -> list[Layer]:
 
 
 def put_together(layers: list[Layer], model: Model, tokens: int = 0) -> Any:
-    """A DynamicCache as this release of transformers makes it, whichever one `layers` came from.
+    """Builds a DynamicCache for the installed transformers, from layers saved under any release.
 
-    `tokens` is the count for recurrent layers that came without one.
+    `tokens` is the token count for recurrent layers that were saved without one.
     """
     cache = new_cache(model)
     blanks, tokens = list(cache.layers), tokens or tokens_in(layers)
@@ -167,7 +171,7 @@ def _read(source: Any, index: int) -> Layer:
         width = source.conv_kernel_size[i]
         layer.states.append((bool(source.has_previous_state[i]), width))
         if (state := source.conv_states[i]) is not None:
-            # While it records its past, a layer keeps more columns than that, or fewer.
+            # While a layer records its past, its state may be wider or narrower than the kernel.
             if (missing := width - state.shape[-1]) != 0:
                 state = torch.nn.functional.pad(state, (missing, 0))
             layer.tensors[f"conv_states.{i}"] = state
@@ -179,7 +183,11 @@ def _read(source: Any, index: int) -> Layer:
 
 
 def _window_of(layer: Layer, models: int | None) -> int | None:
-    """A static layer gives its room as its window, and version 1 wrote -1 for a hybrid one's."""
+    """The layer's window, or the model's own (`models`) where the saved one is known to be wrong.
+
+    A static layer reports its capacity as its window, and dumps of version 1 have -1 for a hybrid
+    layer's.
+    """
     if layer.window and models and (layer.window < 0 or layer.seen <= layer.window < models):
         return models
     return layer.window

@@ -1,4 +1,4 @@
-"""Bytes to a cache."""
+"""Restores a KV cache from a dump's bytes."""
 
 import contextlib
 import math
@@ -24,7 +24,8 @@ from ._rows import Row
 from ._undisturbed import undisturbed
 from ._witness import Witness, witness_of
 
-# What a description may ask for, for each byte of the dump. Padding takes no bytes at all.
+# Limits the memory that a hostile description can make us allocate, in values per byte of the dump.
+# The limit is generous because padding takes no bytes at all.
 _MOST_VALUES_A_BYTE = 1 << 16
 
 
@@ -95,7 +96,10 @@ def _misfit(name: str, model: Model, difference: str) -> Error:
 def _checked_behaviour(
     model: Model, identity: Identity, witness: Witness | None, name: str
 ) -> Behaviour | None:
-    """Raises unless the model gives the dump's witness. None if it cannot be measured."""
+    """Returns the model's behaviour, or None if it cannot be measured.
+
+    It raises unless the model reproduces the dump's witness.
+    """
     with undisturbed(model):
         try:
             behaviour = behaviour_of(model, identity)
@@ -130,7 +134,7 @@ def _checked(given: "ProfileLike | None", description: dict[str, Any]) -> Profil
 
 
 class _Restorer:
-    """Restores all but the calibrated parts as it is made."""
+    """Rebuilds a dump's layers. The constructor decodes everything but the calibrated parts."""
 
     def __init__(self, description: dict[str, Any], frames: list[memoryview], model: Model) -> None:
         self.frames = frames
@@ -141,7 +145,7 @@ class _Restorer:
         self.values_left = _MOST_VALUES_A_BYTE * sum(frame.nbytes for frame in frames)
         devices, default = layer_devices(model), input_device(model)
         self.layers = []
-        #: The layers that wait for a calibrated part.
+        #: The layers that `decode_parts` has yet to fill.
         self.unfilled = set()
         for index, fields in enumerate(description["layers"]):
             device = devices.get(index, default)
@@ -167,7 +171,7 @@ class _Restorer:
                     row.put(whole[index]["values"], values)
 
     def compact_indices(self) -> None:
-        """Where transformers has no indexed layer, sparse attention's index leaves padding out."""
+        """Drops padding from sparse attention's index, if transformers has no indexed layer."""
         if hasattr(cache_utils, "DynamicIndexedLayer"):
             return
         for layer in self.layers:
@@ -177,7 +181,7 @@ class _Restorer:
                     compact[row.index, : row.count(row.columns)] = row.take(index, 1)
 
     def convert(self, old: str, new: torch.dtype) -> None:
-        """Follows a model that was loaded in another dtype. Recurrent states keep their own."""
+        """Converts the tensors, except recurrent states, for a model loaded in another dtype."""
         for layer in self.layers:
             for name, tensor in layer.tensors.items():
                 if dtype_name(tensor.dtype) == old and not name.startswith("recurrent"):

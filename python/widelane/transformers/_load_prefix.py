@@ -1,4 +1,4 @@
-"""The longest stored prefix of a prompt, out of a store."""
+"""Loads the longest stored prefix of a prompt from a store."""
 
 import contextlib
 import itertools
@@ -71,7 +71,7 @@ class _Candidate:
     hit: _native.Hit
     has_state: bool
     is_version_1: bool
-    #: As many of its tokens as may be served.
+    #: How many of the hit's tokens can be served.
     tokens: int
 
 
@@ -79,7 +79,8 @@ class _Candidate:
 class _Loaded:
     layers: list[Layer]
     tokens: int
-    #: How many of them were fetched and not computed, and up to where they may be lossy.
+    #: `fetched` counts the tokens that came from the store and were not recomputed. The first
+    #: `coded` tokens may have been through a lossy codec.
     fetched: int
     coded: int
     rope_delta: int
@@ -88,7 +89,7 @@ class _Loaded:
 class _Lookup:
     def __init__(self, request: Request, native: _native.Store, policy: str) -> None:
         self._request, self._native = request, native
-        # The model cannot be run on media that it is not given.
+        # A prefix with media cannot be recomputed, because only its token ids are known here.
         self._may_compute = (
             policy == "auto" and not request.scope.media and request.behaviour.continues_in_bulk
         )
@@ -113,7 +114,8 @@ class _Lookup:
             if fault is None:
                 return loaded
             _log.warning("a stored prefix is not served, since %s", fault)
-            # Chunks of version 1 may be right for another model with the same key.
+            # Keep chunks of version 1: their keys are coarser, so they may be right for another
+            # model.
             if not candidate.is_version_1:
                 self._native.discard(candidate.hit)
         may_be_stale = not request.is_witness_fresh and request.has_other_variants(self._native)
@@ -137,9 +139,12 @@ class _Lookup:
             yield _Candidate(hit, has_state, is_version_1, tokens)
 
     def _servable(self, tokens: int, has_state: bool) -> int:
-        """A hit holds all of a prompt's pictures or none, as the model takes them together."""
+        """How many of a hit's tokens can be served.
+
+        A hit must hold all of a prompt's pictures or none, because the model takes them together.
+        """
         request, span, most = self._request, self._request.scope.span, tokens
-        # Without its note, the shift of positions is read from the keys of a later token.
+        # If no rope delta was stored, it can be recovered from the keys of a token after the media.
         is_shift_known = self._rope_delta is not None or (
             tokens > span.stop and not request.form.layers[0].states
         )
@@ -183,9 +188,10 @@ class _Lookup:
         return _Loaded(layers, tokens, tokens - computed, coded, shift)
 
     def _fault(self, loaded: _Loaded, is_version_1: bool) -> tuple[str | None, bool]:
-        """What is wrong with it, and whether all layers of the model as it is now have had a say.
+        """Verifies a loaded prefix against the model.
 
-        Only the prompt itself can show some differences, such as another reach of attention.
+        Returns the fault, if any, and whether the check ran through all layers of the current
+        model. Some differences, such as another attention window, show only on the real prompt.
         """
         request = self._request
         if not loaded.fetched or (loaded.coded and not is_version_1):
@@ -207,7 +213,8 @@ class _Lookup:
 
         def check(guess: Claim) -> str | None:
             if is_version_1:
-                # It checked nothing when it saved, and each chunk may have had another writer.
+                # Version 1 verified nothing when saving, and each chunk may have had a different
+                # writer.
                 spots = min(2 + tokens // request.store._chunk_tokens, _MOST_SPOTS_1)
                 return verifier.every_token(guess) or verifier.spots(guess, spots)
             return verifier.spots(guess, 1) if can_rewind else verifier.first_layer(guess)
@@ -222,7 +229,7 @@ class _Overtaken(Exception):
 
 
 class _Recomputation:
-    """The first tokens, computed while the store fetches the last."""
+    """Recomputes the first tokens of a prefix while the store fetches the last."""
 
     def __init__(self, request: Request, has_state: bool) -> None:
         self._request, self._has_state = request, has_state

@@ -29,6 +29,6 @@ def media_span(model: Model, ids: torch.Tensor) -> range:
 
 
 def reads_media_only_from_the_start(model: Model) -> bool:
-    """Such a model lays out a picture's positions or mask as if no cache came before it."""
+    """Whether the model computes a picture's positions or mask as if the cache were empty."""
     typed = takes(model, "token_type_ids") or takes(model, "mm_token_type_ids")
     return typed or has_rope_deltas(model)

@@ -1,4 +1,4 @@
-"""What is asked of any transformers model."""
+"""Helpers that query and run any transformers model."""
 
 import contextlib
 import contextvars
@@ -16,7 +16,7 @@ from .._native import Error
 # A PreTrainedModel, or a wrapper that passes its attributes on, as torch.compile's and PEFT's do.
 Model: TypeAlias = Any
 
-#: What models call their cache, in one release of transformers or another.
+#: The names of a model's cache argument, across releases of transformers.
 CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 
 
@@ -39,7 +39,7 @@ def field_of(config: Any, name: str) -> Any:
 
 
 def name_of(model: Model) -> str:
-    """Without the folders above it, which are no business of those who get a dump or a profile."""
+    """The model's name without its parent folders, so dumps and profiles reveal no local path."""
     name = str(getattr(model.config, "name_or_path", "")).rstrip("/")
     return name.rpartition("/")[2] or type(model).__name__
 
@@ -59,7 +59,10 @@ _listed: contextvars.ContextVar[tuple[Model, list[Any]] | None] = contextvars.Co
 
 @contextlib.contextmanager
 def listing_once(model: Model) -> Iterator[None]:
-    """Spares `modules_of` its walks, each of which costs a good share of a GPU's short pass."""
+    """Caches `modules_of(model)` while the context is open.
+
+    Each walk over the modules costs a good part of the time of a short pass on a GPU.
+    """
     outer = _listed.set((model, modules_of(model)))
     try:
         yield
@@ -73,7 +76,7 @@ def modules_of(model: Model) -> list[Any]:
 
 
 def parameters_of(model: Model) -> list[torch.Tensor]:
-    """A tied one may come twice."""
+    """The model's parameters. A tied parameter may be listed twice."""
     return [p for module in modules_of(model) for p in module._parameters.values() if p is not None]
 
 
@@ -87,7 +90,7 @@ def input_device(model: Model) -> torch.device:
 
 
 def layer_devices(model: Model) -> dict[int, torch.device]:
-    """Where each layer that names its own number computes."""
+    """The device of each layer, by the `layer_idx` attribute of its modules."""
     devices: dict[int, torch.device] = {}
     for module in modules_of(model):
         index = vars(module).get("layer_idx")
@@ -102,7 +105,7 @@ def accelerate_hooks(module: torch.nn.Module) -> list[Any]:
 
 
 def hooks_of(model: Model) -> list[Any]:
-    """Numbers for its forward hooks, and for each `forward` that is set on one module."""
+    """The ids of the model's forward hooks, and of each `forward` overridden on a module."""
     registry = torch.nn.modules.module
     found: list[Any] = [*registry._global_forward_pre_hooks, *registry._global_forward_hooks]
     for module in modules_of(model):
@@ -114,7 +117,7 @@ def hooks_of(model: Model) -> list[Any]:
 
 
 def _device_of(module: torch.nn.Module) -> torch.device | None:
-    """Offloaded weights are on the meta device, and their hook says where they are used."""
+    """Where a module computes. Offloaded weights are on "meta", so accelerate's hook is asked."""
     for inner in module.modules():
         for hook in accelerate_hooks(inner):
             if getattr(hook, "offload", False) and hook.execution_device is not None:
@@ -139,7 +142,7 @@ def _arguments_of(forward: Any) -> frozenset[str]:
 
 
 def is_rotary(model: Model) -> bool:
-    """Such a model counts positions from 0, and takes any position without a table of them."""
+    """Whether the model uses RoPE, and so counts positions from 0 and accepts any position."""
     has_rope = bool(field_of(text_config(model), "rope_parameters"))
     return has_rope and takes(model, "position_ids")
 
@@ -167,7 +170,7 @@ def new_cache(model: Model) -> Any:
 
 
 def counted_tokens(cache: Any) -> int | None:
-    """None if it has only recurrent layers, and transformers does not count in them."""
+    """The cache's length, or None if all its layers are recurrent and do not count tokens."""
     counting = [layer for layer in cache.layers if hasattr(layer, "get_seq_length")]
     if cache.layers and not counting:
         return None
@@ -184,14 +187,14 @@ def prefill(model: Model, ids: torch.Tensor, cache: Any, **inputs: torch.Tensor)
 def run(model: Model, ids: torch.Tensor, cache: Any, logits: int = 0, /, **inputs: Any) -> Any:
     """Calls the model as its user does, through every wrapper and hook, and returns its output.
 
-    That has the `logits` of at least so many last tokens.
+    The output has the logits of at least the last `logits` tokens.
     """
     # `generate` gives these too, and without them some models start from 0 on a filled cache.
     if "position_ids" not in inputs and is_rotary(model) and (held := counted_tokens(cache)):
         inputs["position_ids"] = torch.arange(held, held + ids.shape[-1])
     arguments = _arguments(model, ids, cache, inputs)
     if takes(model, "logits_to_keep"):
-        # An empty index spares the output layer, but remote code or a hook may not expect it.
+        # An empty index skips the output layer, but remote code or a hook may not expect that.
         is_stock = type(unwrapped(model)).__module__.startswith("transformers.")
         needs_one = logits or not is_stock or hooks_of(model)
         arguments["logits_to_keep"] = max(logits, 1) if needs_one else arguments["input_ids"][0, :0]

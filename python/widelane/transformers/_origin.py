@@ -1,4 +1,4 @@
-"""What is known about where a cache's tokens came from. It travels on the cache."""
+"""A record of where a cache's tokens came from, kept as an attribute of the cache."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -16,9 +16,9 @@ _ORIGIN_MARK = "widelane_origin"
 
 @dataclass
 class Origin:
-    """Of a cache that `load_prefix` or `load_cache` returned. `generate` keeps it up to date."""
+    """Attached to a cache by `load_prefix` or `load_cache`, and kept up to date by `generate`."""
 
-    #: How many tokens the cache had when this was last true. None if nothing counted them.
+    #: The cache's length when this record was last updated, or None if it is unknown.
     tokens: int | None
     #: The model's own shift of positions after those tokens, if it is known.
     rope_deltas: Deltas | None = None
@@ -26,18 +26,21 @@ class Origin:
     #: do not count up from 0.
     ids: torch.Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))
     positions: torch.Tensor | None = None
-    #: Of a dump's ids, if all its layers are recurrent. transformers may not count its tokens.
+    #: A digest of a dump's ids, if all its layers are recurrent and so may not count their tokens.
     ids_digest: str | None = None
     #: How many of the first tokens have been through a store's lossy codec.
     coded: int = 0
-    #: Whether it is a hit that nothing has continued yet. Emptying it then only makes it a miss.
+    #: Whether the cache is a hit that has not been continued yet, and so can be emptied into a
+    #: miss.
     is_unused_hit: bool = False
-    #: False if the model continues a cache rightly only one token at a time.
+    #: False if the model continues a cache correctly only one token at a time.
     continues_in_bulk: bool = True
-    #: The model's `conditions_of` and `adapters_of` when it was loaded or last continued.
+    #: The model's `conditions_of` when the cache was loaded or last continued, and each
+    #: `adapters_of` under which it gained tokens.
     conditions: int | None = None
     adapters: list[str] = field(default_factory=list)
-    #: The model's witness under each set of conditions that has added tokens. None if it had none.
+    #: The model's witness under each set of conditions that added tokens, or None where none could
+    #: be taken.
     witnesses: list[Witness | None] = field(default_factory=list)
 
     def mark(self, cache: Any) -> None:

@@ -21,7 +21,7 @@ _ALPHABETS = (string.digits, string.digits, string.hexdigits[:16], string.ascii_
 
 
 class Probes:
-    """Going on with the text, quoting it, and recalling records that were planted in it."""
+    """Three tasks: continuing the text, quoting from it, and recalling records planted in it."""
 
     def __init__(self, corpus: Corpus) -> None:
         self._corpus = corpus

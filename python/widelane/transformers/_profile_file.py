@@ -44,7 +44,10 @@ class ProfileParts:
 
 
 def _safetensors(tensors: dict[str, torch.Tensor]) -> bytearray:
-    """The safetensors library would not keep the format's name first, and the checksum last."""
+    """Writes a safetensors file.
+
+    The safetensors library would not keep the format's name first and the checksum last.
+    """
     header: dict[str, Any] = {"__metadata__": {"format": "widelane-profile"}}
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
     end = 0
@@ -67,7 +70,10 @@ def _safetensors(tensors: dict[str, torch.Tensor]) -> bytearray:
 
 
 def _tables() -> torch.Tensor:
-    """For each level, the slots of -31 to 31 and of the escape, under a normal with wider tails."""
+    """The entropy coder's frequency tables, one for each level of variance.
+
+    Each gives the slots of the symbols -31 to 31 and of the escape, under a mixture of two normals.
+    """
     levels = torch.arange(16, dtype=torch.float64)
     spreads = (2 ** (levels // 2 - 4) * (1.25 + 0.5 * (levels % 2))).sqrt()
     edges = torch.arange(-32, 32, dtype=torch.float64) + 0.5

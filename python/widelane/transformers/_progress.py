@@ -8,6 +8,6 @@ from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 @contextlib.contextmanager
 def progress(title: str, steps: int) -> Iterator[Callable[[], object]]:
-    """Gives the function that counts a step."""
+    """Shows a progress bar, and yields the function that advances it by one step."""
     with tqdm(desc=title, total=steps, disable=None, leave=False) as bar:
         yield bar.update

@@ -1,4 +1,4 @@
-"""What each step takes on held-out text, measured with the codec itself."""
+"""Measures the bits per value that each quantisation step takes, by coding held-out text."""
 
 import itertools
 from collections.abc import Callable
@@ -11,12 +11,13 @@ from ._kv import KvLayers, encode_kv
 from ._profile_file import ProfileParts
 from ._statistics import SINKS
 
-#: Bits a value that the steps are aimed at. The codec interpolates between them.
+#: The target rates, in bits per value, for which a profile stores a step. The codec interpolates
+#: between them.
 AIMS = (0.01, 0.05, 0.12, 0.25, 0.45, 0.7, 1.0, 1.4, 2.0, 3.0, 5.0, 8.2)
 
 
 def likely_steps(parts: ProfileParts) -> list[float]:
-    """By reverse water-filling, which comes within a few percent of the codec."""
+    """Estimates each target rate's step by reverse water-filling, to within a few percent."""
     spreads = torch.cat([group["spreads"] / group["gain"] for group in parts.groups]).double()
     octaves = spreads.clamp_min(1e-15).log2()
     aims = torch.tensor(AIMS, dtype=torch.float64)

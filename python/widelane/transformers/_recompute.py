@@ -1,4 +1,4 @@
-"""The two cheap ways to compute a part of a cache again: a few layers, or a few tokens.
+"""Two cheap ways to recompute part of a cache: only a few layers, or only a few tokens.
 
 Call them inside `undisturbed`.
 """
@@ -14,7 +14,7 @@ from ._layers import Layer, put_together, take_apart
 from ._model import Model, new_cache, run
 from ._weights import meshes_of
 
-# The methods that write to a cache, each with the place of its argument `layer_idx`.
+# The methods that write to a cache, each with the position of its `layer_idx` argument.
 _UPDATES = {"update": 2, "update_conv_state": 1, "update_recurrent_state": 1}
 
 
@@ -28,9 +28,9 @@ class _StopPass(Exception):
 def first_layers(
     model: Model, depth: int | None, ids: torch.Tensor, positions: torch.Tensor | None, block: int
 ) -> list[Layer]:
-    """Layers 0 to `depth`, or all, for one row, `block` tokens at a time."""
+    """Computes layers 0 to `depth` (or all, for None) for one row, `block` tokens at a time."""
     cache = new_cache(model)
-    # Every rank of a sharded model must finish the collectives of a pass.
+    # A sharded model cannot stop early, because every rank must finish the pass's collectives.
     if depth is not None and not meshes_of(model):
         _stop_after(cache, depth)
     for start in range(0, len(ids), block):
@@ -43,13 +43,13 @@ def first_layers(
 
 
 def last_position(model: Model, first: Layer, ids: torch.Tensor) -> int:
-    """The position that explains the last token's keys in the first layer, of all that it may have.
+    """Finds the last token's position, by trying each until the first layer's keys match.
 
-    A long video can take more positions than tokens.
+    The search goes past the token count, because a long video can take more positions than tokens.
     """
     count = 2 * len(ids) + _BLOCK
     found, errors = first.tensors["keys"][:, :, -1:], []
-    # A sliding layer keeps only so many.
+    # Try fewer positions at once than the window holds, or a sliding layer would drop some.
     for positions in torch.arange(count).split(min(_BLOCK, (first.window or _BLOCK) - 1)):
         tried = first_layers(model, 0, ids[-1].expand(len(positions)), positions, _BLOCK)[0]
         keys = tried.tensors["keys"]
@@ -60,7 +60,10 @@ def last_position(model: Model, first: Layer, ids: torch.Tensor) -> int:
 def replay(
     model: Model, layers: list[Layer], first: int, ids: torch.Tensor, inputs: dict[str, Any]
 ) -> Kv:
-    """The keys and values of `ids`, on top of the `first` tokens of layers that hold them all."""
+    """Recomputes the KV of `ids` on top of the first `first` tokens of `layers`.
+
+    The layers must not have dropped any token.
+    """
     fresh: Kv = {}
     cache = put_together([layer.first_tokens(first) for layer in layers], model)
     update = cache.update
@@ -73,7 +76,7 @@ def replay(
         # The cache may have been kept in a narrower dtype, or on another device.
         layer.keys, layer.values = layer.keys.to(keys), layer.values.to(values)
         whole = update(keys, values, index, *args, **kwargs)
-        # Only their shapes are kept, so that the cache is not in memory twice.
+        # Keep only the shapes from here on, so that the cache is not in memory twice.
         layer.keys, layer.values = (
             t.new_zeros(()).expand_as(t) for t in (layer.keys, layer.values)
         )
@@ -88,7 +91,10 @@ def replay(
 
 
 def _stop_after(cache: Any, depth: int) -> None:
-    """Ends a pass as soon as that layer is written, before its attention if it has no state."""
+    """Makes a pass stop as soon as layer `depth` is written to the cache.
+
+    A layer without recurrent state stops it before its own attention.
+    """
 
     def stopping(update: Any, place: int, *args: Any, **kwargs: Any) -> Any:
         index = args[place] if len(args) > place else kwargs["layer_idx"]

@@ -1,4 +1,4 @@
-"""A prompt and its model, as the keys of a store."""
+"""Turns a prompt and its model into the keys of a store."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ from ._verify import check_range
 from ._version_1 import adapter_1, layout_1
 from ._witness import Witness, witness_of
 
-# Past so many, a variant is found only where its witness is the same in every bit.
+# Beyond this many variants, a model finds its chunks only if its witness is identical bit for bit.
 _MOST_VARIANTS = 16
 
 
@@ -30,7 +30,7 @@ _last_witnesses: "weakref.WeakKeyDictionary[Behaviour, Witness]" = weakref.WeakK
 
 
 class Request:
-    """Make it and use it inside `undisturbed`."""
+    """One prompt for one model and store. Create it and use it inside `undisturbed`."""
 
     def __init__(
         self, store: Store, model: Model, token_ids: Any, scope: Any, mask: Any, positions: Any
@@ -51,14 +51,14 @@ class Request:
         self.behaviour = behaviour_of(model, self._identity)
         self.form = form_of(model, self.behaviour)
         self.adapters, self._slot, self._variant = adapters_of(model), 0, ""
-        # The last witness is good enough to look a prompt up with. A hook has a state of its own,
-        # so with one the pass is always repeated.
+        # The previous request's witness is good enough for a lookup. A hook may have state of its
+        # own, so a hooked model is always run again.
         last = None if hooks_of(model) else _last_witnesses.get(self.behaviour)
         self.is_witness_fresh = last is None
         self.witness = last or self._new_witness()
 
     def renew_witness(self) -> bool:
-        """Repeats the pass unless this request has. Returns whether the witness still holds."""
+        """Recomputes the witness unless it is fresh. Returns whether it agrees with the last."""
         before = self.witness
         if not self.is_witness_fresh:
             self.witness, self.is_witness_fresh = self._new_witness(), True
@@ -69,12 +69,12 @@ class Request:
         return witness
 
     def is_steady(self, tokens: int) -> bool:
-        """Past some length, dynamic RoPE gives even the first tokens other keys."""
+        """Whether `tokens` is below the length at which dynamic RoPE changes all keys."""
         last = tokens if self.positions is None or not tokens else int(self.positions.max()) + 1
         return last <= steady_positions(self.model)
 
     def origin(self, tokens: int) -> Origin:
-        """Of a cache that this model has for the first tokens."""
+        """The `Origin` of a cache that holds the first `tokens` tokens of this request."""
         return Origin(
             tokens,
             ids=self.ids[:tokens].clone(),
@@ -86,10 +86,11 @@ class Request:
         )
 
     def choose_variant(self, native: _native.Store, is_saving: bool) -> None:
-        """Models of one identity may still compute differently, say behind a hook.
+        """Finds the model's variant: models of one identity may still differ, say by a hook.
 
-        The store has a numbered note with the witness of each such variant, and the hash of that
-        witness is a part of its chunks' keys. A model joins the first variant that it agrees with.
+        The store keeps a numbered note with the witness of each variant, and the hash of that
+        witness is part of its chunks' keys. A model joins the first variant whose witness agrees
+        with its own.
         """
         for slot in range(_MOST_VARIANTS):
             self._slot, key = slot, self._variant_key(slot)
@@ -113,11 +114,11 @@ class Request:
         return self._key("kv", self.ids[:tokens], self.scope.media, has_state, self._given(tokens))
 
     def rope_delta_key(self) -> _native.Prefix:
-        """For a note of the model's shift of positions after the prompt's last picture."""
+        """The key of the note that stores the rope delta after the prompt's last picture."""
         return self._key("rope delta", self.ids[: self.scope.span.stop], self.scope.media)
 
     def prefix_1(self, has_state: bool) -> _native.Prefix | None:
-        """As version 1 of `save_prefix` named the prompt. None if that name was not safe."""
+        """The prompt's key in version 1 of `save_prefix`, or None if that key was not safe."""
         if self.scope.media_1 is None:
             return None
         # Version 1 was right only where layers that share KV were not in the cache at all.

@@ -1,6 +1,6 @@
-"""Finds how each layer rotates its keys, by watching the model at two positions.
+"""Finds how each layer rotates its keys (RoPE), by running the model at two positions.
 
-Configs spell RoPE in many ways, and some layers skip it. The keys themselves tell.
+Configs describe RoPE in many ways, and some layers skip it, so the keys are the reliable source.
 """
 
 from collections.abc import Iterator
@@ -10,19 +10,20 @@ import torch
 
 from ._model import Model, field_of, text_config
 
-# Rounding in a deep bfloat16 model leaves a few percent; a wrong guess leaves most of the shift.
+# The fraction of the keys' change under the shift that a rotation may leave unexplained. Rounding
+# in a deep bfloat16 model leaves a few percent, and a wrong guess leaves most of it.
 _MOST_UNEXPLAINED = 0.25
 
 
 @dataclass(frozen=True)
 class Rotation:
-    #: [2, head size / 2]: the channels that turn together.
+    #: [2, head size / 2]: the pairs of channels that rotate together.
     pairs: torch.Tensor
-    #: [head size / 2], in radians a position.
+    #: [head size / 2], in radians per position.
     frequencies: torch.Tensor
 
     def undo(self, keys: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """`keys` are [..., tokens, head size]. The result is float32."""
+        """Removes the rotation from `keys`, [..., tokens, head size]. The result is float32."""
         first, second = self.pairs.to(keys.device)
         angles = positions.to(keys.device, torch.float32)[:, None] * self.frequencies.to(
             keys.device
@@ -37,7 +38,10 @@ class Rotation:
 def find_rotation(
     model: Model, keys: torch.Tensor, shifted: torch.Tensor, shift: int
 ) -> Rotation | None:
-    """`shifted` are the keys of the same tokens, `shift` positions on. None if nothing fits."""
+    """Finds the rotation that turns `keys` into `shifted`, or None if no candidate does.
+
+    `shifted` holds the keys of the same tokens, `shift` positions later.
+    """
     none, *others = _candidates(model, keys.shape[-1])
     positions = torch.full((keys.shape[-2],), shift)
 
@@ -52,7 +56,7 @@ def find_rotation(
 
 
 def steady_positions(model: Model) -> int:
-    """From this position on, a model whose frequencies depend on the length changes them."""
+    """The length up to which the RoPE frequencies do not depend on the sequence's length."""
     config = text_config(model)
     parameters = field_of(config, "rope_parameters") or {}
     limits = [1 << 24]

@@ -1,7 +1,7 @@
-"""The shift of positions that vision models such as Qwen2-VL keep on themselves, not in the cache.
+"""The position offset that vision models such as Qwen2-VL keep on the model, not in the cache.
 
-A picture takes fewer positions than tokens. The model notes the difference as `rope_deltas` when
-it reads a prompt, and adds it to the positions of whatever continues any cache.
+A picture takes fewer positions than tokens. The model stores the difference as `rope_deltas` when
+it reads a prompt, and adds it to the positions of later tokens, whichever cache they continue.
 """
 
 import torch
@@ -22,7 +22,7 @@ def read_rope_deltas(model: Model) -> Deltas | None:
 
 
 def write_rope_deltas(model: Model, deltas: Deltas | None) -> None:
-    """None is what a new model has, and it counts positions as zeros would."""
+    """Sets the deltas. A new model has None, which gives the same positions as zeros."""
     for holder in _holders(model):
         holder.rope_deltas = (
             torch.tensor(deltas, device=input_device(model))[:, None]

@@ -12,23 +12,23 @@ from .._native import Error
 @dataclass(frozen=True)
 class Row:
     index: int
-    #: Runs of columns, as (start, stop), out of `columns`.
+    #: The ranges of columns that hold the row's tokens, as (start, stop), out of `columns`.
     runs: list[tuple[int, int]]
     columns: int
 
     def count(self, held: int) -> int:
-        """Its tokens among the last `held` columns, which are all that a sliding layer has."""
+        """Counts the row's tokens in the last `held` columns, which a sliding layer keeps."""
         return sum(stop - start for start, stop in self._within(held))
 
     def take(self, tensor: torch.Tensor, axis: int = 2) -> torch.Tensor:
-        """Its tokens, out of a tensor of the batch. It is a view if they are in one run."""
+        """The row's tokens from a batch tensor. The result is a view if they are in one run."""
         own = tensor[self.index]
         runs = self._within(tensor.shape[axis]) or [(0, 0)]
         parts = [own.narrow(axis - 1, start, stop - start) for start, stop in runs]
         return parts[0] if len(parts) == 1 else torch.cat(parts, axis - 1)
 
     def put(self, tensor: torch.Tensor, tokens: torch.Tensor) -> None:
-        """Undoes `take`, for keys or values."""
+        """The inverse of `take`, for keys or values."""
         runs = self._within(tensor.shape[2])
         if len(runs) == 1 and tokens.data_ptr() == self.take(tensor).data_ptr():
             return
@@ -42,9 +42,10 @@ class Row:
 
 
 def by_token(name: str, value: Any, batch: int, tokens: int) -> torch.Tensor:
-    """Reads [batch, tokens] integers onto the CPU.
+    """Checks a [batch, tokens] argument, and returns it as int64 on the CPU.
 
-    One more column is left out: `generate` returns a last token that the cache has not seen.
+    One extra column is dropped, because `generate` returns a last token that the cache has not
+    seen.
     """
     try:
         tensor = torch.as_tensor(value).cpu()

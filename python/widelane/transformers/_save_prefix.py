@@ -1,4 +1,4 @@
-"""A prompt's cache into a store."""
+"""Saves a prompt's cache to a store."""
 
 import dataclasses
 import warnings
@@ -20,7 +20,7 @@ from ._rope_deltas import Deltas, has_rope_deltas, read_rope_deltas
 from ._undisturbed import undisturbed
 from ._verify import Claim, Verifier, first_sound, with_counted_positions
 
-# A long prompt is spot-checked once in so many tokens, in so many places at most.
+# A long prompt gets one more spot check for each _TOKENS_A_SPOT tokens, up to _MOST_SPOTS in all.
 _TOKENS_A_SPOT, _MOST_SPOTS = 4096, 4
 
 
@@ -37,9 +37,9 @@ def save_prefix(
 ) -> None:
     """Stores the cache that `model` computed for `token_ids`, [1, tokens], as far as it is new.
 
-    It raises an Error if the model, as it is now, computes another. `scope` is a dict with any of
-    "tenant", "adapter" and "media", or a tenant's name. Disks and pools are written in the
-    background: `store.flush()` waits for them.
+    It raises an Error if the model, as it is now, computes a different cache. `scope` is a dict
+    with any of "tenant", "adapter" and "media", or a tenant's name. Disks and pools are written in
+    the background: `store.flush()` waits for them.
     """
     check_model(model)
     origin, deltas = origin_of(cache) or Origin(0), read_rope_deltas(model)
@@ -85,7 +85,7 @@ def save_prefix(
 
 
 def _one_row(layers: list[Layer], request: Request, origin: Origin) -> tuple[list[Layer], int]:
-    """The layers of one sequence, and how many of the ids are its own."""
+    """Reduces the layers to one sequence, and returns how many of the ids belong to it."""
     batch, seen, count = batch_of(layers), tokens_in(layers), len(request.ids)
     # `generate` returns a last token that the cache has not seen.
     if batch <= 1 and count <= (seen or count * batch) + 1:
@@ -100,7 +100,7 @@ def _one_row(layers: list[Layer], request: Request, origin: Origin) -> tuple[lis
 
 
 def _check_history(request: Request, origin: Origin) -> None:
-    """The model may have changed since it last added to a cache that came from the store."""
+    """Raises if the model has changed since it loaded or continued this cache."""
     if not len(origin.ids):
         return
     is_same = all(witness and witness.agrees_with(request.witness) for witness in origin.witnesses)
@@ -119,7 +119,7 @@ def _guesses(
     origin: Origin,
     deltas: Deltas | None,
 ) -> Iterator[tuple[Claim, int]]:
-    """What the cache may be, the likeliest first, each with its number of tokens."""
+    """The ways in which the cache may have been computed, likeliest first, with token counts."""
     seen = tokens_in(layers)
     coded = (origin.coded or seen) if codecs else 0
     shifts = [0]
@@ -145,7 +145,7 @@ def _guesses(
 
 
 def _vouched(request: Request, origin: Origin) -> int:
-    """The first tokens, which `load_prefix` or `generate` saw the model read under these ids."""
+    """How many leading tokens `load_prefix` or `generate` has seen with these ids and positions."""
     count = min(len(origin.ids), len(request.ids))
     ours, theirs = (
         torch.arange(count) if positions is None else positions[:count]

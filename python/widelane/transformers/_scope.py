@@ -18,12 +18,13 @@ from ._model import Model
 class Scope:
     tenant: str
     adapter: str
-    #: Each with the token at which it enters the key. That is the first placeholder at the latest,
-    #: so no medium's KV is ever kept under a key that lacks it.
+    #: Each medium's digest, with the token at which it enters the key. That is the first
+    #: placeholder at the latest, so a medium's KV is never stored under a key that lacks it.
     media: list[tuple[int, str]]
-    #: From the first placeholder to the last.
+    #: The tokens from the first placeholder to the last.
     span: range
-    #: The media where the user put them, as version 1 did. None if that may have been too late.
+    #: The media at the tokens that the user gave, as version 1 keyed them. None if one of those
+    #: tokens may come after its medium's KV.
     media_1: list[tuple[int, str]] | None
 
     def text_tokens(self, tokens: int) -> int:

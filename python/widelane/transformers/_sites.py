@@ -20,18 +20,18 @@ from ._model import Model, new_cache, predict, prefill, text_config
 
 @dataclass(frozen=True)
 class Outcome:
-    #: Log-probabilities after each of the last tokens: the tail's at least.
+    #: The log-probabilities that follow each of the last tokens, covering at least the tail.
     predicted: torch.Tensor
     nbytes: int
     values: int
 
 
-#: Takes a codec or a baseline.
+#: Runs the window with one codec or baseline, given by name.
 Trial = Callable[[str], Outcome]
 
 
 def stored_dtype(model: Model) -> torch.dtype:
-    """A model that runs in float32, as on a CPU, is judged on the 16 bits that a server holds."""
+    """The dtype in which to code. A float32 model, as on a CPU, is judged on a server's 16 bits."""
     dtype: torch.dtype = model.dtype
     return dtype if dtype.itemsize == 2 else torch.bfloat16
 
@@ -61,7 +61,10 @@ class CacheSite:
 
 
 def _with_kv(model: Model, cache: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """Other states are copied, as the model writes into them."""
+    """A new cache with `change` applied to the keys and values.
+
+    Other states are cloned, because the model writes into them.
+    """
     return put_together(
         [
             dataclasses.replace(
@@ -129,7 +132,7 @@ class SplitSite:
 
 
 def _find_module(model: Model, split: str) -> torch.nn.Module:
-    """By its name, or by its number in the stack of layers."""
+    """Finds a module by its name, or by its index in the stack of layers."""
     modules: dict[str, torch.nn.Module] = dict(model.named_modules())
     layers = text_config(model).num_hidden_layers
     stacks = (

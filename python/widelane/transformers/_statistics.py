@@ -10,12 +10,12 @@ from ._kv import KvLayers
 from ._layers import take_apart
 from ._model import Model, predict, prefill
 
-#: The codec keeps so many first tokens exact, so they stay out of the statistics.
+#: The codec keeps this many first tokens (attention sinks) exact, so the statistics omit them.
 SINKS = 4
 
 
 class GroupSums:
-    """Values are summed as differences from the first window's mean, which keeps their digits."""
+    """One group's second moments, taken about the first window's mean to keep precision."""
 
     def __init__(self, group: Group, features: int) -> None:
         def zeros(*shape: int) -> torch.Tensor:
@@ -24,7 +24,7 @@ class GroupSums:
         self.group = group
         self.origin: torch.Tensor | None = None
         self.squares = zeros(group.values, group.values)
-        #: With the features, and last with the constant one.
+        #: The products of the values with each feature, and in the last row with the constant 1.
         self.products = zeros(features + 1, group.values)
         size = group.head_size
         self.fisher = zeros(group.values // size, size, size)
@@ -40,7 +40,7 @@ class GroupSums:
     def add_gradients(self, gradients: KvLayers, weights: torch.Tensor) -> None:
         rows = self.group.rows(gradients)[SINKS:] * weights.to(self.group.device)[:, None]
         heads = rows.view(len(rows), -1, self.group.head_size).transpose(0, 1)
-        # A sliding layer's sensitivity falls on only the tokens that it holds.
+        # A sliding layer's gradients fall on only the tokens in its window, so scale them up.
         held = min(len(rows), self.group.window or len(rows))
         self.fisher.baddbmm_(heads.mT, heads, alpha=len(rows) / held)
 
@@ -56,8 +56,10 @@ def sensitivities(gradients: KvLayers) -> torch.Tensor:
 
 
 def tempering(sensitivity: torch.Tensor) -> torch.Tensor:
-    """Weights for the tokens' gradients, under which none counts for more than the average did,
-    and every window counts alike. Left alone, a few tokens would make up the whole sum."""
+    """Weights for the tokens' gradients, without which a few tokens would dominate the sums.
+
+    Each token's sensitivity is capped at the window's mean, and every window has the same total.
+    """
     capped = sensitivity.clamp_max(sensitivity.mean())
     return (capped / capped.sum() / sensitivity).sqrt().float()
 
@@ -70,7 +72,10 @@ def prefix_of(model: Model, ids: torch.Tensor, layers: set[int]) -> tuple[Any, K
 def gradients_of(
     model: Model, cache: Any, kv: KvLayers, tail: torch.Tensor, generator: torch.Generator
 ) -> KvLayers:
-    """Of the log-likelihood of labels that are drawn from the model itself. It uses up `cache`."""
+    """The gradients by the KV of the log-likelihood of labels sampled from the model itself.
+
+    These estimate the Fisher information. `cache` cannot be used afterwards.
+    """
     leaves = [t.detach().requires_grad_() for pair in kv.values() for t in pair]
     with torch.enable_grad(), _keeping_states(cache):
         for index, keys, values in zip(kv, leaves[::2], leaves[1::2], strict=True):
@@ -86,7 +91,7 @@ def gradients_of(
 
 
 def _keeping_states(cache: Any) -> contextlib.AbstractContextManager[Any]:
-    """Recurrent layers overwrite their states, which the backward pass still needs."""
+    """Makes autograd save copies of recurrent states, which their layers overwrite in place."""
     states = {
         tensor.untyped_storage().data_ptr()
         for layer in take_apart(cache)

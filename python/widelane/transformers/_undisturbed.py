@@ -29,9 +29,9 @@ def is_checking() -> bool:
 
 @contextlib.contextmanager
 def undisturbed(model: Model) -> Iterator[None]:
-    """For passes that the user did not ask for: they run without dropout, gradients or compiling.
+    """A context for passes that the user did not ask for: no dropout, gradients or compiling.
 
-    Afterwards the random generators, and whatever the modules keep on themselves, are as before.
+    On exit it restores the random generators, and the modules' attributes and buffers.
     """
     with (
         listing_once(model),
@@ -55,9 +55,9 @@ _lock, _switches, _users = threading.Lock(), contextlib.ExitStack(), set[object]
 
 @contextlib.contextmanager
 def _without_compiling() -> Iterator[None]:
-    """torch.compile, and cuDNN's attention, take far longer to meet a new shape than to run it.
+    """Turns off torch.compile and cuDNN's attention, which are slow to prepare for a new shape.
 
-    Both switches are the whole process's, so the last thread to leave puts them back.
+    Both switches are process-wide, so the last thread to leave restores them.
     """
     user, cuda = object(), torch.backends.cuda
     with _lock:
@@ -78,8 +78,10 @@ def _without_compiling() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _generators_kept(model: Model) -> Iterator[None]:
-    """Putting them back would repeat another thread's draws, so it is done only where it may be
-    needed or cannot do that.
+    """Restores the random generators on exit.
+
+    That would make another thread repeat its draws, so it is skipped if there are other threads and
+    the model has nothing that may draw (no hooks, and no module in training mode).
     """
     may_draw = hooks_of(model) or any(module.training for module in modules_of(model))
     if not may_draw and threading.active_count() > 1:
@@ -104,7 +106,8 @@ class _Snapshot:
 
     def restore(self) -> None:
         module = self._module
-        # Some quantised layers repack their weights in their first pass, and note that they have.
+        # Some quantised layers repack their weights in their first pass, and set a flag. Restoring
+        # that flag would have them repack again.
         if self._layout(module) != self._weights:
             return
         for name in vars(module).keys() - self._attributes.keys():

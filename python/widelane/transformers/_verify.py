@@ -1,8 +1,8 @@
 """Checks that a cache is what a model, as it is now, computes from given ids and positions.
 
-Two checks complement each other. The first layers are computed again for every token, which finds
-wrong ids and positions. All layers are computed again for a few tokens, on top of the cache before
-them, which finds dropout, hooks and adapters that were active then and are not now.
+There are two complementary checks. Recomputing the first layers for every token finds wrong ids and
+positions. Recomputing all layers for a few tokens (a spot check), on top of the cache before them,
+finds dropout, hooks and adapters that were active then and are not now.
 """
 
 import dataclasses
@@ -56,22 +56,22 @@ class Claim:
 
     layers: list[Layer]
     ids: torch.Tensor
-    #: Whether the cache holds no more tokens than these. If it does, the rest are not checked.
+    #: Whether `ids` covers the whole cache. If not, the later tokens are not checked.
     is_whole: bool = True
-    #: None if the model counts them itself.
+    #: None if the model chooses the positions itself.
     positions: torch.Tensor | None = None
     #: What the model adds to the positions after the last picture.
     rope_delta: int = 0
-    #: So many leading tokens have been through a lossy codec, and may be off by `codec_error`.
+    #: This many leading tokens have been through a lossy codec, and may be off by `codec_error`.
     coded: int = 0
     codec_error: float = 0
-    #: So many leading tokens are known to be right, and are not checked.
+    #: This many leading tokens are known to be right, and are not checked.
     known: int = 0
     row: int = 0
 
 
 def check_range(model: Model, ids: torch.Tensor, positions: torch.Tensor | None) -> None:
-    """Out of range, they would stop a GPU for good."""
+    """Refuses ids and positions that are out of range, which would be a fatal error on a GPU."""
     rotary = field_of(text_config(model), "rope_parameters")
     for name, values, limit in (
         ("token id", ids[~media_mask(model, ids)], vocabulary_of(model)),
@@ -86,14 +86,17 @@ def check_range(model: Model, ids: torch.Tensor, positions: torch.Tensor | None)
 
 
 def with_counted_positions(model: Model, claim: Claim) -> list[Claim]:
-    """`generate` counts positions from 0, and a few models' own count starts elsewhere."""
+    """The claim, plus one with positions from 0 if the model's own count may start elsewhere.
+
+    `generate` always counts from 0.
+    """
     if claim.positions is not None or is_rotary(model) or not takes(model, "position_ids"):
         return [claim]
     return [claim, dataclasses.replace(claim, positions=torch.arange(len(claim.ids)))]
 
 
 def first_sound(guesses: Iterable[_Guess], check: Callable[[_Guess], str | None]) -> str | _Guess:
-    """The first of several guesses that passes, or what is wrong with the first of them."""
+    """Returns the first guess that passes `check`, or else the first guess's fault."""
     faults = []
     for guess in guesses:
         if (fault := check(guess)) is None:
@@ -103,36 +106,47 @@ def first_sound(guesses: Iterable[_Guess], check: Callable[[_Guess], str | None]
 
 
 class Verifier:
-    """Each method returns what is wrong, or None. Use it inside `undisturbed`."""
+    """Checks claims. Each check returns a description of the fault, or None.
+
+    Use it inside `undisturbed`.
+    """
 
     def __init__(self, model: Model, behaviour: Behaviour, tolerance: float = 0) -> None:
         self._model, self._behaviour = model, behaviour
         self._tolerance = max(tolerance, behaviour.tolerance)
         #: Whether a check has turned out not to work on this model.
         self.has_abstained = False
-        # Rounding can send one token to another expert, or have it attend to other tokens. The
-        # median of several is then all that tells.
+        # How many tolerances a single token may be off. There is no limit in a routed model:
+        # rounding can send one token to another expert, or make it attend to other tokens, so only
+        # the median of several is reliable.
         is_routed = any(_is_router(name) for name, _ in model.named_modules())
         self._spread = math.inf if is_routed else NOISE_MARGIN
-        # Another expert seldom moves a token as far as another id does, unless it is the only one.
+        # The error above which a single token is wrong even so. Another expert seldom moves a token
+        # as far as another id does, unless each token has only one expert.
         self._far = math.inf
         if field_of(text_config(model), "num_experts_per_tok") != 1 or self._tolerance < 0.01:
             self._far = 0.3 if self._tolerance < 0.01 else 0.9
 
     def first_layer(self, claim: Claim) -> str | None:
-        """It depends on each token's own id and position alone."""
+        """Checks the first layer, whose KV depends only on each token's own id and position."""
         return self._trusted(self._first_layer, claim)
 
     def every_token(self, claim: Claim) -> str | None:
-        """Goes on to a layer that holds every token, if the first slides or is recurrent."""
+        """Checks every token in the first layers.
+
+        If the first layer slides or is recurrent, the check goes down to one that holds all tokens.
+        """
         return self.first_layer(claim) or self._trusted(self._deeper_layers, claim)
 
     def spots(self, claim: Claim, count: int) -> str | None:
-        """All layers, at the last token and at `count` - 1 places from the first on."""
+        """Checks all layers at the last token, and at `count` - 1 places from the first on."""
         return self._trusted(lambda given: self._spots(given, count), claim)
 
     def pictures(self, claim: Claim) -> str | None:
-        """They cannot be computed, but it shows if the model read their placeholders as text."""
+        """Checks that the model did not read a picture's placeholders as text.
+
+        A picture's KV cannot be recomputed from ids, so this is all that can be checked.
+        """
         span, first = media_span(self._model, claim.ids), claim.layers[0]
         stored = kv_between([first], span.stop - 1, span.stop).get((0, "values")) if span else None
         if stored is None or not stored.any() or claim.coded:
@@ -145,20 +159,20 @@ class Verifier:
             as_text = self._front(0, placeholder, None)[0].tensors["values"]
             return _NO_PICTURE if self._agree(as_text, stored, 0) else None
 
-        # Some models refuse a placeholder without its picture, and then cannot have made this one.
+        # A model that refuses a placeholder without its picture cannot have made that mistake.
         return _NO_PICTURE if _caught(check, claim) == _NO_PICTURE else None
 
     def can_rewind(self, claim: Claim) -> bool:
-        """Whether any of its tokens can be computed again on top of those before it.
+        """Whether any of the claim's tokens can be recomputed on top of those before it.
 
-        Sparse attention is left out, since its choice among tied tokens depends on the length.
+        That excludes sparse attention, whose choice among tied tokens depends on the length.
         """
         return self._behaviour.continues_in_bulk and all(
             layer.held == layer.seen and set(layer.tensors) <= set(KV) for layer in claim.layers
         )
 
     def _trusted(self, check: Callable[[Claim], str | None], claim: Claim) -> str | None:
-        """A check that also fails a cache that the model has just made says nothing."""
+        """Runs a check, and ignores its fault if it also fails on a cache fresh from the model."""
         fault = _caught(check, claim)
         if fault is None:
             return None
@@ -199,7 +213,7 @@ class Verifier:
     def _convolution(
         self, claim: Claim, index: int, last_ids: torch.Tensor, is_media: torch.Tensor
     ) -> str | None:
-        """A recurrent first layer shows only its last few tokens so cheaply."""
+        """Checks a recurrent first layer's convolution state, which has the last few tokens."""
         found = claim.layers[index]
         if (
             not claim.is_whole
@@ -219,13 +233,14 @@ class Verifier:
         count = self._text_tokens(claim)
         if not used or whole[:1] == used[:1] or not count:
             return None
-        # Without such a layer, a tenth of them is what a check may cost.
+        # If no layer holds every token, check the first tenth of the layers, to limit the cost.
         depth = whole[0] if whole else used[min(max(len(used) // 10, 1), len(used) - 1)]
         positions = None if claim.positions is None else claim.positions[:count]
         tolerance = max(2 * self._tolerance, claim.codec_error)
         if self._spread == math.inf:
             tolerance = max(tolerance, 0.05)
-        # One token that takes another expert shows in a state, but not before the first expert.
+        # One token that is routed to another expert changes a whole recurrent state, so a routed
+        # model's states are compared only in its first layer, which comes before any expert.
         is_whole = claim.is_whole and count == len(claim.ids)
         for index, expected in enumerate(self._front(depth, claim.ids[:count], positions)):
             found = layers[index]
@@ -251,7 +266,7 @@ class Verifier:
         return None
 
     def _is_spot_right(self, claim: Claim, first: int, last: int) -> bool:
-        """Each further step is taken only in doubt, and costs more than the one before."""
+        """Tries the cheapest comparison first, and costlier ones only while it is in doubt."""
         if first == 0:
             return self._excess(claim, self._from_scratch(claim, last), first, last) <= 1
         if self._excess(claim, self._replayed(claim, last - 1, last), last - 1, last) <= 1:
@@ -264,8 +279,9 @@ class Verifier:
         noise = distance([*fresh.values()], [*self._replayed(moved, first, last).values()])
         if excess <= NOISE_MARGIN * min(noise / self._tolerance, 1):
             return True
-        # Some models continue a cache otherwise than they read a whole prompt. A hook that does
-        # so has not shown in the witness, and must not pass here.
+        # Some models give other results from a cache than from a whole prompt, so recompute from
+        # the start. Not with hooks: one that has this effect is invisible to the witness, and must
+        # fail.
         if last > self._text_tokens(claim) or claim.coded or hooks_of(self._model):
             return False
         return self._excess(claim, self._from_scratch(claim, last, first), first, last) <= 1
@@ -297,7 +313,7 @@ class Verifier:
         return kv_between(self._front(None, claim.ids[:last], positions), first, last)
 
     def _excess(self, claim: Claim, fresh: Kv, first: int, last: int) -> float:
-        """The error of those tokens, as a share of what is allowed."""
+        """The error of those tokens, as a fraction of what is allowed."""
         stored = {k: t for k, t in kv_between(claim.layers, first, last).items() if k in fresh}
         if not stored:
             return 0
@@ -306,7 +322,8 @@ class Verifier:
         errors = errors_of_each([fresh[key] for key in stored], [*stored.values()])
         if first < claim.coded:
             return float(errors.mean()) / max(self._tolerance, claim.codec_error)
-        # Whatever acts on a single token shows in its keys and in its values.
+        # A real change to one token shows in both its keys and its values, so use each token's
+        # second largest error.
         lone = float(errors.topk(2, 0).values[1].max()) / self._spread
         return max(float(errors.median(1).values.max()), lone) / self._tolerance
 
@@ -327,7 +344,7 @@ class Verifier:
         return positions.clamp_min(0)
 
     def _text_tokens(self, claim: Claim) -> int:
-        """Those before the first picture."""
+        """The number of tokens before the first picture."""
         span = media_span(self._model, claim.ids)
         return span.start if span else len(claim.ids)
 
@@ -339,7 +356,10 @@ class Verifier:
     def _outliers(
         self, errors: torch.Tensor, first: int, claim: Claim, tolerance: float, spread: float
     ) -> torch.Tensor:
-        """Marks a token of [tensors, tokens] if it alone is far off, or most of its neighbours."""
+        """Marks the wrong tokens in `errors`, [tensors, tokens].
+
+        A token is wrong if it is far off by itself, or if it and most of its neighbours are off.
+        """
         allowed = torch.full(errors.shape[1:], tolerance)
         alone = torch.full_like(allowed, min(tolerance * spread, max(self._far, 3 * tolerance)))
         if claim.coded > first:

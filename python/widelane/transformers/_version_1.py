@@ -1,6 +1,6 @@
-"""How version 1 named a model. Its dumps, profiles and stored chunks are read by these names.
+"""The model fingerprints of format version 1, for reading its dumps, profiles and stored chunks.
 
-They leave out much that shapes KV, so nothing new is written under them.
+They leave out much that affects the KV, so nothing new is written under them.
 """
 
 import hashlib

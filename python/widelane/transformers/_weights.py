@@ -1,9 +1,9 @@
 """A digest of each of a model's weights, wherever it is kept and however it is packed.
 
-Hashing a model takes seconds, so digests are remembered. Writes through `.data`, by fused
-optimisers or under inference_mode leave no trace but in the values. So every call takes a quick
-checksum of all the values, which costs about as much as decoding one token, and hashes again
-whatever has changed.
+Hashing a model takes seconds, so digests are cached. But writes through `.data`, by fused
+optimisers or under inference_mode change no version counter. So every call takes a quick checksum
+of all the values, which costs about as much as decoding one token, and rehashes whatever has
+changed.
 """
 
 import functools
@@ -23,7 +23,8 @@ from .._native import Error
 from ._model import Model, accelerate_hooks, parameters_of
 
 _PIECE_VALUES = 1 << 23
-# Past this, a tensor without rows, such as one of packed 4-bit weights, is cut into some.
+# A tensor without usable rows, such as packed 4-bit weights, is cut into rows if it has more 64-bit
+# words than this.
 _MOST_SINGLE_WORDS = 1 << 16
 
 
@@ -31,7 +32,7 @@ _MOST_SINGLE_WORDS = 1 << 16
 class Weight:
     name: str
     digest: bytes
-    #: The id() of a parameter or buffer, which tied ones share. None for other entries of a
+    #: The id() of a parameter or buffer, which tied weights share. None for other entries of a
     #: state dict, such as packed weights.
     registered: int | None
 
@@ -44,13 +45,13 @@ class _Source:
     registered: int | None
 
 
-#: For each name: its checksums, and its digest by the dtype that it was rounded to.
+#: For each weight's name: its checksums, and its digest for each dtype that it was rounded to.
 _Known = dict[str, tuple[list[Any], dict[torch.dtype | None, bytes]]]
 _known: "weakref.WeakKeyDictionary[torch.nn.Module, _Known]" = weakref.WeakKeyDictionary()
 
 
 def weights_of(model: Model, rounded_to: torch.dtype | None = None) -> list[Weight]:
-    """In the model's order. Equal values have one digest in any dtype, and on any device."""
+    """The weights' digests, in the model's order. They depend on values, not on dtype or device."""
     sources = list(_sources(model))
     before, now = _known.get(model, {}), {}
     with torch.no_grad():
@@ -149,7 +150,7 @@ def _subclass_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor | str]:
 
 
 def _checksums(sources: list[_Source]) -> list[list[Any]]:
-    """Each card's sums are fetched together, so that the host waits for it once."""
+    """A quick checksum of each source. A GPU's are fetched together, with one synchronisation."""
     found: list[list[Any]] = []
     queued: dict[torch.device, list[tuple[list[Any], torch.Tensor]]] = defaultdict(list)
     shared: dict[int, list[Any]] = {}
@@ -184,7 +185,7 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _checksum_on_device(tensor: torch.Tensor) -> torch.Tensor:
-    """Adds up each row's 64-bit words, and weights the sums by their place, modulo 2^64."""
+    """Sums each row's 64-bit words, and then weights the sums by their position, modulo 2^64."""
     data = _bytes_of(tensor)
     if len(data) % 8 or data.storage_offset() % 8:
         data = torch.nn.functional.pad(data, (0, 8 - len(data) % 8))

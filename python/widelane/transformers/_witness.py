@@ -1,7 +1,8 @@
-"""A small digest of what a model computes from a fixed prompt, to be stored with its caches.
+"""A witness: a small sketch of the KV that a model computes from a fixed prompt.
 
-The pass depends on everything that shapes KV, also on what no key lists: hooks, replaced methods,
-attributes of modules, and buffers that are not saved. Whoever loads the cache repeats the pass.
+It is stored with a cache, and whoever loads the cache repeats the pass and compares. That detects
+everything that affects the KV, even what no key covers: hooks, replaced methods, attributes of
+modules, and buffers that are not saved.
 """
 
 import base64
@@ -21,19 +22,20 @@ from ._model import Model, context_of, hooks_of, input_device, is_rotary, parame
 from ._rope import steady_positions
 from ._rope_deltas import write_rope_deltas
 
-#: The farthest position of the pass. Far positions show small changes of RoPE's frequencies.
+#: The largest starting position of the pass. Large positions amplify small changes of RoPE's
+#: frequencies.
 FARTHEST = 4096
 _TOKENS, _BUCKETS = 8, 8
-# Keys, values, the last layer's values, and all other states.
+# The sketch has a group each for keys, values, the last layer's values, and all other states.
 _GROUPS = 4
 
 
 @dataclass(frozen=True)
 class Witness:
-    #: Where the prompt started.
+    #: The position of the prompt's first token.
     position: int
-    #: A name for the hardware and software. Where it is the same, so is every bit of the sketch.
-    #: It is empty if the model does not repeat its own results.
+    #: A hash of the hardware and software. Under the same hash, the sketch is the same bit for bit.
+    #: It is empty if the model is not deterministic.
     arithmetic: str
     is_hooked: bool
     tolerance: float
@@ -47,7 +49,8 @@ class Witness:
             return distance(mine, theirs) <= 1.5 * tolerance
         if not (self.is_hooked or other.is_hooked):
             return distance(mine, theirs) <= tolerance
-        # A hook may change less than rounding does on other hardware. On the same, it still shows.
+        # A hook's effect may be smaller than the rounding differences between machines. On the same
+        # machine it can still be detected, with a much tighter tolerance.
         worst = max(float(token_errors(a, b).max()) for a, b in zip(mine, theirs, strict=True))
         return worst <= tolerance / 50
 
@@ -56,7 +59,7 @@ class Witness:
 
     @staticmethod
     def from_json(fields: Any) -> "Witness":
-        """Raises a LookupError, TypeError or ValueError if it is not one."""
+        """Parses a witness, or raises a LookupError, TypeError or ValueError."""
         sketch = base64.b64decode(fields["sketch"], validate=True)
         position, tolerance = int(fields["position"]), float(fields["tolerance"])
         if len(sketch) != 4 * _GROUPS * _TOKENS * _BUCKETS or not 0 <= position <= FARTHEST:
@@ -70,8 +73,12 @@ class Witness:
 
 
 def witness_of(model: Model, behaviour: Behaviour, position: int = FARTHEST) -> Witness:
-    """Call it inside `undisturbed`. Only a model with RoPE starts at `position`."""
-    # Only a pass that ends before the limit resets the frequencies that a long prompt has left.
+    """Computes the model's witness. Call it inside `undisturbed`.
+
+    The prompt starts at `position` in a model with RoPE, and at 0 in any other.
+    """
+    # Dynamic RoPE keeps a long prompt's frequencies until a pass ends before its limit, so stay
+    # below that limit.
     room = min(context_of(model), steady_positions(model)) - _TOKENS - 1
     position = max(min(position, FARTHEST, room), 0)
     if behaviour.no_reuse or not is_rotary(model):
@@ -97,13 +104,13 @@ def _sketch_of(layers: list[Layer], device: torch.device) -> torch.Tensor:
             elif name.startswith(("conv_states", "recurrent_states")) or name in KV:
                 values = tensor.flatten()
                 groups[-1].append(values[: len(values) // _TOKENS * _TOKENS].view(_TOKENS, -1))
-    # Whatever acts late in the model is not averaged away in this group.
+    # The last layer has a group to itself, so that a change late in the model is not averaged away.
     groups[2] = groups[1][-1:]
     return torch.stack([_folded(torch.cat([t.to(device) for t in g], 1).float()) for g in groups])
 
 
 def _folded(rows: torch.Tensor) -> torch.Tensor:
-    """A count sketch, which keeps distances. asinh keeps a few huge channels from ruling it."""
+    """A count sketch, which preserves distances. asinh stops huge channels from dominating."""
     rows = torch.nn.functional.pad(rows.asinh().nan_to_num(0, 0, 0), (0, -rows.shape[1] % _BUCKETS))
     return (rows * _signs(rows.shape[1]).to(rows.device)).view(_TOKENS, -1, _BUCKETS).sum(1)
 

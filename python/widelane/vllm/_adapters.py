@@ -17,14 +17,16 @@ _log = init_logger("vllm.widelane")
 @dataclass(frozen=True)
 class Adapter:
     digest: str
-    #: Its digest in the released keys, if those covered it.
+    #: The adapter's digest in the first release's keys, or None if those keys were not safe for it.
     released: str | None
 
 
 class Adapters:
-    """A worker keeps an adapter under its id, and reads the files again only when it chooses to.
+    """Tracks the adapter behind each LoRA id.
 
-    Once an id has stood for two adapters, nobody can tell which of them a request gets.
+    A vLLM worker caches an adapter by its id, and rereads the files only when it chooses to. Once
+    an id has stood for two adapters, a request could get either, so that id no longer uses the
+    store.
     """
 
     def __init__(self, config: Any) -> None:
@@ -34,7 +36,7 @@ class Adapters:
             self._options["lora_dtype"] = str(config.lora_config.lora_dtype)
         self._hasher = ThreadPoolExecutor(1)
         self._latest: dict[int, tuple[object, Future[Adapter | None]]] = {}
-        #: By id: the one adapter that it has stood for, or None.
+        #: For each id, the only adapter that it has stood for, or None if there have been several.
         self._only: dict[int, Adapter | None] = {}
 
     def note(self, lora: Any) -> None:
@@ -56,7 +58,7 @@ class Adapters:
         return lora is None or self._latest[lora.lora_int_id][1].done()
 
     def of(self, lora: Any) -> Adapter | None:
-        """None if requests with this adapter must do without the store."""
+        """The request's adapter, or None if the request must not use the store."""
         if lora is None:
             return Adapter("", "")
         if lora.load_inplace or not self.is_ready(lora):

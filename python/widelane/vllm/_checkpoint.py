@@ -38,12 +38,12 @@ _SETTLING_NANOSECONDS = 2 * 10**9
 
 
 def folder_of(name: str, revision: str | None = None, hub_cache: str | None = None) -> Path:
-    """A path, or what has been downloaded of a hub's repository."""
+    """Resolves a local path, or a hub repository's name to its downloaded snapshot."""
     if (path := Path(name).expanduser()).exists():
         return path
     from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 
-    # A download folder holds the weights alone, so it cannot be searched for a config.
+    # vLLM's download folder holds only the weights, so the search for a config below would miss it.
     if hub_cache and Path(hub_cache).is_dir():
         wanted = revision or "main"
         for repository in scan_cache_dir(hub_cache).repos:
@@ -58,7 +58,7 @@ def folder_of(name: str, revision: str | None = None, hub_cache: str | None = No
 
 
 def files_of(path: Path, *, runs_code: bool = False, prefers_safetensors: bool = True) -> Files:
-    """All that vLLM may load from a checkpoint, but config.json, whose settings are hashed."""
+    """The files that vLLM may load from a checkpoint, except config.json, which is hashed apart."""
     if not path.is_dir():
         return {f"weights{path.suffix}": path}
     files = {}
@@ -105,13 +105,16 @@ def hash_of(facts: object) -> str:
 
 
 def stamp_of(file: Path) -> tuple[str, int, int, int]:
-    """What changes when a file is written or replaced."""
+    """A file's path, inode, size and ctime, which change when it is written or replaced."""
     found = file.stat()
     return str(file.resolve()), found.st_ino, found.st_size, found.st_ctime_ns
 
 
 def remembered(question: object, answer: Callable[[], str]) -> str:
-    """Digests, with spaces between them. They are kept in the user's cache if it can be written."""
+    """Returns `answer()`, digests separated by spaces, cached on disk under `question`.
+
+    The cache is in the user's cache folder, and is skipped if that cannot be written.
+    """
     cache = (
         Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "widelane" / "digests"
     )
@@ -144,7 +147,8 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 def _digest_of_file(file: Path) -> str:
     stamp = stamp_of(file)
-    # A file system's clock is coarse, so a new file can change again and keep its stamp.
+    # File timestamps are coarse, so a recent file could change again under the same stamp. Do not
+    # cache its digest.
     if time.time_ns() - stamp[-1] < _SETTLING_NANOSECONDS:
         return _read_digest(file)
     return _settled_digest(file, stamp)

@@ -1,4 +1,4 @@
-"""vLLM's interface, passed on to whichever side this instance is."""
+"""vLLM's connector interface, which forwards each call to the scheduler's or the worker's side."""
 
 from typing import Any
 
@@ -32,7 +32,11 @@ class WidelaneConnector(KVConnectorBase_V1):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        """vLLM asks this as it builds its config: the only call before it sizes its KV cache."""
+        """Reserves memory for a gpu tier.
+
+        vLLM calls this while it builds its config. No other call comes before it sizes its KV
+        cache.
+        """
         config = caller_with("cache_config")
         if config is not None and current_platform.is_cuda():
             leave_room(config.cache_config, tiers_of(kv_transfer_config))
@@ -119,12 +123,12 @@ class WidelaneConnector(KVConnectorBase_V1):
         self._worker.start_loads(self._get_connector_metadata())
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once all its layers are there."""
+        """Does nothing, because a request runs only once all its layers are loaded."""
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        """All layers are saved together, after the step."""
+        """Does nothing, because all layers are saved together after the step."""
 
     def wait_for_save(self) -> None:
         self._worker.after_step(self._get_connector_metadata())

@@ -15,12 +15,12 @@ _log = init_logger("vllm.widelane")
 _GPU_TIER = re.compile(r"\s*gpu:(?:(\d+):)?(.*)", re.IGNORECASE)
 #: For the CUDA context and the store's buffers, which vLLM does not count.
 _UNCOUNTED_BYTES = 2 << 30
-#: vLLM's own default where it cannot measure its needs.
+#: The most that Widelane sets. It is vLLM's own default where it cannot measure its needs.
 _MOST_UTILIZATION = 0.92
 
 
 def on_card(tier: str, card: int) -> str:
-    """A gpu tier that names no card is on the worker's own."""
+    """Adds the worker's own card to a gpu tier that names none."""
     if (found := _GPU_TIER.fullmatch(tier)) and not found[1]:
         return f"gpu:{card}:{found[2]}"
     return tier
@@ -38,7 +38,10 @@ def leave_room(cache_config: Any, tiers: list[str]) -> None:
 
 
 def check_room(device: torch.device, tiers: list[str], activation_bytes: int) -> None:
-    """A tier fills gradually, so one that is too large would starve the model much later."""
+    """Raises if the gpu tier does not fit.
+
+    A tier fills gradually, so without this check the model would run out of memory much later.
+    """
     if not (size := _bytes_on(device.index, tiers)):
         return
     free, total = torch.cuda.mem_get_info(device)

@@ -13,7 +13,7 @@ from ._options import options_of
 
 _VARIABLES = ("VLLM_PP_LAYER_PARTITION", "VLLM_BATCH_INVARIANT")
 _DRAFTS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
-#: These read the checkpoint that the default format would.
+#: The load formats that read the same checkpoint as the default one.
 USUAL_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
 
 
@@ -66,7 +66,7 @@ def check_profile(profile: Profile, config: Any, identity: str, name: str) -> No
 
 
 def _fingerprints(config: Any) -> list[str]:
-    """As `calibrate` saw the model. The weights are mapped, and not loaded."""
+    """The fingerprints that `calibrate` computed. The weights are memory-mapped, not loaded."""
     from transformers import AutoModelForCausalLM
 
     from ..transformers._identity import fingerprints
@@ -91,14 +91,15 @@ def _facts_of(config: Any, model: Any) -> dict[str, Any]:
         facts["format"] = load_format
     if load_format == "dummy":
         facts["seed"] = model.seed
-    # Some kinds of RoPE choose their frequencies by the longest context. At -1, vLLM cuts it later.
+    # Some kinds of RoPE choose their frequencies by max_model_len. If that is given as -1, vLLM
+    # shortens it later.
     if "long" in str(getattr(model.hf_text_config, "rope_parameters", "")):
         facts["context"] = [model.max_model_len, model.original_max_model_len == -1]
     return facts
 
 
 def _with_contents(value: Any, name: str = "") -> Any:
-    """Where a setting names a file or another checkpoint, puts its digest in place of the path."""
+    """Replaces each setting that names a file or another checkpoint by a digest of its contents."""
     if isinstance(value, dict):
         return {key: _with_contents(each, str(key)) for key, each in value.items()}
     if isinstance(value, list):

@@ -28,7 +28,7 @@ class Keys:
         self.set_backends(set())
 
     def set_backends(self, backends: set[str]) -> None:
-        """Takes the back ends that the workers have chosen, of those that are not plain."""
+        """Records the workers' attention back ends that are not known to have plain pages."""
         settings, config = self._settings, self._settings.config
         backends = backends | other_backends(config, settings.specs)
         parallel, specs = config.parallel_config, settings.specs.values()
@@ -63,12 +63,13 @@ class Keys:
         return Key(self._released_identity, self._released_layout, self._shards, variant, tenant)
 
     def marks_of(self, request: Any, count: int) -> list[tuple[int, str]]:
-        """What the KV of the first `count` tokens depends on, beside their ids."""
+        """What the first `count` tokens' KV depends on besides their ids, as (token, text)."""
         media = [(each.mm_position.offset, each.identifier) for each in request.mm_features or ()]
         if not (ahead := self.lookahead):
             return media
         marks = [(max(offset - ahead, 0), f"{offset}:{name}") for offset, name in media]
-        # A chunk may end after any block, and its last KV then depends on tokens beyond it.
+        # A chunk may end after any block. With a draft model, its last KV depends on the tokens
+        # that follow.
         size, ids = self._settings.block_tokens, request.all_token_ids
         ends = range(size, count + 1, size)
         return marks + [(end - 1, str(list(ids[end : end + ahead]))) for end in ends]
@@ -82,7 +83,7 @@ def _lookahead_of(config: Any) -> int:
 
 
 def _is_replicated(settings: Settings) -> bool:
-    """Under latent attention, every tensor-parallel rank holds the same KV."""
+    """Whether every tensor-parallel rank holds the same KV, as under latent attention."""
     # The scheduler may see only the first stage's layers, and a draft model is on the last.
     models = [settings.config.model_config]
     if draft := draft_of(settings.config):

@@ -40,9 +40,10 @@ class Lookup:
         must_fetch: bool,
         window_start: Callable[[int], int],
     ) -> tuple[Sequence, int]:
-        """Which of a request's sequences can be loaded furthest, and up to which token.
+        """Returns the sequence that can be loaded furthest, and the token up to which it can.
 
-        `window_start` gives the first token that the model needs to go on from a position.
+        `window_start` gives the first token that the model needs in order to continue from a
+        position.
         """
         best, end = sequences[0], computed
         try:
@@ -60,7 +61,7 @@ class Lookup:
         return best, end
 
     def _end_of(self, sequence: Sequence, computed: int, must_fetch: bool) -> int:
-        """The least over the ranks."""
+        """The token up to which every rank has the sequence, and finds it worth fetching."""
         first, last = max(computed - sequence.start, 0), sequence.end - sequence.start
         with self.store._logging() as store:
             for place in itertools.product(range(self.stages), range(sequence.key.shards)):
@@ -80,12 +81,14 @@ class Lookup:
     ) -> int:
         """The last position whose whole window is stored.
 
-        A missing chunk rules out every window that holds it, so a miss costs a lookup a window.
+        A missing chunk rules out every window that contains it, so a miss costs one lookup per
+        window.
         """
         end = sequence.end
         while end > computed:
             first = max(window_start(end), computed)
-            # A window that spares the model the tokens before it is worth more than its own.
+            # A window that lets the model skip earlier tokens saves more than its own prefill, so
+            # it is always fetched.
             is_wanted = must_fetch or first > computed
             for part in sequence.parts(min(first, end - 1), end):
                 if (found := self._end_of(part, computed, is_wanted)) < min(part.end, end):

@@ -13,17 +13,17 @@ from ._sequence import Sequence
 
 @dataclass
 class Greeting(KVConnectorHandshakeMetadata):
-    """What a worker says at start-up, and after a sleep."""
+    """The handshake that a worker sends at start-up, and after a sleep."""
 
-    #: Its attention back ends, of those that are not known to have plain pages.
+    #: The worker's attention back ends that are not known to have plain pages.
     backends: set[str]
-    #: Whether it can tell that its weights are unchanged.
+    #: Whether the worker can tell if its weights have changed.
     can_check_weights: bool
 
 
 @dataclass(frozen=True)
 class BlockRange:
-    """The tokens of a sequence from `first` up to `last`, which are both between blocks."""
+    """A sequence's tokens from `first` up to `last`. Both lie on block boundaries."""
 
     sequence: Sequence
     #: The sequence's blocks, from its start.
@@ -35,38 +35,38 @@ class BlockRange:
 @dataclass(frozen=True)
 class Load(BlockRange):
     request: str
-    #: Whether the request can go on from any block before a fault.
+    #: Whether the request can still use the blocks before a failed one.
     may_stop_short: bool
 
 
 @dataclass(frozen=True)
 class Save(BlockRange):
-    #: Whether the step ends only when every tier has what is saved.
+    #: Whether the step must wait until every tier has the saved KV.
     is_awaited: bool
 
 
 @dataclass
 class Orders(KVConnectorMetadata):
     loads: list[Load] = field(default_factory=list)
-    #: Saves of what earlier steps computed, and of what this one computes.
+    #: Saves of KV that earlier steps computed, and of KV that this step computes.
     saves_before: list[Save] = field(default_factory=list)
     saves_after: list[Save] = field(default_factory=list)
-    #: Blocks that vLLM has just given out, and that earlier saves may still have to read.
+    #: Blocks that vLLM has just reallocated, and that earlier saves may still have to read.
     reused: list[int] = field(default_factory=list)
-    #: If not 0, the number of a check of the weights that the workers are to make.
+    #: If not 0, the workers must check their weights, and report the result under this number.
     check: int = 0
-    #: A range of tokens that costs as much as this step, if that is worth timing.
+    #: A range of tokens whose prefill costs as much as this step, if the step is worth timing.
     timed: tuple[int, int] | None = None
 
 
 @dataclass
 class News(KVConnectorWorkerMetadata):
-    """Every worker sends it with every step."""
+    """What each worker reports to the scheduler after every step."""
 
     of_stores: list[bytes]
-    #: Ranges of tokens, with their seconds.
+    #: Timed steps, as (first token, last token, seconds).
     timings: list[tuple[int, int, float]]
-    #: How many saves are over since the start.
+    #: How many saves have finished since start-up.
     saves: int
     #: The number of the last check of the weights, and the versions that it found.
     check: int

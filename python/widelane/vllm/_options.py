@@ -1,6 +1,6 @@
-"""The options in vLLM's config that may shape KV: all but those that are known not to.
+"""The options in vLLM's config that may affect the KV: all but those that are known not to.
 
-An option counts only if it differs from its default, so that one which a new vLLM adds changes no
+An option counts only if it differs from its default, so an option that a new vLLM adds changes no
 key until somebody sets it.
 """
 
@@ -11,7 +11,8 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-#: By the name of the class that has them. Some are not harmless, but enter a key in another form.
+#: The options to leave out, by the name of their class. Some do affect the KV, but enter the key in
+#: another form.
 _HARMLESS = {
     "VllmConfig": """
         parallel_config scheduler_config device_config offload_config kernel_config quant_config
@@ -104,5 +105,6 @@ def _plain(value: Any) -> Any:
         return [_plain(each) for each in value]
     if isinstance(value, (set, frozenset)):
         return sorted(map(repr, value))
-    # If this shows an address, engines share nothing, which is safe.
+    # If the repr contains an address, each engine gets its own keys. That loses sharing, but is
+    # safe.
     return repr(value)

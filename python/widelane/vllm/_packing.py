@@ -1,4 +1,4 @@
-"""Whether a page holds each token's keys and then its values, or is packed as one kernel likes."""
+"""Tells plain pages, with each token's keys and then its values, from kernel-specific layouts."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -39,7 +39,7 @@ def is_packed_by_spec(spec: Any) -> bool:
 
 
 def kernel_of(config: Any, block_tokens: int) -> str:
-    """What decides the kernel, beside the back end."""
+    """What selects the kernel besides the back end: the GPU's architecture or the CPU's ISA."""
     if config.device_config.device_type == "cuda":
         return str(current_platform.get_device_capability())
     return str(_cpu_kernel(config, block_tokens))

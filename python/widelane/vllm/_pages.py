@@ -16,7 +16,7 @@ from ._settings import Settings
 class Pages:
     def __init__(self, settings: Settings, caches: dict[str, torch.Tensor], rank: int) -> None:
         layers, seen, sizes = [], set(), set()
-        #: The layers that stay lossless under any codec, by the reason.
+        #: The layers that stay lossless under any codec, grouped by the reason.
         self.exact: dict[str, list[int]] = {}
         for name, number in _numbered(settings, settings.specs.keys() & caches.keys()):
             cache, spec = caches[name], settings.specs[name]
@@ -55,7 +55,7 @@ class Pages:
         self._split = settings.block_tokens // sizes.pop()
 
     def blocks_of(self, blocks: list[int]) -> list[int]:
-        """A kernel may see each of the scheduler's blocks as several."""
+        """Converts the scheduler's block ids to the kernel's, whose blocks may be smaller."""
         return [block * self._split + i for block in blocks for i in range(self._split)]
 
 
@@ -67,10 +67,10 @@ def number_in(name: str) -> int:
 
 
 def _numbered(settings: Settings, names: Collection[str]) -> list[tuple[str, int]]:
-    """The layers in an order that every process agrees on, each with a number of its own.
+    """The layers in an order that every process agrees on, each with a unique number.
 
-    A draft model counts from 0 again. Its layers get numbers past the model's, so that no profile
-    takes them for the model's own.
+    A draft model's layers count from 0 again. They get numbers past the main model's, so that no
+    profile mistakes them for the main model's layers.
     """
     ordered = sorted(names, key=lambda name: ("draft" in name, number_in(name), name))
     count = settings.config.model_config.hf_text_config.num_hidden_layers
@@ -102,7 +102,7 @@ def _obstacle(
 def _halves(cache: torch.Tensor, spec: Any, backend: str | None) -> tuple[torch.Tensor, ...]:
     if backend != "CPU_ATTN":
         return cache[..., : spec.head_size], cache[..., spec.head_size :]
-    # A head's page there is its keys, transposed, and then its values.
+    # In CPU_ATTN, a head's page is its keys, transposed, followed by its values.
     blocks, heads, tokens, _ = cache.shape
     keys, values = cache.view(blocks, heads, 2, -1).unbind(2)
     return keys.unflatten(2, (-1, tokens)).mT, values.unflatten(2, (tokens, -1))

@@ -1,7 +1,7 @@
-"""The keys of the first release, for reading what it stored.
+"""The store keys of the first release, for reading what it stored.
 
-They left out much that shapes KV, and a chunk cannot be checked without computing it again. So they
-are used only by an engine that has nothing which they left out.
+Those keys left out much that affects the KV, and a chunk cannot be checked without recomputing it.
+So an engine uses them only if it has none of the features that they left out.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ _UNRELATED = ("_name_or_path", "transformers_version", "architectures", "dtype",
 
 
 def identity_of(settings: Settings) -> str | None:
-    """None if chunks under that identity may be wrong for this engine."""
+    """The first release's model identity, or None if its chunks may be wrong for this engine."""
     config, model = settings.config, settings.config.model_config
     files = checkpoint_of(config, model)
     if not (_saved_soundly(settings) and _covers_config(config) and _covers_files(files, model)):
@@ -56,9 +56,14 @@ def adapter_of(files: Files) -> str | None:
 
 
 def _saved_soundly(settings: Settings) -> bool:
-    """It saved freed blocks, and put layers that share a number in any order."""
+    """Whether the first release saved such a model correctly.
+
+    It saved blocks that a sliding window had freed, and ordered layers that share a number at
+    random.
+    """
     numbers = [number_in(name) for name in settings.specs]
-    # B12X runs on these cards alone, and its pages of two heads have the shape of plain ones.
+    # The B12X back end runs only on these cards. With two KV heads, its packed pages have the shape
+    # of plain ones.
     may_be_b12x = current_platform.is_device_capability_family(120) and any(
         spec.num_kv_heads == 2 for spec in settings.specs.values()
     )
@@ -93,7 +98,7 @@ def _has_other_weights(files: Files) -> bool:
 
 
 def _weights_among(files: Files) -> list[Path]:
-    """Those that were hashed: the top folder's safetensors, or else its other weights."""
+    """The files that the first release hashed: top-level safetensors, or else other weights."""
     names = [name for name in files if name.endswith(WEIGHTS) and "/" not in name]
     return [files[name] for name in [n for n in names if n.endswith(".safetensors")] or names]
 

@@ -1,7 +1,8 @@
-"""The scheduler's side: it follows requests, and orders their loads and saves.
+"""The scheduler's side of the connector: it tracks requests, and orders their loads and saves.
 
-It never keeps a block from vLLM, which could then neither slide a window nor go to sleep. Instead
-it tells the workers which blocks a step reuses, and they first finish the saves that read those.
+It never holds a block back from vLLM, which could then neither slide a window nor go to sleep.
+Instead it tells the workers which blocks a step reuses, and they first finish the saves that read
+those blocks.
 """
 
 import array
@@ -23,7 +24,8 @@ from ._settings import Settings
 
 #: In a request's kv_transfer_params: answer only once the prompt's KV is in every tier.
 AWAIT = "widelane_await"
-#: In the answer's: how many tokens that was. In a request's, they are fetched whatever it costs.
+#: In a response's kv_transfer_params: how many tokens were stored. In a request's: fetch the stored
+#: KV even if recomputing would be quicker.
 STORED = "widelane_tokens"
 _LEAST_TIMED_TOKENS = 256
 
@@ -31,15 +33,17 @@ _LEAST_TIMED_TOKENS = 256
 @dataclass
 class _Tracked:
     request: Any
-    #: As int64, as far as they have been needed.
+    #: The request's token ids as int64, converted only as far as they have been needed.
     tokens: bytes = b""
-    #: The sequence to load and the token up to which it can be, or a thread that is finding out.
+    #: The lookup's result, which is the sequence to load and the token up to which it can be
+    #: loaded, or a future for it.
     found: "tuple[Sequence, int] | Future[tuple[Sequence, int]] | None" = None
     #: How many tokens vLLM's own cache had at the last offer.
     computed: int = 0
-    #: The key to save it under. None if it does without the store.
+    #: The key to save the request under, or None if it does not use the store.
     key: Key | None = None
-    #: If it comes back without having run, its load has failed.
+    #: Whether a load was ordered. If vLLM then offers the request again before it has run, the load
+    #: has failed.
     has_loaded: bool = False
     is_prefilled: bool = False
     saved: int = 0
@@ -58,7 +62,8 @@ class Scheduler:
         self._requests: dict[str, _Tracked] = {}
         self._orders = Orders()
         self._saves_sent = self._saves_done = 0
-        #: The numbers of the last check of the weights that was called for, sent and answered.
+        #: Sequence numbers of the weight checks: the last one needed, the last sent and the last
+        #: answered.
         self._check_due = self._check_sent = self._check_done = 0
         self._can_check_weights = self._had_cached_blocks = False
         #: The tokens that requests have asked for, on all ranks.
@@ -71,12 +76,13 @@ class Scheduler:
 
     def take_handshakes(self, greetings: list[Greeting]) -> None:
         self._keys.set_backends({name for each in greetings for name in each.backends})
-        # Workers greet again when they wake, and a sleep is the usual time for new weights.
+        # Workers repeat the handshake when they wake, and weights are usually replaced during a
+        # sleep.
         self._check_due += self._can_check_weights
         self._can_check_weights = all(each.can_check_weights for each in greetings)
 
     def offer(self, request: Any, computed: int) -> int | None:
-        """The tokens to load after `computed`, or None while that is not known."""
+        """How many tokens after `computed` can be loaded, or None while that is not yet known."""
         tracked = self._track(request)
         # vLLM may have evicted blocks while the request waited, and the lookup did not cover those.
         if computed < tracked.computed:
@@ -101,7 +107,8 @@ class Scheduler:
                 return None
             tracked.found = tracked.found.result()
         assert tracked.found is not None
-        # One token is left for the logits. Its block is loaded all the same.
+        # The model must compute the last token itself, to get logits. That token's block is still
+        # loaded.
         end = min(tracked.found[1], int(request.num_tokens) - 1)
         return max(self._outside_pictures(request, end) - computed, 0)
 
@@ -119,7 +126,8 @@ class Scheduler:
         self._orders.loads.append(
             Load(sequence, blocks[: last // size], first, last, request.request_id, may_stop_short)
         )
-        # Under any other key, lossy chunks would be coded a second time.
+        # Save under the key that was loaded from. Under another key, the lossy KV would be coded a
+        # second time.
         if self._settings.codec.is_lossy:
             tracked.key = sequence.key
 
@@ -154,7 +162,7 @@ class Scheduler:
             self._set_weights_version(hash_of(sorted(news.versions)) if any(news.versions) else "")
 
     def finish(self, request: Any, blocks: list[int]) -> dict[str, Any] | None:
-        """Returns what its answer is to carry."""
+        """Orders a finished request's last saves, and returns its response's kv_transfer_params."""
         self._watch_prefix_cache()
         tracked = self._requests.pop(request.request_id, None)
         if tracked is None or not tracked.is_prefilled or not blocks:
@@ -169,7 +177,7 @@ class Scheduler:
         return bool(self._orders.saves_before) or self._saves_done < self._saves_sent
 
     def reset(self) -> None:
-        """vLLM may now discard its KV, and may have changed the weights or be about to."""
+        """Called when vLLM discards its KV, which may mean that the weights are changing."""
         self._orders.saves_before.clear()
         self._check_due += 1
 
@@ -188,14 +196,21 @@ class Scheduler:
         return self._requests[request.request_id]
 
     def _watch_prefix_cache(self) -> None:
-        """Whoever changes weights empties vLLM's own cache, but by default tells no connector."""
+        """Schedules a weight check when vLLM's prefix cache becomes empty.
+
+        Whoever changes the weights empties that cache, but by default no connector is told.
+        """
         has_blocks = len(self._cache.block_pool.cached_block_hash_to_block) > 0
         if self._had_cached_blocks and not has_blocks and self._can_check_weights:
             self._check_due += 1
         self._had_cached_blocks = has_blocks
 
     def _knows_weights(self) -> bool:
-        """Asks the workers if it must. Only a request may ask, since the weights are awake then."""
+        """Whether the weights' version is known. If a check is due, this orders it.
+
+        Call it only on behalf of a request, because the workers are then awake and have their
+        weights.
+        """
         if self._check_sent < self._check_due:
             self._orders.check = self._check_sent = self._check_due
         return self._check_done == self._check_due
@@ -203,13 +218,15 @@ class Scheduler:
     def _set_weights_version(self, version: str) -> None:
         if version != self._keys.weights_version:
             self._keys.weights_version = version
-            # A request that is under way has KV of both versions, until it is offered again.
+            # A running request now has KV of both versions, so it has no key until it is offered
+            # again.
             for tracked in self._requests.values():
                 tracked.found = tracked.key = None
 
     def _sequence_of(self, tracked: _Tracked, key: Key, count: int) -> Sequence:
         request, settings = tracked.request, self._settings
-        # A slice of such a prompt would make an object of each id, which takes most of a lookup.
+        # Slicing an array.array prompt would create a Python object for each id, which would take
+        # most of a lookup's time.
         if isinstance(prompt := request.prompt_token_ids, array.array):
             ids = numpy.frombuffer(prompt, prompt.typecode)[len(tracked.tokens) // 8 : count]
             tracked.tokens += ids.astype(numpy.int64).tobytes()
@@ -236,7 +253,7 @@ class Scheduler:
             tracked.found = self._lookup.longest(*question)
 
     def _pictures_of(self, request: Any) -> list[Any]:
-        """The places of media whose tokens attend to each other in both directions."""
+        """The positions of media whose tokens attend to each other in both directions."""
         if not self._settings.config.model_config.is_mm_prefix_lm:
             return []
         return [each.mm_position for each in request.mm_features]
@@ -252,7 +269,7 @@ class Scheduler:
         return blocks.count(self._null_block) * self._settings.block_tokens
 
     def _save_progress(self, tracked: _Tracked, reached: int) -> None:
-        """Orders what is due once this step has computed the tokens up to `reached`."""
+        """Orders the saves that are due once this step has computed the tokens up to `reached`."""
         request = tracked.request
         ends_prefill = not tracked.is_prefilled and reached >= request.num_prompt_tokens
         if not ends_prefill and not self._settings.window:
@@ -269,7 +286,7 @@ class Scheduler:
             self._orders.saves_after += self._saves_of(tracked, last, blocks, is_awaited)
 
     def _final_tokens(self, request: Any, computed: int) -> int:
-        """How many of the computed tokens are known, and have KV that no draft will write again."""
+        """How many computed tokens have known ids, and KV that no draft model will overwrite."""
         ahead = self._keys.lookahead
         return self._whole(min(computed - max(ahead - 1, 0), request.num_tokens - ahead))
 
@@ -294,7 +311,7 @@ class Scheduler:
 
 
 def _must_compute(request: Any) -> bool:
-    """As it does for the log-probabilities of its prompt."""
+    """Whether the request must skip cached KV, as when it wants its prompt's log-probabilities."""
     parameters = request.sampling_params or request.pooling_params
     is_kept_out = getattr(request, "skip_reading_external_kv", False)
     return bool(is_kept_out or parameters.skip_reading_prefix_cache)

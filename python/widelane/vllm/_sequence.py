@@ -15,11 +15,15 @@ _TOKEN_BYTES = 8
 
 @dataclass(frozen=True)
 class Key:
-    """The scheduler makes keys and sends them, since loading a model changes a worker's config."""
+    """What a sequence is stored under, besides its tokens.
+
+    The scheduler makes keys and sends them to the workers, because loading a model changes a
+    worker's config.
+    """
 
     model: str
     layout: list[Any]
-    #: How many of a stage's tensor-parallel ranks differ in their KV.
+    #: How many of a stage's tensor-parallel ranks hold distinct KV.
     shards: int
     adapter: str
     tenant: str
@@ -28,12 +32,13 @@ class Key:
 @dataclass(frozen=True)
 class Sequence:
     key: Key
-    #: Whole blocks, as int64.
+    #: The token ids, as int64. They fill whole blocks.
     tokens: bytes
-    #: What enters the KV at a token beside its id, such as a picture's hash.
+    #: What affects the KV at a token besides its id, such as a picture's hash, as (token, text).
     marks: list[tuple[int, str]]
-    #: If not 0, each chunk of this many tokens is a prefix of its own. A model that slides needs
-    #: only its last chunks, and its first cannot be saved again once vLLM has freed their blocks.
+    #: If not 0, each chunk of this many tokens is stored as a prefix of its own. A sliding-window
+    #: model needs only its last chunks, and cannot save its first again once vLLM has freed their
+    #: blocks.
     part_tokens: int = 0
     #: The position of the first token.
     start: int = 0
@@ -61,7 +66,7 @@ class Sequence:
 
     @functools.cached_property
     def _chunks(self) -> "list[Sequence]":
-        """Each chunk's key has a hash of all that comes before it."""
+        """The sequence as separate chunks, each keyed with a hash of all earlier chunks."""
         size, marks = self.part_tokens, defaultdict(list)
         for token, mark in self.marks:
             marks[token // size].append((token % size, mark))

@@ -24,7 +24,8 @@ class Settings:
         check_engine(config)
         spec = next(iter(self.specs.values()))
         self.block_tokens: int = spec.block_size
-        #: Set if all layers forget old tokens, and vLLM frees their blocks.
+        #: The window's size if all layers drop old tokens and vLLM frees their blocks, or else
+        #: None.
         self.window = window_of(cache.kv_cache_groups[0], spec)
         self.is_packed = is_packed_by_config(config, self.block_tokens)
         self.name = str(config.model_config.model).rstrip("/").rpartition("/")[2]

@@ -17,7 +17,7 @@ _SERIES = re.compile(r"^widelane_store_(\S+) (\d+)$", re.MULTILINE)
 
 @dataclass
 class Statistics(KVConnectorStats):
-    """`data` has what each series has gained, as in 'hit_tokens_total{tier="ram"}'."""
+    """`data` holds each counter's increase, under names such as 'hit_tokens_total{tier="ram"}'."""
 
     def reset(self) -> None:
         self.data: dict[str, int] = {}
@@ -40,8 +40,13 @@ class Meter:
         self._text, self._counts = "", Counter[str]()
 
     def take(self, asked_tokens: int = 0) -> Statistics | None:
-        """A request may take several lookups, so the scheduler counts the tokens asked for."""
-        # In a worker's main thread, Store.metrics would wait for the writes under way.
+        """Returns the counters' increases since the last call, or None if there are none.
+
+        The scheduler supplies `asked_tokens`, because the store would count each of a request's
+        lookups.
+        """
+        # Store.metrics is avoided, because in a worker's main thread it would wait for queued
+        # writes.
         _log_faults(self._store._store)
         if (text := self._store._store.metrics()) == self._text:
             return None

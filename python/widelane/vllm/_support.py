@@ -86,16 +86,16 @@ def _why_not_causal(config: Any) -> str | None:
 
 
 def _forbids_prefix_caching(config: Any) -> bool:
-    """Whether the model turned the prefix cache off, and not the user.
+    """Whether the model, rather than the user, turned the prefix cache off.
 
-    Some models are marked in no other way. A copy of the config, with the cache on, is given to
-    the model's own hook.
+    That is the only sign that some models are not causal. To find out, the model's own config hook
+    is run on a copy of the config that has the cache on.
     """
     # These can hold the model's layers and the cluster's handles, which must not be copied.
     shallow = (config.compilation_config, config.parallel_config, config.quant_config)
     trial = copy.deepcopy(config, {id(part): copy.copy(part) for part in shallow})
     trial.cache_config.enable_prefix_caching, trial.model_config.config_updated = True, False
-    # A hook is written to run once, and its second call must not stop an engine.
+    # The hook is written to run once. If a second run fails, the engine must still start.
     with contextlib.suppress(Exception):
         trial.try_verify_and_update_config()
     return not trial.cache_config.enable_prefix_caching

@@ -13,20 +13,25 @@ _ROW_WORDS = 4096
 
 
 class Weights:
-    """vLLM resets a connector after new weights, but also at each sleep and pause."""
+    """Checksums a worker's weights.
+
+    A reset of the connector does not prove a change: vLLM also resets it at each sleep and pause.
+    """
 
     def __init__(self, runner: Any) -> None:
         self._runner = runner
         self._salt = secrets.token_hex(16)
-        #: The kernels that have been seen are kept alive, so that no other can get their address.
+        #: Kernel objects are identified by id(), so they are kept alive to stop their ids being
+        #: reused.
         self._kernels: dict[int, Any] = {}
         self._loaded: str | None = None
         self._is_noted = False
 
     def note_as_loaded(self) -> bool:
-        """Returns whether the weights can be read.
+        """Records the weights as the checkpoint's, and returns whether they can be read.
 
-        The first call counts. It follows vLLM's warm-up, in which kernels may repack weights.
+        Only the first call records them. It follows vLLM's warm-up, in which kernels may repack
+        weights.
         """
         if not self._is_noted:
             self._loaded, self._is_noted = self._checksum(), True
@@ -60,14 +65,15 @@ class Weights:
             if tensor.numel():
                 yield from _sums_of(tensor)
                 continue
-            # On a CPU, a kernel takes the weight for itself. New weights make a new kernel.
+            # On a CPU, a kernel object takes over the weight and leaves the tensor empty. New
+            # weights make a new kernel object, so its id stands in for them.
             for kernel in filter(callable, vars(module).values()):
                 self._kernels[id(kernel)] = kernel
                 yield str(id(kernel)).encode()
 
 
 def _sums_of(tensor: torch.Tensor) -> Iterator[bytes]:
-    """The sums of the rows and the columns of a tensor's memory, made on its own device."""
+    """A checksum of a tensor's memory: its row and column sums, computed on its own device."""
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             yield from _sums_of(getattr(tensor, name))

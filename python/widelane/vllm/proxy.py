@@ -20,7 +20,8 @@ _GENERATING = ("/v1/completions", "/v1/chat/completions")
 #: These headers are about one connection, and not about the message.
 _HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host"}
 _HOP_BY_HOP |= {"proxy-authenticate", "proxy-authorization", "proxy-connection", "expect"}
-#: The options that a prefill does without, and their defaults.
+#: Options that only shape the response. They are dropped from the prefill request, or reset to
+#: these defaults.
 _OF_THE_ANSWER = {"stream_options": None, "max_completion_tokens": None, "min_tokens": 0, "n": 1}
 _MOST_BODY_BYTES, _MOST_PARSED_BYTES, _PIECE_BYTES = 64 << 20, 1 << 20, 1 << 18
 _PREFILL_SECONDS = 600
@@ -60,7 +61,10 @@ class _Proxy:
         return answer
 
     async def _prefilled(self, request: Any, body: bytes) -> Any:
-        """Its answer comes once the KV is stored. Without one, the other server does all."""
+        """Runs the prefill, and returns its kv_transfer_params once the KV is stored.
+
+        On failure it returns None, and the decoding server computes the prompt itself.
+        """
         fields = {"max_tokens": 1, "stream": False, "kv_transfer_params": {AWAIT: True}}
         parts = _edited(body, fields, _OF_THE_ANSWER)
         timeout = ClientTimeout(total=_PREFILL_SECONDS, sock_connect=5)
@@ -84,7 +88,8 @@ class _Proxy:
             for part in parts:
                 for start in range(0, len(part), _PIECE_BYTES):
                     yield bytes(part[start : start + _PIECE_BYTES])
-                    # A fast engine takes every piece at once, and other requests need their turn.
+                    # A fast engine accepts each piece without blocking, so yield to the other
+                    # requests.
                     await asyncio.sleep(0)
 
         # aiohttp has already decompressed the body.
@@ -101,14 +106,15 @@ class _Proxy:
 
 
 def _edited(body: bytes, fields: dict[str, Any], unset: dict[str, Any]) -> list[memoryview]:
-    """The parts of a JSON object in which `fields` are set, and `unset` have their defaults."""
+    """Edits a JSON object: sets `fields`, and resets `unset`. Returns the new body in parts."""
     if len(body) <= _MOST_PARSED_BYTES:
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(given := json.loads(body), dict):
                 kept = {name: value for name, value in given.items() if name not in unset}
                 return [memoryview(json.dumps(kept | fields).encode())]
     elif re.match(rb'\s*{\s*"', body) and not body[(end := body.rfind(b"}")) + 1 :].strip():
-        # Parsing this much would hold up every other request. Of two equal names, the last counts.
+        # Parsing so large a body would stall every other request, so append the fields instead. Of
+        # two equal names in JSON, the last one wins.
         ending = b"," + json.dumps(unset | fields).encode()[1:]
         return [memoryview(body)[:end], memoryview(ending)]
     raise web.HTTPBadRequest(text="the body is not a JSON object")

@@ -1,4 +1,4 @@
-"""Every Python that `widelane pilot` starts finds this first on its path."""
+"""Starts the agent. `widelane pilot` puts this file first on the path of the program's Python."""
 
 import importlib
 import sys
