@@ -1,6 +1,6 @@
 """Decode attention on the CPU, with Llama-3.1-8B's heads and 32K tokens of bfloat16, beside torch.
 
-Several layers take turns, so that no cache holds the KV.
+It cycles through several layers, so that the KV is never in the CPU's caches.
 """
 
 import statistics

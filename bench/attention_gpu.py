@@ -20,7 +20,7 @@ from widelane._arguments import parse_codec
 from widelane._torch import view_in_place as _view
 
 ROWS, HEADS, GROUP, TOKENS, CHANNELS = 16, 8, 4, 32768, 128
-#: Calls between two waits.
+#: The calls that are queued between two synchronisations.
 CALLS = 10
 
 
@@ -69,7 +69,7 @@ def generation() -> None:
         model: Any = AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).eval()
     ids = torch.randint(CONFIG.vocab_size, (1, TOKENS), device="cuda")
     prompt = model.model(ids, use_cache=True).past_key_values
-    # torch plans attention once for each length, which the first rival would pay for alone.
+    # A warm-up: torch plans attention once for each length, which would slow only the first run.
     decode(model, DynamicCache(config=CONFIG), prompt, 1)
     stock = decode(model, DynamicCache(config=CONFIG, offloading=True), prompt, 1)[0]
     print(f"transformers' offloading: {1e3 * stock:.1f} ms a token")

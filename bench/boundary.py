@@ -28,7 +28,7 @@ def through_host(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class Lookup(torch.nn.Module):
-    """The least model in which `attach` takes a tensor for a hidden state: an embedding of it."""
+    """The smallest model in which `attach` takes a given tensor for a hidden state."""
 
     def __init__(self, hidden: torch.Tensor) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class Lookup(torch.nn.Module):
 def times(
     model: torch.nn.Module, boundary: str, step: Callable[[], object], turns: int
 ) -> dict[str, float]:
-    """The rivals take turns, so that a drifting clock falls on all alike."""
+    """Times each codec and `.to()`. They alternate, so that clock drift affects all alike."""
     found: dict[str, list[float]] = {}
     module = model.get_submodule(boundary)
     for _ in range(turns):

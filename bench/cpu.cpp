@@ -18,8 +18,8 @@ namespace {
 
 constexpr std::size_t kBytes = 32 << 20;
 
-// Independent pieces let zstd decode on every thread too, and keep it from matching the tiling's
-// repeats.
+// Runs zstd on independent pieces. That lets it decode on every thread too, and stops it from
+// matching the repeats in a tiled sample.
 class Zstd {
  public:
   explicit Zstd(const Sample& sample)

@@ -2,8 +2,8 @@
 //
 //   bench_nvcomp FILE SIZE...
 //
-// At each size nvCOMP gets the fastest of its settings for encoding, and another for decoding. It
-// computes no checksums, and leaves its chunks apart, so its ratio counts no index.
+// At each size nvCOMP gets its fastest setting for encoding, and its fastest for decoding. It
+// computes no checksums and does not pack its chunks together, so its ratio includes no index.
 #include <nvcomp/ans.h>
 
 #include <chrono>

@@ -46,7 +46,7 @@ def predicted(model: Any, example: Any, batch: int, **options: Any) -> float:
 
 
 def networks() -> dict[str, tuple[torch.nn.Module, tuple[int, ...], int]]:
-    """Each with the shape of an item, and the largest batch to try."""
+    """The networks by name, each with the shape of one item and the largest batch to try."""
     side = 4096 if ON_GPU else 1024
     layers = [m for _ in range(4) for m in (torch.nn.Linear(side, side, False), torch.nn.ReLU())]
     resnet = ResNetForImageClassification(ResNetConfig(num_labels=1000))

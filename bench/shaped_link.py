@@ -26,7 +26,7 @@ def two_hosts() -> Iterator[list[str]]:
 
 
 def shape(rate: str | None, host: str) -> None:
-    """What the host sends, as in "100mbit". None lifts the limit."""
+    """Limits what the host sends to `rate`, such as "100mbit". None lifts the limit."""
     burst = "256kb" if rate and rate.endswith("gbit") else "64kb"
     queue = f"tbf rate {rate} burst {burst} latency 20ms" if rate else "noqueue"
     _run(f"tc -n {host} qdisc replace dev wire root {queue}")

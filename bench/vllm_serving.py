@@ -26,7 +26,7 @@ TOKENS, DOCUMENTS, CROWD, NEW_TOKENS = 2048, 5, 32, 16
 
 
 def ask(service: Service, prompt: list[int], tokens: int) -> tuple[float, list[int]]:
-    """The seconds to the first token, and all of them."""
+    """Returns the seconds to the first token, and all the generated tokens."""
     body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     start, first, answer = time.perf_counter(), 0.0, []
     for line in service.open("/v1/completions", body | {"stream": True, "return_token_ids": True}):

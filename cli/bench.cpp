@@ -75,12 +75,14 @@ std::vector<BenchRoute> routes_of(const std::vector<Device>& devices) {
   return routes;
 }
 
-// Sizes and errors of whole frames. As in a pack, what a lossy codec does not take stays exact.
+// Measures a codec's ratio and error on whole tensors. As in a pack, a dtype that a lossy codec
+// does not take stays exact.
 class Quality {
  public:
   void add(const Sample& tensor, const Codec& wanted, Device device) {
     const Codec codec = wanted.takes(tensor.dtype) ? wanted : Codec{};
-    // Video's encoders differ, so it is coded where it will be timed.
+    // The GPU's and the CPU's video encoders give different results, so video is coded on the
+    // device where it will be timed.
     const bench::Buffer source(codec.is_host_driven() ? device : Device::cpu(), tensor.bytes);
     const Frame frame = encode(source.like(tensor.view()), codec, Device::cpu());
     Sample restored{tensor.dtype, tensor.shape, std::vector<std::byte>(tensor.bytes.size())};

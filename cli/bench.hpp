@@ -10,7 +10,7 @@
 
 namespace widelane::cli {
 
-/// Speeds are gigabytes of the tensor a second.
+/// One codec's results. Speeds are in GB/s of the uncompressed tensor.
 struct BenchRow {
   [[nodiscard]] bool is_video() const { return codec && codec->is_host_driven(); }
 
@@ -20,29 +20,30 @@ struct BenchRow {
   double error = 0;
   double encode = 0;
   double decode = 0;
-  /// One for each route.
+  /// The transfer speed on each route.
   std::vector<double> transfers{};
-  /// For video: what wrote the sample's frame.
+  /// For video, the encoder that wrote the sample's frame.
   std::string encoder{};
 };
 
 struct BenchRoute {
   Device source, target;
-  /// Between GPUs.
+  /// The state of the peer path, if both ends are GPUs.
   std::optional<LinkInfo::Peer> peer{};
 };
 
 struct BenchReport {
-  /// Empty for synthetic data.
+  /// The input's path, or empty for synthetic data.
   std::string file;
-  /// What ratio and error cover, of the file's `file_tensors`.
+  /// Ratio and error are measured on the first `tensors` of the file's `file_tensors`, which take
+  /// `bytes`.
   std::size_t tensors = 0, file_tensors = 0, bytes = 0;
-  /// What speeds are measured on.
+  /// The dtype and shape of the tensor on which speeds are measured.
   std::string sample;
   std::size_t sample_bytes = 0;
   Device device;
   std::string hardware;
-  /// If a row is video.
+  /// Set only if a row's codec is video.
   VideoBackEnd video_encoder, video_decoder;
   std::vector<BenchRoute> routes;
   /// The plain copy comes first.

@@ -48,7 +48,8 @@ void print_heading(std::ostream& out, const BenchReport& report) {
       << "), median; every result was checked\n\n";
 }
 
-/// The GB/s of a link on which these codings, one after the other, take as long as they save.
+/// The link speed, in GB/s, at which coding at `speeds`, one step after the other, takes as long as
+/// it saves.
 double break_even(const BenchRow& row, std::initializer_list<double> speeds) {
   double seconds = 0;
   for (const double speed : speeds) seconds += 1 / speed;

@@ -12,7 +12,7 @@
 
 namespace widelane::cli {
 
-/// Ends the program with exit status 2; any other exception, with 1.
+/// A UsageError ends the program with exit status 2, and any other exception with 1.
 using files::UsageError;
 
 struct Parameter {
@@ -48,11 +48,11 @@ struct Command {
   /// Every command takes --help and --json besides.
   std::vector<Parameter> parameters;
   std::function<void(const Arguments&)> run;
-  /// A command that has these is only their heading.
+  /// Subcommands. A command that has any only groups them, and does not run itself.
   std::vector<Command> commands{};
 };
 
-/// For parsing what was typed with the library's own parsers: their Error becomes a UsageError.
+/// Calls one of the library's parsers on an argument, and turns its Error into a UsageError.
 template <class Parse>
 auto as_usage(Parse&& parse) {
   try {
@@ -62,7 +62,7 @@ auto as_usage(Parse&& parse) {
   }
 }
 
-/// The --threads option, and what acts on it.
+/// The --threads option, and the function that applies it.
 Parameter threads_parameter();
 void apply_threads(const Arguments& arguments);
 

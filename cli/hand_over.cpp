@@ -9,7 +9,8 @@
 namespace widelane::cli {
 namespace {
 
-// The current folder is not a place to import from: it may be a downloaded model's.
+// The script drops the current folder from sys.path, because it may be a downloaded model's, with
+// untrusted code.
 constexpr const char* kScript = R"(
 import importlib, sys
 sys.path[:] = filter(None, sys.path)

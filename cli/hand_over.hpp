@@ -7,8 +7,8 @@
 
 namespace widelane::cli {
 
-/// Becomes the Python that WIDELANE_PYTHON names, or else the one beside this program, or else
-/// the one on PATH.
+/// Replaces this process by Python, running `module`. It uses the interpreter that WIDELANE_PYTHON
+/// names, or else the one beside this program, or else the one on PATH.
 [[noreturn]] void hand_over(const std::string& module, const std::string& command,
                             const Arguments& arguments);
 

@@ -1,4 +1,5 @@
-// calibrate and evaluate. What was typed is checked here, as importing torch takes seconds.
+// The calibrate and evaluate commands. Their arguments are checked here, before Python starts,
+// because importing torch takes seconds.
 #include <climits>
 
 #include "command.hpp"

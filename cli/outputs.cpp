@@ -24,7 +24,7 @@ bool mentions(const fs::path& path, std::string_view text) {
   return start_of(path).find(text) != std::string::npos;
 }
 
-/// Pipes and open descriptors are written in place, and replace nothing.
+/// Whether writing to `path` would replace a file. Pipes and open descriptors are written in place.
 bool is_stored_file(const fs::path& path) {
   std::error_code absent;
   return fs::is_regular_file(path, absent) && !files::open_descriptor_named(path);

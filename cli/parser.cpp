@@ -51,8 +51,8 @@ void run_named(const CLI::App& app, std::span<const Command> commands, const Arg
   run_named(*app.get_subcommand(command->name), command->commands, arguments);
 }
 
-/// Beside a pool's URL, any stray word may be its password. So only the first is named, and only if
-/// it has the form of an option or a subcommand.
+/// Describes unexpected arguments without revealing a pool's password, which any stray word may be.
+/// Only the first is named, and only if it has the form of an option or a subcommand.
 std::string complaint_without_values(const std::vector<std::string>& unexpected) {
   std::string name = unexpected.front();
   if (name.starts_with("--")) {

@@ -1,4 +1,5 @@
-// From the command line to a command. CLI11 is slow to compile, so only parser.cpp includes it.
+// Parses the command line and runs a command. CLI11 is slow to compile, so only parser.cpp includes
+// it.
 #pragma once
 
 #include <span>

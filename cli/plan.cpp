@@ -1,4 +1,4 @@
-// probe and plan.
+// The probe and plan commands.
 #include "widelane/plan.hpp"
 
 #include <iostream>
@@ -16,8 +16,8 @@ void run_probe(const Arguments& arguments) {
   apply_threads(arguments);
   const std::string path = arguments.text("--out", "widelane-machine.json");
   check_machine_file(path);
-  // Tried first, so that a wrong path does not cost the measurements, but not held through them,
-  // which a signal may end.
+  // Open the output once now, so that a wrong path fails before the measurements. It is not kept
+  // open through them, because a signal could then leave its temporary file behind.
   std::error_code absent;
   if (!std::filesystem::is_fifo(path, absent)) const files::OutputFile trial(path, {.force = true});
   const Answer answer = probe(arguments.text("--disk"));
@@ -50,7 +50,7 @@ Command command_of(const planning::Topic& topic) {
                   {},
                   [name](const Arguments& arguments) { run_plan(name, arguments); }};
   for (const planning::Option& option : topic.options) {
-    // Python passes a traced module's operators.
+    // This option is only for Python, which passes a traced module's operators in it.
     if (std::string_view(option.name) == "operators") continue;
     command.parameters.push_back({std::string("--") + option.name, option.help, option.value});
   }

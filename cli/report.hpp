@@ -36,7 +36,7 @@ void for_each_row(const files::Report& report, Visit&& visit) {
   }
 }
 
-/// 1 for a tensor without bytes.
+/// The compression ratio, or 1 for an empty tensor.
 inline double ratio(std::uint64_t bytes, std::uint64_t packed_bytes) {
   return packed_bytes == 0 ? 1 : static_cast<double>(bytes) / static_cast<double>(packed_bytes);
 }

@@ -1,4 +1,4 @@
-// store and replay.
+// The store and replay commands.
 #include "widelane/store.hpp"
 
 #include <iostream>
@@ -12,7 +12,8 @@
 namespace widelane::cli {
 namespace {
 
-// Listing a large pool, or mending a large index, takes longer than a request may.
+// The timeout, in seconds. Listing a large pool, or repairing a large index, takes longer than the
+// store's default allows.
 constexpr double kTimeout = 10;
 
 using Upkeep = Answer (Store::*)(const Selection&);

@@ -19,10 +19,10 @@ std::string printable(std::string_view text);
 /// Prints each line through printable().
 void print_lines(std::ostream& out, const std::string& text);
 
-/// Its JSON, or else its text.
+/// Prints the answer's JSON or its text.
 void show(const Answer& answer, bool as_json, std::ostream& out);
 
-/// Replaces the file whole, or not at all. The caller has checked that it may.
+/// Replaces the file atomically. The caller has checked that it may be overwritten.
 void write_text(const std::filesystem::path& path, const std::string& text);
 
 /// A number with two decimals.

@@ -51,7 +51,7 @@ class Buffer {
     return bytes;
   }
 
-  /// For the default stream of its device.
+  /// Synchronises the default stream of the buffer's device.
   void wait() const {
     if (!device_.is_cuda()) return;
     const gpu::Scope scope(device_);

@@ -1,4 +1,4 @@
-// Timing rivals in turn, so that whatever else the machine does falls on all of them alike.
+// Times several alternatives in turn, so that other load on the machine affects all of them alike.
 #pragma once
 
 #include <functional>

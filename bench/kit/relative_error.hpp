@@ -7,13 +7,13 @@
 
 namespace widelane::bench {
 
-/// The root of the squared differences over the squared values, where those are finite.
+/// The relative RMS error of restored values, over those whose originals are finite.
 class RelativeError {
  public:
-  /// For a dtype that a lossy codec takes.
+  /// Adds a tensor, whose dtype must be one that a lossy codec takes.
   void add(const Sample& original, std::span<const std::byte> restored);
   [[nodiscard]] double value() const;
-  /// The largest of those differences.
+  /// The largest absolute error.
   [[nodiscard]] long double largest() const { return largest_; }
 
  private:

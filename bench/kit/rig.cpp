@@ -10,9 +10,9 @@
 namespace widelane::bench {
 namespace {
 
-// Above what fixed:2 loses of any data.
+// A sanity limit on the relative error, above that of fixed:2 on any data.
 constexpr double kMostError = 0.9;
-// Above this, video may keep nothing but the means.
+// Above this QP, video may keep nothing but the means, so its error is not checked.
 constexpr int kMostFaithfulQp = 30;
 
 bool are_equal(const std::byte* found, const std::vector<std::byte>& wanted) {
@@ -62,7 +62,8 @@ const std::vector<std::byte>& Rig::expected(const std::optional<Codec>& codec) {
   return restored;
 }
 
-// By the device, because a copy into lines that the CPU has just written is far slower.
+// The device does the overwriting, because DMA into cache lines that the CPU has just written is
+// far slower, which would distort the next timing.
 void Rig::spoil(std::span<const std::byte> memory) const {
   auto* to = const_cast<std::byte*>(memory.data());
   const std::size_t size = std::min(bytes(), memory.size());
@@ -138,7 +139,7 @@ Runner Rig::to_host(const std::optional<Codec>& codec) {
   if (!codec) return filling(host_, {}, [this] { source_.read(host_.span()); });
   const auto frame = std::make_shared<std::optional<Frame>>();
   const auto release = [frame] { return std::exchange(*frame, std::nullopt).value(); };
-  // The pool gives the next frame the same memory.
+  // The pinned pool gives the next frame the same memory, so spoiling the last frame spoils that.
   return {[=, this] {
             const Frame last = release();
             spoil({last.data(), last.size()});

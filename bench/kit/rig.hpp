@@ -12,8 +12,9 @@
 
 namespace widelane::bench {
 
-/// A sample on one device. Runners refer to it, and check every byte against the sample or, under a
-/// lossy codec, against what the CPU decodes from this device's frame. No codec means a plain copy.
+/// A sample on one device, and the runners that code or copy it. They check every byte against the
+/// sample or, under a lossy codec, against what the CPU decodes from this device's frame. A runner
+/// without a codec is a plain copy.
 class Rig {
  public:
   Rig(Sample sample, Device device);
@@ -24,7 +25,7 @@ class Rig {
     return static_cast<double>(bytes()) / seconds / 1e9;
   }
 
-  /// The sample's, on the host.
+  /// The sample's frame under `codec`, in host memory.
   const Frame& frame(const Codec& codec);
 
   /// encode_into() and decode_into() on the device itself, or for video to_host() and from_host().
@@ -42,10 +43,11 @@ class Rig {
 
  private:
   const std::vector<std::byte>& expected(const std::optional<Codec>& codec);
-  /// A video encoder need not repeat itself, so a `fresh` frame has only to be as good as frame().
+  /// Throws unless `buffer` holds the expected values. A video encoder need not be deterministic,
+  /// so the output of a `fresh` encoding only has to be about as accurate as that of frame().
   void require_restored(const Buffer& buffer, const std::optional<Codec>& codec, bool fresh);
   void require_restored(const Frame& frame, const Codec& codec);
-  /// Fills an output by `run`.
+  /// A runner in which `run` fills `output`, which is spoiled before and checked after.
   Runner filling(const Buffer& output, const std::optional<Codec>& codec, std::function<void()> run,
                  bool fresh = false);
 

@@ -14,7 +14,7 @@ inline long double value_of_float8(u8 bits, bool is_e4m3) {
   return 256 * fixed::Float16::widen(static_cast<u16>((bits & 0x80) << 8 | (bits & 0x7F) << 7));
 }
 
-/// Exact, for a dtype that a lossy codec takes.
+/// A number's exact value, for any dtype that a lossy codec takes.
 inline long double value_of(DType dtype, const std::byte* number) {
   switch (dtype) {
     case DType::kUInt8:

@@ -26,10 +26,10 @@ struct Member {
   /// Empty for a lone safetensors or npy file, unless it was found in a folder.
   std::string name{};
   std::uint64_t size = 0;
-  /// How a zip file holds the member, and whether it marks the name as UTF-8.
+  /// Whether a zip file holds the member deflated, and whether it marks the name as UTF-8.
   bool deflated = false;
   bool utf8_name = false;
-  /// What the member takes in the zip file that is being read; 0 anywhere else.
+  /// The member's compressed size, if a zip file is being read, and otherwise 0.
   std::uint64_t zipped_bytes = 0;
 };
 
@@ -42,7 +42,7 @@ struct Origin {
   std::optional<DType> opaque_dtype{};
 };
 
-/// Told what share of the input has been read, from 0 to 1.
+/// A callback that receives the fraction of the input that has been read, from 0 to 1.
 using Progress = std::function<void(double)>;
 
 using Consumer = std::function<void(std::span<const std::byte>)>;
@@ -62,9 +62,9 @@ class Archive {
 
   /// Moves to the next member, passing over the rest of this one unchecked.
   virtual std::optional<Member> next() = 0;
-  /// The member's next bytes. Callers keep within its size.
+  /// Reads the member's next bytes. The caller must not read past the member's end.
   virtual void read(std::span<std::byte> into) = 0;
-  /// Passes over bytes, unchecked if that is faster.
+  /// Skips bytes, without checking them if that is faster.
   virtual void skip(std::uint64_t count);
 
   /// Reads `count` more bytes onto the end of `text`.

@@ -37,7 +37,9 @@ CodecChoice::CodecChoice(const Codec& requested, const std::filesystem::path& in
 }
 
 Codec CodecChoice::codec_for(const TensorEntry& tensor) const {
-  // A foreign type's dtype only says how its bytes are best coded, not what they mean.
+  // A foreign type's dtype only says how its bytes are best coded, not what they mean. It is
+  // usually an integer dtype, so a codec that takes integers must leave such a tensor to
+  // `lossless`.
   const bool reads_integers = !requested_.is_raw() && requested_.takes(DType::kUInt8);
   const bool applies = requested_.takes(tensor.dtype) &&
                        (tensor.foreign_type.empty() || !reads_integers) && !stays_exact(tensor);
@@ -49,14 +51,15 @@ Codec CodecChoice::codec_for(const TensorEntry& tensor) const {
 }
 
 bool CodecChoice::stays_exact(const TensorEntry& tensor) const {
-  // A lone tensor is what the user chose the codec for.
+  // If the input has only one tensor, the user chose the codec for that tensor.
   if (tensor_count_ < 2) return false;
   const std::uint64_t elements = element_count(tensor.shape);
   if (elements <= 1) return true;
   const std::uint64_t vectors = elements / std::ranges::max(tensor.shape);
   const bool is_small = elements < kSmallElements;
   if (is_small && vectors == 1) return true;
-  // Tensors of similar size, such as the layers of a short KV cache, are the data itself.
+  // Only tensors much smaller than the largest stay exact. Tensors of similar size, such as the
+  // layers of a short KV cache, are the data that the user wants coded.
   const bool is_minor = elements <= most_elements_ / kMinorFactor;
   return is_minor && (is_small || vectors <= kThinVectors);
 }

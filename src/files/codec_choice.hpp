@@ -10,9 +10,10 @@
 
 namespace widelane::files {
 
-/// `fixed` and `video` err in proportion to a tensor's larger values. A weight matrix bears that,
-/// but a norm's scale or a variance can change its sign, which ruins a model. Such tensors save
-/// little room, so they stay exact. Every framework names them differently, so shapes decide.
+/// Keeps a model's small, sensitive tensors exact. The error of `fixed` and `video` is proportional
+/// to a tensor's larger values. A weight matrix tolerates that, but a norm's scale or a variance
+/// can change its sign, which ruins a model. Coding such tensors would save little. Every framework
+/// names them differently, so they are recognised by shape.
 class CodecChoice {
  public:
   /// `requested` is not `auto`. For `fixed` and `video`, this reads every header of `input`.

@@ -30,7 +30,7 @@ bool opens_json_object(std::string_view text) {
 
 FileKind kind_of(std::string_view start) {
   if (start.empty()) throw FormatError("the file is empty");
-  // Read as a safetensors length, each of these is past the limit.
+  // These magics cannot start a safetensors file: read as its header length, each is too large.
   if (start.starts_with(kPackMagic)) return FileKind::kPack;
   if (start.starts_with(kFrameMagic)) return FileKind::kFrame;
   if (start.starts_with(kNpyMagic)) return FileKind::kNpy;
@@ -40,9 +40,9 @@ FileKind kind_of(std::string_view start) {
   if (start.size() >= 8 && start.substr(4, 4) == "\0\0\0\0"sv) return FileKind::kSafetensors;
   if (start.starts_with("PK\3\4")) return FileKind::kNpz;
   if (opens_json_object(start)) return FileKind::kShardIndex;
-  // An index with something in front of it, which the JSON parser will point to.
+  // Probably an index with stray text in front, which the JSON parser will report.
   if (start.find("\"weight_map\"") != std::string_view::npos) return FileKind::kShardIndex;
-  // Its length is absurd, which the reader will say.
+  // Probably safetensors with an impossible header length, which its reader will report.
   if (start.size() > 8 && start[8] == '{') return FileKind::kSafetensors;
 
   if (start.starts_with("version https://git-lfs")) {
@@ -66,7 +66,8 @@ std::unique_ptr<Archive> open_shards(const fs::path& index) {
   for (const fs::path& shard : paths) {
     within(in_quotes(shard.filename().native()), [&] {
       const FileKind kind = detect(shard);
-      // The reader knows a shard of pytorch_model.bin by its first member, and says what to do.
+      // A zip file may be a shard of pytorch_model.bin. ZipReader recognises that by the first
+      // member, and throws the error that says how to convert it.
       if (kind == FileKind::kNpz) ZipReader(shard).next();
       if (kind != FileKind::kSafetensors) throw FormatError("a shard must be a safetensors file");
     });

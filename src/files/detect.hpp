@@ -12,18 +12,18 @@ namespace widelane::files {
 
 enum class FileKind { kSafetensors, kNpy, kNpz, kShardIndex, kFolder, kPack, kFrame };
 
-/// Throws a FormatError for any other file, which says what it is if that can be told.
+/// Throws a FormatError for any other file. The message says what the file is, if that is known.
 FileKind detect(const std::filesystem::path& path);
 
 // detect() picks the reader that will best explain what is wrong with a file, so it takes any zip
-// file for an npz, and any JSON for an index. These look closer, as a yes lets the file be
-// replaced. They may also throw a FormatError for a file of another kind.
+// file for an npz, and any JSON for an index. The functions below are stricter, because a true
+// result lets the file be overwritten. They may throw a FormatError for a file of another kind.
 
 bool is_pack(const std::filesystem::path& path);
 bool is_npy(const std::filesystem::path& path);
 bool is_safetensors(const std::filesystem::path& path);
 bool is_shard_index(const std::filesystem::path& path);
-/// Every member must be named as an array is, or be one of `other_members`.
+/// Every member's name must end in ".npy", or be one of `other_members`.
 bool is_npz(const std::filesystem::path& path, const std::set<std::string>& other_members);
 
 /// Opens anything but a frame. A folder stands for the checkpoint in it.

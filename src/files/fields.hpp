@@ -54,7 +54,7 @@ class FieldReader {
   std::string_view rest_;
 };
 
-/// Each call keeps the low bytes of its value.
+/// Appends fields to a string. A value that is too wide for its field is cut to its low bytes.
 class FieldWriter {
  public:
   FieldWriter& u8(std::uint64_t value) { return number(value, 1); }

@@ -19,7 +19,7 @@ class InputFile {
 
   /// Fills `into`, or throws a FormatError if the file ends first.
   void read(std::uint64_t offset, std::span<std::byte> into) const;
-  /// The same, allocating only once the bytes are known to be there.
+  /// Reads `count` bytes into a string, which is allocated only once they are known to exist.
   [[nodiscard]] std::string read(std::uint64_t offset, std::size_t count) const;
   /// Throws a FormatError unless the file holds these bytes.
   void require(std::uint64_t offset, std::uint64_t count) const;

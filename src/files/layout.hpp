@@ -14,8 +14,8 @@ namespace widelane::files {
 struct Layout {
   /// The member's first bytes, as written.
   std::string header;
-  /// By offset. They follow the header and one another without a gap, but may stop short of the
-  /// end.
+  /// Sorted by offset. They follow the header and one another without a gap, but may stop short of
+  /// the member's end.
   std::vector<TensorEntry> tensors;
 };
 

@@ -60,7 +60,8 @@ OutputFile::OutputFile(fs::path path, OverwriteRule rule, std::optional<Permissi
     if (S_ISBLK(earlier.st_mode)) rule_.check(path_);
     descriptor_ = open(path_.c_str(), O_WRONLY | O_CLOEXEC);
   } else if (const std::optional<int> number = open_descriptor_named(path_)) {
-    // The shell may have opened a file to append to it.
+    // Duplicate the descriptor instead of reopening its file, which the shell may have opened for
+    // appending.
     descriptor_ = fcntl(*number, F_DUPFD_CLOEXEC, 0);
   } else {
     rule_.check(path_);
@@ -76,7 +77,8 @@ void OutputFile::create_temporary(bool replaces) {
     permissions_.emplace(std::span(&path_, 1));
   }
   temporary_ = temporary_in(path_.parent_path());
-  // The file stays private until commit(), as whoever opens it early can read what follows.
+  // The file stays private until commit() sets its permissions, because anyone who opened it before
+  // then could go on reading it.
   const mode_t mode = permissions_ ? 0600 : 0666;
   descriptor_ = open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
 }
@@ -108,8 +110,8 @@ void OutputFile::rewrite(std::uint64_t offset, std::span<const std::byte> bytes)
 void OutputFile::commit() {
   flush();
   if (can_rewrite() && permissions_) permissions_->apply_to_file(descriptor_);
-  // Some file systems report a full disk only here, and a crash must not leave an empty file in
-  // place of the earlier one.
+  // Sync before the rename. Some file systems report a full disk only here, and a crash must not
+  // leave an empty file in place of the earlier one.
   if (can_rewrite() && fsync(descriptor_) != 0 && errno != EINVAL) fail_io("write", path_);
   if (close(std::exchange(descriptor_, -1)) != 0) fail_io("write", path_);
   check_interrupt();

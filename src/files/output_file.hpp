@@ -1,4 +1,4 @@
-// A file that appears whole or not at all.
+// An output file that is written atomically: it appears whole or not at all.
 #pragma once
 
 #include <cstddef>
@@ -13,13 +13,13 @@
 
 namespace widelane::files {
 
-/// Writes to a temporary beside `path`, which commit() renames and the destructor otherwise
-/// removes. The rename replaces a link, and leaves the file behind it as it is. A device, a pipe or
-/// an open descriptor is written in place, since a rename would replace it.
+/// Writes to a temporary file beside `path`. commit() renames it, and otherwise the destructor
+/// removes it. If `path` is a link, the rename replaces the link and leaves its target unchanged. A
+/// device, a pipe or an open descriptor is written in place, since a rename would replace it.
 class OutputFile {
  public:
-  /// The file gets `permissions`, but none that a file which it replaces lacks. Without them, it
-  /// gets those of the file that it replaces, or else what the umask allows.
+  /// The file gets `permissions`, limited to those of any file that it replaces. Without
+  /// `permissions`, it gets those of the file that it replaces, or else what the umask allows.
   OutputFile(std::filesystem::path path, OverwriteRule rule,
              std::optional<Permissions> permissions = {});
   OutputFile(const OutputFile&) = delete;

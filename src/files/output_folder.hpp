@@ -15,12 +15,12 @@ namespace widelane::files {
 class OutputFolder {
  public:
   struct Entry {
-    /// It has passed require_plain_name().
+    /// The file's name, which must have passed require_plain_name().
     std::string name;
     OverwriteRule rule;
   };
 
-  /// Throws unless every entry may take its place. A new folder gets `permissions`.
+  /// Throws unless every entry's rule allows it to be written. A new folder gets `permissions`.
   OutputFolder(const std::filesystem::path& path, std::vector<Entry> entries,
                Permissions permissions);
   OutputFolder(const OutputFolder&) = delete;

@@ -35,7 +35,7 @@ void OverwriteRule::check(const fs::path& path) const {
   if (!fs::is_regular_file(status) || !has_kind(*this, path)) {
     throw UsageError("the output " + path.string() + " exists and is not " + kind + "; " + remedy);
   }
-  // Replacing a symbolic link leaves the file behind it as it is.
+  // Replacing a symbolic link does not change its target, so a read-only target is no obstacle.
   if (!allow_read_only && !fs::is_symlink(path) && is_read_only(path)) {
     throw UsageError("the output " + path.string() + " exists and is read-only; " + remedy);
   }

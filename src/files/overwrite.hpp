@@ -17,7 +17,8 @@ struct OverwriteRule {
   std::function<bool(const std::filesystem::path&)> is_of_kind{};
   /// Turns the rule off.
   bool force = false;
-  /// The output of a read-only input is read-only, and the same command must be able to run again.
+  /// Set when the input is read-only. Its output is then read-only too, and the same command must
+  /// be able to run again.
   bool allow_read_only = false;
   /// The end of a refusal's message.
   std::string remedy = "pass --force to replace it";

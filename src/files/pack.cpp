@@ -25,7 +25,7 @@ void require_known_types(const Layout& layout) {
   }
 }
 
-/// `piece` is a buffer that outlives the member, so that its pages are touched only once.
+/// `piece` is a buffer that is reused for all members, so that its pages fault in only once.
 void pack_member(Archive& archive, const Member& member, const Layout& layout, PackWriter& writer,
                  std::vector<std::byte>& piece) {
   writer.begin_member(member, bytes_of(layout.header));

@@ -20,7 +20,7 @@ class PackReader : public Archive {
   /// plain and distinct.
   std::optional<Member> next() override;
   void read(std::span<std::byte> into) override;
-  /// Of the records that it passes entirely, checks only the heads.
+  /// Checks only the heads of the records that it skips entirely.
   void skip(std::uint64_t count) override;
 
   /// The codec that was asked for.
@@ -28,7 +28,8 @@ class PackReader : public Archive {
   [[nodiscard]] std::uint64_t size() const { return file_.size(); }
   /// The current member's records, as far as they have been read or skipped.
   [[nodiscard]] const std::vector<Extent>& extents() const { return extents_; }
-  /// What wrote the first frame of `video`, once that has been read or skipped.
+  /// The name of the encoder that wrote the first `video` frame, once that has been read or
+  /// skipped.
   [[nodiscard]] const std::string& video_encoder() const { return video_encoder_; }
 
  private:
@@ -53,7 +54,7 @@ class PackReader : public Archive {
 
   std::size_t members_ = 0;
   std::set<std::string> shard_names_;
-  /// Bytes of the member that lie in records still ahead.
+  /// The bytes of the current member that lie in records not yet reached.
   std::uint64_t ahead_ = 0;
   std::vector<Extent> extents_;
 

@@ -45,15 +45,16 @@ struct RecordHead {
   [[nodiscard]] bool has_content() const { return type >= RecordType::kStored; }
 };
 
-/// Each head's checksum is seeded with the one before it, so it holds only in its own place in its
-/// own pack. Heads can be followed and trusted without reading any payload.
+/// A checksum chain over the records' heads. Each head's checksum is seeded with the previous one,
+/// so it is valid only at its own position in its own pack. Heads can therefore be followed and
+/// trusted without reading any payload.
 class HeadChain {
  public:
   HeadChain();
 
-  /// The bytes of the next head.
+  /// Serialises the next head, with its checksum.
   std::string seal(const RecordHead& head);
-  /// The next head. Throws a FormatError if it is damaged, misplaced, or breaks a rule.
+  /// Parses the next head. Throws a FormatError if it is damaged, misplaced, or breaks a rule.
   RecordHead open(std::string_view bytes);
 
  private:
@@ -62,7 +63,7 @@ class HeadChain {
   std::uint64_t last_;
 };
 
-/// What one record with content restores, and what it takes in the pack, its head included.
+/// The bytes that one content record restores, and those that it takes in the pack with its head.
 struct Extent {
   std::uint32_t content_bytes = 0;
   std::uint32_t packed_bytes = 0;

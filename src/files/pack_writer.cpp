@@ -19,8 +19,9 @@ namespace {
 
 /// Below this, a frame's header outweighs anything that a codec saves.
 constexpr std::size_t kMinFramedBytes = 256;
-/// An exact frame may be larger than its piece by one part in this many. Past that the piece is
-/// pooled, which bounds a pack's growth without sending large random tensors through deflate.
+/// An exact frame may be larger than its piece by one part in this many. A piece that would grow
+/// more goes to `pool_` instead. That bounds a pack's growth without sending large random tensors
+/// through deflate.
 constexpr std::size_t kGrowthDivisor = 128;
 
 static_assert(kMaxPieceBytes + kMaxPieceBytes / kGrowthDivisor <= kMaxPayloadBytes);
@@ -49,7 +50,7 @@ void PackWriter::begin_member(const Member& member, std::span<const std::byte> h
   input_share_ = shrank && !choice_.requested().is_raw()
                      ? static_cast<double>(member.zipped_bytes) / static_cast<double>(member.size)
                      : 1;
-  // Apart from the pool, so that no tensor is charged for it.
+  // The header gets its own records, outside `pool_`, so that no tensor is charged for it.
   for (std::size_t at = 0; at < header.size(); at += kBlockBytes) {
     write_block(header.subspan(at, std::min(kBlockBytes, header.size() - at)), true);
   }
@@ -86,11 +87,11 @@ bool PackWriter::try_frame(std::span<std::byte> bytes, const Shape& shape,
   const Codec codec = choice_.codec_for(tensor);
   const Frame frame =
       encode(view_of(bytes, tensor.dtype, shape, tensor.fortran_order), codec, Device::cpu());
-  // Deflate finds repeats and the codecs do not, so a compressed npz may be the smaller. The pool
-  // then deflates the piece again.
+  // Deflate finds repeats and the codecs do not, so the frame is compared with the piece's size in
+  // a compressed npz. If the frame is larger, the piece goes to `pool_` and is deflated again.
   const auto before = static_cast<std::size_t>(input_share_ * static_cast<double>(bytes.size()));
   const std::size_t allowed = before + (codec.is_lossy() ? 0 : before / kGrowthDivisor);
-  // A frame costs its own head, and one more for cutting the pool in two.
+  // A frame costs its own head, and one more because it splits the pooled bytes into two records.
   if (frame.size() + 2 * kHeadBytes > allowed) return false;
 
   flush_pool();

@@ -37,9 +37,9 @@ class PackWriter {
   OutputFile& output_;
   CodecChoice choice_;
   HeadChain chain_;
-  /// The share of its size that the current member took in the input.
+  /// The current member's size in the input, as a fraction of its uncompressed size.
   double input_share_ = 1;
-  /// Small pieces wait here to share one record, and its head.
+  /// Bytes that are not worth a frame collect here, to share one record and its head.
   std::vector<std::byte> pool_;
   std::vector<Extent> extents_;
 };

@@ -12,7 +12,8 @@
 namespace widelane::files {
 
 struct PackOptions {
-  /// CodecChoice says which tensors stay exact. Those without its channel axis use their last.
+  /// CodecChoice says which tensors stay exact. A tensor that lacks the codec's channel axis uses
+  /// its last axis.
   Codec codec{};
   /// What opaque npy arrays of this item size hold.
   std::optional<DType> opaque_dtype{};

@@ -1,4 +1,4 @@
-// An output is open to the same people as its input, and to no others.
+// File permissions. An output is accessible to the same users as its input, and to no others.
 #pragma once
 
 #include <sys/types.h>
@@ -12,14 +12,14 @@ namespace widelane::files {
 /// Who may use a file: its mode, the group that the mode refers to, and its access control list.
 class Permissions {
  public:
-  /// What all of these files allow. There is at least one, and links are followed.
+  /// The permissions that all of these files grant. There must be at least one. Links are followed.
   explicit Permissions(std::span<const std::filesystem::path> files);
 
   [[nodiscard]] bool is_read_only() const;
 
-  /// Takes access from those who cannot enter `folder`, and so could not reach a file in it.
+  /// Removes access for users who cannot enter `folder`, and so could not reach a file in it.
   void restrict_to_folder(const std::filesystem::path& folder);
-  /// Takes access from those who cannot use the file at `path`, if there is one.
+  /// Removes access for users who cannot use the file at `path`, if there is one.
   void restrict_to_file(const std::filesystem::path& path);
 
   /// Gives these permissions to an open file that only its owner can use so far. A file system

@@ -37,13 +37,14 @@ struct Report {
   std::uint64_t original_bytes = 0;
   std::uint64_t packed_bytes = 0;
   std::vector<MemberReport> members{};
-  /// What wrote the first frame of `video`, if there is one and the file has been read.
+  /// The encoder that wrote the first `video` frame, if there is one and the file has been read.
   std::string video_encoder{};
   /// Options that turned out to have no effect, and files that were left out.
   std::vector<std::string> warnings{};
 };
 
-/// Shares out a member's records, which cover it from its first byte, among its tensors.
+/// Divides the cost of a member's records among its tensors. The records cover the member from its
+/// first byte.
 std::vector<TensorCost> costs_of(std::span<const TensorEntry> tensors,
                                  std::span<const Extent> extents);
 

@@ -65,7 +65,8 @@ class Unpacker {
 
   [[nodiscard]] OverwriteRule rule_for(std::string kind,
                                        std::function<bool(const fs::path&)> is_of_kind) const {
-    // A read-only file may be the very original that a lossy pack was made from.
+    // A lossy pack never replaces a read-only file, which may be the original that it was made
+    // from.
     return {.kind = std::move(kind),
             .is_of_kind = std::move(is_of_kind),
             .force = force_,

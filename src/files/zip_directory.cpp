@@ -140,7 +140,7 @@ void ZipDirectory::locate_data(ZipEntry& entry, std::uint64_t local_offset) {
   entry.data_offset = local_offset + local.size() + extra_bytes;
   file_.require(entry.data_offset, entry.data_bytes);
 
-  // Entries that share their data could make a small file take any time to read.
+  // Refuse overlapping entries, with which a small file (a zip bomb) could take any time to read.
   const std::uint64_t claimed = local.size() + entry.data_bytes;
   if (claimed > unclaimed_) throw FormatError("it overlaps another member");
   unclaimed_ -= claimed;

@@ -21,7 +21,7 @@ class ZipDirectory {
  public:
   explicit ZipDirectory(const InputFile& file);
 
-  /// The entry's data is known to lie inside the file.
+  /// Returns the next entry, after checking that its data lies inside the file.
   std::optional<ZipEntry> next();
 
  private:

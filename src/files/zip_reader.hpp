@@ -26,7 +26,7 @@ class ZipReader : public Archive {
 
   InputFile file_;
   ZipDirectory directory_;
-  /// Its offset and sizes count down what is left.
+  /// The current entry. Its offset advances and its sizes count down as it is read.
   ZipEntry entry_;
   uLong crc_ = 0;
   z_stream stream_{};

@@ -16,7 +16,7 @@ inline constexpr std::uint32_t kEnd64Signature = 0x06064B50;
 inline constexpr std::uint32_t kLocatorSignature = 0x07064B50;
 inline constexpr std::uint32_t kEndSignature = 0x06054B50;
 
-/// The records' sizes, less what has a length of its own.
+/// The sizes of the records' fixed parts, without names, extra fields and comments.
 inline constexpr std::size_t kLocalBytes = 30;
 inline constexpr std::size_t kEntryBytes = 46;
 inline constexpr std::size_t kEnd64Bytes = 56;

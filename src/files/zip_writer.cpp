@@ -44,7 +44,8 @@ void ZipWriter::add(const Member& member, Archive& source) {
   }
   written.bytes = output_.size() - start;
 
-  // Some npz readers know only local headers, so a descriptor is for pipes alone.
+  // Some npz readers look only at local headers, so the sizes are patched into the header. Only an
+  // output that cannot be rewritten, such as a pipe, gets a data descriptor.
   if (output_.can_rewrite()) {
     output_.rewrite(written.offset, local_header(member, written).bytes());
   } else {
@@ -72,7 +73,7 @@ void ZipWriter::finish() {
   output_.write(end.bytes());
 }
 
-/// From the version needed to the CRC, which both headers of a member have.
+/// The fields that a member's local and central headers share, from "version needed" to the CRC.
 FieldWriter ZipWriter::shared_fields(const Member& member, const Written& written) const {
   const unsigned flags =
       (member.utf8_name ? zip::kUtf8Name : 0U) | (output_.can_rewrite() ? 0U : zip::kHasDescriptor);

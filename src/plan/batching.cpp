@@ -1,4 +1,4 @@
-// plan batch.
+// `plan batch`: where each operator turns compute-bound, and the best batch size.
 #include <cmath>
 
 #include "plan/chart.hpp"
@@ -9,7 +9,8 @@
 namespace widelane::planning {
 namespace {
 
-// A larger batch than gives this share of the best throughput only costs latency and memory.
+// The best batch is the smallest that reaches this fraction of the highest throughput. A larger one
+// only costs latency and memory.
 constexpr double kNearlyBest = 0.98;
 
 std::vector<Workload> workloads_of(Question& question) {
@@ -60,7 +61,8 @@ class BatchAnalysis {
   void report(Json::Members& fields, std::string& text) const {
     const double shown = asked_.value_or(best_);
     const Operators operators = workload_.operators(shown);
-    // Operators are made a whole step at a time, so their searches share the steps that they try.
+    // A workload builds all its operators at once, so they are cached by batch size for the
+    // searches below to share.
     std::map<double, Operators> steps;
     Table table{{"Operator", "Runs", "FLOP/byte", "Time", "Compute-bound from batch"}};
     std::vector<Json> rows;

@@ -40,7 +40,7 @@ class Axis {
     high_ = std::max(high_, scaled(value));
   }
 
-  /// Also widens the axis to them.
+  /// Chooses round ticks, and widens the axis to end on them.
   std::vector<double> ticks() {
     if (low_ > high_) low_ = high_ = 0;
     const double span = high_ > low_ ? high_ - low_ : 1;

@@ -10,7 +10,7 @@ namespace widelane::planning {
 struct Chart {
   struct Series {
     std::string name;
-    /// Those that a logarithmic axis has no place for are left out.
+    /// Points that a logarithmic axis cannot show are left out.
     std::vector<std::pair<double, double>> points;
     bool is_line = true;
   };
@@ -23,7 +23,7 @@ struct Chart {
   std::vector<Series> series{};
 };
 
-/// One below the other.
+/// Draws the charts as one SVG picture, one below the other.
 std::string draw(const std::vector<Chart>& charts);
 
 }  // namespace widelane::planning

@@ -243,7 +243,7 @@ class Reader {
     add_state(inner * state, channels, size({"conv_kernel"}), "mamba_ssm_cache_dtype");
   }
 
-  /// A layer that is only one thing.
+  /// Adds a layer of Nemotron-H, which is just one of Mamba, attention, an MLP or experts.
   void add_mixer(const std::string& kind) {
     add_norms(1);
     if (kind == "M" || kind == "mamba" || kind == "linear_attention") return add_mamba();

@@ -13,7 +13,7 @@ using Kind = Link::Kind;
 
 struct Card {
   const char* name;
-  /// Dense, in 16 bits with sums in 32.
+  /// Dense TFLOP/s, with 16-bit inputs and 32-bit accumulation.
   double tflops;
   double gigabytes_per_second;
   double gibibytes;
@@ -42,7 +42,7 @@ struct Preset {
   const char* card;
   int gpus;
   int uplinks;
-  /// Each uplink, if the card does not get all its lanes.
+  /// The link of each uplink if the card does not get all its lanes, or else null.
   const char* pcie;
   int nics;
   const char* network;
@@ -56,7 +56,7 @@ constexpr auto kPresets = std::to_array<Preset>({
     {"2x5090", "RTX 5090", 2, 2, "PCIe 5 x8", 1, "10Gbps"},
 });
 
-// No datasheet gives a latency that software sees.
+// These latencies are assumed, because no datasheet gives the latency that software sees.
 constexpr double kLocalLatency = 10e-6;
 constexpr double kNetworkLatency = 50e-6;
 constexpr double kDiskLatency = 100e-6;

@@ -9,17 +9,17 @@
 
 namespace widelane::planning {
 
-/// Doing both is chosen only if it takes this share of the time of the better one alone.
+/// Doing both is chosen only if it takes at most this fraction of the time of the better one alone.
 inline constexpr double kWorthBoth = 0.95;
 
 struct FetchComputeSplit {
-  /// The units at the front that are computed.
+  /// How many units, from the front of the prefix, are computed. The rest are fetched.
   std::int64_t computed;
   double seconds;
 };
 
-/// `compute(n)` is the time for the first n of `units`, and `fetch(n)` for the last n. Neither
-/// falls as n grows.
+/// The split that finishes soonest, found by binary search. `compute(n)` is the time to compute the
+/// first n of `units`, and `fetch(n)` the time to fetch the last n. Neither may fall as n grows.
 template <class Compute, class Fetch>
 FetchComputeSplit fastest_split(std::int64_t units, const Compute& compute, const Fetch& fetch) {
   const auto at = [&](std::int64_t n) {
@@ -30,7 +30,7 @@ FetchComputeSplit fastest_split(std::int64_t units, const Compute& compute, cons
   return std::ranges::min(at(low), at(std::min(low + 1, units)), {}, &FetchComputeSplit::seconds);
 }
 
-/// The same, unless that gains too little over computing none or all of them.
+/// fastest_split(), unless that gains too little over only fetching or only computing.
 template <class Compute, class Fetch>
 FetchComputeSplit decide(std::int64_t units, const Compute& compute, const Fetch& fetch) {
   const FetchComputeSplit alone =

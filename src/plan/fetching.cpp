@@ -6,7 +6,7 @@
 namespace widelane::planning {
 namespace {
 
-/// What all of a machine's links of this kind carry to its GPUs together.
+/// The total bytes per second that the machine's links of this kind can deliver to its GPUs.
 double supply_of(const Link& link, const Machine& machine) {
   if (link.kind == Link::Kind::kNvlink) return link.bytes_per_second * machine.gpus;
   if (link.kind == Link::Kind::kPcie) return link.bytes_per_second * machine.uplinks;
@@ -33,7 +33,8 @@ Answer answer_fetch(Question& question) {
   const Model model = question.model();
   const double tokens = question.count("tokens", {}, kMostTokens);
   Machine machine = question.machine();
-  // Bare figures say nothing of a card's slot, or of its memory.
+  // If the GPU is described only by numbers such as --tflops, its PCIe link and its memory are
+  // unknown, and set no limit.
   const bool is_named = question.has("gpu") || question.has("machine");
   const Link link = question.link(machine, machine.network);
   if (!is_named) machine.to_gpu.reset();

@@ -6,11 +6,11 @@
 
 namespace widelane::planning {
 
-/// For `bytes` of raw KV. Decoding overlaps the transfer.
+/// The time to fetch `bytes` of KV, counted before compression. Decoding overlaps the transfer.
 double fetch_seconds(double bytes, const Link& link, const CodecCost& codec,
                      const Machine& machine);
 
-/// For `tokens` after `past` ones, with the GPUs sharing each operator.
+/// The time to prefill `tokens` after `past` cached ones, with the GPUs sharing each operator.
 double prefill_seconds(const Model& model, const Machine& machine, double past, double tokens);
 
 }  // namespace widelane::planning

@@ -24,7 +24,7 @@ struct Link {
 
   std::string name;
   Kind kind = Kind::kNetwork;
-  /// One way.
+  /// The bandwidth in one direction.
   double bytes_per_second = 0;
   double latency_seconds = 0;
   std::string origin = kDatasheet;
@@ -37,18 +37,18 @@ struct Processor {
   /// 0 for a CPU.
   int multiprocessors = 0;
   std::string origin = kDatasheet;
-  /// By codec: the bytes of 16-bit KV that Widelane attends over a second, with four queries a
-  /// head.
+  /// The measured speed of Widelane's attention for each codec, in bytes of 16-bit KV per second,
+  /// with four queries per KV head.
   std::map<std::string, double> attention{};
 };
 
 struct CodecCost {
   std::string spec;
   double ratio = 1;
-  /// In the tensor's bytes, on one processor.
+  /// Speeds on one processor, in bytes of the uncompressed tensor.
   double encode_bytes_per_second = std::numeric_limits<double>::infinity();
   double decode_bytes_per_second = std::numeric_limits<double>::infinity();
-  /// What one end adds to a transfer, however small.
+  /// The fixed time that encoding, or decoding, adds to a transfer of any size.
   double latency_seconds = 0;
   std::string origin = kModelled;
 };
@@ -59,27 +59,29 @@ struct Machine {
   Processor gpu{};
   int gpus = 1;
   Processor cpu{};
-  /// Paths between the host and the GPUs. Fewer than the GPUs are shared.
+  /// The PCIe paths between the host and the GPUs. If there are fewer than GPUs, they are shared.
   int uplinks = 1;
   std::optional<Link> to_gpu{};
   std::optional<Link> between_gpus{};
   int nics = 1;
   std::optional<Link> network{};
   std::optional<Link> disk{};
-  /// Measured, on `gpu`.
+  /// The codec speeds that a probe has measured on `gpu`.
   std::vector<CodecCost> codecs{};
 };
 
-// Names match in any case, with or without spaces and hyphens. An unknown one lists the nearest.
+// Names match in any case, with or without spaces and hyphens. The error for an unknown name lists
+// the nearest known ones.
 
-/// One such card, or "cpu".
+/// A machine with one card of this name, or with none for "cpu".
 Machine machine_with(std::string_view gpu);
 /// A preset, or a file that `probe` wrote.
 Machine machine_named(const std::string& name_or_path);
-/// A link's name, or its rate.
+/// A link given by its name, such as "PCIe 4 x8", or by its rate.
 Link link_named(std::string_view text);
 
-/// On 16-bit KV or activations. `bounded` and `video` have no ratio, which is left at 0.
+/// A codec's ratio and speed on 16-bit KV or activations. The ratios of `bounded` and `video`
+/// depend on the data, and are left at 0. Throws for a codec that the planner has no figures for.
 CodecCost cost_of(const Codec& codec, DType dtype, const Machine& machine);
 
 Machine read_machine(const std::filesystem::path& path);

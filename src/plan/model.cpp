@@ -6,11 +6,12 @@
 namespace widelane::planning {
 namespace {
 
-// A layer's norms, sums, RoPE and activation: kernels, and passes over the hidden state.
+// The cost of a layer's norms, sums, RoPE and activation: the number of kernels, and each one's
+// passes over the hidden state.
 constexpr double kPointwiseKernels = 6;
 constexpr double kPointwisePasses = 4;
 
-/// The pairs of a query and a key among a sequence's first `tokens`.
+/// The number of query-key pairs in causal attention over a sequence's first `tokens`.
 double pairs_within(double tokens, double window) {
   const double ramp = std::min(tokens, window);
   return ramp * (ramp + 1) / 2 + (tokens - ramp) * ramp;

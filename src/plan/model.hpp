@@ -1,4 +1,4 @@
-// A language model as far as its costs go.
+// The description of a language model from which its FLOPs and bytes are computed.
 #pragma once
 
 #include <filesystem>
@@ -19,7 +19,7 @@ struct Matrix {
   double layers;
   double inputs;
   double outputs;
-  /// A token passes through `active` of its copies.
+  /// A mixture of experts has `experts` copies of the matrix, and a token passes through `active`.
   double experts = 1;
   double active = 1;
   double bits = 16;
@@ -27,13 +27,14 @@ struct Matrix {
   [[nodiscard]] double parameters() const { return layers * experts * inputs * outputs; }
 };
 
-/// The layers whose attention is alike.
+/// A set of attention layers that have the same shape and window.
 struct Attention {
   double layers;
   double heads;
-  /// In the cache, for each token and layer.
+  /// The values that each token adds to each layer's cache.
   double cached_values;
-  /// A head's query and output together. Latent attention decodes in another form.
+  /// The values in a head's query and output together, in prefill and in decoding. The two differ
+  /// only for latent attention.
   double head_values;
   double decoding_head_values;
   /// Infinite for full attention.
@@ -49,7 +50,7 @@ struct Model {
   /// Embeddings, norms, biases and a vision tower.
   double other_parameters = 0;
   double other_bits = 16;
-  /// Of the recurrent layers together, for one sequence.
+  /// The state of all recurrent layers together, for one sequence.
   double state_bytes = 0;
   double recurrent_flops_per_token = 0;
   DType dtype = DType::kBFloat16;
@@ -61,20 +62,21 @@ struct Model {
   [[nodiscard]] double active_parameters() const;
   [[nodiscard]] double weight_bytes() const;
   [[nodiscard]] double value_bytes() const { return static_cast<double>(size_of(dtype)); }
-  /// Of the last `tokens` tokens of a sequence. A sliding layer keeps only its window.
+  /// The KV bytes of a sequence's last `tokens` tokens. A sliding layer keeps only its window.
   [[nodiscard]] double kv_bytes(double tokens) const;
-  /// What `tokens` tokens that are computed at once need beside weights and caches.
+  /// The activation memory needed to compute `tokens` tokens at once.
   [[nodiscard]] double working_bytes(double tokens) const;
 
-  /// All but attention, for `tokens` more in each of `batch` sequences.
+  /// Every operator except attention, for `tokens` new tokens in each of `batch` sequences.
   [[nodiscard]] Operators linear_operators(double batch, double tokens) const;
-  /// With `past` tokens in each cache, which is `kv_ratio` times smaller than raw.
+  /// The attention operators, with `past` tokens in each cache, compressed by `kv_ratio`.
   [[nodiscard]] Operators attention_operators(double batch, double past, double tokens,
                                               double kv_ratio = 1) const;
   [[nodiscard]] Operators operators(double batch, double past, double tokens) const;
 };
 
-/// From a config.json or its folder. `weight_bits` replaces the dtype and any quantisation.
+/// Reads a config.json, given by its path or its folder. `weight_bits` overrides the dtype and any
+/// quantisation.
 Model read_model(const std::filesystem::path& path, std::optional<double> weight_bits = {});
 
 }  // namespace widelane::planning

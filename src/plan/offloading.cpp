@@ -11,7 +11,8 @@ namespace {
 
 constexpr int kMostCards = 16;
 constexpr int kMostWorkers = 32;
-// The link that is needed carries a step's bytes in this share of the time that is computed.
+// The reported link speed is the one that carries a step's bytes in this fraction of the step's
+// computing time.
 constexpr double kLinkShare = 0.2;
 
 struct Design {
@@ -38,7 +39,7 @@ struct Deployment {
   double card_price;
   double worker_price;
 
-  /// Queries, keys, values and outputs, for one sequence and step.
+  /// The bytes of queries, keys, values and outputs that cross the link for one sequence and step.
   [[nodiscard]] double link_bytes() const {
     double values = 0;
     for (const Attention& kind : model.attention) {
@@ -67,7 +68,7 @@ struct Deployment {
     design.seconds = linear + attention + sending + waiting;
     design.link_needed = batch * link_bytes() / (kLinkShare * (linear + attention));
     if (batch >= 2) {
-      // Two halves alternate, though each of them reads all the weights.
+      // With overlap, the batch's two halves alternate, but each of them reads all the weights.
       const auto [a, b, c] = stages(batch / 2);
       const double alternating = std::max(2 * std::max({a, b, c}), a + b + c + waiting);
       design.overlaps = alternating < design.seconds;
@@ -92,7 +93,7 @@ struct Deployment {
     Design found;
     for (int a = cards.first; a <= cards.second; ++a) {
       for (int b = workers.first; b <= workers.second; ++b) {
-        // More cards must earn their keep, as the cost of sharing an operator is not modelled.
+        // More cards must gain 2%, because the cost of sharing an operator is not modelled.
         if (const Design design = fullest(a, b); design.worth() > 1.02 * found.worth())
           found = design;
       }
@@ -108,10 +109,10 @@ double price_of(Question& question, const char* name) {
   return price;
 }
 
-/// With the speed of Widelane's kernel, where a probe has measured it.
+/// Returns `worker` with the speed of Widelane's attention kernel, if a probe has measured it.
 Processor attending(Question& question, Processor worker, const CodecCost& codec) {
   auto known = worker.attention.find(codec.spec);
-  // The widths other than 4 share one kernel.
+  // All widths of `fixed` other than 4 share one kernel, so fixed:8's speed stands for them.
   if (known == worker.attention.end() && codec.spec != "raw")
     known = worker.attention.find("fixed:8");
   if (known == worker.attention.end()) {
@@ -122,7 +123,7 @@ Processor attending(Question& question, Processor worker, const CodecCost& codec
   }
   const auto& [spec, rate] = *known;
   question.note("attention", rate, format_rate(rate) + " of KV, over " + spec, kMeasured);
-  // A value of two bytes met four queries, with two FLOPs for each.
+  // In the measurement, each two-byte value met four queries at two FLOPs each: 4 FLOPs per byte.
   worker.roofline = {4 * rate, rate / codec.ratio, worker.roofline.launch_seconds};
   return worker;
 }

@@ -6,7 +6,8 @@
 
 namespace widelane::planning {
 
-/// Scales and zero points count. The head, the routers and the embeddings keep their dtype.
+/// Sets the bits of each quantised matrix, scales and zero points included. The head, the routers
+/// and the embeddings keep their dtype.
 void quantise(Model& model, const Fields& quantisation);
 
 }  // namespace widelane::planning

@@ -29,10 +29,10 @@ struct Topic {
 
 /// "fetch", "batch", "offload" and "split".
 const std::vector<Topic>& topics();
-/// Those that describe the model and the machine, and then `own`.
+/// `own`, together with the options that describe the model and the machine.
 std::vector<Option> with_common_options(const std::vector<Option>& own);
 
-/// A wrong option is a files::UsageError that names it.
+/// The options of one planning question. A wrong option throws a files::UsageError that names it.
 class Question {
  public:
   Question(const PlanOptions& options, const std::vector<Option>& known);
@@ -52,9 +52,9 @@ class Question {
     }
   }
 
-  // These also note what they read as inputs.
+  // These read options, and also record each value as an input to show in the answer.
   double count(const std::string& name, std::optional<double> absent, double most);
-  /// Infinite if it is absent.
+  /// A time, or infinity if the option is absent.
   double seconds(const std::string& name);
   Model model();
   Machine machine(int default_gpus = 1);
@@ -68,7 +68,7 @@ class Question {
             const std::string& origin);
   [[noreturn]] static void refuse(const std::string& name, const std::string& why);
 
-  /// The inputs, and then these.
+  /// Builds the answer: the recorded inputs, followed by `fields` and `text`.
   [[nodiscard]] Answer answer(Json::Members fields, const std::string& text) const;
 
  private:
@@ -77,7 +77,8 @@ class Question {
   Table shown_{{"Input", "Value", "From"}};
 };
 
-/// Empty if `needed` fits in so many of `processor`; else a sentence that says by how much not.
+/// Empty if `needed` bytes fit in `count` such processors, or else a sentence that gives the
+/// excess.
 std::string shortfall(double needed, const Processor& processor, double count);
 
 inline std::string format_seconds(double seconds) { return format_quantity(seconds, "s"); }

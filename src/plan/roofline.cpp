@@ -29,8 +29,8 @@ double flops_of(const Operators& operators) {
   return total;
 }
 
-// A pattern search, from the best rates that were seen. Large errors count linearly, so that a
-// shape on which the library does badly cannot drag the rest.
+// A pattern search that starts from the highest observed rates. Large errors count only linearly,
+// so that one shape on which the GEMM library is slow cannot distort the fit.
 Roofline Roofline::fit(std::span<const Timing> timings) {
   if (timings.size() < 4) throw Error("a roofline needs four timings or more");
   Roofline best{0, 0, timings.front().seconds, 2};
@@ -41,7 +41,8 @@ Roofline Roofline::fit(std::span<const Timing> timings) {
   }
   const Roofline seen = best;
   const auto error_of = [&](const Roofline& roofline) {
-    // Timings that never reach a peak say nothing of how high it is.
+    // Timings that never reach a peak do not bound it, so each rate is capped at twice the highest
+    // seen.
     const bool is_wild = roofline.flops_per_second > 2 * seen.flops_per_second ||
                          roofline.bytes_per_second > 2 * seen.bytes_per_second ||
                          roofline.sharpness < 1 || roofline.sharpness > 16;

@@ -28,17 +28,17 @@ struct Roofline {
   double flops_per_second = 0;
   double bytes_per_second = 0;
   double launch_seconds = 0;
-  /// The times of computing and of memory combine as this norm: 1 adds them, and a datasheet's
-  /// infinity takes the longer.
+  /// The p of the p-norm that combines compute time and memory time. At 1 they add. At infinity,
+  /// which datasheet figures use, the longer one counts alone.
   double sharpness = std::numeric_limits<double>::infinity();
 
-  /// The one with the least relative error on four or more timings.
+  /// Fits the roofline with the least relative error to four or more timings.
   static Roofline fit(std::span<const Timing> timings);
 
   [[nodiscard]] double ridge() const { return flops_per_second / bytes_per_second; }
   [[nodiscard]] double seconds(double flops, double bytes) const;
   [[nodiscard]] double seconds(const Operators& operators) const;
-  /// So many processors that share each operator evenly.
+  /// The roofline of `count` such processors that share each operator evenly.
   [[nodiscard]] Roofline times(double count) const {
     return {flops_per_second * count, bytes_per_second * count, launch_seconds, sharpness};
   }
@@ -46,7 +46,7 @@ struct Roofline {
 
 double flops_of(const Operators& operators);
 
-/// [rows, depth] by [depth, columns], with nothing in a cache.
+/// The FLOPs and bytes of a [rows, depth] by [depth, columns] matrix product with cold caches.
 inline Timing product(double rows, double columns, double depth, double value_bytes = 2) {
   return {2 * rows * columns * depth,
           value_bytes * (rows * depth + depth * columns + rows * columns), 0};

@@ -4,7 +4,8 @@
 
 namespace widelane::planning {
 
-/// The largest whole number up to `most` that passes, or 0. What passes comes before what fails.
+/// Binary search for the largest whole number up to `most` that passes, or 0 if none does. All
+/// numbers that pass must be below all that fail.
 template <class Number, class Test>
 Number largest_that(Number most, const Test& passes) {
   std::int64_t low = 0;

@@ -1,4 +1,4 @@
-// plan split: a model over several cards, by its layers or within each of them.
+// `plan split`: a model over several cards, split by layers or by tensor parallelism.
 #include <algorithm>
 
 #include "plan/question.hpp"
@@ -6,7 +6,7 @@
 namespace widelane::planning {
 namespace {
 
-// As in widelane.distributed.
+// Smaller transfers are not coded, as in widelane.distributed.
 constexpr double kLeastCodedBytes = 64 << 10;
 
 struct Deployment {
@@ -15,7 +15,7 @@ struct Deployment {
   Link link;
   double batch;
 
-  /// `senders` cards send at once.
+  /// The time of one transfer while `senders` cards send at once.
   [[nodiscard]] double transfer(double bytes, const CodecCost& codec, int senders) const {
     const bool shares = link.kind == Link::Kind::kPcie && senders > machine.uplinks;
     const double rate = link.bytes_per_second * (shares ? 1.0 * machine.uplinks / senders : 1);
@@ -25,7 +25,7 @@ struct Deployment {
                              codec.decode_bytes_per_second});
   }
 
-  /// Computing, and transfers.
+  /// One step's seconds of computing, and its seconds of transfers.
   [[nodiscard]] std::pair<double, double> step(bool by_layer, const CodecCost& codec, double past,
                                                double tokens) const {
     const Operators operators = model.operators(batch, past, tokens);
@@ -33,7 +33,8 @@ struct Deployment {
     const int cards = machine.gpus;
     if (by_layer)
       return {machine.gpu.roofline.seconds(operators), (cards - 1) * transfer(hidden, codec, 1)};
-    // Each layer has two sums. A sum scatters and then gathers all but one part of the state.
+    // Each layer has two all-reduces. Each is a reduce-scatter and an all-gather, which both move
+    // all but one card's part of the hidden state.
     return {machine.gpu.roofline.times(cards).seconds(operators),
             4 * model.layers * transfer(hidden * (cards - 1) / cards, codec, cards)};
   }

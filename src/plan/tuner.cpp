@@ -14,7 +14,8 @@ namespace {
 constexpr std::size_t kMostSizes = 12;
 constexpr std::size_t kStepsOnTrial = 3;
 constexpr std::size_t kStepsOnWatch = 7;
-// Another size may get better while the chosen one stays the same, and memory may come free.
+// The search repeats even if the chosen size's time is steady, because another size may have become
+// faster, or memory may have been freed.
 constexpr std::int64_t kStepsBetweenSearches = 10'000;
 constexpr double kSameSpeed = 0.98;
 constexpr double kDrift = 1.2;
@@ -26,7 +27,8 @@ double median_of(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-/// Kernels work in tiles, so sizes have three leading bits.
+/// The spacing of batch sizes near `size`. Kernels work in tiles, so sizes have three significant
+/// bits.
 double unit_at(double size) { return std::max(std::exp2(std::floor(std::log2(size)) - 2), 1.0); }
 
 std::int64_t rounded(double size) {
@@ -37,12 +39,13 @@ std::int64_t rounded(double size) {
 
 struct BatchTuner::State {
   Limits limits;
-  /// Below whatever ran out of memory.
+  /// The largest size that may be tried. It is below any size that ran out of memory.
   std::int64_t ceiling;
   std::int64_t batch;
   std::map<std::int64_t, double> times{};
   std::vector<double> steps{};
-  /// A size's first step also compiles, plans and allocates.
+  /// Whether this size has had its first step, which is not timed because it also compiles, plans
+  /// and allocates.
   bool is_warm = false;
   bool is_settled = false;
   std::int64_t settled_steps = 0;
@@ -52,7 +55,7 @@ struct BatchTuner::State {
     return time <= limits.seconds ? static_cast<double>(size) / time : 0;
   }
 
-  /// The smallest that is nearly the fastest.
+  /// The smallest tried size whose throughput is nearly the highest.
   [[nodiscard]] std::int64_t best() const {
     double fastest = 0;
     for (const auto& [size, time] : times) fastest = std::max(fastest, speed(size));
@@ -61,7 +64,8 @@ struct BatchTuner::State {
         ->first;
   }
 
-  /// Where the line through a size's time and its neighbour's comes close to the limit.
+  /// Estimates the size whose step is just under the latency limit, from the line through the times
+  /// of `size` and its neighbour.
   [[nodiscard]] double at_limit(std::int64_t size) const {
     const auto own = times.find(size);
     auto other = std::next(own);
@@ -91,19 +95,19 @@ struct BatchTuner::State {
       const double next = std::min(static_cast<double>(rounded(target)), std::floor(allowed));
       if (next > 1.03 * static_cast<double>(from)) wanted.push_back(std::llround(next));
     };
-    // Upwards, past one dip or plateau, and in longer strides while the gain is steep.
+    // First search upwards, past one dip or plateau, and in longer strides while the gain is steep.
     const std::int64_t top = times.rbegin()->first;
     if (top < 4 * chosen && speed(top) > 0.8 * speed(chosen)) {
       const bool is_steep =
           times.size() > 1 && speed(top) > 1.7 * speed(std::next(times.rbegin())->first);
       const double stride = (is_steep ? 4 : 2) * static_cast<double>(top);
-      // Another failure is dear, so it goes only halfway to the last one.
+      // Running out of memory again is costly, so go only halfway to the size that did.
       const double halfway = static_cast<double>(top + ceiling) / 2;
       want_up_to(top, ceiling < limits.largest ? std::min(stride, halfway) : stride);
     }
     const auto own = times.find(chosen);
     if (own == times.begin() && chosen > 1) wanted.push_back(rounded(size / 2));
-    // Then into the wider gap beside the best.
+    // Then bisect the gaps on either side of the best size, the wider one first.
     const double above =
         std::next(own) == times.end() ? size : static_cast<double>(std::next(own)->first);
     const double below = own == times.begin() ? size : static_cast<double>(std::prev(own)->first);
@@ -191,7 +195,7 @@ void BatchTuner::out_of_memory(std::int64_t batch) {
   if (batch <= 1) throw Error("even a batch of 1 ran out of memory");
   State& state = *state_;
   state.ceiling = std::min(state.ceiling, batch - 1);
-  // A size that used to fit means that there is less memory now, so all that is known is stale.
+  // If a size that used to fit has failed, there is less memory now, and all timings are stale.
   if (state.times.lower_bound(batch) != state.times.end()) state.times.clear();
   if (state.times.empty()) return state.propose(std::min(batch / 2, state.batch), false);
   state.go_on();

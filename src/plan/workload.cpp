@@ -12,7 +12,7 @@ namespace {
 constexpr double kValueBytes = 2;
 constexpr std::size_t kMostOperators = 4096;
 
-/// Each operator's costs are a fixed part, and a part for each item.
+/// A list of operators, each of whose costs is a fixed part plus a part for each item of the batch.
 class Network {
  public:
   struct Step {
@@ -38,7 +38,8 @@ class Network {
     }
   }
 
-  /// `weights` are each used at so many `places`, and so many `values` are read or written.
+  /// Adds an operator that uses each of `weights` at `places` positions, and reads or writes
+  /// `values` activations, for each item.
   void add(const std::string& name, double weights, double places, double values) {
     add({{name, 1, 0, weights * weight_bytes_}, 2 * weights * places, values * kValueBytes});
     held_ += weights * weight_bytes_;
@@ -85,7 +86,7 @@ Workload mlp(const std::string& widths, double weight_bits) {
   return network.workload("mlp");
 }
 
-// Version 1.5 on pictures of 224 pixels, with each norm and ReLU folded into its convolution.
+// ResNet-50 v1.5 on 224 x 224 images, with each norm and ReLU folded into its convolution.
 Workload resnet50(double weight_bits) {
   Network network(weight_bits);
   const auto convolve = [&](double kernel, double inputs, double outputs, double from, double to) {

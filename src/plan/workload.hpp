@@ -11,18 +11,18 @@ namespace widelane::planning {
 
 struct Workload {
   std::string name;
-  /// The same operators at every batch.
+  /// A step's operators. They are the same ones, in the same order, for every batch size.
   std::function<Operators(double batch)> operators;
   double fixed_bytes = 0;
   double bytes_per_item = 0;
-  /// What throughput counts, and how many of them one item of a batch is.
+  /// The unit that throughput is counted in, and how many units one item of a batch has.
   std::string unit = "items";
   double units_per_item = 1;
 };
 
 /// "resnet50", "mlp", or "mlp:" and its widths. Activations are 16-bit.
 std::optional<Workload> built_in(std::string_view name, double weight_bits);
-/// From the JSON that the Python package's tracer writes.
+/// Reads a workload from the JSON that the Python package's tracer writes.
 Workload described(std::string_view json);
 Workload prefill_of(const Model& model, double tokens);
 Workload decode_of(const Model& model, double tokens);

@@ -11,12 +11,12 @@ namespace widelane::probing {
 
 struct Findings {
   planning::Machine machine;
-  /// By GPU.
+  /// Each GPU's PCIe slot, if the driver reports it.
   std::vector<std::optional<Slot>> slots{};
   std::optional<LinkInfo::Peer> peer{};
 };
 
-/// Sentences, of which the first names the bottleneck.
+/// Explains the findings in sentences, of which the first names the bottleneck.
 std::vector<std::string> diagnose(const Findings& findings);
 
 }  // namespace widelane::probing

@@ -26,7 +26,7 @@ std::optional<Slot> slot_of(Device gpu) {
   const SharedLibrary nvml("libnvidia-ml.so.1");
   int device = 0;
   std::array<char, 32> bus{};
-  // The two libraries number the cards differently.
+  // CUDA and NVML number the cards differently, so the card is identified by its PCI bus id.
   if (!call(cuda, "cuDeviceGet", &device, gpu.index) ||
       !call(cuda, "cuDeviceGetPCIBusId", bus.data(), static_cast<int>(bus.size()), device) ||
       !call(nvml, "nvmlInit_v2")) {

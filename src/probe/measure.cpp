@@ -32,8 +32,8 @@ void finish(Device device) {
   if (device.is_cuda()) gpu::synchronize(Stream{});
 }
 
-/// The median of three runs of about `seconds`. Calls on `device`, which is current, are not waited
-/// for one by one.
+/// The time of one call, as the median of three runs of about `seconds` each. `device` must be
+/// current, and is synchronised once per run, not after each call.
 double seconds_of(Device device, const std::function<void()>& call, double seconds = 0.01) {
   const auto run = [&](int calls) {
     const double start = now();
@@ -48,8 +48,8 @@ double seconds_of(Device device, const std::function<void()>& call, double secon
   return times[1];
 }
 
-/// As a serving engine runs it: from a graph of so many calls, and for long enough that the card
-/// slows to its power limit.
+/// The time of one call as a serving engine would run it: from a CUDA graph of `calls` calls, and
+/// for long enough that the card slows to its power limit.
 double steady_seconds_of(Device gpu, const std::function<void(Stream)>& call, std::size_t calls) {
   call({});
   const auto graph = gpu::capture([&](Stream stream) {
@@ -109,7 +109,7 @@ planning::Roofline measure_products(Device device) {
       const u32 rows = most_rows / share;
       const std::size_t matrix = value * side * side;
       const std::size_t matrices = kLarge / matrix;
-      // Other weights each time, as in a model.
+      // Use different weights in each call, as a model does, so that they are not in a cache.
       const auto next = [&, turn = std::size_t{0}](Stream stream) mutable {
         const std::byte* own = weights.get() + turn++ % matrices * matrix;
         const calibrated::Product product{

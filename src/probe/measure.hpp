@@ -9,14 +9,14 @@
 
 namespace widelane::probing {
 
-/// Fitted to matrix products: float16 on a GPU, float32 on the CPU.
+/// Times matrix products, in float16 on a GPU and float32 on the CPU, and fits a roofline to them.
 planning::Roofline measure_products(Device device);
-/// Bytes read and written a second by a large copy.
+/// The memory bandwidth of a large copy, counting the bytes both read and written.
 double measure_memory(Device device);
 /// At least one end is a GPU.
 planning::Link measure_link(Device source, Device target);
 planning::CodecCost measure_codec(const Codec& codec, Device device);
-/// In the sense of Processor::attention.
+/// The speed of attention, in the unit of Processor::attention.
 double measure_attention(const Codec& codec, Device device);
 
 struct Disk {
@@ -26,7 +26,7 @@ struct Disk {
   bool is_direct;
 };
 
-/// With a file of at most 256 MiB that has no name.
+/// Measures the disk that holds `folder`, with an unlinked temporary file of at most 256 MiB.
 Disk measure_disk(const std::filesystem::path& folder);
 
 struct Slot {
@@ -36,7 +36,8 @@ struct Slot {
   unsigned best_width = 0;
 };
 
-/// Empty if the driver does not say. An idle card slows its link, so ask just after a transfer.
+/// The GPU's PCIe generation and width, if the driver reports them. An idle card slows its link, so
+/// call this just after a transfer.
 std::optional<Slot> slot_of(Device gpu);
 double memory_of(Device device);
 std::string cpu_name();

@@ -18,7 +18,7 @@ class MachineProbe {
  public:
   Answer run(const std::filesystem::path& folder) {
     planning::Machine& machine = found_.machine;
-    // First, as a wrong folder should not cost the rest.
+    // The disk comes first, so that a wrong folder fails before the other measurements are made.
     if (!folder.empty()) add_disk(folder);
     const int gpus = gpu_count();
     const Device main = gpus > 0 ? Device::cuda(0) : Device::cpu();
@@ -76,7 +76,7 @@ class MachineProbe {
     return found;
   }
 
-  /// `kept` becomes the slowest of its kind.
+  /// Reports a link, and stores it in `kept` if it is the slowest of its kind so far.
   void add_link(const Link& link, std::optional<Link>* kept, const std::string& remark = "") {
     if (kept != nullptr && (!*kept || link.bytes_per_second < (*kept)->bytes_per_second))
       *kept = link;
@@ -113,8 +113,8 @@ class MachineProbe {
                                                        " x" + std::to_string(slot->best_width)});
     }
     if (device.index == 0) return;
-    // Neighbours only, which is what a split by layers uses, and keeps eight cards within the
-    // minute.
+    // Measure only neighbouring GPUs. They are what a split by layers uses, and a probe of eight
+    // cards then stays under a minute.
     const Device before = Device::cuda(device.index - 1);
     for (const auto& [source, target] : {std::pair(before, device), std::pair(device, before)}) {
       const LinkInfo::Peer peer = link_info(source, target).peer;
