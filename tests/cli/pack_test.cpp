@@ -1,4 +1,4 @@
-// What takes too many runs to try through the command: every truncation and every bit flip.
+// Tests that need too many runs to go through the command: every truncation and every bit flip.
 #include <gtest/gtest.h>
 
 #include <cstring>
@@ -89,7 +89,7 @@ INSTANTIATE_TEST_SUITE_P(Golden, DamagedPack,
                          testing::Values("lossless.wl", "fixed.wl", "fortran.wl", "npz.wl",
                                          "shards.wl"));
 
-// Shards are left out because each one that is whole is synced to disk before the damage is met.
+// Packs of shards are left out for speed: every shard before the damage would be synced to disk.
 using DamagedPackOfOneFile = Damage;
 
 TEST_P(DamagedPackOfOneFile, EveryBitFlipIsRefusedWithoutOutput) {

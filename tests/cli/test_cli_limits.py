@@ -31,7 +31,8 @@ def one_tensor(shape):
     return safetensors_of({"t": {"dtype": "U8", "shape": shape, "data_offsets": [0, 1]}}, b"x")
 
 
-# A reader, the start of its input, the input's length if that is more, and what the error says.
+# Each case has a reader, the first bytes of its input, the input's length if it is longer than
+# those, and the text that the error must contain.
 CASES = {
     "safetensors header": ("tensors", struct.pack("<Q", GIB) + b"{", GIB + 8, "100"),
     "safetensors nesting": ("tensors", safetensors_of(DEEP), 0, "32"),

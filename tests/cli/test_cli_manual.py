@@ -22,7 +22,8 @@ from tiny_models import make_model
 
 import widelane as wl
 
-# .ci/run and tests/install run these tools, and tests/vllm the last.
+# Commands that are skipped here. .ci/run and tests/install run the build tools, and tests/vllm runs
+# vLLM.
 ELSEWHERE = ("make ", "git ", "pip ", "cmake ", "vllm ", "FLAG=")
 SERVERS = ("valkey-server ", "mooncake_master ")
 TRAIN = """
@@ -88,7 +89,7 @@ def test_the_commands(cli, shell, page):
         places |= {"/var/cache/kv": ".", "valkey://127.0.0.1:6379": pool.url}
         places |= {"--standalone": "--standalone --local-addr=127.0.0.1"}
         places |= {"--devices 0,1": "--devices " + ("0,0" if torch.cuda.is_available() else "cpu")}
-        # Only to save time.
+        # These options only make the commands quicker.
         places |= {"--plot damage": "--windows 1 --facts 4 --plot damage"}
         places |= {"--out smollm2": "--tokens 4000 --out smollm2"}
         places |= {"widelane bench": "widelane bench --size 1MiB"}

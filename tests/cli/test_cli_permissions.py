@@ -84,7 +84,8 @@ def test_the_group_is_kept_or_else_shut_out(cli, model):
 
 
 def test_an_access_control_list_is_kept(cli):
-    # The owner, one more user, the group, the mask and the others. The mode reads as 0640.
+    # The ACL's entries: the owner, one more user, the group, the mask and the others. The mode
+    # reads as 0640.
     entries = [(1, 6, -1), (2, 4, 4242), (4, 0, -1), (16, 4, -1), (32, 0, -1)]
     acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
     try:

@@ -61,7 +61,7 @@ import torch, transformers as tf
 config = tf.LlamaConfig(vocab_size=99, hidden_size=64, intermediate_size=64, num_hidden_layers=2,
                         num_attention_heads=2, eos_token_id=None)
 model = tf.LlamaForCausalLM(config).bfloat16()
-# With one token to choose, a near tie cannot send two runs different ways.
+# Only one token is allowed, so a near tie cannot make two runs generate different text.
 model.generate(torch.randint(99, (2, 600)), max_new_tokens=3, suppress_tokens=list(range(1, 99)))
 """
 

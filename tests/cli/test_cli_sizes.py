@@ -10,7 +10,7 @@ from cli_inputs import entry, members_of, noise, normal, npz_of, safetensors_of,
 TENSORS = Path(__file__).resolve().parents[3] / "shared" / "data" / "tensors"
 FIXED_HEADER = 256
 
-# The ratio that is promised, and the better of zstd -3 and nvCOMP's ANS.
+# For each data set: the ratio that is promised, and the better ratio of zstd -3 and nvCOMP's ANS.
 RATIOS = {
     "kv-smollm2": (1.50, 1.46),
     "hidden-smollm2": (1.48, 1.46),

@@ -24,7 +24,7 @@ class Block(nn.Module):
 
 
 class Passer(nn.Module):
-    """Gives its second block a hidden state, and what `make` makes of that and its own input."""
+    """Passes its second block a hidden state, and a second tensor that `make` computes."""
 
     def __init__(self, make):
         super().__init__()

@@ -44,7 +44,7 @@ def assert_refused(store, model, cache, cause, ids=IDS):
 @pytest.mark.parametrize("name", KINDS)
 def test_one_wrong_id_is_found(store, name, dtype, device):
     model, other = families.make(name).to(device, dtype), IDS.clone()
-    # These two have forgotten earlier tokens, in the layers that are computed again.
+    # These two models drop early tokens in the layers that are recomputed, so change a late token.
     other[0, 97 if name in ("mistral", "mamba2") else 50] += 1
     assert_refused(store, model, filled(model, other), "ids")
     wt.save_prefix(store, model, IDS, filled(model))

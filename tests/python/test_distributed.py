@@ -148,7 +148,7 @@ def in_a_subgroup(rank):
 
 
 def between_neighbours(rank, device):
-    """More rounds than the shared memory holds, to a reader that is late, and none through gloo."""
+    """Sends more rounds than shared memory holds to a late reader, and none through gloo."""
     group = dist.new_group([0, 1], datetime.timedelta(seconds=20))
     if rank == 2:
         return

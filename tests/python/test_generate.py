@@ -148,7 +148,7 @@ def test_each_cache_keeps_its_own_shift_of_positions(store, name):
     first, cache, _ = first_turn(name, model)
     wt.save_prefix(store, model, first, cache, scope=scope)
     dump = wt.dump_cache(cache, model)
-    # The model still has the picture's shift, which is not this cache's.
+    # The model still holds the picture's rope delta, which does not belong to this cache.
     wt.save_prefix(store, model, text[:, :40], model(text[:, :40], use_cache=True).past_key_values)
 
     reader = families.make(name)
@@ -190,7 +190,7 @@ def test_a_picture_is_in_the_key_wherever_the_scope_puts_it(store, place):
 def test_a_shift_of_positions_without_its_note_is_read_from_the_keys(store, monkeypatch):
     model = families.make("qwen2_5_vl")
     first, cache, scope = first_turn("qwen2_5_vl", model)
-    # The note goes under a key that nobody asks for, as if it had been evicted.
+    # Save the rope delta's note under a key that is never read, as if it had been evicted.
     with monkeypatch.context() as patch:
         patch.setattr(Request, "rope_delta_key", lambda request: request.prefix(1, True))
         wt.save_prefix(store, model, first, cache, scope=scope)

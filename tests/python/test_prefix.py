@@ -152,7 +152,7 @@ def test_a_pool_that_stalls_midway_is_met_by_computing(tmp_path, name, monkeypat
         save(far, model, ids[:, :190])
         assert far.flush()
         empty = Form.empty
-        # It is called between the lookup and the load.
+        # Form.empty is called between the lookup and the load, so the server stalls just there.
         monkeypatch.setattr(Form, "empty", lambda *given: server.pause() or empty(*given))
         cache, reused = wt.load_prefix(far, model, ids)
         server.resume()

@@ -26,7 +26,7 @@ def hold_writes(server):
 
 @contextlib.contextmanager
 def interrupted(caplog):
-    """A call that was deaf to the signal would end with its timeout, which is logged."""
+    """Expects an interrupt. A call that ignored it would time out instead, which is logged."""
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):  # noqa: PT012

@@ -146,7 +146,7 @@ def test_no_ffmpeg_is_loaded_until_it_is_needed(run_python):
 
 
 def test_ten_thousand_calls_leak_no_memory(device):
-    """On the CPU they encode and decode in turn. On a GPU each changes a decoder's size."""
+    """On the CPU the calls alternately encode and decode. On a GPU each resizes a decoder."""
     tensors = [torch.zeros(rows, 64).half() for rows in (8, 1500 if device.type == "cuda" else 9)]
     frames = [wl.encode(t, "video:30") for t in tensors]
 

@@ -164,7 +164,8 @@ def _randomize(model, seed):
             # A small time step lets a recurrent state remember many tokens.
             centre = -3
         elif name.endswith("conv1d.weight"):
-            # A short convolution sums few inputs, and all that a Mamba layer remembers passes it.
+            # A short convolution sums few inputs, and everything that a Mamba layer remembers
+            # passes through it, so its weights must be large.
             spread = 0.5
         elif bool((weight == 1).all()):
             centre = 1

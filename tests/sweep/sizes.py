@@ -80,7 +80,7 @@ _SHARED_KV = {
     "num_kv_shared_layers": 2,
 }
 
-#: By `model_type`, for what the tables above cannot say.
+#: Fields for single `model_type`s, where the general tables above do not fit.
 OVERRIDES = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE}},

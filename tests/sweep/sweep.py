@@ -83,7 +83,7 @@ def table(versions):
 
 
 def _cell(versions, name, feature):
-    """A version that cannot judge the family has no say."""
+    """One cell of the table. Versions of transformers that cannot judge the family are ignored."""
     kinds = {
         version["transformers"]: version["families"][name][feature][0]
         for version in versions

@@ -65,7 +65,7 @@ class Trial:
         return self._plain[key]
 
     def judge(self, found, ids, inputs, cached):
-        """`found` continued `ids` from a cache that held the first `cached` of them."""
+        """Judges `found`, which continued `ids` from a cache that held the first `cached`."""
         error = error_of(found, self.plain(ids, inputs))
         if error <= TOLERANCE:
             return Outcome(WORKS)
@@ -150,7 +150,7 @@ def try_dump(trial):
 
 
 def try_store(trial):
-    """The manual's three lines, on a new prompt, on it again, and on the conversation's next turn.
+    """Runs the manual's three lines on a new prompt, on it again, and on its next turn.
 
     A model with a sliding or recurrent state is expected to hit only on the next turn.
     """

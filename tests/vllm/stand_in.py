@@ -38,7 +38,7 @@ NAMES = [f"model.layers.{i}.self_attn.attn" for i in range(LAYERS)]
 FLAG = {"kv_connector": "WidelaneConnector", "kv_connector_module_path": "widelane.vllm"}
 FLAG |= {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
 
-# Otherwise vLLM would start a process to look at the class.
+# Registering the class stops vLLM from starting a subprocess to inspect it.
 ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
 
 

@@ -105,7 +105,8 @@ def test_a_restart_with_two_ranks_sliding_layers_and_a_profile(tmp_path):
             assert service.wait().complete(prompt, 1) == [wanted]
             eventually(lambda reused=reused: service.counted("hit_tokens") == reused)
             if not reused:
-                # Pages that were misread would not fit the profile, and be kept exact.
+                # If pages were misread, they would not fit the profile and would stay exact, so
+                # this ratio would not be reached.
                 assert (
                     eventually(lambda: service.counted("coded_bytes"))
                     < service.counted("kv_bytes") / 5

@@ -213,7 +213,7 @@ RELEASED_IDS = {
 
 @pytest.fixture
 def fixed_model(tmp_path):
-    """Its files are the same whatever torch draws."""
+    """Writes a model whose files do not depend on torch's random generator."""
     sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = sizes | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
     config |= {"num_hidden_layers": 3, "dtype": "bfloat16", "max_position_embeddings": 1 << 16}
