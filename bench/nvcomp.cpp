@@ -2,8 +2,8 @@
 //
 //   bench_nvcomp FILE SIZE...
 //
-// At each size nvCOMP gets the fastest of its settings for encoding, and another for decoding. It
-// computes no checksums, and leaves its chunks apart, so its ratio counts no index.
+// At each size nvCOMP gets its fastest setting for encoding, and its fastest for decoding. It
+// computes no checksums and does not pack its chunks together, so its ratio includes no index.
 #include <nvcomp/ans.h>
 
 #include <chrono>
@@ -164,7 +164,13 @@ void measure(const Sample& stack, std::size_t bytes) {
   for (const Setting& setting : settings_for(bytes)) {
     const Peer peer(rig.sample(), source, output, setting);
     for (int way = 0; way < 2; ++way) {
-      const double seconds = least_seconds([&] { way == 0 ? peer.encode() : peer.decode(); });
+      const double seconds = least_seconds([&] {
+        if (way == 0) {
+          peer.encode();
+        } else {
+          peer.decode();
+        }
+      });
       if (seconds >= least[way]) continue;
       least[way] = seconds;
       best[way] = setting;

@@ -52,8 +52,7 @@ std::vector<BenchRow> rows_of(const Arguments& arguments) {
   for (const std::string& spec :
        split(arguments.text("--codec", "lossless,fixed:8,fixed:6,fixed:4"))) {
     const Codec codec = as_usage([&] { return for_lone_tensors(Codec::parse(spec)); });
-    if (codec.kind == Codec::Kind::kAuto)
-      throw UsageError("auto is raw or lossless; name those to measure them");
+    if (codec.is_auto()) throw UsageError("auto is raw or lossless; name those to measure them");
     rows.push_back({codec});
   }
   return rows;
@@ -76,14 +75,15 @@ std::vector<BenchRoute> routes_of(const std::vector<Device>& devices) {
   return routes;
 }
 
-// Sizes and errors of whole frames. As in a pack, what a lossy codec does not take stays exact.
+// Measures a codec's ratio and error on whole tensors. As in a pack, a dtype that a lossy codec
+// does not take stays exact.
 class Quality {
  public:
   void add(const Sample& tensor, const Codec& wanted, Device device) {
     const Codec codec = wanted.takes(tensor.dtype) ? wanted : Codec{};
-    // Video's encoders differ, so it is coded where it will be timed.
-    const bench::Buffer source(codec.kind == Codec::Kind::kVideo ? device : Device::cpu(),
-                               tensor.bytes);
+    // The GPU's and the CPU's video encoders give different results, so video is coded on the
+    // device where it will be timed.
+    const bench::Buffer source(codec.is_host_driven() ? device : Device::cpu(), tensor.bytes);
     const Frame frame = encode(source.like(tensor.view()), codec, Device::cpu());
     Sample restored{tensor.dtype, tensor.shape, std::vector<std::byte>(tensor.bytes.size())};
     decode(frame, restored.view());
@@ -187,7 +187,11 @@ void run(const Arguments& arguments) {
       report.device.is_cuda() ? gpu::model_of(report.device) : count_of(cpu_threads(), "thread");
   report.routes = routes_of(devices);
   measure_speed(report, std::move(sample));
-  arguments.has("--json") ? print_json(std::cout, report) : print_text(std::cout, report);
+  if (arguments.has("--json")) {
+    print_json(std::cout, report);
+  } else {
+    print_text(std::cout, report);
+  }
 }
 
 }  // namespace

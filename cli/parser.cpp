@@ -22,9 +22,10 @@ void add_parameter(CLI::App& app, const Parameter& parameter, Arguments& argumen
   };
   using Texts = std::vector<std::string>;
   const auto keep_all = [keep](const Texts& texts) { std::ranges::for_each(texts, keep); };
-  (parameter.many ? app.add_option_function<Texts>(name, keep_all, parameter.help)
-                  : app.add_option_function<std::string>(name, keep, parameter.help))
-      ->type_name(parameter.value)
+  CLI::Option* const option =
+      parameter.many ? app.add_option_function<Texts>(name, keep_all, parameter.help)
+                     : app.add_option_function<std::string>(name, keep, parameter.help);
+  option->type_name(parameter.value)
       ->required(positional ? !parameter.optional : parameter.required);
 }
 
@@ -50,8 +51,8 @@ void run_named(const CLI::App& app, std::span<const Command> commands, const Arg
   run_named(*app.get_subcommand(command->name), command->commands, arguments);
 }
 
-/// Beside a pool's URL, any stray word may be its password. So only the first is named, and only if
-/// it has the form of an option or a subcommand.
+/// Describes unexpected arguments without revealing a pool's password, which any stray word may be.
+/// Only the first is named, and only if it has the form of an option or a subcommand.
 std::string complaint_without_values(const std::vector<std::string>& unexpected) {
   std::string name = unexpected.front();
   if (name.starts_with("--")) {

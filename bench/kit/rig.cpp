@@ -10,9 +10,9 @@
 namespace widelane::bench {
 namespace {
 
-// Above what fixed:2 loses of any data.
+// A sanity limit on the relative error, above that of fixed:2 on any data.
 constexpr double kMostError = 0.9;
-// Above this, video may keep nothing but the means.
+// Above this QP, video may keep nothing but the means, so its error is not checked.
 constexpr int kMostFaithfulQp = 30;
 
 bool are_equal(const std::byte* found, const std::vector<std::byte>& wanted) {
@@ -55,15 +55,15 @@ const std::vector<std::byte>& Rig::expected(const std::optional<Codec>& codec) {
     restored.resize(bytes());
     decode(frame(*codec), {restored.data(), sample_.dtype, sample_.shape});
     const RelativeError error = error_of(sample_, restored);
-    const bool close = codec->kind == Codec::Kind::kBounded
-                           ? error.largest() <= codec->bound
-                           : error.value() < kMostError || codec->qp > kMostFaithfulQp;
+    const bool close = codec->bound > 0 ? error.largest() <= codec->bound
+                                        : error.value() < kMostError || codec->qp > kMostFaithfulQp;
     if (!close) throw Error(codec->spec() + " did not restore the sample");
   }
   return restored;
 }
 
-// By the device, because a copy into lines that the CPU has just written is far slower.
+// The device does the overwriting, because DMA into cache lines that the CPU has just written is
+// far slower, which would distort the next timing.
 void Rig::spoil(std::span<const std::byte> memory) const {
   auto* to = const_cast<std::byte*>(memory.data());
   const std::size_t size = std::min(bytes(), memory.size());
@@ -76,7 +76,7 @@ void Rig::spoil(std::span<const std::byte> memory) const {
 void Rig::require_restored(const Buffer& buffer, const std::optional<Codec>& codec, bool fresh) {
   if (buffer.data() != host_.data()) buffer.read(host_.span());
   if (are_equal(host_.data(), expected(codec))) return;
-  if (fresh && codec && codec->kind == Codec::Kind::kVideo &&
+  if (fresh && codec && codec->is_host_driven() &&
       error_of(sample_, host_.span()).value() < 1.05 * error_of(sample_, expected(codec)).value()) {
     return;
   }
@@ -139,7 +139,7 @@ Runner Rig::to_host(const std::optional<Codec>& codec) {
   if (!codec) return filling(host_, {}, [this] { source_.read(host_.span()); });
   const auto frame = std::make_shared<std::optional<Frame>>();
   const auto release = [frame] { return std::exchange(*frame, std::nullopt).value(); };
-  // The pool gives the next frame the same memory.
+  // The pinned pool gives the next frame the same memory, so spoiling the last frame spoils that.
   return {[=, this] {
             const Frame last = release();
             spoil({last.data(), last.size()});
@@ -162,8 +162,7 @@ Runner Rig::from_host(const std::optional<Codec>& codec) {
 
 Runner Rig::to_gpu(const std::optional<Codec>& codec, Device target, bool non_blocking) {
   const Buffer output = target == device_ ? output_ : Buffer(target, bytes());
-  const MoveOptions options{.codec = codec.value_or(Codec{Codec::Kind::kRaw}),
-                            .non_blocking = non_blocking};
+  const MoveOptions options{.codec = codec.value_or(Codec::raw()), .non_blocking = non_blocking};
   return filling(
       output, codec,
       [=, from = source_.like(sample_.view()), to = output.like(sample_.view())] {

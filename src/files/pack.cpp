@@ -25,7 +25,7 @@ void require_known_types(const Layout& layout) {
   }
 }
 
-/// `piece` is a buffer that outlives the member, so that its pages are touched only once.
+/// `piece` is a buffer that is reused for all members, so that its pages fault in only once.
 void pack_member(Archive& archive, const Member& member, const Layout& layout, PackWriter& writer,
                  std::vector<std::byte>& piece) {
   writer.begin_member(member, bytes_of(layout.header));
@@ -106,7 +106,10 @@ Report pack_archive(Archive& archive, OutputFile& output, const CodecChoice& cho
 Report pack(const std::filesystem::path& input, const std::filesystem::path& output,
             const PackOptions& options, const Progress& progress) {
   Codec codec = options.codec;
-  if (codec.kind == Codec::Kind::kAuto) codec.kind = Codec::Kind::kLossless;
+  if (codec.is_auto()) {
+    codec = Codec::lossless();
+    codec.channel_axis = options.codec.channel_axis;
+  }
   return within(input, [&] {
     if (is_pack(input)) {
       throw FormatError("this is a pack already; unpack it first to change its codec");

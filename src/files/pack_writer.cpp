@@ -19,8 +19,9 @@ namespace {
 
 /// Below this, a frame's header outweighs anything that a codec saves.
 constexpr std::size_t kMinFramedBytes = 256;
-/// An exact frame may be larger than its piece by one part in this many. Past that the piece is
-/// pooled, which bounds a pack's growth without sending large random tensors through deflate.
+/// An exact frame may be larger than its piece by one part in this many. A piece that would grow
+/// more goes to `pool_` instead. That bounds a pack's growth without sending large random tensors
+/// through deflate.
 constexpr std::size_t kGrowthDivisor = 128;
 
 static_assert(kMaxPieceBytes + kMaxPieceBytes / kGrowthDivisor <= kMaxPayloadBytes);
@@ -33,10 +34,10 @@ PackWriter::PackWriter(OutputFile& output, const Origin& origin, const CodecChoi
   output_.write(bytes_of(pack_preamble()));
   FieldWriter fields;
   fields.u8(static_cast<std::uint8_t>(origin.container));
-  fields.u8(static_cast<std::uint8_t>(codec.kind)).u8(stored_amount(codec));
+  fields.u8(stored_number(codec)).u8(stored_amount(codec));
   fields.u8(origin.opaque_dtype ? static_cast<std::uint8_t>(*origin.opaque_dtype) : kNoDType);
   fields.u64(origin.bytes);
-  if (codec.kind == Codec::Kind::kBounded) fields.u64(std::bit_cast<std::uint64_t>(codec.bound));
+  if (stores_bound(codec)) fields.u64(std::bit_cast<std::uint64_t>(codec.bound));
   write_record({.type = RecordType::kStart}, fields.bytes());
 }
 
@@ -46,10 +47,10 @@ void PackWriter::begin_member(const Member& member, std::span<const std::byte> h
   write_record({.type = RecordType::kMember, .flags = flags},
                FieldWriter().u64(member.size).text(member.name).bytes());
   const bool shrank = member.deflated && member.zipped_bytes < member.size;
-  input_share_ = shrank && choice_.requested().kind != Codec::Kind::kRaw
+  input_share_ = shrank && !choice_.requested().is_raw()
                      ? static_cast<double>(member.zipped_bytes) / static_cast<double>(member.size)
                      : 1;
-  // Apart from the pool, so that no tensor is charged for it.
+  // The header gets its own records, outside `pool_`, so that no tensor is charged for it.
   for (std::size_t at = 0; at < header.size(); at += kBlockBytes) {
     write_block(header.subspan(at, std::min(kBlockBytes, header.size() - at)), true);
   }
@@ -86,11 +87,11 @@ bool PackWriter::try_frame(std::span<std::byte> bytes, const Shape& shape,
   const Codec codec = choice_.codec_for(tensor);
   const Frame frame =
       encode(view_of(bytes, tensor.dtype, shape, tensor.fortran_order), codec, Device::cpu());
-  // Deflate finds repeats and the codecs do not, so a compressed npz may be the smaller. The pool
-  // then deflates the piece again.
+  // Deflate finds repeats and the codecs do not, so the frame is compared with the piece's size in
+  // a compressed npz. If the frame is larger, the piece goes to `pool_` and is deflated again.
   const auto before = static_cast<std::size_t>(input_share_ * static_cast<double>(bytes.size()));
   const std::size_t allowed = before + (codec.is_lossy() ? 0 : before / kGrowthDivisor);
-  // A frame costs its own head, and one more for cutting the pool in two.
+  // A frame costs its own head, and one more because it splits the pooled bytes into two records.
   if (frame.size() + 2 * kHeadBytes > allowed) return false;
 
   flush_pool();
@@ -103,7 +104,7 @@ bool PackWriter::try_frame(std::span<std::byte> bytes, const Shape& shape,
 }
 
 void PackWriter::flush_pool() {
-  if (!pool_.empty()) write_block(pool_, choice_.requested().kind != Codec::Kind::kRaw);
+  if (!pool_.empty()) write_block(pool_, !choice_.requested().is_raw());
   pool_.clear();
 }
 

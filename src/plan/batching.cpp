@@ -1,4 +1,4 @@
-// plan batch.
+// `plan batch`: where each operator turns compute-bound, and the best batch size.
 #include <cmath>
 
 #include "plan/chart.hpp"
@@ -9,7 +9,8 @@
 namespace widelane::planning {
 namespace {
 
-// A larger batch than gives this share of the best throughput only costs latency and memory.
+// The best batch is the smallest that reaches this fraction of the highest throughput. A larger one
+// only costs latency and memory.
 constexpr double kNearlyBest = 0.98;
 
 std::vector<Workload> workloads_of(Question& question) {
@@ -41,10 +42,10 @@ std::vector<Workload> workloads_of(Question& question) {
   return phases;
 }
 
-class Study {
+class BatchAnalysis {
  public:
-  Study(const Workload& workload, const Machine& machine, double latency,
-        std::optional<double> asked)
+  BatchAnalysis(const Workload& workload, const Machine& machine, double latency,
+                std::optional<double> asked)
       : workload_(workload), roofline_(machine.gpu.roofline.times(machine.gpus)), asked_(asked) {
     const double room = machine.gpu.memory_bytes * machine.gpus - workload.fixed_bytes;
     const double fitting =
@@ -60,7 +61,8 @@ class Study {
   void report(Json::Members& fields, std::string& text) const {
     const double shown = asked_.value_or(best_);
     const Operators operators = workload_.operators(shown);
-    // Operators are made a whole step at a time, so their searches share the steps that they try.
+    // A workload builds all its operators at once, so they are cached by batch size for the
+    // searches below to share.
     std::map<double, Operators> steps;
     Table table{{"Operator", "Runs", "FLOP/byte", "Time", "Compute-bound from batch"}};
     std::vector<Json> rows;
@@ -159,11 +161,11 @@ Answer answer_batch(Question& question) {
   std::vector<Chart> charts;
   std::string call;
   for (const Workload& workload : workloads) {
-    const Study study(workload, machine, latency, asked);
-    study.report(fields, text);
+    const BatchAnalysis analysis(workload, machine, latency, asked);
+    analysis.report(fields, text);
     phases.push_back(Json::object(fields));
-    charts.push_back(study.chart());
-    call = "widelane.plan.BatchTuner(start=" + format_number(study.best()) +
+    charts.push_back(analysis.chart());
+    call = "widelane.plan.BatchTuner(start=" + format_number(analysis.best()) +
            (std::isinf(latency) ? "" : ", latency=" + Json(latency).text()) + ")";
     text += "To tune it in a running loop: " + call + "\n";
   }

@@ -31,7 +31,11 @@ class Reader {
     const std::vector<std::string> kinds = layer_kinds();
     model_.layers = static_cast<double>(kinds.size());
     for (std::size_t index = 0; index < kinds.size(); ++index) {
-      is("nemotron_h") ? add_mixer(kinds[index]) : add_block(kinds[index], index);
+      if (is("nemotron_h")) {
+        add_mixer(kinds[index]);
+      } else {
+        add_block(kinds[index], index);
+      }
     }
     add_norms(1);
     const double vocabulary = size({"vocab_size"});
@@ -239,7 +243,7 @@ class Reader {
     add_state(inner * state, channels, size({"conv_kernel"}), "mamba_ssm_cache_dtype");
   }
 
-  /// A layer that is only one thing.
+  /// Adds a layer of Nemotron-H, which is just one of Mamba, attention, an MLP or experts.
   void add_mixer(const std::string& kind) {
     add_norms(1);
     if (kind == "M" || kind == "mamba" || kind == "linear_attention") return add_mamba();

@@ -11,7 +11,8 @@ namespace {
 
 constexpr int kMostCards = 16;
 constexpr int kMostWorkers = 32;
-// The link that is needed carries a step's bytes in this share of the time that is computed.
+// The reported link speed is the one that carries a step's bytes in this fraction of the step's
+// computing time.
 constexpr double kLinkShare = 0.2;
 
 struct Design {
@@ -27,7 +28,7 @@ struct Design {
   [[nodiscard]] double worth() const { return batch > 0 ? throughput() / hourly : 0; }
 };
 
-struct Site {
+struct Deployment {
   Model model;
   double tokens;
   double latency;
@@ -38,7 +39,7 @@ struct Site {
   double card_price;
   double worker_price;
 
-  /// Queries, keys, values and outputs, for one sequence and step.
+  /// The bytes of queries, keys, values and outputs that cross the link for one sequence and step.
   [[nodiscard]] double link_bytes() const {
     double values = 0;
     for (const Attention& kind : model.attention) {
@@ -67,7 +68,7 @@ struct Site {
     design.seconds = linear + attention + sending + waiting;
     design.link_needed = batch * link_bytes() / (kLinkShare * (linear + attention));
     if (batch >= 2) {
-      // Two halves alternate, though each of them reads all the weights.
+      // With overlap, the batch's two halves alternate, but each of them reads all the weights.
       const auto [a, b, c] = stages(batch / 2);
       const double alternating = std::max(2 * std::max({a, b, c}), a + b + c + waiting);
       design.overlaps = alternating < design.seconds;
@@ -92,7 +93,7 @@ struct Site {
     Design found;
     for (int a = cards.first; a <= cards.second; ++a) {
       for (int b = workers.first; b <= workers.second; ++b) {
-        // More cards must earn their keep, as the cost of sharing an operator is not modelled.
+        // More cards must gain 2%, because the cost of sharing an operator is not modelled.
         if (const Design design = fullest(a, b); design.worth() > 1.02 * found.worth())
           found = design;
       }
@@ -108,10 +109,10 @@ double price_of(Question& question, const char* name) {
   return price;
 }
 
-/// With the speed of Widelane's kernel, where a probe has measured it.
+/// Returns `worker` with the speed of Widelane's attention kernel, if a probe has measured it.
 Processor attending(Question& question, Processor worker, const CodecCost& codec) {
   auto known = worker.attention.find(codec.spec);
-  // The widths other than 4 share one kernel.
+  // All widths of `fixed` other than 4 share one kernel, so fixed:8's speed stands for them.
   if (known == worker.attention.end() && codec.spec != "raw")
     known = worker.attention.find("fixed:8");
   if (known == worker.attention.end()) {
@@ -122,7 +123,7 @@ Processor attending(Question& question, Processor worker, const CodecCost& codec
   }
   const auto& [spec, rate] = *known;
   question.note("attention", rate, format_rate(rate) + " of KV, over " + spec, kMeasured);
-  // A value of two bytes met four queries, with two FLOPs for each.
+  // In the measurement, each two-byte value met four queries at two FLOPs each: 4 FLOPs per byte.
   worker.roofline = {4 * rate, rate / codec.ratio, worker.roofline.launch_seconds};
   return worker;
 }
@@ -158,25 +159,23 @@ Answer answer_offload(Question& question) {
                 worker.origin);
   const Link link = question.link(machine, far.to_gpu);
   if (question.has("codec")) {
-    const auto kind =
-        question.parsed("codec", [](const std::string& spec) { return Codec::parse(spec).kind; });
-    if (kind != Codec::Kind::kRaw && kind != Codec::Kind::kFixed) {
-      Question::refuse("codec", "workers attend over raw or fixed:BITS");
-    }
+    const Codec asked =
+        question.parsed("codec", [](const std::string& spec) { return Codec::parse(spec); });
+    if (!asked.knows_size()) Question::refuse("codec", "workers attend over raw or fixed:BITS");
   }
   const bool priced = question.has("price");
   if (priced != question.has("worker-price"))
     Question::refuse("price", "give it and --worker-price together");
   const CodecCost codec = question.codec(model.kv_dtype, machine);
-  const Site site{model,
-                  tokens,
-                  question.seconds("latency"),
-                  machine.gpu,
-                  attending(question, worker, codec),
-                  link,
-                  codec.ratio,
-                  price_of(question, "price"),
-                  price_of(question, "worker-price")};
+  const Deployment deployment{model,
+                              tokens,
+                              question.seconds("latency"),
+                              machine.gpu,
+                              attending(question, worker, codec),
+                              link,
+                              codec.ratio,
+                              price_of(question, "price"),
+                              price_of(question, "worker-price")};
 
   std::pair cards{1, question.has("machine") ? machine.gpus : kMostCards};
   if (question.has("gpus")) cards = {machine.gpus, machine.gpus};
@@ -185,10 +184,11 @@ Answer answer_offload(Question& question) {
     workers.first = workers.second = static_cast<int>(question.count("workers", {}, 4096));
   if (const auto lack = shortfall(model.weight_bytes(), machine.gpu, cards.second); !lack.empty())
     throw Error(lack);
-  const Design plain = site.best(cards, {0, 0});
-  const Design offloaded = site.best(cards, workers);
+  const Design plain = deployment.best(cards, {0, 0});
+  const Design offloaded = deployment.best(cards, workers);
   if (plain.batch == 0 && offloaded.batch == 0) {
-    const auto lack = shortfall(model.kv_bytes(tokens) / site.kv_ratio, worker, workers.second);
+    const auto lack =
+        shortfall(model.kv_bytes(tokens) / deployment.kv_ratio, worker, workers.second);
     throw Error(lack.empty() ? "not even one sequence is served within --latency"
                              : "on the workers, " + lack);
   }
@@ -213,7 +213,7 @@ Answer answer_offload(Question& question) {
          {"step_seconds", design.seconds},
          {"tokens_per_second", design.throughput()},
          {"cost_per_million_tokens", priced ? Json(cost) : Json()},
-         {"link_bytes_per_step", design.workers > 0 ? design.batch * site.link_bytes() : 0},
+         {"link_bytes_per_step", design.workers > 0 ? design.batch * deployment.link_bytes() : 0},
          {"link_needed_bytes_per_second", design.link_needed},
          {"call", call}});
   };

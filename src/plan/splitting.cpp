@@ -1,4 +1,4 @@
-// plan split: a model over several cards, by its layers or within each of them.
+// `plan split`: a model over several cards, split by layers or by tensor parallelism.
 #include <algorithm>
 
 #include "plan/question.hpp"
@@ -6,16 +6,16 @@
 namespace widelane::planning {
 namespace {
 
-// As in widelane.distributed.
+// Smaller transfers are not coded, as in widelane.distributed.
 constexpr double kLeastCodedBytes = 64 << 10;
 
-struct Rig {
+struct Deployment {
   Model model;
   Machine machine;
   Link link;
   double batch;
 
-  /// `senders` cards send at once.
+  /// The time of one transfer while `senders` cards send at once.
   [[nodiscard]] double transfer(double bytes, const CodecCost& codec, int senders) const {
     const bool shares = link.kind == Link::Kind::kPcie && senders > machine.uplinks;
     const double rate = link.bytes_per_second * (shares ? 1.0 * machine.uplinks / senders : 1);
@@ -25,7 +25,7 @@ struct Rig {
                              codec.decode_bytes_per_second});
   }
 
-  /// Computing, and transfers.
+  /// One step's seconds of computing, and its seconds of transfers.
   [[nodiscard]] std::pair<double, double> step(bool by_layer, const CodecCost& codec, double past,
                                                double tokens) const {
     const Operators operators = model.operators(batch, past, tokens);
@@ -33,7 +33,8 @@ struct Rig {
     const int cards = machine.gpus;
     if (by_layer)
       return {machine.gpu.roofline.seconds(operators), (cards - 1) * transfer(hidden, codec, 1)};
-    // Each layer has two sums. A sum scatters and then gathers all but one part of the state.
+    // Each layer has two all-reduces. Each is a reduce-scatter and an all-gather, which both move
+    // all but one card's part of the hidden state.
     return {machine.gpu.roofline.times(cards).seconds(operators),
             4 * model.layers * transfer(hidden * (cards - 1) / cards, codec, cards)};
   }
@@ -54,7 +55,7 @@ Answer answer_split(Question& question) {
   const double batch = question.count("batch", 1, kMostBatch);
   const Machine machine = question.machine(2);
   if (machine.gpus < 2) Question::refuse("gpus", "a split needs two or more");
-  const Rig rig{model, machine, question.link(machine, machine.between_gpus), batch};
+  const Deployment deployment{model, machine, question.link(machine, machine.between_gpus), batch};
   const double needed =
       model.weight_bytes() + batch * (model.kv_bytes(tokens + output) + model.state_bytes);
   if (const auto lack = shortfall(needed, machine.gpu, machine.gpus); !lack.empty())
@@ -80,8 +81,8 @@ Answer answer_split(Question& question) {
   for (const bool by_layer : {true, false}) {
     const std::string split = by_layer ? "layers" : "tensor parallel";
     for (const CodecCost& codec : codecs) {
-      const auto [computing, sending] = rig.step(by_layer, codec, 0, tokens);
-      const auto [decoding, waiting] = rig.step(by_layer, codec, tokens + output / 2, 1);
+      const auto [computing, sending] = deployment.step(by_layer, codec, 0, tokens);
+      const auto [decoding, waiting] = deployment.step(by_layer, codec, tokens + output / 2, 1);
       const double request = computing + sending + output * (decoding + waiting);
       const std::string call = call_of(by_layer, codec.spec, machine.gpus);
       table.push_back({split, codec.spec, format_seconds(computing + sending),

@@ -32,8 +32,8 @@ void finish(Device device) {
   if (device.is_cuda()) gpu::synchronize(Stream{});
 }
 
-/// The median of three runs of about `seconds`. Calls on `device`, which is current, are not waited
-/// for one by one.
+/// The time of one call, as the median of three runs of about `seconds` each. `device` must be
+/// current, and is synchronised once per run, not after each call.
 double seconds_of(Device device, const std::function<void()>& call, double seconds = 0.01) {
   const auto run = [&](int calls) {
     const double start = now();
@@ -48,8 +48,8 @@ double seconds_of(Device device, const std::function<void()>& call, double secon
   return times[1];
 }
 
-/// As a serving engine runs it: from a graph of so many calls, and for long enough that the card
-/// slows to its power limit.
+/// The time of one call as a serving engine would run it: from a CUDA graph of `calls` calls, and
+/// for long enough that the card slows to its power limit.
 double steady_seconds_of(Device gpu, const std::function<void(Stream)>& call, std::size_t calls) {
   call({});
   const auto graph = gpu::capture([&](Stream stream) {
@@ -76,7 +76,7 @@ Memory filled(Device device, std::size_t bytes, std::span<const std::byte> patte
   for (std::size_t at = 0; at < bytes; at += pattern.size()) {
     const Shape shape{static_cast<std::int64_t>(std::min(pattern.size(), bytes - at))};
     move({const_cast<std::byte*>(pattern.data()), DType::kUInt8, shape},
-         {memory.get() + at, DType::kUInt8, shape, device}, {.codec = {Codec::Kind::kRaw}});
+         {memory.get() + at, DType::kUInt8, shape, device}, {.codec = Codec::raw()});
   }
   return memory;
 }
@@ -109,13 +109,16 @@ planning::Roofline measure_products(Device device) {
       const u32 rows = most_rows / share;
       const std::size_t matrix = value * side * side;
       const std::size_t matrices = kLarge / matrix;
-      // Other weights each time, as in a model.
+      // Use different weights in each call, as a model does, so that they are not in a cache.
       const auto next = [&, turn = std::size_t{0}](Stream stream) mutable {
         const std::byte* own = weights.get() + turn++ % matrices * matrix;
         const calibrated::Product product{
             rows, side, side, {inputs.get(), side}, {own, side}, {outputs.get(), side}, true};
-        on_gpu ? calibrated::multiply_on_gpu(product, stream)
-               : calibrated::multiply_on_cpu(product);
+        if (on_gpu) {
+          calibrated::multiply_on_gpu(product, stream);
+        } else {
+          calibrated::multiply_on_cpu(product);
+        }
       };
       timings.push_back(planning::product(rows, side, side, static_cast<double>(value)));
       timings.back().seconds = on_gpu ? steady_seconds_of(device, next, matrices)
@@ -154,7 +157,7 @@ Link measure_link(Device source, Device target) {
   const auto seconds_for = [&](std::int64_t bytes) {
     return seconds_of(Device::cpu(), [&] {
       move({from.get(), DType::kUInt8, {bytes}, source}, {to.get(), DType::kUInt8, {bytes}, target},
-           {.codec = {Codec::Kind::kRaw}});
+           {.codec = Codec::raw()});
     });
   };
   const double whole = seconds_for(kBytes);

@@ -1,4 +1,4 @@
-"""Times a model's attention on a worker in host memory, as the rival of an offloaded cache."""
+"""Times a model's attention on a worker in host memory, the alternative to an offloaded cache."""
 
 import sys
 import time
@@ -14,8 +14,8 @@ from .kinds import spec_for
 _STEPS = 8
 
 
-def queries_a_head(module: torch.nn.Module) -> int:
-    """0 unless `offload_attention` takes this module."""
+def queries_per_head(module: torch.nn.Module) -> int:
+    """The query heads for each KV head, or 0 if `offload_attention` does not support the module."""
     if "transformers" not in sys.modules or not hasattr(module, "generate"):
         return 0
     from ..transformers._attention import examine
@@ -29,13 +29,16 @@ def queries_a_head(module: torch.nn.Module) -> int:
 def try_attention(
     codec: str, samples: Sequence[tuple[torch.Tensor, torch.device]], group: int
 ) -> dict[str, Any] | None:
-    """A layer's step takes `call_seconds`, and `byte_seconds` for each byte of its cache."""
-    if not group or not samples or not codec.startswith(("lossless", "fixed")):
+    """Measures one layer's decoding step on a worker, or returns None if it cannot.
+
+    The step takes `call_seconds`, plus `byte_seconds` for each byte of the layer's cache.
+    """
+    spec = spec_for("attention", codec)
+    if not group or not samples or not parse_codec(spec, -1).knows_size:
         return None
     sample, device = samples[-1]
     if sample.dim() != 4:
         return None
-    spec = spec_for("attention", codec)
     try:
         short, whole = (_step(spec, kv.to(device), group) for kv in (sample[:, :, :1], sample))
     except Error:
@@ -44,11 +47,11 @@ def try_attention(
 
 
 def _step(codec: str, kv: torch.Tensor, group: int) -> float:
-    from ..attention._crew import Crew
+    from ..attention._pool import WorkerPool
     from ..transformers._attended import AttendedLayer
 
-    crew = Crew(["cpu"], parse_codec(codec, -1), True, None, 60, None)
-    layer, newest, times = AttendedLayer(crew, 0, None, 0), kv[:, :, -1:], []
+    pool = WorkerPool(["cpu"], parse_codec(codec, -1), True, None, 60, None)
+    layer, newest, times = AttendedLayer(pool, 0, None, 0), kv[:, :, -1:], []
     queries = newest.repeat_interleave(group, 1)
     try:
         layer.update(kv, kv)
@@ -58,5 +61,5 @@ def _step(codec: str, kv: torch.Tensor, group: int) -> float:
             layer.attend(queries, None, kv.shape[3] ** -0.5, None).cpu()
             times.append(time.perf_counter() - start)
     finally:
-        crew.close()
+        pool.close()
     return min(times)

@@ -1,4 +1,4 @@
-"""Workers in other processes, as ranks of torch.distributed. Only numbers and tensors travel."""
+"""Workers in other processes, as ranks of torch.distributed. Nothing that is sent is pickled."""
 
 import datetime
 import math
@@ -15,10 +15,12 @@ from ._worker import Answer, Call, LocalWorker
 
 _MAGIC = b"WLA1"
 _OPEN, _CALL, _CLOSE = range(3)
-# Kind; a codec's bits or a dtype; edits, reaches, heads, tokens, queries a head, channels; scale
+# A request's header: the magic; the kind of request; the codec's bits (_OPEN) or the dtype (_CALL);
+# the numbers of edits, reaches, heads, tokens, queries per head and channels; the scale.
 _REQUEST = struct.Struct("<4sBB6If")
-# The bytes held, and the length of a complaint.
+# A reply's header: the bytes of KV held, and the length of the error message that follows, if any.
 _REPLY = struct.Struct("<qI")
+# A request names a dtype by its position here, so this order is part of the protocol.
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _TAG = 0x574C
 _MOST_BYTES = 1 << 34
@@ -52,7 +54,7 @@ class _Wire:
     def receive(
         self, seconds: float, *parts: tuple[torch.dtype, tuple[int, ...]]
     ) -> list[torch.Tensor]:
-        """The widest dtypes come first, so that each is aligned."""
+        """Receives tensors packed in one message. Put the widest dtypes first, for alignment."""
         sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in parts]
         if sum(sizes) > _MOST_BYTES:
             raise Error("a message is larger than 16 GiB")
@@ -74,7 +76,7 @@ def _wait(work: Any, seconds: float) -> None:
 class RankWorker:
     def __init__(self, rank: int, group: Any, codec: Codec, timeout: float) -> None:
         self.wire, self._timeout = _Wire(rank, group), timeout
-        self._bits: int | None = 0 if codec.is_raw else int(codec.spec.partition(":")[2])
+        self._bits: int | None = codec.bits
         self.held_bytes = 0
 
     def answer(self, call: Call) -> Answer:
@@ -99,11 +101,11 @@ class RankWorker:
             *given,
         )
 
-        self.held_bytes, complaint = _REPLY.unpack(
+        self.held_bytes, error_size = _REPLY.unpack(
             self.wire.receive_bytes(self._timeout, _REPLY.size)
         )
-        if complaint:
-            raise Error(self.wire.receive_bytes(self._timeout, complaint).decode(errors="replace"))
+        if error_size:
+            raise Error(self.wire.receive_bytes(self._timeout, error_size).decode(errors="replace"))
         if call.queries is None:
             return None
         shape = tuple(call.queries.shape)
@@ -144,8 +146,10 @@ def serve(
         try:
             answer = worker.answer(call)
         except (Error, MemoryError) as error:
-            complaint = torch.frombuffer(bytearray(str(error).encode() or b"?"), dtype=torch.uint8)
-            wire.send(_FOR_EVER, _REPLY.pack(worker.held_bytes, len(complaint)), complaint)
+            error_bytes = torch.frombuffer(
+                bytearray(str(error).encode() or b"?"), dtype=torch.uint8
+            )
+            wire.send(_FOR_EVER, _REPLY.pack(worker.held_bytes, len(error_bytes)), error_bytes)
         else:
             wire.send(_FOR_EVER, _REPLY.pack(worker.held_bytes, 0), *reversed(answer or ()))
 

@@ -1,7 +1,7 @@
-"""Ranks on one host, which read one another's frames from shared memory and signal over pipes.
+"""The transport between ranks on one host: frames in shared memory, and signals over pipes.
 
-Both are opened through /proc, so they have no name that could outlive a process, and need no room
-in /dev/shm.
+A peer opens both through /proc/PID/fd, so they have no name that could outlive a process, and need
+no room in /dev/shm.
 """
 
 import mmap
@@ -20,16 +20,17 @@ from .._native import Codec, Error
 
 #: What one round sends at most, to all ranks together.
 ROUND_BYTES = 16 << 20
-# A round is written while the two before it may still be read.
-_BAYS, _BAY_BYTES = 3, ROUND_BYTES + (1 << 20)
+# The outbox is a ring of three slots, one per round, because a round is written while the two
+# before it may still be read.
+_SLOTS, _SLOT_BYTES = 3, ROUND_BYTES + (1 << 20)
 _ALIGNMENT = 256
-_CARD = struct.Struct("<16sqqq")
+_ADDRESS = struct.Struct("<16sqqq")
 _PORTABLE = 1  # cudaHostRegisterPortable
 
 
 class _Region:
     def __init__(self, descriptor: int) -> None:
-        self.memory = mmap.mmap(descriptor, _BAYS * _BAY_BYTES)
+        self.memory = mmap.mmap(descriptor, _SLOTS * _SLOT_BYTES)
         self.tensor = torch.frombuffer(self.memory, dtype=torch.uint8)
         self._is_pinned = False
 
@@ -47,25 +48,28 @@ class _Region:
 
 
 class Outbox:
-    """This rank's frames, each of which lasts for three rounds."""
+    """The shared memory for this rank's frames. Each is overwritten three rounds later."""
 
     def __init__(self) -> None:
         self.token = secrets.token_bytes(16)
         self.descriptor = os.memfd_create(_name(self.token))
         weakref.finalize(self, os.close, self.descriptor)
-        os.ftruncate(self.descriptor, _BAYS * _BAY_BYTES)
+        os.ftruncate(self.descriptor, _SLOTS * _SLOT_BYTES)
         self._region = _Region(self.descriptor)
-        self._bay = self._used = 0
-        #: Where this round's frames lie.
+        self._slot = self._used = 0
+        #: The offset in shared memory of each frame of this round.
         self.offsets: dict[_native.Frame, int] = {}
 
     def next_round(self) -> None:
-        self._bay, self._used, self.offsets = (self._bay + 1) % _BAYS, 0, {}
+        self._slot, self._used, self.offsets = (self._slot + 1) % _SLOTS, 0, {}
 
     def encode(
         self, piece: torch.Tensor, codec: Codec, restored: torch.Tensor | None
     ) -> _native.Frame | None:
-        """None if the round has no room left. `restored` receives what the frame decodes to."""
+        """Encodes a piece into this round's slot, or returns None if the slot has no room left.
+
+        `restored` receives what the frame decodes to.
+        """
         device = _torch.device_of(piece)
         stream = _torch.current_stream(device)
 
@@ -74,20 +78,21 @@ class Outbox:
 
         source = view(piece)
         room = _native.max_frame_bytes(source, codec)
-        if self._used + room > _BAY_BYTES:
+        if self._used + room > _SLOT_BYTES:
             return None
         if piece.is_cuda:
             self._region.pin()
-        offset = self._bay * _BAY_BYTES + self._used
+        offset = self._slot * _SLOT_BYTES + self._used
         place = self._region.tensor[offset : offset + room]
-        # The copy engine takes the frame out, so that no SM waits for the link.
+        # On a GPU, encode into device memory and then copy the frame out, so that the copy engine
+        # waits for the link instead of the SMs.
         coded = piece.new_empty(room, dtype=torch.uint8) if piece.is_cuda else place
         length = piece.new_empty(1, dtype=torch.int64)
         frames = [view(coded)]
         workspace = view(coded.new_empty(_native.workspace_bytes([source], codec)))
         _native.encode_into([source], frames, view(length), workspace, codec, stream)
         if restored is not None:
-            # Nobody reads it, as nothing can have damaged the frame.
+            # The status is never read, because nothing can have damaged the frame.
             status = view(piece.new_empty(1, dtype=torch.int32))
             _native.decode_into(frames, [view(restored)], status, workspace, codec, stream)
         size = room if codec.knows_size else int(length)
@@ -100,19 +105,25 @@ class Outbox:
 
 
 class Neighbour:
-    """Each of two ranks makes one, and passes its `card` to the other's `connect`."""
+    """A connection to another rank on this host.
+
+    Each of the two ranks makes one, and passes its `address` to the other's `connect`.
+    """
 
     def __init__(self, rank: int, outbox: Outbox) -> None:
         self._rank = rank
         self._descriptors = list(os.pipe())
         weakref.finalize(self, _close, self._descriptors)
-        self.card = _CARD.pack(outbox.token, os.getpid(), outbox.descriptor, self._descriptors[0])
+        self.address = _ADDRESS.pack(
+            outbox.token, os.getpid(), outbox.descriptor, self._descriptors[0]
+        )
 
-    def connect(self, card: bytes) -> bool:
-        token, process, memory, pipe = _CARD.unpack(card)
+    def connect(self, address: bytes) -> bool:
+        token, process, memory, pipe = _ADDRESS.unpack(address)
         memory, pipe = (Path(f"/proc/{process}/fd/{number}") for number in (memory, pipe))
         try:
-            # On another host, these numbers are a stranger's.
+            # If the peer is on another host, this pid and these descriptors belong to an unrelated
+            # process. The random token in the memfd's name shows which it is.
             if _name(token) not in str(memory.readlink()) or not stat.S_ISFIFO(pipe.stat().st_mode):
                 return False
             with memory.open("r+b") as file:
@@ -124,10 +135,10 @@ class Neighbour:
         self._poller.register(self._descriptors[2], select.POLLIN)
         return True
 
-    def tell(self, message: bytes) -> None:
+    def send(self, message: bytes) -> None:
         os.write(self._descriptors[1], message)
 
-    def hear(self, size: int, seconds: float) -> bytes:
+    def receive(self, size: int, seconds: float) -> bytes:
         if not self._poller.poll(min(1000 * seconds, 2**31 - 1)):
             raise Error(f"rank {self._rank} has not answered for {seconds:g} s")
         message = os.read(self._descriptors[2], size)

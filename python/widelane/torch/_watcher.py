@@ -21,7 +21,7 @@ _MOVES = {torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.cpu}
 def destination(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> torch.device | None:
-    """Where a call of torch's sends its tensor, if that is another device."""
+    """The device to which a torch call moves its tensor, or None if it does not move it."""
     if function not in _MOVES:
         return None
     given = [*args[1:], *kwargs.values()]
@@ -41,36 +41,36 @@ def resolved(device: str | int | torch.device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if is_bare else found
 
 
-class _Visit:
-    """A context for one call of a module. A class is entered sooner than a generator."""
+class _ModuleScope:
+    """The context of one call of a module. It is a class because @contextmanager is slower."""
 
     def __init__(self, mode: "_Mode", name: str, on: bool) -> None:
         self._mode, self._on, self._was_on = mode, on, mode.is_on
         self.name = name
 
     def __enter__(self) -> None:
-        self._mode.visits.append(self)
-        self._mode.turn(self._on)
+        self._mode.scopes.append(self)
+        self._mode.set_enabled(self._on)
 
     def __exit__(self, *_: object) -> None:
-        self._mode.visits.pop()
-        self._mode.turn(self._was_on)
+        self._mode.scopes.pop()
+        self._mode.set_enabled(self._was_on)
 
 
 class _Mode(TorchFunctionMode):
     def __init__(self, carrier: Carrier, crossers: set[str]) -> None:
         super().__init__()
         self._carrier, self._crossers = carrier, crossers
-        self.visits: list[_Visit] = []
+        self.scopes: list[_ModuleScope] = []
         self.is_on = False
 
-    def turn(self, on: bool) -> None:
+    def set_enabled(self, on: bool) -> None:
         if on == self.is_on:
             return
         if on:
             TorchFunctionMode.__enter__(self)
             self.is_on = True
-        # Under a mode of the user's, this one has to stay.
+        # Modes form a stack, so this one cannot be removed while a mode of the user's is above it.
         elif _get_current_function_mode() is self:
             self.__exit__(None, None, None)
             self.is_on = False
@@ -83,17 +83,17 @@ class _Mode(TorchFunctionMode):
         device = destination(function, args, kwargs)
         if device is None:
             return function(*args, **kwargs)
-        name, caller = self.visits[-1].name, sys._getframe(1)
+        name, caller = self.scopes[-1].name, sys._getframe(1)
         self._crossers.add(name)
         moved = self._carrier.carry(name, (caller.f_code, caller.f_lasti), args[0], device)
         return function(moved, *args[1:], **kwargs)  # It may ask for a dtype too.
 
 
 class Watcher(threading.local):
-    """Its mode is each thread's own, as torch's are."""
+    """Holds one mode for each thread, because torch's mode stacks are per thread."""
 
     def __init__(self, carrier: Carrier, crossers: set[str]) -> None:
         self._mode = _Mode(carrier, crossers)
 
-    def visiting(self, name: str, on: bool) -> _Visit:
-        return _Visit(self._mode, name, on)
+    def in_module(self, name: str, on: bool) -> _ModuleScope:
+        return _ModuleScope(self._mode, name, on)

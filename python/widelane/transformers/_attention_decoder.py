@@ -15,7 +15,7 @@ from .._errors import wrong_type
 from .._native import Error
 from ._attended import AttendedLayer
 from ._attention_overlap import can_overlap, run_halves
-from ._attention_pass import Pass, Setting, note_update, rerouting, running
+from ._attention_pass import Pass, PassConfig, note_update, rerouting, running
 from ._model import CACHE_KEYWORDS, Model, name_of, new_cache
 from ._offloaded import OffloadedCache
 from ._undisturbed import is_checking
@@ -43,21 +43,31 @@ def _keywords_of(forward: Any) -> list[str]:
 
 class WrappedDecoder:
     def __init__(
-        self, model: Model, setting: Setting, lossy: tuple[str, ...], local: int, overlap: bool
+        self,
+        model: Model,
+        pass_config: PassConfig,
+        lossy: tuple[str, ...],
+        local: int,
+        overlap: bool,
     ) -> None:
-        self._model, self._setting, self._lossy, self._local = model, setting, lossy, local
+        self._model, self._pass_config, self._lossy, self._local = model, pass_config, lossy, local
         self._decoder = decoder_of(model)
         self._forward = self._decoder.forward
         self._names = list(inspect.signature(self._forward).parameters)
         self._keyword = _keywords_of(self._forward)[0]
         self._overlaps = overlap and not _has_dynamic_rope(self._decoder)
         self._other_half = ThreadPoolExecutor(1)
-        # A pass switches the attention of the whole model, so threads take turns.
+        # A pass changes the attention implementation of the whole model, so passes run one at a
+        # time.
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
     def installed(self, spares_checks: bool = False) -> Iterator[None]:
-        """With `spares_checks`, the passes that check a dump or a prefix stay with the model."""
+        """Replaces the decoder's `forward` while the context is open.
+
+        With `spares_checks`, the passes that verify a dump or a prefix use the model's own
+        attention.
+        """
         decoder, was_wrapped = self._decoder, "forward" in vars(self._decoder)
 
         # torch.compile cannot trace a pass that talks to workers, so it skips the decoder.
@@ -104,16 +114,17 @@ class WrappedDecoder:
         cache = arguments[self._keyword] = caches[0] if caches else new_cache(self._model)
         before = self._take_over(cache)
         back_end = config._attn_implementation or "eager"
-        passes = [Pass(self._setting, back_end, arguments)]
+        passes = [Pass(self._pass_config, back_end, arguments)]
         try:
             with rerouting(config):
                 if self._overlaps and can_overlap(arguments, cache):
-                    passes.append(Pass(self._setting, back_end, arguments))
+                    passes.append(Pass(self._pass_config, back_end, arguments))
                     return run_halves(self._run_pass, passes, arguments, cache, self._other_half)
                 return self._run_pass(passes[0], arguments)
         except BaseException:
             if any(each.has_attended for each in passes):
-                # Its layers disagree now, and its pages are better used by others.
+                # Some layers have the new tokens and others do not, so the cache is unusable. Free
+                # its pages on the workers.
                 cache.reset()
                 cache.widelane_failed = True
             else:
@@ -128,7 +139,7 @@ class WrappedDecoder:
         return output
 
     def _take_over(self, cache: Any) -> dict[str, Any]:
-        """Gives `cache` layers on the workers. Returns the attributes that this replaces."""
+        """Replaces the cache's layers by layers on the workers, and returns the old attributes."""
         if not isinstance(cache, Cache):
             raise wrong_type("the cache", "a transformers Cache", cache)
         if getattr(cache, "widelane_failed", False):
@@ -155,10 +166,11 @@ class WrappedDecoder:
                 "the keys and values of full and sliding layers"
             )
         window = int(source.get_max_length()) if source.is_sliding else None
-        layer = AttendedLayer(self._setting.crew, index, window, self._local)
+        layer = AttendedLayer(self._pass_config.pool, index, window, self._local)
         layer.record_past = getattr(source, "record_past", False)
         if seen := int(source.get_seq_length()):
-            # A static layer has room after its tokens. What a window has dropped is never read.
+            # A static layer has unused room after its tokens, which is cut off. Tokens that a
+            # window has dropped are padded with zeros, which are never read.
             held = [t[:, :, :seen].to(source.device) for t in (source.keys, source.values)]
             dropped = (0, 0, seen - held[0].shape[2], 0)
             layer.update(*(torch.nn.functional.pad(tensor, dropped) for tensor in held))
@@ -167,6 +179,6 @@ class WrappedDecoder:
 
 
 def _has_dynamic_rope(decoder: torch.nn.Module) -> bool:
-    """Such frequencies follow the longest row of the batch, so the batch must stay whole."""
+    """Dynamic RoPE frequencies depend on the batch's longest row, so such a batch cannot be cut."""
     kinds = str([getattr(module, "rope_type", None) for module in decoder.modules()])
     return "dynamic" in kinds or "longrope" in kinds

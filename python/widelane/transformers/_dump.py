@@ -1,4 +1,4 @@
-"""A cache to bytes."""
+"""Serialises a KV cache to bytes."""
 
 import contextlib
 import warnings
@@ -12,7 +12,7 @@ from .._link import encode
 from .._native import Codec, Error
 from .._profile import Profile, ProfileLike, as_profile
 from ._behaviour import Behaviour, Unmeasurable, behaviour_of
-from ._dump_check import Reading, likely_readings, true_reading
+from ._dump_check import PositionGuess, likely_guesses, verified_guess
 from ._dump_file import DumpWriter
 from ._identity import Identity, adapters_of
 from ._kv import encode_kv
@@ -39,13 +39,14 @@ def dump_cache(
 ) -> bytes:
     """Codes the cache that `model` computed for `token_ids`, [batch, tokens], for `load_cache`.
 
-    With the ids, it raises an Error if the model, as it is now, computes another cache.
-    "calibrated:BITS" needs them and the model's `profile`, and "video:QP" is smaller with those.
-    Give a padded batch's `attention_mask`, and any `position_ids` that the model was given.
+    If the ids are given, it raises an Error unless the model, as it is now, computes this cache
+    from them. "calibrated:BITS" needs the ids and the model's `profile`, and "video:QP" is smaller
+    with both. Pass a padded batch's `attention_mask`, and any `position_ids` that the model was
+    given.
     """
     check_model(model)
     parsed = parse_codec(codec, -1)
-    is_profiled = parsed.is_calibrated or (parsed.is_video and profile is not None)
+    is_profiled = parsed.is_calibrated or (parsed.uses_profile and profile is not None)
     if is_profiled and profile is None:
         raise Error(f"{parsed.spec} needs a profile: make one with `widelane calibrate`")
     if is_profiled and token_ids is None:
@@ -83,18 +84,19 @@ class _Dump:
         self.calibrated: dict[str, Any] = {}
         self.rows: list[Row] = []
         self.inputs: dict[str, torch.Tensor] = {}
-        self.reading = Reading(None, None)
+        self.guess = PositionGuess(None, None)
         self.witness: Witness | None = None
 
     def check(self, cache: Any, given: dict[str, Any]) -> None:
-        """Reads the inputs, has the model check the cache against them, and takes its witness."""
+        """Parses the inputs, verifies the cache against them, and records the model's witness."""
         model, origin, tokens = self.model, origin_of(cache), tokens_in(self.layers)
         is_current = origin is not None and origin.tokens == tokens
         deltas = [origin.rope_deltas if origin and is_current else None, read_rope_deltas(model)]
-        self.reading = Reading(None, deltas[0] or deltas[1])
+        self.guess = PositionGuess(None, deltas[0] or deltas[1])
         lengths = [tokens]
         if not tokens and batch_of(self.layers) and "token_ids" in given:
-            # No layer counts its tokens, and the last id may be one that `generate` did not feed.
+            # No layer counts its tokens, so try both lengths: `generate` does not feed its last id
+            # to the model.
             count = torch.as_tensor(given["token_ids"]).shape[-1]
             lengths = [count, count - 1]
         training = [module for module in model.modules() if module.training]
@@ -141,15 +143,13 @@ class _Dump:
         self.inputs = {n: by_token(n, value, batch, tokens) for n, value in given.items() if tokens}
         self.rows = rows_of(self.inputs.get("attention_mask"), batch, tokens)
         if (ids := self.inputs.get("token_ids")) is not None:
-            readings = likely_readings(self.model, self.inputs, deltas)
-            self.reading = readings[0]
+            guesses = likely_guesses(self.model, self.inputs, deltas)
+            self.guess = guesses[0]
             if judge:
-                self.reading = true_reading(
-                    self.model, judge, self.layers, self.rows, ids, readings
-                )
+                self.guess = verified_guess(self.model, judge, self.layers, self.rows, ids, guesses)
 
     def add_the_rest(self, codec: str) -> list[int]:
-        """Returns the layers that had any."""
+        """Stores every tensor that is not stored yet, and returns the layers that had one."""
         left = [
             (index, name, tensor)
             for index, layer in enumerate(self.layers)
@@ -172,7 +172,7 @@ class _Dump:
         groups = self._groups(profile)
         if not groups:
             return
-        ids, positions = self.inputs["token_ids"], self.reading.positions
+        ids, positions = self.inputs["token_ids"], self.guess.positions
         if positions is None:
             positions = torch.arange(ids.shape[1]).expand_as(ids)
         for row in self.rows:
@@ -180,7 +180,8 @@ class _Dump:
         if max(int(positions.max()), ids.shape[1] - 1) >= profile._notes["steady_positions"]:
             return
 
-        # Groups share a frame if they hold the same tokens in the same place.
+        # Groups share a frame if they hold the same number of tokens, in one dtype and on one
+        # device.
         shared: dict[tuple[int, torch.dtype, torch.device], set[int]] = {}
         for group in groups:
             keys = self.layers[group[0]].tensors["keys"]
@@ -210,7 +211,7 @@ class _Dump:
                 "fingerprint": self.identity.fingerprint,
                 "adapters": adapters_of(self.model),
                 "witness": self.witness and self.witness.to_json(),
-                "rope_deltas": (self.reading.rope_deltas or [0]) * has_rope_deltas(self.model),
+                "rope_deltas": (self.guess.rope_deltas or [0]) * has_rope_deltas(self.model),
                 "model_dtype": dtype_name(self.model.dtype),
                 "codec": codec,
                 "lossy": lossy,
