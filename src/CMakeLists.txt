@@ -100,9 +100,9 @@ add_library(widelane_objects OBJECT
   probe/measure.cpp
   probe/probe.cpp
   probe/sample.cpp
-  store/arrivals.cpp
   store/chunk.cpp
-  store/clearances.cpp
+  store/chunk_loader.cpp
+  store/clear_log.cpp
   store/counters.cpp
   store/disk_tier.cpp
   store/folder.cpp

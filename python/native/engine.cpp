@@ -31,8 +31,9 @@ class PythonEngine final : public Engine {
   [[nodiscard]] std::string place() const override { return place_; }
   u64 capacity() override { return 0; }
 
-  void get(std::span<const Read> reads, storage::Transfer& transfer, const Done& done) override {
-    for (std::size_t first = 0; first < reads.size() && !transfer.is_cancelled;) {
+  void get(std::span<const Read> reads, storage::ReadProgress& progress,
+           const Done& done) override {
+    for (std::size_t first = 0; first < reads.size() && !progress.is_cancelled;) {
       std::vector<std::string> keys;
       for (u64 bytes = 0; first + keys.size() < reads.size() && keys.size() < kMostKeysAtOnce &&
                           bytes < kMostBytesAtOnce;) {
@@ -50,7 +51,7 @@ class PythonEngine final : public Engine {
           const auto room = reads[first + i].room(bytes.size());
           std::copy_n(bytes.begin(), room.size(), room.begin());
           results[i] = room.empty() ? Got::kRefused : Got::kValue;
-          transfer.received += bytes.size();
+          progress.received += bytes.size();
         }
       });
       for (const Got got : results) done(first++, got);

@@ -86,7 +86,7 @@ nb::bytes frame_bytes(const OwnedFrame& self) {
 void check_statuses(const View& statuses, Address stream) {
   std::vector<Status> host(bytes_in(statuses) / sizeof(Status));
   move(statuses.tensor, {host.data(), DType::kInt32, statuses.tensor.shape},
-       {.codec = {Codec::Kind::kRaw}, .source_stream = {pointer(stream)}});
+       {.codec = Codec::raw(), .source_stream = {pointer(stream)}});
   for (std::size_t i = 0; i < host.size(); ++i) {
     try {
       check(host[i]);

@@ -16,7 +16,7 @@ constexpr u16 kVersion = 1;
 constexpr std::size_t kMostNameBytes = 255;
 constexpr std::size_t kSummedBytes = 128 << 10;
 
-struct Start {
+struct FixedHeader {
   u32 magic;
   u16 version;
   u16 name_bytes;
@@ -24,16 +24,18 @@ struct Start {
   u32 state;
   Label label;
 };
-static_assert(sizeof(Start) == Chunk::kLabelBytes);
+static_assert(sizeof(FixedHeader) == Chunk::kLabelBytes);
 
-struct Row {
+struct FrameRow {
   u64 bytes;
   u64 is_calibrated;
 };
 
 /// It ends in the checksum of all else.
 u64 header_bytes(u64 frames, u64 name_bytes) {
-  return ceil_div<u64>(sizeof(Start) + frames * sizeof(Row) + name_bytes + sizeof(u64), 256) * 256;
+  return ceil_div<u64>(sizeof(FixedHeader) + frames * sizeof(FrameRow) + name_bytes + sizeof(u64),
+                       256) *
+         256;
 }
 
 Bytes bytes_of(const PagedFrames::value_type& frame) {
@@ -66,11 +68,11 @@ PagedFrames::value_type frame_in(Bytes bytes, bool is_calibrated, const Buffer& 
 
 }  // namespace
 
-Buffer Buffer::of(u64 size, Device bound_for) {
+Buffer Buffer::of(u64 size, Device destination) {
   if (size > kMostChunkBytes) throw FormatError("a chunk claims to be larger than 16 GiB");
-  if (bound_for.is_cuda() && pinned_pool_can_spare(size)) {
+  if (destination.is_cuda() && pinned_pool_can_spare(size)) {
     try {
-      const gpu::Scope scope(bound_for);
+      const gpu::Scope scope(destination);
       const auto block = std::make_shared<PinnedBlock>(size);
       return {{block->data(), size}, block};
     } catch (const OutOfPinnedMemory&) {
@@ -91,21 +93,22 @@ Chunk::Chunk(const Label& label, std::string model_name, PagedFrames frames, u32
 }
 
 std::optional<Label> Chunk::label_of(Bytes start) {
-  if (start.size() < sizeof(Start) || load<Start>(start.data()).magic != kMagic) return {};
-  return load<Start>(start.data()).label;
+  if (start.size() < sizeof(FixedHeader) || load<FixedHeader>(start.data()).magic != kMagic)
+    return {};
+  return load<FixedHeader>(start.data()).label;
 }
 
 ChunkPtr Chunk::parse(const Buffer& buffer, Id id) {
   const Bytes bytes = buffer.bytes;
   if (!label_of(bytes)) throw FormatError("it is not a chunk");
-  const auto start = load<Start>(bytes.data());
+  const auto start = load<FixedHeader>(bytes.data());
   if (start.label.id() != id) throw FormatError("it is another chunk");
   const u64 length = header_bytes(start.frames, start.name_bytes);
   if (start.version != kVersion || length > bytes.size() || start.state > start.frames) {
     throw FormatError("its header is damaged");
   }
   const auto row_of = [&](std::size_t i) {
-    return load<Row>(&bytes[sizeof(Start) + i * sizeof(Row)]);
+    return load<FrameRow>(&bytes[sizeof(FixedHeader) + i * sizeof(FrameRow)]);
   };
   std::vector<Bytes> parts;
   Bytes rest = bytes.subspan(length);
@@ -122,7 +125,7 @@ ChunkPtr Chunk::parse(const Buffer& buffer, Id id) {
   for (u32 i = 0; i < start.frames; ++i)
     frames.push_back(frame_in(parts[i], row_of(i).is_calibrated != 0, buffer));
   const auto* name =
-      reinterpret_cast<const char*>(&bytes[sizeof(Start) + start.frames * sizeof(Row)]);
+      reinterpret_cast<const char*>(&bytes[sizeof(FixedHeader) + start.frames * sizeof(FrameRow)]);
   return std::make_shared<Chunk>(start.label, std::string(name, start.name_bytes),
                                  std::move(frames), start.state);
 }
@@ -148,13 +151,13 @@ ChunkPtr Chunk::pageable_copy() const {
 const std::vector<std::byte>& Chunk::header() const {
   std::call_once(once_, [&] {
     header_.resize(header_bytes(frames_.size(), model_name_.size()));
-    store(header_.data(), Start{kMagic, kVersion, static_cast<u16>(model_name_.size()),
-                                static_cast<u32>(frames_.size()), state_, label_});
-    std::byte* next = &header_[sizeof(Start)];
+    store(header_.data(), FixedHeader{kMagic, kVersion, static_cast<u16>(model_name_.size()),
+                                      static_cast<u32>(frames_.size()), state_, label_});
+    std::byte* next = &header_[sizeof(FixedHeader)];
     std::vector<Bytes> parts;
     for (const auto& frame : frames_) {
-      store(next, Row{parts.emplace_back(bytes_of(frame)).size(), frame.index()});
-      next += sizeof(Row);
+      store(next, FrameRow{parts.emplace_back(bytes_of(frame)).size(), frame.index()});
+      next += sizeof(FrameRow);
     }
     std::ranges::copy(std::as_bytes(std::span(model_name_)), next);
     store(&header_[header_.size() - sizeof(u64)], checksum_of(header_, parts));

@@ -18,7 +18,7 @@ struct Buffer {
   std::shared_ptr<const void> owner;
 
   /// Pinned if it is bound for a GPU, and the pinned pool can spare it.
-  static Buffer of(u64 size, Device bound_for);
+  static Buffer of(u64 size, Device destination);
 };
 
 class Chunk {

@@ -38,7 +38,7 @@ class DiskTier final : public Tier {
       return;
     // A disk that is full, or locked, is a fault for later calls to report.
     try {
-      const Turn turn(*this);
+      const WriteLock write_lock(*this);
     } catch (const Error&) {
       if (!folder_->open("lock", O_RDWR | O_CREAT)) throw;
     }
@@ -63,39 +63,40 @@ class DiskTier final : public Tier {
     return found;
   }
 
-  void read(std::span<const Entry> entries, Transfer& transfer, const Deliver& deliver) override {
-    for (std::size_t i = 0; i < entries.size() && !transfer.is_cancelled; ++i) {
+  void read(std::span<const Entry> entries, ReadProgress& progress,
+            const Deliver& deliver) override {
+    for (std::size_t i = 0; i < entries.size() && !progress.is_cancelled; ++i) {
       check_interrupt();
-      Arrival arrival = read(entries[i], transfer);
-      transfer.received += entries[i].bytes;
-      if (!arrival.chunk) remove_unreadable(entries[i], arrival.damage.empty());
-      deliver(i, std::move(arrival));
+      ReadResult result = read(entries[i], progress);
+      progress.received += entries[i].bytes;
+      if (!result.chunk) remove_unreadable(entries[i], result.damage.empty());
+      deliver(i, std::move(result));
     }
   }
 
   Put put(const ChunkPtr& chunk) override {
     const Label& label = chunk->label();
     const std::vector<Bytes> pieces = chunk->pieces();
-    Turn turn(*this);
+    WriteLock write_lock(*this);
     if (index().find(label.id()) != nullptr) return Put::kPresent;
     const u64 bytes = blocks_of(chunk->size());
     const auto victims = index().victims_for(label.parent, bytes);
     if (!victims) return Put::kDeclined;
-    evict(turn, *victims);
-    turn.change({{.kind = Record::Kind::kAdd,
-                  .is_reuse = index().is_back(label.id()),
-                  .bytes = bytes,
-                  .id = label.id(),
-                  .owner = label.owner,
-                  .parent = label.parent}},
-                [&] {
-                  const Descriptor file =
-                      folder_->open(file_of(label.id()), O_WRONLY | O_CREAT | O_TRUNC);
-                  for (u64 offset = 0; const Bytes piece : pieces) {
-                    folder_->write(file, offset, piece);
-                    offset += piece.size();
-                  }
-                });
+    evict(write_lock, *victims);
+    write_lock.change({{.kind = Record::Kind::kAdd,
+                        .is_reuse = index().was_evicted_recently(label.id()),
+                        .bytes = bytes,
+                        .id = label.id(),
+                        .owner = label.owner,
+                        .parent = label.parent}},
+                      [&] {
+                        const Descriptor file =
+                            folder_->open(file_of(label.id()), O_WRONLY | O_CREAT | O_TRUNC);
+                        for (u64 offset = 0; const Bytes piece : pieces) {
+                          folder_->write(file, offset, piece);
+                          offset += piece.size();
+                        }
+                      });
     if (unsynced_.size() <= kMostFilesSynced) unsynced_.push_back(label.id());
     return Put::kStored;
   }
@@ -108,19 +109,19 @@ class DiskTier final : public Tier {
         records.push_back(
             {.kind = Record::Kind::kTouch, .is_reuse = is_reuse, .id = entry->name.id});
     }
-    if (!records.empty()) Turn(*this).change(std::move(records), [] {});
+    if (!records.empty()) WriteLock(*this).change(std::move(records), [] {});
   }
 
   void erase(std::span<const Entry> entries) override {
     std::vector<Id> ids;
     for (const Entry& entry : entries) ids.push_back(entry.name.id);
-    Turn turn(*this);
-    remove(turn, ids);
+    WriteLock write_lock(*this);
+    remove(write_lock, ids);
   }
 
   void sync() override {
     // Another thread may have taken this one's files, and not be through with them.
-    const std::scoped_lock turn(syncing_);
+    const std::scoped_lock sync_lock(sync_mutex_);
     std::vector<Id> ids;
     {
       const std::scoped_lock lock(mutex_);
@@ -141,12 +142,12 @@ class DiskTier final : public Tier {
     index().for_each([&](const Index::Item& item) { visit({{item.id, item.owner}, item.bytes}); });
   }
 
-  void tidy(const std::function<bool(const Owner&)>& /*owners*/) override {
-    const Turn turn(*this);
+  void repair(const std::function<bool(const Owner&)>& /*owners*/) override {
+    const WriteLock write_lock(*this);
     rebuild();
   }
 
-  std::string clearance_log() override {
+  std::string read_clear_log() override {
     const Descriptor file = folder_->open("cleared", O_RDONLY);
     if (!file) return {};
     std::string log(2 * kKeptLogBytes, '\0');
@@ -154,9 +155,9 @@ class DiskTier final : public Tier {
     return log;
   }
 
-  void log_clearances(std::string_view records) override {
-    const Turn turn(*this);
-    std::string log = clearance_log().append(records);
+  void append_clear_log(std::string_view records) override {
+    const WriteLock write_lock(*this);
+    std::string log = read_clear_log().append(records);
     if (log.size() > 2 * kKeptLogBytes) log.erase(0, log.size() - kKeptLogBytes);
     folder_->write(folder_->open("cleared.new", O_WRONLY | O_CREAT | O_TRUNC), 0,
                    std::as_bytes(std::span(log)));
@@ -165,11 +166,11 @@ class DiskTier final : public Tier {
 
  private:
   /// The right to change the folder. It starts by mending what the last writer left.
-  class Turn {
+  class WriteLock {
    public:
-    explicit Turn(DiskTier& tier)
+    explicit WriteLock(DiskTier& tier)
         : tier_(tier),
-          writing_(tier.writing_),
+          write_mutex_(tier.write_mutex_),
           folder_(*tier.folder_, tier.timeout_),
           index_(tier.mutex_) {
       Journal& journal = tier.journal_;
@@ -215,37 +216,38 @@ class DiskTier final : public Tier {
     }
 
     DiskTier& tier_;
-    std::scoped_lock<std::mutex> writing_;
+    std::scoped_lock<std::mutex> write_mutex_;
     FolderLock folder_;
     std::unique_lock<std::mutex> index_;
   };
 
   [[nodiscard]] const Index& index() const { return journal_.index(); }
 
-  Arrival read(const Entry& entry, const Transfer& transfer) {
+  ReadResult read(const Entry& entry, const ReadProgress& progress) {
     const Descriptor file = folder_->open(file_of(entry.name.id), O_RDONLY);
     if (!file) return {};
     const u64 size = folder_->status(file).st_size;
     if (size > entry.bytes + entry.bytes / 2) return {{}, "its file has grown"};
-    Buffer buffer = Buffer::of(size, transfer.bound_for);
+    Buffer buffer = Buffer::of(size, progress.destination);
     buffer.bytes = buffer.bytes.first(folder_->read(file, 0, buffer.bytes));
-    return arrival_of(buffer, entry.name);
+    return parse_result(buffer, entry.name);
   }
 
   /// Under the lock, it cannot be that another process is only now writing the chunk again.
   void remove_unreadable(const Entry& entry, bool was_absent) {
-    Turn turn(*this);
-    const bool is_back = was_absent ? folder_->status(file_of(entry.name.id)).has_value()
-                                    : read(entry, {}).chunk != nullptr;
-    if (!is_back && index().find(entry.name.id) != nullptr) remove(turn, std::array{entry.name.id});
+    WriteLock write_lock(*this);
+    const bool is_rewritten = was_absent ? folder_->status(file_of(entry.name.id)).has_value()
+                                         : read(entry, {}).chunk != nullptr;
+    if (!is_rewritten && index().find(entry.name.id) != nullptr)
+      remove(write_lock, std::array{entry.name.id});
   }
 
-  void evict(Turn& turn, std::span<const Id> ids) {
-    remove(turn, ids);
+  void evict(WriteLock& write_lock, std::span<const Id> ids) {
+    remove(write_lock, ids);
     count_evictions(ids);
   }
 
-  void remove(Turn& turn, std::span<const Id> ids) {
+  void remove(WriteLock& write_lock, std::span<const Id> ids) {
     while (!ids.empty()) {
       check_interrupt();
       const auto some = ids.first(std::min(ids.size(), kMostErasedAtOnce));
@@ -255,10 +257,10 @@ class DiskTier final : public Tier {
         for (const Id id : some) folder_->remove(file_of(id));
       };
       try {
-        turn.change(records, remove_files);
+        write_lock.change(records, remove_files);
       } catch (const Error&) {
         remove_files();  // On a full disk, that makes room for the records.
-        turn.change(records, [] {});
+        write_lock.change(records, [] {});
       }
       ids = ids.subspan(some.size());
     }
@@ -304,8 +306,8 @@ class DiskTier final : public Tier {
   /// Until it has been written.
   std::optional<u64> given_capacity_;
   double timeout_;
-  std::mutex writing_;
-  std::mutex syncing_;
+  std::mutex write_mutex_;
+  std::mutex sync_mutex_;
   std::mutex mutex_;
   Journal journal_;
   std::vector<Id> unsynced_;

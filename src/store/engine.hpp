@@ -30,7 +30,7 @@ class Engine {
   [[nodiscard]] virtual std::string place() const = 0;
   virtual u64 capacity() = 0;
 
-  virtual void get(std::span<const Read> reads, Transfer& transfer, const Done& done) = 0;
+  virtual void get(std::span<const Read> reads, ReadProgress& progress, const Done& done) = 0;
   virtual void set(std::span<const Write> writes) = 0;
   /// Returns false, and leaves it, if the key has a value.
   virtual bool set_new(const Write& write) = 0;

@@ -14,13 +14,13 @@ namespace widelane::storage {
 class Ghosts {
  public:
   /// It remembers three to six times as many as the tier `holds`.
-  void add(Id id, std::size_t holds) {
-    if (room_ == 0) {
-      room_ = 3 * std::max<std::size_t>(holds, 16);
+  void add(Id id, std::size_t tier_size) {
+    if (adds_left_ == 0) {
+      adds_left_ = 3 * std::max<std::size_t>(tier_size, 16);
       std::swap(filters_[0], filters_[1]);
-      filters_[0].assign(room_ / 3, 0);
+      filters_[0].assign(adds_left_ / 3, 0);
     }
-    --room_;
+    --adds_left_;
     filters_[0][hash_of(id) % filters_[0].size()] |= bits_of(id);
   }
 
@@ -41,7 +41,7 @@ class Ghosts {
   }
 
   std::array<std::vector<u64>, 2> filters_;
-  std::size_t room_ = 0;
+  std::size_t adds_left_ = 0;
 };
 
 }  // namespace widelane::storage

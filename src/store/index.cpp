@@ -42,7 +42,8 @@ std::optional<std::vector<Id>> Index::victims_for(Id parent, u64 bytes) const {
   std::array next{queues_[0].oldest, queues_[1].oldest};
   const auto age = [&](std::size_t queue) {
     if (next[queue] == kNone) return -1.0;
-    return static_cast<double>(time_ - nodes_[next[queue]].item.time) / (queue == 0 ? 1 : favour_);
+    return static_cast<double>(time_ - nodes_[next[queue]].item.time) /
+           (queue == 0 ? 1 : reuse_weight_);
   };
   std::vector<const Item*> spared;
   for (u64 held = bytes_; held > capacity_ - bytes;) {
@@ -66,18 +67,18 @@ std::optional<std::vector<Id>> Index::victims_for(Id parent, u64 bytes) const {
   return victims;
 }
 
-void Index::add(Id id, Id parent, Owner owner, u64 bytes, bool is_back) {
+void Index::add(Id id, Id parent, Owner owner, u64 bytes, bool is_reuse) {
   time_ += bytes;
   const u32 above = node_of(parent);
-  if (above == kNone) return insert({id, owner, bytes, is_back, time_}, kNone);
-  const Item& elder = nodes_[above].item;
-  const bool is_reused = is_back && elder.is_reused != 0;
-  insert({id, owner, bytes, is_reused, elder.time},
-         is_reused == (elder.is_reused != 0) ? above : kNone);
+  if (above == kNone) return insert({id, owner, bytes, is_reuse, time_}, kNone);
+  const Item& parent_item = nodes_[above].item;
+  const bool is_reused = is_reuse && parent_item.is_reused != 0;
+  insert({id, owner, bytes, is_reused, parent_item.time},
+         is_reused == (parent_item.is_reused != 0) ? above : kNone);
 }
 
 void Index::reset() {
-  Index empty(capacity_, favour_);
+  Index empty(capacity_, reuse_weight_);
   empty.ghosts_ = std::move(ghosts_);
   *this = std::move(empty);
 }
@@ -93,7 +94,7 @@ void Index::touch(Id id, bool is_reuse) {
   unlink(node);
   Item& item = nodes_[node].item;
   item.time = time_;
-  if (is_reuse && favour_ > 1) item.is_reused = 1;
+  if (is_reuse && reuse_weight_ > 1) item.is_reused = 1;
   link(node, kNone);
 }
 
@@ -106,7 +107,7 @@ void Index::erase(Id id) {
   const Item& item = nodes_[node].item;
   bytes_ -= item.bytes;
   Counts& counts = by_owner_[item.owner];
-  --(id.is_note() ? counts.notes : counts.chunks);
+  --counts.of(id);
   if (counts.notes == 0 && counts.chunks == 0) by_owner_.erase(item.owner);
   free_.push_back(node);
   // What was pushed past the hole moves back into it.
@@ -138,7 +139,7 @@ void Index::insert(const Item& item, u32 ahead_of) {
   slots_[slot_of(item.id)] = node;
   bytes_ += item.bytes;
   Counts& counts = by_owner_[item.owner];
-  ++(item.id.is_note() ? counts.notes : counts.chunks);
+  ++counts.of(item.id);
   link(node, ahead_of);
 }
 
@@ -147,14 +148,26 @@ void Index::link(u32 node, u32 ahead_of) {
   Queue& queue = queues_[own.item.is_reused];
   own.newer = ahead_of;
   own.older = std::exchange(ahead_of == kNone ? queue.newest : nodes_[ahead_of].older, node);
-  (own.older == kNone ? queue.oldest : nodes_[own.older].newer) = node;
+  if (own.older == kNone) {
+    queue.oldest = node;
+  } else {
+    nodes_[own.older].newer = node;
+  }
 }
 
 void Index::unlink(u32 node) {
   const Node& own = nodes_[node];
   Queue& queue = queues_[own.item.is_reused];
-  (own.older == kNone ? queue.oldest : nodes_[own.older].newer) = own.newer;
-  (own.newer == kNone ? queue.newest : nodes_[own.newer].older) = own.older;
+  if (own.older == kNone) {
+    queue.oldest = own.newer;
+  } else {
+    nodes_[own.older].newer = own.newer;
+  }
+  if (own.newer == kNone) {
+    queue.newest = own.older;
+  } else {
+    nodes_[own.newer].older = own.older;
+  }
 }
 
 }  // namespace widelane::storage

@@ -30,9 +30,10 @@ class Index {
   };
 
   /// How many times longer a reused chunk stays. At 1 this is plain LRU.
-  static constexpr double kFavour = 4;
+  static constexpr double kReuseWeight = 4;
 
-  explicit Index(u64 capacity, double favour = kFavour) : capacity_(capacity), favour_(favour) {}
+  explicit Index(u64 capacity, double reuse_weight = kReuseWeight)
+      : capacity_(capacity), reuse_weight_(reuse_weight) {}
 
   [[nodiscard]] const Item* find(Id id) const;
   [[nodiscard]] std::size_t size() const { return nodes_.size() - free_.size(); }
@@ -46,9 +47,11 @@ class Index {
   /// would have to go first.
   [[nodiscard]] std::optional<std::vector<Id>> victims_for(Id parent, u64 bytes) const;
   /// Whether a chunk that is about to be added was here not long ago.
-  [[nodiscard]] bool is_back(Id id) const { return favour_ > 1 && ghosts_.may_have(id); }
+  [[nodiscard]] bool was_evicted_recently(Id id) const {
+    return reuse_weight_ > 1 && ghosts_.may_have(id);
+  }
   /// These ignore an id that is there already, or is not there.
-  void add(Id id, Id parent, Owner owner, u64 bytes, bool is_back);
+  void add(Id id, Id parent, Owner owner, u64 bytes, bool is_reuse);
   void touch(Id id, bool is_reuse);
   void erase(Id id);
   /// Puts back what for_each() gave, in that order.
@@ -68,6 +71,8 @@ class Index {
   struct Counts {
     u32 chunks = 0;
     u32 notes = 0;
+
+    u32& of(Id id) { return id.is_note() ? notes : chunks; }
   };
 
   struct Queue {
@@ -85,7 +90,7 @@ class Index {
   void unlink(u32 node);
 
   u64 capacity_;
-  double favour_;
+  double reuse_weight_;
   u64 bytes_ = 0;
   u64 time_ = 0;
   std::deque<Node> nodes_;

@@ -112,7 +112,7 @@ Chain::Chain(const Prefix& prefix, const StoreOptions& options)
   for (std::int64_t last = size_; last <= count; last += size_) {
     Hash hash = after(full_.size());
     add(hash, {last - size_, last});
-    full_.push_back(link(full_.size(), hash.so_far(false), last, false));
+    full_.push_back(make_key(full_.size(), hash.so_far(false), last, false));
   }
 }
 
@@ -133,34 +133,34 @@ void Chain::add(Hash& hash, TokenRange range) const {
   hash.add(&tokens_[range.first], sizeof(u32) * range.size());
 }
 
-Link Chain::link(std::size_t chunks, const Digest& digest, std::int64_t last,
-                 bool has_state) const {
+ChunkKey Chain::make_key(std::size_t chunks, const Digest& digest, std::int64_t last,
+                         bool has_state) const {
   const Id parent = chunks == 0 ? Id{} : full_[chunks - 1].label.id();
   return {{digest, parent, owner_}, {static_cast<std::int64_t>(chunks) * size_, last}, has_state};
 }
 
-std::vector<Link> Chain::endings(std::size_t chunks, std::int64_t most) const {
+std::vector<ChunkKey> Chain::endings(std::size_t chunks, std::int64_t most) const {
   const std::int64_t first = static_cast<std::int64_t>(chunks) * size_;
   most = std::min({most, std::ssize(tokens_), first + size_ - (has_state_ ? 0 : 1)});
-  std::vector<Link> links;
+  std::vector<ChunkKey> keys;
   Hash hash = after(chunks);
   for (std::int64_t last = first + step_; last <= most; last += step_) {
     add(hash, {last - step_, last});
-    links.push_back(link(chunks, hash.so_far(has_state_), last, has_state_));
+    keys.push_back(make_key(chunks, hash.so_far(has_state_), last, has_state_));
   }
-  return links;
+  return keys;
 }
 
-std::vector<Link> Chain::whole() const {
-  std::vector<Link> links = full_;
+std::vector<ChunkKey> Chain::whole() const {
+  std::vector<ChunkKey> keys = full_;
   const std::int64_t count = std::ssize(tokens_);
-  if (has_state_ && count > 0 && count % size_ == 0) links.pop_back();
-  if (const std::int64_t first = std::ssize(links) * size_; first < count) {
-    Hash hash = after(links.size());
+  if (has_state_ && count > 0 && count % size_ == 0) keys.pop_back();
+  if (const std::int64_t first = std::ssize(keys) * size_; first < count) {
+    Hash hash = after(keys.size());
     add(hash, {first, count});
-    links.push_back(link(links.size(), hash.so_far(has_state_), count, has_state_));
+    keys.push_back(make_key(keys.size(), hash.so_far(has_state_), count, has_state_));
   }
-  return links;
+  return keys;
 }
 
 Label Chain::note() const {

@@ -71,7 +71,7 @@ struct Label {
 };
 
 /// A chunk's place in a prefix.
-struct Link {
+struct ChunkKey {
   Label label;
   TokenRange range;
   bool has_state = false;
@@ -88,12 +88,12 @@ class Chain {
   Chain(const Prefix& prefix, const StoreOptions& options);
 
   /// The chunks that are full, and have no state.
-  [[nodiscard]] const std::vector<Link>& full() const { return full_; }
+  [[nodiscard]] const std::vector<ChunkKey>& full() const { return full_; }
   /// What could end a saved prefix after the first `chunks` full ones, up to token `most`. The
   /// shortest comes first.
-  [[nodiscard]] std::vector<Link> endings(std::size_t chunks, std::int64_t most) const;
+  [[nodiscard]] std::vector<ChunkKey> endings(std::size_t chunks, std::int64_t most) const;
   /// The chunks in which this very prefix is saved.
-  [[nodiscard]] std::vector<Link> whole() const;
+  [[nodiscard]] std::vector<ChunkKey> whole() const;
   /// The label of this very prefix's note.
   [[nodiscard]] Label note() const;
 
@@ -101,8 +101,8 @@ class Chain {
   class Hash;
   [[nodiscard]] Hash after(std::size_t chunks) const;
   void add(Hash& hash, TokenRange range) const;
-  [[nodiscard]] Link link(std::size_t chunks, const Digest& digest, std::int64_t last,
-                          bool has_state) const;
+  [[nodiscard]] ChunkKey make_key(std::size_t chunks, const Digest& digest, std::int64_t last,
+                                  bool has_state) const;
 
   std::int64_t size_;
   std::int64_t step_;
@@ -112,7 +112,7 @@ class Chain {
   std::vector<u32> tokens_;
   /// What goes before a token in the hash, by rising token.
   std::vector<std::pair<std::int64_t, std::string>> marks_;
-  std::vector<Link> full_;
+  std::vector<ChunkKey> full_;
 };
 
 }  // namespace widelane::storage

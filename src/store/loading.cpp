@@ -5,13 +5,13 @@
 #include <algorithm>
 
 #include "plan/meeting.hpp"
-#include "store/arrivals.hpp"
+#include "store/chunk_loader.hpp"
 #include "store/interrupt.hpp"
 
 namespace widelane::storage {
 namespace {
 
-using Fate = Arrivals::Fate;
+using ChunkState = ChunkLoader::ChunkState;
 
 // No computing is begun to save less.
 constexpr double kLeastGain = 0.02;
@@ -27,56 +27,56 @@ class Load {
       : pieces_(std::move(pieces)),
         range_(destination.range),
         recompute_(recompute),
-        arrivals_(std::make_shared<Arrivals>(store, pieces_, destination)) {
+        loader_(std::make_shared<ChunkLoader>(store, pieces_, destination)) {
     if (recompute != nullptr)
       grace_ = std::max(kGraceShare * recompute->speed.seconds(range_), kLeastGrace);
   }
 
   Store::Loaded run() {
-    if (is_hopeless()) return {range_.first, range_.first};
+    if (is_recomputing_faster()) return {range_.first, range_.first};
     try {
-      arrivals_->start(recompute_ != nullptr);
-      for (auto seen = arrivals_->progress(grace_); !is_over(seen);
-           seen = arrivals_->progress(grace_)) {
+      loader_->start(recompute_ != nullptr);
+      for (auto seen = loader_->snapshot(grace_); !is_over(seen);
+           seen = loader_->snapshot(grace_)) {
         const std::size_t count =
             recompute_ != nullptr ? share_to_compute(seen.seconds, end_of(seen)) : 0;
         if (count > 0) {
           compute(count);
         } else {
-          arrivals_->wait(seen, recompute_ != nullptr ? kLongestWait : kSecondsBetweenChecks);
+          loader_->wait(seen, recompute_ != nullptr ? kLongestWait : kSecondsBetweenChecks);
         }
         check_interrupt();
       }
     } catch (...) {
-      arrivals_->stop();
+      loader_->stop();
       throw;
     }
-    arrivals_->stop();
-    end_ = end_of(arrivals_->progress(grace_));
+    loader_->stop();
+    end_ = end_of(loader_->snapshot(grace_));
     return {token_at(end_), token_at(computed_)};
   }
 
   [[nodiscard]] std::vector<Piece> fetched() const {
     std::vector<Piece> pieces;
-    for (std::size_t i = computed_; i < end_; ++i) pieces.push_back(arrivals_->served(i));
+    for (std::size_t i = computed_; i < end_; ++i) pieces.push_back(loader_->served(i));
     return pieces;
   }
 
  private:
   [[nodiscard]] std::int64_t token_at(std::size_t piece) const {
-    return piece == 0 ? range_.first : std::min(pieces_[piece - 1].link.range.last, range_.last);
+    return piece == 0 ? range_.first : std::min(pieces_[piece - 1].key.range.last, range_.last);
   }
 
   /// The first piece that is lost, and has not been computed. Without its state, none is of use.
-  [[nodiscard]] std::size_t end_of(const Arrivals::Progress& seen) const {
+  [[nodiscard]] std::size_t end_of(const ChunkLoader::Snapshot& seen) const {
     std::size_t end = computed_;
-    while (end < pieces_.size() && seen.fates[end] != Fate::kLost) ++end;
-    return end < pieces_.size() && pieces_.back().link.has_state ? computed_ : end;
+    while (end < pieces_.size() && seen.states[end] != ChunkState::kLost) ++end;
+    return end < pieces_.size() && pieces_.back().key.has_state ? computed_ : end;
   }
 
-  [[nodiscard]] bool is_over(const Arrivals::Progress& seen) const {
-    const auto needed = std::span(seen.fates).first(end_of(seen)).subspan(computed_);
-    return std::ranges::find(needed, Fate::kAwaited) == needed.end();
+  [[nodiscard]] bool is_over(const ChunkLoader::Snapshot& seen) const {
+    const auto needed = std::span(seen.states).first(end_of(seen)).subspan(computed_);
+    return std::ranges::find(needed, ChunkState::kPending) == needed.end();
   }
 
   /// Of the pieces from `computed_` up to `end`, where each still takes so many `seconds` to fetch.
@@ -99,7 +99,7 @@ class Load {
   }
 
   /// Only on measurements. A guess gets a try.
-  [[nodiscard]] bool is_hopeless() const {
+  [[nodiscard]] bool is_recomputing_faster() const {
     if (recompute_ == nullptr || !recompute_->speed.is_measured()) return false;
     std::vector<double> seconds;
     for (const Piece& piece : pieces_) {
@@ -112,19 +112,23 @@ class Load {
   void compute(std::size_t count) {
     const TokenRange range{token_at(computed_), token_at(computed_ + count)};
     const auto is_overtaken = [&] {
-      const auto seen = arrivals_->progress(grace_);
+      const auto seen = loader_->snapshot(grace_);
       return is_over(seen) && end_of(seen) >= computed_ + count;
     };
     const double start = now();
     const double share = recompute_->compute(range, is_overtaken);
     if (share > 0) recompute_->speed.observe(range, (now() - start) / share);
-    share >= 1 ? void(computed_ += count) : void(recompute_ = nullptr);
+    if (share >= 1) {
+      computed_ += count;
+    } else {
+      recompute_ = nullptr;
+    }
   }
 
   std::vector<Piece> pieces_;
   TokenRange range_;
   Recompute* recompute_;
-  std::shared_ptr<Arrivals> arrivals_;
+  std::shared_ptr<ChunkLoader> loader_;
   double grace_ = 0;
   std::size_t computed_ = 0;
   std::size_t end_ = 0;
@@ -137,7 +141,7 @@ Store::Loaded load_pieces(Store::State& store, const Store::Hit::State& hit,
   const TokenRange range = destination.range;
   std::vector<Piece> needed;
   std::ranges::copy_if(hit.pieces, std::back_inserter(needed), [&](const Piece& piece) {
-    return piece.link.range.last > range.first && piece.link.range.first < range.last;
+    return piece.key.range.last > range.first && piece.key.range.first < range.last;
   });
   Load load(store, std::move(needed), destination, recompute);
   const Store::Loaded loaded = load.run();
@@ -147,13 +151,13 @@ Store::Loaded load_pieces(Store::State& store, const Store::Hit::State& hit,
   store.counters.add(Counter::kDecisions, decision, 1);
   // First, so that what moves up does not push out its own prefix.
   store.note_reuse(hit.pieces);
-  for (const auto& [link, level, entry] : load.fetched()) {
+  for (const auto& [key, level, entry] : load.fetched()) {
     store.counters.add(
         Counter::kHitTokens, level->name,
-        std::min(link.range.last, range.last) - std::max(link.range.first, range.first));
+        std::min(key.range.last, range.last) - std::max(key.range.first, range.first));
     store.counters.add(Counter::kReadBytes, level->name, entry.bytes);
     // The chunk may be among those that have been cleared since it was found.
-    if (store.clears_heeded != hit.clears_heeded) continue;
+    if (store.clears_applied != hit.clears_applied) continue;
     std::shared_ptr<const void> reservation;
     for (auto above = store.levels.begin(); entry.held && &*above != level; ++above)
       store.put(*above, entry.held, reservation, false);

@@ -29,9 +29,10 @@ class MemoryTier final : public Tier {
     return found;
   }
 
-  void read(std::span<const Entry> entries, Transfer& transfer, const Deliver& deliver) override {
-    for (std::size_t i = 0; i < entries.size() && !transfer.is_cancelled; ++i) {
-      transfer.received += entries[i].bytes;
+  void read(std::span<const Entry> entries, ReadProgress& progress,
+            const Deliver& deliver) override {
+    for (std::size_t i = 0; i < entries.size() && !progress.is_cancelled; ++i) {
+      progress.received += entries[i].bytes;
       deliver(i, {entries[i].held});
     }
   }
@@ -39,7 +40,7 @@ class MemoryTier final : public Tier {
   Put put(const ChunkPtr& chunk) override {
     const Label& label = chunk->label();
     // One at a time, so that the copy to a GPU can follow the evictions without holding up a find.
-    const std::scoped_lock turn(putting_);
+    const std::scoped_lock put_lock(put_mutex_);
     {
       const std::scoped_lock lock(mutex_);
       if (index_.find(label.id()) != nullptr) return Put::kPresent;
@@ -52,7 +53,8 @@ class MemoryTier final : public Tier {
     ChunkPtr own = device_.is_cuda() && !label.id().is_note() ? on_gpu(*chunk) : chunk;
     const std::scoped_lock lock(mutex_);
     chunks_[label.id()] = std::move(own);
-    index_.add(label.id(), label.parent, label.owner, chunk->size(), index_.is_back(label.id()));
+    index_.add(label.id(), label.parent, label.owner, chunk->size(),
+               index_.was_evicted_recently(label.id()));
     if (changes_)
       changes_->push_back(
           {{label.id(), label.owner}, chunk->size(), model_tag(chunk->model_name())});
@@ -79,11 +81,11 @@ class MemoryTier final : public Tier {
     return std::exchange(changes_, Changes()).value_or(Changes());
   }
 
-  void forget(std::span<const Clearance> clearances) override {
-    const std::scoped_lock lock(putting_, mutex_);
+  void forget(std::span<const ClearRecord> records) override {
+    const std::scoped_lock lock(put_mutex_, mutex_);
     std::vector<Id> ids;
     for (const auto& [id, chunk] : chunks_) {
-      if (covers(clearances, *chunk)) ids.push_back(id);
+      if (covers(records, *chunk)) ids.push_back(id);
     }
     for (const Id id : ids) remove(id);
   }
@@ -124,7 +126,7 @@ class MemoryTier final : public Tier {
   }
 
   Device device_;
-  std::mutex putting_;
+  std::mutex put_mutex_;
   std::mutex mutex_;
   Index index_;
   std::map<Id, ChunkPtr> chunks_;

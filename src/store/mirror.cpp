@@ -41,14 +41,14 @@ class Mirror final : public Tier {
   }
 
   /// The other processes will drop them too, before they next look.
-  void forget(std::span<const Clearance> clearances) override {
+  void forget(std::span<const ClearRecord> records) override {
     const std::scoped_lock lock(mutex_);
     std::erase_if(chunks_, [&](const auto& held) {
-      return covers(clearances, held.second.name.owner, held.second.model_name);
+      return covers(records, held.second.name.owner, held.second.model_name);
     });
   }
 
-  void read(std::span<const Entry>, Transfer&, const Deliver&) override { refuse(); }
+  void read(std::span<const Entry>, ReadProgress&, const Deliver&) override { refuse(); }
   Put put(const ChunkPtr&) override { refuse(); }
   void erase(std::span<const Entry>) override { refuse(); }
   void list(const std::function<void(const Entry&)>&) override { refuse(); }

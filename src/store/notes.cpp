@@ -30,16 +30,16 @@ std::string bytes_in(const Chunk& chunk, const Label& label) {
 class NoteSearch {
  public:
   NoteSearch(Store::State& store, const Prefix& prefix)
-      : store_(store), link_{Chain(prefix, store.options).note(), {}} {}
+      : store_(store), key_{Chain(prefix, store.options).note(), {}} {}
 
   /// Stops at the first tier that has the note, unless it `asks_all`. Returns whether every tier
   /// that was asked has answered.
   bool run(bool asks_all) {
-    store_.heed_clearances();
+    store_.apply_clear_logs();
     bool is_answered = true;
     for (Level& level : store_.levels) {
       if (chunk_ && !asks_all) break;
-      const auto found = store_.find(level, {&link_, 1});
+      const auto found = store_.find(level, {&key_, 1});
       if (!found) {
         is_answered = false;
         continue;
@@ -55,8 +55,8 @@ class NoteSearch {
   [[nodiscard]] const std::optional<std::string>& bytes() const { return bytes_; }
 
   void create(const std::string& model_name, std::string bytes) {
-    PagedFrames frames{encode(view_of(bytes), {Codec::Kind::kRaw}, Device::cpu())};
-    chunk_ = std::make_shared<Chunk>(link_.label, model_name, std::move(frames), 1);
+    PagedFrames frames{encode(view_of(bytes), Codec::raw(), Device::cpu())};
+    chunk_ = std::make_shared<Chunk>(key_.label, model_name, std::move(frames), 1);
   }
 
   /// Puts the note into the tiers that were seen to lack it, and renews it in all.
@@ -67,31 +67,30 @@ class NoteSearch {
       store_.put(*level, chunk_, reservation, false);
     }
     for (Level& level : store_.levels)
-      Store::State::touch(level, {{link_.label.id(), link_.label.owner}}, true);
+      Store::State::touch(level, {{key_.label.id(), key_.label.owner}}, true);
   }
 
  private:
   void read(Level& level, const Entry& entry) {
-    Arrival arrival{entry.held};
-    if (!arrival.chunk) {
-      Transfer transfer;
-      level.tier->read({&entry, 1}, transfer,
-                       [&](std::size_t, Arrival arrived) { arrival = std::move(arrived); });
+    ReadResult result{entry.held};
+    if (!result.chunk) {
+      ReadProgress progress;
+      level.tier->read({&entry, 1}, progress,
+                       [&](std::size_t, ReadResult delivered) { result = std::move(delivered); });
     }
-    if (!arrival.damage.empty())
-      throw Error("a note was damaged, and is removed: " + arrival.damage);
-    if (!arrival.chunk) return;
+    if (!result.damage.empty()) throw Error("a note was damaged, and is removed: " + result.damage);
+    if (!result.chunk) return;
     try {
-      bytes_ = bytes_in(*arrival.chunk, link_.label);
+      bytes_ = bytes_in(*result.chunk, key_.label);
     } catch (const FormatError&) {
       level.tier->erase({&entry, 1});
       throw;
     }
-    chunk_ = std::move(arrival.chunk);
+    chunk_ = std::move(result.chunk);
   }
 
   Store::State& store_;
-  Link link_;
+  ChunkKey key_;
   std::vector<Level*> lacking_;
   ChunkPtr chunk_;
   std::optional<std::string> bytes_;

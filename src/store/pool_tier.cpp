@@ -79,8 +79,8 @@ class PoolTier final : public Tier {
                        [room](u64 bytes) { return room.first(bytes == room.size() ? bytes : 0); }});
     }
     std::vector<std::optional<Entry>> found(names.size());
-    Transfer transfer;
-    engine_->get(reads, transfer, [&](std::size_t i, Engine::Got got) {
+    ReadProgress progress;
+    engine_->get(reads, progress, [&](std::size_t i, Engine::Got got) {
       if (got == Engine::Got::kAbsent) return;
       const Head& head = heads[i];
       const bool is_whole = got == Engine::Got::kValue && head.bytes <= kMostChunkBytes &&
@@ -90,7 +90,8 @@ class PoolTier final : public Tier {
     return found;
   }
 
-  void read(std::span<const Entry> entries, Transfer& transfer, const Deliver& deliver) override {
+  void read(std::span<const Entry> entries, ReadProgress& progress,
+            const Deliver& deliver) override {
     struct Assembly {
       Buffer buffer;
       u64 awaited = 0;
@@ -99,10 +100,10 @@ class PoolTier final : public Tier {
     std::vector<Assembly> assemblies(entries.size());
     std::vector<Engine::Read> reads;
     std::vector<std::size_t> entry_of;
-    const auto finish = [&](std::size_t i, Arrival arrival) {
+    const auto finish = [&](std::size_t i, ReadResult result) {
       // Even if a part is only missing, so that the chunk can be written again.
-      if (!arrival.chunk) erase({&entries[i], 1});
-      deliver(i, std::move(arrival));
+      if (!result.chunk) erase({&entries[i], 1});
+      deliver(i, std::move(result));
     };
     for (std::size_t i = 0; i < entries.size(); ++i) {
       if (entries[i].bytes == 0) finish(i, {{}, "its head is damaged"});
@@ -112,20 +113,20 @@ class PoolTier final : public Tier {
         const auto room = [&, i, offset, size](u64 bytes) {
           Buffer& buffer = assemblies[i].buffer;
           if (bytes != size) return std::span<std::byte>();
-          if (!buffer.owner) buffer = Buffer::of(entries[i].bytes, transfer.bound_for);
+          if (!buffer.owner) buffer = Buffer::of(entries[i].bytes, progress.destination);
           return buffer.bytes.subspan(offset, size);
         };
         reads.push_back({std::move(key), room, size});
         entry_of.push_back(i);
       }
     }
-    engine_->get(reads, transfer, [&](std::size_t part, Engine::Got got) {
+    engine_->get(reads, progress, [&](std::size_t part, Engine::Got got) {
       const std::size_t i = entry_of[part];
       assemblies[i].worst = std::max(assemblies[i].worst, got);
       if (--assemblies[i].awaited > 0) return;
       const Assembly whole = std::move(assemblies[i]);
       if (whole.worst == Engine::Got::kValue)
-        return finish(i, arrival_of(whole.buffer, entries[i].name));
+        return finish(i, parse_result(whole.buffer, entries[i].name));
       finish(i, {{}, whole.worst == Engine::Got::kRefused ? "a part has the wrong size" : ""});
     });
   }
@@ -170,7 +171,7 @@ class PoolTier final : public Tier {
     for (const Entry& entry : entries_among(keys())) visit(entry);
   }
 
-  void tidy(const std::function<bool(const Owner&)>& owners) override {
+  void repair(const std::function<bool(const Owner&)>& owners) override {
     std::set<std::string> stray = keys();
     for (const std::string& key : keys_of(entries_among(stray))) stray.erase(key);
     std::erase_if(stray, [&](const std::string& key) {
@@ -179,18 +180,18 @@ class PoolTier final : public Tier {
     engine_->erase(std::vector(stray.begin(), stray.end()));
   }
 
-  std::string clearance_log() override {
+  std::string read_clear_log() override {
     std::string log;
     const Engine::Read read{log_key(), [&](u64 bytes) {
                               log.resize(bytes <= kPartBytes ? bytes : 0);
                               return std::as_writable_bytes(std::span(log));
                             }};
-    Transfer transfer;
-    engine_->get({&read, 1}, transfer, [](std::size_t, Engine::Got) {});
+    ReadProgress progress;
+    engine_->get({&read, 1}, progress, [](std::size_t, Engine::Got) {});
     return log;
   }
 
-  void log_clearances(std::string_view records) override {
+  void append_clear_log(std::string_view records) override {
     engine_->append({log_key(), {std::as_bytes(std::span(records))}}, kKeptLogBytes);
   }
 

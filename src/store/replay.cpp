@@ -32,7 +32,7 @@ struct Setting {
   planning::CodecCost codec{};
   std::int64_t block_tokens = 0;
   std::size_t nodes = 1;
-  double favour = Index::kFavour;
+  double reuse_weight = Index::kReuseWeight;
   std::vector<ModelledTier> tiers{};
 
   /// Coded. Each block is kept whole, in sliding layers too.
@@ -85,7 +85,7 @@ class Simulation {
         totals_{0, std::vector<double>(setting.tiers.size())} {
     for (const ModelledTier& tier : setting.tiers)
       indexes_.emplace_back(tier.is_shared() ? 1 : setting.nodes,
-                            Index(tier.capacity, setting.favour));
+                            Index(tier.capacity, setting.reuse_weight));
   }
 
   Totals run(const std::vector<Request>& requests) {
@@ -154,13 +154,13 @@ class Simulation {
     };
     Service best = estimate(request, std::ranges::min_element(free_at_) - free_at_.begin());
     if (setting_.nodes == 1) return best;
-    std::size_t familiar = best.node;
+    std::size_t last_used = best.node;
     for (const Id block : request.blocks) {
       if (const auto seen = last_node_.find(block.low); seen != last_node_.end())
-        familiar = seen->second;
+        last_used = seen->second;
     }
-    if (familiar != best.node)
-      best = std::ranges::min(best, estimate(request, familiar), {}, end_of);
+    if (last_used != best.node)
+      best = std::ranges::min(best, estimate(request, last_used), {}, end_of);
     for (const Id block : request.blocks) last_node_[block.low] = best.node;
     return best;
   }
@@ -174,7 +174,7 @@ class Simulation {
         const auto victims = index.victims_for(parent, bytes);
         if (!victims) break;
         for (const Id victim : *victims) index.erase(victim);
-        index.add(block, parent, {}, bytes, index.is_back(block));
+        index.add(block, parent, {}, bytes, index.was_evicted_recently(block));
       }
       parent = block;
     }
@@ -247,7 +247,7 @@ Setting setting_of(Question& question, const std::vector<std::string>& tiers) {
   setting.nodes = std::llround(question.count("nodes", 1, kMostNodes));
   const std::string policy = question.has("policy") ? fold_case(question.text("policy")) : "reuse";
   if (policy != "lru" && policy != "reuse") Question::refuse("policy", "it is reuse or lru");
-  if (policy == "lru") setting.favour = 1;
+  if (policy == "lru") setting.reuse_weight = 1;
   for (const std::string& spec : tiers)
     setting.tiers.push_back(tier_in(spec, question, setting.machine));
   const auto rank = [](const ModelledTier& tier) {

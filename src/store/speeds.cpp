@@ -10,7 +10,7 @@ struct PrefillSpeed::State {
   double seconds_a_token;
   double doubling_tokens;
   /// Of the observed time over the guessed one.
-  storage::Estimate scale{600};
+  storage::MovingAverage scale{600};
 
   [[nodiscard]] double guess(TokenRange range) const {
     const auto middle = static_cast<double>(range.first + range.last) / 2;

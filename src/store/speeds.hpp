@@ -10,9 +10,9 @@ namespace widelane::storage {
 
 /// A mean that favours recent observations, and is forgotten without new ones: after one stall, a
 /// link must get another try.
-class Estimate {
+class MovingAverage {
  public:
-  explicit Estimate(double lifetime) : lifetime_(lifetime) {}
+  explicit MovingAverage(double lifetime) : lifetime_(lifetime) {}
 
   void observe(double value, double time = now()) {
     const std::scoped_lock lock(mutex_);

@@ -23,15 +23,15 @@ std::size_t rank_of(const std::unique_ptr<Tier>& tier) {
   return static_cast<std::size_t>(tier->kind());
 }
 
-StoreOptions settled(StoreOptions options) {
+StoreOptions validated(StoreOptions options) {
   Codec& codec = options.coding.codec;
-  if (codec.kind == Codec::Kind::kAuto) codec = {};
+  if (codec.is_auto()) codec = Codec::lossless();
   codec = Codec::parse(codec.spec());
   if (codec.needs_context() && !options.coding.profile) {
     throw Error(codec.spec() + " needs a profile: make one with `widelane calibrate`");
   }
   // It would only keep equal chunks apart.
-  if (!codec.needs_context() && codec.kind != Codec::Kind::kVideo) options.coding.profile.reset();
+  if (!codec.uses_profile()) options.coding.profile.reset();
   if (options.chunk_tokens < 16 || options.chunk_tokens > 65536)
     throw Error("chunk_tokens must be from 16 to 65536");
   if (!std::isfinite(options.timeout_seconds) || options.timeout_seconds <= 0)
@@ -72,11 +72,11 @@ std::shared_ptr<const Stream> borrow_stream(Device device) {
 using namespace storage;
 
 Store::State::State(std::vector<std::string> specs, StoreOptions given, const Opener& open)
-    : options(settled(std::move(given))),
+    : options(validated(std::move(given))),
       process(getpid()),
       serial(++stores_opened),
       counters(options.log),
-      allowance(options.write_buffer_bytes) {
+      write_budget(options.write_buffer_bytes) {
   if (specs.empty()) specs = {"ram:2GiB", "disk"};
   if (specs.size() > kMostTiers) throw files::UsageError("a store has at most 16 tiers");
   std::vector<std::unique_ptr<Tier>> tiers;
@@ -118,11 +118,12 @@ Store::State::~State() {
   ended_.wait(lock, [&] { return threads_ == 0; });
 }
 
-std::optional<Store::State::Found> Store::State::find(Level& level, std::span<const Link> links) {
-  Found found(links.size());
+std::optional<Store::State::Found> Store::State::find(Level& level,
+                                                      std::span<const ChunkKey> keys) {
+  Found found(keys.size());
   std::vector<Name> names;
-  for (std::size_t i = 0; i < links.size(); ++i) {
-    const Name name{links[i].label.id(), links[i].label.owner};
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    const Name name{keys[i].label.id(), keys[i].label.owner};
     const ChunkPtr waiting = level.writer ? level.writer->waiting(name.id) : nullptr;
     if (waiting) found[i] = Entry{name, waiting->size(), 0, waiting};
     if (!waiting) names.push_back(name);
@@ -138,7 +139,7 @@ std::optional<Store::State::Found> Store::State::find(Level& level, std::span<co
 void Store::State::put(Level& level, const ChunkPtr& chunk,
                        std::shared_ptr<const void>& reservation, bool waits) {
   if (level.writer) {
-    if (!reservation) reservation = allowance.reserve(chunk->size(), waits);
+    if (!reservation) reservation = write_budget.reserve(chunk->size(), waits);
     if (reservation) level.writer->put(chunk, reservation);
     return;
   }
@@ -164,18 +165,18 @@ void Store::State::finish_writes(double seconds) {
   }
 }
 
-void Store::State::heed_clearances() {
+void Store::State::apply_clear_logs() {
   if (!levels.front().tier->is_memory()) return;
   for (Level& shared : levels) {
     if (shared.tier->is_memory()) continue;
     std::string log;
-    if (!counters.attempt(shared.name, "find", [&] { log = shared.tier->clearance_log(); }))
+    if (!counters.attempt(shared.name, "find", [&] { log = shared.tier->read_clear_log(); }))
       continue;
     // Other threads wait here, so that none finds what is about to go.
-    const std::scoped_lock lock(heeding_);
-    const std::vector<Clearance> fresh = shared.clearances.take_fresh(log);
+    const std::scoped_lock lock(clear_mutex_);
+    const std::vector<ClearRecord> fresh = shared.clear_log.take_fresh(log);
     if (fresh.empty()) continue;
-    ++clears_heeded;
+    ++clears_applied;
     for (Level& level : levels) {
       level.tier->forget(fresh);
       if (level.writer)
@@ -185,8 +186,11 @@ void Store::State::heed_clearances() {
 }
 
 void Store::State::touch(Level& level, std::vector<Name> names, bool is_reuse) {
-  level.writer ? level.writer->touch(std::move(names), is_reuse)
-               : level.tier->touch(names, is_reuse);
+  if (level.writer) {
+    level.writer->touch(std::move(names), is_reuse);
+  } else {
+    level.tier->touch(names, is_reuse);
+  }
 }
 
 void Store::State::note_reuse(std::span<const Piece> pieces) {

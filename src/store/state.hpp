@@ -18,15 +18,15 @@ struct Level {
   std::unique_ptr<Tier> tier;
   /// "ram", "disk", "disk2".
   std::string name;
-  Estimate observed{30};
-  ClearanceReader clearances;
+  MovingAverage observed{30};
+  ClearLogReader clear_log;
   /// Null for a tier in memory, which is written at once.
   std::unique_ptr<Writer> writer;
 };
 
 /// A chunk of a hit, and the nearest tier that has it.
 struct Piece {
-  Link link;
+  ChunkKey key;
   Level* level;
   Entry entry;
 };
@@ -46,7 +46,7 @@ struct Store::Hit::State {
   u64 store;  ///< Its serial, as a later store may get the same address.
   std::vector<storage::Piece> pieces;
   std::int64_t tokens;
-  u64 clears_heeded;  ///< The store's count, when the lookup began.
+  u64 clears_applied;  ///< The store's count, when the lookup began.
 };
 
 struct Store::State {
@@ -58,7 +58,7 @@ struct Store::State {
   ~State();
 
   /// Empty after a fault. Chunks that wait to be written count.
-  std::optional<Found> find(storage::Level& level, std::span<const storage::Link> links);
+  std::optional<Found> find(storage::Level& level, std::span<const storage::ChunkKey> keys);
   /// In the background, unless the tier is in memory. Without a reservation, one is taken.
   void put(storage::Level& level, const storage::ChunkPtr& chunk,
            std::shared_ptr<const void>& reservation, bool waits);
@@ -68,7 +68,7 @@ struct Store::State {
   void finish_writes(double seconds);
   /// Drops from memory, and from the queues, what has been cleared from a disk or a pool since the
   /// last call. Every request starts with it.
-  void heed_clearances();
+  void apply_clear_logs();
   static void touch(storage::Level& level, std::vector<storage::Name> names, bool is_reuse);
   /// Marks a hit's chunks as wanted again, in each tier that may hold them.
   void note_reuse(std::span<const storage::Piece> pieces);
@@ -79,15 +79,15 @@ struct Store::State {
   pid_t process;
   u64 serial;
   storage::Counters counters;
-  storage::Allowance allowance;
+  storage::WriteBudget write_budget;
   /// From the nearest.
   std::deque<storage::Level> levels;
   std::atomic<bool> has_lost_a_write{false};
-  std::atomic<u64> clears_heeded{0};
+  std::atomic<u64> clears_applied{0};
 
  private:
   std::atomic<bool> is_closing_{false};
-  std::mutex heeding_;
+  std::mutex clear_mutex_;
   std::mutex mutex_;
   std::condition_variable ended_;
   std::size_t threads_ = 0;

@@ -27,29 +27,29 @@ constexpr std::size_t kChunksBack = 2;
 
 /// A longer prefix codes the tokens of an ending again, and each lossy pass would add to their
 /// error.
-PagedCoding coding_of(const Link& link, const StoreOptions& options) {
-  if (options.coding.codec.is_lossy() && link.is_ending(options.chunk_tokens)) return {};
+PagedCoding coding_of(const ChunkKey& key, const StoreOptions& options) {
+  if (options.coding.codec.is_lossy() && key.is_ending(options.chunk_tokens)) return {};
   return options.coding;
 }
 
-ChunkPtr code(Store::State& store, const Prefix& prefix, const Link& link, const PagedKv& kv,
+ChunkPtr code(Store::State& store, const Prefix& prefix, const ChunkKey& key, const PagedKv& kv,
               std::span<const TensorView> state) {
-  const auto [first, last] = link.range;
+  const auto [first, last] = key.range;
   std::vector<std::int64_t> positions(last - first);
   std::iota(positions.begin(), positions.end(), first);
   if (!prefix.positions.empty())
     std::copy_n(&prefix.positions[first], positions.size(), positions.begin());
   const KvTokens tokens{std::span(prefix.tokens).subspan(first, last - first), positions,
                         first == 0};
-  PagedFrames frames = encode_pages(kv, link.range, coding_of(link, store.options), tokens);
+  PagedFrames frames = encode_pages(kv, key.range, coding_of(key, store.options), tokens);
   u64 bytes = bytes_a_token(kv) * (last - first);
-  if (!link.has_state) state = {};
+  if (!key.has_state) state = {};
   for (const TensorView& tensor : state) {
     frames.emplace_back(encode(tensor, {}, Device::cpu(), kv.stream));
     bytes += size_of(tensor.dtype, tensor.shape);
   }
   auto chunk =
-      std::make_shared<Chunk>(link.label, prefix.model_name, std::move(frames), state.size());
+      std::make_shared<Chunk>(key.label, prefix.model_name, std::move(frames), state.size());
   store.counters.add(Counter::kKvBytes, "", bytes);
   store.counters.add(Counter::kCodedBytes, "", chunk->size());
   store.counters.add(Counter::kSavedBytes, "", bytes - std::min(bytes, chunk->size()));
@@ -58,15 +58,15 @@ ChunkPtr code(Store::State& store, const Prefix& prefix, const Link& link, const
 
 /// Frames from a GPU land in pinned memory, and the chunks that are kept must leave some for the
 /// next.
-ChunkPtr code_within_pinned_limit(Store::State& store, const Prefix& prefix, const Link& link,
+ChunkPtr code_within_pinned_limit(Store::State& store, const Prefix& prefix, const ChunkKey& key,
                                   const PagedKv& kv, std::span<const TensorView> state) {
   ChunkPtr chunk;
   try {
-    chunk = code(store, prefix, link, kv, state);
+    chunk = code(store, prefix, key, kv, state);
   } catch (const OutOfPinnedMemory&) {
     // The ram tiers have given up theirs already, but chunks that wait to be written cannot.
     store.drain();
-    chunk = code(store, prefix, link, kv, state);
+    chunk = code(store, prefix, key, kv, state);
   }
   if (chunk->is_pinned() && !pinned_pool_can_spare(0)) return chunk->pageable_copy();
   return chunk;
@@ -80,12 +80,12 @@ class Search {
   }
 
   /// As many of `links` as are there without a gap.
-  std::vector<Piece> leading(std::span<const Link> links) {
-    std::vector<std::optional<Piece>> found(links.size());
+  std::vector<Piece> leading(std::span<const ChunkKey> keys) {
+    std::vector<std::optional<Piece>> found(keys.size());
     for (Level*& level : levels_) {
       const auto first = static_cast<std::size_t>(
           std::ranges::find(found, false, &std::optional<Piece>::has_value) - found.begin());
-      for (auto& [i, piece] : ask(level, links.subspan(first))) {
+      for (auto& [i, piece] : ask(level, keys.subspan(first))) {
         if (!found[first + i]) found[first + i] = std::move(piece);
       }
     }
@@ -98,11 +98,11 @@ class Search {
   }
 
   /// The last of `links` that is there.
-  std::optional<Piece> longest(std::span<const Link> links) {
+  std::optional<Piece> longest(std::span<const ChunkKey> keys) {
     std::optional<Piece> best;
     for (Level*& level : levels_) {
-      if (auto found = ask(level, links); !found.empty()) {
-        links = links.subspan(found.back().first + 1);
+      if (auto found = ask(level, keys); !found.empty()) {
+        keys = keys.subspan(found.back().first + 1);
         best = std::move(found.back().second);
       }
     }
@@ -110,14 +110,14 @@ class Search {
   }
 
  private:
-  std::vector<std::pair<std::size_t, Piece>> ask(Level*& level, std::span<const Link> links) {
+  std::vector<std::pair<std::size_t, Piece>> ask(Level*& level, std::span<const ChunkKey> keys) {
     std::vector<std::pair<std::size_t, Piece>> pieces;
-    if (level == nullptr || links.empty()) return pieces;
-    auto found = store_.find(*level, links);
+    if (level == nullptr || keys.empty()) return pieces;
+    auto found = store_.find(*level, keys);
     if (!found) level = nullptr;
-    for (std::size_t i = 0; found && i < links.size(); ++i) {
+    for (std::size_t i = 0; found && i < keys.size(); ++i) {
       if (auto& entry = (*found)[i])
-        pieces.emplace_back(i, Piece{links[i], level, std::move(*entry)});
+        pieces.emplace_back(i, Piece{keys[i], level, std::move(*entry)});
     }
     return pieces;
   }
@@ -159,22 +159,22 @@ Store::State& Store::state() const {
 
 void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const TensorView> state) {
   State& store = this->state();
-  const std::vector<Link> links = Chain(prefix, store.options).whole();
+  const std::vector<ChunkKey> keys = Chain(prefix, store.options).whole();
   validate(kv, {0, std::ssize(prefix.tokens)}, false);
   if (prefix.has_state == state.empty())
     throw Error("a prefix is saved with a state if, and only if, it has_state");
-  store.heed_clearances();
+  store.apply_clear_logs();
   struct Need {
     std::vector<Level*> levels;
     bool is_stored = false;
     ChunkPtr on_host;
   };
-  std::vector<Need> needs(links.size());
+  std::vector<Need> needs(keys.size());
   for (Level& level : store.levels) {
-    const auto found = store.find(level, links);
+    const auto found = store.find(level, keys);
     if (!found) store.has_lost_a_write = true;
     std::vector<Name> held;
-    for (std::size_t i = 0; found && i < links.size(); ++i) {
+    for (std::size_t i = 0; found && i < keys.size(); ++i) {
       const auto& entry = (*found)[i];
       if (!entry || entry->bytes == 0) {
         needs[i].levels.push_back(&level);
@@ -186,14 +186,14 @@ void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const Tensor
     }
     State::touch(level, std::move(held), false);
   }
-  for (std::size_t i = 0; i < links.size(); ++i) {
+  for (std::size_t i = 0; i < keys.size(); ++i) {
     const auto& [levels, is_stored, on_host] = needs[i];
     // `kv` may be that chunk decoded, and coding it again would add to its loss.
-    const bool is_lossy = coding_of(links[i], store.options).codec.is_lossy();
+    const bool is_lossy = coding_of(keys[i], store.options).codec.is_lossy();
     if (levels.empty() || (is_stored && !on_host && is_lossy)) continue;
     check_interrupt();
     const ChunkPtr chunk =
-        on_host ? on_host : code_within_pinned_limit(store, prefix, links[i], kv, state);
+        on_host ? on_host : code_within_pinned_limit(store, prefix, keys[i], kv, state);
     std::shared_ptr<const void> reservation;
     for (Level* level : levels) store.put(*level, chunk, reservation, true);
   }
@@ -220,29 +220,30 @@ Store::Hit Store::find(const Prefix& prefix, std::int64_t most, bool is_counted)
   most = std::clamp<std::int64_t>(most, 0, std::ssize(prefix.tokens));
   if (is_counted) store.counters.add(Counter::kAskedTokens, "", most);
   const std::int64_t size = store.options.chunk_tokens;
-  store.heed_clearances();
-  const u64 clears_heeded = store.clears_heeded;
+  store.apply_clear_logs();
+  const u64 clears_applied = store.clears_applied;
   Search search(store);
   // A chunk that goes past `most` serves in part, but a state is of its last token.
   const auto wanted = std::min<std::size_t>(chain.full().size(),
                                             prefix.has_state ? most / size : ceil_div(most, size));
   std::vector<Piece> pieces = search.leading(std::span(chain.full()).first(wanted));
   if (prefix.has_state) {
-    std::vector<Link> endings;
+    std::vector<ChunkKey> endings;
     for (std::size_t chunks = pieces.size() - std::min(pieces.size(), kChunksBack);
          chunks <= pieces.size(); ++chunks) {
       std::ranges::copy(chain.endings(chunks, most), std::back_inserter(endings));
     }
     const auto ending = search.longest(endings);
-    pieces.resize(ending ? ending->link.range.first / size : 0);
+    pieces.resize(ending ? ending->key.range.first / size : 0);
     if (ending) pieces.push_back(*ending);
   } else if (std::ssize(pieces) * size < most) {
     if (auto ending = search.longest(chain.endings(pieces.size(), kMaxElements)))
       pieces.push_back(std::move(*ending));
   }
-  const std::int64_t tokens = pieces.empty() ? 0 : std::min(pieces.back().link.range.last, most);
+  const std::int64_t tokens = pieces.empty() ? 0 : std::min(pieces.back().key.range.last, most);
   Hit hit;
-  hit.state_ = std::make_shared<Hit::State>(store.serial, std::move(pieces), tokens, clears_heeded);
+  hit.state_ =
+      std::make_shared<Hit::State>(store.serial, std::move(pieces), tokens, clears_applied);
   return hit;
 }
 
@@ -254,13 +255,13 @@ std::int64_t Store::worth_fetching(const Hit& hit, std::int64_t first, const Pre
   double least = speed.seconds({first, found.tokens});
   double fetching = 0;
   for (const Piece& piece : found.pieces) {
-    const std::int64_t last = std::min(piece.link.range.last, found.tokens);
+    const std::int64_t last = std::min(piece.key.range.last, found.tokens);
     if (last <= first) continue;
     // A link that has not been timed lately gets a try, or it never would be.
     if (!piece.entry.held)
       fetching +=
           static_cast<double>(piece.entry.bytes) / piece.level->observed.get().value_or(1e18);
-    const bool can_stop = last == found.tokens || !found.pieces.back().link.has_state;
+    const bool can_stop = last == found.tokens || !found.pieces.back().key.has_state;
     if (const double seconds = fetching + speed.seconds({last, found.tokens});
         can_stop && seconds < least) {
       std::tie(best, least) = std::pair(last, seconds);
@@ -282,7 +283,7 @@ Store::Loaded Store::load(const Hit& hit, TokenRange range, const PagedKv& kv,
   if (range.size() == 0) return {range.first, range.first};
   const Hit::State& found = *hit.state_;
   if (found.store != store.serial) throw Error("the hit is another store's");
-  if (found.pieces.back().link.has_state && (state.empty() || range.last < found.tokens)) {
+  if (found.pieces.back().key.has_state && (state.empty() || range.last < found.tokens)) {
     throw Error("a hit with a state is loaded to its end, and needs tensors for the state");
   }
   return load_pieces(store, found, {range, kv, state}, recompute);

@@ -81,7 +81,7 @@ std::unique_ptr<Tier> tier_in(std::string_view spec, double timeout, bool may_be
 
 }  // namespace
 
-Arrival arrival_of(const Buffer& buffer, const Name& name) {
+ReadResult parse_result(const Buffer& buffer, const Name& name) {
   try {
     return {Chunk::parse(buffer, name.id)};
   } catch (const FormatError& error) {

@@ -6,7 +6,7 @@
 #include <memory>
 #include <optional>
 
-#include "store/clearances.hpp"
+#include "store/clear_log.hpp"
 
 namespace widelane::storage {
 
@@ -26,14 +26,14 @@ struct Entry {
 };
 
 /// Shared between a read and whoever waits for it.
-struct Transfer {
-  Device bound_for{};
+struct ReadProgress {
+  Device destination{};
   std::atomic<u64> received{0};
   std::atomic<bool> is_cancelled{false};
 };
 
 /// Neither a chunk nor damage means that it has gone.
-struct Arrival {
+struct ReadResult {
   ChunkPtr chunk{};
   std::string damage{};
 };
@@ -51,7 +51,7 @@ class Tier {
     u64 model_name = 0;
   };
   using Changes = std::vector<Change>;
-  using Deliver = std::function<void(std::size_t index, Arrival arrival)>;
+  using Deliver = std::function<void(std::size_t index, ReadResult result)>;
 
   virtual ~Tier() = default;
 
@@ -63,7 +63,8 @@ class Tier {
 
   virtual std::vector<std::optional<Entry>> find(std::span<const Name> names) = 0;
   /// Delivers each entry once, unless it throws or is cancelled. A damaged chunk is erased.
-  virtual void read(std::span<const Entry> entries, Transfer& transfer, const Deliver& deliver) = 0;
+  virtual void read(std::span<const Entry> entries, ReadProgress& progress,
+                    const Deliver& deliver) = 0;
   /// A tier may decline a chunk whose parent it lacks, or could keep only at that parent's cost.
   virtual Put put(const ChunkPtr& chunk) = 0;
   /// `names` lead from a prefix's first chunk to its last. The tier need not have them.
@@ -74,15 +75,15 @@ class Tier {
 
   virtual void list(const std::function<void(const Entry&)>& visit) = 0;
   /// Mends the tier's own records, and removes the leftovers of unfinished writes by `owners`.
-  virtual void tidy(const std::function<bool(const Owner&)>& /*owners*/) {}
+  virtual void repair(const std::function<bool(const Owner&)>& /*owners*/) {}
   /// Of a tier in memory: its changes since the last call. The first call starts the record.
   virtual Changes take_changes() { return {}; }
 
   /// Of a tier that processes share: its records of clears, from the oldest.
-  virtual std::string clearance_log() { return {}; }
-  virtual void log_clearances(std::string_view /*records*/) {}
+  virtual std::string read_clear_log() { return {}; }
+  virtual void append_clear_log(std::string_view /*records*/) {}
   /// Of a tier in memory: drops the chunks that these cover.
-  virtual void forget(std::span<const Clearance> /*clearances*/) {}
+  virtual void forget(std::span<const ClearRecord> /*records*/) {}
 
   [[nodiscard]] bool is_memory() const { return kind() <= Kind::kRam; }
   [[nodiscard]] u64 evictions() const { return evictions_; }
@@ -97,7 +98,7 @@ class Tier {
 };
 
 /// The chunk that these bytes are, or their damage.
-Arrival arrival_of(const Buffer& buffer, const Name& name);
+ReadResult parse_result(const Buffer& buffer, const Name& name);
 
 std::unique_ptr<Tier> memory_tier(u64 capacity, Device device);
 /// From what Store takes.

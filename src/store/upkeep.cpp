@@ -30,9 +30,9 @@ std::set<u64> model_tags(const Selection& selection) {
 }
 
 /// What one tier holds of a selection.
-class Holdings {
+class TierListing {
  public:
-  Holdings(Level& level, const Selection& selection)
+  TierListing(Level& level, const Selection& selection)
       : level_(level), selection_(selection), models_(model_tags(selection)) {
     if (level.writer) level.writer->drain();
     level.tier->list([&](const Entry& entry) { entries_.push_back(entry); });
@@ -55,11 +55,11 @@ class Holdings {
     if (!is_new) return known->second;
     bool is_found = false;
     for (const Entry& entry : samples_[model]) {
-      Transfer transfer;
-      level_.tier->read({&entry, 1}, transfer, [&](std::size_t, const Arrival& arrival) {
-        is_found = arrival.chunk != nullptr;
-        if (!arrival.damage.empty()) damaged_.insert(entry.name.id);
-        if (is_found) known->second = arrival.chunk->model_name();
+      ReadProgress progress;
+      level_.tier->read({&entry, 1}, progress, [&](std::size_t, const ReadResult& result) {
+        is_found = result.chunk != nullptr;
+        if (!result.damage.empty()) damaged_.insert(entry.name.id);
+        if (is_found) known->second = result.chunk->model_name();
       });
       if (is_found) break;
     }
@@ -77,12 +77,12 @@ class Holdings {
     for (const Entry& entry : entries_) {
       if (!models_.empty()) models.insert(entry.name.owner.model);
     }
-    level_.tier->log_clearances(clearance_records(
+    level_.tier->append_clear_log(encode_clear_records(
         std::move(models), selection_.tenant ? tenant_tag(*selection_.tenant) : 0));
   }
 
-  void tidy() {
-    level_.tier->tidy([&](const Owner& owner) { return takes(owner); });
+  void repair() {
+    level_.tier->repair([&](const Owner& owner) { return takes(owner); });
   }
 
  private:
@@ -121,27 +121,27 @@ std::string in_words(const Level& level, std::span<const Entry> entries) {
 }
 
 /// A tier's listing, once what an unfinished write or a lost index hid from it is there.
-Holdings mended(Level& level, const Selection& selection) {
-  Holdings(level, selection).tidy();
+TierListing repaired_listing(Level& level, const Selection& selection) {
+  TierListing(level, selection).repair();
   return {level, selection};
 }
 
 }  // namespace
 
 Answer Store::stats(const Selection& selection) {
-  state().heed_clearances();
+  state().apply_clear_logs();
   std::string text;
   std::vector<Json> tiers;
   for (Level& level : state().levels) {
-    Holdings holdings(level, selection);
+    TierListing listing(level, selection);
     std::map<Owner, std::vector<Entry>> by_owner;
-    for (const Entry& entry : holdings.entries()) {
+    for (const Entry& entry : listing.entries()) {
       if (is_chunk(entry)) by_owner[entry.name.owner].push_back(entry);
     }
     Table table{{"", "Model", "Id", "Tenant", "Chunks", "Size"}};
     std::vector<Json> owners;
     for (const auto& [owner, entries] : by_owner) {
-      const std::string& name = holdings.name_of(owner.model);
+      const std::string& name = listing.name_of(owner.model);
       const bool has_tenant = owner.tenant != tenant_tag("");
       table.push_back({"", name, to_hex(owner.model), has_tenant ? to_hex(owner.tenant) : "none",
                        std::to_string(entries.size()), format_bytes(bytes_in(entries))});
@@ -152,10 +152,10 @@ Answer Store::stats(const Selection& selection) {
                                      {"bytes", bytes_in(entries)}}));
     }
     const u64 capacity = level.tier->capacity();
-    text += in_words(level, holdings.entries()) +
+    text += in_words(level, listing.entries()) +
             (capacity > 0 ? " of " + format_bytes(capacity) : "") + '\n';
     if (!owners.empty()) text += format_table(table);
-    Json::Members fields = describe(level, holdings.entries());
+    Json::Members fields = describe(level, listing.entries());
     fields.emplace_back("capacity", capacity > 0 ? Json(capacity) : Json());
     fields.emplace_back("models", Json::list(owners));
     tiers.push_back(Json::object(fields));
@@ -169,24 +169,24 @@ Answer Store::verify(const Selection& selection) {
   u64 all_damaged = 0;
   for (Level& level : state().levels) {
     // Not mended first, which would forget a missing file without a word.
-    Holdings holdings(level, selection);
-    u64 damaged = holdings.damaged().size();
+    TierListing listing(level, selection);
+    u64 damaged = listing.damaged().size();
     u64 missing = 0;
-    for (std::span rest(holdings.entries()); !rest.empty();
+    for (std::span rest(listing.entries()); !rest.empty();
          rest = rest.subspan(std::min(rest.size(), kReadAtOnce))) {
-      Transfer transfer;
-      level.tier->read(rest.first(std::min(rest.size(), kReadAtOnce)), transfer,
-                       [&](std::size_t i, const Arrival& arrival) {
-                         if (!arrival.chunk && !holdings.damaged().contains(rest[i].name.id))
-                           ++(arrival.damage.empty() ? missing : damaged);
+      ReadProgress progress;
+      level.tier->read(rest.first(std::min(rest.size(), kReadAtOnce)), progress,
+                       [&](std::size_t i, const ReadResult& result) {
+                         if (!result.chunk && !listing.damaged().contains(rest[i].name.id))
+                           ++(result.damage.empty() ? missing : damaged);
                        });
     }
-    holdings.tidy();
+    listing.repair();
     all_damaged += damaged;
-    text += in_words(level, holdings.entries()) + "; " + std::to_string(damaged) + " damaged and " +
+    text += in_words(level, listing.entries()) + "; " + std::to_string(damaged) + " damaged and " +
             std::to_string(missing) + " incomplete" +
             (damaged + missing > 0 ? ", which are removed\n" : "\n");
-    Json::Members fields = describe(level, holdings.entries());
+    Json::Members fields = describe(level, listing.entries());
     fields.insert(fields.end(), {{"damaged", damaged}, {"incomplete", missing}});
     tiers.push_back(Json::object(fields));
   }
@@ -197,10 +197,10 @@ Answer Store::clear(const Selection& selection) {
   std::string text;
   std::vector<Json> tiers;
   for (Level& level : state().levels) {
-    const Holdings holdings = mended(level, selection);
-    holdings.clear();
-    text += in_words(level, holdings.entries()) + ", removed\n";
-    tiers.push_back(Json::object(describe(level, holdings.entries())));
+    const TierListing listing = repaired_listing(level, selection);
+    listing.clear();
+    text += in_words(level, listing.entries()) + ", removed\n";
+    tiers.push_back(Json::object(describe(level, listing.entries())));
   }
   return {text, Json::object({{"tiers", Json::list(tiers)}}).text()};
 }

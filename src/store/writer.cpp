@@ -105,7 +105,7 @@ void Writer::serve() {
     if (tasks_.empty()) return;
     const Task& task = tasks_.front();
     lock.unlock();
-    const bool has_worked = carry_out(task);
+    const bool has_worked = execute(task);
     lock.lock();
     if (!has_worked) has_failed_ = true;
     // A chunk that was withdrawn may have been queued again since.
@@ -116,7 +116,7 @@ void Writer::serve() {
   }
 }
 
-bool Writer::carry_out(const Task& task) {
+bool Writer::execute(const Task& task) {
   if (is_withdrawn_) return true;
   const InterruptScope scope([this] {
     if (is_withdrawn_) throw_interrupted();
@@ -132,7 +132,7 @@ bool Writer::carry_out(const Task& task) {
   }
 }
 
-std::shared_ptr<const void> Allowance::reserve(u64 bytes, bool waits) {
+std::shared_ptr<const void> WriteBudget::reserve(u64 bytes, bool waits) {
   std::unique_lock lock(mutex_);
   const auto has_room = [&] { return held_ == 0 || held_ + bytes <= cap_; };
   if (!waits && !has_room()) return nullptr;

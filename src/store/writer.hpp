@@ -53,7 +53,7 @@ class Writer {
   /// Returns how many chunks it dropped.
   std::size_t drop(const std::function<bool(const Task&)>& is_unwanted);
   void serve();
-  bool carry_out(const Task& task);
+  bool execute(const Task& task);
 
   Tier& tier_;
   std::string name_;
@@ -71,9 +71,9 @@ class Writer {
 };
 
 /// Bytes that may wait to be written.
-class Allowance {
+class WriteBudget {
  public:
-  explicit Allowance(u64 bytes) : cap_(bytes) {}
+  explicit WriteBudget(u64 bytes) : cap_(bytes) {}
 
   /// Held until the result is dropped. One chunk may pass the cap alone. Null if there is no room,
   /// and it is not to wait.

@@ -20,7 +20,7 @@ void request(Index& index, const std::vector<Id>& chain, bool is_reuse = true) {
       const auto victims = index.victims_for(parent, 1);
       if (!victims) return;
       for (const Id victim : *victims) index.erase(victim);
-      index.add(id, parent, {}, 1, index.is_back(id));
+      index.add(id, parent, {}, 1, index.was_evicted_recently(id));
     }
     parent = id;
   }
@@ -74,8 +74,8 @@ TEST(Index, WhatWasReusedOutlastsAFloodButNotForEver) {
   EXPECT_EQ(index.find({1, 1}), nullptr);
 }
 
-TEST(Estimate, IsForgottenAfterItsLifetime) {
-  Estimate speed(30);
+TEST(MovingAverage, IsForgottenAfterItsLifetime) {
+  MovingAverage speed(30);
   speed.observe(2, 100);
   speed.observe(4, 110);
   EXPECT_EQ(speed.get(139), 3);

@@ -33,13 +33,14 @@ class Valve final : public Tier {
   }
 
   /// It pays no heed to being cancelled, like a disk that hangs.
-  void read(std::span<const Entry> entries, Transfer& transfer, const Deliver& deliver) override {
+  void read(std::span<const Entry> entries, ReadProgress& progress,
+            const Deliver& deliver) override {
     for (std::size_t i = 0; i < entries.size(); ++i) {
       for (int left = 0;
            (left = reads_allowed) <= 0 || !reads_allowed.compare_exchange_weak(left, left - 1);)
         usleep(200);
       const auto entry = inner_->find({&entries[i].name, 1}).front();
-      transfer.received += entries[i].bytes;
+      progress.received += entries[i].bytes;
       deliver(i, {entry ? entry->held : nullptr});
     }
   }

@@ -47,7 +47,9 @@ void set_option(Address& address, std::string_view name, const std::string& valu
     }
   } else if (name == "ca" || name == "cert" || name == "key") {
     if (!address.uses_tls) throw Error("ca, cert and key need TLS: valkeys:// or rediss://");
-    (name == "ca" ? address.ca : name == "cert" ? address.certificate : address.key) = value;
+    if (name == "ca") address.ca = value;
+    if (name == "cert") address.certificate = value;
+    if (name == "key") address.key = value;
   } else {
     throw Error("it has an option other than ttl, ca, cert and key");
   }

@@ -15,22 +15,22 @@ constexpr int kMostRedirections = 8;
 // What a server has yet to send counts against its memory.
 constexpr u64 kMostBytesAsked = 12'000'000;
 constexpr std::size_t kMostCommandsAsked = 1024;
-constexpr double kLongestRest = 8;
+constexpr double kLongestBackoff = 8;
 constexpr auto kDemotions = std::to_array<std::string_view>(
     {"READONLY", "MASTERDOWN", "UNBLOCKED", "LOADING", "CLUSTERDOWN"});
 
 /// From a reply to CLUSTER SLOTS. Empty if `asked` is not of a cluster.
-std::map<unsigned, Node> owners_in(const Reply& slots, const Node& asked) {
-  std::map<unsigned, Node> owners;
-  for (const redisReply* range : items_of(slots.parsed.get())) {
+std::map<unsigned, Node> parse_slots(const Reply& reply, const Node& asked) {
+  std::map<unsigned, Node> slots;
+  for (const redisReply* range : items_of(reply.parsed.get())) {
     const auto fields = items_of(range);
     if (fields.size() < 3 || items_of(fields[2]).size() < 2) continue;
     const std::string_view host = text_of(items_of(fields[2])[0]);
-    owners[static_cast<unsigned>(fields[1]->integer)] = {
+    slots[static_cast<unsigned>(fields[1]->integer)] = {
         host.empty() ? asked.host : std::string(host),
         static_cast<int>(items_of(fields[2])[1]->integer)};
   }
-  return owners;
+  return slots;
 }
 
 void add_candidate(std::vector<Node>& candidates, const Node& node) {
@@ -43,7 +43,7 @@ u64 expected_of(const Command& command) {
 
 }  // namespace
 
-Refusal::Refusal(const Node& node, std::string_view reply)
+ErrorReply::ErrorReply(const Node& node, std::string_view reply)
     : Error(node.name() + ": " + std::string(reply.substr(0, 200))),
       code_(reply.substr(0, reply.find(' '))) {}
 
@@ -63,14 +63,14 @@ unsigned slot_of(std::string_view key) {
 /// A connection for one call. It goes back to the pool only if no reply is still to come on it.
 class Cluster::Lease {
  public:
-  Lease(Cluster& cluster, Node node, const Transfer* transfer)
+  Lease(Cluster& cluster, Node node, const ReadProgress* progress)
       : cluster_(cluster),
         node_(std::move(node)),
-        transfer_(transfer),
-        deadline_(cluster.timeout_, transfer != nullptr ? &transfer->is_cancelled : nullptr) {
+        progress_(progress),
+        deadline_(cluster.timeout_, progress != nullptr ? &progress->is_cancelled : nullptr) {
     const std::scoped_lock lock(cluster.mutex_);
-    Known& known = cluster.nodes_[node_];
-    if (now() < known.rests_until) failure_ = node_.name() + ": it did not answer just now";
+    NodeState& known = cluster.nodes_[node_];
+    if (now() < known.backoff_until) failure_ = node_.name() + ": it did not answer just now";
     while (!connection_ && !known.idle.empty()) {
       if (!known.idle.back()->is_stale()) connection_ = std::move(known.idle.back());
       known.idle.pop_back();
@@ -82,8 +82,8 @@ class Cluster::Lease {
   ~Lease() {
     if (!connection_ || awaited_ > 0 || !failure_.empty()) return;
     const std::scoped_lock lock(cluster_.mutex_);
-    Known& known = cluster_.nodes_[node_];
-    known.last_rest = 0;
+    NodeState& known = cluster_.nodes_[node_];
+    known.backoff_seconds = 0;
     if (known.idle.size() < kMostIdle) known.idle.push_back(std::move(connection_));
   }
 
@@ -100,16 +100,16 @@ class Cluster::Lease {
   }
 
   /// Empty if the node has failed.
-  std::optional<Reply> receive(const Command& command, Transfer* transfer) {
+  std::optional<Reply> receive(const Command& command, ReadProgress* progress) {
     std::optional<Reply> reply;
-    attempt([&] { reply = connection_->receive(command, deadline_, transfer); });
+    attempt([&] { reply = connection_->receive(command, deadline_, progress); });
     --awaited_;
     return reply;
   }
 
-  Reply call(const Command& command, Transfer* transfer = nullptr) {
+  Reply call(const Command& command, ReadProgress* progress = nullptr) {
     send(command);
-    if (auto reply = receive(command, transfer)) return *reply;
+    if (auto reply = receive(command, progress)) return *reply;
     throw Error(failure_);
   }
 
@@ -126,14 +126,14 @@ class Cluster::Lease {
       deadline_.pause();
     } catch (const Error& error) {
       failure_ = node_.name() + ": " + error.what();
-      if (transfer_ != nullptr && transfer_->is_cancelled) return;
+      if (progress_ != nullptr && progress_->is_cancelled) return;
       cluster_.note_failure(node_, dynamic_cast<const Timeout*>(&error) != nullptr);
     }
   }
 
   Cluster& cluster_;
   Node node_;
-  const Transfer* transfer_;
+  const ReadProgress* progress_;
   Deadline deadline_;
   std::unique_ptr<Connection> connection_;
   std::size_t awaited_ = 0;
@@ -147,34 +147,35 @@ void Cluster::note_failure(const Node& node, bool is_timeout) {
   const std::scoped_lock lock(mutex_);
   // Another node may take its place.
   is_outdated_ = true;
-  Known& known = nodes_[node];
-  if (!is_timeout || now() < known.rests_until) return;
-  known.last_rest = std::min(std::max(2 * known.last_rest, timeout_ / 2), kLongestRest);
-  known.rests_until = now() + known.last_rest;
+  NodeState& known = nodes_[node];
+  if (!is_timeout || now() < known.backoff_until) return;
+  known.backoff_seconds =
+      std::min(std::max(2 * known.backoff_seconds, timeout_ / 2), kLongestBackoff);
+  known.backoff_until = now() + known.backoff_seconds;
 }
 
-Cluster::Owners Cluster::survey() {
+Cluster::SlotMap Cluster::refresh_slots() {
   std::vector<Node> candidates = address_.seeds;
   {
     const std::scoped_lock lock(mutex_);
-    if (!is_outdated_) return owners_;
-    for (const auto& [last, node] : owners_) add_candidate(candidates, node);
+    if (!is_outdated_) return slots_;
+    for (const auto& [last, node] : slots_) add_candidate(candidates, node);
   }
-  Owners owners = find_owners(std::move(candidates));
+  SlotMap slots = query_slots(std::move(candidates));
   const std::scoped_lock lock(mutex_);
   is_outdated_ = false;
-  return owners_ = std::move(owners);
+  return slots_ = std::move(slots);
 }
 
-Cluster::Owners Cluster::find_owners(std::vector<Node> candidates) {
+Cluster::SlotMap Cluster::query_slots(std::vector<Node> candidates) {
   std::string failure;
   std::optional<Node> replica;
   const double start = now();
   for (std::size_t i = 0; i < candidates.size() && now() - start <= 2 * timeout_; ++i) {
     const Node node = candidates[i];
     try {
-      Owners owners = owners_in(Lease(*this, node, nullptr).call({{"CLUSTER", "SLOTS"}}), node);
-      if (!owners.empty()) return owners;
+      SlotMap slots = parse_slots(Lease(*this, node, nullptr).call({{"CLUSTER", "SLOTS"}}), node);
+      if (!slots.empty()) return slots;
       const bool has_choice = candidates.size() > 1 || has_met_a_replica_;
       if (!has_choice || !is_replica(node, candidates)) return {{kSlots - 1, node}};
       if (!replica) replica = node;
@@ -205,8 +206,8 @@ bool Cluster::is_replica(const Node& node, std::vector<Node>& candidates) {
 
 Node Cluster::node_for(std::string_view key) {
   const std::scoped_lock lock(mutex_);
-  const auto owner = owners_.size() == 1 ? owners_.begin() : owners_.lower_bound(slot_of(key));
-  return (owner == owners_.end() ? owners_.begin() : owner)->second;
+  const auto owner = slots_.size() == 1 ? slots_.begin() : slots_.lower_bound(slot_of(key));
+  return (owner == slots_.end() ? slots_.begin() : owner)->second;
 }
 
 std::vector<Node> Cluster::masters() {
@@ -215,17 +216,17 @@ std::vector<Node> Cluster::masters() {
     is_outdated_ = true;
   }
   std::set<Node> nodes;
-  for (const auto& [last, node] : survey()) nodes.insert(node);
+  for (const auto& [last, node] : refresh_slots()) nodes.insert(node);
   return {nodes.begin(), nodes.end()};
 }
 
 Reply Cluster::call(const Node& node, const Command& command) {
   Reply reply = Lease(*this, node, nullptr).call(command);
-  if (!reply.error().empty()) throw Refusal(node, reply.error());
+  if (!reply.error().empty()) throw ErrorReply(node, reply.error());
   return reply;
 }
 
-Reply Cluster::follow(Reply reply, Node node, const Command& command, Transfer* transfer) {
+Reply Cluster::follow(Reply reply, Node node, const Command& command, ReadProgress* progress) {
   for (int hops = 0; hops < kMostRedirections; ++hops) {
     const std::string_view error = reply.error();
     const bool is_temporary = error.starts_with("ASK ");
@@ -236,24 +237,25 @@ Reply Cluster::follow(Reply reply, Node node, const Command& command, Transfer* 
     node = parse_node('[' + (host.empty() ? node.host : std::string(host)) + ']' +
                       std::string(target.substr(host.size())));
     if (!is_temporary) note_failure(node, false);
-    Lease lease(*this, node, transfer);
+    Lease lease(*this, node, progress);
     if (is_temporary) lease.call({{"ASKING"}});
-    reply = lease.call(command, transfer);
+    reply = lease.call(command, progress);
   }
   // A key of another type is a damaged value.
   if (command.read != nullptr && reply.error().starts_with("WRONGTYPE")) return {nullptr, true};
-  if (!reply.error().empty()) throw Refusal(node, reply.error());
+  if (!reply.error().empty()) throw ErrorReply(node, reply.error());
   return reply;
 }
 
-void Cluster::run(std::span<const Command> commands, const OnReply& on_reply, Transfer* transfer) {
+void Cluster::run(std::span<const Command> commands, const OnReply& on_reply,
+                  ReadProgress* progress) {
   if (commands.empty()) return;
-  const Owners owners = survey();
+  const SlotMap slots = refresh_slots();
   std::vector<std::size_t> all(commands.size());
   std::iota(all.begin(), all.end(), 0);
-  Unanswered left = pipeline(commands, all, on_reply, transfer);
+  Unanswered left = pipeline(commands, all, on_reply, progress);
   if (left.commands.empty()) return;
-  if (transfer != nullptr && transfer->is_cancelled) std::rethrow_exception(left.first_failure);
+  if (progress != nullptr && progress->is_cancelled) std::rethrow_exception(left.first_failure);
   for (const Node& node : left.demoted) {
     has_met_a_replica_ = true;
     note_failure(node, false);
@@ -263,17 +265,17 @@ void Cluster::run(std::span<const Command> commands, const OnReply& on_reply, Tr
   }
   bool has_moved = false;
   try {
-    has_moved = survey() != owners || !left.demoted.empty();
+    has_moved = refresh_slots() != slots || !left.demoted.empty();
   } catch (const Error&) {
     std::rethrow_exception(left.first_failure);
   }
-  if (has_moved) left = pipeline(commands, left.commands, on_reply, transfer);
+  if (has_moved) left = pipeline(commands, left.commands, on_reply, progress);
   if (!left.commands.empty()) std::rethrow_exception(left.first_failure);
 }
 
 Cluster::Unanswered Cluster::pipeline(std::span<const Command> commands,
                                       std::span<const std::size_t> indices, const OnReply& on_reply,
-                                      Transfer* transfer) {
+                                      ReadProgress* progress) {
   std::map<Node, Lease> leases;
   std::vector<Lease*> lease_of;
   Unanswered left;
@@ -284,7 +286,7 @@ Cluster::Unanswered Cluster::pipeline(std::span<const Command> commands,
              asked < kMostBytesAsked) {
         const Command& command = commands[indices[lease_of.size()]];
         const Node node = node_for(command.words[1]);
-        lease_of.push_back(&leases.try_emplace(node, *this, node, transfer).first->second);
+        lease_of.push_back(&leases.try_emplace(node, *this, node, progress).first->second);
         lease_of.back()->send(command);
         asked += expected_of(command);
       }
@@ -292,14 +294,15 @@ Cluster::Unanswered Cluster::pipeline(std::span<const Command> commands,
     }
     Lease& lease = *lease_of[next];
     const Command& command = commands[indices[next]];
-    std::optional<Reply> reply = lease.receive(command, transfer);
+    std::optional<Reply> reply = lease.receive(command, progress);
     asked -= expected_of(command);
     try {
       if (!reply) throw Error(lease.failure());
-      reply = follow(*reply, lease.node(), command, transfer);
+      reply = follow(*reply, lease.node(), command, progress);
     } catch (const Error& error) {
-      const auto* refusal = dynamic_cast<const Refusal*>(&error);
-      if (refusal != nullptr && std::ranges::find(kDemotions, refusal->code()) != kDemotions.end())
+      const auto* error_reply = dynamic_cast<const ErrorReply*>(&error);
+      if (error_reply != nullptr &&
+          std::ranges::find(kDemotions, error_reply->code()) != kDemotions.end())
         left.demoted.insert(lease.node());
       if (left.commands.empty()) left.first_failure = std::current_exception();
       left.commands.push_back(indices[next]);

@@ -87,7 +87,7 @@ void Connection::flush(Deadline& deadline) {
   unsent_.clear();
 }
 
-Reply Connection::receive(const Command& command, Deadline& deadline, Transfer* transfer) {
+Reply Connection::receive(const Command& command, Deadline& deadline, ReadProgress* progress) {
   flush(deadline);
   std::size_t total = 0;
   for (bool is_first = true;; is_first = false) {
@@ -99,7 +99,7 @@ Reply Connection::receive(const Command& command, Deadline& deadline, Transfer* 
     if (total > kMostReplyBytes || length_in(line, '*') > kMostReplyBytes / 16)
       throw Error("a reply is too long");
     if (const auto size = length_in(line, '$'); size && is_first && command.read != nullptr) {
-      return take_value(*size, *command.read, deadline, transfer);
+      return take_value(*size, *command.read, deadline, progress);
     }
     void* parsed = nullptr;
     if (redisReaderFeed(reader_.get(), line.data(), line.size()) != REDIS_OK ||
@@ -124,7 +124,7 @@ std::string_view Connection::take_line(Deadline& deadline) {
   return line;
 }
 
-void Connection::take(std::span<std::byte> into, Deadline& deadline, Transfer* transfer) {
+void Connection::take(std::span<std::byte> into, Deadline& deadline, ReadProgress* progress) {
   while (!into.empty()) {
     std::size_t count = std::min(into.size(), unread_.size());
     if (count > 0) {
@@ -134,15 +134,15 @@ void Connection::take(std::span<std::byte> into, Deadline& deadline, Transfer* t
       count = socket_.receive(into, deadline);
     }
     into = into.subspan(count);
-    if (transfer != nullptr) transfer->received += count;
+    if (progress != nullptr) progress->received += count;
   }
 }
 
 Reply Connection::take_value(u64 size, const Engine::Read& read, Deadline& deadline,
-                             Transfer* transfer) {
+                             ReadProgress* progress) {
   if (size > kMostValueBytes) throw Error("a reply is too long");
   const std::span<std::byte> room = read.room(size);
-  take(room, deadline, transfer);
+  take(room, deadline, progress);
   std::array<std::byte, 4096> waste;
   for (u64 left = size - room.size() + 2; left > 0;) {
     const auto some = std::span(waste).first(std::min<u64>(left, waste.size()));

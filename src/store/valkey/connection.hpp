@@ -40,7 +40,7 @@ class Connection {
   /// Short commands wait in a buffer until the next flush() or receive().
   void send(const Command& command, Deadline& deadline);
   void flush(Deadline& deadline);
-  Reply receive(const Command& command, Deadline& deadline, Transfer* transfer = nullptr);
+  Reply receive(const Command& command, Deadline& deadline, ReadProgress* progress = nullptr);
   Reply call(const Command& command, Deadline& deadline);
 
   [[nodiscard]] bool is_stale() const { return !unread_.empty() || socket_.is_stale(); }
@@ -48,8 +48,8 @@ class Connection {
  private:
   /// Up to a line feed, or as much as there is.
   std::string_view take_line(Deadline& deadline);
-  void take(std::span<std::byte> into, Deadline& deadline, Transfer* transfer);
-  Reply take_value(u64 size, const Engine::Read& read, Deadline& deadline, Transfer* transfer);
+  void take(std::span<std::byte> into, Deadline& deadline, ReadProgress* progress);
+  Reply take_value(u64 size, const Engine::Read& read, Deadline& deadline, ReadProgress* progress);
 
   Socket socket_;
   std::unique_ptr<redisReader, void (*)(redisReader*)> reader_;

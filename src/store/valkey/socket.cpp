@@ -58,7 +58,7 @@ Addresses resolve(const Node& node, const Deadline& deadline) {
 }
 
 /// OpenSSL's own writes to a socket would raise SIGPIPE.
-BIO* quiet_writer(int descriptor) {
+BIO* writer_without_sigpipe(int descriptor) {
   static const BIO_METHOD* const kMethod = [] {
     BIO_METHOD* method = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "quiet socket");
     BIO_meth_set_write(method, [](BIO* bio, const char* data, int size) {
@@ -143,7 +143,7 @@ Socket::Socket(const Node& node, SSL_CTX* tls, const std::string& name, Deadline
   if (session == nullptr || SSL_set_rfd(session, file_.get()) != 1 ||
       SSL_set1_host(session, name.c_str()) != 1)
     fail_tls("TLS");
-  SSL_set0_wbio(session, quiet_writer(file_.get()));
+  SSL_set0_wbio(session, writer_without_sigpipe(file_.get()));
   if (!is_numeric(name)) SSL_set_tlsext_host_name(session, name.c_str());
   finish([&] { return SSL_connect(session); }, deadline);
 }

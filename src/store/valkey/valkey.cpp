@@ -44,17 +44,17 @@ class Valkey final : public Engine {
     return total;
   }
 
-  void get(std::span<const Read> reads, Transfer& transfer, const Done& done) override {
+  void get(std::span<const Read> reads, ReadProgress& progress, const Done& done) override {
     std::vector<Command> commands;
     for (const Read& read : reads) commands.push_back({{"GET", read.key}, nullptr, &read});
     const auto on_reply = [&](std::size_t i, const Reply& reply) {
       done(i, reply.parsed ? Got::kAbsent : reply.was_refused ? Got::kRefused : Got::kValue);
     };
-    cluster_.run(commands, on_reply, &transfer);
+    cluster_.run(commands, on_reply, &progress);
   }
 
   void set(std::span<const Write> writes) override {
-    with_room([&] {
+    retry_if_full([&] {
       std::vector<Command> commands;
       for (const Write& write : writes) commands.push_back(setting(write));
       run(commands);
@@ -63,7 +63,7 @@ class Valkey final : public Engine {
 
   bool set_new(const Write& write) override {
     Reply reply;
-    with_room([&] {
+    retry_if_full([&] {
       Command command = setting(write);
       command.words.emplace_back("NX");
       reply = ask(command);
@@ -73,7 +73,7 @@ class Valkey final : public Engine {
 
   void append(const Write& write, std::size_t kept) override {
     Reply length;
-    with_room([&] { length = ask({{"APPEND", write.key}, &write.pieces}); });
+    retry_if_full([&] { length = ask({{"APPEND", write.key}, &write.pieces}); });
     if (!length.parsed || std::cmp_less_equal(length.parsed->integer, 2 * kept)) return;
     const Reply end = ask({{"GETRANGE", write.key, '-' + std::to_string(kept), "-1"}});
     ask({{"SET", write.key, std::string(text_of(end.parsed.get()))}});
@@ -146,7 +146,7 @@ class Valkey final : public Engine {
         }
       }
       if (found != Evicts::kRegardlessOfExpiry) add_expiries(is_full);
-    } catch (const Refusal&) {
+    } catch (const ErrorReply&) {
       // Access rules may forbid INFO or SCAN. An expiry does no harm under any policy.
       found = std::max(found, Evicts::kOnlyExpiring);
     }
@@ -175,11 +175,11 @@ class Valkey final : public Engine {
 
   /// A pool that is full may have had its policy changed, or hold chunks that it cannot evict. So
   /// the policy is read again, and under a volatile-* one `write` gets a second try.
-  void with_room(const std::function<void()>& write) {
+  void retry_if_full(const std::function<void()>& write) {
     try {
       return write();
-    } catch (const Refusal& refusal) {
-      if (refusal.code() != "OOM") throw;
+    } catch (const ErrorReply& error) {
+      if (error.code() != "OOM") throw;
       learn_policy(true);
       if (evicts_ == Evicts::kRegardlessOfExpiry) throw;
     }

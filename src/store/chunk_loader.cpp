@@ -1,4 +1,4 @@
-#include "store/arrivals.hpp"
+#include "store/chunk_loader.hpp"
 
 #include <algorithm>
 
@@ -13,8 +13,8 @@ constexpr u64 kMostUndecodedBytes = 32 << 20;
 // One connection keeps a slower link full, and finishes chunks in order.
 constexpr double kSpeedForManyReaders = 500e6;
 // A shorter, smaller read shows a link's latency, and not its speed.
-constexpr double kTellingSeconds = 0.1;
-constexpr u64 kTellingBytes = 4 << 20;
+constexpr double kLeastSampleSeconds = 0.1;
+constexpr u64 kLeastSampleBytes = 4 << 20;
 
 bool is_lossless(const PagedFrames::value_type& frame) {
   const auto* plain = std::get_if<Frame>(&frame);
@@ -23,17 +23,18 @@ bool is_lossless(const PagedFrames::value_type& frame) {
 
 }  // namespace
 
-Arrivals::Arrivals(Store::State& store, std::vector<Piece> pieces, const Destination& destination)
+ChunkLoader::ChunkLoader(Store::State& store, std::vector<Piece> pieces,
+                         const Destination& destination)
     : store_(store),
       pieces_(std::move(pieces)),
       destination_(destination),
       device_(device_of(destination.kv)),
-      fates_(pieces_.size(), Fate::kAwaited),
+      states_(pieces_.size(), ChunkState::kPending),
       served_(pieces_) {
-  recovery_.bound_for = device_;
+  recovery_.destination = device_;
 }
 
-void Arrivals::start(bool from_the_back) {
+void ChunkLoader::start(bool from_the_back) {
   if (device_.is_cuda()) {
     const gpu::Scope scope(device_);
     gpu::synchronize(destination_.kv.stream);
@@ -47,7 +48,7 @@ void Arrivals::start(bool from_the_back) {
       undecoded_.push_back(i);
     } else {
       by_level[piece.level].push_back(i);
-      sources_[piece.level].transfer.bound_for = device_;
+      sources_[piece.level].progress.destination = device_;
       sources_[piece.level].bytes += piece.entry.bytes;
     }
   }
@@ -65,61 +66,62 @@ void Arrivals::start(bool from_the_back) {
   }
 }
 
-void Arrivals::read(Level& level, const std::vector<std::size_t>& indices) {
+void ChunkLoader::read(Level& level, const std::vector<std::size_t>& indices) {
   Source& source = sources_.at(&level);
-  std::vector<bool> is_taken(indices.size());
+  std::vector<bool> is_queued(indices.size());
   try {
     std::vector<Entry> entries;
     entries.reserve(indices.size());
     for (const std::size_t i : indices) entries.push_back(pieces_[i].entry);
-    level.tier->read(entries, source.transfer, [&](std::size_t at, const Arrival& arrival) {
-      is_taken[at] = take(indices[at], level, entries[at], arrival);
+    level.tier->read(entries, source.progress, [&](std::size_t at, const ReadResult& result) {
+      is_queued[at] = queue_for_decoding(indices[at], level, entries[at], result);
     });
   } catch (const std::exception& error) {
-    if (!source.transfer.is_cancelled) store_.counters.fault(level.name, "read", error.what());
+    if (!source.progress.is_cancelled) store_.counters.fault(level.name, "read", error.what());
   }
   {
     const std::scoped_lock lock(mutex_);
     source.finished_at = now();
   }
   for (std::size_t at = 0; at < indices.size(); ++at) {
-    if (!is_taken[at]) recover(indices[at], level);
+    if (!is_queued[at]) recover(indices[at], level);
   }
 }
 
-void Arrivals::recover(std::size_t i, const Level& failed) {
+void ChunkLoader::recover(std::size_t i, const Level& failed) {
   bool is_below = false;
-  bool is_taken = false;
+  bool is_queued = false;
   for (Level& level : store_.levels) {
-    if (!std::exchange(is_below, is_below || &level == &failed) || is_taken ||
+    if (!std::exchange(is_below, is_below || &level == &failed) || is_queued ||
         recovery_.is_cancelled)
       continue;
     store_.counters.attempt(level.name, "read", [&] {
       const auto entry = level.tier->find({&pieces_[i].entry.name, 1}).front();
       if (!entry) return;
-      level.tier->read({&*entry, 1}, recovery_, [&](std::size_t, const Arrival& arrival) {
-        is_taken = take(i, level, *entry, arrival);
+      level.tier->read({&*entry, 1}, recovery_, [&](std::size_t, const ReadResult& result) {
+        is_queued = queue_for_decoding(i, level, *entry, result);
       });
     });
   }
-  if (!is_taken) settle(i, Fate::kLost);
+  if (!is_queued) set_state(i, ChunkState::kLost);
 }
 
-bool Arrivals::take(std::size_t i, Level& level, Entry entry, const Arrival& arrival) {
-  if (!arrival.chunk || arrival.chunk->label() != pieces_[i].link.label) {
-    const std::string why = arrival.chunk ? "it is another chunk" : arrival.damage;
+bool ChunkLoader::queue_for_decoding(std::size_t i, Level& level, Entry entry,
+                                     const ReadResult& result) {
+  if (!result.chunk || result.chunk->label() != pieces_[i].key.label) {
+    const std::string why = result.chunk ? "it is another chunk" : result.damage;
     store_.counters.fault(level.name, "read",
                           why.empty() ? "a chunk went after it was found"
                                       : "a chunk was damaged, and is removed: " + why);
-    if (arrival.chunk) level.tier->erase({&entry, 1});
+    if (result.chunk) level.tier->erase({&entry, 1});
     return false;
   }
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return is_stopped_ || undecoded_bytes_ < kMostUndecodedBytes; });
   if (is_stopped_) return true;
-  entry.held = arrival.chunk;
+  entry.held = result.chunk;
   undecoded_bytes_ += entry.bytes;
-  served_[i] = {pieces_[i].link, &level, std::move(entry)};
+  served_[i] = {pieces_[i].key, &level, std::move(entry)};
   // Ahead of those that were in memory all along, so that the reader is not held up.
   undecoded_.insert(
       std::ranges::find_if(undecoded_,
@@ -129,17 +131,17 @@ bool Arrivals::take(std::size_t i, Level& level, Entry entry, const Arrival& arr
   return true;
 }
 
-void Arrivals::settle(std::size_t i, Fate fate) {
+void ChunkLoader::set_state(std::size_t i, ChunkState state) {
   const std::scoped_lock lock(mutex_);
-  if (is_stopped_ && fate == Fate::kLost) return;
-  fates_[i] = fate;
+  if (is_stopped_ && state == ChunkState::kLost) return;
+  states_[i] = state;
   ++events_;
   changed_.notify_all();
 }
 
-void Arrivals::restore(const Piece& piece, const PagedKv& kv) const {
+void ChunkLoader::restore(const Piece& piece, const PagedKv& kv) const {
   const Chunk& chunk = *piece.entry.held;
-  const auto state = piece.link.has_state ? destination_.state : std::span<const TensorView>();
+  const auto state = piece.key.has_state ? destination_.state : std::span<const TensorView>();
   if (chunk.state() != state.size()) throw Error("the chunk holds a state of another form");
   const auto paged_end = chunk.frames().end() - chunk.state();
   for (std::size_t i = 0; i < state.size(); ++i) {
@@ -150,12 +152,12 @@ void Arrivals::restore(const Piece& piece, const PagedKv& kv) const {
   const PagedFrames frames(chunk.frames().begin(), paged_end);
   // An ending is written losslessly, but may be read in either form.
   const bool is_exact =
-      piece.link.is_ending(store_.options.chunk_tokens) && std::ranges::all_of(frames, is_lossless);
-  restore_pages(frames, piece.link.range, is_exact ? PagedCoding{} : store_.options.coding, kv,
+      piece.key.is_ending(store_.options.chunk_tokens) && std::ranges::all_of(frames, is_lossless);
+  restore_pages(frames, piece.key.range, is_exact ? PagedCoding{} : store_.options.coding, kv,
                 destination_.range, true);
 }
 
-void Arrivals::decode() {
+void ChunkLoader::decode() {
   try {
     const auto stream = borrow_stream(device_);
     PagedKv kv = destination_.kv;
@@ -167,66 +169,70 @@ void Arrivals::decode() {
       undecoded_.pop_front();
       Piece& piece = served_[i];
       lock.unlock();
-      Fate fate = Fate::kRestored;
+      ChunkState state = ChunkState::kRestored;
       try {
         restore(piece, kv);
       } catch (const Error& error) {
-        fate = Fate::kLost;
+        state = ChunkState::kLost;
         store_.counters.fault(piece.level->name, "decode", error.what());
         if (dynamic_cast<const FormatError*>(&error) != nullptr) {
           store_.counters.attempt(piece.level->name, "erase",
                                   [&] { piece.level->tier->erase({&piece.entry, 1}); });
         }
       }
-      settle(i, fate);
+      set_state(i, state);
       lock.lock();
       if (pieces_[i].entry.held) continue;
       undecoded_bytes_ -= piece.entry.bytes;
       const bool moves_up =
           piece.level != &store_.levels.front() && kept_bytes_ < store_.options.write_buffer_bytes;
-      moves_up ? void(kept_bytes_ += piece.entry.bytes) : piece.entry.held.reset();
+      if (moves_up) {
+        kept_bytes_ += piece.entry.bytes;
+      } else {
+        piece.entry.held.reset();
+      }
       changed_.notify_all();
     }
   } catch (const std::exception&) {
     const std::scoped_lock lock(mutex_);
     failure_ = std::current_exception();
-    std::ranges::replace(fates_, Fate::kAwaited, Fate::kLost);
+    std::ranges::replace(states_, ChunkState::kPending, ChunkState::kLost);
     ++events_;
     changed_.notify_all();
   }
 }
 
-Arrivals::Progress Arrivals::progress(double grace) {
+ChunkLoader::Snapshot ChunkLoader::snapshot(double grace) {
   const std::scoped_lock lock(mutex_);
-  Progress progress{fates_, std::vector<double>(pieces_.size()), events_};
+  Snapshot snapshot{states_, std::vector<double>(pieces_.size()), events_};
   const double elapsed = now() - started_at_;
   for (std::size_t i = 0; i < pieces_.size(); ++i) {
     const Piece& piece = pieces_[i];
-    if (piece.entry.held || fates_[i] != Fate::kAwaited || served_[i].entry.held) continue;
-    const auto received = static_cast<double>(sources_.at(piece.level).transfer.received);
+    if (piece.entry.held || states_[i] != ChunkState::kPending || served_[i].entry.held) continue;
+    const auto received = static_cast<double>(sources_.at(piece.level).progress.received);
     const double speed = elapsed < grace ? piece.level->speed() : (received + 1e4) / elapsed;
-    progress.seconds[i] = static_cast<double>(piece.entry.bytes) / speed;
+    snapshot.seconds[i] = static_cast<double>(piece.entry.bytes) / speed;
   }
-  return progress;
+  return snapshot;
 }
 
-void Arrivals::wait(const Progress& seen, double seconds) {
+void ChunkLoader::wait(const Snapshot& seen, double seconds) {
   std::unique_lock lock(mutex_);
   changed_.wait_for(lock, Seconds(seconds), [&] { return events_ != seen.events; });
 }
 
-void Arrivals::stop() {
+void ChunkLoader::stop() {
   {
     const std::scoped_lock lock(mutex_);
     if (std::exchange(is_stopped_, true)) return;
     recovery_.is_cancelled = true;
     for (auto& [level, source] : sources_) {
-      source.transfer.is_cancelled = true;
-      const u64 received = source.transfer.received;
+      source.progress.is_cancelled = true;
+      const u64 received = source.progress.received;
       const double elapsed =
           (received >= source.bytes && source.finished_at > 0 ? source.finished_at : now()) -
           started_at_;
-      if (elapsed > kTellingSeconds || received > kTellingBytes)
+      if (elapsed > kLeastSampleSeconds || received > kLeastSampleBytes)
         level->observed.observe(static_cast<double>(received + 1) / elapsed);
     }
   }

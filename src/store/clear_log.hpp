@@ -9,7 +9,7 @@
 namespace widelane::storage {
 
 /// A record of the log. A tag of 0 stands for all.
-struct Clearance {
+struct ClearRecord {
   /// Random, to tell the record from every other.
   u64 stamp = 0;
   /// The model_tag() of a model, or of its name.
@@ -18,21 +18,21 @@ struct Clearance {
 };
 
 /// A tier cuts its log to this end of it, once it is twice as long.
-inline constexpr std::size_t kKeptLogBytes = 64 * sizeof(Clearance);
+inline constexpr std::size_t kKeptLogBytes = 64 * sizeof(ClearRecord);
 
 /// A record for each of `models`, or one for all if there are none.
-std::string clearance_records(std::set<u64> models, u64 tenant);
+std::string encode_clear_records(std::set<u64> models, u64 tenant);
 
 /// `name` is the model_tag() of the model's name.
-bool covers(std::span<const Clearance> clearances, const Owner& owner, u64 name);
-bool covers(std::span<const Clearance> clearances, const Chunk& chunk);
+bool covers(std::span<const ClearRecord> records, const Owner& owner, u64 name);
+bool covers(std::span<const ClearRecord> records, const Chunk& chunk);
 
 /// Follows one tier's log.
-class ClearanceReader {
+class ClearLogReader {
  public:
   /// The records that it has not seen before. If some may have been cut off unseen, the result
   /// covers everything.
-  std::vector<Clearance> take_fresh(std::string_view log);
+  std::vector<ClearRecord> take_fresh(std::string_view log);
 
  private:
   std::set<u64> seen_;

@@ -8,24 +8,24 @@
 
 namespace widelane::storage {
 
-class Arrivals : public std::enable_shared_from_this<Arrivals> {
+class ChunkLoader : public std::enable_shared_from_this<ChunkLoader> {
  public:
-  enum class Fate { kAwaited, kRestored, kLost };
+  enum class ChunkState { kPending, kRestored, kLost };
 
-  struct Progress {
-    std::vector<Fate> fates;
+  struct Snapshot {
+    std::vector<ChunkState> states;
     /// For each awaited piece, the seconds that it will still take of its tier's time.
     std::vector<double> seconds;
     u64 events;
   };
 
-  Arrivals(Store::State& store, std::vector<Piece> pieces, const Destination& destination);
+  ChunkLoader(Store::State& store, std::vector<Piece> pieces, const Destination& destination);
 
   void start(bool from_the_back);
   /// Until `grace` seconds have passed, a tier is taken to be as fast as it was.
-  [[nodiscard]] Progress progress(double grace);
+  [[nodiscard]] Snapshot snapshot(double grace);
   /// For a piece's fate to change after `seen` was taken, or for so long.
-  void wait(const Progress& seen, double seconds);
+  void wait(const Snapshot& seen, double seconds);
   /// Once it returns, the destination is not written again. Throws what a decoder could not blame
   /// on a chunk.
   void stop();
@@ -35,7 +35,7 @@ class Arrivals : public std::enable_shared_from_this<Arrivals> {
 
  private:
   struct Source {
-    Transfer transfer;
+    ReadProgress progress;
     u64 bytes = 0;
     double finished_at = 0;
   };
@@ -43,8 +43,8 @@ class Arrivals : public std::enable_shared_from_this<Arrivals> {
   void read(Level& level, const std::vector<std::size_t>& indices);
   /// Looks in the tiers below the one that failed.
   void recover(std::size_t i, const Level& failed);
-  bool take(std::size_t i, Level& level, Entry entry, const Arrival& arrival);
-  void settle(std::size_t i, Fate fate);
+  bool queue_for_decoding(std::size_t i, Level& level, Entry entry, const ReadResult& result);
+  void set_state(std::size_t i, ChunkState state);
   void decode();
   void restore(const Piece& piece, const PagedKv& kv) const;
 
@@ -54,12 +54,12 @@ class Arrivals : public std::enable_shared_from_this<Arrivals> {
   const Device device_;
   double started_at_ = 0;
   std::map<Level*, Source> sources_;
-  Transfer recovery_;
+  ReadProgress recovery_;
   std::vector<std::thread> decoders_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Fate> fates_;
+  std::vector<ChunkState> states_;
   std::vector<Piece> served_;
   std::deque<std::size_t> undecoded_;
   u64 undecoded_bytes_ = 0;
