@@ -31,7 +31,7 @@ struct FrameRow {
   u64 is_calibrated;
 };
 
-/// It ends in the checksum of all else.
+/// The header is padded to a multiple of 256 bytes. Its last 8 are the checksum of the whole chunk.
 u64 header_bytes(u64 frames, u64 name_bytes) {
   return ceil_div<u64>(sizeof(FixedHeader) + frames * sizeof(FrameRow) + name_bytes + sizeof(u64),
                        256) *
@@ -76,7 +76,8 @@ Buffer Buffer::of(u64 size, Device destination) {
       const auto block = std::make_shared<PinnedBlock>(size);
       return {{block->data(), size}, block};
     } catch (const OutOfPinnedMemory&) {
-      // Another reader has taken the room, or the system pins less than the cap.
+      // Another reader took the pinned memory after the check above, or the system's limit on
+      // pinning is below our cap.
       return pageable(size);
     }
   }

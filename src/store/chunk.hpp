@@ -1,4 +1,5 @@
-// Some tokens' KV as tiers keep it: a header, and frames. docs/store-format.md has the layout.
+// A chunk is the unit that tiers store: the KV of a run of tokens, as a header followed by frames.
+// docs/store-format.md has the layout.
 #pragma once
 
 #include <memory>
@@ -17,20 +18,21 @@ struct Buffer {
   std::span<std::byte> bytes;
   std::shared_ptr<const void> owner;
 
-  /// Pinned if it is bound for a GPU, and the pinned pool can spare it.
+  /// Allocates pinned memory if `destination` is a GPU and the pinned pool can spare it, and
+  /// pageable memory otherwise.
   static Buffer of(u64 size, Device destination);
 };
 
 class Chunk {
  public:
-  /// `state` counts the frames at the end that hold a prefix's state.
+  /// The last `state` frames hold the prefix's state, such as a recurrent one, and not paged KV.
   Chunk(const Label& label, std::string model_name, PagedFrames frames, u32 state);
 
-  /// Throws a FormatError unless the bytes are this chunk, whole.
+  /// Throws a FormatError unless the buffer holds exactly the chunk `id`, undamaged.
   static std::shared_ptr<const Chunk> parse(const Buffer& buffer, Id id);
-  /// The bytes that label_of() needs.
+  /// How many of a chunk's first bytes label_of() needs.
   static constexpr std::size_t kLabelBytes = 80;
-  /// Unchecked but for its form.
+  /// Reads the label from a chunk's first bytes. It checks the magic number, but not the checksum.
   static std::optional<Label> label_of(Bytes start);
 
   [[nodiscard]] const Label& label() const { return label_; }
@@ -43,9 +45,10 @@ class Chunk {
   /// The frames must be in host memory.
   [[nodiscard]] std::shared_ptr<const Chunk> pageable_copy() const;
 
-  /// What is stored, in order. The frames must be in host memory.
+  /// The stored bytes as a gather list: the header, and then each frame. The frames must be in host
+  /// memory.
   [[nodiscard]] std::vector<Bytes> pieces() const;
-  /// Differs between two codings of the same tokens.
+  /// Covers the coded bytes, so it differs between two encodings of the same tokens.
   [[nodiscard]] u64 checksum() const;
 
  private:
@@ -56,7 +59,8 @@ class Chunk {
   PagedFrames frames_;
   u32 state_;
   u64 size_;
-  /// It takes a pass over the frames, which a chunk that stays in memory never needs.
+  /// The header is built on first use. Its checksum takes a pass over the frames, which a chunk
+  /// that stays in memory never needs.
   mutable std::once_flag once_;
   mutable std::vector<std::byte> header_;
 };

@@ -10,9 +10,11 @@ namespace widelane::storage {
 namespace {
 
 constexpr u64 kMostUndecodedBytes = 32 << 20;
-// One connection keeps a slower link full, and finishes chunks in order.
+// Below this many bytes a second, one connection saturates the link, and a single reader has the
+// advantage that chunks finish in order.
 constexpr double kSpeedForManyReaders = 500e6;
-// A shorter, smaller read shows a link's latency, and not its speed.
+// A read updates a tier's speed only if it passes one of these limits. A shorter, smaller one
+// measures the link's latency and not its bandwidth.
 constexpr double kLeastSampleSeconds = 0.1;
 constexpr u64 kLeastSampleBytes = 4 << 20;
 
@@ -52,7 +54,7 @@ void ChunkLoader::start(bool from_the_back) {
       sources_[piece.level].bytes += piece.entry.bytes;
     }
   }
-  // On a GPU, one chunk crosses the link while another is decoded.
+  // A GPU gets two decoder threads, so that one chunk is copied while another is decoded.
   for (int i = 0; i < (device_.is_cuda() ? 2 : 1); ++i)
     decoders_.emplace_back([this] { decode(); });
   for (const auto& [level, indices] : by_level) {
@@ -122,7 +124,8 @@ bool ChunkLoader::queue_for_decoding(std::size_t i, Level& level, Entry entry,
   entry.held = result.chunk;
   undecoded_bytes_ += entry.bytes;
   served_[i] = {pieces_[i].key, &level, std::move(entry)};
-  // Ahead of those that were in memory all along, so that the reader is not held up.
+  // A chunk that was just read is decoded before those that were in memory all along, because the
+  // readers block while too many of their bytes wait to be decoded.
   undecoded_.insert(
       std::ranges::find_if(undecoded_,
                            [&](std::size_t each) { return pieces_[each].entry.held != nullptr; }),
@@ -150,7 +153,8 @@ void ChunkLoader::restore(const Piece& piece, const PagedKv& kv) const {
     widelane::decode(*frame, state[i], kv.stream);
   }
   const PagedFrames frames(chunk.frames().begin(), paged_end);
-  // An ending is written losslessly, but may be read in either form.
+  // Under a lossy codec, a prefix's last chunk is written losslessly if it is short or holds a
+  // state. The format also allows it in the store's codec, so the frames decide how it is decoded.
   const bool is_exact =
       piece.key.is_ending(store_.options.chunk_tokens) && std::ranges::all_of(frames, is_lossless);
   restore_pages(frames, piece.key.range, is_exact ? PagedCoding{} : store_.options.coding, kv,

@@ -1,7 +1,9 @@
-// The chunks of one load on their way: threads read them from their tiers, and others decode them.
+// The pipeline of one load: reader threads fetch chunks from their tiers, and decoder threads
+// restore them into the caller's KV cache.
 //
-// Only the decoders touch the caller's memory, and the load waits for those. A reader may be stuck
-// on a server until its deadline, so it is left behind, and shares only this object.
+// Only the decoders write the caller's memory, and stop() joins them. A reader may be blocked on a
+// server until its deadline, so the load does not wait for it. Readers are detached, and keep this
+// object alive through a shared_ptr.
 #pragma once
 
 #include "store/loading.hpp"
@@ -14,26 +16,32 @@ class ChunkLoader : public std::enable_shared_from_this<ChunkLoader> {
 
   struct Snapshot {
     std::vector<ChunkState> states;
-    /// For each awaited piece, the seconds that it will still take of its tier's time.
+    /// For each pending piece, the estimated seconds that its tier needs to read it. Otherwise 0.
     std::vector<double> seconds;
+    /// Counts changes of state, so that wait() can tell whether the snapshot is out of date.
     u64 events;
   };
 
   ChunkLoader(Store::State& store, std::vector<Piece> pieces, const Destination& destination);
 
+  /// Starts the threads. `from_the_back` reads the last piece first, for a load that recomputes
+  /// from the front.
   void start(bool from_the_back);
-  /// Until `grace` seconds have passed, a tier is taken to be as fast as it was.
+  /// For the first `grace` seconds, the estimates use each tier's earlier speed. After that they
+  /// use the speed that this load has measured.
   [[nodiscard]] Snapshot snapshot(double grace);
-  /// For a piece's fate to change after `seen` was taken, or for so long.
+  /// Blocks until a piece's state differs from `seen`, or for `seconds` at most.
   void wait(const Snapshot& seen, double seconds);
-  /// Once it returns, the destination is not written again. Throws what a decoder could not blame
-  /// on a chunk.
+  /// Cancels the reads and joins the decoders, so the destination is not written after it returns.
+  /// Rethrows a decoder's failure that no single chunk caused.
   void stop();
 
-  /// After stop(): the tier that served a restored piece, and its chunk if that is to move up.
+  /// After stop(), gives the tier that served a restored piece. The entry still holds the chunk if
+  /// that is to be promoted to the nearer tiers.
   [[nodiscard]] const Piece& served(std::size_t i) const { return served_[i]; }
 
  private:
+  /// The reads from one tier, which all of its reader threads share.
   struct Source {
     ReadProgress progress;
     u64 bytes = 0;
@@ -41,8 +49,10 @@ class ChunkLoader : public std::enable_shared_from_this<ChunkLoader> {
   };
 
   void read(Level& level, const std::vector<std::size_t>& indices);
-  /// Looks in the tiers below the one that failed.
+  /// Tries to read piece `i` from the tiers below the one that failed, and marks it lost otherwise.
   void recover(std::size_t i, const Level& failed);
+  /// Blocks while the queue is full. Returns false if the chunk is missing, damaged or the wrong
+  /// one.
   bool queue_for_decoding(std::size_t i, Level& level, Entry entry, const ReadResult& result);
   void set_state(std::size_t i, ChunkState state);
   void decode();
@@ -63,6 +73,7 @@ class ChunkLoader : public std::enable_shared_from_this<ChunkLoader> {
   std::vector<Piece> served_;
   std::deque<std::size_t> undecoded_;
   u64 undecoded_bytes_ = 0;
+  /// Bytes of the decoded chunks that are kept for promotion, up to about the write buffer's size.
   u64 kept_bytes_ = 0;
   u64 events_ = 0;
   bool is_stopped_ = false;

@@ -28,7 +28,8 @@ bool covers(std::span<const ClearRecord> records, const Chunk& chunk) {
 }
 
 std::vector<ClearRecord> ClearLogReader::take_fresh(std::string_view log) {
-  // Records are counted from the end, so that damage does not shift those that are added later.
+  // Records are aligned to the log's end, so that a damaged length does not misalign the records
+  // that are appended later.
   log.remove_prefix(log.size() % sizeof(ClearRecord));
   std::vector<ClearRecord> fresh;
   for (std::size_t at = 0; at < log.size(); at += sizeof(ClearRecord)) {

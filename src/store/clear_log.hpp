@@ -1,5 +1,6 @@
-// How a clear reaches the memory of other processes. It adds to a short log in each disk or pool
-// that it clears, and a store with a tier in memory reads those logs before each request.
+// The clear log tells other processes to invalidate their memory tiers. Store::clear() appends to a
+// short log in each disk or pool that it clears, and a store that has a memory tier reads those
+// logs before each request.
 #pragma once
 
 #include <set>
@@ -8,30 +9,31 @@
 
 namespace widelane::storage {
 
-/// A record of the log. A tag of 0 stands for all.
+/// One record of the log. A `model` or `tenant` of 0 matches every model or tenant.
 struct ClearRecord {
-  /// Random, to tell the record from every other.
+  /// A random number that identifies the record.
   u64 stamp = 0;
   /// The model_tag() of a model, or of its name.
   u64 model = 0;
   u64 tenant = 0;
 };
 
-/// A tier cuts its log to this end of it, once it is twice as long.
+/// Once a log is twice this long, its tier truncates it to this many of its last bytes.
 inline constexpr std::size_t kKeptLogBytes = 64 * sizeof(ClearRecord);
 
-/// A record for each of `models`, or one for all if there are none.
+/// Serialises one record for each of `models`. An empty set gives one record that matches every
+/// model.
 std::string encode_clear_records(std::set<u64> models, u64 tenant);
 
-/// `name` is the model_tag() of the model's name.
+/// Whether any record matches a chunk of this owner. `name` is the model_tag() of the model's name.
 bool covers(std::span<const ClearRecord> records, const Owner& owner, u64 name);
 bool covers(std::span<const ClearRecord> records, const Chunk& chunk);
 
-/// Follows one tier's log.
+/// Remembers which records of one tier's log this process has seen.
 class ClearLogReader {
  public:
-  /// The records that it has not seen before. If some may have been cut off unseen, the result
-  /// covers everything.
+  /// Returns the records that are new since the last call. If truncation may have removed records
+  /// unseen, the result includes one that matches everything.
   std::vector<ClearRecord> take_fresh(std::string_view log);
 
  private:

@@ -14,7 +14,7 @@ struct Family {
   const char* help;
 };
 
-// In the order of Counter.
+// The Prometheus metric families, in the order of Counter.
 constexpr auto kFamilies = std::to_array<Family>({
     {"asked_tokens", nullptr, "Tokens that were looked up."},
     {"hit_tokens", "tier", "Tokens that were loaded."},

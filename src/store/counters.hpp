@@ -1,4 +1,4 @@
-// What a store has done, and its log of faults.
+// A store's Prometheus counters, and its rate-limited log of faults.
 #pragma once
 
 #include <functional>
@@ -30,10 +30,10 @@ class Counters {
   /// `label` is a tier's name, or a decision.
   void add(Counter counter, const std::string& label, u64 amount);
   void set(Counter counter, const std::string& label, u64 amount);
-  /// A tier's faults in one operation are all counted, and logged once a second at most.
+  /// Counts every fault, but logs at most one a second for each tier and operation.
   void fault(const std::string& tier, const std::string& operation, const std::string& cause);
 
-  /// Runs `work`, and returns false if it threw, which is then a fault.
+  /// Runs `work`. If it throws a std::exception, records that as a fault and returns false.
   template <class Work>
   bool attempt(const std::string& tier, const char* operation, const Work& work) {
     try {

@@ -1,4 +1,4 @@
-// A file for each chunk, and a journal that the processes share.
+// The disk tier keeps each chunk in a file, and its index in a journal that all processes share.
 #include "store/disk_tier.hpp"
 
 #include <fcntl.h>
@@ -15,7 +15,7 @@ namespace {
 
 constexpr u64 kDefaultCapacity = u64{32} << 30;
 constexpr u64 kBlock = 4096;
-// For more, one sync of the file system is quicker.
+// Beyond this many files, one syncfs() is quicker than an fsync() of each.
 constexpr std::size_t kMostFilesSynced = 512;
 constexpr std::size_t kMostErasedAtOnce = 1024;
 
@@ -36,7 +36,8 @@ class DiskTier final : public Tier {
     journal_.catch_up();
     if (!journal_.is_damaged() && capacity.value_or(index().capacity()) == index().capacity())
       return;
-    // A disk that is full, or locked, is a fault for later calls to report.
+    // Taking the write lock repairs the journal and records the capacity. If the disk is full or
+    // locked, the tier still opens, and later calls report the fault.
     try {
       const WriteLock write_lock(*this);
     } catch (const Error&) {
@@ -120,7 +121,8 @@ class DiskTier final : public Tier {
   }
 
   void sync() override {
-    // Another thread may have taken this one's files, and not be through with them.
+    // Syncs run one at a time. Another thread may have taken this thread's files from `unsynced_`,
+    // and this call must not return before they are synced.
     const std::scoped_lock sync_lock(sync_mutex_);
     std::vector<Id> ids;
     {
@@ -165,7 +167,8 @@ class DiskTier final : public Tier {
   }
 
  private:
-  /// The right to change the folder. It starts by mending what the last writer left.
+  /// Exclusive write access to the folder, among threads and among processes. Taking it first
+  /// recovers from a writer that died, compacts a long journal, and applies a new capacity.
   class WriteLock {
    public:
     explicit WriteLock(DiskTier& tier)
@@ -185,7 +188,8 @@ class DiskTier final : public Tier {
       }
     }
 
-    /// Lookups go on while `work` does the file calls.
+    /// One transaction of the write-ahead journal: appends `records`, runs `work` to change the
+    /// files, and commits. The index is unlocked during `work`, so that lookups can go on.
     template <class Work>
     void change(std::vector<Record> records, const Work& work) {
       try {
@@ -203,7 +207,8 @@ class DiskTier final : public Tier {
     }
 
    private:
-    /// A file that was being written goes, and so do those that were being removed.
+    /// Resolves an uncommitted transaction. An add is undone by removing its file, and an erase is
+    /// completed and committed.
     void roll_back() {
       std::vector<Record> erased;
       for (const Record& record : tier_.journal_.unfinished()) {
@@ -233,7 +238,8 @@ class DiskTier final : public Tier {
     return parse_result(buffer, entry.name);
   }
 
-  /// Under the lock, it cannot be that another process is only now writing the chunk again.
+  /// Removes a chunk that could not be read. It checks the file again under the write lock, because
+  /// another process may have been rewriting it during the first read.
   void remove_unreadable(const Entry& entry, bool was_absent) {
     WriteLock write_lock(*this);
     const bool is_rewritten = was_absent ? folder_->status(file_of(entry.name.id)).has_value()
@@ -259,14 +265,16 @@ class DiskTier final : public Tier {
       try {
         write_lock.change(records, remove_files);
       } catch (const Error&) {
-        remove_files();  // On a full disk, that makes room for the records.
+        // On a full disk, removing the files first frees the space for the journal's records.
+        remove_files();
         write_lock.change(records, [] {});
       }
       ids = ids.subspan(some.size());
     }
   }
 
-  /// The files say what there is. The old index, as far as it can be read, says how old it is.
+  /// Rebuilds the index from the chunk files that exist. Whatever can still be read of the old
+  /// index supplies their ages.
   void rebuild() {
     std::vector<Index::Item> found;
     for (const std::string& inner : folder_->names_in(".")) {
@@ -303,7 +311,7 @@ class DiskTier final : public Tier {
   }
 
   std::unique_ptr<Folder> folder_;
-  /// Until it has been written.
+  /// The capacity that the user gave. It is reset once the journal has recorded it.
   std::optional<u64> given_capacity_;
   double timeout_;
   std::mutex write_mutex_;

@@ -5,7 +5,8 @@
 
 namespace widelane::storage {
 
-/// A capacity that is given becomes that of every process which shares the folder.
+/// Opens the tier in `folder`. A `capacity` is recorded in the journal, and so applies to every
+/// process that shares the folder.
 std::unique_ptr<Tier> disk_tier(std::unique_ptr<Folder> folder, std::optional<u64> capacity,
                                 double timeout);
 

@@ -126,7 +126,8 @@ std::vector<std::string> Folder::names_in(const std::string& name) const {
 
 FolderLock::FolderLock(Folder& folder, double timeout)
     : file_(folder.open("lock", O_RDWR | O_CREAT)) {
-  // A holder that is getting on with its writes keeps changing the index.
+  // A holder that is making progress keeps changing the journal's size. The timeout restarts at
+  // each change, up to 30 timeouts in all.
   const auto progress = [&] {
     const auto index = folder.status("index");
     return index ? index->st_size : 0;
@@ -144,7 +145,8 @@ FolderLock::FolderLock(Folder& folder, double timeout)
   }
 }
 
-// A forked child may hold a copy of the descriptor, so closing it is not enough.
+// The lock is released explicitly. A forked child may hold a copy of the descriptor, and then
+// closing ours would not release it.
 FolderLock::~FolderLock() { flock(file_.get(), LOCK_UN); }
 
 }  // namespace widelane::storage

@@ -1,4 +1,5 @@
-// The file calls of the disk tier, within its own folder. Tests override them to make them fail.
+// The disk tier's system calls, with names relative to its folder. Tests override the virtual ones
+// to inject faults.
 #pragma once
 
 #include <sys/stat.h>
@@ -15,23 +16,24 @@ namespace widelane::storage {
 
 class Folder {
  public:
-  /// Makes it if need be, for its owner alone, and refuses one that is somebody else's.
+  /// Creates the folder with mode 0700 if it is missing. Throws if it belongs to another user.
   explicit Folder(std::filesystem::path path);
   virtual ~Folder() = default;
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] u64 free_bytes() const;
 
-  /// Empty if it is absent and not to be created. Links are not followed.
+  /// Returns an empty descriptor if the file is absent and `flags` lacks O_CREAT. Symbolic links
+  /// are not followed.
   virtual Descriptor open(const std::string& name, int flags);
   virtual void write(const Descriptor& file, u64 offset, Bytes bytes);
-  /// Returns less only at the end of the file.
+  /// Returns the bytes read, which are fewer than `into` holds only at the end of the file.
   virtual std::size_t read(const Descriptor& file, u64 offset, std::span<std::byte> into);
   virtual void sync(const Descriptor& file);
-  /// The whole file system.
+  /// Syncs the whole file system that holds the folder.
   virtual void sync_all();
   virtual void rename(const std::string& from, const std::string& to);
-  /// What is absent is no failure.
+  /// Removing a file that does not exist succeeds.
   virtual void remove(const std::string& name);
 
   [[nodiscard]] std::optional<struct stat> status(const std::string& name) const;
@@ -43,7 +45,8 @@ class Folder {
   std::filesystem::path path_;
 };
 
-/// Excludes every other holder, in this process too. The kernel frees it if the process dies.
+/// An exclusive flock() on the folder's lock file. It also excludes other holders in this process,
+/// and the kernel releases it if the process dies.
 class FolderLock {
  public:
   FolderLock(Folder& folder, double timeout);

@@ -1,4 +1,5 @@
-// The chunks that a tier has lately given up. One that comes back has been reused, if too late.
+// A ghost list, as in ARC and S3-FIFO: the ids that a tier has recently removed. A chunk that is
+// added again while it is on the list counts as reused.
 #pragma once
 
 #include <algorithm>
@@ -10,10 +11,12 @@
 
 namespace widelane::storage {
 
-/// Two Bloom filters, of which the older is cleared when the newer is full.
+/// The list is two blocked Bloom filters. When the newer is full, the older is cleared and they
+/// swap roles.
 class Ghosts {
  public:
-  /// It remembers three to six times as many as the tier `holds`.
+  /// The list remembers three to six times `tier_size` ids, where that is the number of chunks in
+  /// the tier.
   void add(Id id, std::size_t tier_size) {
     if (adds_left_ == 0) {
       adds_left_ = 3 * std::max<std::size_t>(tier_size, 16);

@@ -29,7 +29,7 @@ void Index::for_each(const std::function<void(const Item&)>& visit) const {
 }
 
 bool Index::is_spared(const Item& item) const {
-  // An owner that writes a note for each prompt would otherwise fill the tier with them.
+  // Without this limit, an owner that writes a note for each prompt would fill the tier with notes.
   constexpr u32 kMostSparedNotes = 64;
   if (!item.id.is_note()) return false;
   const Counts& counts = by_owner_.at(item.owner);
@@ -110,7 +110,7 @@ void Index::erase(Id id) {
   --counts.of(id);
   if (counts.notes == 0 && counts.chunks == 0) by_owner_.erase(item.owner);
   free_.push_back(node);
-  // What was pushed past the hole moves back into it.
+  // Backward-shift deletion: an entry that linear probing placed past the hole moves back into it.
   const std::size_t mask = slots_.size() - 1;
   for (std::size_t slot = (hole + 1) & mask; slots_[slot] != kNone; slot = (slot + 1) & mask) {
     if (((slot - home_of(nodes_[slots_[slot]].item.id)) & mask) < ((slot - hole) & mask)) continue;

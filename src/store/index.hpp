@@ -1,10 +1,12 @@
-// What a tier holds, and what it gives up first.
+// A tier's index of chunks, and its eviction policy.
 //
-// Chunks stand in two queues by age: those that have been reused, and the rest. The reused age
-// more slowly. A chunk is useless without its prefix, so it always stands ahead of its
-// parent: it is added there, and a prefix is touched from its last chunk to its first. A note is
-// passed over while its owner has chunks here, since they may be of no use without it, unless that
-// owner has many notes.
+// The policy is a segmented LRU with two queues: chunks that have been reused, which age more
+// slowly, and the rest. A chunk is useless without its prefix, so it must be evicted before its
+// parent. To keep that order, a chunk is inserted just on the older side of its parent, and a
+// prefix is touched from its last chunk to its first.
+//
+// Eviction skips a note while its owner has chunks in the tier, since they may be useless without
+// it, unless that owner has many notes.
 #pragma once
 
 #include <array>
@@ -25,11 +27,11 @@ class Index {
     Owner owner;
     u64 bytes : 63;
     u64 is_reused : 1;
-    /// The bytes that had been added when it was last touched.
+    /// When it was last touched, on a logical clock that counts the bytes added to the tier.
     u64 time;
   };
 
-  /// How many times longer a reused chunk stays. At 1 this is plain LRU.
+  /// A reused chunk stays this many times longer than others. A weight of 1 gives plain LRU.
   static constexpr double kReuseWeight = 4;
 
   explicit Index(u64 capacity, double reuse_weight = kReuseWeight)
@@ -40,23 +42,23 @@ class Index {
   [[nodiscard]] u64 bytes() const { return bytes_; }
   [[nodiscard]] u64 capacity() const { return capacity_; }
   void set_capacity(u64 capacity) { capacity_ = capacity; }
-  /// Each queue from its oldest.
+  /// Visits the items that were not reused and then those that were, each from oldest to newest.
   void for_each(const std::function<void(const Item&)>& visit) const;
 
-  /// What must go for a chunk to fit. Empty if the chunk is not worth it: its parent is missing, or
-  /// would have to go first.
+  /// Returns the ids to evict so that a chunk of `bytes` fits. Returns nothing if the chunk should
+  /// be declined: it exceeds the capacity, or its parent is missing or would have to be evicted.
   [[nodiscard]] std::optional<std::vector<Id>> victims_for(Id parent, u64 bytes) const;
-  /// Whether a chunk that is about to be added was here not long ago.
+  /// Whether the id is on the ghost list, so that adding it again counts as a reuse.
   [[nodiscard]] bool was_evicted_recently(Id id) const {
     return reuse_weight_ > 1 && ghosts_.may_have(id);
   }
-  /// These ignore an id that is there already, or is not there.
+  /// add() ignores an id that is already present. touch() and erase() ignore one that is absent.
   void add(Id id, Id parent, Owner owner, u64 bytes, bool is_reuse);
   void touch(Id id, bool is_reuse);
   void erase(Id id);
-  /// Puts back what for_each() gave, in that order.
+  /// Inserts a saved item. Restoring items in the order of for_each() reproduces the queues.
   void restore(const Item& item);
-  /// Empties it, but for its capacity and its memory of what has gone.
+  /// Removes every item, and keeps the capacity and the ghost list.
   void reset();
 
  private:
@@ -81,7 +83,7 @@ class Index {
   };
 
   [[nodiscard]] std::size_t home_of(Id id) const;
-  /// The slot that holds the id, or the empty one in which it would go.
+  /// Returns the slot that holds the id, or the empty slot in which it would go.
   [[nodiscard]] std::size_t slot_of(Id id) const;
   [[nodiscard]] u32 node_of(Id id) const { return slots_[slot_of(id)]; }
   [[nodiscard]] bool is_spared(const Item& item) const;
@@ -95,7 +97,7 @@ class Index {
   u64 time_ = 0;
   std::deque<Node> nodes_;
   std::vector<u32> free_;
-  /// Open addressing, at most half full.
+  /// A hash table of indices into `nodes_`, with linear probing. It is at most half full.
   std::vector<u32> slots_ = std::vector<u32>(16, kNone);
   std::array<Queue, 2> queues_;
   std::map<Owner, Counts> by_owner_;

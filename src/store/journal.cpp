@@ -33,7 +33,7 @@ void Journal::catch_up() {
     file_ = folder_.open("index", O_RDWR);
     if (file_) inode_ = folder_.status(file_).st_ino;
   }
-  // They may have been abandoned, and others written in their place.
+  // Uncommitted records are read afresh, since they may have been rolled back and overwritten.
   unfinished_.clear();
   is_damaged_ = !file_;
   const u64 size = file_ ? folder_.status(file_).st_size : 0;

@@ -1,8 +1,8 @@
-// The disk tier's index, as a file of changes that each process replays. docs/store-format.md has
-// the layout.
+// The disk tier's index is a write-ahead journal, which each process replays into an Index of its
+// own. docs/store-format.md has the layout.
 //
-// A writer holds the folder's lock. It appends its changes, makes the files agree with them, and
-// appends kDone. Readers need no lock, and go no further than the last kDone.
+// A writer holds the folder's lock. It appends its records, changes the chunk files to match, and
+// commits by appending kDone. Readers need no lock, and apply nothing after the last kDone.
 #pragma once
 
 #include "store/folder.hpp"
@@ -20,29 +20,33 @@ struct Record {
   u64 bytes = 0;
   Id id{};
   Owner owner{};
-  /// For kKeep, `low` is the time.
+  /// A kKeep record has no parent, and stores the item's time in `low`.
   Id parent{};
 };
 
-/// One thread may use it at a time.
+/// Not thread-safe: the disk tier guards it with a mutex.
 class Journal {
  public:
   explicit Journal(Folder& folder) : folder_(folder) {}
 
   [[nodiscard]] const Index& index() const { return index_; }
-  /// Applies what has been done since the last call. Throws if the format is a later one.
+  /// Applies the transactions committed since the last call. Throws if the file is of a later
+  /// version.
   void catch_up();
-  /// It is absent, or a record is not whole. What came after that has not been applied.
+  /// Whether the file is absent or has a corrupt record. Nothing after that record has been
+  /// applied.
   [[nodiscard]] bool is_damaged() const { return is_damaged_; }
-  /// Changes that are under way, or whose writer has died.
+  /// The uncommitted records: their writer is still at work, or has died.
   [[nodiscard]] const std::vector<Record>& unfinished() const { return unfinished_; }
+  /// Whether the file has so many more records than the index has items that it should be
+  /// compacted.
   [[nodiscard]] bool is_long() const;
 
-  // These need the lock.
+  // The caller of these three must hold the folder's lock.
   void append(std::vector<Record> records);
-  /// Forgets the unfinished changes.
+  /// Truncates the file to drop the uncommitted records.
   void abandon();
-  /// Replaces the file with the shortest one that gives `index`.
+  /// Compacts the journal: atomically replaces the file with a snapshot of `index`.
   void replace(const Index& index);
 
  private:
@@ -51,7 +55,7 @@ class Journal {
   Folder& folder_;
   Descriptor file_;
   ino_t inode_ = 0;
-  /// Where the last kDone ends.
+  /// The file offset at which the last kDone ends.
   u64 done_ = 0;
   std::vector<Record> unfinished_;
   bool is_damaged_ = true;

@@ -11,7 +11,8 @@
 namespace widelane::storage {
 namespace {
 
-// No token has these values.
+// These marks separate other data from tokens in the hash. Token ids are below 2^31, so they cannot
+// collide.
 constexpr u32 kMediaMark = 0xFFFFFFFF;
 constexpr u32 kPositionMark = 0xFFFFFFFE;
 constexpr u32 kStateMark = 0xFFFFFFFD;
@@ -56,7 +57,8 @@ class Chain::Hash {
     require(EVP_DigestUpdate(own_.get(), data, bytes) == 1);
   }
 
-  /// More may be added afterwards.
+  /// Returns the digest of the input so far. It finalises a copy, so more input can be added
+  /// afterwards.
   [[nodiscard]] Digest so_far(bool has_state) const {
     Digest digest{};
     require(spare_ && EVP_MD_CTX_copy_ex(spare_.get(), own_.get()) == 1 &&

@@ -1,4 +1,5 @@
-// The names of chunks: a SHA-256 chain over a prefix. docs/store-format.md defines it.
+// Chunk keys form a SHA-256 hash chain over a prefix, so a key identifies its chunk's tokens and
+// all those before them. docs/store-format.md defines the chain.
 #pragma once
 
 #include <array>
@@ -14,7 +15,8 @@ namespace widelane::storage {
 
 using Digest = std::array<u8, 32>;
 
-/// A digest's first half, by which tiers know a chunk. Zero is the parent of a first chunk.
+/// The first half of a digest, by which tiers look up a chunk. A prefix's first chunk has the
+/// parent zero.
 struct Id {
   u64 low = 0;
   u64 high = 0;
@@ -27,7 +29,7 @@ struct Id {
   auto operator<=>(const Id&) const = default;
 };
 
-/// Tags of a model and a tenant, by which chunks are listed and cleared.
+/// The hashes of a model and a tenant, by which chunks are listed and cleared.
 struct Owner {
   u64 model = 0;
   u64 tenant = 0;
@@ -38,7 +40,7 @@ struct Owner {
 u64 model_tag(std::string_view model);
 u64 tenant_tag(std::string_view tenant);
 
-/// Of the value's bytes, in their order in memory.
+/// Formats the value's bytes in hex, in their order in memory.
 template <class T>
 std::string to_hex(const T& value) {
   std::string text;
@@ -61,6 +63,7 @@ std::optional<T> from_hex(std::string_view text) {
   return load<T>(bytes.data());
 }
 
+/// The identity of a chunk, which is stored in its header.
 struct Label {
   Digest digest{};
   Id parent{};
@@ -70,31 +73,33 @@ struct Label {
   bool operator==(const Label&) const = default;
 };
 
-/// A chunk's place in a prefix.
+/// A chunk's label, and the tokens of the prefix that it covers.
 struct ChunkKey {
   Label label;
   TokenRange range;
   bool has_state = false;
 
-  /// Whether it can only be the last chunk of a prefix.
+  /// An ending is a chunk that is short or holds a state, so that it can only be the last of a
+  /// prefix.
   [[nodiscard]] bool is_ending(std::int64_t chunk_tokens) const {
     return has_state || range.size() < chunk_tokens;
   }
 };
 
+/// Computes the keys of one prefix.
 class Chain {
  public:
-  /// Refuses tokens, positions and media that are out of range.
+  /// Throws if a token, a position or a medium is out of range.
   Chain(const Prefix& prefix, const StoreOptions& options);
 
-  /// The chunks that are full, and have no state.
+  /// The keys of the prefix's chunks that have `chunk_tokens` tokens and no state.
   [[nodiscard]] const std::vector<ChunkKey>& full() const { return full_; }
-  /// What could end a saved prefix after the first `chunks` full ones, up to token `most`. The
-  /// shortest comes first.
+  /// The key of every ending that a saved prefix could have after the first `chunks` full chunks,
+  /// up to token `most`, from the shortest to the longest.
   [[nodiscard]] std::vector<ChunkKey> endings(std::size_t chunks, std::int64_t most) const;
-  /// The chunks in which this very prefix is saved.
+  /// The keys under which exactly this prefix is saved.
   [[nodiscard]] std::vector<ChunkKey> whole() const;
-  /// The label of this very prefix's note.
+  /// The label of the note for exactly this prefix.
   [[nodiscard]] Label note() const;
 
  private:
@@ -110,7 +115,8 @@ class Chain {
   Owner owner_;
   Digest root_{};
   std::vector<u32> tokens_;
-  /// What goes before a token in the hash, by rising token.
+  /// Bytes that are hashed just before a token, for a jump in positions or a medium. Sorted by the
+  /// token's index.
   std::vector<std::pair<std::int64_t, std::string>> marks_;
   std::vector<ChunkKey> full_;
 };

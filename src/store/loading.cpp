@@ -1,5 +1,6 @@
-// A load decides again whenever it learns something: from how fast bytes are arriving, and how fast
-// the model has computed. Fetching never stops for computing, so a wrong guess costs little.
+// A load fetches chunks from the back of a prefix while the model recomputes from the front. It
+// chooses the split again whenever it learns more about the tiers' speed or the model's. Fetching
+// never pauses for computing, so a wrong estimate costs little.
 #include "store/loading.hpp"
 
 #include <algorithm>
@@ -13,9 +14,10 @@ namespace {
 
 using ChunkState = ChunkLoader::ChunkState;
 
-// No computing is begun to save less.
+// Recomputing starts only if it would save at least this many seconds.
 constexpr double kLeastGain = 0.02;
-// A tier has this share of the time of recomputing to show its speed.
+// A tier gets a grace period before this load's own measurement of its speed is trusted. That is
+// this fraction of the time to recompute everything, and at least kLeastGrace seconds.
 constexpr double kGraceShare = 0.03;
 constexpr double kLeastGrace = 0.03;
 constexpr double kLongestWait = 0.02;
@@ -67,7 +69,8 @@ class Load {
     return piece == 0 ? range_.first : std::min(pieces_[piece - 1].key.range.last, range_.last);
   }
 
-  /// The first piece that is lost, and has not been computed. Without its state, none is of use.
+  /// Returns where the usable pieces end: at the first that is lost and has not been computed. A
+  /// prefix with a state is usable only whole, so there any loss discards all the fetched pieces.
   [[nodiscard]] std::size_t end_of(const ChunkLoader::Snapshot& seen) const {
     std::size_t end = computed_;
     while (end < pieces_.size() && seen.states[end] != ChunkState::kLost) ++end;
@@ -79,13 +82,14 @@ class Load {
     return std::ranges::find(needed, ChunkState::kPending) == needed.end();
   }
 
-  /// Of the pieces from `computed_` up to `end`, where each still takes so many `seconds` to fetch.
+  /// Returns how many of the pieces from `computed_` up to `end` should be computed next. `seconds`
+  /// has the time that each piece still needs to be fetched.
   [[nodiscard]] std::size_t share_to_compute(const std::vector<double>& seconds,
                                              std::size_t end) const {
     const auto computing = [&](std::int64_t count) {
       return recompute_->speed.seconds({token_at(computed_), token_at(computed_ + count)});
     };
-    // Tiers are read side by side.
+    // Tiers are read in parallel, so the slowest one sets the time.
     const auto fetching = [&](std::int64_t count) {
       std::map<const Level*, double> by_level;
       double longest = 0;
@@ -98,7 +102,8 @@ class Load {
     return fetching(count) - best.seconds < kLeastGain ? 0 : best.computed;
   }
 
-  /// Only on measurements. A guess gets a try.
+  /// Whether to skip fetching altogether. Only measured speeds can justify that: a tier whose speed
+  /// is unknown is always tried.
   [[nodiscard]] bool is_recomputing_faster() const {
     if (recompute_ == nullptr || !recompute_->speed.is_measured()) return false;
     std::vector<double> seconds;
@@ -149,14 +154,16 @@ Store::Loaded load_pieces(Store::State& store, const Store::Hit::State& hit,
                          : loaded.computed == range.first ? "fetch"
                                                           : "both";
   store.counters.add(Counter::kDecisions, decision, 1);
-  // First, so that what moves up does not push out its own prefix.
+  // The hit is touched before any promotion, so that a promoted chunk does not evict its own
+  // prefix.
   store.note_reuse(hit.pieces);
   for (const auto& [key, level, entry] : load.fetched()) {
     store.counters.add(
         Counter::kHitTokens, level->name,
         std::min(key.range.last, range.last) - std::max(key.range.first, range.first));
     store.counters.add(Counter::kReadBytes, level->name, entry.bytes);
-    // The chunk may be among those that have been cleared since it was found.
+    // Nothing is promoted if a clear has arrived since the lookup, as it may have covered this
+    // chunk.
     if (store.clears_applied != hit.clears_applied) continue;
     std::shared_ptr<const void> reservation;
     for (auto above = store.levels.begin(); entry.held && &*above != level; ++above)

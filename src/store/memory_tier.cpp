@@ -1,5 +1,5 @@
-// Chunks in RAM or in a GPU's memory. Those in RAM that came from a GPU, or went to one, are pinned
-// for as long as the pinned pool can spare the room.
+// A tier in RAM or in a GPU's memory. A chunk in RAM that came from a GPU, or was read for one,
+// stays pinned for as long as the pinned pool can spare the memory.
 #include <map>
 #include <ranges>
 #include <utility>
@@ -39,7 +39,8 @@ class MemoryTier final : public Tier {
 
   Put put(const ChunkPtr& chunk) override {
     const Label& label = chunk->label();
-    // One at a time, so that the copy to a GPU can follow the evictions without holding up a find.
+    // Puts are serialised by a mutex of their own. That keeps the evicted space free during the
+    // copy to a GPU, without holding `mutex_` and blocking lookups.
     const std::scoped_lock put_lock(put_mutex_);
     {
       const std::scoped_lock lock(mutex_);
@@ -49,7 +50,7 @@ class MemoryTier final : public Tier {
       for (const Id victim : *victims) remove(victim);
       count_evictions(*victims);
     }
-    // Only the host reads a note.
+    // A note stays in host memory even in a GPU tier, since only the host reads it.
     ChunkPtr own = device_.is_cuda() && !label.id().is_note() ? on_gpu(*chunk) : chunk;
     const std::scoped_lock lock(mutex_);
     chunks_[label.id()] = std::move(own);
@@ -91,8 +92,8 @@ class MemoryTier final : public Tier {
   }
 
  private:
-  /// Moves the oldest pinned chunks, of about so many bytes, to pageable memory. Returns whether
-  /// there were any.
+  /// Copies the oldest pinned chunks to pageable memory, until about `bytes` have moved. Returns
+  /// whether any chunk was pinned.
   bool unpin(u64 bytes) {
     if (device_.is_cuda()) return false;
     const std::scoped_lock lock(mutex_);

@@ -7,12 +7,15 @@
 namespace widelane::storage {
 namespace {
 
-/// Without an id, the change's bytes are the level's speed.
+/// One update on the wire. If the change's id is zero, its `bytes` are the level's measured speed
+/// in bytes a second.
 struct Item {
   u64 level;
   Tier::Change change;
 };
 
+/// Stands in for a memory tier of other processes. It knows which chunks they hold, but has no
+/// data.
 class Mirror final : public Tier {
  public:
   explicit Mirror(Kind kind) : kind_(kind) {}
@@ -40,7 +43,8 @@ class Mirror final : public Tier {
     }
   }
 
-  /// The other processes will drop them too, before they next look.
+  /// The mirror can drop these at once, because the processes that hold the chunks read the same
+  /// clear log before their next lookup.
   void forget(std::span<const ClearRecord> records) override {
     const std::scoped_lock lock(mutex_);
     std::erase_if(chunks_, [&](const auto& held) {

@@ -1,4 +1,4 @@
-// A note is a chunk without tokens, whose state is one raw tensor of bytes.
+// A note is stored as a chunk with no tokens, whose state is one raw tensor of bytes.
 #include "store/state.hpp"
 #include "widelane/link.hpp"
 
@@ -26,14 +26,14 @@ std::string bytes_in(const Chunk& chunk, const Label& label) {
   return bytes;
 }
 
-/// One note's lookups, from the nearest tier on.
+/// Looks up one note, from the nearest tier to the farthest.
 class NoteSearch {
  public:
   NoteSearch(Store::State& store, const Prefix& prefix)
       : store_(store), key_{Chain(prefix, store.options).note(), {}} {}
 
-  /// Stops at the first tier that has the note, unless it `asks_all`. Returns whether every tier
-  /// that was asked has answered.
+  /// Stops at the first tier that has the note, unless `asks_all` is set. Returns false if a tier
+  /// that was asked has failed.
   bool run(bool asks_all) {
     store_.apply_clear_logs();
     bool is_answered = true;
@@ -59,10 +59,11 @@ class NoteSearch {
     chunk_ = std::make_shared<Chunk>(key_.label, model_name, std::move(frames), 1);
   }
 
-  /// Puts the note into the tiers that were seen to lack it, and renews it in all.
+  /// Writes the note to the tiers that were seen to lack it, and marks it as reused in every tier.
   void spread() {
     for (Level* level : lacking_) {
-      // A note is too small to be worth a wait for the write buffer.
+      // A note is so small that it bypasses the write budget: any non-null pointer serves as its
+      // reservation.
       std::shared_ptr<const void> reservation = chunk_;
       store_.put(*level, chunk_, reservation, false);
     }

@@ -15,7 +15,7 @@ std::size_t end_of_word(std::string_view text, std::size_t at) {
   return std::min(text.find_first_of(" \t\n", at), text.size());
 }
 
-/// Where a secret ends that starts after `text[at]`, or kNowhere if none starts there.
+/// If a secret starts just after `text[at]`, returns where it ends. Otherwise returns kNowhere.
 std::size_t end_of_secret(std::string_view text, std::size_t at) {
   if (text[at] != ':' && text[at] != '=') return kNowhere;
   const std::string_view before = text.substr(0, at);
@@ -27,10 +27,11 @@ std::size_t end_of_secret(std::string_view text, std::size_t at) {
                        });
   const bool is_login = word.find('@') < word.find('/');
   if (!is_pool && !is_login && !word.starts_with("//")) return kNowhere;
-  // A password may hold any character, so it reaches as far as the last @.
+  // A password may contain any character, even a space, so the secret extends to the last @.
   if (const std::size_t last = text.rfind('@'); last != kNowhere && last > at)
     return end_of_word(text, last);
-  // The host may have been left out, or cut off. A bare scheme is no secret.
+  // A pool's URL without an @ may still hold a password, if its host was left out or cut off. Only
+  // a scheme with nothing after it is safe to show.
   if (is_pool && word.find_first_not_of("/,.") != kNowhere) return end_of_word(text, at);
   return kNowhere;
 }

@@ -1,5 +1,6 @@
-// A chunk in a pool is parts that are named after their write, and a head that names that write.
-// The head is set last, and once.
+// A tier on a key-value server. A chunk is stored as several values: its parts, whose keys include
+// the chunk's checksum as a stamp, and a small head that records that stamp. The head is set last
+// and only if it is absent, so a reader never mixes the parts of two concurrent writes.
 #include <algorithm>
 #include <set>
 
@@ -9,7 +10,7 @@
 namespace widelane::storage {
 namespace {
 
-// Servers slow down sharply on larger values.
+// Chunks are split into parts of this size, because servers slow down sharply on larger values.
 constexpr u64 kPartBytes = 4'000'000;
 
 struct Head {
@@ -23,14 +24,15 @@ struct Head {
   bool operator==(const Head&) const = default;
 };
 
-// The braces keep a chunk's keys on one node of a cluster.
+// The braces are a hash tag, which keeps all of a chunk's keys on one node of a cluster.
 std::string head_of(const Name& name) {
   return std::string(kKeyStart) + to_hex(name.owner) + ":{" + to_hex(name.id) + "}";
 }
 
 std::string log_key() { return std::string(kKeyStart) + "cleared"; }
 
-/// That of the chunk to which a key belongs, if it is a key of ours.
+/// Returns the name of the chunk that a head's or a part's key belongs to, or nothing for any other
+/// key.
 std::optional<Name> name_in(std::string_view key) {
   const std::size_t length = head_of({}).size();
   if (key.size() < length) return {};
@@ -69,7 +71,7 @@ class PoolTier final : public Tier {
   [[nodiscard]] std::string place() const override { return engine_->place(); }
   u64 capacity() override { return engine_->capacity(); }
 
-  /// A damaged head is found as a chunk of no bytes, which a read then reports and erases.
+  /// A damaged head gives an entry of 0 bytes, which read() then reports and erases.
   std::vector<std::optional<Entry>> find(std::span<const Name> names) override {
     std::vector<Head> heads(names.size());
     std::vector<Engine::Read> reads;
@@ -101,7 +103,8 @@ class PoolTier final : public Tier {
     std::vector<Engine::Read> reads;
     std::vector<std::size_t> entry_of;
     const auto finish = [&](std::size_t i, ReadResult result) {
-      // Even if a part is only missing, so that the chunk can be written again.
+      // The chunk is erased even if a part was merely evicted, as its head would prevent a new
+      // write.
       if (!result.chunk) erase({&entries[i], 1});
       deliver(i, std::move(result));
     };
@@ -158,7 +161,8 @@ class PoolTier final : public Tier {
     return Put::kPresent;
   }
 
-  /// The server evicts, and knows nothing of prefixes. The first chunks are touched last.
+  /// The server evicts by its own policy, and knows nothing of prefixes. Touching the first chunks
+  /// last makes them the last to be evicted.
   void touch(std::span<const Name> names, bool /*is_reuse*/) override {
     std::vector<std::string> keys = keys_of(present(names));
     std::ranges::reverse(keys);
@@ -204,7 +208,8 @@ class PoolTier final : public Tier {
     return ours;
   }
 
-  /// The chunks to which these keys belong, though a head may have come only since.
+  /// Looks up the chunks that these keys belong to. The heads are read afresh, since one may have
+  /// been written after the keys were listed.
   std::vector<Entry> entries_among(const std::set<std::string>& keys) {
     std::vector<Name> names;
     for (const std::string& key : keys) {

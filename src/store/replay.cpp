@@ -35,7 +35,7 @@ struct Setting {
   double reuse_weight = Index::kReuseWeight;
   std::vector<ModelledTier> tiers{};
 
-  /// Coded. Each block is kept whole, in sliding layers too.
+  /// The coded size of a block. Every block is stored whole, even in sliding-window layers.
   [[nodiscard]] u64 block_bytes() const {
     return std::max<u64>(
         std::llround(model.kv_bytes(1) * static_cast<double>(block_tokens) / codec.ratio), 1);
@@ -97,7 +97,7 @@ class Simulation {
  private:
   struct Service {
     std::size_t node;
-    /// The tier of each leading block that is there.
+    /// For each block of the stored prefix, the nearest tier that holds it.
     std::vector<std::size_t> tiers{};
     std::int64_t computed_blocks = 0;
     double computing = 0;
@@ -140,14 +140,14 @@ class Simulation {
     service.computed_blocks = meeting.computed;
     service.computing = computing(meeting.computed) + rest;
     service.seconds = meeting.seconds + rest;
-    // With nothing to wait for, the prompt is computed in one pass.
+    // If nothing is fetched, the whole prompt is computed in one pass.
     if (meeting.computed == blocks)
       service.seconds = service.computing = setting_.prefill(0, request.tokens);
     return service;
   }
 
-  /// To the node that is free first, or the one that last saw most of the prefix if that ends
-  /// sooner.
+  /// Routes a request to the node that is free first, or to the node that last served the longest
+  /// part of its prefix if that would finish sooner.
   Service route(const Request& request) {
     const auto end_of = [&](const Service& service) {
       return std::max(free_at_[service.node], request.seconds) + service.seconds;
@@ -201,7 +201,7 @@ class Simulation {
   }
 
   const Setting& setting_;
-  /// By tier and node.
+  /// Indexed by tier and then by node. A shared tier has one index for all nodes.
   std::vector<std::vector<Index>> indexes_;
   std::vector<double> free_at_;
   std::unordered_map<u64, std::size_t> last_node_;

@@ -1,14 +1,15 @@
-// A trace of requests, run through the store's index and its decisions with modelled time.
+// Simulates a trace of requests with the store's own eviction policy and its choice between
+// fetching and recomputing. Times come from the planner's model.
 #pragma once
 
 #include "plan/question.hpp"
 
 namespace widelane::storage {
 
-/// All but the trace and the tiers.
+/// The options of `widelane replay`, apart from the trace and the tiers.
 const std::vector<planning::Option>& replay_options();
 
-/// `plots` also runs it at other capacities, for the answer's picture.
+/// With `plots`, the trace is also simulated at other capacities, to draw the answer's chart.
 Answer replay(const std::filesystem::path& trace, const std::vector<std::string>& tiers,
               const PlanOptions& options, bool plots);
 

@@ -9,7 +9,7 @@ namespace widelane {
 struct PrefillSpeed::State {
   double seconds_a_token;
   double doubling_tokens;
-  /// Of the observed time over the guessed one.
+  /// The ratio of the observed time to the guessed time.
   storage::MovingAverage scale{600};
 
   [[nodiscard]] double guess(TokenRange range) const {

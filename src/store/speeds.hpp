@@ -8,8 +8,8 @@
 
 namespace widelane::storage {
 
-/// A mean that favours recent observations, and is forgotten without new ones: after one stall, a
-/// link must get another try.
+/// An exponential moving average that expires `lifetime` seconds after its last observation.
+/// Without expiry, a link that stalled once would never be tried again.
 class MovingAverage {
  public:
   explicit MovingAverage(double lifetime) : lifetime_(lifetime) {}
@@ -21,7 +21,7 @@ class MovingAverage {
     is_fresh_ = true;
   }
 
-  /// Once after each observation.
+  /// Returns the average if there has been an observation since the last call.
   std::optional<double> take_if_fresh() {
     const std::scoped_lock lock(mutex_);
     return std::exchange(is_fresh_, false) ? std::optional(value_) : std::nullopt;

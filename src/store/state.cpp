@@ -30,7 +30,8 @@ StoreOptions validated(StoreOptions options) {
   if (codec.needs_context() && !options.coding.profile) {
     throw Error(codec.spec() + " needs a profile: make one with `widelane calibrate`");
   }
-  // It would only keep equal chunks apart.
+  // A profile is part of every key, so one that the codec ignores would only stop stores from
+  // sharing identical chunks.
   if (!codec.uses_profile()) options.coding.profile.reset();
   if (options.chunk_tokens < 16 || options.chunk_tokens > 65536)
     throw Error("chunk_tokens must be from 16 to 65536");
@@ -86,7 +87,7 @@ Store::State::State(std::vector<std::string> specs, StoreOptions given, const Op
     } catch (const FormatError&) {
       throw;
     } catch (const Error& error) {
-      // By number, as it may hold a password.
+      // The message names the tier by its number, because its spec may contain a password.
       throw files::UsageError("tier " + std::to_string(tiers.size() + 1) + ": " +
                               hide_passwords(error.what()));
     }
@@ -172,7 +173,8 @@ void Store::State::apply_clear_logs() {
     std::string log;
     if (!counters.attempt(shared.name, "find", [&] { log = shared.tier->read_clear_log(); }))
       continue;
-    // Other threads wait here, so that none finds what is about to go.
+    // The lock is held until the chunks are dropped. Otherwise another thread could see no new
+    // records, and go on to find a chunk that has been cleared.
     const std::scoped_lock lock(clear_mutex_);
     const std::vector<ClearRecord> fresh = shared.clear_log.take_fresh(log);
     if (fresh.empty()) continue;

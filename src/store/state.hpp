@@ -1,4 +1,4 @@
-// The inside of a Store.
+// The private state of a Store.
 #pragma once
 
 #include <sys/types.h>
@@ -9,18 +9,19 @@
 namespace widelane {
 namespace storage {
 
+/// A tier, and what the store keeps for it.
 struct Level {
   Level(std::unique_ptr<Tier> own, std::string own_name, Counters& counters);
 
-  /// In coded bytes a second: as observed lately, or else a hopeful guess.
+  /// The read speed in coded bytes a second: the recent measurement, or else an optimistic default.
   [[nodiscard]] double speed() const;
 
   std::unique_ptr<Tier> tier;
-  /// "ram", "disk", "disk2".
+  /// The tier's name in metrics and logs, such as "ram", "disk" or "disk2".
   std::string name;
   MovingAverage observed{30};
   ClearLogReader clear_log;
-  /// Null for a tier in memory, which is written at once.
+  /// Null for a memory tier, which is written synchronously.
   std::unique_ptr<Writer> writer;
 };
 
@@ -31,22 +32,24 @@ struct Piece {
   Entry entry;
 };
 
-/// One of the process's streams, which are made once and kept. It goes back when the result is
-/// dropped. For the host, it is the default.
+/// Takes a stream from a process-wide pool, and returns it there when the result is destroyed. The
+/// streams are never destroyed. For the host, the result is the default stream.
 std::shared_ptr<const Stream> borrow_stream(Device device);
 
 using Opener = std::function<std::unique_ptr<Tier>(std::string_view spec, double timeout)>;
 
-/// A store whose tiers come from `open`.
+/// Opens a store whose tiers are made by `open`.
 Store open_store(std::vector<std::string> specs, StoreOptions options, const Opener& open);
 
 }  // namespace storage
 
 struct Store::Hit::State {
-  u64 store;  ///< Its serial, as a later store may get the same address.
+  /// The serial of the store that found it. An address would not do, as a later store may reuse it.
+  u64 store;
   std::vector<storage::Piece> pieces;
   std::int64_t tokens;
-  u64 clears_applied;  ///< The store's count, when the lookup began.
+  /// The store's `clears_applied` when the lookup began.
+  u64 clears_applied;
 };
 
 struct Store::State {
@@ -57,22 +60,26 @@ struct Store::State {
   State& operator=(const State&) = delete;
   ~State();
 
-  /// Empty after a fault. Chunks that wait to be written count.
+  /// Looks up the keys in one tier, including the chunks queued for it. Returns nothing if the tier
+  /// failed.
   std::optional<Found> find(storage::Level& level, std::span<const storage::ChunkKey> keys);
-  /// In the background, unless the tier is in memory. Without a reservation, one is taken.
+  /// Writes to a memory tier at once, and queues the write for any other. A null `reservation` is
+  /// filled from the write budget. If that is full, the call blocks if `waits` is set, and
+  /// otherwise skips the write.
   void put(storage::Level& level, const storage::ChunkPtr& chunk,
            std::shared_ptr<const void>& reservation, bool waits);
-  /// Waits for what is queued for every tier. Returns false if the time `until` came first.
+  /// Waits for the queued writes of every tier. Returns false if the time `until` came first.
   bool drain(double until = std::numeric_limits<double>::infinity());
-  /// Gives up the writes that are left after so long, or when the wait is interrupted.
+  /// Waits up to `seconds` for the queued writes. Abandons those that remain then, or when the wait
+  /// is interrupted.
   void finish_writes(double seconds);
-  /// Drops from memory, and from the queues, what has been cleared from a disk or a pool since the
-  /// last call. Every request starts with it.
+  /// Reads the clear log of each disk and pool, and drops newly cleared chunks from the memory
+  /// tiers and the write queues. Every request calls it first.
   void apply_clear_logs();
   static void touch(storage::Level& level, std::vector<storage::Name> names, bool is_reuse);
-  /// Marks a hit's chunks as wanted again, in each tier that may hold them.
+  /// Marks a hit's chunks as reused in every tier.
   void note_reuse(std::span<const storage::Piece> pieces);
-  /// On a thread that the store waits for only when it closes.
+  /// Runs `work` on a detached thread. The destructor interrupts such threads and waits for them.
   void start(std::function<void()> work);
 
   StoreOptions options;
@@ -80,7 +87,7 @@ struct Store::State {
   u64 serial;
   storage::Counters counters;
   storage::WriteBudget write_budget;
-  /// From the nearest.
+  /// Ordered from the nearest tier to the farthest.
   std::deque<storage::Level> levels;
   std::atomic<bool> has_lost_a_write{false};
   std::atomic<u64> clears_applied{0};

@@ -1,4 +1,4 @@
-// Saving and finding.
+// Store's requests: saving, finding, loading and discarding prefixes.
 #include "widelane/store.hpp"
 
 #include <unistd.h>
@@ -21,12 +21,12 @@ namespace {
 
 using namespace storage;
 
-// A state is sought this many chunks before the last shared one, for a saved prefix that went on a
-// little further in the same way.
+// A prefix with a state can end before the last full chunk that is found, if other saved prompts
+// share more of the tokens. So its ending is also sought up to this many chunks earlier.
 constexpr std::size_t kChunksBack = 2;
 
-/// A longer prefix codes the tokens of an ending again, and each lossy pass would add to their
-/// error.
+/// An ending is always lossless. A longer prefix will encode its tokens again, and each lossy pass
+/// would add to their error.
 PagedCoding coding_of(const ChunkKey& key, const StoreOptions& options) {
   if (options.coding.codec.is_lossy() && key.is_ending(options.chunk_tokens)) return {};
   return options.coding;
@@ -56,15 +56,16 @@ ChunkPtr code(Store::State& store, const Prefix& prefix, const ChunkKey& key, co
   return chunk;
 }
 
-/// Frames from a GPU land in pinned memory, and the chunks that are kept must leave some for the
-/// next.
+/// Frames from a GPU land in pinned memory. When that runs short, the chunk is moved to pageable
+/// memory, so that stored chunks leave enough pinned memory to encode the next one.
 ChunkPtr code_within_pinned_limit(Store::State& store, const Prefix& prefix, const ChunkKey& key,
                                   const PagedKv& kv, std::span<const TensorView> state) {
   ChunkPtr chunk;
   try {
     chunk = code(store, prefix, key, kv, state);
   } catch (const OutOfPinnedMemory&) {
-    // The ram tiers have given up theirs already, but chunks that wait to be written cannot.
+    // The ram tiers have already unpinned their chunks. Chunks in the write queues cannot be
+    // unpinned, so wait for those to be written.
     store.drain();
     chunk = code(store, prefix, key, kv, state);
   }
@@ -72,14 +73,14 @@ ChunkPtr code_within_pinned_limit(Store::State& store, const Prefix& prefix, con
   return chunk;
 }
 
-/// One request's lookups. A tier that fails is not asked again.
+/// The lookups of one request. A tier that fails is not asked again during the request.
 class Search {
  public:
   explicit Search(Store::State& store) : store_(store) {
     for (Level& level : store.levels) levels_.push_back(&level);
   }
 
-  /// As many of `links` as are there without a gap.
+  /// Returns the longest run of `keys`, from the first, that the tiers hold between them.
   std::vector<Piece> leading(std::span<const ChunkKey> keys) {
     std::vector<std::optional<Piece>> found(keys.size());
     for (Level*& level : levels_) {
@@ -97,7 +98,7 @@ class Search {
     return pieces;
   }
 
-  /// The last of `links` that is there.
+  /// Returns the last of `keys` that any tier holds.
   std::optional<Piece> longest(std::span<const ChunkKey> keys) {
     std::optional<Piece> best;
     for (Level*& level : levels_) {
@@ -146,7 +147,8 @@ Store& Store::operator=(Store&& other) noexcept {
 }
 
 Store::~Store() {
-  // A forked child has none of the threads that closing waits for.
+  // A forked child leaks the state, because the destructor would wait for threads that the child
+  // does not have.
   if (state_ && state_->process != getpid()) std::ignore = state_.release();
 }
 
@@ -188,7 +190,8 @@ void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const Tensor
   }
   for (std::size_t i = 0; i < keys.size(); ++i) {
     const auto& [levels, is_stored, on_host] = needs[i];
-    // `kv` may be that chunk decoded, and coding it again would add to its loss.
+    // A lossy chunk that some tier already holds is never encoded again. `kv` may have been decoded
+    // from it, and a second pass would add to the error.
     const bool is_lossy = coding_of(keys[i], store.options).codec.is_lossy();
     if (levels.empty() || (is_stored && !on_host && is_lossy)) continue;
     check_interrupt();
@@ -223,7 +226,8 @@ Store::Hit Store::find(const Prefix& prefix, std::int64_t most, bool is_counted)
   store.apply_clear_logs();
   const u64 clears_applied = store.clears_applied;
   Search search(store);
-  // A chunk that goes past `most` serves in part, but a state is of its last token.
+  // A chunk that extends past `most` can be loaded in part. A state cannot, since it belongs to the
+  // chunk's last token.
   const auto wanted = std::min<std::size_t>(chain.full().size(),
                                             prefix.has_state ? most / size : ceil_div(most, size));
   std::vector<Piece> pieces = search.leading(std::span(chain.full()).first(wanted));
@@ -257,7 +261,8 @@ std::int64_t Store::worth_fetching(const Hit& hit, std::int64_t first, const Pre
   for (const Piece& piece : found.pieces) {
     const std::int64_t last = std::min(piece.key.range.last, found.tokens);
     if (last <= first) continue;
-    // A link that has not been timed lately gets a try, or it never would be.
+    // A tier with no recent measurement counts as infinitely fast. Otherwise it would never be
+    // read, and so never measured.
     if (!piece.entry.held)
       fetching +=
           static_cast<double>(piece.entry.bytes) / piece.level->observed.get().value_or(1e18);
@@ -299,7 +304,8 @@ void Store::discard(const Hit& hit) {
   std::vector<Name> names;
   std::set<Id> ids;
   for (const Piece& piece : pieces) ids.insert(names.emplace_back(piece.entry.name).id);
-  // From the farthest, so that no load brings a chunk back into a tier that is done.
+  // The farthest tier goes first, so that a concurrent load cannot promote a chunk into a tier that
+  // has already been cleaned.
   for (Level& level : store.levels | std::views::reverse) {
     if (level.writer) {
       level.writer->withdraw([&](const Chunk& chunk) { return ids.contains(chunk.label().id()); });

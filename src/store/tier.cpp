@@ -25,7 +25,8 @@ u64 capacity_in(std::string_view text) {
 
 std::unique_ptr<Tier> disk_in(std::string_view text, double timeout, bool may_be_new) {
   std::optional<u64> capacity;
-  // A folder whose name ends in what looks like a size is written with a last slash.
+  // The last field is a size if it starts like a number and has no slash. A folder whose name looks
+  // like a size is therefore written with a trailing slash.
   const std::size_t colon = text.rfind(':');
   const std::string_view end = text.substr(colon + 1);
   if (end.find_first_of("0123456789-") == 0 && end.find('/') == std::string_view::npos) {
@@ -63,7 +64,8 @@ std::unique_ptr<Tier> tier_in(std::string_view spec, double timeout, bool may_be
   const std::string_view rest = spec.substr(std::min(colon + 1, spec.size()));
   if (!may_be_new && (kind == "ram" || kind == "gpu"))
     throw Error("memory belongs to the process that has the store open");
-  // A folder would be made, and later shown, with the pool's password in its name.
+  // This catches several tiers joined in one string. It would otherwise create a folder, and later
+  // print its path, with the pool's password in the name.
   if ((kind == "ram" || kind == "gpu" || kind == "disk") && rest.find("://") != rest.npos)
     throw Error("it holds a URL after " + kind + ": give each tier by itself, in a list");
   if (kind == "ram") return memory_tier(capacity_in(rest), Device::cpu());

@@ -1,4 +1,5 @@
-// A place that holds chunks. Any thread may call, and a fault is thrown as an Error.
+// A tier is a place that holds chunks: a GPU, RAM, a disk or a pool. Every method is thread-safe,
+// and reports a fault by throwing Error.
 #pragma once
 
 #include <atomic>
@@ -10,29 +11,31 @@
 
 namespace widelane::storage {
 
+/// What a tier needs to locate a chunk.
 struct Name {
   Id id;
   Owner owner;
 };
 
-/// A chunk that a tier was seen to hold.
+/// A chunk that a lookup found in a tier. It may have been evicted since.
 struct Entry {
   Name name;
   u64 bytes = 0;
-  /// Which write it was.
+  /// In a pool, the checksum that identifies the parts of this write of the chunk.
   u64 stamp = 0;
   /// The chunk itself, if it is in memory.
   ChunkPtr held{};
 };
 
-/// Shared between a read and whoever waits for it.
+/// Shared between a read and the thread that waits for it.
 struct ReadProgress {
   Device destination{};
   std::atomic<u64> received{0};
   std::atomic<bool> is_cancelled{false};
 };
 
-/// Neither a chunk nor damage means that it has gone.
+/// The outcome of reading one chunk: the chunk, or a description of its damage. If both are empty,
+/// the chunk was removed after the lookup.
 struct ReadResult {
   ChunkPtr chunk{};
   std::string damage{};
@@ -40,10 +43,10 @@ struct ReadResult {
 
 class Tier {
  public:
-  /// From the nearest to the farthest.
+  /// Ordered from the nearest to the farthest.
   enum class Kind { kGpu, kRam, kDisk, kPool };
   enum class Put { kStored, kPresent, kDeclined };
-  /// A chunk that has come, or without bytes one that has gone.
+  /// A chunk that was added, or one that was removed if `bytes` is 0.
   struct Change {
     Name name;
     u64 bytes = 0;
@@ -56,33 +59,36 @@ class Tier {
   virtual ~Tier() = default;
 
   [[nodiscard]] virtual Kind kind() const = 0;
-  /// For people, and without secrets.
+  /// The tier's location for messages. It never contains a password.
   [[nodiscard]] virtual std::string place() const = 0;
-  /// In bytes, or 0 if it is not known.
+  /// The capacity in bytes, or 0 if it is not known.
   virtual u64 capacity() = 0;
 
   virtual std::vector<std::optional<Entry>> find(std::span<const Name> names) = 0;
-  /// Delivers each entry once, unless it throws or is cancelled. A damaged chunk is erased.
+  /// Calls `deliver` once for each entry, unless the read throws or is cancelled. The tier erases a
+  /// chunk that it finds damaged.
   virtual void read(std::span<const Entry> entries, ReadProgress& progress,
                     const Deliver& deliver) = 0;
-  /// A tier may decline a chunk whose parent it lacks, or could keep only at that parent's cost.
+  /// A tier may decline a chunk if it lacks the chunk's parent, or would have to evict the parent.
   virtual Put put(const ChunkPtr& chunk) = 0;
-  /// `names` lead from a prefix's first chunk to its last. The tier need not have them.
+  /// Marks chunks as recently used. `names` are in the order of their prefix, and those that the
+  /// tier lacks are ignored.
   virtual void touch(std::span<const Name> names, bool is_reuse) = 0;
   virtual void erase(std::span<const Entry> entries) = 0;
-  /// Makes what was put outlast a loss of power, where the tier can.
+  /// Makes earlier puts durable across a loss of power, if the tier can.
   virtual void sync() {}
 
   virtual void list(const std::function<void(const Entry&)>& visit) = 0;
-  /// Mends the tier's own records, and removes the leftovers of unfinished writes by `owners`.
+  /// Rebuilds the tier's own index, and removes the remains of unfinished writes by the owners that
+  /// `owners` accepts.
   virtual void repair(const std::function<bool(const Owner&)>& /*owners*/) {}
-  /// Of a tier in memory: its changes since the last call. The first call starts the record.
+  /// A memory tier returns its changes since the last call. It records none before the first call.
   virtual Changes take_changes() { return {}; }
 
-  /// Of a tier that processes share: its records of clears, from the oldest.
+  /// A tier that processes share returns its clear log, with the oldest record first.
   virtual std::string read_clear_log() { return {}; }
   virtual void append_clear_log(std::string_view /*records*/) {}
-  /// Of a tier in memory: drops the chunks that these cover.
+  /// A memory tier drops the chunks that match these records.
   virtual void forget(std::span<const ClearRecord> /*records*/) {}
 
   [[nodiscard]] bool is_memory() const { return kind() <= Kind::kRam; }
@@ -97,13 +103,14 @@ class Tier {
   std::atomic<u64> evictions_{0};
 };
 
-/// The chunk that these bytes are, or their damage.
+/// Parses the buffer as the chunk `name`. A FormatError becomes the result's `damage`.
 ReadResult parse_result(const Buffer& buffer, const Name& name);
 
 std::unique_ptr<Tier> memory_tier(u64 capacity, Device device);
-/// From what Store takes.
+/// Opens a tier from a spec that Store's constructor takes, such as "ram:2GiB".
 std::unique_ptr<Tier> open_tier(std::string_view spec, double timeout);
-/// Refuses one that would be made empty: memory, or a folder that holds no store.
+/// Like open_tier(), but throws for a tier that would start empty: memory, or a folder that holds
+/// no store.
 std::unique_ptr<Tier> open_existing_tier(std::string_view spec, double timeout);
 
 }  // namespace widelane::storage

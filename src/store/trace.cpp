@@ -18,7 +18,7 @@ Request request_in(const Fields& fields, std::int64_t block_tokens) {
     id = {scramble(id.low + scramble(hash + 1)), scramble(id.high ^ id.low ^ hash) | 1};
     request.blocks.push_back(id);
   }
-  // The last block may be left out if it is not full.
+  // A trace may omit the id of a last block that is not full.
   const std::int64_t count = std::ssize(request.blocks);
   if (count < request.tokens / block_tokens || count > ceil_div(request.tokens, block_tokens)) {
     fields.refuse("hash_ids", "has " + std::to_string(count) + " blocks for " +

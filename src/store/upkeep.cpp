@@ -1,4 +1,4 @@
-// stats, verify and clear.
+// Store's maintenance calls, which go through all that the tiers hold: stats, verify and clear.
 #include <algorithm>
 #include <set>
 
@@ -21,7 +21,7 @@ std::set<u64> model_tags(const Selection& selection) {
   std::set<u64> tags;
   for (const std::string_view model : models) {
     if (const auto shown = from_hex<u64>(model)) tags.insert(*shown);
-    // A hub's name for a model starts with its publisher.
+    // A hub's name has the form publisher/model, so every suffix after a slash is tried as well.
     for (std::size_t at = 0; at <= model.size(); ++at) {
       if (at == 0 || model[at - 1] == '/') tags.insert(model_tag(model.substr(at)));
     }
@@ -29,7 +29,7 @@ std::set<u64> model_tags(const Selection& selection) {
   return tags;
 }
 
-/// What one tier holds of a selection.
+/// The entries of one tier that match a selection.
 class TierListing {
  public:
   TierListing(Level& level, const Selection& selection)
@@ -49,7 +49,8 @@ class TierListing {
     return !name.empty() && models_.contains(model_tag(name));
   }
 
-  /// As one of the model's chunks has it.
+  /// Returns the model's name, which it reads from the first of that model's chunks that is
+  /// undamaged.
   const std::string& name_of(u64 model) {
     const auto [known, is_new] = names_.try_emplace(model);
     if (!is_new) return known->second;
@@ -66,14 +67,16 @@ class TierListing {
     return known->second;
   }
 
-  /// Those that name_of() came upon, and that their tier has therefore removed.
+  /// The damaged chunks that name_of() met. Reading them made the tier erase them.
   [[nodiscard]] const std::set<Id>& damaged() const { return damaged_; }
 
-  /// Removes them, and then tells the processes that may have copies in memory.
+  /// Erases the entries, and then appends to the clear log for the processes that may have copies
+  /// in memory.
   void clear() const {
     level_.tier->erase(entries_);
     std::set<u64> models = models_;
-    // A process may know the same weights by another name.
+    // Another process may know the same weights by another name, so the log also gets the tag of
+    // each model that was erased.
     for (const Entry& entry : entries_) {
       if (!models_.empty()) models.insert(entry.name.owner.model);
     }
@@ -95,7 +98,7 @@ class TierListing {
   std::set<Id> damaged_;
 };
 
-/// Notes are left out of the figures.
+/// Counts and sizes cover chunks only, and leave out notes.
 bool is_chunk(const Entry& entry) { return !entry.name.id.is_note(); }
 
 std::size_t chunks_in(std::span<const Entry> entries) {
@@ -120,7 +123,8 @@ std::string in_words(const Level& level, std::span<const Entry> entries) {
          (chunks_in(entries) == 1 ? " chunk, " : " chunks, ") + format_bytes(bytes_in(entries));
 }
 
-/// A tier's listing, once what an unfinished write or a lost index hid from it is there.
+/// Repairs the tier and then lists it, so that the listing includes what an unfinished write or a
+/// lost index had hidden.
 TierListing repaired_listing(Level& level, const Selection& selection) {
   TierListing(level, selection).repair();
   return {level, selection};
@@ -168,7 +172,8 @@ Answer Store::verify(const Selection& selection) {
   std::vector<Json> tiers;
   u64 all_damaged = 0;
   for (Level& level : state().levels) {
-    // Not mended first, which would forget a missing file without a word.
+    // The repair comes after the reads, because it would drop a missing file from the index without
+    // reporting it.
     TierListing listing(level, selection);
     u64 damaged = listing.damaged().size();
     u64 missing = 0;

@@ -61,7 +61,8 @@ std::size_t Writer::drop(const std::function<bool(const Task&)>& is_unwanted) {
   for (Task& task : tasks_) {
     if (!is_unwanted(task)) continue;
     if (task.chunk) chunks += waiting_.erase(task.chunk->label().id());
-    // An empty task keeps its place, because drain() counts places.
+    // The front task may be running, so it is only flagged. Any other becomes an empty task and
+    // stays in the queue, because drain() counts tasks.
     if (&task == &tasks_.front()) {
       is_withdrawn_ = true;
     } else {
@@ -108,7 +109,8 @@ void Writer::serve() {
     const bool has_worked = execute(task);
     lock.lock();
     if (!has_worked) has_failed_ = true;
-    // A chunk that was withdrawn may have been queued again since.
+    // drop() has already removed a withdrawn chunk from `waiting_`, and an entry there now would
+    // belong to a later put of the same chunk.
     if (!is_withdrawn_.exchange(false) && task.chunk) waiting_.erase(task.chunk->label().id());
     tasks_.pop_front();
     ++finished_;

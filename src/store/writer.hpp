@@ -1,4 +1,5 @@
-// Writes in the background: a thread for each tier, under one cap on what waits.
+// Write-behind for disks and pools. Each has a queue and a thread, and one budget limits the bytes
+// in all the queues.
 #pragma once
 
 #include <condition_variable>
@@ -12,32 +13,35 @@
 
 namespace widelane::storage {
 
-/// Puts a chunk into the tier `name` at once, and counts it. Returns false after a fault.
+/// Writes a chunk to the tier synchronously, and counts it under `name`. Returns false after a
+/// fault.
 bool write_chunk(Tier& tier, const std::string& name, const ChunkPtr& chunk, Counters& counters);
 
 class Writer {
  public:
   Writer(Tier& tier, std::string name, Counters& counters);
-  /// Finishes what is queued.
+  /// Waits for the queued tasks to finish.
   ~Writer();
 
   void put(ChunkPtr chunk, std::shared_ptr<const void> reservation);
-  /// Dropped if the tier is far behind.
+  /// Queues a touch, unless the queue is already long. A lost touch only affects the order of
+  /// eviction.
   void touch(std::vector<Name> names, bool is_reuse);
   /// Queues a sync of the tier.
   void sync();
-  /// Waits for what has been queued so far. Returns false if the time `until` came first.
+  /// Waits for the tasks that are queued now. Returns false if the time `until` came first.
   bool drain(double until = std::numeric_limits<double>::infinity());
   /// Whether a put or a sync has failed since the last call.
   bool take_failure() { return has_failed_.exchange(false); }
-  /// Drops these chunks from the queue, and interrupts the write of one.
+  /// Removes the matching chunks from the queue, and interrupts the write in progress if it
+  /// matches.
   void withdraw(const std::function<bool(const Chunk&)>& is_unwanted);
   /// Waits for a write that withdraw() has interrupted, which may still reach the tier.
   void await_withdrawn();
-  /// Withdraws all that is queued. Chunks among it are a fault.
+  /// Withdraws every queued task, and reports a fault if any of them was a chunk.
   void abandon();
   [[nodiscard]] bool has_chunks() const;
-  /// A chunk that waits here is as good as stored.
+  /// Returns the queued chunk with this id, or null. Lookups treat a queued chunk as stored.
   [[nodiscard]] ChunkPtr waiting(Id id) const;
 
  private:
@@ -64,19 +68,20 @@ class Writer {
   std::map<Id, ChunkPtr> waiting_;
   u64 finished_ = 0;
   std::atomic<bool> has_failed_{false};
-  /// Of the first task, which the thread may be carrying out.
+  /// Whether the front task, which the thread may be executing, has been withdrawn.
   std::atomic<bool> is_withdrawn_{false};
   bool is_closing_ = false;
   std::thread thread_;
 };
 
-/// Bytes that may wait to be written.
+/// Limits the bytes of the chunks that wait to be written.
 class WriteBudget {
  public:
   explicit WriteBudget(u64 bytes) : cap_(bytes) {}
 
-  /// Held until the result is dropped. One chunk may pass the cap alone. Null if there is no room,
-  /// and it is not to wait.
+  /// Reserves `bytes` until the result is destroyed. A chunk larger than the budget is admitted
+  /// when nothing else is reserved. If the budget is full, the call blocks if `waits` is set, and
+  /// otherwise returns null.
   std::shared_ptr<const void> reserve(u64 bytes, bool waits);
 
  private:

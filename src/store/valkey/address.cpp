@@ -10,7 +10,7 @@
 namespace widelane::storage::valkey {
 namespace {
 
-/// Takes what comes before the first `mark` out of `text`, and the mark.
+/// Returns the text before the first `mark`, and removes both from `text`.
 std::string_view take_until(std::string_view& text, char mark) {
   const std::string_view first = text.substr(0, text.find(mark));
   text.remove_prefix(std::min(first.size() + 1, text.size()));
@@ -82,10 +82,11 @@ Address Address::parse(std::string_view url) {
   address.uses_tls = scheme == "valkeys" || scheme == "rediss";
   if (!url.starts_with("//")) throw Error("it must go on with ://HOST:PORT");
   url.remove_prefix(2);
-  // What follows an @ in such a password would be taken for the host, which messages name.
+  // A password in the query is refused. If it contained an @, the rest of it would be parsed as the
+  // host, and error messages print the host.
   if (url.find("?password=") != url.npos || url.find("&password=") != url.npos)
     throw Error("its password goes before the host, or in WIDELANE_POOL_PASSWORD");
-  // The last one, so that a password needs no escapes but for %.
+  // The login ends at the last @, so that % is the only character that a password must escape.
   if (const std::size_t at = url.rfind('@'); at != std::string_view::npos) {
     std::string_view secret = url.substr(0, at);
     if (secret.find(':') != std::string_view::npos)

@@ -1,4 +1,5 @@
-// A pool's URL. No message here repeats any of it, since a mistyped password could be anywhere.
+// Parses a pool's URL. No error message quotes any part of it, since a mistyped password could be
+// anywhere in it.
 #pragma once
 
 #include <string>
@@ -19,10 +20,11 @@ struct Address {
   bool uses_tls = false;
   std::string user;
   std::string password;
-  /// Several, of a cluster.
+  /// The nodes that the URL names: one server, or several of a cluster or of a primary and its
+  /// replicas.
   std::vector<Node> seeds;
   int database = 0;
-  /// 0 never expires.
+  /// How long a key lives after its last use. With 0, keys do not expire.
   double ttl_seconds = 0;
   std::string ca;
   std::string certificate;
@@ -32,7 +34,7 @@ struct Address {
   static Address parse(std::string_view url);
 };
 
-/// "HOST", "HOST:PORT" or "[IPV6]:PORT".
+/// Parses "HOST", "HOST:PORT" or "[IPV6]:PORT".
 Node parse_node(std::string_view text);
 
 }  // namespace widelane::storage::valkey

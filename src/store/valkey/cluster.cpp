@@ -12,14 +12,16 @@ namespace {
 constexpr unsigned kSlots = 16384;
 constexpr std::size_t kMostIdle = 16;
 constexpr int kMostRedirections = 8;
-// What a server has yet to send counts against its memory.
+// Replies that a server has yet to send count against its memory, so a pipeline limits the bytes
+// and commands in flight.
 constexpr u64 kMostBytesAsked = 12'000'000;
 constexpr std::size_t kMostCommandsAsked = 1024;
 constexpr double kLongestBackoff = 8;
 constexpr auto kDemotions = std::to_array<std::string_view>(
     {"READONLY", "MASTERDOWN", "UNBLOCKED", "LOADING", "CLUSTERDOWN"});
 
-/// From a reply to CLUSTER SLOTS. Empty if `asked` is not of a cluster.
+/// Parses a reply to CLUSTER SLOTS. The result is empty if the node `asked` is not part of a
+/// cluster.
 std::map<unsigned, Node> parse_slots(const Reply& reply, const Node& asked) {
   std::map<unsigned, Node> slots;
   for (const redisReply* range : items_of(reply.parsed.get())) {
@@ -60,7 +62,8 @@ unsigned slot_of(std::string_view key) {
   return crc % kSlots;
 }
 
-/// A connection for one call. It goes back to the pool only if no reply is still to come on it.
+/// Borrows a pooled connection for one call. The connection is reused only if it has not failed and
+/// no reply is outstanding on it.
 class Cluster::Lease {
  public:
   Lease(Cluster& cluster, Node node, const ReadProgress* progress)
@@ -99,7 +102,7 @@ class Cluster::Lease {
     attempt([&] { connection_->flush(deadline_); });
   }
 
-  /// Empty if the node has failed.
+  /// Returns nothing if the node has failed.
   std::optional<Reply> receive(const Command& command, ReadProgress* progress) {
     std::optional<Reply> reply;
     attempt([&] { reply = connection_->receive(command, deadline_, progress); });
@@ -145,7 +148,7 @@ Cluster::Cluster(Address address, double timeout)
 
 void Cluster::note_failure(const Node& node, bool is_timeout) {
   const std::scoped_lock lock(mutex_);
-  // Another node may take its place.
+  // A failover may follow, so the slot map must be read again.
   is_outdated_ = true;
   NodeState& known = nodes_[node];
   if (!is_timeout || now() < known.backoff_until) return;
@@ -198,7 +201,8 @@ bool Cluster::is_replica(const Node& node, std::vector<Node>& candidates) {
                     {std::string(text_of(fields[1])), static_cast<int>(fields[2]->integer)});
     return true;
   }
-  // Access rules often forbid ROLE. They cannot forbid HELLO, which does not name the primary.
+  // ACLs often forbid ROLE. They cannot forbid HELLO, which gives the role but not the primary's
+  // address.
   const Reply hello = lease.call({{"HELLO", "2"}});
   return std::ranges::any_of(items_of(hello.parsed.get()),
                              [](const redisReply* item) { return text_of(item) == "replica"; });
@@ -231,7 +235,7 @@ Reply Cluster::follow(Reply reply, Node node, const Command& command, ReadProgre
     const std::string_view error = reply.error();
     const bool is_temporary = error.starts_with("ASK ");
     if (!is_temporary && !error.starts_with("MOVED ")) break;
-    // An IPv6 address comes without brackets, and the host may be left out.
+    // In a redirection, an IPv6 address has no brackets, and an empty host means the same host.
     const std::string_view target = error.substr(error.rfind(' ') + 1);
     const std::string_view host = target.substr(0, target.rfind(':'));
     node = parse_node('[' + (host.empty() ? node.host : std::string(host)) + ']' +
@@ -241,7 +245,7 @@ Reply Cluster::follow(Reply reply, Node node, const Command& command, ReadProgre
     if (is_temporary) lease.call({{"ASKING"}});
     reply = lease.call(command, progress);
   }
-  // A key of another type is a damaged value.
+  // A key that holds another type than a string is reported as a damaged value.
   if (command.read != nullptr && reply.error().starts_with("WRONGTYPE")) return {nullptr, true};
   if (!reply.error().empty()) throw ErrorReply(node, reply.error());
   return reply;
@@ -259,7 +263,8 @@ void Cluster::run(std::span<const Command> commands, const OnReply& on_reply,
   for (const Node& node : left.demoted) {
     has_met_a_replica_ = true;
     note_failure(node, false);
-    // A managed service points the same name at the new primary, which only a new connection sees.
+    // After a failover, a managed service points the same host name at the new primary. Only a new
+    // connection reaches it, so the idle ones are closed.
     const std::scoped_lock lock(mutex_);
     nodes_[node].idle.clear();
   }

@@ -1,5 +1,5 @@
-// Pipelines over pooled connections to one server, to the primary among replicas, or to the nodes
-// of a cluster.
+// Sends pipelined commands over pooled connections: to a single server, to the primary among
+// replicas, or to the nodes of a cluster.
 #pragma once
 
 #include <map>
@@ -10,10 +10,10 @@
 
 namespace widelane::storage::valkey {
 
-/// Of the 16,384 that a cluster shares out.
+/// Returns the key's hash slot, one of the 16,384 that a cluster divides among its nodes.
 unsigned slot_of(std::string_view key);
 
-/// An error that a server gave in reply.
+/// An error reply from a server, as opposed to a failure of the connection.
 class ErrorReply : public Error {
  public:
   ErrorReply(const Node& node, std::string_view reply);
@@ -29,17 +29,17 @@ class Cluster {
  public:
   using OnReply = std::function<void(std::size_t index, const Reply& reply)>;
 
-  /// It connects on first use.
+  /// Connections are opened on first use.
   Cluster(Address address, double timeout);
 
   [[nodiscard]] const Address& address() const { return address_; }
 
-  /// Sends each command to its key's node, and follows redirections. If a node fails, the others'
-  /// replies still come. Its own commands are sent once more if another node has taken its place,
-  /// and otherwise the failure is thrown.
+  /// Sends each command to its key's node, and follows redirections. If one node fails, the other
+  /// nodes' replies are still delivered. The failed node's commands are retried once if another
+  /// node has replaced it, and otherwise the failure is thrown.
   void run(std::span<const Command> commands, const OnReply& on_reply,
            ReadProgress* progress = nullptr);
-  /// An error in reply is thrown.
+  /// Sends one command to one node. An error reply is thrown as ErrorReply.
   Reply call(const Node& node, const Command& command);
   std::vector<Node> masters();
 
@@ -47,27 +47,27 @@ class Cluster {
   class Lease;
   struct NodeState {
     std::vector<std::unique_ptr<Connection>> idle;
-    /// After a timeout, calls fail at once until then.
+    /// Exponential backoff: after a timeout, calls to the node fail immediately until this time.
     double backoff_until = 0;
     double backoff_seconds = 0;
   };
 
-  /// By the last slot of each range. A lone server has one range.
+  /// Maps the last slot of each range to the node that serves it. A single server has one range.
   using SlotMap = std::map<unsigned, Node>;
   struct Unanswered {
     std::vector<std::size_t> commands;
     std::exception_ptr first_failure;
-    /// The nodes which said that they are not, or not yet, the ones to ask.
+    /// The nodes whose replies said that they are no longer, or not yet, a working primary.
     std::set<Node> demoted;
   };
 
   [[nodiscard]] Node node_for(std::string_view key);
-  /// Finds out anew which node has which keys, if that may have changed.
+  /// Returns the slot map, after querying it again if it is marked as outdated.
   SlotMap refresh_slots();
   SlotMap query_slots(std::vector<Node> candidates);
-  /// A replica's primary is added to `candidates`, once a replica has refused a write.
+  /// Also adds a replica's primary to `candidates`, but only once some replica has refused a write.
   bool is_replica(const Node& node, std::vector<Node>& candidates);
-  /// One try of the commands with these indices.
+  /// Makes one attempt at the commands with these indices, and returns those that failed.
   Unanswered pipeline(std::span<const Command> commands, std::span<const std::size_t> indices,
                       const OnReply& on_reply, ReadProgress* progress);
   Reply follow(Reply reply, Node node, const Command& command, ReadProgress* progress);
@@ -78,7 +78,7 @@ class Cluster {
   std::shared_ptr<SSL_CTX> tls_;
   std::mutex mutex_;
   std::map<Node, NodeState> nodes_;
-  /// Empty until a survey.
+  /// Empty until the first refresh_slots().
   SlotMap slots_;
   bool is_outdated_ = true;
   std::atomic<bool> has_met_a_replica_{false};

@@ -11,7 +11,8 @@ constexpr std::size_t kBufferBytes = 16 << 10;
 constexpr std::size_t kMostReplyBytes = 16 << 20;
 constexpr u64 kMostValueBytes = 512 << 20;
 
-/// A cluster names its nodes by address, and its certificate is then for the name that was typed.
+/// Returns the name that the node's certificate must match. A cluster reports its nodes by IP
+/// address, while their certificates are for the host name in the URL.
 const std::string& certified_name(const Node& node, const Address& address) {
   const std::string& typed = address.seeds.front().host;
   return is_numeric(node.host) && !is_numeric(typed) ? typed : node.host;
@@ -46,7 +47,7 @@ Connection::Connection(const Node& node, const Address& address, SSL_CTX* tls, D
   if (!address.password.empty() || !address.user.empty()) {
     Command login{{"AUTH", address.password}};
     if (!address.user.empty()) login.words.insert(login.words.begin() + 1, address.user);
-    // The server's own words may quote the password.
+    // The server's error text is left out, because it may quote the password.
     if (!call(login, deadline).error().empty())
       throw Error("the server refused the user or the password");
   }
@@ -95,7 +96,7 @@ Reply Connection::receive(const Command& command, Deadline& deadline, ReadProgre
     while (!line.ends_with('\n') && total + line.size() <= kMostReplyBytes)
       line += take_line(deadline);
     total += line.size();
-    // hiredis would allocate whatever a list claims to hold.
+    // An array's length is checked here, because hiredis would allocate whatever length it claims.
     if (total > kMostReplyBytes || length_in(line, '*') > kMostReplyBytes / 16)
       throw Error("a reply is too long");
     if (const auto size = length_in(line, '$'); size && is_first && command.read != nullptr) {

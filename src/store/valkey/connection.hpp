@@ -1,5 +1,5 @@
-// Commands and replies on one socket. hiredis parses the replies. Values go around it, so that
-// they are never copied.
+// The RESP protocol on one socket. hiredis parses the replies, but values bypass it and move
+// directly between the socket and the caller's memory.
 #pragma once
 
 #include <hiredis/hiredis.h>
@@ -10,31 +10,31 @@
 namespace widelane::storage::valkey {
 
 struct Command {
-  /// The second is the key, which chooses the node.
+  /// The command's name and arguments. The second word is the key, which selects the node.
   std::vector<std::string> words;
-  /// A value, which comes after the key.
+  /// A value to send after the key, as a gather list.
   const std::vector<Bytes>* value = nullptr;
-  /// Where a value in reply goes.
+  /// Says where to receive the value that the command returns.
   const Engine::Read* read = nullptr;
 };
 
 struct Reply {
-  /// Null if it was a value for the command's `read`.
+  /// Null if the reply was a value, which went to the command's `read`.
   std::shared_ptr<const redisReply> parsed{};
   bool was_refused = false;
 
   [[nodiscard]] bool is(int type) const { return parsed && parsed->type == type; }
-  /// Empty unless it is an error.
+  /// The text of an error reply, or empty for any other reply.
   [[nodiscard]] std::string_view error() const;
 };
 
-/// Empty unless it is a text.
+/// The text of a reply, or empty if it has none.
 std::string_view text_of(const redisReply* reply);
 std::span<redisReply* const> items_of(const redisReply* reply);
 
 class Connection {
  public:
-  /// Logs in, and selects the database.
+  /// Connects, authenticates, and selects the database.
   Connection(const Node& node, const Address& address, SSL_CTX* tls, Deadline& deadline);
 
   /// Short commands wait in a buffer until the next flush() or receive().
@@ -46,7 +46,8 @@ class Connection {
   [[nodiscard]] bool is_stale() const { return !unread_.empty() || socket_.is_stale(); }
 
  private:
-  /// Up to a line feed, or as much as there is.
+  /// Returns the buffered bytes up to and including the next line feed, or all of them if there is
+  /// none.
   std::string_view take_line(Deadline& deadline);
   void take(std::span<std::byte> into, Deadline& deadline, ReadProgress* progress);
   Reply take_value(u64 size, const Engine::Read& read, Deadline& deadline, ReadProgress* progress);

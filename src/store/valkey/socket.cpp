@@ -46,7 +46,8 @@ Addresses look_up(const Node& node) {
   return {found, freeaddrinfo};
 }
 
-/// A name server cannot be interrupted, so a thread is left to wait for it.
+/// getaddrinfo() cannot be interrupted, so it runs on a detached thread, which is abandoned at the
+/// deadline.
 Addresses resolve(const Node& node, const Deadline& deadline) {
   if (is_numeric(node.host)) return look_up(node);
   std::packaged_task<Addresses()> task([node] { return look_up(node); });
@@ -57,7 +58,8 @@ Addresses resolve(const Node& node, const Deadline& deadline) {
   return answer.get();
 }
 
-/// OpenSSL's own writes to a socket would raise SIGPIPE.
+/// A BIO that sends with MSG_NOSIGNAL. OpenSSL's own socket BIO would raise SIGPIPE on a closed
+/// connection.
 BIO* writer_without_sigpipe(int descriptor) {
   static const BIO_METHOD* const kMethod = [] {
     BIO_METHOD* method = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "quiet socket");
@@ -120,7 +122,7 @@ std::shared_ptr<SSL_CTX> tls_for(const Address& address) {
   SSL_CTX_set_min_proto_version(tls.get(), TLS1_2_VERSION);
   SSL_CTX_set_verify(tls.get(), SSL_VERIFY_PEER, nullptr);
   SSL_CTX_set_mode(tls.get(), SSL_MODE_ENABLE_PARTIAL_WRITE);
-  // Never a prompt on the terminal.
+  // An encrypted key fails to load, where OpenSSL's default would prompt on the terminal.
   SSL_CTX_set_default_passwd_cb(tls.get(), [](char*, int, int, void*) { return -1; });
   const int trusts = address.ca.empty() ? SSL_CTX_set_default_verify_paths(tls.get())
                                         : SSL_CTX_load_verify_file(tls.get(), address.ca.c_str());
@@ -169,7 +171,8 @@ void Socket::connect(const Node& node, Deadline& deadline) {
 void Socket::wait(short events, Deadline& deadline) const {
   pollfd watched{file_.get(), events, 0};
   for (int before = 0; poll(&watched, 1, kPollMilliseconds) <= 0;) {
-    // On a slow link, the kernel is still sending long after it has taken the bytes.
+    // On a slow link, the kernel is still sending long after send() has returned. A shrinking send
+    // queue therefore counts as progress.
     int unsent = 0;
     ioctl(file_.get(), SIOCOUTQ, &unsent);
     if (unsent < std::exchange(before, unsent)) deadline.moved(0);

@@ -1,4 +1,4 @@
-// A TCP connection, with or without TLS, on which nothing waits past its deadline.
+// A non-blocking TCP connection, with or without TLS. Every wait on it is bounded by a deadline.
 #pragma once
 
 #include <openssl/types.h>
@@ -17,15 +17,19 @@ class Timeout : public Error {
   using Error::Error;
 };
 
-/// A call fails once nothing has moved for `timeout`, or it falls behind 100 kB/s by ten times
-/// that.
+/// The time limits of one call. The call times out if no byte moves for `timeout` seconds, or if in
+/// all it takes longer than ten timeouts plus the time of its bytes at 100 kB/s.
 class Deadline {
  public:
   explicit Deadline(double timeout, const std::atomic<bool>* is_cancelled = nullptr);
 
+  /// Records progress, which restarts the timeout.
   void moved(u64 bytes);
+  /// Throws Timeout if a limit has passed, and also throws if the call was cancelled or
+  /// interrupted.
   void check() const;
-  /// Time between the two is the caller's own, and is not held against the server.
+  /// The time from pause() to resume() is spent by the caller, and does not count against the
+  /// server.
   void pause();
   void resume();
 
@@ -37,24 +41,26 @@ class Deadline {
   double paused_at_;
 };
 
-/// Null without TLS. Refuses files that cannot be read.
+/// Returns the TLS context, or null if the address uses none. Throws if a certificate or key cannot
+/// be read.
 std::shared_ptr<SSL_CTX> tls_for(const Address& address);
 
 class Socket {
  public:
-  /// `name` is what the server's certificate must be for.
+  /// Connects. With TLS, the server's certificate must be valid for `name`.
   Socket(const Node& node, SSL_CTX* tls, const std::string& name, Deadline& deadline);
 
   void send(Bytes bytes, Deadline& deadline);
-  /// At least one byte.
+  /// Waits for at least one byte, and returns how many it received.
   std::size_t receive(std::span<std::byte> into, Deadline& deadline);
-  /// Whether the server has closed it, or sent what nobody asked for.
+  /// Whether an idle socket is unusable, because the server has closed it or sent unrequested
+  /// bytes.
   [[nodiscard]] bool is_stale() const;
 
  private:
   void connect(const Node& node, Deadline& deadline);
   void wait(short events, Deadline& deadline) const;
-  /// Repeats a call of OpenSSL's until it returns more than 0.
+  /// Retries an OpenSSL call, waiting for the socket in between, until it returns more than 0.
   int finish(const std::function<int()>& call, Deadline& deadline);
 
   Descriptor file_;

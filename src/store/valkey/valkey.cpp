@@ -12,10 +12,11 @@ namespace {
 
 using namespace valkey;
 
-// The volatile-* policies evict only keys that expire. Without a ttl, ours do so in ten years.
+// The volatile-* policies evict only keys that have an expiry. Under them, a URL without a ttl
+// gives its keys an expiry of ten years.
 constexpr const char* kDistantMilliseconds = "315360000000";
 
-/// A field of a reply to INFO. Empty if it is not there.
+/// Returns a field of a reply to INFO, or an empty string if it is missing.
 std::string field_of(const Reply& info, const std::string& name) {
   const std::string_view text = text_of(info.parsed.get());
   const std::size_t at = text.find('\n' + name + ':');
@@ -104,10 +105,11 @@ class Valkey final : public Engine {
   }
 
  private:
-  /// What the servers' maxmemory-policy has them evict.
+  /// Which keys the servers evict, according to their maxmemory-policy.
   enum class Evicts { kNotAsked, kRegardlessOfExpiry, kOnlyExpiring, kSoonestToExpire };
 
-  /// Goes through each node's keys by pages, for as long as `visit` returns true.
+  /// Runs SCAN on each primary, and passes each page of keys to `visit`. If that returns false, the
+  /// scan moves on to the next node.
   void scan(const std::string& pattern,
             const std::function<bool(const std::vector<std::string>&)>& visit) {
     for (const Node& node : cluster_.masters()) {
@@ -131,9 +133,9 @@ class Valkey final : public Engine {
     return evicts_;
   }
 
-  /// Under a volatile-* policy, chunks that were written without an expiry would hold their room
-  /// for good, so they get one. Unless the pool `is_full`, the search for them ends at the first
-  /// page of keys that has none.
+  /// Reads the eviction policy. Under a volatile-* policy, chunks that were written without an
+  /// expiry could never be evicted, so they are given one. Unless the pool `is_full`, the scan for
+  /// such chunks stops at the first page that has none.
   void learn_policy(bool is_full) {
     Evicts found = Evicts::kRegardlessOfExpiry;
     try {
@@ -147,15 +149,15 @@ class Valkey final : public Engine {
       }
       if (found != Evicts::kRegardlessOfExpiry) add_expiries(is_full);
     } catch (const ErrorReply&) {
-      // Access rules may forbid INFO or SCAN. An expiry does no harm under any policy.
+      // ACLs may forbid INFO or SCAN. Keys then get an expiry, which is harmless under any policy.
       found = std::max(found, Evicts::kOnlyExpiring);
     }
     evicts_ = found;
   }
 
   void add_expiries(bool is_thorough) {
-    // If other programs' keys fill the pool, every write comes here. Searches get a tenth of the
-    // time.
+    // If other programs' keys fill the pool, every write ends up here. Thorough scans are therefore
+    // rate-limited to about a tenth of the time.
     const double start = now();
     if (start < next_search_) return;
     scan(std::string(kKeyStart) + "*{*}*", [&](const std::vector<std::string>& keys) {
@@ -173,8 +175,9 @@ class Valkey final : public Engine {
     if (is_thorough) next_search_ = now() + 10 * (now() - start);
   }
 
-  /// A pool that is full may have had its policy changed, or hold chunks that it cannot evict. So
-  /// the policy is read again, and under a volatile-* one `write` gets a second try.
+  /// Runs `write`. An OOM reply may mean that the policy has changed, or that the pool holds chunks
+  /// without an expiry. So the policy is read again, and under a volatile-* one the write is
+  /// retried once.
   void retry_if_full(const std::function<void()>& write) {
     try {
       return write();
@@ -208,7 +211,7 @@ class Valkey final : public Engine {
   }
 
   Cluster cluster_;
-  /// The URL's ttl. Empty if it has none.
+  /// The URL's ttl in milliseconds, or empty if it has none.
   std::string milliseconds_;
   std::atomic<Evicts> evicts_{Evicts::kNotAsked};
   std::atomic<double> next_search_{0};

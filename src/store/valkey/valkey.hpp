@@ -4,7 +4,7 @@
 
 namespace widelane::storage {
 
-/// Valkey or Redis, alone or as a cluster.
+/// The pool back end for Valkey or Redis, as a single server or a cluster.
 std::unique_ptr<Engine> valkey_engine(std::string_view url, double timeout);
 
 }  // namespace widelane::storage
