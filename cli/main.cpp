@@ -6,8 +6,8 @@
 #include "command.hpp"
 #include "parser.hpp"
 #include "signals.hpp"
-#include "store/passwords.hpp"
 #include "terminal.hpp"
+#include "widelane/pool.hpp"
 
 namespace widelane::cli {
 namespace {
@@ -17,7 +17,7 @@ constexpr int kBadUsage = 2;
 
 int fail(std::string_view message, int status) {
   die_if_signalled();
-  std::cerr << "widelane: " << printable(storage::hide_passwords(message)) << '\n';
+  std::cerr << "widelane: " << printable(hide_passwords(message)) << '\n';
   return status;
 }
 

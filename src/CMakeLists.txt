@@ -38,6 +38,7 @@ add_library(widelane_objects OBJECT
   codec/video/software_decoder.cpp
   codec/video/software_encoder.cpp
   codec/video/software_module.cpp
+  core/buffer.cpp
   core/cpu_level.cpp
   core/dtype.cpp
   core/host_memory.cpp

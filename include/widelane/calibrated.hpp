@@ -1,8 +1,8 @@
 // The `calibrated` codec: a model's KV cache at a bit or two a value, with the help of a profile
 // that `widelane calibrate` made for that model.
 //
-// Its frames are always in host memory. Both calls start after the work queued on their stream and
-// return when they are done. Any thread may call; neither can be captured in a CUDA graph.
+// Its frames are always in host memory. The calls start after the work queued on their stream and
+// return when they are done. Any thread may call; none can be captured in a CUDA graph.
 #pragma once
 
 #include <cstddef>
@@ -91,6 +91,12 @@ class WIDELANE_API KvFrame {
 WIDELANE_API KvFrame encode_kv(const Profile& profile, const Codec& codec,
                                std::span<const KvLayer> layers, const KvTokens& tokens,
                                Stream stream = {});
+
+/// Like encode_kv() under calibrated, but takes the quantiser's step and not a rate in bits. A
+/// calibration uses it to measure the rate that each step gives.
+WIDELANE_API KvFrame encode_kv_at(const Profile& profile, float step,
+                                  std::span<const KvLayer> layers, const KvTokens& tokens,
+                                  Stream stream = {});
 
 /// Restores all of the frame's groups, or some of them, into `layers`. If it finds a damaged chunk
 /// it throws FormatError, and the tokens of that chunk are NaN.

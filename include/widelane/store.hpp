@@ -1,6 +1,6 @@
 // KV caches kept by prefix, in tiers from a GPU to a pool that many machines share. docs/store.md
 // is the guide. Any thread may call. A tier's fault is never thrown at a request: it is a miss,
-// which is counted and logged.
+// which is counted and logged. interrupt.hpp has the means to end a call that waits.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +14,7 @@
 
 #include "widelane/paged.hpp"
 #include "widelane/plan.hpp"
+#include "widelane/pool.hpp"
 
 namespace widelane {
 
@@ -78,6 +79,14 @@ struct StoreOptions {
   double timeout_seconds = 2;
   /// Told of faults, from any thread. The default writes to standard error.
   std::function<void(const std::string&)> log{};
+  /// Adds kinds of pool. The constructor calls it with each tier's spec and `timeout_seconds`, and
+  /// does not keep it. It returns a back end, or null to leave the spec to Widelane.
+  std::function<std::unique_ptr<PoolBackend>(std::string_view spec, double timeout_seconds)>
+      open_pool{};
+  /// For a scheduler that looks prefixes up while worker processes hold the memory and do the
+  /// loads. Its "gpu" and "ram" tiers then hold no data, and only mirror which chunks the workers
+  /// have: see Store::apply_tier_updates().
+  bool mirrors_memory_tiers = false;
 };
 
 /// Everything, or what matches the fields that are given.
@@ -126,6 +135,11 @@ class WIDELANE_API Store {
   /// Waits for earlier saves to reach every tier, and for the disk to hold them. Returns whether
   /// no write has failed since the last flush.
   bool flush();
+  /// Whether any chunk still waits to be written to a disk or a pool.
+  [[nodiscard]] bool has_queued_writes() const;
+  /// Bounds the time of shutting down. It waits up to `seconds` for the queued writes, and gives up
+  /// those that remain then, or when the wait is interrupted. They count as failed writes.
+  void finish_writes(double seconds);
 
   /// At most `most` tokens count. Leave one, for the model to compute logits from. A caller that
   /// tries several keys for one prompt has only the first counted in the metrics.
@@ -147,6 +161,15 @@ class WIDELANE_API Store {
   [[nodiscard]] std::optional<std::string> read_note(const Prefix& prefix);
   /// If the prefix has a note already, that one stays, and goes to the tiers that lack it.
   void write_note(const Prefix& prefix, std::string_view note);
+
+  /// Returns what has changed since the last call: the chunks that entered or left the memory
+  /// tiers, and the tiers' measured speeds. Chunks are tracked only from the first call on, so make
+  /// one before any save. The bytes are meant for the same version of Widelane, and not for
+  /// storing.
+  [[nodiscard]] std::string take_tier_updates();
+  /// Applies another store's updates to this one, which has the same tiers and was opened with
+  /// `mirrors_memory_tiers`. find() and worth_fetching() then answer for that store's memory too.
+  void apply_tier_updates(std::string_view updates);
 
   /// This object's counters, in Prometheus's text format.
   [[nodiscard]] std::string metrics() const;

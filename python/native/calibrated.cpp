@@ -8,9 +8,9 @@
 #include <tuple>
 #include <vector>
 
-#include "format/checksum.hpp"
-#include "link/kv.hpp"
 #include "view.hpp"
+#include "widelane/calibrated.hpp"
+#include "widelane/checksum.hpp"
 
 namespace nb = nanobind;
 

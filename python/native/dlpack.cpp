@@ -5,11 +5,10 @@
 #include <algorithm>
 #include <array>
 #include <memory>
-#include <new>
 #include <string>
 #include <vector>
 
-#include "core/gpu.hpp"
+#include "widelane/buffer.hpp"
 
 namespace nb = nanobind;
 
@@ -77,23 +76,6 @@ nb::capsule hold(Held held) {
   return capsule;
 }
 
-std::shared_ptr<void> allocate_on_host(std::size_t bytes) {
-  // The alignment that DLPack recommends. JAX copies what is less aligned.
-  static constexpr std::align_val_t kAlignment{256};
-  return {::operator new(bytes, kAlignment),
-          [](void* data) { ::operator delete(data, kAlignment); }};
-}
-
-// No framework's allocator knows which streams a consumer has used, so freeing waits for them all.
-std::shared_ptr<void> allocate_on_gpu(std::size_t bytes, Device device) {
-  gpu::Memory memory = gpu::allocate(bytes, device, {}, gpu::Lifetime::kLasting);
-  const gpu::Free free = memory.get_deleter();
-  return std::shared_ptr<std::byte>(memory.release(), [free](std::byte* data) {
-    gpu::drain(free.device);
-    free(data);
-  });
-}
-
 }  // namespace
 
 View view_capsule(nb::handle capsule, Device device) {
@@ -115,7 +97,7 @@ View view_capsule(nb::handle capsule, Device device) {
 std::pair<nb::object, std::uintptr_t> empty_array(DType dtype, const Shape& shape, Device device) {
   // Some consumers refuse a null address even for an empty array.
   const std::size_t bytes = std::max<std::size_t>(size_of(dtype, shape), 1);
-  const auto memory = device.is_cuda() ? allocate_on_gpu(bytes, device) : allocate_on_host(bytes);
+  const auto memory = allocate_buffer(bytes, device);
   const std::vector<std::size_t> extents(shape.begin(), shape.end());
   nb::ndarray<nb::array_api> array(
       memory.get(), extents.size(), extents.data(), hold(memory), nullptr, to_dlpack(dtype),

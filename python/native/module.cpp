@@ -13,10 +13,7 @@
 
 #include "attention.hpp"
 #include "calibrated.hpp"
-#include "core/gpu.hpp"
 #include "core/host_memory.hpp"
-#include "core/strided.hpp"
-#include "core/units.hpp"
 #include "dlpack.hpp"
 #include "link/fetch.hpp"
 #include "plan.hpp"
@@ -96,11 +93,6 @@ void check_statuses(const View& statuses, Address stream) {
   }
 }
 
-void require_gpu(int index) {
-  // A Scope says why a GPU is missing. On one that exists, it would create a context.
-  if (index >= gpu_count()) const gpu::Scope refusal(Device::cuda(index));
-}
-
 void bind_errors(nb::module_& module) {
   // The later translator is tried first, so the derived class comes second.
   const nb::exception<Error> error(module, "Error");
@@ -137,7 +129,7 @@ void bind_tensors(nb::module_& module) {
              [](std::string_view name) { return static_cast<int>(parse_dtype(name)); });
   module.def("dtype_name", [](std::uint8_t dtype) { return name_of(DType{dtype}); });
   module.def("device_name", [](int device) { return name_of(Device{device}); });
-  module.def("require_gpu", require_gpu, WithoutGil());
+  module.def("require_gpu", [](int device) { require_device({device}); }, WithoutGil());
 }
 
 void bind_codecs(nb::module_& module) {

@@ -5,9 +5,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
-#include "core/units.hpp"
 #include "view.hpp"
 #include "widelane/plan.hpp"
+#include "widelane/units.hpp"
 
 namespace nb = nanobind;
 

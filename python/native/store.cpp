@@ -9,13 +9,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <limits>
+#include <mutex>
+#include <utility>
 
-#include "core/inside.hpp"
-#include "engine.hpp"
-#include "store/interrupt.hpp"
-#include "store/mirror.hpp"
-#include "store/passwords.hpp"
+#include "pool.hpp"
 #include "view.hpp"
+#include "widelane/interrupt.hpp"
+#include "widelane/store.hpp"
 
 namespace nb = nanobind;
 
@@ -30,14 +31,13 @@ void run_signal_handlers() {
   // Python runs them only on its main thread.
   if (syscall(SYS_gettid) != getpid()) return;
   const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0)
-    storage::throw_interrupted(std::make_exception_ptr(nb::python_error()));
+  if (PyErr_CheckSignals() != 0) throw_interrupted(std::make_exception_ptr(nb::python_error()));
 }
 
 /// Lets other threads run during a call that may wait, and lets Ctrl-C end it.
 struct InterruptibleWithoutGil {
   nb::gil_scoped_release release;
-  storage::InterruptScope scope{run_signal_handlers};
+  InterruptScope scope{run_signal_handlers};
 };
 
 using Blocking = nb::call_guard<InterruptibleWithoutGil>;
@@ -45,7 +45,7 @@ using Blocking = nb::call_guard<InterruptibleWithoutGil>;
 void raise_cause_of_interrupt(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
-  } catch (const storage::Interrupted& interrupted) {
+  } catch (const Interrupted& interrupted) {
     try {
       std::rethrow_exception(interrupted.cause);
     } catch (nb::python_error& error) {
@@ -64,21 +64,20 @@ struct Faults {
 class OwnedStore {
  public:
   OwnedStore(const std::vector<std::string>& tiers, StoreOptions options,
-             const nb::callable& open_engine, bool mirrors) {
+             const nb::callable& open_pool, bool mirrors) {
     options.log = [faults = faults_](const std::string& message) {
       const std::scoped_lock lock(faults->mutex);
       if (faults->unread.size() < kMostUnreadFaults) faults->unread.push_back(message);
     };
-    const auto open = [&](std::string_view spec, double timeout) {
-      {
-        const nb::gil_scoped_acquire gil;
-        nb::object engine = open_engine(std::string(spec), timeout);
-        if (!engine.is_none()) return storage::pool_tier(engine_of(std::move(engine)));
-      }
-      return (mirrors ? storage::open_mirrored_tier : storage::open_tier)(spec, timeout);
+    options.open_pool = [&](std::string_view spec, double timeout) -> std::unique_ptr<PoolBackend> {
+      const nb::gil_scoped_acquire gil;
+      nb::object backend = open_pool(std::string(spec), timeout);
+      if (backend.is_none()) return nullptr;
+      return pool_backend_of(std::move(backend));
     };
+    options.mirrors_memory_tiers = mirrors;
     const InterruptibleWithoutGil unlocked;
-    store_ = std::make_shared<Store>(storage::open_store(tiers, std::move(options), open));
+    store_ = std::make_shared<Store>(tiers, std::move(options));
   }
 
   /// A call keeps it open, whatever another thread does.
@@ -90,13 +89,11 @@ class OwnedStore {
 
   bool has_queued_chunks() {
     const std::shared_ptr<Store> store = if_open();
-    return store && std::ranges::any_of(Inside::of(*store).levels, [](const storage::Level& level) {
-             return level.writer && level.writer->has_chunks();
-           });
+    return store && store->has_queued_writes();
   }
 
   void finish_writes(double seconds) {
-    if (const std::shared_ptr<Store> store = if_open()) Inside::of(*store).finish_writes(seconds);
+    if (const std::shared_ptr<Store> store = if_open()) store->finish_writes(seconds);
   }
 
   /// If the wait for the writes is interrupted, the store is closed without them.
@@ -106,7 +103,7 @@ class OwnedStore {
       const std::scoped_lock lock(mutex_);
       last.swap(store_);
     }
-    if (last) Inside::of(*last).finish_writes(std::numeric_limits<double>::infinity());
+    if (last) last->finish_writes(std::numeric_limits<double>::infinity());
   }
 
   std::vector<std::string> take_faults() {
@@ -212,17 +209,16 @@ void bind_descriptions(nb::module_& module) {
 
 void bind_store(nb::module_& module) {
   nb::register_exception_translator(raise_cause_of_interrupt);
-  module.def("hide_passwords",
-             [](const std::string& message) { return storage::hide_passwords(message); });
+  module.def("hide_passwords", [](const std::string& message) { return hide_passwords(message); });
   bind_descriptions(module);
   nb::class_<OwnedStore>(module, "Store")
       .def("__init__",
            [](OwnedStore* self, const std::vector<std::string>& tiers, const Codec& codec,
               std::optional<Profile> profile, std::int64_t chunk_tokens, std::size_t write_buffer,
-              double timeout, const nb::callable& open_engine, bool mirrors) {
+              double timeout, const nb::callable& open_pool, bool mirrors) {
              new (self) OwnedStore(
                  tiers, {{codec, std::move(profile)}, chunk_tokens, write_buffer, timeout},
-                 open_engine, mirrors);
+                 open_pool, mirrors);
            })
       .def(
           "save",
@@ -257,12 +253,12 @@ void bind_store(nb::module_& module) {
       .def("clear", upkeep<&Store::clear>, Blocking())
       .def("take_news",
            [](OwnedStore& self) {
-             const std::string news = storage::take_news(Inside::of(*self.operator->()));
+             const std::string news = self->take_tier_updates();
              return nb::bytes(news.data(), news.size());
            })
       .def("learn",
            [](OwnedStore& self, const nb::bytes& news) {
-             storage::learn(Inside::of(*self.operator->()), {news.c_str(), news.size()});
+             self->apply_tier_updates({news.c_str(), news.size()});
            })
       .def("has_queued_chunks", &OwnedStore::has_queued_chunks, Blocking())
       .def("finish_writes", &OwnedStore::finish_writes, Blocking())

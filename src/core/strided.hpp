@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "core/portable.hpp"
+#include "widelane/buffer.hpp"
 #include "widelane/tensor.hpp"
 
 namespace widelane {
@@ -15,8 +16,6 @@ std::size_t validate_target(const TensorView& view);
 
 /// Its own, or those of a row-major array.
 Shape strides_of(const TensorView& view);
-/// Whether the strides are those of a row-major array.
-bool has_dense_strides(const TensorView& view);
 /// Whether code on the view's device can read it in place as a row-major array.
 bool is_dense(const TensorView& view);
 /// The same elements with `axis` moved to the end.

@@ -7,26 +7,21 @@
 #include <string_view>
 #include <vector>
 
+#include "widelane/units.hpp"
+
 namespace widelane {
 
 /// In lower case, without the spaces around it.
 std::string fold_case(std::string_view text);
 
-/// Takes "8GiB", "1.5 GB" or "4096B". Refuses bits, and a number without a unit.
-std::size_t parse_bytes(std::string_view text);
-
-// These four refuse zero, and what is negative.
+// These three refuse zero, and what is negative.
 
 /// Bytes a second, from "12.5GB/s" or "100Gbps". Refuses what could be either bits or bytes.
 double parse_rate(std::string_view text);
-/// From "50ms", "1.5 s", "10min", "2h" or "7d".
-double parse_seconds(std::string_view text);
 /// From "8192" or "8,192". "32k" is 32 * 1,024, as for contexts, and "1M" 1,024 times that.
 std::int64_t parse_count(std::string_view text);
 double parse_number(std::string_view text);
 
-/// Such as "1.5 GiB".
-std::string format_bytes(std::size_t bytes);
 /// Three digits and a decimal prefix, such as "12.5 GB/s" or "40 us".
 std::string format_quantity(double value, std::string_view unit);
 inline std::string format_rate(double rate) { return format_quantity(rate, "B/s"); }

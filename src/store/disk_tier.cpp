@@ -7,8 +7,8 @@
 #include <ranges>
 #include <set>
 
-#include "store/interrupt.hpp"
 #include "store/journal.hpp"
+#include "widelane/interrupt.hpp"
 
 namespace widelane::storage {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "core/clock.hpp"
 #include "format/errors.hpp"
-#include "store/interrupt.hpp"
+#include "widelane/interrupt.hpp"
 
 namespace widelane::storage {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace widelane::storage {
+namespace widelane {
 namespace {
 
 thread_local InterruptScope* innermost = nullptr;
@@ -15,7 +15,7 @@ void throw_interrupted(std::exception_ptr cause) {
 
 InterruptScope::InterruptScope(std::function<void()> check)
     : check_(std::move(check)),
-      due_(now() + kSecondsBetweenChecks),
+      due_(now() + storage::kSecondsBetweenChecks),
       outer_(std::exchange(innermost, this)) {}
 
 InterruptScope::~InterruptScope() { innermost = outer_; }
@@ -23,7 +23,7 @@ InterruptScope::~InterruptScope() { innermost = outer_; }
 void check_interrupt() {
   if (innermost == nullptr || now() < innermost->due_) return;
   innermost->check_();
-  innermost->due_ = now() + kSecondsBetweenChecks;
+  innermost->due_ = now() + storage::kSecondsBetweenChecks;
 }
 
-}  // namespace widelane::storage
+}  // namespace widelane

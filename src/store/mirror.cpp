@@ -3,13 +3,15 @@
 #include <unordered_map>
 
 #include "core/units.hpp"
+#include "store/state.hpp"
 
-namespace widelane::storage {
+namespace widelane {
+namespace storage {
 namespace {
 
 /// One update on the wire. If the change's id is zero, its `bytes` are the level's measured speed
 /// in bytes a second.
-struct Item {
+struct Update {
   u64 level;
   Tier::Change change;
 };
@@ -68,33 +70,41 @@ class Mirror final : public Tier {
 
 }  // namespace
 
-std::string take_news(Store::State& store) {
-  std::vector<Item> items;
-  for (u64 index = 0; Level& level : store.levels) {
-    for (const Tier::Change& change : level.tier->take_changes()) items.push_back({index, change});
-    if (const auto speed = level.observed.take_if_fresh())
-      items.push_back({index, {{}, static_cast<u64>(*speed) + 1}});
-    ++index;
-  }
-  return {reinterpret_cast<const char*>(items.data()), items.size() * sizeof(Item)};
-}
-
-void learn(Store::State& store, std::string_view news) {
-  for (; news.size() >= sizeof(Item); news.remove_prefix(sizeof(Item))) {
-    const auto item = load<Item>(news.data());
-    Level& level = store.levels.at(item.level);
-    if (item.change.name.id == Id{}) {
-      level.observed.observe(static_cast<double>(item.change.bytes));
-    } else if (auto* mirror = dynamic_cast<Mirror*>(level.tier.get())) {
-      mirror->apply(item.change);
-    }
-  }
-}
-
 std::unique_ptr<Tier> open_mirrored_tier(std::string_view spec, double timeout) {
   const std::string kind = fold_case(spec.substr(0, spec.find(':')));
   if (kind != "ram" && kind != "gpu") return open_tier(spec, timeout);
   return std::make_unique<Mirror>(kind == "ram" ? Tier::Kind::kRam : Tier::Kind::kGpu);
 }
 
-}  // namespace widelane::storage
+}  // namespace storage
+
+using namespace storage;
+
+std::string Store::take_tier_updates() {
+  std::vector<Update> updates;
+  for (u64 index = 0; Level& level : state().levels) {
+    for (const Tier::Change& change : level.tier->take_changes())
+      updates.push_back({index, change});
+    if (const auto speed = level.observed.take_if_fresh())
+      updates.push_back({index, {{}, static_cast<u64>(*speed) + 1}});
+    ++index;
+  }
+  return {reinterpret_cast<const char*>(updates.data()), updates.size() * sizeof(Update)};
+}
+
+void Store::apply_tier_updates(std::string_view updates) {
+  std::deque<Level>& levels = state().levels;
+  if (updates.size() % sizeof(Update) != 0)
+    throw Error("the updates are not a whole result of take_tier_updates()");
+  for (; !updates.empty(); updates.remove_prefix(sizeof(Update))) {
+    const auto [index, change] = widelane::load<Update>(updates.data());
+    if (index >= levels.size()) throw Error("the updates are from a store with other tiers");
+    if (change.name.id == Id{}) {
+      levels[index].observed.observe(static_cast<double>(change.bytes));
+    } else if (auto* mirror = dynamic_cast<Mirror*>(levels[index].tier.get())) {
+      mirror->apply(change);
+    }
+  }
+}
+
+}  // namespace widelane

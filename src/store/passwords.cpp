@@ -1,10 +1,10 @@
-#include "store/passwords.hpp"
-
 #include <algorithm>
 #include <array>
 #include <cctype>
 
-namespace widelane::storage {
+#include "widelane/pool.hpp"
+
+namespace widelane {
 namespace {
 
 constexpr std::size_t kNowhere = std::string_view::npos;
@@ -54,4 +54,4 @@ std::string hide_passwords(std::string_view message) {
   return hidden;
 }
 
-}  // namespace widelane::storage
+}  // namespace widelane

@@ -9,7 +9,6 @@
 #include "core/gpu.hpp"
 #include "format/errors.hpp"
 #include "store/interrupt.hpp"
-#include "store/passwords.hpp"
 
 namespace widelane {
 namespace storage {
@@ -150,20 +149,6 @@ void Store::State::put(Level& level, const ChunkPtr& chunk,
 bool Store::State::drain(double until) {
   return std::ranges::all_of(
       levels, [&](const Level& level) { return !level.writer || level.writer->drain(until); });
-}
-
-void Store::State::finish_writes(double seconds) {
-  const auto abandon = [&] {
-    for (Level& level : levels) {
-      if (level.writer) level.writer->abandon();
-    }
-  };
-  try {
-    if (!drain(now() + seconds)) abandon();
-  } catch (const Interrupted&) {
-    abandon();
-    throw;
-  }
 }
 
 void Store::State::apply_clear_logs() {

@@ -70,9 +70,6 @@ struct Store::State {
            std::shared_ptr<const void>& reservation, bool waits);
   /// Waits for the queued writes of every tier. Returns false if the time `until` came first.
   bool drain(double until = std::numeric_limits<double>::infinity());
-  /// Waits up to `seconds` for the queued writes. Abandons those that remain then, or when the wait
-  /// is interrupted.
-  void finish_writes(double seconds);
   /// Reads the clear log of each disk and pool, and drops newly cleared chunks from the memory
   /// tiers and the write queues. Every request calls it first.
   void apply_clear_logs();

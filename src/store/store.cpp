@@ -7,13 +7,16 @@
 #include <numeric>
 #include <ranges>
 #include <set>
+#include <utility>
 
 #include "core/inside.hpp"
 #include "core/strided.hpp"
 #include "link/pages.hpp"
 #include "link/pinned_pool.hpp"
-#include "store/interrupt.hpp"
 #include "store/loading.hpp"
+#include "store/mirror.hpp"
+#include "store/pool_tier.hpp"
+#include "widelane/interrupt.hpp"
 #include "widelane/link.hpp"
 
 namespace widelane {
@@ -127,6 +130,18 @@ class Search {
   std::vector<Level*> levels_;
 };
 
+/// Opens each tier in the way that the options ask for.
+Store open_with_options(const std::vector<std::string>& tiers, StoreOptions options) {
+  // The store does not keep the callback, which may refer to its caller's locals.
+  const auto open_pool = std::exchange(options.open_pool, nullptr);
+  const auto open_built_in = options.mirrors_memory_tiers ? open_mirrored_tier : open_tier;
+  return open_store(tiers, std::move(options), [&](std::string_view spec, double timeout) {
+    if (auto backend = open_pool ? open_pool(spec, timeout) : nullptr)
+      return pool_tier(std::move(backend));
+    return open_built_in(spec, timeout);
+  });
+}
+
 }  // namespace
 
 Store storage::open_store(std::vector<std::string> specs, StoreOptions options,
@@ -136,7 +151,7 @@ Store storage::open_store(std::vector<std::string> specs, StoreOptions options,
 }
 
 Store::Store(const std::vector<std::string>& tiers, StoreOptions options)
-    : Store(open_store(tiers, std::move(options), open_tier)) {}
+    : Store(open_with_options(tiers, std::move(options))) {}
 
 Store::Store(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Store::Store(Store&&) noexcept = default;
@@ -213,6 +228,27 @@ bool Store::flush() {
     if (level.writer && level.writer->take_failure()) is_whole = false;
   }
   return is_whole;
+}
+
+bool Store::has_queued_writes() const {
+  return std::ranges::any_of(state().levels, [](const Level& level) {
+    return level.writer && level.writer->has_chunks();
+  });
+}
+
+void Store::finish_writes(double seconds) {
+  State& store = state();
+  const auto abandon = [&] {
+    for (Level& level : store.levels) {
+      if (level.writer) level.writer->abandon();
+    }
+  };
+  try {
+    if (!store.drain(now() + seconds)) abandon();
+  } catch (const Interrupted&) {
+    abandon();
+    throw;
+  }
 }
 
 std::int64_t Store::Hit::tokens() const { return state_ ? state_->tokens : 0; }

@@ -6,6 +6,7 @@
 #include "core/gpu.hpp"
 #include "core/units.hpp"
 #include "store/disk_tier.hpp"
+#include "store/pool_tier.hpp"
 #include "store/valkey/valkey.hpp"
 
 namespace widelane::storage {
@@ -72,7 +73,7 @@ std::unique_ptr<Tier> tier_in(std::string_view spec, double timeout, bool may_be
   if (kind == "gpu") return gpu_in(rest);
   if (kind == "disk") return disk_in(rest, timeout, may_be_new);
   if (kind == "valkey" || kind == "valkeys" || kind == "redis" || kind == "rediss") {
-    return pool_tier(valkey_engine(spec, timeout));
+    return pool_tier(valkey_backend(spec, timeout));
   }
   if (kind == "mooncake")
     throw Error("Mooncake is reached through its Python package, and so from Python");

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "store/clear_log.hpp"
+#include "widelane/pool.hpp"
 
 namespace widelane::storage {
 
@@ -25,13 +26,6 @@ struct Entry {
   u64 stamp = 0;
   /// The chunk itself, if it is in memory.
   ChunkPtr held{};
-};
-
-/// Shared between a read and the thread that waits for it.
-struct ReadProgress {
-  Device destination{};
-  std::atomic<u64> received{0};
-  std::atomic<bool> is_cancelled{false};
 };
 
 /// The outcome of reading one chunk: the chunk, or a description of its damage. If both are empty,

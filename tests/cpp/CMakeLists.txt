@@ -15,6 +15,7 @@ add_executable(widelane_test
   names_test.cpp
   pages_test.cpp
   plan_test.cpp
+  pool_test.cpp
   samples.cpp
   soak_test.cpp
   store_test.cpp)

@@ -139,18 +139,18 @@ void Connection::take(std::span<std::byte> into, Deadline& deadline, ReadProgres
   }
 }
 
-Reply Connection::take_value(u64 size, const Engine::Read& read, Deadline& deadline,
+Reply Connection::take_value(u64 size, const PoolBackend::Read& read, Deadline& deadline,
                              ReadProgress* progress) {
   if (size > kMostValueBytes) throw Error("a reply is too long");
-  const std::span<std::byte> room = read.room(size);
-  take(room, deadline, progress);
+  const std::span<std::byte> buffer = read.buffer_for(size);
+  take(buffer, deadline, progress);
   std::array<std::byte, 4096> waste;
-  for (u64 left = size - room.size() + 2; left > 0;) {
+  for (u64 left = size - buffer.size() + 2; left > 0;) {
     const auto some = std::span(waste).first(std::min<u64>(left, waste.size()));
     take(some, deadline, nullptr);
     left -= some.size();
   }
-  return {nullptr, room.empty()};
+  return {nullptr, buffer.empty()};
 }
 
 }  // namespace widelane::storage::valkey

@@ -4,8 +4,8 @@
 
 #include <hiredis/hiredis.h>
 
-#include "store/engine.hpp"
 #include "store/valkey/socket.hpp"
+#include "widelane/pool.hpp"
 
 namespace widelane::storage::valkey {
 
@@ -15,7 +15,7 @@ struct Command {
   /// A value to send after the key, as a gather list.
   const std::vector<Bytes>* value = nullptr;
   /// Says where to receive the value that the command returns.
-  const Engine::Read* read = nullptr;
+  const PoolBackend::Read* read = nullptr;
 };
 
 struct Reply {
@@ -50,7 +50,8 @@ class Connection {
   /// none.
   std::string_view take_line(Deadline& deadline);
   void take(std::span<std::byte> into, Deadline& deadline, ReadProgress* progress);
-  Reply take_value(u64 size, const Engine::Read& read, Deadline& deadline, ReadProgress* progress);
+  Reply take_value(u64 size, const PoolBackend::Read& read, Deadline& deadline,
+                   ReadProgress* progress);
 
   Socket socket_;
   std::unique_ptr<redisReader, void (*)(redisReader*)> reader_;

@@ -15,7 +15,7 @@
 
 #include "core/clock.hpp"
 #include "core/units.hpp"
-#include "store/interrupt.hpp"
+#include "widelane/interrupt.hpp"
 
 namespace widelane::storage::valkey {
 namespace {

@@ -25,7 +25,7 @@ std::string field_of(const Reply& info, const std::string& name) {
   return std::string(value.substr(0, value.find('\r')));
 }
 
-class Valkey final : public Engine {
+class Valkey final : public PoolBackend {
  public:
   Valkey(std::string_view url, double timeout) : cluster_(Address::parse(url), timeout) {
     const double ttl = cluster_.address().ttl_seconds;
@@ -45,11 +45,13 @@ class Valkey final : public Engine {
     return total;
   }
 
-  void get(std::span<const Read> reads, ReadProgress& progress, const Done& done) override {
+  void get(std::span<const Read> reads, ReadProgress& progress, const OnRead& on_read) override {
     std::vector<Command> commands;
     for (const Read& read : reads) commands.push_back({{"GET", read.key}, nullptr, &read});
     const auto on_reply = [&](std::size_t i, const Reply& reply) {
-      done(i, reply.parsed ? Got::kAbsent : reply.was_refused ? Got::kRefused : Got::kValue);
+      on_read(i, reply.parsed        ? Outcome::kAbsent
+                 : reply.was_refused ? Outcome::kRefused
+                                     : Outcome::kValue);
     };
     cluster_.run(commands, on_reply, &progress);
   }
@@ -160,7 +162,7 @@ class Valkey final : public Engine {
     // rate-limited to about a tenth of the time.
     const double start = now();
     if (start < next_search_) return;
-    scan(std::string(kKeyStart) + "*{*}*", [&](const std::vector<std::string>& keys) {
+    scan(std::string(kPoolKeyPrefix) + "*{*}*", [&](const std::vector<std::string>& keys) {
       std::vector<Command> questions;
       std::vector<Command> expiries;
       questions.reserve(keys.size());
@@ -219,7 +221,7 @@ class Valkey final : public Engine {
 
 }  // namespace
 
-std::unique_ptr<Engine> valkey_engine(std::string_view url, double timeout) {
+std::unique_ptr<PoolBackend> valkey_backend(std::string_view url, double timeout) {
   return std::make_unique<Valkey>(url, timeout);
 }
 

@@ -1,46 +1,43 @@
-#include "engine.hpp"
+#include "pool.hpp"
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <cstring>
+#include <algorithm>
 
-#include "store/interrupt.hpp"
 #include "view.hpp"
+#include "widelane/interrupt.hpp"
 
 namespace nb = nanobind;
 
 namespace widelane::python {
 namespace {
 
-using storage::Engine;
-
 constexpr std::size_t kMostKeysAtOnce = 512;
-constexpr u64 kMostBytesAtOnce = 16 << 20;
+constexpr std::uint64_t kMostBytesAtOnce = 16 << 20;
 
-class PythonEngine final : public Engine {
+class PythonBackend final : public PoolBackend {
  public:
-  explicit PythonEngine(nb::object object)
+  explicit PythonBackend(nb::object object)
       : object_(std::move(object)), place_(nb::cast<std::string>(object_.attr("place"))) {}
 
-  ~PythonEngine() override {
+  ~PythonBackend() override {
     const nb::gil_scoped_acquire gil;
     object_.reset();
   }
 
   [[nodiscard]] std::string place() const override { return place_; }
-  u64 capacity() override { return 0; }
+  std::uint64_t capacity() override { return 0; }
 
-  void get(std::span<const Read> reads, storage::ReadProgress& progress,
-           const Done& done) override {
+  void get(std::span<const Read> reads, ReadProgress& progress, const OnRead& on_read) override {
     for (std::size_t first = 0; first < reads.size() && !progress.is_cancelled;) {
       std::vector<std::string> keys;
-      for (u64 bytes = 0; first + keys.size() < reads.size() && keys.size() < kMostKeysAtOnce &&
-                          bytes < kMostBytesAtOnce;) {
+      for (std::uint64_t bytes = 0; first + keys.size() < reads.size() &&
+                                    keys.size() < kMostKeysAtOnce && bytes < kMostBytesAtOnce;) {
         bytes += reads[first + keys.size()].expected_bytes;
         keys.push_back(reads[first + keys.size()].key);
       }
-      std::vector<Got> results(keys.size(), Got::kAbsent);
+      std::vector<Outcome> results(keys.size(), Outcome::kAbsent);
       with_gil([&] {
         const nb::object values = object_.attr("get")(keys);
         for (std::size_t i = 0; i < keys.size(); ++i) {
@@ -48,13 +45,13 @@ class PythonEngine final : public Engine {
           const auto bytes = bytes_in_buffer(value);
           if (bytes.empty()) continue;
           const nb::gil_scoped_release release;
-          const auto room = reads[first + i].room(bytes.size());
-          std::copy_n(bytes.begin(), room.size(), room.begin());
-          results[i] = room.empty() ? Got::kRefused : Got::kValue;
+          const auto buffer = reads[first + i].buffer_for(bytes.size());
+          std::copy_n(bytes.begin(), buffer.size(), buffer.begin());
+          results[i] = buffer.empty() ? Outcome::kRefused : Outcome::kValue;
           progress.received += bytes.size();
         }
       });
-      for (const Got got : results) done(first++, got);
+      for (const Outcome outcome : results) on_read(first++, outcome);
     }
   }
 
@@ -88,7 +85,7 @@ class PythonEngine final : public Engine {
       work();
     } catch (const nb::python_error& error) {
       // KeyboardInterrupt and SystemExit are not the pool's faults.
-      if (!error.matches(PyExc_Exception)) storage::throw_interrupted(std::current_exception());
+      if (!error.matches(PyExc_Exception)) throw_interrupted(std::current_exception());
       throw Error(place_ + ": " + nb::str(error.value()).c_str());
     }
   }
@@ -97,7 +94,7 @@ class PythonEngine final : public Engine {
   template <class... Options>
   bool put(const Write& write, const char* method, Options... options) {
     std::string value;
-    for (const storage::Bytes piece : write.pieces)
+    for (const auto piece : write.pieces)
       value.append(reinterpret_cast<const char*>(piece.data()), piece.size());
     bool is_new = false;
     with_gil([&] {
@@ -113,8 +110,8 @@ class PythonEngine final : public Engine {
 
 }  // namespace
 
-std::unique_ptr<Engine> engine_of(nb::object object) {
-  return std::make_unique<PythonEngine>(std::move(object));
+std::unique_ptr<PoolBackend> pool_backend_of(nb::object object) {
+  return std::make_unique<PythonBackend>(std::move(object));
 }
 
 }  // namespace widelane::python
