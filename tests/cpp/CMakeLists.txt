@@ -18,6 +18,7 @@ add_executable(widelane_test
   pool_test.cpp
   samples.cpp
   soak_test.cpp
+  socket_test.cpp
   store_test.cpp)
 if(WIDELANE_HAS_CUDA)
   target_sources(widelane_test PRIVATE streams_test.cpp)

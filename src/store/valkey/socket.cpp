@@ -9,9 +9,11 @@
 #include <poll.h>
 #include <sys/ioctl.h>
 
+#include <algorithm>
 #include <cstring>
 #include <future>
 #include <thread>
+#include <vector>
 
 #include "core/clock.hpp"
 #include "core/units.hpp"
@@ -22,6 +24,8 @@ namespace {
 
 constexpr double kSecondsAByte = 1e-5;
 constexpr int kPollMilliseconds = 10;
+// The seconds for which one address is tried alone at most, however long the timeout is.
+constexpr double kLongestHeadStart = 0.25;
 constexpr std::size_t kMostAtOnce = 1 << 30;
 
 using Addresses = std::shared_ptr<addrinfo>;
@@ -56,6 +60,17 @@ Addresses resolve(const Node& node, const Deadline& deadline) {
   while (answer.wait_for(std::chrono::milliseconds(kPollMilliseconds)) != std::future_status::ready)
     deadline.check();
   return answer.get();
+}
+
+/// Waits one polling interval at most. A connecting socket is writable once it has succeeded or
+/// failed.
+std::vector<Descriptor>::iterator first_writable(std::vector<Descriptor>& sockets) {
+  std::vector<pollfd> watched;
+  watched.reserve(sockets.size());
+  for (const Descriptor& each : sockets) watched.push_back({each.get(), POLLOUT, 0});
+  if (poll(watched.data(), watched.size(), kPollMilliseconds) <= 0) return sockets.end();
+  const auto ready = std::ranges::find_if(watched, [](pollfd each) { return each.revents != 0; });
+  return sockets.begin() + (ready - watched.begin());
 }
 
 /// A BIO that sends with MSG_NOSIGNAL. OpenSSL's own socket BIO would raise SIGPIPE on a closed
@@ -102,6 +117,8 @@ void Deadline::moved(u64 bytes) {
   end_ += kSecondsAByte * static_cast<double>(bytes);
 }
 
+double Deadline::seconds_left() const { return std::min(last_ + timeout_, end_) - now(); }
+
 void Deadline::check() const {
   check_interrupt();
   if (is_cancelled_ != nullptr && *is_cancelled_) throw Error("cancelled");
@@ -136,9 +153,46 @@ std::shared_ptr<SSL_CTX> tls_for(const Address& address) {
   return tls;
 }
 
+Descriptor connect_to_any(const addrinfo* addresses, Deadline& deadline) {
+  int count = 0;
+  for (const addrinfo* each = addresses; each != nullptr; each = each->ai_next) ++count;
+  const double head_start = std::min(deadline.seconds_left() / count, kLongestHeadStart);
+  std::vector<Descriptor> attempts;
+  int error = EDESTADDRREQ;
+  double next_due = 0;
+  for (const addrinfo* next = addresses; next != nullptr || !attempts.empty();) {
+    if (next != nullptr && now() >= next_due) {
+      const addrinfo& address = *std::exchange(next, next->ai_next);
+      Descriptor file(socket(address.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+      if (!file ||
+          (connect(file.get(), address.ai_addr, address.ai_addrlen) != 0 && errno != EINPROGRESS)) {
+        error = errno;
+        continue;
+      }
+      attempts.push_back(std::move(file));
+      next_due = now() + head_start;
+    }
+    const auto finished = first_writable(attempts);
+    if (finished == attempts.end()) {
+      deadline.check();
+      continue;
+    }
+    socklen_t size = sizeof error;
+    if (getsockopt(finished->get(), SOL_SOCKET, SO_ERROR, &error, &size) != 0) error = errno;
+    if (error == 0) {
+      deadline.moved(0);
+      return std::move(*finished);
+    }
+    attempts.erase(finished);
+    next_due = 0;
+  }
+  fail(error);
+}
+
 Socket::Socket(const Node& node, SSL_CTX* tls, const std::string& name, Deadline& deadline)
-    : session_(nullptr, SSL_free) {
-  connect(node, deadline);
+    : file_(connect_to_any(resolve(node, deadline).get(), deadline)), session_(nullptr, SSL_free) {
+  const int on = 1;
+  setsockopt(file_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   if (tls == nullptr) return;
   session_.reset(SSL_new(tls));
   SSL* session = session_.get();
@@ -148,24 +202,6 @@ Socket::Socket(const Node& node, SSL_CTX* tls, const std::string& name, Deadline
   SSL_set0_wbio(session, writer_without_sigpipe(file_.get()));
   if (!is_numeric(name)) SSL_set_tlsext_host_name(session, name.c_str());
   finish([&] { return SSL_connect(session); }, deadline);
-}
-
-void Socket::connect(const Node& node, Deadline& deadline) {
-  const Addresses addresses = resolve(node, deadline);
-  int error = 0;
-  for (const addrinfo* each = addresses.get(); each != nullptr; each = each->ai_next) {
-    file_ = Descriptor(socket(each->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    error = file_ && ::connect(file_.get(), each->ai_addr, each->ai_addrlen) == 0 ? 0 : errno;
-    if (error == EINPROGRESS) {
-      wait(POLLOUT, deadline);
-      socklen_t size = sizeof error;
-      getsockopt(file_.get(), SOL_SOCKET, SO_ERROR, &error, &size);
-    }
-    if (error == 0) break;
-  }
-  if (error != 0) fail(error);
-  const int on = 1;
-  setsockopt(file_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
 }
 
 void Socket::wait(short events, Deadline& deadline) const {

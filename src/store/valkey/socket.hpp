@@ -1,6 +1,7 @@
 // A non-blocking TCP connection, with or without TLS. Every wait on it is bounded by a deadline.
 #pragma once
 
+#include <netdb.h>
 #include <openssl/types.h>
 
 #include <atomic>
@@ -28,6 +29,8 @@ class Deadline {
   /// Throws Timeout if a limit has passed, and also throws if the call was cancelled or
   /// interrupted.
   void check() const;
+  /// The time until check() throws Timeout, if no byte moves.
+  [[nodiscard]] double seconds_left() const;
   /// The time from pause() to resume() is spent by the caller, and does not count against the
   /// server.
   void pause();
@@ -45,6 +48,11 @@ class Deadline {
 /// be read.
 std::shared_ptr<SSL_CTX> tls_for(const Address& address);
 
+/// Connects to whichever of a host's addresses answers first, as in Happy Eyeballs. They are tried
+/// in order. The next attempt starts when one fails, or has had its share of the timeout, so that a
+/// dead IPv6 route falls back to IPv4. Earlier attempts stay open, in case they are only slow.
+Descriptor connect_to_any(const addrinfo* addresses, Deadline& deadline);
+
 class Socket {
  public:
   /// Connects. With TLS, the server's certificate must be valid for `name`.
@@ -58,7 +66,6 @@ class Socket {
   [[nodiscard]] bool is_stale() const;
 
  private:
-  void connect(const Node& node, Deadline& deadline);
   void wait(short events, Deadline& deadline) const;
   /// Retries an OpenSSL call, waiting for the socket in between, until it returns more than 0.
   int finish(const std::function<int()>& call, Deadline& deadline);
