@@ -39,6 +39,7 @@ add_library(widelane_objects OBJECT
   codec/video/software_decoder.cpp
   codec/video/software_encoder.cpp
   codec/video/software_module.cpp
+  core/buffer.cpp
   core/cpu_level.cpp
   core/dtype.cpp
   core/host_memory.cpp
@@ -102,9 +103,9 @@ add_library(widelane_objects OBJECT
   probe/measure.cpp
   probe/probe.cpp
   probe/sample.cpp
-  store/arrivals.cpp
   store/chunk.cpp
-  store/clearances.cpp
+  store/chunk_loader.cpp
+  store/clear_log.cpp
   store/counters.cpp
   store/disk_tier.cpp
   store/folder.cpp

@@ -13,10 +13,7 @@
 
 #include "attention.hpp"
 #include "calibrated.hpp"
-#include "core/gpu.hpp"
 #include "core/host_memory.hpp"
-#include "core/strided.hpp"
-#include "core/units.hpp"
 #include "dlpack.hpp"
 #include "link/fetch.hpp"
 #include "plan.hpp"
@@ -86,7 +83,7 @@ nb::bytes frame_bytes(const OwnedFrame& self) {
 void check_statuses(const View& statuses, Address stream) {
   std::vector<Status> host(bytes_in(statuses) / sizeof(Status));
   move(statuses.tensor, {host.data(), DType::kInt32, statuses.tensor.shape},
-       {.codec = {Codec::Kind::kRaw}, .source_stream = {pointer(stream)}});
+       {.codec = Codec::raw(), .source_stream = {pointer(stream)}});
   for (std::size_t i = 0; i < host.size(); ++i) {
     try {
       check(host[i]);
@@ -94,11 +91,6 @@ void check_statuses(const View& statuses, Address stream) {
       throw FormatError("frame " + std::to_string(i) + ": " + error.what());
     }
   }
-}
-
-void require_gpu(int index) {
-  // A Scope says why a GPU is missing. On one that exists, it would create a context.
-  if (index >= gpu_count()) const gpu::Scope refusal(Device::cuda(index));
 }
 
 void bind_errors(nb::module_& module) {
@@ -137,7 +129,7 @@ void bind_tensors(nb::module_& module) {
              [](std::string_view name) { return static_cast<int>(parse_dtype(name)); });
   module.def("dtype_name", [](std::uint8_t dtype) { return name_of(DType{dtype}); });
   module.def("device_name", [](int device) { return name_of(Device{device}); });
-  module.def("require_gpu", require_gpu, WithoutGil());
+  module.def("require_gpu", [](int device) { require_device({device}); }, WithoutGil());
 }
 
 void bind_codecs(nb::module_& module) {

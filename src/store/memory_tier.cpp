@@ -1,5 +1,5 @@
-// Chunks in RAM or in a GPU's memory. Those in RAM that came from a GPU, or went to one, are pinned
-// for as long as the pinned pool can spare the room.
+// A tier in RAM or in a GPU's memory. A chunk in RAM that came from a GPU, or was read for one,
+// stays pinned for as long as the pinned pool can spare the memory.
 #include <map>
 #include <ranges>
 #include <utility>
@@ -29,17 +29,19 @@ class MemoryTier final : public Tier {
     return found;
   }
 
-  void read(std::span<const Entry> entries, Transfer& transfer, const Deliver& deliver) override {
-    for (std::size_t i = 0; i < entries.size() && !transfer.is_cancelled; ++i) {
-      transfer.received += entries[i].bytes;
+  void read(std::span<const Entry> entries, ReadProgress& progress,
+            const Deliver& deliver) override {
+    for (std::size_t i = 0; i < entries.size() && !progress.is_cancelled; ++i) {
+      progress.received += entries[i].bytes;
       deliver(i, {entries[i].held});
     }
   }
 
   Put put(const ChunkPtr& chunk) override {
     const Label& label = chunk->label();
-    // One at a time, so that the copy to a GPU can follow the evictions without holding up a find.
-    const std::scoped_lock turn(putting_);
+    // Puts are serialised by a mutex of their own. That keeps the evicted space free during the
+    // copy to a GPU, without holding `mutex_` and blocking lookups.
+    const std::scoped_lock put_lock(put_mutex_);
     {
       const std::scoped_lock lock(mutex_);
       if (index_.find(label.id()) != nullptr) return Put::kPresent;
@@ -48,11 +50,12 @@ class MemoryTier final : public Tier {
       for (const Id victim : *victims) remove(victim);
       count_evictions(*victims);
     }
-    // Only the host reads a note.
+    // A note stays in host memory even in a GPU tier, since only the host reads it.
     ChunkPtr own = device_.is_cuda() && !label.id().is_note() ? on_gpu(*chunk) : chunk;
     const std::scoped_lock lock(mutex_);
     chunks_[label.id()] = std::move(own);
-    index_.add(label.id(), label.parent, label.owner, chunk->size(), index_.is_back(label.id()));
+    index_.add(label.id(), label.parent, label.owner, chunk->size(),
+               index_.was_evicted_recently(label.id()));
     if (changes_)
       changes_->push_back(
           {{label.id(), label.owner}, chunk->size(), model_tag(chunk->model_name())});
@@ -79,18 +82,18 @@ class MemoryTier final : public Tier {
     return std::exchange(changes_, Changes()).value_or(Changes());
   }
 
-  void forget(std::span<const Clearance> clearances) override {
-    const std::scoped_lock lock(putting_, mutex_);
+  void forget(std::span<const ClearRecord> records) override {
+    const std::scoped_lock lock(put_mutex_, mutex_);
     std::vector<Id> ids;
     for (const auto& [id, chunk] : chunks_) {
-      if (covers(clearances, *chunk)) ids.push_back(id);
+      if (covers(records, *chunk)) ids.push_back(id);
     }
     for (const Id id : ids) remove(id);
   }
 
  private:
-  /// Moves the oldest pinned chunks, of about so many bytes, to pageable memory. Returns whether
-  /// there were any.
+  /// Copies the oldest pinned chunks to pageable memory, until about `bytes` have moved. Returns
+  /// whether any chunk was pinned.
   bool unpin(u64 bytes) {
     if (device_.is_cuda()) return false;
     const std::scoped_lock lock(mutex_);
@@ -124,7 +127,7 @@ class MemoryTier final : public Tier {
   }
 
   Device device_;
-  std::mutex putting_;
+  std::mutex put_mutex_;
   std::mutex mutex_;
   Index index_;
   std::map<Id, ChunkPtr> chunks_;

@@ -32,10 +32,10 @@ struct Setting {
   planning::CodecCost codec{};
   std::int64_t block_tokens = 0;
   std::size_t nodes = 1;
-  double favour = Index::kFavour;
+  double reuse_weight = Index::kReuseWeight;
   std::vector<ModelledTier> tiers{};
 
-  /// Coded. Each block is kept whole, in sliding layers too.
+  /// The coded size of a block. Every block is stored whole, even in sliding-window layers.
   [[nodiscard]] u64 block_bytes() const {
     return std::max<u64>(
         std::llround(model.kv_bytes(1) * static_cast<double>(block_tokens) / codec.ratio), 1);
@@ -85,7 +85,7 @@ class Simulation {
         totals_{0, std::vector<double>(setting.tiers.size())} {
     for (const ModelledTier& tier : setting.tiers)
       indexes_.emplace_back(tier.is_shared() ? 1 : setting.nodes,
-                            Index(tier.capacity, setting.favour));
+                            Index(tier.capacity, setting.reuse_weight));
   }
 
   Totals run(const std::vector<Request>& requests) {
@@ -97,7 +97,7 @@ class Simulation {
  private:
   struct Service {
     std::size_t node;
-    /// The tier of each leading block that is there.
+    /// For each block of the stored prefix, the nearest tier that holds it.
     std::vector<std::size_t> tiers{};
     std::int64_t computed_blocks = 0;
     double computing = 0;
@@ -140,27 +140,27 @@ class Simulation {
     service.computed_blocks = meeting.computed;
     service.computing = computing(meeting.computed) + rest;
     service.seconds = meeting.seconds + rest;
-    // With nothing to wait for, the prompt is computed in one pass.
+    // If nothing is fetched, the whole prompt is computed in one pass.
     if (meeting.computed == blocks)
       service.seconds = service.computing = setting_.prefill(0, request.tokens);
     return service;
   }
 
-  /// To the node that is free first, or the one that last saw most of the prefix if that ends
-  /// sooner.
+  /// Routes a request to the node that is free first, or to the node that last served the longest
+  /// part of its prefix if that would finish sooner.
   Service route(const Request& request) {
     const auto end_of = [&](const Service& service) {
       return std::max(free_at_[service.node], request.seconds) + service.seconds;
     };
     Service best = estimate(request, std::ranges::min_element(free_at_) - free_at_.begin());
     if (setting_.nodes == 1) return best;
-    std::size_t familiar = best.node;
+    std::size_t last_used = best.node;
     for (const Id block : request.blocks) {
       if (const auto seen = last_node_.find(block.low); seen != last_node_.end())
-        familiar = seen->second;
+        last_used = seen->second;
     }
-    if (familiar != best.node)
-      best = std::ranges::min(best, estimate(request, familiar), {}, end_of);
+    if (last_used != best.node)
+      best = std::ranges::min(best, estimate(request, last_used), {}, end_of);
     for (const Id block : request.blocks) last_node_[block.low] = best.node;
     return best;
   }
@@ -174,7 +174,7 @@ class Simulation {
         const auto victims = index.victims_for(parent, bytes);
         if (!victims) break;
         for (const Id victim : *victims) index.erase(victim);
-        index.add(block, parent, {}, bytes, index.is_back(block));
+        index.add(block, parent, {}, bytes, index.was_evicted_recently(block));
       }
       parent = block;
     }
@@ -201,7 +201,7 @@ class Simulation {
   }
 
   const Setting& setting_;
-  /// By tier and node.
+  /// Indexed by tier and then by node. A shared tier has one index for all nodes.
   std::vector<std::vector<Index>> indexes_;
   std::vector<double> free_at_;
   std::unordered_map<u64, std::size_t> last_node_;
@@ -247,7 +247,7 @@ Setting setting_of(Question& question, const std::vector<std::string>& tiers) {
   setting.nodes = std::llround(question.count("nodes", 1, kMostNodes));
   const std::string policy = question.has("policy") ? fold_case(question.text("policy")) : "reuse";
   if (policy != "lru" && policy != "reuse") Question::refuse("policy", "it is reuse or lru");
-  if (policy == "lru") setting.favour = 1;
+  if (policy == "lru") setting.reuse_weight = 1;
   for (const std::string& spec : tiers)
     setting.tiers.push_back(tier_in(spec, question, setting.machine));
   const auto rank = [](const ModelledTier& tier) {

@@ -9,8 +9,8 @@ namespace widelane {
 struct PrefillSpeed::State {
   double seconds_a_token;
   double doubling_tokens;
-  /// Of the observed time over the guessed one.
-  storage::Estimate scale{600};
+  /// The ratio of the observed time to the guessed time.
+  storage::MovingAverage scale{600};
 
   [[nodiscard]] double guess(TokenRange range) const {
     const auto middle = static_cast<double>(range.first + range.last) / 2;

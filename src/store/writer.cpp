@@ -61,7 +61,8 @@ std::size_t Writer::drop(const std::function<bool(const Task&)>& is_unwanted) {
   for (Task& task : tasks_) {
     if (!is_unwanted(task)) continue;
     if (task.chunk) chunks += waiting_.erase(task.chunk->label().id());
-    // An empty task keeps its place, because drain() counts places.
+    // The front task may be running, so it is only flagged. Any other becomes an empty task and
+    // stays in the queue, because drain() counts tasks.
     if (&task == &tasks_.front()) {
       is_withdrawn_ = true;
     } else {
@@ -105,10 +106,11 @@ void Writer::serve() {
     if (tasks_.empty()) return;
     const Task& task = tasks_.front();
     lock.unlock();
-    const bool has_worked = carry_out(task);
+    const bool has_worked = execute(task);
     lock.lock();
     if (!has_worked) has_failed_ = true;
-    // A chunk that was withdrawn may have been queued again since.
+    // drop() has already removed a withdrawn chunk from `waiting_`, and an entry there now would
+    // belong to a later put of the same chunk.
     if (!is_withdrawn_.exchange(false) && task.chunk) waiting_.erase(task.chunk->label().id());
     tasks_.pop_front();
     ++finished_;
@@ -116,7 +118,7 @@ void Writer::serve() {
   }
 }
 
-bool Writer::carry_out(const Task& task) {
+bool Writer::execute(const Task& task) {
   if (is_withdrawn_) return true;
   const InterruptScope scope([this] {
     if (is_withdrawn_) throw_interrupted();
@@ -132,7 +134,7 @@ bool Writer::carry_out(const Task& task) {
   }
 }
 
-std::shared_ptr<const void> Allowance::reserve(u64 bytes, bool waits) {
+std::shared_ptr<const void> WriteBudget::reserve(u64 bytes, bool waits) {
   std::unique_lock lock(mutex_);
   const auto has_room = [&] { return held_ == 0 || held_ + bytes <= cap_; };
   if (!waits && !has_room()) return nullptr;

@@ -16,8 +16,10 @@ add_executable(widelane_test
   names_test.cpp
   pages_test.cpp
   plan_test.cpp
+  pool_test.cpp
   samples.cpp
   soak_test.cpp
+  socket_test.cpp
   store_test.cpp)
 if(WIDELANE_HAS_CUDA)
   target_sources(widelane_test PRIVATE streams_test.cpp)

@@ -11,7 +11,8 @@ constexpr std::size_t kBufferBytes = 16 << 10;
 constexpr std::size_t kMostReplyBytes = 16 << 20;
 constexpr u64 kMostValueBytes = 512 << 20;
 
-/// A cluster names its nodes by address, and its certificate is then for the name that was typed.
+/// Returns the name that the node's certificate must match. A cluster reports its nodes by IP
+/// address, while their certificates are for the host name in the URL.
 const std::string& certified_name(const Node& node, const Address& address) {
   const std::string& typed = address.seeds.front().host;
   return is_numeric(node.host) && !is_numeric(typed) ? typed : node.host;
@@ -46,7 +47,7 @@ Connection::Connection(const Node& node, const Address& address, SSL_CTX* tls, D
   if (!address.password.empty() || !address.user.empty()) {
     Command login{{"AUTH", address.password}};
     if (!address.user.empty()) login.words.insert(login.words.begin() + 1, address.user);
-    // The server's own words may quote the password.
+    // The server's error text is left out, because it may quote the password.
     if (!call(login, deadline).error().empty())
       throw Error("the server refused the user or the password");
   }
@@ -87,7 +88,7 @@ void Connection::flush(Deadline& deadline) {
   unsent_.clear();
 }
 
-Reply Connection::receive(const Command& command, Deadline& deadline, Transfer* transfer) {
+Reply Connection::receive(const Command& command, Deadline& deadline, ReadProgress* progress) {
   flush(deadline);
   std::size_t total = 0;
   for (bool is_first = true;; is_first = false) {
@@ -95,11 +96,11 @@ Reply Connection::receive(const Command& command, Deadline& deadline, Transfer* 
     while (!line.ends_with('\n') && total + line.size() <= kMostReplyBytes)
       line += take_line(deadline);
     total += line.size();
-    // hiredis would allocate whatever a list claims to hold.
+    // An array's length is checked here, because hiredis would allocate whatever length it claims.
     if (total > kMostReplyBytes || length_in(line, '*') > kMostReplyBytes / 16)
       throw Error("a reply is too long");
     if (const auto size = length_in(line, '$'); size && is_first && command.read != nullptr) {
-      return take_value(*size, *command.read, deadline, transfer);
+      return take_value(*size, *command.read, deadline, progress);
     }
     void* parsed = nullptr;
     if (redisReaderFeed(reader_.get(), line.data(), line.size()) != REDIS_OK ||
@@ -124,7 +125,7 @@ std::string_view Connection::take_line(Deadline& deadline) {
   return line;
 }
 
-void Connection::take(std::span<std::byte> into, Deadline& deadline, Transfer* transfer) {
+void Connection::take(std::span<std::byte> into, Deadline& deadline, ReadProgress* progress) {
   while (!into.empty()) {
     std::size_t count = std::min(into.size(), unread_.size());
     if (count > 0) {
@@ -134,22 +135,22 @@ void Connection::take(std::span<std::byte> into, Deadline& deadline, Transfer* t
       count = socket_.receive(into, deadline);
     }
     into = into.subspan(count);
-    if (transfer != nullptr) transfer->received += count;
+    if (progress != nullptr) progress->received += count;
   }
 }
 
-Reply Connection::take_value(u64 size, const Engine::Read& read, Deadline& deadline,
-                             Transfer* transfer) {
+Reply Connection::take_value(u64 size, const PoolBackend::Read& read, Deadline& deadline,
+                             ReadProgress* progress) {
   if (size > kMostValueBytes) throw Error("a reply is too long");
-  const std::span<std::byte> room = read.room(size);
-  take(room, deadline, transfer);
+  const std::span<std::byte> buffer = read.buffer_for(size);
+  take(buffer, deadline, progress);
   std::array<std::byte, 4096> waste;
-  for (u64 left = size - room.size() + 2; left > 0;) {
+  for (u64 left = size - buffer.size() + 2; left > 0;) {
     const auto some = std::span(waste).first(std::min<u64>(left, waste.size()));
     take(some, deadline, nullptr);
     left -= some.size();
   }
-  return {nullptr, room.empty()};
+  return {nullptr, buffer.empty()};
 }
 
 }  // namespace widelane::storage::valkey

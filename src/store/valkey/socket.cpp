@@ -9,19 +9,23 @@
 #include <poll.h>
 #include <sys/ioctl.h>
 
+#include <algorithm>
 #include <cstring>
 #include <future>
 #include <thread>
+#include <vector>
 
 #include "core/clock.hpp"
 #include "core/units.hpp"
-#include "store/interrupt.hpp"
+#include "widelane/interrupt.hpp"
 
 namespace widelane::storage::valkey {
 namespace {
 
 constexpr double kSecondsAByte = 1e-5;
 constexpr int kPollMilliseconds = 10;
+// The seconds for which one address is tried alone at most, however long the timeout is.
+constexpr double kLongestHeadStart = 0.25;
 constexpr std::size_t kMostAtOnce = 1 << 30;
 
 using Addresses = std::shared_ptr<addrinfo>;
@@ -46,7 +50,8 @@ Addresses look_up(const Node& node) {
   return {found, freeaddrinfo};
 }
 
-/// A name server cannot be interrupted, so a thread is left to wait for it.
+/// getaddrinfo() cannot be interrupted, so it runs on a detached thread, which is abandoned at the
+/// deadline.
 Addresses resolve(const Node& node, const Deadline& deadline) {
   if (is_numeric(node.host)) return look_up(node);
   std::packaged_task<Addresses()> task([node] { return look_up(node); });
@@ -57,8 +62,20 @@ Addresses resolve(const Node& node, const Deadline& deadline) {
   return answer.get();
 }
 
-/// OpenSSL's own writes to a socket would raise SIGPIPE.
-BIO* quiet_writer(int descriptor) {
+/// Waits one polling interval at most. A connecting socket is writable once it has succeeded or
+/// failed.
+std::vector<Descriptor>::iterator first_writable(std::vector<Descriptor>& sockets) {
+  std::vector<pollfd> watched;
+  watched.reserve(sockets.size());
+  for (const Descriptor& each : sockets) watched.push_back({each.get(), POLLOUT, 0});
+  if (poll(watched.data(), watched.size(), kPollMilliseconds) <= 0) return sockets.end();
+  const auto ready = std::ranges::find_if(watched, [](pollfd each) { return each.revents != 0; });
+  return sockets.begin() + (ready - watched.begin());
+}
+
+/// A BIO that sends with MSG_NOSIGNAL. OpenSSL's own socket BIO would raise SIGPIPE on a closed
+/// connection.
+BIO* writer_without_sigpipe(int descriptor) {
   static const BIO_METHOD* const kMethod = [] {
     BIO_METHOD* method = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "quiet socket");
     BIO_meth_set_write(method, [](BIO* bio, const char* data, int size) {
@@ -100,6 +117,8 @@ void Deadline::moved(u64 bytes) {
   end_ += kSecondsAByte * static_cast<double>(bytes);
 }
 
+double Deadline::seconds_left() const { return std::min(last_ + timeout_, end_) - now(); }
+
 void Deadline::check() const {
   check_interrupt();
   if (is_cancelled_ != nullptr && *is_cancelled_) throw Error("cancelled");
@@ -120,7 +139,7 @@ std::shared_ptr<SSL_CTX> tls_for(const Address& address) {
   SSL_CTX_set_min_proto_version(tls.get(), TLS1_2_VERSION);
   SSL_CTX_set_verify(tls.get(), SSL_VERIFY_PEER, nullptr);
   SSL_CTX_set_mode(tls.get(), SSL_MODE_ENABLE_PARTIAL_WRITE);
-  // Never a prompt on the terminal.
+  // An encrypted key fails to load, where OpenSSL's default would prompt on the terminal.
   SSL_CTX_set_default_passwd_cb(tls.get(), [](char*, int, int, void*) { return -1; });
   const int trusts = address.ca.empty() ? SSL_CTX_set_default_verify_paths(tls.get())
                                         : SSL_CTX_load_verify_file(tls.get(), address.ca.c_str());
@@ -134,42 +153,62 @@ std::shared_ptr<SSL_CTX> tls_for(const Address& address) {
   return tls;
 }
 
+Descriptor connect_to_any(const addrinfo* addresses, Deadline& deadline) {
+  int count = 0;
+  for (const addrinfo* each = addresses; each != nullptr; each = each->ai_next) ++count;
+  const double head_start = std::min(deadline.seconds_left() / count, kLongestHeadStart);
+  std::vector<Descriptor> attempts;
+  int error = EDESTADDRREQ;
+  double next_due = 0;
+  for (const addrinfo* next = addresses; next != nullptr || !attempts.empty();) {
+    if (next != nullptr && now() >= next_due) {
+      const addrinfo& address = *std::exchange(next, next->ai_next);
+      Descriptor file(socket(address.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+      if (!file ||
+          (connect(file.get(), address.ai_addr, address.ai_addrlen) != 0 && errno != EINPROGRESS)) {
+        error = errno;
+        continue;
+      }
+      attempts.push_back(std::move(file));
+      next_due = now() + head_start;
+    }
+    const auto finished = first_writable(attempts);
+    if (finished == attempts.end()) {
+      deadline.check();
+      continue;
+    }
+    socklen_t size = sizeof error;
+    if (getsockopt(finished->get(), SOL_SOCKET, SO_ERROR, &error, &size) != 0) error = errno;
+    if (error == 0) {
+      deadline.moved(0);
+      return std::move(*finished);
+    }
+    attempts.erase(finished);
+    next_due = 0;
+  }
+  fail(error);
+}
+
 Socket::Socket(const Node& node, SSL_CTX* tls, const std::string& name, Deadline& deadline)
-    : session_(nullptr, SSL_free) {
-  connect(node, deadline);
+    : file_(connect_to_any(resolve(node, deadline).get(), deadline)), session_(nullptr, SSL_free) {
+  const int on = 1;
+  setsockopt(file_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   if (tls == nullptr) return;
   session_.reset(SSL_new(tls));
   SSL* session = session_.get();
   if (session == nullptr || SSL_set_rfd(session, file_.get()) != 1 ||
       SSL_set1_host(session, name.c_str()) != 1)
     fail_tls("TLS");
-  SSL_set0_wbio(session, quiet_writer(file_.get()));
+  SSL_set0_wbio(session, writer_without_sigpipe(file_.get()));
   if (!is_numeric(name)) SSL_set_tlsext_host_name(session, name.c_str());
   finish([&] { return SSL_connect(session); }, deadline);
-}
-
-void Socket::connect(const Node& node, Deadline& deadline) {
-  const Addresses addresses = resolve(node, deadline);
-  int error = 0;
-  for (const addrinfo* each = addresses.get(); each != nullptr; each = each->ai_next) {
-    file_ = Descriptor(socket(each->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    error = file_ && ::connect(file_.get(), each->ai_addr, each->ai_addrlen) == 0 ? 0 : errno;
-    if (error == EINPROGRESS) {
-      wait(POLLOUT, deadline);
-      socklen_t size = sizeof error;
-      getsockopt(file_.get(), SOL_SOCKET, SO_ERROR, &error, &size);
-    }
-    if (error == 0) break;
-  }
-  if (error != 0) fail(error);
-  const int on = 1;
-  setsockopt(file_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
 }
 
 void Socket::wait(short events, Deadline& deadline) const {
   pollfd watched{file_.get(), events, 0};
   for (int before = 0; poll(&watched, 1, kPollMilliseconds) <= 0;) {
-    // On a slow link, the kernel is still sending long after it has taken the bytes.
+    // On a slow link, the kernel is still sending long after send() has returned. A shrinking send
+    // queue therefore counts as progress.
     int unsent = 0;
     ioctl(file_.get(), SIOCOUTQ, &unsent);
     if (unsent < std::exchange(before, unsent)) deadline.moved(0);

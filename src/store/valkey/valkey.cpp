@@ -12,10 +12,11 @@ namespace {
 
 using namespace valkey;
 
-// The volatile-* policies evict only keys that expire. Without a ttl, ours do so in ten years.
+// The volatile-* policies evict only keys that have an expiry. Under them, a URL without a ttl
+// gives its keys an expiry of ten years.
 constexpr const char* kDistantMilliseconds = "315360000000";
 
-/// A field of a reply to INFO. Empty if it is not there.
+/// Returns a field of a reply to INFO, or an empty string if it is missing.
 std::string field_of(const Reply& info, const std::string& name) {
   const std::string_view text = text_of(info.parsed.get());
   const std::size_t at = text.find('\n' + name + ':');
@@ -24,7 +25,7 @@ std::string field_of(const Reply& info, const std::string& name) {
   return std::string(value.substr(0, value.find('\r')));
 }
 
-class Valkey final : public Engine {
+class Valkey final : public PoolBackend {
  public:
   Valkey(std::string_view url, double timeout) : cluster_(Address::parse(url), timeout) {
     const double ttl = cluster_.address().ttl_seconds;
@@ -44,17 +45,19 @@ class Valkey final : public Engine {
     return total;
   }
 
-  void get(std::span<const Read> reads, Transfer& transfer, const Done& done) override {
+  void get(std::span<const Read> reads, ReadProgress& progress, const OnRead& on_read) override {
     std::vector<Command> commands;
     for (const Read& read : reads) commands.push_back({{"GET", read.key}, nullptr, &read});
     const auto on_reply = [&](std::size_t i, const Reply& reply) {
-      done(i, reply.parsed ? Got::kAbsent : reply.was_refused ? Got::kRefused : Got::kValue);
+      on_read(i, reply.parsed        ? Outcome::kAbsent
+                 : reply.was_refused ? Outcome::kRefused
+                                     : Outcome::kValue);
     };
-    cluster_.run(commands, on_reply, &transfer);
+    cluster_.run(commands, on_reply, &progress);
   }
 
   void set(std::span<const Write> writes) override {
-    with_room([&] {
+    retry_if_full([&] {
       std::vector<Command> commands;
       for (const Write& write : writes) commands.push_back(setting(write));
       run(commands);
@@ -63,7 +66,7 @@ class Valkey final : public Engine {
 
   bool set_new(const Write& write) override {
     Reply reply;
-    with_room([&] {
+    retry_if_full([&] {
       Command command = setting(write);
       command.words.emplace_back("NX");
       reply = ask(command);
@@ -73,7 +76,7 @@ class Valkey final : public Engine {
 
   void append(const Write& write, std::size_t kept) override {
     Reply length;
-    with_room([&] { length = ask({{"APPEND", write.key}, &write.pieces}); });
+    retry_if_full([&] { length = ask({{"APPEND", write.key}, &write.pieces}); });
     if (!length.parsed || std::cmp_less_equal(length.parsed->integer, 2 * kept)) return;
     const Reply end = ask({{"GETRANGE", write.key, '-' + std::to_string(kept), "-1"}});
     ask({{"SET", write.key, std::string(text_of(end.parsed.get()))}});
@@ -104,10 +107,11 @@ class Valkey final : public Engine {
   }
 
  private:
-  /// What the servers' maxmemory-policy has them evict.
+  /// Which keys the servers evict, according to their maxmemory-policy.
   enum class Evicts { kNotAsked, kRegardlessOfExpiry, kOnlyExpiring, kSoonestToExpire };
 
-  /// Goes through each node's keys by pages, for as long as `visit` returns true.
+  /// Runs SCAN on each primary, and passes each page of keys to `visit`. If that returns false, the
+  /// scan moves on to the next node.
   void scan(const std::string& pattern,
             const std::function<bool(const std::vector<std::string>&)>& visit) {
     for (const Node& node : cluster_.masters()) {
@@ -131,9 +135,9 @@ class Valkey final : public Engine {
     return evicts_;
   }
 
-  /// Under a volatile-* policy, chunks that were written without an expiry would hold their room
-  /// for good, so they get one. Unless the pool `is_full`, the search for them ends at the first
-  /// page of keys that has none.
+  /// Reads the eviction policy. Under a volatile-* policy, chunks that were written without an
+  /// expiry could never be evicted, so they are given one. Unless the pool `is_full`, the scan for
+  /// such chunks stops at the first page that has none.
   void learn_policy(bool is_full) {
     Evicts found = Evicts::kRegardlessOfExpiry;
     try {
@@ -146,19 +150,19 @@ class Valkey final : public Engine {
         }
       }
       if (found != Evicts::kRegardlessOfExpiry) add_expiries(is_full);
-    } catch (const Refusal&) {
-      // Access rules may forbid INFO or SCAN. An expiry does no harm under any policy.
+    } catch (const ErrorReply&) {
+      // ACLs may forbid INFO or SCAN. Keys then get an expiry, which is harmless under any policy.
       found = std::max(found, Evicts::kOnlyExpiring);
     }
     evicts_ = found;
   }
 
   void add_expiries(bool is_thorough) {
-    // If other programs' keys fill the pool, every write comes here. Searches get a tenth of the
-    // time.
+    // If other programs' keys fill the pool, every write ends up here. Thorough scans are therefore
+    // rate-limited to about a tenth of the time.
     const double start = now();
     if (start < next_search_) return;
-    scan(std::string(kKeyStart) + "*{*}*", [&](const std::vector<std::string>& keys) {
+    scan(std::string(kPoolKeyPrefix) + "*{*}*", [&](const std::vector<std::string>& keys) {
       std::vector<Command> questions;
       std::vector<Command> expiries;
       questions.reserve(keys.size());
@@ -173,13 +177,14 @@ class Valkey final : public Engine {
     if (is_thorough) next_search_ = now() + 10 * (now() - start);
   }
 
-  /// A pool that is full may have had its policy changed, or hold chunks that it cannot evict. So
-  /// the policy is read again, and under a volatile-* one `write` gets a second try.
-  void with_room(const std::function<void()>& write) {
+  /// Runs `write`. An OOM reply may mean that the policy has changed, or that the pool holds chunks
+  /// without an expiry. So the policy is read again, and under a volatile-* one the write is
+  /// retried once.
+  void retry_if_full(const std::function<void()>& write) {
     try {
       return write();
-    } catch (const Refusal& refusal) {
-      if (refusal.code() != "OOM") throw;
+    } catch (const ErrorReply& error) {
+      if (error.code() != "OOM") throw;
       learn_policy(true);
       if (evicts_ == Evicts::kRegardlessOfExpiry) throw;
     }
@@ -208,7 +213,7 @@ class Valkey final : public Engine {
   }
 
   Cluster cluster_;
-  /// The URL's ttl. Empty if it has none.
+  /// The URL's ttl in milliseconds, or empty if it has none.
   std::string milliseconds_;
   std::atomic<Evicts> evicts_{Evicts::kNotAsked};
   std::atomic<double> next_search_{0};
@@ -216,7 +221,7 @@ class Valkey final : public Engine {
 
 }  // namespace
 
-std::unique_ptr<Engine> valkey_engine(std::string_view url, double timeout) {
+std::unique_ptr<PoolBackend> valkey_backend(std::string_view url, double timeout) {
   return std::make_unique<Valkey>(url, timeout);
 }
 
