@@ -29,8 +29,8 @@ struct MoveOptions {
   Stream source_stream{};
   Stream target_stream{};
   /// Return once the work is queued; both tensors must live until the streams have passed it. A
-  /// failure is thrown by this thread's synchronize(). A move that has the CPU
-  /// encode or decode, or uses `video`, always waits.
+  /// failure is thrown by this thread's synchronize(). A move always waits if it uses `video`, or
+  /// has the host at one end and a codec other than `raw` or `auto`.
   bool non_blocking = false;
 };
 

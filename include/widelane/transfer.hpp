@@ -35,9 +35,10 @@ class WIDELANE_API Transfer {
 
   /// Keeps `owner`, such as the memory of the tensors, until the end. Any thread may then drop it.
   void keep(std::shared_ptr<const void> owner) const;
-  /// For a transfer that nobody may wait for: leaves its failure to this thread's synchronize(),
-  /// unless wait() has thrown it by then.
-  void detach() const;
+  enum class ReportTo : bool { kThisThread, kAnyThread };
+  /// For a transfer that nobody may wait for: leaves its failure to synchronize(), unless wait() has
+  /// thrown it by then.
+  void detach(ReportTo whom = ReportTo::kThisThread) const;
 
   struct State;
 

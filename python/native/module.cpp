@@ -13,9 +13,8 @@
 
 #include "attention.hpp"
 #include "calibrated.hpp"
-#include "core/host_memory.hpp"
 #include "dlpack.hpp"
-#include "link/fetch.hpp"
+#include "link.hpp"
 #include "plan.hpp"
 #include "store.hpp"
 #include "video.hpp"
@@ -27,27 +26,12 @@ namespace nb = nanobind;
 namespace widelane::python {
 namespace {
 
-/// Python frees `owner` with the GIL held, which the last copy of a Frame could not promise.
-struct OwnedFrame {
-  Frame frame;
-  nb::object owner{};
-};
-
 /// Unlike nanobind's caster, this does not copy a subclass of tuple, which torch.Size is.
 Shape from_tuple(const nb::tuple& tuple) {
   Shape values;
   values.reserve(tuple.size());
   for (const nb::handle value : tuple) values.push_back(nb::cast<std::int64_t>(value));
   return values;
-}
-
-nb::tuple to_tuple(const Shape& values) {
-  auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(values)));
-  if (!tuple.is_valid()) throw nb::python_error();
-  for (Py_ssize_t i = 0; i < std::ssize(values); ++i) {
-    PyTuple_SetItem(tuple.ptr(), i, nb::int_(values[i]).release().ptr());
-  }
-  return tuple;
 }
 
 std::size_t bytes_in(const View& view) { return size_of(view.tensor.dtype, view.tensor.shape); }
@@ -62,22 +46,6 @@ std::vector<std::span<Byte>> bytes_of(const Views& views) {
   spans.reserve(views.size());
   for (const View* view : views) spans.emplace_back(bytes_of(*view));
   return spans;
-}
-
-OwnedFrame view_frame(nb::object memory) {
-  return {Frame::view(bytes_in_buffer(memory)), std::move(memory)};
-}
-
-nb::bytes frame_bytes(const OwnedFrame& self) {
-  const std::size_t size = self.frame.size();
-  auto bytes = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, size));
-  if (!bytes.is_valid()) throw nb::python_error();
-  const std::span host(reinterpret_cast<std::byte*>(PyBytes_AsString(bytes.ptr())), size);
-  {
-    const nb::gil_scoped_release release;
-    self.frame.copy_to(host);
-  }
-  return bytes;
 }
 
 void check_statuses(const View& statuses, Address stream) {
@@ -101,6 +69,20 @@ void bind_errors(nb::module_& module) {
   format_error.attr("__doc__") = "Bytes that are a damaged, truncated or foreign frame.";
   error.attr("__module__") = "widelane";
   format_error.attr("__module__") = "widelane";
+
+  // The torch adapter names a subclass that torch's own handlers catch too.
+  static nb::handle raised;
+  raised = PyErr_NewExceptionWithDoc("widelane.OutOfMemoryError", "A GPU, or the pool of pinned memory, has no room.", error.ptr(), nullptr);
+  if (!raised.is_valid()) throw nb::python_error();
+  module.attr("OutOfMemoryError") = raised;
+  module.def("raise_out_of_memory_as", [](nb::handle type) { raised = type.inc_ref(); });
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const OutOfMemory& cause) {
+      PyErr_SetString(raised.ptr(), cause.what());
+    }
+  });
 }
 
 void bind_tensors(nb::module_& module) {
@@ -129,6 +111,8 @@ void bind_tensors(nb::module_& module) {
              [](std::string_view name) { return static_cast<int>(parse_dtype(name)); });
   module.def("dtype_name", [](std::uint8_t dtype) { return name_of(DType{dtype}); });
   module.def("device_name", [](int device) { return name_of(Device{device}); });
+  module.def("parse_bytes", parse_bytes);
+  module.def("format_bytes", format_bytes);
   module.def("require_gpu", [](int device) { require_device({device}); }, WithoutGil());
 }
 
@@ -148,86 +132,6 @@ void bind_codecs(nb::module_& module) {
       .def("takes", [](const Codec& self, std::uint8_t dtype) { return self.takes(DType{dtype}); });
   module.def("takes_every_lossy_codec",
              [](std::uint8_t dtype) { return takes_every_lossy_codec(DType{dtype}); });
-}
-
-void bind_frames(nb::module_& module) {
-  using Self = const OwnedFrame&;
-  nb::class_<OwnedFrame>(module, "Frame")
-      .def_static("view", view_frame)
-      .def("to_bytes", frame_bytes)
-      .def("borrow",
-           [](Self self) {
-             if (self.frame.device().is_cuda()) throw Error("the frame is not in host memory");
-             return memoryview_of({self.frame.data(), self.frame.size()});
-           })
-      .def_prop_ro("nbytes", [](Self self) { return self.frame.size(); })
-      .def_prop_ro("ratio", [](Self self) { return self.frame.ratio(); })
-      .def_prop_ro("shape", [](Self self) { return to_tuple(self.frame.info().shape); })
-      .def_prop_ro("dtype", [](Self self) { return static_cast<int>(self.frame.info().dtype); })
-      .def_prop_ro("codec", [](Self self) { return self.frame.info().codec.spec(); })
-      .def_prop_ro("device", [](Self self) { return self.frame.device().index; });
-}
-
-void bind_link(nb::module_& module) {
-  module.def(
-      "encode",
-      [](const View& view, const Codec& codec, int device, Address stream) {
-        return OwnedFrame{encode(view.tensor, codec, {device}, {pointer(stream)})};
-      },
-      WithoutGil());
-  module.def(
-      "decode",
-      [](const OwnedFrame& owned, Address dense_out, int device, Address stream) {
-        const FrameInfo& info = owned.frame.info();
-        if (!Device{device}.is_cuda())
-          prefer_huge_pages(pointer(dense_out), size_of(info.dtype, info.shape));
-        decode(owned.frame, {pointer(dense_out), info.dtype, info.shape, {device}},
-               {pointer(stream)});
-      },
-      WithoutGil());
-  module.def(
-      "move",
-      [](const View& source, const View& target, const Codec& codec, Address source_stream,
-         Address target_stream, bool non_blocking) {
-        move(source.tensor, target.tensor,
-             {codec, {pointer(source_stream)}, {pointer(target_stream)}, non_blocking});
-      },
-      WithoutGil());
-  module.def("synchronize", synchronize, WithoutGil());
-}
-
-void bind_fetch(nb::module_& module) {
-  static constexpr auto kBytes = [](Address address) {
-    return static_cast<std::byte*>(pointer(address));
-  };
-  nb::class_<Fetch>(module, "Fetch")
-      // Only for frames that encode made, which own their bytes.
-      .def("__init__",
-           [](Fetch* self, const std::vector<const OwnedFrame*>& given) {
-             std::vector<Frame> frames;
-             frames.reserve(given.size());
-             for (const OwnedFrame* owned : given) frames.push_back(owned->frame);
-             new (self) Fetch(std::move(frames));
-           })
-      .def_prop_ro("tensor_bytes", &Fetch::tensor_bytes)
-      .def_prop_ro("staging_bytes", &Fetch::staging_bytes)
-      .def(
-          "stage",
-          [](const Fetch& self, Address staging, int device, Address stream) {
-            self.stage(kBytes(staging), {device}, {pointer(stream)});
-          },
-          WithoutGil())
-      .def(
-          "decode",
-          [](const Fetch& self, Address staging, Address out, Address status, int device,
-             Address stream) {
-            self.decode(kBytes(staging), kBytes(out), static_cast<Status*>(pointer(status)),
-                        {device}, {pointer(stream)});
-          },
-          WithoutGil());
-  module.def("check_status", [](std::int32_t status) { check(Status{status}); });
-  module.def("parse_bytes", parse_bytes);
-  module.def("format_bytes", format_bytes);
 }
 
 void bind_batch(nb::module_& module) {
@@ -255,6 +159,11 @@ void bind_batch(nb::module_& module) {
                     {pointer(stream)});
       },
       WithoutGil());
+  module.def("digest_bytes", digest_bytes);
+  module.def(
+      "digest",
+      [](const View& tensor, const View& out, Address stream) { digest(tensor.tensor, bytes_of(out), {pointer(stream)}); },
+      WithoutGil());
   module.def("check", check_statuses, WithoutGil());
 }
 
@@ -268,9 +177,7 @@ NB_MODULE(_native, module) {
   widelane::python::bind_errors(module);
   widelane::python::bind_tensors(module);
   widelane::python::bind_codecs(module);
-  widelane::python::bind_frames(module);
   widelane::python::bind_link(module);
-  widelane::python::bind_fetch(module);
   widelane::python::bind_batch(module);
   widelane::python::bind_calibrated(module);
   widelane::python::bind_video(module);

@@ -122,12 +122,6 @@ class OwnedStore {
   std::shared_ptr<Store> store_;
 };
 
-/// Keeps the views, and so their memory, alive.
-struct Pools {
-  std::vector<PagedLayer> layers;
-  nb::object owner;
-};
-
 Range load(OwnedStore& self, const Store::Hit& hit, Range range, const Pools& pools,
            const Shape& blocks, Address stream, const Views& state,
            const std::optional<PrefillSpeed>& speed, const std::optional<nb::handle>& compute) {

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <span>
 
-#include "widelane/tensor.hpp"
+#include "widelane/paged.hpp"
 
 namespace widelane::python {
 
@@ -25,6 +25,21 @@ inline std::vector<TensorView> tensors_of(const Views& views) {
   tensors.reserve(views.size());
   for (const View* view : views) tensors.push_back(view->tensor);
   return tensors;
+}
+
+/// The layers of a paged cache. `owner` keeps their views, and so their memory, alive.
+struct Pools {
+  std::vector<PagedLayer> layers;
+  nanobind::object owner;
+};
+
+inline nanobind::tuple to_tuple(const Shape& values) {
+  auto tuple = nanobind::steal<nanobind::tuple>(PyTuple_New(std::ssize(values)));
+  if (!tuple.is_valid()) throw nanobind::python_error();
+  for (Py_ssize_t i = 0; i < std::ssize(values); ++i) {
+    PyTuple_SetItem(tuple.ptr(), i, nanobind::int_(values[i]).release().ptr());
+  }
+  return tuple;
 }
 
 using Address = std::uintptr_t;

@@ -7,28 +7,42 @@ from . import plan
 from ._batch import check, decode_into, encode_into, max_frame_bytes, workspace_bytes
 from ._frame import Frame
 from ._link import decode, encode, move, synchronize
-from ._native import Error, FormatError, __version__
+from ._memory import pinned_memory, reserve_pinned, set_pinned_limit, set_staging_limit
+from ._native import Error, FormatError, OutOfMemoryError, __version__
+from ._pages import PagedFrames, Pages
 from ._profile import Profile
 from ._store import Store
+from ._transfer import Transfer, decode_async, encode_async, move_async
 from ._video import VideoDecoder, VideoEncoder
 
 __all__ = [
     "Error",
     "FormatError",
     "Frame",
+    "OutOfMemoryError",
+    "PagedFrames",
+    "Pages",
     "Profile",
     "Store",
+    "Transfer",
     "VideoDecoder",
     "VideoEncoder",
     "__version__",
     "check",
     "decode",
+    "decode_async",
     "decode_into",
     "encode",
+    "encode_async",
     "encode_into",
     "max_frame_bytes",
     "move",
+    "move_async",
+    "pinned_memory",
     "plan",
+    "reserve_pinned",
+    "set_pinned_limit",
+    "set_staging_limit",
     "synchronize",
     "workspace_bytes",
 ]

@@ -40,8 +40,12 @@ def view(array: Any, device: int, stream: int, may_copy: bool) -> View:
     return _native.view_capsule(capsule, device)
 
 
-def empty(dtype: int, shape: tuple[int, ...], device: int) -> tuple[Any, int]:
+def empty(dtype: int, shape: tuple[int, ...], device: int, pinned: bool = False) -> tuple[Any, int]:
     return _native.empty_array(dtype, shape, device)
+
+
+def note_use(array: Any, stream: Any) -> None:
+    """Freeing one of our arrays waits for the whole device, and others are their owners' concern."""
 
 
 def move(array: Any, target: int, codec: Codec, non_blocking: bool) -> Any:

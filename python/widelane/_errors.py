@@ -1,10 +1,12 @@
 """Keeps the promise that every failure is an Error."""
 
 import functools
+import importlib
+import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from ._native import Error
+from ._native import Error, OutOfMemoryError
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -20,9 +22,13 @@ def raises_error(function: Callable[_Parameters, _Result]) -> Callable[_Paramete
         except Error:
             raise
         except MemoryError as cause:
-            raise Error(f"{function.__qualname__} ran out of memory: {cause!r}") from cause
+            message = f"{function.__qualname__} ran out of memory: {cause!r}"
+            raise OutOfMemoryError(message) from cause
         except Exception as cause:
-            raise Error(f"{function.__qualname__}: {type(cause).__name__}: {cause}") from cause
+            kind = Error
+            if isinstance(cause, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
+                kind = importlib.import_module("._torch", __package__).OutOfMemoryError
+            raise kind(f"{function.__qualname__}: {type(cause).__name__}: {cause}") from cause
 
     return guarded
 

@@ -1,14 +1,13 @@
-"""Brings host frames back as torch tensors, on a GPU in the background."""
+"""How the adapters keep torch tensors in host frames, and bring them back ahead of their use."""
 
 import collections
-import functools
 import threading
 
 import torch
 
 from . import _native, _torch
 from ._arguments import CPU, parse_codec
-from ._native import Codec, Error, Fetch
+from ._native import Codec, Error
 
 
 def offload_codec(spec: str) -> Codec:
@@ -16,8 +15,8 @@ def offload_codec(spec: str) -> Codec:
     codec = parse_codec(spec, -1)
     if not (codec.runs_in_graph or codec.is_auto):
         raise Error(
-            f"{codec.spec} makes the host wait for each decoding, so it cannot be prefetched; use "
-            "lossless, fixed:BITS, bounded:ERR or raw"
+            f"{codec.spec} cannot be prefetched a tensor at a time; use lossless, fixed:BITS, "
+            "bounded:ERR or raw"
         )
     return parse_codec("lossless", -1) if codec.is_auto else codec
 
@@ -28,59 +27,50 @@ def to_host(tensor: torch.Tensor, codec: Codec) -> _native.Frame:
     return _native.encode(_torch.view(tensor, device, stream, True), codec, CPU, stream)
 
 
-def restore(fetch: Fetch, device: torch.device) -> torch.Tensor:
-    """Returns the tensors' bytes, for use on the current stream."""
-    out = torch.empty(fetch.tensor_bytes, dtype=torch.uint8, device=device)
-    if device.type == "cuda":
-        staging = out.new_empty(fetch.staging_bytes)
-        torch.cuda.current_stream(device).wait_event(lane_of(device).start(fetch, staging, out))
-    else:
-        status = torch.zeros(1, dtype=torch.int32, device="cpu")
-        fetch.decode(0, out.data_ptr(), status.data_ptr(), CPU, 0)
-        _native.check_status(int(status))
-    return out
+class FailureWatch:
+    """Raises the failures of one owner's transfers, for which the host never waits."""
 
-
-class Lane:
-    """A GPU's streams for copying and for decoding."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.copier = torch.cuda.Stream(device, priority=-1)
-        self.decoder = torch.cuda.Stream(device, priority=-1)
-        with torch.inference_mode(False):
-            self._status = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
-        self._under_way: collections.deque[tuple[torch.Event, Fetch]] = collections.deque()
+    def __init__(self) -> None:
+        self._under_way: collections.deque[_native.Transfer] = collections.deque()
         self._lock = threading.Lock()
 
-    def start(
-        self,
-        fetch: Fetch,
-        staging: torch.Tensor,
-        out: torch.Tensor,
-        staging_is_free: torch.Event | None = None,
-    ) -> torch.Event:
-        """Returns the event after which `out` is filled. Both tensors must last until then.
-
-        The work follows what is on the current stream, but for a copy that has an event of its own.
-        A damaged frame leaves NaN, and makes a later call raise.
-        """
+    def add(self, transfer: _native.Transfer) -> None:
+        """Raises for those that have ended. `synchronize` raises for the rest."""
+        transfer.detach()
         with self._lock:
-            while self._under_way and self._under_way[0][0].query():
-                self._under_way.popleft()
-            if status := int(self._status):
-                self._status.zero_()
-                _native.check_status(status)
-            now = torch.cuda.current_stream(self.device).record_event()
-            self.copier.wait_event(staging_is_free or now)
-            fetch.stage(staging.data_ptr(), self.device.index, self.copier.cuda_stream)
-            self.decoder.wait_stream(self.copier)
-            self.decoder.wait_event(now)
-            addresses = staging.data_ptr(), out.data_ptr(), self._status.data_ptr()
-            fetch.decode(*addresses, self.device.index, self.decoder.cuda_stream)
-            done: torch.Event = self.decoder.record_event()
-            self._under_way.append((done, fetch))
-            return done
+            self._under_way.append(transfer)
+            while self._under_way and self._under_way[0].done():
+                self._under_way.popleft().result()
 
 
-lane_of = functools.cache(Lane)
+class Prefetch:
+    """Frames on their way into one buffer of `nbytes`, in which their tensors follow one another."""
+
+    def __init__(
+        self, frames: list[_native.Frame], nbytes: int, device: torch.device, watch: FailureWatch
+    ) -> None:
+        self._transfer: _native.Transfer | None = None
+        self._out = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        self._device = _torch.device_of(self._out)
+        self._stream = _torch.current_stream(self._device)
+        # The transfer does not keep the buffer, so that torch can reuse it as soon as take()'s
+        # caller is done with it, however far the host has run ahead.
+        self._transfer = _native.decode_packed_async(
+            None, frames, self._out.data_ptr(), self._device, self._stream
+        )
+        watch.add(self._transfer)
+
+    def take(self) -> torch.Tensor:
+        """The buffer, for use on the current stream."""
+        stream = _torch.current_stream(self._device)
+        if self._transfer is not None:
+            self._transfer.wait_on(self._device, stream)
+        if stream == self._stream:
+            self._transfer = None
+        else:
+            _torch.note_use(self._out, None)
+        return self._out
+
+    def __del__(self) -> None:
+        if self._transfer is not None:
+            self._transfer.keep(self._out)

@@ -26,6 +26,12 @@ class Frame:
         self._framework = None
         self._origin = CPU
 
+    @classmethod
+    def _of(cls, coded: _native.Frame, framework: str, origin: int) -> "Frame":
+        frame = object.__new__(cls)
+        frame._coded, frame._framework, frame._origin = coded, framework, origin
+        return frame
+
     @property
     def nbytes(self) -> int:
         """The frame's size."""

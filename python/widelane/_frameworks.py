@@ -26,8 +26,13 @@ class Framework(Protocol):
     def view(self, array: Any, device: int, stream: int, may_copy: bool) -> View:
         """Describes the array, for use on `stream`. It is copied only if no view can do that."""
 
-    def empty(self, dtype: int, shape: tuple[int, ...], device: int) -> tuple[Any, int]:
-        """A dense array and its address."""
+    def empty(
+        self, dtype: int, shape: tuple[int, ...], device: int, pinned: bool = False
+    ) -> tuple[Any, int]:
+        """A dense array and its address. It is `pinned` only if the framework can do that."""
+
+    def note_use(self, array: Any, stream: Any) -> None:
+        """Tells its allocator that a stream, or with None the current one, uses the array."""
 
     def move(self, array: Any, target: int, codec: Codec, non_blocking: bool) -> Any: ...
 

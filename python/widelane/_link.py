@@ -22,16 +22,13 @@ def encode(
     framework = _frameworks.of(t)
     source = framework.device_of(t)
     stream = framework.current_stream(source)
-    frame = object.__new__(Frame)
-    frame._coded = _native.encode(
+    coded = _native.encode(
         framework.view(t, source, stream, True),
         parse_codec(codec, channel_axis),
         source if device is None else parse_device(device),
         stream,
     )
-    frame._framework = framework.NAME
-    frame._origin = source
-    return frame
+    return Frame._of(coded, framework.NAME, source)
 
 
 @raises_error
@@ -44,6 +41,17 @@ def decode(
     and framework; bytes go to the CPU, and to the first of those frameworks that is installed.
     """
     frame = frame_or_bytes if isinstance(frame_or_bytes, Frame) else Frame(frame_or_bytes)
+    adapter, target = destination_of(frame, device, framework)
+    coded = frame._coded
+    array, address = adapter.empty(coded.dtype, coded.shape, target)
+    _native.decode(coded, address, target, adapter.current_stream(target))
+    return array
+
+
+def destination_of(
+    frame: Frame, device: "Device | None", framework: str | None
+) -> tuple[_frameworks.Framework, int]:
+    """The kind of array that a frame is decoded into, and its device."""
     if device is not None:
         target = parse_device(device)
     elif frame._origin == CPU or framework == "numpy":
@@ -53,11 +61,7 @@ def decode(
         _native.require_gpu(target)  # The frame may have been pickled on another machine.
     if framework is None and (target == CPU or frame._framework != "numpy"):
         framework = frame._framework
-    adapter = _frameworks.choose(framework, target != CPU)
-    coded = frame._coded
-    array, address = adapter.empty(coded.dtype, coded.shape, target)
-    _native.decode(coded, address, target, adapter.current_stream(target))
-    return array
+    return _frameworks.choose(framework, target != CPU), target
 
 
 @raises_error
@@ -81,7 +85,7 @@ def move(
 
 @raises_error
 def synchronize() -> None:
-    """Waits for every non-blocking move, and raises if one failed."""
+    """Waits for every transfer, and raises if one of this thread's non-blocking moves failed."""
     torch_adapter = sys.modules.get(f"{__package__}._torch")
     if torch_adapter:
         torch_adapter.wait_for_copies()

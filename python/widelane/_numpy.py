@@ -63,11 +63,17 @@ def view(array: NDArray[Any], device: int, stream: int, may_copy: bool) -> View:
     return View(address, number, array.shape, strides, CPU, array, not (read_only or is_scalar))
 
 
-def empty(dtype: int, shape: tuple[int, ...], device: int) -> tuple[NDArray[Any], int]:
+def empty(
+    dtype: int, shape: tuple[int, ...], device: int, pinned: bool = False
+) -> tuple[NDArray[Any], int]:
     if device != CPU:
         raise Error('a numpy array cannot be on a GPU: pass framework="torch" or "dlpack"')
     array = np.empty(shape, _dtype(dtype))
     return array, array.__array_interface__["data"][0]
+
+
+def note_use(array: Any, stream: Any) -> None:
+    """It is never on a GPU."""
 
 
 def move(array: NDArray[Any], target: int, codec: Codec, non_blocking: bool) -> Any:

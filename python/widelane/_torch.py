@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from . import _native
-from ._arguments import CPU
+from ._arguments import CPU, parse_stream
 from ._native import Codec, Error, View
 
 NAME = "torch"
@@ -16,6 +16,15 @@ LEAST_CODED_BYTES = 64 << 10
 
 _AUTO = Codec.parse("auto", -1)
 _HOST = torch.device("cpu")
+
+
+class OutOfMemoryError(_native.OutOfMemoryError, torch.OutOfMemoryError):
+    """What Widelane raises once torch is in use, so that a handler for either type catches it."""
+
+
+_native.raise_out_of_memory_as(OutOfMemoryError)
+# Torch's allocator cannot be called before torch has initialised CUDA.
+torch.cuda._lazy_call(_native.use_torch_allocator)
 
 
 def _known_dtypes() -> dict[torch.dtype, int]:
@@ -89,12 +98,26 @@ def view_in_place(array: torch.Tensor) -> View:
     return view(array, device_of(array), 0, False)
 
 
-def empty(dtype: int, shape: tuple[int, ...], device: int) -> tuple[torch.Tensor, int]:
+def empty(
+    dtype: int, shape: tuple[int, ...], device: int, pinned: bool = False
+) -> tuple[torch.Tensor, int]:
     if dtype not in _DTYPES:
         raise Error(f"torch {torch.__version__} has no {_native.dtype_name(dtype)}")
     # By keyword, torch parses the size a microsecond sooner.
-    array = torch.empty(size=shape, dtype=_DTYPES[dtype], device=_torch_device(device))
+    array = torch.empty(
+        size=shape, dtype=_DTYPES[dtype], device=_torch_device(device), pin_memory=pinned
+    )
     return array, array.data_ptr()
+
+
+def note_use(array: torch.Tensor, stream: Any) -> None:
+    if not array.is_cuda:
+        return
+    if stream is None:
+        stream = torch.cuda.current_stream(array.device)
+    elif not isinstance(stream, torch.Stream):
+        stream = torch.cuda.ExternalStream(parse_stream(stream), array.device)
+    array.record_stream(stream)
 
 
 def move(array: torch.Tensor, target: int, codec: Codec, non_blocking: bool) -> torch.Tensor:
@@ -108,9 +131,14 @@ def move(array: torch.Tensor, target: int, codec: Codec, non_blocking: bool) -> 
 
 
 def carry(
-    array: torch.Tensor, source: int, target: int, codec: Codec, non_blocking: bool
+    array: torch.Tensor,
+    source: int,
+    target: int,
+    codec: Codec,
+    non_blocking: bool,
+    watch: Callable[[_native.Transfer], None] | None = None,
 ) -> torch.Tensor:
-    """Always a copy, of which autograd knows nothing."""
+    """Always a copy, of which autograd knows nothing. A non-blocking one is shown to `watch`."""
     if (source == CPU) != (target == CPU) and (codec.is_auto or codec.is_raw):
         # The CPU codes more slowly than the link carries, so nothing beats a plain copy.
         if non_blocking:
@@ -124,17 +152,21 @@ def carry(
     pinned = target == CPU and source != CPU
     result = torch.empty_like(array, device=_torch_device(target), pin_memory=pinned)
     source_stream, target_stream = current_stream(source), current_stream(target)
-    _native.move(
+    read, written = (
         view(array, source, source_stream, True),
         view(result, target, target_stream, False),
-        codec,
-        source_stream,
-        target_stream,
-        non_blocking,
     )
+    if non_blocking and watch is not None:
+        transfer = _native.move_async(
+            None, [read], [written], [codec], source_stream, target_stream
+        )
+        transfer.wait_on(target, target_stream)
+        watch(transfer)
+    else:
+        _native.move(read, written, codec, source_stream, target_stream, non_blocking)
     if non_blocking and source != CPU:
         # The source may have been allocated on another stream, which would reuse it too early.
-        array.record_stream(torch.cuda.current_stream(source))
+        note_use(array, None)
     return result
 
 

@@ -156,9 +156,11 @@ void decode(const Frame& frame, const TensorView& out, Stream stream) {
 }
 
 void move(const TensorView& source, const TensorView& target, const MoveOptions& options) {
+  const bool is_plain = options.codec.is_auto() || options.codec.is_raw();
+  const bool waits = !options.non_blocking || !(is_plain || (source.device.is_cuda() && target.device.is_cuda()));
   const Transfer transfer = move_all({&source, 1}, {&target, 1}, {&options.codec, 1}, options.source_stream, options.target_stream,
-                                     options.non_blocking ? Mode::kNonBlocking : Mode::kBlocking);
-  if (!options.non_blocking) return;
+                                     waits ? Mode::kBlocking : Mode::kNonBlocking);
+  if (waits) return;
   if (target.device.is_cuda()) {
     transfer.wait_on(target.device, options.target_stream);
   } else {

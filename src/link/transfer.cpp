@@ -1,5 +1,6 @@
 #include "link/transfer.hpp"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -64,6 +65,15 @@ class Progress {
   std::vector<std::pair<StatePtr, std::weak_ptr<void>>> detached;
 
  private:
+  // A forked child can still code on the CPU. It has neither the thread nor a use of the GPU.
+  Progress() {
+    pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
+                   [] {
+                     new std::vector(std::move(get().under_way_));  // Never freed.
+                     get().mutex.unlock();
+                   });
+  }
+
   // It polls, because one thread cannot block on many events. It also keeps polling for a while
   // after the last transfer, since waking it would cost the next caller more than all its CUDA calls.
   void run() {
@@ -213,13 +223,13 @@ void Transfer::keep(std::shared_ptr<const void> owner) const {
   if (!state_->is_done) state_->owners.push_back(std::move(owner));
 }
 
-void Transfer::detach() const {
+void Transfer::detach(ReportTo whom) const {
   const std::lock_guard lock(Progress::get().mutex);
   auto& detached = Progress::get().detached;
   std::erase_if(detached, [](const auto& each) {
     return each.first->is_done && (!each.first->failure || each.first->is_reported);
   });
-  detached.emplace_back(state_, token_of_this_thread());
+  detached.emplace_back(state_, whom == ReportTo::kThisThread ? token_of_this_thread() : nullptr);
 }
 
 Transfer publish(StatePtr state) {

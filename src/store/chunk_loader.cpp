@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/gpu.hpp"
+#include "core/streams.hpp"
 #include "link/pages.hpp"
-#include "widelane/link.hpp"
+#include "store/transfer_window.hpp"
 
 namespace widelane::storage {
 namespace {
@@ -37,10 +37,7 @@ ChunkLoader::ChunkLoader(Store::State& store, std::vector<Piece> pieces,
 }
 
 void ChunkLoader::start(bool from_the_back) {
-  if (device_.is_cuda()) {
-    const gpu::Scope scope(device_);
-    gpu::synchronize(destination_.kv.stream);
-  }
+  synchronize({device_, destination_.kv.stream});
   started_at_ = now();
   std::map<Level*, std::vector<std::size_t>> by_level;
   for (std::size_t step = 0; step < pieces_.size(); ++step) {
@@ -54,9 +51,7 @@ void ChunkLoader::start(bool from_the_back) {
       sources_[piece.level].bytes += piece.entry.bytes;
     }
   }
-  // A GPU gets two decoder threads, so that one chunk is copied while another is decoded.
-  for (int i = 0; i < (device_.is_cuda() ? 2 : 1); ++i)
-    decoders_.emplace_back([this] { decode(); });
+  decoder_ = std::thread([this] { decode(); });
   for (const auto& [level, indices] : by_level) {
     const std::size_t readers =
         level->speed() < kSpeedForManyReaders ? 1 : std::clamp(cpu_threads() / 4, 1, 4);
@@ -142,7 +137,7 @@ void ChunkLoader::set_state(std::size_t i, ChunkState state) {
   changed_.notify_all();
 }
 
-void ChunkLoader::restore(const Piece& piece, const PagedKv& kv) const {
+Transfer ChunkLoader::restore(const Piece& piece, const PagedKv& kv) const {
   const Chunk& chunk = *piece.entry.held;
   const auto state = piece.key.has_state ? destination_.state : std::span<const TensorView>();
   if (chunk.state() != state.size()) throw Error("the chunk holds a state of another form");
@@ -157,45 +152,62 @@ void ChunkLoader::restore(const Piece& piece, const PagedKv& kv) const {
   // state. The format also allows it in the store's codec, so the frames decide how it is decoded.
   const bool is_exact =
       piece.key.is_ending(store_.options.chunk_tokens) && std::ranges::all_of(frames, is_lossless);
-  restore_pages(frames, piece.key.range, is_exact ? PagedCoding{} : store_.options.coding, kv,
-                destination_.range, true);
+  return restore_pages(frames, piece.key.range, is_exact ? PagedCoding{} : store_.options.coding, kv,
+                destination_.range, Mode::kBackground, true);
 }
 
+bool ChunkLoader::attempt(std::size_t i, const std::function<void()>& step) {
+  const Piece& piece = served_[i];
+  try {
+    step();
+    return true;
+  } catch (const Error& error) {
+    store_.counters.fault(piece.level->name, "decode", error.what());
+    if (dynamic_cast<const FormatError*>(&error) != nullptr) {
+      store_.counters.attempt(piece.level->name, "erase", [&] { piece.level->tier->erase({&piece.entry, 1}); });
+    }
+  }
+  retire(i, ChunkState::kLost);
+  return false;
+}
+
+void ChunkLoader::retire(std::size_t i, ChunkState state) {
+  set_state(i, state);
+  const std::scoped_lock lock(mutex_);
+  if (pieces_[i].entry.held) return;
+  Piece& piece = served_[i];
+  undecoded_bytes_ -= piece.entry.bytes;
+  if (piece.level != &store_.levels.front() && kept_bytes_ < store_.options.write_buffer_bytes) {
+    kept_bytes_ += piece.entry.bytes;
+  } else {
+    piece.entry.held.reset();
+  }
+  changed_.notify_all();
+}
+
+// The transfers have a stream of their own, since the caller's may be recomputing other tokens.
 void ChunkLoader::decode() {
   try {
     const auto stream = borrow_stream(device_);
     PagedKv kv = destination_.kv;
     kv.stream = *stream;
-    for (std::unique_lock lock(mutex_);;) {
-      changed_.wait(lock, [&] { return is_stopped_ || !undecoded_.empty(); });
-      if (is_stopped_) return;
-      const std::size_t i = undecoded_.front();
-      undecoded_.pop_front();
-      Piece& piece = served_[i];
-      lock.unlock();
-      ChunkState state = ChunkState::kRestored;
-      try {
-        restore(piece, kv);
-      } catch (const Error& error) {
-        state = ChunkState::kLost;
-        store_.counters.fault(piece.level->name, "decode", error.what());
-        if (dynamic_cast<const FormatError*>(&error) != nullptr) {
-          store_.counters.attempt(piece.level->name, "erase",
-                                  [&] { piece.level->tier->erase({&piece.entry, 1}); });
+    TransferWindow under_way(kv, store_.options.chunk_tokens);
+    for (;;) {
+      std::optional<std::size_t> next;
+      {
+        std::unique_lock lock(mutex_);
+        changed_.wait(lock, [&] { return is_stopped_ || !undecoded_.empty() || !under_way.empty(); });
+        if (is_stopped_ && under_way.empty()) return;
+        if (!is_stopped_ && !undecoded_.empty() && under_way.has_room()) {
+          next = undecoded_.front();
+          undecoded_.pop_front();
         }
       }
-      set_state(i, state);
-      lock.lock();
-      if (pieces_[i].entry.held) continue;
-      undecoded_bytes_ -= piece.entry.bytes;
-      const bool moves_up =
-          piece.level != &store_.levels.front() && kept_bytes_ < store_.options.write_buffer_bytes;
-      if (moves_up) {
-        kept_bytes_ += piece.entry.bytes;
-      } else {
-        piece.entry.held.reset();
+      if (next) {
+        attempt(*next, [&] { under_way.push(*next, restore(served_[*next], kv)); });
+      } else if (const auto oldest = under_way.pop(); attempt(oldest.first, [&] { oldest.second.wait(); })) {
+        retire(oldest.first, ChunkState::kRestored);
       }
-      changed_.notify_all();
     }
   } catch (const std::exception&) {
     const std::scoped_lock lock(mutex_);
@@ -241,7 +253,7 @@ void ChunkLoader::stop() {
     }
   }
   changed_.notify_all();
-  for (std::thread& decoder : decoders_) decoder.join();
+  if (decoder_.joinable()) decoder_.join();
   if (failure_) std::rethrow_exception(failure_);
 }
 

@@ -1,12 +1,13 @@
-// The pipeline of one load: reader threads fetch chunks from their tiers, and decoder threads
-// restore them into the caller's KV cache.
+// The chunks of one load on their way: reader threads fetch them from their tiers, and one more
+// thread queues a transfer for each into the caller's KV cache.
 //
-// Only the decoders write the caller's memory, and stop() joins them. A reader may be blocked on a
-// server until its deadline, so the load does not wait for it. Readers are detached, and keep this
-// object alive through a shared_ptr.
+// Only those transfers write the caller's memory, and stop() waits for them. A reader may be blocked
+// on a server until its deadline, so the load does not wait for it. Readers are detached, and keep
+// this object alive through a shared_ptr.
 #pragma once
 
 #include "store/loading.hpp"
+#include "widelane/transfer.hpp"
 
 namespace widelane::storage {
 
@@ -32,8 +33,8 @@ class ChunkLoader : public std::enable_shared_from_this<ChunkLoader> {
   [[nodiscard]] Snapshot snapshot(double grace);
   /// Blocks until a piece's state differs from `seen`, or for `seconds` at most.
   void wait(const Snapshot& seen, double seconds);
-  /// Cancels the reads and joins the decoders, so the destination is not written after it returns.
-  /// Rethrows a decoder's failure that no single chunk caused.
+  /// Cancels the reads and waits for the transfers, so the destination is not written after it returns.
+  /// Rethrows a failure that no single chunk caused.
   void stop();
 
   /// After stop(), gives the tier that served a restored piece. The entry still holds the chunk if
@@ -56,7 +57,10 @@ class ChunkLoader : public std::enable_shared_from_this<ChunkLoader> {
   bool queue_for_decoding(std::size_t i, Level& level, Entry entry, const ReadResult& result);
   void set_state(std::size_t i, ChunkState state);
   void decode();
-  void restore(const Piece& piece, const PagedKv& kv) const;
+  [[nodiscard]] Transfer restore(const Piece& piece, const PagedKv& kv) const;
+  /// Runs a step of restoring piece `i`. If that fails, the piece is lost, and this returns false.
+  bool attempt(std::size_t i, const std::function<void()>& step);
+  void retire(std::size_t i, ChunkState state);
 
   Store::State& store_;
   const std::vector<Piece> pieces_;
@@ -65,7 +69,7 @@ class ChunkLoader : public std::enable_shared_from_this<ChunkLoader> {
   double started_at_ = 0;
   std::map<Level*, Source> sources_;
   ReadProgress recovery_;
-  std::vector<std::thread> decoders_;
+  std::thread decoder_;
 
   std::mutex mutex_;
   std::condition_variable changed_;

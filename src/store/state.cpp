@@ -6,7 +6,6 @@
 #include <array>
 #include <cmath>
 
-#include "core/gpu.hpp"
 #include "format/errors.hpp"
 #include "store/interrupt.hpp"
 
@@ -48,23 +47,6 @@ Level::Level(std::unique_ptr<Tier> own, std::string own_name, Counters& counters
 
 double Level::speed() const {
   return observed.get().value_or(std::array{200e9, 20e9, 3e9, 3e9}.at(rank_of(tier)));
-}
-
-std::shared_ptr<const Stream> borrow_stream(Device device) {
-  if (!device.is_cuda()) return std::make_shared<const Stream>();
-  struct Pool {
-    std::mutex mutex;
-    std::multimap<int, Stream> idle;
-  };
-  static Pool& pool = *new Pool;  // Loads may outlast the static destructors.
-  const std::scoped_lock lock(pool.mutex);
-  const gpu::Scope scope(device);
-  const auto idle = pool.idle.extract(device.index);
-  return {new Stream(idle ? idle.mapped() : gpu::create_stream()), [device](const Stream* used) {
-            const std::unique_ptr<const Stream> owned(used);
-            const std::scoped_lock again(pool.mutex);
-            pool.idle.emplace(device.index, *used);
-          }};
 }
 
 }  // namespace storage

@@ -32,10 +32,6 @@ struct Piece {
   Entry entry;
 };
 
-/// Takes a stream from a process-wide pool, and returns it there when the result is destroyed. The
-/// streams are never destroyed. For the host, the result is the default stream.
-std::shared_ptr<const Stream> borrow_stream(Device device);
-
 using Opener = std::function<std::unique_ptr<Tier>(std::string_view spec, double timeout)>;
 
 /// Opens a store whose tiers are made by `open`.

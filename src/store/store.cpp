@@ -16,6 +16,7 @@
 #include "store/loading.hpp"
 #include "store/mirror.hpp"
 #include "store/pool_tier.hpp"
+#include "store/transfer_window.hpp"
 #include "widelane/interrupt.hpp"
 #include "widelane/link.hpp"
 
@@ -35,8 +36,7 @@ PagedCoding coding_of(const ChunkKey& key, const StoreOptions& options) {
   return options.coding;
 }
 
-ChunkPtr code(Store::State& store, const Prefix& prefix, const ChunkKey& key, const PagedKv& kv,
-              std::span<const TensorView> state) {
+Transfer start_coding(const Store::State& store, const Prefix& prefix, const ChunkKey& key, const PagedKv& kv) {
   const auto [first, last] = key.range;
   std::vector<std::int64_t> positions(last - first);
   std::iota(positions.begin(), positions.end(), first);
@@ -44,8 +44,12 @@ ChunkPtr code(Store::State& store, const Prefix& prefix, const ChunkKey& key, co
     std::copy_n(&prefix.positions[first], positions.size(), positions.begin());
   const KvTokens tokens{std::span(prefix.tokens).subspan(first, last - first), positions,
                         first == 0};
-  PagedFrames frames = encode_pages(kv, key.range, coding_of(key, store.options), tokens);
-  u64 bytes = bytes_a_token(kv) * (last - first);
+  return save_pages(kv, key.range, coding_of(key, store.options), tokens, Mode::kBackground);
+}
+
+ChunkPtr finish_coding(Store::State& store, const Prefix& prefix, const ChunkKey& key, const PagedKv& kv,
+                       std::span<const TensorView> state, PagedFrames frames) {
+  u64 bytes = bytes_a_token(kv) * key.range.size();
   if (!key.has_state) state = {};
   for (const TensorView& tensor : state) {
     frames.emplace_back(encode(tensor, {}, Device::cpu(), kv.stream));
@@ -56,23 +60,6 @@ ChunkPtr code(Store::State& store, const Prefix& prefix, const ChunkKey& key, co
   store.counters.add(Counter::kKvBytes, "", bytes);
   store.counters.add(Counter::kCodedBytes, "", chunk->size());
   store.counters.add(Counter::kSavedBytes, "", bytes - std::min(bytes, chunk->size()));
-  return chunk;
-}
-
-/// Frames from a GPU land in pinned memory. When that runs short, the chunk is moved to pageable
-/// memory, so that stored chunks leave enough pinned memory to encode the next one.
-ChunkPtr code_within_pinned_limit(Store::State& store, const Prefix& prefix, const ChunkKey& key,
-                                  const PagedKv& kv, std::span<const TensorView> state) {
-  ChunkPtr chunk;
-  try {
-    chunk = code(store, prefix, key, kv, state);
-  } catch (const OutOfPinnedMemory&) {
-    // The ram tiers have already unpinned their chunks. Chunks in the write queues cannot be
-    // unpinned, so wait for those to be written.
-    store.drain();
-    chunk = code(store, prefix, key, kv, state);
-  }
-  if (chunk->is_pinned() && !pinned_pool_can_spare(0)) return chunk->pageable_copy();
   return chunk;
 }
 
@@ -203,17 +190,39 @@ void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const Tensor
     }
     State::touch(level, std::move(held), false);
   }
-  for (std::size_t i = 0; i < keys.size(); ++i) {
-    const auto& [levels, is_stored, on_host] = needs[i];
+  const auto is_coded = [&](std::size_t i) {
     // A lossy chunk that some tier already holds is never encoded again. `kv` may have been decoded
     // from it, and a second pass would add to the error.
     const bool is_lossy = coding_of(keys[i], store.options).codec.is_lossy();
-    if (levels.empty() || (is_stored && !on_host && is_lossy)) continue;
+    return !needs[i].levels.empty() && !needs[i].on_host && !(needs[i].is_stored && is_lossy);
+  };
+  TransferWindow under_way(kv, store.options.chunk_tokens);
+  std::size_t started = 0;
+  const auto code = [&](std::size_t i) {
+    ChunkPtr chunk;
+    try {
+      for (; started < keys.size() && under_way.has_room(); ++started) {
+        if (is_coded(started)) under_way.push(started, start_coding(store, prefix, keys[started], kv));
+      }
+      PagedFrames frames = under_way.pop().second.result();
+      chunk = finish_coding(store, prefix, keys[i], kv, state, std::move(frames));
+    } catch (const OutOfMemory&) {
+      // The ram tiers have already unpinned their chunks. What is left to free is held by the later
+      // transfers, and by the chunks in the write queues.
+      under_way.clear();
+      started = i + 1;
+      store.drain();
+      chunk = finish_coding(store, prefix, keys[i], kv, state, start_coding(store, prefix, keys[i], kv).result());
+    }
+    // Stored chunks must leave enough pinned memory to encode the next one.
+    return chunk->is_pinned() && !pinned_pool_can_spare(0) ? chunk->pageable_copy() : chunk;
+  };
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    if (needs[i].levels.empty() || !(needs[i].on_host || is_coded(i))) continue;
     check_interrupt();
-    const ChunkPtr chunk =
-        on_host ? on_host : code_within_pinned_limit(store, prefix, keys[i], kv, state);
+    const ChunkPtr chunk = needs[i].on_host ? needs[i].on_host : code(i);
     std::shared_ptr<const void> reservation;
-    for (Level* level : levels) store.put(*level, chunk, reservation, true);
+    for (Level* level : needs[i].levels) store.put(*level, chunk, reservation, true);
   }
 }
 

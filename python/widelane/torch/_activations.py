@@ -1,5 +1,6 @@
 """Keeps what autograd saves compressed in host memory."""
 
+import collections
 import weakref
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._arguments import parse_codec, parse_size
 from .._errors import raises_error
-from .._fetch import offload_codec
+from .._fetch import FailureWatch, offload_codec
 from .._native import Codec, Error
 from .._torch import LOSSY_DTYPES
 from ._compiler import only_inlined
@@ -34,15 +35,25 @@ _BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autogr
 
 @raises_error
 def offload_activations(
-    codec: str = "lossless", *, least: int | str = "1MiB", ahead: int | str = "256MiB"
+    codec: str = "lossless",
+    *,
+    least: int | str = "1MiB",
+    ahead: int | str = "256MiB",
+    staging: int | str = "512MiB",
 ) -> torch.autograd.graph.saved_tensors_hooks:
     """A context for a forward pass, whose saved tensors of `least` or more wait on the host.
 
-    The backward pass fetches up to `ahead` before it needs them. Parameters stay where they are. A
-    lossy codec changes only the inputs of products, and the hidden states that lead to them.
+    The forward pass waits only when tensors of more than `staging` are still on their way out. The
+    backward pass fetches up to `ahead` before it needs them. Parameters stay where they are. A lossy
+    codec changes only the inputs of products, and the hidden states that lead to them.
     """
     parsed = offload_codec(codec)
-    offloader = _Offloader(parsed, parse_size("least", least), parse_size("ahead", ahead))
+    offloader = _Offloader(
+        parsed,
+        parse_size("least", least),
+        parse_size("ahead", ahead),
+        parse_size("staging", staging),
+    )
     if parsed.is_lossy:
         return _LossyHooks(offloader)
     return torch.autograd.graph.saved_tensors_hooks(offloader.pack_exactly, offloader.unpack)
@@ -63,11 +74,27 @@ class _Saved:
         return isinstance(self.content, torch.Tensor) and self.content._version != self._version
 
 
+class _Doubt:
+    """A saved tensor whose offloaded stand-in will not do if a flag on its GPU turns out true.
+
+    Reading the flag would make the host wait, so a copy of the tensor is kept until it has arrived.
+    """
+
+    def __init__(self, saved: _Saved, tensor: torch.Tensor, flag: torch.Tensor) -> None:
+        self.saved, self.copy = saved, tensor.clone()
+        self.flag = flag.to("cpu", non_blocking=True)
+        self.has_arrived = torch.cuda.current_stream(tensor.device).record_event()
+
+
 class _Offloader:
-    def __init__(self, codec: Codec, least: int, ahead: int) -> None:
+    def __init__(self, codec: Codec, least: int, ahead: int, staging: int) -> None:
         self._codec, self._least, self._ahead = codec, max(least, 1), ahead
+        self._staging = staging
         self._last: weakref.ref[Offloaded] | None = None
         self._known: weakref.WeakValueDictionary[Any, Offloaded] = weakref.WeakValueDictionary()
+        self._leaving: collections.deque[weakref.ref[Offloaded]] = collections.deque()
+        self._doubts: collections.deque[_Doubt] = collections.deque()
+        self._watch = FailureWatch()
 
     def pack_exactly(self, tensor: torch.Tensor) -> _Saved:
         saved = _Saved(tensor)
@@ -90,30 +117,77 @@ class _Offloader:
         # `.data` or numpy leaves no trace in it. The storage is held weakly, but by identity.
         storage = weakref.ref(tensor.untyped_storage())
         key = (storage, tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride())
+        self._make_room(tensor.nbytes)
         found = self._known.get(key)
-        if found is None or (found.is_lossy and not may_change) or not found.holds(tensor):
-            codec = self._codec
-            if codec.is_lossy and (not may_change or has_masked_values(tensor)):
-                codec = _LOSSLESS
-            found = self._known[key] = Offloaded(tensor, codec)
-            found.before, self._last = self._last, weakref.ref(found)
+        flags = []
+        if found is None or (found.is_lossy and not may_change):
+            is_exact = self._codec.is_lossy and not may_change
+            found = self._known[key] = self._send(tensor, _LOSSLESS if is_exact else self._codec)
+        else:
+            flags.append(found.differs_from(tensor))
+        if found.is_lossy:
+            flags.append(has_masked_values(tensor))
         found.claims += 1
         saved.content = found
+        if flags and tensor.is_cuda:
+            self._doubts.append(_Doubt(saved, tensor, torch.stack(flags).any()))
+        elif any(flags):
+            self._send_exactly(saved, tensor)
 
     def unpack(self, saved: _Saved) -> torch.Tensor:
         if saved.is_changed():
             raise Error("a tensor that the backward pass needs has been changed in place")
+        while self._doubts:
+            self._settle_oldest_doubt()
         wanted = saved.content
         if isinstance(wanted, torch.Tensor):
             return wanted
-        wanted.prefetch()
-        room, earlier = self._ahead, wanted
+        wanted.prefetch(self._watch)
+        room, earlier = self._ahead if wanted.device.type == "cuda" else 0, wanted
         while room > 0 and earlier.before and (found := earlier.before()):
             earlier = found
             if earlier.claims > 0 and earlier.device == wanted.device:
-                earlier.prefetch()
-                room -= earlier.fetch.tensor_bytes
-        return wanted.take().to(saved.dtype)
+                earlier.prefetch(self._watch)
+                room -= earlier.nbytes
+        return wanted.take(self._watch).to(saved.dtype)
+
+    def _send(self, tensor: torch.Tensor, codec: Codec) -> Offloaded:
+        sent = Offloaded(tensor, codec)
+        sent.before, self._last = self._last, weakref.ref(sent)
+        self._leaving.append(self._last)
+        return sent
+
+    def _send_exactly(self, saved: _Saved, tensor: torch.Tensor) -> None:
+        """Replaces a stand-in that has proved wrong."""
+        wrong = saved.content
+        if isinstance(wrong, Offloaded):
+            wrong.claims -= 1
+        saved.content = self._send(tensor, _LOSSLESS if self._codec.is_lossy else self._codec)
+        saved.content.claims = 1
+
+    def _settle_oldest_doubt(self) -> None:
+        doubt = self._doubts.popleft()
+        doubt.has_arrived.synchronize()
+        if doubt.flag:
+            with unobserved():
+                self._send_exactly(doubt.saved, doubt.copy)
+
+    def _make_room(self, nbytes: int) -> None:
+        """Retires what has left, and waits until `nbytes` more fit in the staging budget."""
+        while self._doubts or self._leaving:
+            leaving = [sent for each in self._leaving if (sent := each())]
+            held = sum(sent.nbytes for sent in leaving) + sum(d.copy.nbytes for d in self._doubts)
+            is_full = held + nbytes > self._staging
+            if self._doubts and (is_full or self._doubts[0].has_arrived.query()):
+                self._settle_oldest_doubt()
+            elif not leaving:
+                self._leaving.clear()
+                return
+            elif is_full or leaving[0].encoding.done():
+                self._leaving = collections.deque(map(weakref.ref, leaving[1:]))
+                leaving[0].encoding.result()
+            else:
+                return
 
 
 class _UseFinder(TorchFunctionMode):

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch
 from .._arguments import CPU, parse_codec, parse_device
+from .._fetch import FailureWatch
 from .._native import Codec
 from ._compiler import uncompiled
 from ._hidden import HiddenStates
@@ -47,6 +48,7 @@ class Carrier:
         self._codec, self._may_wait = codec, may_wait
         self._hidden = HiddenStates(model)
         self._thread = _Thread()
+        self._watch = FailureWatch()
         self.traffic: dict[str, Traffic] = collections.defaultdict(Traffic)
 
     def call(
@@ -124,9 +126,9 @@ class Carrier:
             traffic.lossy_bytes += tensor.nbytes * codec.is_lossy
             with unobserved():
                 if is_tracked:
-                    copy = _cross(tensor, source, target, codec, traffic)
+                    copy = _cross(tensor, source, target, codec, self._watch, traffic)
                 else:
-                    copy = _send(tensor, source, target, codec)
+                    copy = _send(tensor, source, target, codec, self._watch)
             if may_recur:
                 thread.sent.setdefault(tensor, {})[device] = tensor.detach().clone(), copy.clone()
         self._hidden.note_copy(tensor, copy)
@@ -136,30 +138,38 @@ class Carrier:
         return tensor.is_cpu or (self._may_wait and tensor.nbytes >= _LEAST_COMPARED_BYTES)
 
 
-def _send(tensor: torch.Tensor, source: int, target: int, codec: Codec) -> torch.Tensor:
+def _send(
+    tensor: torch.Tensor, source: int, target: int, codec: Codec, watch: FailureWatch
+) -> torch.Tensor:
     # A step of decoding sends several small tensors, and torch's own copy starts soonest. Between
     # two cards it would take the peer path unchecked, so there the link carries these too.
     if source == target != CPU and tensor.nbytes < _torch.LEAST_CODED_BYTES and not codec.is_lossy:
         passing = tensor.resolve_conj().resolve_neg().to("cpu", non_blocking=True)
         return passing.to(target, non_blocking=True)
-    return _torch.carry(tensor, source, target, codec, non_blocking=CPU not in (source, target))
+    return _torch.carry(tensor, source, target, codec, CPU not in (source, target), watch.add)
 
 
 class _Crossing(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, tensor: torch.Tensor, source: int, target: int, codec: Codec, traffic: Traffic
+        ctx: Any,
+        tensor: torch.Tensor,
+        source: int,
+        target: int,
+        codec: Codec,
+        watch: FailureWatch,
+        traffic: Traffic,
     ) -> torch.Tensor:
-        ctx.back, ctx.traffic = (target, source, _AUTO if codec.is_lossy else codec), traffic
-        return _send(tensor, source, target, codec)
+        ctx.back, ctx.traffic = (target, source, _AUTO if codec.is_lossy else codec, watch), traffic
+        return _send(tensor, source, target, codec, watch)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradient = gradient.to_dense()
         ctx.traffic.gradient_bytes += gradient.nbytes
         if gradient.requires_grad:
-            return _cross(gradient, *ctx.back, ctx.traffic), None, None, None, None
-        return _send(gradient, *ctx.back), None, None, None, None
+            return _cross(gradient, *ctx.back, ctx.traffic), None, None, None, None, None
+        return _send(gradient, *ctx.back), None, None, None, None, None
 
 
 _cross: Callable[..., torch.Tensor] = _Crossing.apply

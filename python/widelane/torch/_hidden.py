@@ -98,7 +98,7 @@ class HiddenStates:
         if not is_hidden or tensor.numel() < max(_LEAST_LOSSY_ROWS * tensor.shape[-1], 1):
             return False
         if tensor.is_cpu or key not in findings.is_masked:
-            findings.is_masked[key] = has_masked_values(tensor)
+            findings.is_masked[key] = bool(has_masked_values(tensor))
         return not findings.is_masked[key]
 
     def note_copy(self, original: torch.Tensor, copy: torch.Tensor) -> None:

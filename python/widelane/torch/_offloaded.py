@@ -4,8 +4,10 @@ import weakref
 
 import torch
 
-from .._fetch import lane_of, restore, to_host
-from .._native import Codec, Fetch
+from .. import _native, _torch
+from .._arguments import CPU
+from .._fetch import FailureWatch, Prefetch
+from .._native import Codec
 from ._values import digest
 
 
@@ -15,43 +17,31 @@ class Offloaded:
         order = self._order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
         dense = tensor.detach().permute(order)
         self._digest = digest(dense)
-        self.fetch, self.is_lossy = Fetch([to_host(dense, codec)]), codec.is_lossy
+        device = _torch.device_of(dense)
+        stream = _torch.current_stream(device)
+        # The stream waits until the tensor has been read, so the transfer need not keep it.
+        views = [_torch.view(dense, device, stream, True)]
+        self.encoding = _native.encode_async(None, views, [codec], CPU, stream)
+        self.is_lossy, self.nbytes = codec.is_lossy, tensor.nbytes
         self._dtype, self._shape, self.device = tensor.dtype, dense.shape, tensor.device
         self._back = [order.index(axis) for axis in range(tensor.dim())]
         #: The steps that saved it and have not taken it.
         self.claims = 0
         self.before: weakref.ref[Offloaded] | None = None
-        self._out: torch.Tensor | None = None
-        self._under_way: tuple[torch.Event, torch.cuda.Stream, torch.Tensor] | None = None
+        self._fetched: Prefetch | None = None
 
-    def holds(self, tensor: torch.Tensor) -> bool:
-        """Compares values with a tensor of the same dtype, shape and strides."""
-        return torch.equal(self._digest, digest(tensor.detach().permute(self._order)))
+    def differs_from(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Compares values with a tensor of the same dtype, shape and strides, on its device."""
+        return (self._digest != digest(tensor.detach().permute(self._order))).any()
 
-    def prefetch(self) -> None:
-        if self._out is not None or self.device.type != "cuda":
-            return
-        out = torch.empty(self.fetch.tensor_bytes, dtype=torch.uint8, device=self.device)
-        staging = out.new_empty(self.fetch.staging_bytes)
-        done = lane_of(self.device).start(self.fetch, staging, out)
-        self._out, self._under_way = out, (done, torch.cuda.current_stream(self.device), staging)
+    def prefetch(self, watch: FailureWatch) -> Prefetch:
+        if self._fetched is None:
+            self._fetched = Prefetch(self.encoding.result(), self.nbytes, self.device, watch)
+        return self._fetched
 
-    def take(self) -> torch.Tensor:
-        out = restore(self.fetch, self.device) if self._out is None else self._out
-        if self._under_way is not None:
-            here = torch.cuda.current_stream(self.device)
-            here.wait_event(self._under_way[0])
-            if here != self._under_way[1]:
-                out.record_stream(here)
-        self._settle()
+    def take(self, watch: FailureWatch) -> torch.Tensor:
+        out = self.prefetch(watch).take()
         self.claims -= 1
-        self._out = out if self.claims > 0 else None
+        if self.claims <= 0:
+            self._fetched = None
         return out.view(self._dtype).view(self._shape).permute(self._back)
-
-    def _settle(self) -> None:
-        """The stream that the buffers belong to may reuse them only after the fetch."""
-        if under_way := getattr(self, "_under_way", None):
-            under_way[1].wait_event(under_way[0])
-            self._under_way = None
-
-    __del__ = _settle

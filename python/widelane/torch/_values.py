@@ -1,10 +1,8 @@
 """Questions about a tensor's values. Reading an answer on a GPU makes the host wait."""
 
-import functools
-
 import torch
 
-from .. import _torch
+from .. import _native, _torch
 from .._native import Error
 from ._operators import unobserved
 
@@ -12,7 +10,6 @@ from ._operators import unobserved
 MASKED = -9e3
 # A language model's hidden state has a few values of that size, but none of this one.
 _LARGEST_ACTIVATION, _MOST_MASKED_SHARE = 1e6, 0.002
-_WORDS_A_ROW, _ROWS_A_STEP = 4096, 1024
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -27,15 +24,16 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return True
 
 
-def has_masked_values(tensor: torch.Tensor) -> bool:
-    """Whether it holds a mask's huge values, beside which a lossy codec loses all others."""
+def has_masked_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Whether it holds a mask's huge values, beside which a lossy codec loses all others.
+
+    The answer stays on the tensor's device, so the host does not wait for it.
+    """
     values = tensor.detach().resolve_neg()
-    lowest, highest = torch.stack([values.amin(), values.amax()]).tolist()
-    if not -_LARGEST_ACTIVATION < lowest <= highest < _LARGEST_ACTIVATION:
-        return True
-    if lowest > MASKED:
-        return False
-    return int((values <= MASKED).count_nonzero()) > _MOST_MASKED_SHARE * values.numel()
+    extremes = torch.stack(list(values.aminmax())).float()
+    is_huge = ~(extremes.abs() < _LARGEST_ACTIVATION).all()
+    masked = (values <= MASKED).count_nonzero()
+    return is_huge | (masked > int(_MOST_MASKED_SHARE * values.numel()))
 
 
 def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -45,19 +43,14 @@ def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def digest(tensor: torch.Tensor) -> torch.Tensor:
-    """A hash of each 16 KiB, computed on the tensor's device without waiting for it.
-
-    Each is a sum of 32-bit words times random 64-bit factors (multilinear hashing), so a change
-    goes unnoticed with a chance of at most 2^-32.
-    """
-    words = _bits(tensor).contiguous().view(-1)
-    if words.nbytes % 4 == 0 and words.storage_offset() * words.itemsize % 4 == 0:
-        words = words.view(torch.int32)
-    factors = _factors(words.device)
-    rest = len(words) % _WORDS_A_ROW
-    rows = words[: len(words) - rest].view(-1, _WORDS_A_ROW)
-    sums = [(step * factors).sum(1) for step in rows.split(_ROWS_A_STEP)]
-    return torch.cat([*sums, (words[len(words) - rest :] * factors[:rest]).sum(0, keepdim=True)])
+    """A 64-bit checksum of each 16 KiB, computed on the tensor's device without waiting for it."""
+    device = _torch.device_of(tensor)
+    stream = _torch.current_stream(device)
+    sums = tensor.new_empty(_native.digest_bytes(tensor.nbytes) // 8, dtype=torch.int64)
+    _native.digest(
+        _torch.view(tensor.contiguous(), device, stream, True), _torch.view_in_place(sums), stream
+    )
+    return sums
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -65,9 +58,3 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     if values.is_complex():
         values = torch.view_as_real(values)
     return values.view(_INTEGERS[values.itemsize])
-
-
-@functools.cache
-def _factors(device: torch.device) -> torch.Tensor:
-    factors = torch.empty(_WORDS_A_ROW, dtype=torch.int64, device="cpu")
-    return factors.random_(-(2**63), None, generator=torch.Generator().manual_seed(0)).to(device)

@@ -1,4 +1,4 @@
-"""The coded tokens of one layer, and the buffers through which they come back."""
+"""The coded tokens of one layer, and their way back to its device."""
 
 import functools
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from .. import _native
-from .._fetch import lane_of, restore, to_host
-from .._native import Codec, Fetch
+from .._fetch import FailureWatch, Prefetch, to_host
+from .._native import Codec
 
 #: A row's tokens, in frames of [tokens, heads * head size].
 Frames = tuple[_native.Frame, ...]
@@ -22,6 +22,8 @@ class Block:
     held: range
     #: For keys and for values: each row's frames. Beams share them.
     sides: tuple[tuple[Frames, ...], ...]
+    #: For keys and for values: the bytes of one row, decoded.
+    row_bytes: tuple[int, ...]
 
     @classmethod
     def of(cls, pair: Sequence[torch.Tensor], padding: Sequence[int], codec: Codec) -> "Block":
@@ -34,7 +36,8 @@ class Block:
             )
 
         length = pair[0].shape[2]
-        return cls(length, range(length), tuple(tuple(map(frames_of, t, padding)) for t in pair))
+        sides = tuple(tuple(map(frames_of, t, padding)) for t in pair)
+        return cls(length, range(length), sides, tuple(t.nbytes // len(t) for t in pair))
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,12 @@ class Blocks:
         return [frame for row in rows for frames in row for frame in frames]
 
     @functools.cached_property
-    def fetches(self) -> list[Fetch]:
-        return [Fetch(self.frames(side)) for side in (0, 1)]
+    def fetches(self) -> list[tuple[list[_native.Frame], int]]:
+        """For keys and for values: the frames, and their bytes once decoded."""
+        return [
+            (self.frames(side), sum(b.row_bytes[side] * len(b.sides[side]) for b in self.all))
+            for side in (0, 1)
+        ]
 
     def between(self, start: int, stop: int) -> "Blocks":
         if start <= 0 and stop >= self.tokens:
@@ -89,56 +96,36 @@ class Blocks:
         return runs
 
 
-class _Slot:
-    """For keys or for values. While one slot's frames are decoded, the other's cross the link."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.lane = lane_of(device)
-        self.staging = self.out = torch.empty(0, dtype=torch.uint8, device=device)
-        self.done: torch.Event | None = None
-
-    def start(self, fetch: Fetch) -> None:
-        if fetch.staging_bytes > len(self.staging) or fetch.tensor_bytes > len(self.out):
-            self.wait()
-            sizes = (
-                max(fetch.staging_bytes * 33 // 32, len(self.staging)),
-                max(fetch.tensor_bytes, len(self.out)),
-            )
-            self.staging = self.out = self.out.new_empty(0)
-            self.staging, self.out = (self.out.new_empty(size) for size in sizes)
-            for buffer in (self.staging, self.out):
-                buffer.record_stream(self.lane.decoder)
-            self.done = None
-        self.done = self.lane.start(fetch, self.staging, self.out, self.done)
-
-    def wait(self) -> None:
-        if self.done is not None:
-            torch.cuda.current_stream(self.lane.device).wait_event(self.done)
-
-
-class Dock:
-    """Has one layer's coded tokens on a device at a time."""
+class Prefetcher:
+    """Has one layer's coded keys, and one layer's values, on a device or on their way to it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._slots = [_Slot(device), _Slot(device)] if device.type == "cuda" else []
-        self._holds: Blocks | None = None
+        self._fetched: list[tuple[Blocks, Prefetch] | None] = [None, None]
+        self._watch = FailureWatch()
+        #: What will be wanted after the blocks that are being joined.
+        self.upcoming: Blocks | None = None
 
     def prefetch(self, blocks: Blocks) -> None:
-        if blocks is self._holds:
-            return
-        self._holds = None
-        for slot, fetch in zip(self._slots, blocks.fetches, strict=False):
-            slot.start(fetch)
-        self._holds = blocks
+        if self._device.type == "cuda":
+            for side in (0, 1):
+                self._start(blocks, side)
 
     def join(self, blocks: Blocks, side: int, newest: torch.Tensor) -> torch.Tensor:
         """Returns the keys (side 0) or the values of `blocks`, followed by `newest`."""
-        fetch = blocks.fetches[side]
-        if self._slots:
-            self.prefetch(blocks)
-            self._slots[side].wait()
-            fetched = self._slots[side].out[: fetch.tensor_bytes]
-        else:
-            fetched = restore(fetch, self._device)
-        return torch.cat([*blocks.pieces(fetched, newest), newest], 2)
+        fetched = self._start(blocks, side).take()
+        whole = torch.cat([*blocks.pieces(fetched, newest), newest], 2)
+        del fetched
+        self._fetched[side] = None
+        # The next keys are queued while these values still cross, so the link never rests.
+        if self.upcoming is not None and self._device.type == "cuda":
+            self._start(self.upcoming, side)
+        return whole
+
+    def _start(self, blocks: Blocks, side: int) -> Prefetch:
+        fetched = self._fetched[side]
+        if fetched is None or fetched[0] is not blocks:
+            fetched = self._fetched[side] = None
+            prefetch = Prefetch(*blocks.fetches[side], self._device, self._watch)
+            fetched = self._fetched[side] = blocks, prefetch
+        return fetched[1]

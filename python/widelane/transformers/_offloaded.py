@@ -14,7 +14,7 @@ from .._arguments import parse_size
 from .._errors import raises_error
 from .._fetch import offload_codec
 from .._native import Codec, Error
-from ._blocks import Block, Blocks, Dock
+from ._blocks import Block, Blocks, Prefetcher
 from ._layers import is_latent
 from ._model import Model, check_model, input_device, name_of, new_cache, takes, text_config
 from ._undisturbed import undisturbed
@@ -33,10 +33,10 @@ _is_trying = contextvars.ContextVar("is_trying", default=False)
 class OffloadedLayer(DynamicLayer):
     """Its tokens are those of `blocks`, and then the raw ones of `tails`."""
 
-    def __init__(self, window: int | None, docks: dict[torch.device, Dock]) -> None:
+    def __init__(self, window: int | None, prefetchers: dict[torch.device, Prefetcher]) -> None:
         self.is_sliding, self.sliding_window = window is not None, window
         self.record_past = False
-        self._docks = docks
+        self._prefetchers = prefetchers
         self.reset()
 
     def reset(self) -> None:
@@ -57,10 +57,10 @@ class OffloadedLayer(DynamicLayer):
         return self._whole(1) if self.is_initialized else None
 
     @property
-    def dock(self) -> Dock:
-        if self.device not in self._docks:
-            self._docks[self.device] = Dock(self.device)
-        return self._docks[self.device]
+    def prefetcher(self) -> Prefetcher:
+        if self.device not in self._prefetchers:
+            self._prefetchers[self.device] = Prefetcher(self.device)
+        return self._prefetchers[self.device]
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         self.dtype, self.device = key_states.dtype, key_states.device
@@ -183,7 +183,7 @@ class OffloadedLayer(DynamicLayer):
             return tail
         if self._traced:
             return torch.cat([self._traced[side], tail], 2)
-        return self.dock.join(self.blocks, side, tail)
+        return self.prefetcher.join(self.blocks, side, tail)
 
 
 class OffloadedCache(Cache):
@@ -234,7 +234,14 @@ class OffloadedCache(Cache):
         layer = self.layers[layer_idx]
         if not isinstance(layer, OffloadedLayer):
             return super().update(key_states, value_states, layer_idx, *args, **kwargs)
-        whole = layer.update(key_states, value_states)
+        upcoming = self._next_coded(layer_idx)
+        if upcoming is not None and upcoming is not layer:
+            upcoming.prefetcher.upcoming = upcoming.blocks
+        try:
+            whole = layer.update(key_states, value_states)
+        finally:
+            if upcoming is not None:
+                upcoming.prefetcher.upcoming = None
         is_evicted = bool(layer.blocks.all) or not self._fits(layer_idx)
         if (
             is_evicted
@@ -242,12 +249,8 @@ class OffloadedCache(Cache):
             and self._codec.is_lossy
         ):
             self.widelane_lossy = (self._codec.spec,)
-        # After the last layer comes the first, for the next token.
-        for ahead in _offloaded_among(self.layers[layer_idx + 1 :] + self.layers[: layer_idx + 1]):
-            if ahead.blocks.all:
-                ahead.dock.prefetch(ahead.blocks)
-            if ahead.blocks.all or not ahead.is_initialized:
-                break
+        if (upcoming := self._next_coded(layer_idx)) is not None:
+            upcoming.prefetcher.prefetch(upcoming.blocks)
         return whole
 
     def reset(self) -> None:
@@ -260,6 +263,15 @@ class OffloadedCache(Cache):
         memo[id(self._codec)] = self._codec
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
+
+    def _next_coded(self, index: int) -> OffloadedLayer | None:
+        """The next layer that has coded tokens. After the last comes the first, for the next token."""
+        for layer in _offloaded_among(self.layers[index + 1 :] + self.layers[: index + 1]):
+            if layer.blocks.all:
+                return layer
+            if not layer.is_initialized:
+                break
+        return None
 
     def _fits(self, index: int) -> bool:
         layers = _offloaded_among(self.layers[: index + 1])
@@ -276,12 +288,12 @@ class OffloadedCache(Cache):
 
 def _layers_for(model: Model) -> list[Any]:
     name = name_of(model)
-    docks: dict[torch.device, Dock] = {}
+    prefetchers: dict[torch.device, Prefetcher] = {}
     layers: list[Any] = []
     for index, layer in enumerate(new_cache(model).layers):
         # A subclass may hold more than keys and values, so the class must be just this one.
         if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
-            layers.append(OffloadedLayer(getattr(layer, "sliding_window", None), docks))
+            layers.append(OffloadedLayer(getattr(layer, "sliding_window", None), prefetchers))
         elif type(layer) in _KEPT_LAYERS:
             layers.append(layer)
         else:

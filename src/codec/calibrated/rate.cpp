@@ -7,6 +7,8 @@
 #include "codec/calibrated/section.hpp"
 #include "widelane/calibrated.hpp"
 
+#include "format/header.hpp"
+
 namespace widelane::calibrated {
 
 float step_for(const ProfileContents& profile, double bits, DType dtype) {
@@ -29,6 +31,13 @@ float step_for_qp(const ProfileContents& profile, int qp, DType dtype) {
   constexpr double kBits = 1.5;
   constexpr int kQpForThoseBits = 4;
   return step_for(profile, kBits, dtype) * std::exp2(static_cast<float>(qp - kQpForThoseBits) / 6);
+}
+
+Quantisation quantisation_for(const ProfileContents& profile, const Codec& codec, DType dtype) {
+  if (!codec.uses_profile()) throw Error("only calibrated and video use a profile, not " + codec.spec());
+  if (codec.needs_context()) return {step_for(profile, codec.rate, dtype)};
+  const int qp = settle_codec(codec, DType::kFloat16, {1, 1, 1}).qp;
+  return {step_for_qp(profile, qp, dtype), KvCoder::kVideo};
 }
 
 u32 rank_for(const ProfileGroup& group, float step) {

@@ -4,8 +4,9 @@
 
 #include <vector>
 
+#include "format/kv_frame.hpp"
 #include "format/profile.hpp"
-#include "widelane/tensor.hpp"
+#include "widelane/codec.hpp"
 
 namespace widelane::calibrated {
 
@@ -19,6 +20,14 @@ inline constexpr u32 kSinkTokens = 4;
 float step_for(const ProfileContents& profile, double bits, DType dtype);
 /// The step at which coding with a profile does about as much damage as this QP does without one.
 float step_for_qp(const ProfileContents& profile, int qp, DType dtype);
+
+struct Quantisation {
+  float step;
+  KvCoder coder = KvCoder::kRans;
+};
+/// What a codec means under a profile. Throws unless it uses one.
+Quantisation quantisation_for(const ProfileContents& profile, const Codec& codec, DType dtype);
+
 u32 rank_for(const ProfileGroup& group, float step);
 /// The level of each of the first `rank` components. The format fixes this.
 std::vector<u8> levels_for(const ProfileGroup& group, float step, u32 rank);

@@ -1,24 +1,13 @@
 #include "codec/video/executor.hpp"
 
 #include <algorithm>
-#include <map>
-#include <mutex>
 
 #include "core/gpu.hpp"
 
+#include "core/streams.hpp"
+
 namespace widelane::video {
 namespace {
-
-// Never destroyed: CUDA may be gone before static objects are.
-struct IdleStreams {
-  std::mutex mutex;
-  std::map<int, std::vector<Stream>> by_device;
-
-  static IdleStreams& get() {
-    static IdleStreams& streams = *new IdleStreams;
-    return streams;
-  }
-};
 
 // The work is passed by value, so that the compiler knows that its byte stores cannot change it.
 template <class Work>
@@ -35,20 +24,10 @@ void run_here(const MeasureTiles work, u32 count) {
 
 }  // namespace
 
-Executor::Executor(Device device) : device_(device) {
-  if (!device.is_cuda()) return;
-  const std::lock_guard lock(IdleStreams::get().mutex);
-  auto& idle = IdleStreams::get().by_device[device.index];
-  if (idle.empty()) idle.push_back(gpu::create_stream());
-  stream_ = idle.back();
-  idle.pop_back();
-}
+Executor::Executor(Device device) : device_(device), borrowed_(borrow_stream(device)), stream_(*borrowed_) {}
 
 Executor::~Executor() {
-  if (!device_.is_cuda()) return;
-  gpu::drain(device_, stream_);
-  const std::lock_guard lock(IdleStreams::get().mutex);
-  IdleStreams::get().by_device[device_.index].push_back(stream_);
+  if (device_.is_cuda()) gpu::drain(device_, stream_);
 }
 
 Scratch Executor::allocate(u64 bytes) const {

@@ -39,6 +39,7 @@ class Executor {
 
  private:
   Device device_;
+  std::shared_ptr<const Stream> borrowed_;
   Stream stream_;
 };
 
