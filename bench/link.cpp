@@ -71,8 +71,9 @@ void run(const std::vector<std::string>& words) {
   const Sample stack = stack_commonest(file, std::size_t{1} << 30);
   const std::map<std::string, u64*> settings{
       {"least_segment", &link_tuning.least_segment},
-      {"most_segment", &link_tuning.most_segment},
-      {"least_words_segment", &link_tuning.least_words_segment},
+      {"depth", &link_tuning.depth},
+      {"least_warp_segment", &link_tuning.least_warp_segment},
+      {"growth", &link_tuning.growth},
       {"copy_gap", &link_tuning.copy_gap},
       {"most_piece", &link_tuning.most_piece},
       {"direct_write", &link_tuning.direct_write},

@@ -1,7 +1,7 @@
 // A paged cache beside a contiguous one, across the link: 8,192 tokens of Llama-3.1-8B's shape, in
 // scattered blocks of 16 that are laid out as vLLM's. The values are a file's, tiled.
 //
-//   bench_pages FILE [WINDOW]
+//   bench_pages FILE [DEPTH]
 #include <algorithm>
 #include <cstdio>
 #include <numeric>
@@ -39,8 +39,8 @@ PagedKv pages_in(const Buffer& pool, DType dtype) {
 }
 
 void run(const std::vector<std::string>& words) {
-  if (words.empty()) throw Error("usage: bench_pages FILE [WINDOW]");
-  if (words.size() > 1) link_tuning.most_window = parse_bytes(words[1]);
+  if (words.empty()) throw Error("usage: bench_pages FILE [DEPTH]");
+  if (words.size() > 1) link_tuning.depth = parse_bytes(words[1]);
   files::TensorFile file(words[0]);
   const Sample stack = stack_commonest(file, std::size_t{1} << 30);
   const TensorView form{nullptr, stack.dtype, {2 * kLayers, kHeads, kTokens, kChannels}};

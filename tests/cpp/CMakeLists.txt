@@ -22,7 +22,7 @@ add_executable(widelane_test
   socket_test.cpp
   store_test.cpp)
 if(WIDELANE_HAS_CUDA)
-  target_sources(widelane_test PRIVATE streams_test.cpp)
+  target_sources(widelane_test PRIVATE streams_test.cpp transfer_test.cpp)
 endif()
 if(TARGET widelane_ffmpeg)
   target_sources(widelane_test PRIVATE live_test.cpp nvenc_test.cpp video_test.cpp)

@@ -1,9 +1,9 @@
 // The link's decisions, which need no GPU.
-#include "link/choice.hpp"
+#include <numeric>
 
-#include "link/segments.hpp"
-#include "link/survey.hpp"
-#include "link/tuning.hpp"
+#include "link/estimates.hpp"
+#include "link/measure.hpp"
+#include "link/plan.hpp"
 #include "samples.hpp"
 
 namespace widelane::test {
@@ -23,43 +23,71 @@ TEST(Choice, CodingMustPayForItsLatency) {
 
 TEST(Choice, TheEstimateFallsAtOnceAndRisesSlowly) {
   const Layout layout = Layout::of({{}, DType::kFloat64, {1 << 20}});
-  observe_ratio(layout, 1);
-  EXPECT_EQ(expected_ratio(layout), 1);
-  observe_ratio(layout, 1000);
+  observe_ratio(layout, layout.tensor_bytes);
+  EXPECT_NEAR(expected_ratio(layout), 1, 1e-6);
+  observe_ratio(layout, layout.tensor_bytes / 1000);
   EXPECT_GT(expected_ratio(layout), 1.5);
   EXPECT_LT(expected_ratio(layout), 2);
 }
 
-TEST(Segments, CoverEveryChunkOnceWithinTheLimit) {
-  constexpr u64 kMost = 32 << 20;
+TEST(Choice, AStallCountsOnlyAgainstTheCodecThatMeetsIt) {
+  constexpr double kBytes = 32 << 20;
+  EXPECT_FALSE((Prospect{kBytes, 1.5, 50e9, 1e12, 1e-3, 0}.favours_lossless()));
+  EXPECT_TRUE((Prospect{kBytes, 1.5, 50e9, 1e12, 0.5e-3, 0.5e-3}.favours_lossless()));
+}
+
+TEST_F(OnGpu, AutoAndTheDepthFollowWhatTransfersTake) {
+  const TensorView tensor{nullptr, DType::kFloat32, {1 << 25}, kGpu};
+  const TransferKind kind{kGpu, Device::cpu(), true, TransferKind::Coding::kExact, Number::kFloat32, 128 << 20};
+  const auto choice = [&](bool is_queued) { return choose_codec(Codec::automatic(), tensor, Device::cpu(), is_queued).spec(); };
+  ASSERT_EQ(choice(true), "lossless");
+  for (int i = 0; i < 16; ++i) observe_time(kind, 100 << 20, 0.1, 0.1);
+  EXPECT_EQ(choice(true), "raw");
+  EXPECT_EQ(choice(false), "lossless");
+  EXPECT_GE(depth_for(kGpu, Device::cpu(), true), 32 * depth_for(kGpu, Device::cpu(), false));
+}
+
+TEST(Choice, TheDepthFollowsTheFastestThatALinkHasBeen) {
+  const Device unused = Device::cuda(63);
+  observe_speed(unused, {}, 3e9);
+  const u64 shallow = depth_for(unused, {}, true);
+  observe_speed(unused, {}, 50e9);
+  observe_speed(unused, {}, 3e9);
+  EXPECT_EQ(known_speed(unused, {}), 50e9);
+  EXPECT_GE(depth_for(unused, {}, true), 4 * shallow);
+}
+
+TEST(Plans, CoverEveryChunkOnceWithinTheDepth) {
+  constexpr u64 kDepth = 128 << 20;
   for (const std::int64_t heads : {1, 64, 129, 200, 1000, 20001}) {
-    for (const auto ends : {Segments::kStart, Segments::kEnd, Segments::kBoth}) {
-      const Layout layout = Layout::of({{}, DType::kBFloat16, {heads, 512, 64}});
-      const Segments segments(layout, ends, kMost);
-      u32 next = 0;
-      for (u32 k = 0; k < segments.size(); next += segments[k++].count) {
-        EXPECT_EQ(segments[k].first, next);
-        EXPECT_GT(segments[k].count, 0);
-        EXPECT_LE(segments[k].count, segments.most_chunks());
+    for (unsigned flags = 0; flags < 8; ++flags) {
+      const FrameInfo large{{}, DType::kBFloat16, {heads, 512, 128}}, small{Codec::raw(), DType::kInt8, {5}};
+      const Plan plan({large, small, small, large}, {kDepth, (flags & 1) != 0, (flags & 2) != 0, (flags & 4) != 0});
+      std::vector<u64> slots(plan.slots);
+      std::vector<u32> next(plan.layouts.size());
+      for (std::size_t k = 0; k < plan.segments.size(); ++k) {
+        u64 bytes = 0;
+        for (const ChunkRun& run : plan.segments[k]) {
+          EXPECT_EQ(run.first, std::exchange(next[run.frame], run.first + run.count));
+          EXPECT_GT(run.count, 0);
+          EXPECT_TRUE(plan.is_whole(run) || plan.segments[k].size() == 1);
+          bytes += plan.job(run).room + (plan.options.is_paged ? plan.window(run).last - plan.window(run).first : 0);
+        }
+        slots[k % slots.size()] = std::max(slots[k % slots.size()], bytes);
       }
-      EXPECT_EQ(next, layout.chunks);
-      EXPECT_LE(layout.max_bytes(0, segments.most_chunks()), kMost);
+      for (std::size_t i = 0; i < next.size(); ++i) EXPECT_EQ(next[i], plan.layouts[i].chunks);
+      EXPECT_LE(std::reduce(slots.begin(), slots.end()), kDepth);
     }
   }
 }
 
-TEST(Segments, ShrinkUntilTheyFitInMemory) {
-  const auto with_room_for = [](u64 room) {
-    u64 used = 0;
-    fit_in_memory([&](u64 most) {
-      if (most > room) throw OutOfMemory("out of memory");
-      used = most;
-    });
-    return used;
-  };
-  EXPECT_EQ(with_room_for(1 << 30), link_tuning.most_segment);
-  EXPECT_GT(with_room_for(2 << 20), 0);
-  EXPECT_TRUE(refuses("out of memory", [&] { with_room_for(0); }));
+TEST(Plans, AreMadeOnceForEachKindOfTransfer) {
+  const FrameInfo info{{}, DType::kBFloat16, {64, 512, 64}};
+  const auto plan = Plan::of({info, info}, {64 << 20});
+  EXPECT_EQ(plan->segments.size(), 1);
+  EXPECT_NE(Plan::of({info, info}, {1 << 20}), plan);
+  EXPECT_NE(Plan::of({info, {{}, DType::kFloat16, info.shape}}, {64 << 20}), plan);
+  EXPECT_EQ(Plan::of({info, info}, {64 << 20}), plan);
 }
 
 Trial path(double seconds, const std::function<void(std::span<std::byte>)>& harm = {}) {
@@ -70,7 +98,7 @@ Trial path(double seconds, const std::function<void(std::span<std::byte>)>& harm
   };
 }
 
-TEST(Survey, APeerPathMustBeRightAndFaster) {
+TEST(Measuring, APeerPathMustBeRightAndFaster) {
   using Peer = LinkInfo::Peer;
   const auto flip_late = [](std::span<std::byte> bytes) {
     if (bytes.size() > 1 << 20) bytes.back() ^= std::byte{1};

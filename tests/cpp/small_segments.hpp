@@ -10,8 +10,8 @@ class SmallSegments : public OnGpu {
  protected:
   SmallSegments() {
     link_tuning = {.least_segment = 16 << 10,
-                   .least_words_segment = 32 << 10,
-                   .most_segment = 128 << 10,
+                   .least_warp_segment = 32 << 10,
+                   .depth = 512 << 10,
                    .copy_gap = 2 << 10,
                    .direct_write = 32 << 10,
                    .direct_read = 32 << 10};

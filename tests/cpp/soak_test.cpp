@@ -83,8 +83,8 @@ TEST_F(Soak, OnTheCpu) { run(Device::cpu()); }
 TEST_F(Soak, WithAGpu) {
   if (gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
   link_tuning = {.least_segment = 128 << 10,
-                 .least_words_segment = 128 << 10,
-                 .most_segment = 256 << 10,
+                 .least_warp_segment = 128 << 10,
+                 .depth = 1 << 20,
                  .direct_write = 256 << 10,
                  .direct_read = 256 << 10};
   run(Device::cuda());

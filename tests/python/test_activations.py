@@ -218,3 +218,26 @@ def test_a_change_in_place_is_still_caught(device):
 def test_a_codec_that_cannot_be_prefetched_is_refused():
     with pytest.raises(wl.Error, match="video:9"):
         offload_activations("video:9")
+
+
+@pytest.mark.parametrize("codec", ["lossless", "fixed:4"])
+def test_the_forward_pass_waits_only_when_its_staging_is_full(codec, cuda):
+    layers = torch.nn.ModuleList(torch.nn.Linear(1024, 1024) for _ in range(4)).to(cuda)
+    x = torch.randn(1024, 1024, device=cuda, requires_grad=True)
+
+    def has_waited(staging):
+        torch.cuda._sleep(2_000_000_000)
+        late = torch.cuda.current_stream().record_event()
+        with offload_activations(codec, staging=staging):
+            hidden = x
+            for layer in layers:
+                hidden = layer(hidden) * layer(hidden)
+            loss = hidden.sum()
+        waited = late.query()
+        loss.backward()
+        torch.cuda.synchronize()
+        return waited
+
+    has_waited("1GiB")  # The first pass allocates, and loads kernels.
+    assert not has_waited("1GiB")
+    assert has_waited("8MiB")
