@@ -5,6 +5,7 @@
 #include "widelane/batch.hpp"
 #include "widelane/buffer.hpp"
 #include "widelane/calibrated.hpp"
+#include "widelane/checksum.hpp"
 #include "widelane/codec.hpp"
 #include "widelane/error.hpp"
 #include "widelane/frame.hpp"

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "core/portable.hpp"
+#include "widelane/checksum.hpp"
 
 namespace widelane {
 
@@ -34,9 +35,5 @@ WL_INLINE std::uint64_t seal_checksum(std::uint64_t sum, std::uint64_t length, s
                                       std::uint64_t position) {
   return sum + scramble(scramble(seed + position + 0x9E3779B97F4A7C15ULL) + length);
 }
-
-/// The checksum of host bytes at any alignment.
-std::uint64_t checksum(std::span<const std::byte> bytes, std::uint64_t seed = 0,
-                       std::uint64_t position = 0);
 
 }  // namespace widelane
