@@ -39,8 +39,8 @@ struct MoveOptions {
 WIDELANE_API void move(const TensorView& source, const TensorView& target,
                        const MoveOptions& options = {});
 
-/// Waits for every transfer that has been queued. Throws the failure of a non-blocking move, or of a
-/// detached Transfer, that came from this thread or from one that has ended.
+/// Waits for every transfer that has been queued. Throws the failure of a non-blocking move, or of
+/// a detached Transfer, that came from this thread or from one that has ended.
 WIDELANE_API void synchronize();
 
 /// What a copy from one device to another was measured to do.
@@ -49,7 +49,8 @@ struct LinkInfo {
   enum class Peer { kUnavailable, kCorrupts, kSlower, kUsed } peer = Peer::kUnavailable;
 };
 
-/// Measures on first use. The speed rises if a transfer proves the link faster. At least one end is a GPU.
+/// Measures on first use. The speed rises if a transfer proves the link faster. At least one end is
+/// a GPU.
 WIDELANE_API LinkInfo link_info(Device source, Device target);
 
 }  // namespace widelane

@@ -18,7 +18,8 @@
 
 namespace widelane {
 
-/// A handle, which any thread may use. Copies share the transfer, and it runs on if all are dropped.
+/// A handle, which any thread may use. Copies share the transfer, and it runs on if all are
+/// dropped.
 class WIDELANE_API Transfer {
  public:
   /// Whether it has ended, well or badly. It never waits.
@@ -29,15 +30,16 @@ class WIDELANE_API Transfer {
   /// has a part in the coding. A damaged frame leaves NaN in its tensor, which wait() then reports.
   void wait_on(Device device, Stream stream = {}) const;
 
-  /// Both wait(). An encoding has a frame for each tensor, in their order; other transfers have none.
+  /// Both wait(). An encoding has a frame for each tensor, in their order; other transfers have
+  /// none.
   [[nodiscard]] PagedFrames result() const;
   [[nodiscard]] Frame frame(std::size_t index = 0) const;
 
   /// Keeps `owner`, such as the memory of the tensors, until the end. Any thread may then drop it.
   void keep(std::shared_ptr<const void> owner) const;
   enum class ReportTo : bool { kThisThread, kAnyThread };
-  /// For a transfer that nobody may wait for: leaves its failure to synchronize(), unless wait() has
-  /// thrown it by then.
+  /// For a transfer that nobody may wait for: leaves its failure to synchronize(), unless wait()
+  /// has thrown it by then.
   void detach(ReportTo whom = ReportTo::kThisThread) const;
 
   struct State;
@@ -59,8 +61,8 @@ inline Transfer encode_async(const TensorView& tensor, const Codec& codec, Devic
   return encode_async({&tensor, 1}, {&codec, 1}, device, stream);
 }
 
-/// As decode(). The frames share a device, and so do the tensors. The transfer keeps the frames. One
-/// that is given twice usually crosses the link once.
+/// As decode(). The frames share a device, and so do the tensors. The transfer keeps the frames.
+/// One that is given twice usually crosses the link once.
 WIDELANE_API Transfer decode_async(std::span<const Frame> frames, std::span<const TensorView> outs,
                                    Stream stream = {});
 inline Transfer decode_async(const Frame& frame, const TensorView& out, Stream stream = {}) {

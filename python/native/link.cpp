@@ -44,7 +44,8 @@ nb::bytes frame_bytes(const OwnedFrame& self) {
   return bytes;
 }
 
-/// Lets other threads run during a call, and then frees the objects of the transfers that have ended.
+/// Lets other threads run during a call, and then frees the objects of the transfers that have
+/// ended.
 struct Unlocked {
   struct FreesOwners {
     ~FreesOwners() { free_dropped_owners(); }
@@ -66,7 +67,10 @@ Transfer start_keeping(nb::handle owner, Start start) {
 void bind_frames(nb::module_& module) {
   using Self = const OwnedFrame&;
   nb::class_<OwnedFrame>(module, "Frame")
-      .def_static("view", [](nb::object memory) { return OwnedFrame{Frame::view(bytes_in_buffer(memory)), std::move(memory)}; })
+      .def_static("view",
+                  [](nb::object memory) {
+                    return OwnedFrame{Frame::view(bytes_in_buffer(memory)), std::move(memory)};
+                  })
       .def("to_bytes", frame_bytes)
       .def("borrow",
            [](Self self) {
@@ -92,13 +96,16 @@ void bind_blocking_calls(nb::module_& module) {
       "decode",
       [](const OwnedFrame& owned, Address dense_out, int device, Address stream) {
         const FrameInfo& info = owned.frame.info();
-        decode(owned.frame, {pointer(dense_out), info.dtype, info.shape, {device}}, {pointer(stream)});
+        decode(owned.frame, {pointer(dense_out), info.dtype, info.shape, {device}},
+               {pointer(stream)});
       },
       Waiting());
   module.def(
       "move",
-      [](const View& source, const View& target, const Codec& codec, Address source_stream, Address target_stream, bool non_blocking) {
-        move(source.tensor, target.tensor, {codec, {pointer(source_stream)}, {pointer(target_stream)}, non_blocking});
+      [](const View& source, const View& target, const Codec& codec, Address source_stream,
+         Address target_stream, bool non_blocking) {
+        move(source.tensor, target.tensor,
+             {codec, {pointer(source_stream)}, {pointer(target_stream)}, non_blocking});
       },
       Waiting());
   module.def("synchronize", synchronize, Waiting());
@@ -112,7 +119,8 @@ nb::list result_of(const Transfer& self) {
   nb::list list;
   for (const auto& frame : frames) {
     const auto* plain = std::get_if<Frame>(&frame);
-    list.append(plain != nullptr ? nb::cast(OwnedFrame{*plain}) : nb::cast(std::get<KvFrame>(frame), nb::rv_policy::copy));
+    list.append(plain != nullptr ? nb::cast(OwnedFrame{*plain})
+                                 : nb::cast(std::get<KvFrame>(frame), nb::rv_policy::copy));
   }
   return list;
 }
@@ -122,56 +130,86 @@ void bind_transfers(nb::module_& module) {
   nb::class_<Transfer>(module, "Transfer")
       .def("done", &Transfer::done, Waiting())
       .def("result", result_of)
-      .def("wait_on", [](const Transfer& self, int device, Address stream) { self.wait_on({device}, {pointer(stream)}); }, Waiting())
-      .def("keep", [](const Transfer& self, nb::handle kept) { self.keep(share_with_any_thread(kept)); })
+      .def(
+          "wait_on",
+          [](const Transfer& self, int device, Address stream) {
+            self.wait_on({device}, {pointer(stream)});
+          },
+          Waiting())
+      .def("keep",
+           [](const Transfer& self, nb::handle kept) { self.keep(share_with_any_thread(kept)); })
       .def("detach", [](const Transfer& self) { self.detach(Transfer::ReportTo::kAnyThread); });
-  module.def("encode_async", [](nb::handle kept, const Views& tensors, const Codecs& codecs, int device, Address stream) {
-    return start_keeping(kept, [&] { return encode_async(tensors_of(tensors), codecs, {device}, {pointer(stream)}); });
-  }, owner, nb::arg(), nb::arg(), nb::arg(), nb::arg());
-  module.def("decode_async", [](nb::handle kept, const Frames& frames, const Views& outs, Address stream) {
-    return start_keeping(kept, [&] { return decode_async(frames_of(frames), tensors_of(outs), {pointer(stream)}); });
-  });
+  module.def(
+      "encode_async",
+      [](nb::handle kept, const Views& tensors, const Codecs& codecs, int device, Address stream) {
+        return start_keeping(kept, [&] {
+          return encode_async(tensors_of(tensors), codecs, {device}, {pointer(stream)});
+        });
+      },
+      owner, nb::arg(), nb::arg(), nb::arg(), nb::arg());
+  module.def("decode_async",
+             [](nb::handle kept, const Frames& frames, const Views& outs, Address stream) {
+               return start_keeping(kept, [&] {
+                 return decode_async(frames_of(frames), tensors_of(outs), {pointer(stream)});
+               });
+             });
   // The tensors follow one another in one buffer, which saves making a view of each.
-  module.def("decode_packed_async", [](nb::handle kept, const Frames& frames, Address address, int device, Address stream) {
-    return start_keeping(kept, [&] {
-      std::vector<TensorView> outs;
-      for (const OwnedFrame* owned : frames) {
-        const FrameInfo& info = owned->frame.info();
-        outs.push_back({pointer(address), info.dtype, info.shape, {device}});
-        address += size_of(info.dtype, info.shape);
-      }
-      return decode_async(frames_of(frames), outs, {pointer(stream)});
-    });
-  }, owner, nb::arg(), nb::arg(), nb::arg(), nb::arg());
-  module.def("move_async", [](nb::handle kept, const Views& sources, const Views& targets, const Codecs& codecs, Address source_stream, Address target_stream) {
-    return start_keeping(kept, [&] {
-      return move_async(tensors_of(sources), tensors_of(targets), codecs, {pointer(source_stream)}, {pointer(target_stream)});
-    });
-  }, owner, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+  module.def(
+      "decode_packed_async",
+      [](nb::handle kept, const Frames& frames, Address address, int device, Address stream) {
+        return start_keeping(kept, [&] {
+          std::vector<TensorView> outs;
+          for (const OwnedFrame* owned : frames) {
+            const FrameInfo& info = owned->frame.info();
+            outs.push_back({pointer(address), info.dtype, info.shape, {device}});
+            address += size_of(info.dtype, info.shape);
+          }
+          return decode_async(frames_of(frames), outs, {pointer(stream)});
+        });
+      },
+      owner, nb::arg(), nb::arg(), nb::arg(), nb::arg());
+  module.def(
+      "move_async",
+      [](nb::handle kept, const Views& sources, const Views& targets, const Codecs& codecs,
+         Address source_stream, Address target_stream) {
+        return start_keeping(kept, [&] {
+          return move_async(tensors_of(sources), tensors_of(targets), codecs,
+                            {pointer(source_stream)}, {pointer(target_stream)});
+        });
+      },
+      owner, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
 }
 
 void bind_pages(nb::module_& module) {
-  module.def("encode_pages_async", [](nb::handle kept, const Pools& pools, const Shape& blocks, std::int64_t first, std::int64_t last, const Codec& codec,
-                                      const std::optional<Profile>& profile, const Shape& ids, const Shape& positions, Address stream) {
-    return start_keeping(kept, [&] {
-      return encode_async({pools.layers, blocks, {pointer(stream)}}, {first, last}, {codec, profile}, {ids, positions, first == 0});
-    });
+  module.def("encode_pages_async",
+             [](nb::handle kept, const Pools& pools, const Shape& blocks, std::int64_t first,
+                std::int64_t last, const Codec& codec, const std::optional<Profile>& profile,
+                const Shape& ids, const Shape& positions, Address stream) {
+               return start_keeping(kept, [&] {
+                 return encode_async({pools.layers, blocks, {pointer(stream)}}, {first, last},
+                                     {codec, profile}, {ids, positions, first == 0});
+               });
+             });
+  module.def("decode_pages_async",
+             [](nb::handle kept, const nb::list& given, const Pools& pools, const Shape& blocks,
+                std::int64_t first, std::int64_t last, const Codec& codec,
+                const std::optional<Profile>& profile, Address stream) {
+               PagedFrames frames;
+               for (const nb::handle frame : given) {
+                 if (nb::isinstance<KvFrame>(frame)) {
+                   frames.emplace_back(nb::cast<const KvFrame&>(frame));
+                 } else {
+                   frames.emplace_back(nb::cast<const OwnedFrame&>(frame).frame);
+                 }
+               }
+               return start_keeping(kept, [&] {
+                 return decode_async(frames, {first, last}, {codec, profile},
+                                     {pools.layers, blocks, {pointer(stream)}});
+               });
+             });
+  module.def("view_kv_frame", [](nb::handle memory) {
+    return KvFrame::view(bytes_in_buffer(memory), share_with_any_thread(memory));
   });
-  module.def("decode_pages_async", [](nb::handle kept, const nb::list& given, const Pools& pools, const Shape& blocks, std::int64_t first, std::int64_t last,
-                                      const Codec& codec, const std::optional<Profile>& profile, Address stream) {
-    PagedFrames frames;
-    for (const nb::handle frame : given) {
-      if (nb::isinstance<KvFrame>(frame)) {
-        frames.emplace_back(nb::cast<const KvFrame&>(frame));
-      } else {
-        frames.emplace_back(nb::cast<const OwnedFrame&>(frame).frame);
-      }
-    }
-    return start_keeping(kept, [&] {
-      return decode_async(frames, {first, last}, {codec, profile}, {pools.layers, blocks, {pointer(stream)}});
-    });
-  });
-  module.def("view_kv_frame", [](nb::handle memory) { return KvFrame::view(bytes_in_buffer(memory), share_with_any_thread(memory)); });
 }
 
 void bind_memory(nb::module_& module) {
@@ -180,7 +218,9 @@ void bind_memory(nb::module_& module) {
     const PinnedMemory state = pinned_memory();
     return std::tuple(state.in_use, state.reserved, state.limit);
   });
-  module.def("reserve_pinned", [](std::size_t bytes, int device) { reserve_pinned(bytes, {device}); }, Waiting());
+  module.def(
+      "reserve_pinned", [](std::size_t bytes, int device) { reserve_pinned(bytes, {device}); },
+      Waiting());
   module.def("set_pinned_limit", set_pinned_limit, Waiting());
   module.def("set_staging_limit", set_staging_limit);
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(stop_freeing_owners));

@@ -72,7 +72,9 @@ void bind_errors(nb::module_& module) {
 
   // The torch adapter names a subclass that torch's own handlers catch too.
   static nb::handle raised;
-  raised = PyErr_NewExceptionWithDoc("widelane.OutOfMemoryError", "A GPU, or the pool of pinned memory, has no room.", error.ptr(), nullptr);
+  raised = PyErr_NewExceptionWithDoc("widelane.OutOfMemoryError",
+                                     "A GPU, or the pool of pinned memory, has no room.",
+                                     error.ptr(), nullptr);
   if (!raised.is_valid()) throw nb::python_error();
   module.attr("OutOfMemoryError") = raised;
   module.def("raise_out_of_memory_as", [](nb::handle type) { raised = type.inc_ref(); });
@@ -162,7 +164,9 @@ void bind_batch(nb::module_& module) {
   module.def("digest_bytes", digest_bytes);
   module.def(
       "digest",
-      [](const View& tensor, const View& out, Address stream) { digest(tensor.tensor, bytes_of(out), {pointer(stream)}); },
+      [](const View& tensor, const View& out, Address stream) {
+        digest(tensor.tensor, bytes_of(out), {pointer(stream)});
+      },
       WithoutGil());
   module.def("check", check_statuses, WithoutGil());
 }

@@ -1,5 +1,5 @@
-// Python objects that a transfer keeps alive. The progress thread must never wait for the GIL, so it
-// only lists the objects that it drops, and a thread that has the GIL frees them.
+// Python objects that a transfer keeps alive. The progress thread must never wait for the GIL, so
+// it only lists the objects that it drops, and a thread that has the GIL frees them.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -1,5 +1,5 @@
-// Torch's allocator, through the C interface that it keeps stable for compiled models. That ties the
-// wheel to no release of torch, and needs no GIL.
+// Torch's allocator, through the C interface that it keeps stable for compiled models. That ties
+// the wheel to no release of torch, and needs no GIL.
 #include "torch_allocator.hpp"
 
 #include <dlfcn.h>
@@ -27,14 +27,18 @@ class TorchAllocator final : public Allocator {
   // Torch allocates for the thread's current stream. Its calls return 0 if they succeed.
   void* allocate(std::size_t bytes, Device device, Stream stream) override {
     void* guard = nullptr;
-    if (enter_stream_(stream.handle, device.index, &guard) != 0) throw Error("torch cannot use the stream");
+    if (enter_stream_(stream.handle, device.index, &guard) != 0)
+      throw Error("torch cannot use the stream");
     void* data = nullptr;
     const bool has_room = allocate_(bytes, &data) == 0;
     leave_stream_(guard);
     return has_room ? data : nullptr;
   }
 
-  void deallocate(void* data, std::size_t /*bytes*/, Device /*device*/, Stream /*stream*/) noexcept override { free_(data); }
+  void deallocate(void* data, std::size_t /*bytes*/, Device /*device*/,
+                  Stream /*stream*/) noexcept override {
+    free_(data);
+  }
 
  private:
   std::int32_t (*enter_stream_)(void*, std::int32_t, void**) = nullptr;

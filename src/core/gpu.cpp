@@ -27,7 +27,8 @@ bool succeeded(cudaError_t status) {
 
 void require(cudaError_t status, std::string_view action) {
   if (succeeded(status)) return;
-  const std::string message = "CUDA could not " + std::string(action) + ": " + cudaGetErrorString(status);
+  const std::string message =
+      "CUDA could not " + std::string(action) + ": " + cudaGetErrorString(status);
   if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
   throw Error(message);
 }
@@ -109,8 +110,8 @@ bool can_register_memory() {
   int device = 0;
   int same_address = 0;
   require(cudaGetDevice(&device), "find the current device");
-  return succeeded(cudaDeviceGetAttribute(
-             &same_address, cudaDevAttrCanUseHostPointerForRegisteredMem, device)) &&
+  return succeeded(cudaDeviceGetAttribute(&same_address,
+                                          cudaDevAttrCanUseHostPointerForRegisteredMem, device)) &&
          same_address != 0;
 }
 
@@ -162,7 +163,8 @@ Stream create_stream() {
 
 Event create_event(bool is_timed) {
   cudaEvent_t event = nullptr;
-  require(cudaEventCreateWithFlags(&event, is_timed ? cudaEventDefault : cudaEventDisableTiming), "create an event");
+  require(cudaEventCreateWithFlags(&event, is_timed ? cudaEventDefault : cudaEventDisableTiming),
+          "create an event");
   return {event};
 }
 
@@ -334,7 +336,8 @@ std::shared_ptr<std::byte> allocate_pinned_gently(std::size_t bytes) {
     auto* data = static_cast<std::byte*>(mapped);
     // MAP_POPULATE would hold a lock that every other thread's mmap needs.
     for (std::size_t at = 0, page = sysconf(_SC_PAGESIZE); at < bytes; at += page) data[at] = {};
-    if (succeeded(cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped))) {
+    if (succeeded(
+            cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped))) {
       int device = 0;
       succeeded(cudaGetDevice(&device));
       return {data, [bytes, device](std::byte* own) {

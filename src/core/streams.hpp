@@ -15,7 +15,8 @@ namespace widelane {
 template <class Object>
 class DevicePool {
  public:
-  /// The object returns to the pool when the result is dropped. `make` runs with the device current.
+  /// The object returns to the pool when the result is dropped. `make` runs with the device
+  /// current.
   template <class Make>
   std::shared_ptr<Object> borrow(Device device, Make make) {
     Object* object = nullptr;

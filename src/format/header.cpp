@@ -7,6 +7,7 @@
 
 #include "core/dtype.hpp"
 #include "format/checksum.hpp"
+#include "format/clips.hpp"
 #include "format/codec_traits.hpp"
 
 namespace widelane {

@@ -93,14 +93,16 @@ Blocks::Blocks(std::span<const TensorView* const> pools, const PagedKv& kv, Toke
   tables.insert(tables.end(), back.begin(), back.end());
   tables.resize(tables.size() + sizeof(Status));
   const gpu::Scope scope(device_);
-  std::byte* const uploaded = memory.emplace_back(gpu::allocate(tables.size(), device_, kv.stream)).get();
+  std::byte* const uploaded =
+      memory.emplace_back(gpu::allocate(tables.size(), device_, kv.stream)).get();
   gpu::copy(uploaded, tables.data(), tables.size(), kv.stream);
   copy_.pools = reinterpret_cast<const BlockCopy::Pool*>(uploaded);
   copy_.blocks = reinterpret_cast<const std::int64_t*>(uploaded + front.size());
   status_ = reinterpret_cast<Status*>(uploaded + front.size() + back.size());
 }
 
-void Blocks::copy(const Window& window, bool to_window, const Status* status, Status* report, Stream stream) const {
+void Blocks::copy(const Window& window, bool to_window, const Status* status, Status* report,
+                  Stream stream) const {
   BlockCopy own = copy_;
   own.window = window;
   own.to_window = to_window;

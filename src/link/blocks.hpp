@@ -29,7 +29,8 @@ class Blocks {
   }
 
  private:
-  void copy(const Window& window, bool to_window, const Status* status, Status* report, Stream stream) const;
+  void copy(const Window& window, bool to_window, const Status* status, Status* report,
+            Stream stream) const;
 
   Device device_;
   BlockCopy copy_{};

@@ -8,21 +8,25 @@ namespace {
 
 class FrameReader final : public Source {
  public:
-  FrameReader(PlanPtr plan, std::vector<Frame> frames) : plan_(std::move(plan)), frames_(std::move(frames)) {
+  FrameReader(PlanPtr plan, std::vector<Frame> frames)
+      : plan_(std::move(plan)), frames_(std::move(frames)) {
     segments = plan_->segments.size();
     slots = plan_->slots;
     reads_callers_memory = false;
   }
 
-  [[nodiscard]] std::vector<Job> contents(u32 k, std::byte* /*slot*/, bool /*is_produced*/) const override {
+  [[nodiscard]] std::vector<Job> contents(u32 k, std::byte* /*slot*/,
+                                          bool /*is_produced*/) const override {
     std::vector<Job> jobs;
     for (const ChunkRun& run : plan_->segments[k]) {
       const Frame& frame = frames_[run.frame];
       auto* const bytes = const_cast<std::byte*>(frame.data());  // Decoding only reads them.
       Job& job = jobs.emplace_back(plan_->job(run));
       if (run.first > 0) job.begin = job.layout.entry_in(bytes, run.first - 1).end;
-      job.limit = plan_->is_last(run) ? frame.size() : job.layout.entry_in(bytes, run.first + run.count - 1).end;
-      // Frame::view has walked the index, but the bytes are the caller's and may have changed since.
+      job.limit = plan_->is_last(run) ? frame.size()
+                                      : job.layout.entry_in(bytes, run.first + run.count - 1).end;
+      // Frame::view has walked the index, but the bytes are the caller's and may have changed
+      // since.
       if (job.begin < job.layout.index_end() || job.limit < job.begin || job.limit > frame.size() ||
           job.limit - job.begin > job.room)
         check(Status::kBadIndex);
@@ -41,7 +45,10 @@ class FrameReader final : public Source {
 class Decoder final : public Sink {
  public:
   Decoder(PlanPtr plan, Operands tensors, const Path& path, const Source& source, bool reads_frames)
-      : plan_(std::move(plan)), tensors_(std::move(tensors)), route_(path.route), reads_frames_(reads_frames),
+      : plan_(std::move(plan)),
+        tensors_(std::move(tensors)),
+        route_(path.route),
+        reads_frames_(reads_frames),
         mailbox_(pinned_mailbox(sizeof(Status))) {
     u64 index_bytes = 0;
     for (const auto& segment : plan_->segments) {
@@ -50,7 +57,8 @@ class Decoder final : public Sink {
         index_bytes += plan_->layouts[segment[0].frame].index_bytes();
       }
     }
-    indexes_ = memory.emplace_back(gpu::allocate(index_bytes, path.sink.device, path.sink.stream)).get();
+    indexes_ =
+        memory.emplace_back(gpu::allocate(index_bytes, path.sink.device, path.sink.stream)).get();
     for (u32 k = 0; k < plan_->segments.size(); ++k) {
       std::vector<Job> jobs;
       if (reads_frames) {
@@ -141,10 +149,13 @@ class Decoder final : public Sink {
       job.index = indexes_ + apart->second + run.first * sizeof(IndexEntry);
       if (!lands) job.chunks = copy_to_slot(job.chunks, job.begin, job.room);
     } else {
-      job.index = copy_to_slot(job.index, job.layout.header.bytes, index_bytes + (lands ? 0 : job.room));
+      job.index =
+          copy_to_slot(job.index, job.layout.header.bytes, index_bytes + (lands ? 0 : job.room));
       if (!lands) job.chunks = offset_by(job.index, index_bytes);
     }
-    if (lands) job.chunks = copy(offset_by(job.tensor, u64{run.first} * kRawChunkBytes), job.chunks, job.room);
+    if (lands)
+      job.chunks =
+          copy(offset_by(job.tensor, u64{run.first} * kRawChunkBytes), job.chunks, job.room);
   }
 
   PlanPtr plan_;
@@ -166,7 +177,8 @@ class PlainCopier final : public Sink {
   PlainCopier(std::vector<PlainCopy> copies, std::function<void(Stream)> conclude)
       : copies_(std::move(copies)), conclude_(std::move(conclude)) {}
 
-  void receive(u32 /*k*/, std::vector<Job> /*contents*/, std::byte* /*slot*/, Transport& transport) override {
+  void receive(u32 /*k*/, std::vector<Job> /*contents*/, std::byte* /*slot*/,
+               Transport& transport) override {
     for (const auto& [to, from, bytes] : copies_) transport.copy(to, from, bytes);
   }
   void conclude(const DeviceStream& stream) override { conclude_(stream.stream); }
@@ -182,11 +194,13 @@ std::shared_ptr<Source> frame_reader(PlanPtr plan, std::vector<Frame> frames) {
   return std::make_shared<FrameReader>(std::move(plan), std::move(frames));
 }
 
-std::shared_ptr<Sink> decoder(PlanPtr plan, Operands tensors, const Path& path, const Source& source, bool reads_frames) {
+std::shared_ptr<Sink> decoder(PlanPtr plan, Operands tensors, const Path& path,
+                              const Source& source, bool reads_frames) {
   return std::make_shared<Decoder>(std::move(plan), std::move(tensors), path, source, reads_frames);
 }
 
-std::shared_ptr<Sink> plain_copier(std::vector<PlainCopy> copies, std::function<void(Stream)> conclude) {
+std::shared_ptr<Sink> plain_copier(std::vector<PlainCopy> copies,
+                                   std::function<void(Stream)> conclude) {
   return std::make_shared<PlainCopier>(std::move(copies), std::move(conclude));
 }
 

@@ -25,7 +25,9 @@ std::int64_t run_and_wait(Job job, Direction direction, const DeviceStream& stre
   static auto& pool = *new DevicePool<Reporter>;
   const auto reporter = pool.borrow(stream.device, [&] {
     const DeviceStream utility = utility_stream(stream.device);
-    Reporter made{pinned_mailbox(sizeof(Mailbox)), gpu::allocate(sizeof(u32), utility.device, utility.stream, gpu::Lifetime::kLasting)};
+    Reporter made{
+        pinned_mailbox(sizeof(Mailbox)),
+        gpu::allocate(sizeof(u32), utility.device, utility.stream, gpu::Lifetime::kLasting)};
     gpu::copy(made.count.get(), made.mailbox.get(), sizeof(u32), utility.stream);
     synchronize(utility);
     return made;
@@ -33,7 +35,8 @@ std::int64_t run_and_wait(Job job, Direction direction, const DeviceStream& stre
   Mailbox& mailbox = *reinterpret_cast<Mailbox*>(reporter->mailbox.get()) = {};
   job.end = &mailbox.end;
   job.status = &mailbox.status;
-  // The host sees a flag some microseconds before the stream's end, which shows only on a short job.
+  // The host sees a flag some microseconds before the stream's end, which shows only on a short
+  // job.
   if (job.layout.has_block_per_chunk() && job.layout.tensor_bytes <= 16 << 20)
     job.signal = {reinterpret_cast<u32*>(reporter->count.get()), &mailbox.done};
   run_on_gpu(job, direction, stream.stream);
@@ -51,7 +54,8 @@ std::int64_t run_and_wait(Job job, Direction direction, const DeviceStream& stre
 
 /// Calls `use` with each job of a frame on the host, and its window. A dense tensor is one job.
 template <class Use>
-void each_window(const FrameInfo& info, const Operand& tensor, const std::byte* frame, u64 frame_bytes, Use use) {
+void each_window(const FrameInfo& info, const Operand& tensor, const std::byte* frame,
+                 u64 frame_bytes, Use use) {
   if (!tensor.blocks) return use(Job::whole(Layout::of(info), tensor.data, frame, frame_bytes), {});
   const Plan plan({info}, {.depth = 2 * link_tuning.most_window, .is_paged = true});
   for (const auto& segment : plan.segments) {
@@ -74,24 +78,27 @@ Frame encode_by_video(const Item& item, const DeviceStream& stream) {
   const gpu::Scope scope(stream.device);
   PinnedBlock pinned;
   const auto pageable = std::make_shared<std::vector<std::byte>>();
-  const auto bytes = video::encode_frame(item.info, {item.tensor.data, stream.device, stream.stream}, [&](u64 size) {
-    if (stream.device.is_cuda()) return (pinned = PinnedBlock(size)).data();
-    pageable->resize(size);
-    return pageable->data();
-  });
+  const auto bytes = video::encode_frame(
+      item.info, {item.tensor.data, stream.device, stream.stream}, [&](u64 size) {
+        if (stream.device.is_cuda()) return (pinned = PinnedBlock(size)).data();
+        pageable->resize(size);
+        return pageable->data();
+      });
   if (stream.device.is_cuda()) return pinned_frame(item.info, std::move(pinned), 0, bytes.size());
   return Inside::make<Frame>(item.info, Device::cpu(), bytes, pageable);
 }
 
 }  // namespace
 
-std::optional<Frame> encode_directly(const FrameInfo& info, std::byte* tensor, const DeviceStream& stream) {
+std::optional<Frame> encode_directly(const FrameInfo& info, std::byte* tensor,
+                                     const DeviceStream& stream) {
   const Layout layout = Layout::of(info);
   if (layout.max_frame_bytes() > link_tuning.direct_write) return {};
   const gpu::Scope scope(stream.device);
   const u64 lead = -layout.index_end() % kCopyAlignment;
   PinnedBlock block(lead + layout.max_frame_bytes());
-  const gpu::Memory scratch = gpu::allocate(scratch_bytes(layout, layout.chunks), stream.device, stream.stream);
+  const gpu::Memory scratch =
+      gpu::allocate(scratch_bytes(layout, layout.chunks), stream.device, stream.stream);
   Job job = Job::whole(layout, tensor, block.data() + lead, layout.max_frame_bytes());
   std::memcpy(std::exchange(job.header, nullptr), layout.header.quads, layout.header.bytes);
   job.scratch = scratch.get();
@@ -103,9 +110,11 @@ std::optional<Frame> encode_directly(const FrameInfo& info, std::byte* tensor, c
 bool decode_directly(const Frame& frame, std::byte* tensor, const DeviceStream& stream) {
   const Layout layout = Layout::of(frame.info());
   // A warp reads its chunk a little at a time, which would wait on the link at every step.
-  const bool is_in_reach = frame.device() == stream.device ||
-      (!frame.device().is_cuda() && frame.size() <= link_tuning.direct_read && layout.has_block_per_chunk() &&
-       misalignment(frame.data()) % sizeof(Quad) == 0 && pinned_pool_holds(frame.data()));
+  const bool is_in_reach =
+      frame.device() == stream.device ||
+      (!frame.device().is_cuda() && frame.size() <= link_tuning.direct_read &&
+       layout.has_block_per_chunk() && misalignment(frame.data()) % sizeof(Quad) == 0 &&
+       pinned_pool_holds(frame.data()));
   if (!is_in_reach) return false;
   const gpu::Scope scope(stream.device);
   Job job = Job::whole(layout, tensor, frame.data(), frame.size());
@@ -119,14 +128,16 @@ Frame encode_by_host(const Item& item, const DeviceStream& stream) {
   if (info.codec.is_host_driven()) return encode_by_video(item, stream);
   const u64 most = Layout::of(info).max_frame_bytes();
   std::unique_ptr<void, decltype(&std::free)> memory(std::malloc(most), &std::free);
-  if (!memory) throw OutOfMemory("out of memory for a frame of " + describe(info.dtype, info.shape));
+  if (!memory)
+    throw OutOfMemory("out of memory for a frame of " + describe(info.dtype, info.shape));
   prefer_huge_pages(memory.get(), most);
   std::int64_t size = 0;
-  each_window(info, item.tensor, static_cast<std::byte*>(memory.get()), most, [&](Job job, const Window& window) {
-    if (item.tensor.blocks) item.tensor.blocks->gather(window, {});
-    job.end = &size;
-    run_on_cpu({&job, 1}, Direction::kEncode);
-  });
+  each_window(info, item.tensor, static_cast<std::byte*>(memory.get()), most,
+              [&](Job job, const Window& window) {
+                if (item.tensor.blocks) item.tensor.blocks->gather(window, {});
+                job.end = &size;
+                run_on_cpu({&job, 1}, Direction::kEncode);
+              });
   void* whole = memory.release();
   void* shrunk = std::realloc(whole, size);
   memory.reset(shrunk != nullptr ? shrunk : whole);
@@ -138,13 +149,14 @@ void decode_by_host(const Frame& frame, const Operand& tensor, const DeviceStrea
   if (frame.info().codec.is_host_driven()) {
     video::decode_frame(frame, {tensor.data, stream.device, stream.stream});
   } else {
-    each_window(frame.info(), tensor, frame.data(), frame.size(), [&](Job job, const Window& window) {
-      Status status = Status::kOk;
-      job.status = &status;
-      run_on_cpu({&job, 1}, Direction::kDecode);
-      check(status);
-      if (tensor.blocks) tensor.blocks->scatter(window, {});
-    });
+    each_window(frame.info(), tensor, frame.data(), frame.size(),
+                [&](Job job, const Window& window) {
+                  Status status = Status::kOk;
+                  job.status = &status;
+                  run_on_cpu({&job, 1}, Direction::kDecode);
+                  check(status);
+                  if (tensor.blocks) tensor.blocks->scatter(window, {});
+                });
   }
   if (!tensor.write_back) return;
   tensor.write_back(stream.stream, tensor.status);

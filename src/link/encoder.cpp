@@ -32,12 +32,16 @@ class Encoder final : public Source {
     }
     mailbox_ = pinned_mailbox(runs * sizeof(std::int64_t));
     if (!feeds_decoder && !can_estimate)
-      indexes_ = memory.emplace_back(gpu::allocate(index_bytes, path.source.device, path.source.stream)).get();
+      indexes_ =
+          memory.emplace_back(gpu::allocate(index_bytes, path.source.device, path.source.stream))
+              .get();
     if (!feeds_decoder || knows_lengths || path.mode == Mode::kBlocking) return;
     std::vector<u64> sizes(slots);
-    for (u32 k = 0; k < segments; ++k) sizes[k % slots] = greater(sizes[k % slots], Encoder::slot_bytes(k));
+    for (u32 k = 0; k < segments; ++k)
+      sizes[k % slots] = greater(sizes[k % slots], Encoder::slot_bytes(k));
     u64 total = 0;
-    for (const u64 size : sizes) overflow_offsets_.push_back(std::exchange(total, total + pad_for_copy(size)));
+    for (const u64 size : sizes)
+      overflow_offsets_.push_back(std::exchange(total, total + pad_for_copy(size)));
     overflow_ = PinnedBlock(total);
     knows_lengths = true;
   }
@@ -85,12 +89,15 @@ class Encoder final : public Source {
  private:
   static constexpr double kMargin = 1.01;
 
-  [[nodiscard]] std::int64_t* ends() const { return reinterpret_cast<std::int64_t*>(mailbox_.get()); }
+  [[nodiscard]] std::int64_t* ends() const {
+    return reinterpret_cast<std::int64_t*>(mailbox_.get());
+  }
 
   [[nodiscard]] u64 predicted_bytes(const ChunkRun& run) const {
     const Layout& layout = plan_->layouts[run.frame];
     const double bytes = static_cast<double>(layout.tensor_bytes) * run.count / layout.chunks;
-    return lesser(layout.max_bytes(run.first, run.count), pad16(static_cast<u64>(shares_[run.frame] * bytes)));
+    return lesser(layout.max_bytes(run.first, run.count),
+                  pad16(static_cast<u64>(shares_[run.frame] * bytes)));
   }
 
   // Header, index and chunks lie as in a frame, so that one copy takes them. The index of a frame
@@ -104,8 +111,9 @@ class Encoder final : public Source {
     const u64 index = is_apart ? 0 : run.count * sizeof(IndexEntry);
     std::byte* const start = cursor.take(header + index + job.room);
     job.header = header > 0 ? start : nullptr;
-    job.index = is_apart ? offset_by(indexes_, index_offsets_[run.frame] + run.first * sizeof(IndexEntry))
-                         : offset_by(start, header);
+    job.index =
+        is_apart ? offset_by(indexes_, index_offsets_[run.frame] + run.first * sizeof(IndexEntry))
+                 : offset_by(start, header);
     job.chunks = offset_by(start, header + index);
     return job;
   }
@@ -137,11 +145,15 @@ class Encoder final : public Source {
 class FrameWriter final : public Sink {
  public:
   FrameWriter(PlanPtr plan, Device device, std::function<void(u32, Frame)> deliver)
-      : plan_(std::move(plan)), device_(device), deliver_(std::move(deliver)), drafts_(plan_->layouts.size()) {
+      : plan_(std::move(plan)),
+        device_(device),
+        deliver_(std::move(deliver)),
+        drafts_(plan_->layouts.size()) {
     allocates = true;
   }
 
-  void receive(u32 k, std::vector<Job> contents, std::byte* /*slot*/, Transport& transport) override {
+  void receive(u32 k, std::vector<Job> contents, std::byte* /*slot*/,
+               Transport& transport) override {
     for (std::size_t i = 0; i < contents.size(); ++i) {
       const ChunkRun& run = plan_->segments[k][i];
       const Job& job = contents[i];
@@ -164,7 +176,8 @@ class FrameWriter final : public Sink {
       transport.copy(draft.frame + draft.size, job.chunks, job.room);
       draft.size += job.room;
       if (plan_->is_last(run)) {
-        transport.copy(draft.frame + layout.header.bytes, job.index - run.first * sizeof(IndexEntry), layout.index_bytes());
+        transport.copy(draft.frame + layout.header.bytes,
+                       job.index - run.first * sizeof(IndexEntry), layout.index_bytes());
       }
     }
   }
@@ -174,12 +187,15 @@ class FrameWriter final : public Sink {
       Draft& draft = drafts_[frame];
       if (draft.staged) copy_the_rest(draft, *draft.staged);
       for (const auto& [run, shift] : draft.shifts) {
-        std::byte* entry = draft.frame + plan_->layouts[frame].header.bytes + run.first * sizeof(IndexEntry);
-        for (u32 i = 0; i < run.count; ++i, entry += sizeof(IndexEntry)) store(entry, load<u64>(entry) - shift);
+        std::byte* entry =
+            draft.frame + plan_->layouts[frame].header.bytes + run.first * sizeof(IndexEntry);
+        for (u32 i = 0; i < run.count; ++i, entry += sizeof(IndexEntry))
+          store(entry, load<u64>(entry) - shift);
       }
       const FrameInfo& info = plan_->frames[frame];
-      deliver_(frame, draft.on_gpu ? gpu_frame(info, std::move(draft.on_gpu), draft.size)
-                                   : pinned_frame(info, std::move(draft.pinned), draft.lead, draft.size));
+      deliver_(frame, draft.on_gpu
+                          ? gpu_frame(info, std::move(draft.on_gpu), draft.size)
+                          : pinned_frame(info, std::move(draft.pinned), draft.lead, draft.size));
     }
   }
 
@@ -223,18 +239,21 @@ class FrameWriter final : public Sink {
 
 }  // namespace
 
-std::shared_ptr<Source> encoder(PlanPtr plan, Operands tensors, const Path& path, bool feeds_decoder) {
+std::shared_ptr<Source> encoder(PlanPtr plan, Operands tensors, const Path& path,
+                                bool feeds_decoder) {
   return std::make_shared<Encoder>(std::move(plan), std::move(tensors), path, feeds_decoder);
 }
 
-std::shared_ptr<Sink> frame_writer(PlanPtr plan, Device device, std::function<void(u32, Frame)> deliver) {
+std::shared_ptr<Sink> frame_writer(PlanPtr plan, Device device,
+                                   std::function<void(u32, Frame)> deliver) {
   return std::make_shared<FrameWriter>(std::move(plan), device, std::move(deliver));
 }
 
 Frame pinned_frame(FrameInfo info, PinnedBlock block, u64 lead, u64 bytes) {
   block.shrink(lead + bytes);
   const std::span frame(block.data() + lead, bytes);
-  return Inside::make<Frame>(std::move(info), Device::cpu(), frame, std::make_shared<PinnedBlock>(std::move(block)));
+  return Inside::make<Frame>(std::move(info), Device::cpu(), frame,
+                             std::make_shared<PinnedBlock>(std::move(block)));
 }
 
 Frame gpu_frame(FrameInfo info, gpu::Memory memory, u64 bytes) {

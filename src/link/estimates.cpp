@@ -19,7 +19,8 @@ namespace {
 
 using Coding = TransferKind::Coding;
 
-// No link is slow enough for coding to pay below this, so small tensors never wait for a measurement.
+// No link is slow enough for coding to pay below this, so small tensors never wait for a
+// measurement.
 constexpr u64 kLeastBytes = 256 << 10;
 // A smaller transfer's time says more about the host than about the link or the GPU.
 constexpr u64 kLeastTimedBytes = 8 << 20;
@@ -44,7 +45,9 @@ const Prior& prior_of(Number number) { return kPriors[static_cast<u8>(number)]; 
 struct FadingDelay {
   double seconds = 0, seen_at = -1e9;
 
-  [[nodiscard]] double get(double prior) const { return prior + (seconds - prior) * std::exp((seen_at - now()) / 2); }
+  [[nodiscard]] double get(double prior) const {
+    return prior + (seconds - prior) * std::exp((seen_at - now()) / 2);
+  }
 };
 
 struct LinkState {
@@ -82,7 +85,8 @@ double prior_idle_seconds(const TransferKind& kind) {
 
 double codec_speed(const TransferKind& kind) {
   const gpu::Scope scope(kind.source.is_cuda() ? kind.source : kind.target);
-  return prior_of(kind.coding == Coding::kRaw ? Number::kBFloat16 : kind.number).bytes_per_second * gpu::multiprocessors();
+  return prior_of(kind.coding == Coding::kRaw ? Number::kBFloat16 : kind.number).bytes_per_second *
+         gpu::multiprocessors();
 }
 
 }  // namespace
@@ -96,7 +100,8 @@ double expected_ratio(const Layout& layout) {
 // halfway on each call.
 void observe_ratio(const Layout& layout, u64 coded_bytes) {
   if (layout.knows_size() || layout.tensor_bytes < kLeastBytes) return;
-  const double seen = static_cast<double>(layout.tensor_bytes) / static_cast<double>(coded_bytes + 1);
+  const double seen =
+      static_cast<double>(layout.tensor_bytes) / static_cast<double>(coded_bytes + 1);
   const std::lock_guard lock(Estimates::get().mutex);
   double& expected = Estimates::get().ratio(layout.number, layout.is_exact());
   expected = std::min(seen, 2 / (1 / seen + 1 / expected));
@@ -134,7 +139,8 @@ void observe_time(const TransferKind& kind, u64 carried_bytes, double latency, d
   const double coding = static_cast<double>(kind.tensor_bytes) / codec_speed(kind);
   const std::lock_guard lock(Estimates::get().mutex);
   LinkState& link = Estimates::get().link(kind.source, kind.target);
-  const double lost = std::max(service - std::max(static_cast<double>(carried_bytes) / link.speed, coding), 0.0);
+  const double lost =
+      std::max(service - std::max(static_cast<double>(carried_bytes) / link.speed, coding), 0.0);
   // One outlier, such as the loading of a kernel, moves the average only a little.
   FadingDelay& idle = Estimates::get().idle(kind);
   const double before = idle.get(prior_idle_seconds(kind));
@@ -176,14 +182,19 @@ Codec choose_codec(const Codec& codec, const TensorView& tensor, Device target, 
     Estimates& estimates = Estimates::get();
     const std::lock_guard lock(estimates.mutex);
     double& ratio = estimates.ratio(number, true);
-    const Prospect prospect{static_cast<double>(bytes), ratio, speed, codec_speed(coded),
-                            estimates.idle(coded).get(prior_idle_seconds(coded)), estimates.idle(raw).get(0)};
+    const Prospect prospect{static_cast<double>(bytes),
+                            ratio,
+                            speed,
+                            codec_speed(coded),
+                            estimates.idle(coded).get(prior_idle_seconds(coded)),
+                            estimates.idle(raw).get(0)};
     is_lossless = prospect.favours_lossless();
     // Raw tells nothing of the ratio, so a poor one is slowly forgotten.
     if (!is_lossless) ratio += std::max(prior_of(number).ratio - ratio, 0.0) / 256;
     if (is_debugging()) {
       std::snprintf(reason.data(), reason.size(),
-                    "ratio %.2f, link %.1f GB/s, codec %.0f GB/s, link idle for %.0f us if lossless and %.0f us if raw",
+                    "ratio %.2f, link %.1f GB/s, codec %.0f GB/s, link idle for %.0f us if "
+                    "lossless and %.0f us if raw",
                     prospect.ratio, speed / 1e9, prospect.codec_bytes_per_second / 1e9,
                     prospect.idle_seconds * 1e6, prospect.raw_idle_seconds * 1e6);
     }
@@ -191,9 +202,9 @@ Codec choose_codec(const Codec& codec, const TensorView& tensor, Device target, 
   Codec chosen = is_lossless ? Codec::lossless() : Codec::raw();
   chosen.channel_axis = codec.channel_axis;
   if (is_debugging()) {
-    std::fprintf(stderr, "widelane: auto takes %s for %s from %s to %s: %s\n", chosen.spec().c_str(),
-                 describe(tensor.dtype, tensor.shape).c_str(), name_of(tensor.device).c_str(),
-                 name_of(target).c_str(), reason.data());
+    std::fprintf(stderr, "widelane: auto takes %s for %s from %s to %s: %s\n",
+                 chosen.spec().c_str(), describe(tensor.dtype, tensor.shape).c_str(),
+                 name_of(tensor.device).c_str(), name_of(target).c_str(), reason.data());
   }
   return chosen;
 }

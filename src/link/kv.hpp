@@ -9,7 +9,8 @@ namespace widelane {
 
 /// The frame takes the next place in the transfer's result.
 void add_kv_encoding(Transfer::State& transfer, const Profile& profile, const Codec& codec,
-                     std::span<const KvLayer> layers, const KvTokens& tokens, Stream stream, Operand stack = {});
+                     std::span<const KvLayer> layers, const KvTokens& tokens, Stream stream,
+                     Operand stack = {});
 void add_kv_decoding(Transfer::State& transfer, const Profile& profile, const KvFrame& frame,
                      std::span<const KvLayer> layers, Stream stream, Operand stack = {});
 
@@ -20,6 +21,7 @@ struct BoundProfile {
 };
 Stages kv_encoding_stages(const BoundProfile& bound, const calibrated::Draft& draft, Stream stream,
                           std::function<void(KvFrame)> deliver);
-Stages kv_decoding_stages(const BoundProfile& bound, const KvFrame& frame, Stream stream, Operands stack);
+Stages kv_decoding_stages(const BoundProfile& bound, const KvFrame& frame, Stream stream,
+                          Operands stack);
 
 }  // namespace widelane

@@ -13,7 +13,8 @@ using calibrated::BoundGroup;
 using calibrated::Section;
 
 KvWorkspace::KvWorkspace(const calibrated::Binding& binding, const KvHeader& header,
-                         std::span<const u8> sinks, const KvFrame::State* frame, u8* unfit, Stream stream, std::vector<gpu::Memory>& memory)
+                         std::span<const u8> sinks, const KvFrame::State* frame, u8* unfit,
+                         Stream stream, std::vector<gpu::Memory>& memory)
     : binding_(binding) {
   std::vector<std::pair<u64, std::span<const std::byte>>> staged;
   const auto stage = [&](const auto& values) {
@@ -44,7 +45,8 @@ KvWorkspace::KvWorkspace(const calibrated::Binding& binding, const KvHeader& hea
     whole.planes = at<calibrated::Plane>(lists[i].first);
     whole.levels = at<u8>(lists[i].second);
     whole.unfit = unfit;
-    profile_.push_back(binding.profile->place(binding.groups[i].index, binding.device, utility_stream(binding.device).stream, whole));
+    profile_.push_back(binding.profile->place(binding.groups[i].index, binding.device,
+                                              utility_stream(binding.device).stream, whole));
     for (Section section : cut(whole, link_tuning.kv_section)) {
       const Buffers& own = buffers_[sections.size() % turns()];
       section.rows = at<std::byte>(own.rows);
@@ -59,10 +61,13 @@ KvWorkspace::KvWorkspace(const calibrated::Binding& binding, const KvHeader& hea
   gpu::copy(memory_, tables_.get(), staged_bytes, stream);
 }
 
-void KvWorkspace::queue_exact(const ExactTokens& exact, std::byte* chunk, Direction direction, Stream stream) const {
+void KvWorkspace::queue_exact(const ExactTokens& exact, std::byte* chunk, Direction direction,
+                              Stream stream) const {
   for (std::size_t i = 0; i < groups_.size(); ++i) {
-    calibrated::queue_exact(groups_[i], reinterpret_cast<const u32*>(chunk) + 1, exact.tokens.size(),
-        chunk + exact.rows_at() + exact.tokens.size() * binding_.groups[i].exact_before, direction, stream);
+    calibrated::queue_exact(
+        groups_[i], reinterpret_cast<const u32*>(chunk) + 1, exact.tokens.size(),
+        chunk + exact.rows_at() + exact.tokens.size() * binding_.groups[i].exact_before, direction,
+        stream);
   }
 }
 

@@ -11,16 +11,18 @@ namespace widelane {
 
 class KvWorkspace {
  public:
-  /// A decoder has a `frame`, and an encoder a flag for each token in `unfit`. The workspace is added
-  /// to `memory`, and its tables are uploaded on `stream`.
+  /// A decoder has a `frame`, and an encoder a flag for each token in `unfit`. The workspace is
+  /// added to `memory`, and its tables are uploaded on `stream`.
   KvWorkspace(const calibrated::Binding& binding, const KvHeader& header, std::span<const u8> sinks,
-              const KvFrame::State* frame, u8* unfit, Stream stream, std::vector<gpu::Memory>& memory);
+              const KvFrame::State* frame, u8* unfit, Stream stream,
+              std::vector<gpu::Memory>& memory);
 
   /// Section k has the buffers of section k - turns().
   [[nodiscard]] u32 turns() const { return static_cast<u32>(buffers_.size()); }
   [[nodiscard]] calibrated::Slots slots(u32 k) const;
   /// `chunk` is the chunk of exact tokens, in memory that the GPU can reach.
-  void queue_exact(const ExactTokens& exact, std::byte* chunk, Direction direction, Stream stream) const;
+  void queue_exact(const ExactTokens& exact, std::byte* chunk, Direction direction,
+                   Stream stream) const;
   [[nodiscard]] IndexEntry* index() const { return at<IndexEntry>(index_); }
 
   std::vector<calibrated::Section> sections;

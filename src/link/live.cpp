@@ -15,11 +15,8 @@ using video::Content;
 using video::Planes;
 
 video::ImageWork work_on(const Clip& clip, const Operand& dense, const Planes& planes) {
-  return {clip.region,
-          {dense.data, DType::kUInt8},
-          video::Ranges::of_bytes(DType::kUInt8),
-          0,
-          planes};
+  return {
+      clip.region, {dense.data, DType::kUInt8}, video::Ranges::of_bytes(DType::kUInt8), 0, planes};
 }
 
 /// Whether a packet is the one after the last.

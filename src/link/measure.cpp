@@ -25,7 +25,8 @@ double seconds_for(Work work) {
 // Memory on a GPU that is used on the utility stream, so that no trial waits for the caller's work.
 struct TrialBuffer {
   explicit TrialBuffer(Device device)
-      : stream(utility_stream(device)), memory(gpu::allocate(kTrialBytes, device, stream.stream, gpu::Lifetime::kLasting)) {}
+      : stream(utility_stream(device)),
+        memory(gpu::allocate(kTrialBytes, device, stream.stream, gpu::Lifetime::kLasting)) {}
 
   void copy(void* to, const void* from, u64 bytes) const {
     const gpu::Scope scope(stream.device);
@@ -70,8 +71,10 @@ LinkInfo measure_between(Device source, Device target) {
   const auto trial_by = [&](Route route) -> Trial {
     return [&, route](std::span<const std::byte> sent, std::span<std::byte> arrived) {
       from.copy(from.memory.get(), sent.data(), sent.size());
-      const double seconds =
-          seconds_for([&] { copy_and_wait({to.memory.get(), from.memory.get(), sent.size()}, from.stream, to.stream, route); });
+      const double seconds = seconds_for([&] {
+        copy_and_wait({to.memory.get(), from.memory.get(), sent.size()}, from.stream, to.stream,
+                      route);
+      });
       to.copy(arrived.data(), to.memory.get(), arrived.size());
       return seconds;
     };
@@ -99,7 +102,8 @@ LinkInfo compare_paths(const Trial& host, const Trial& peer) {
   double by_peer = 0;
   Peer verdict = peer ? Peer::kUsed : Peer::kUnavailable;
   for (const u64 bytes : {u64{1}, u64{4099}, kTrialBytes, kTrialBytes, kTrialBytes}) {
-    if (!arrives(host, bytes, by_host)) throw Error("a copy between the GPUs through host memory arrived damaged");
+    if (!arrives(host, bytes, by_host))
+      throw Error("a copy between the GPUs through host memory arrived damaged");
     if (verdict == Peer::kUsed && !arrives(peer, bytes, by_peer)) verdict = Peer::kCorrupts;
   }
   if (verdict == Peer::kUsed && by_peer <= by_host) verdict = Peer::kSlower;
@@ -113,9 +117,10 @@ LinkInfo link_info(Device source, Device target) {
   const std::lock_guard lock(mutex);
   const std::pair key(source.index, target.index);
   if (!verdicts.contains(key)) {
-    const LinkInfo info = source.is_cuda() && target.is_cuda()
-          ? measure_between(source, target)
-          : measure_with_host(source.is_cuda() ? source : target, source.is_cuda());
+    const LinkInfo info =
+        source.is_cuda() && target.is_cuda()
+            ? measure_between(source, target)
+            : measure_with_host(source.is_cuda() ? source : target, source.is_cuda());
     observe_speed(source, target, info.bytes_per_second);
     verdicts[key] = info.peer;
   }
@@ -125,7 +130,8 @@ LinkInfo link_info(Device source, Device target) {
 Route route_between(Device source, Device target) {
   if (!source.is_cuda()) return Route::kFromHost;
   if (!target.is_cuda()) return Route::kToHost;
-  const bool uses_peer = source == target ? link_tuning.self_peer : link_info(source, target).peer == LinkInfo::Peer::kUsed;
+  const bool uses_peer = source == target ? link_tuning.self_peer
+                                          : link_info(source, target).peer == LinkInfo::Peer::kUsed;
   return uses_peer ? Route::kPeer : Route::kStaged;
 }
 

@@ -1,5 +1,5 @@
-// Tensors that are coded alike make one stack, [tensors, heads, tokens, channels], and so one frame.
-// A stack is dense only a window at a time, if its codec allows that.
+// Tensors that are coded alike make one stack, [tensors, heads, tokens, channels], and so one
+// frame. A stack is dense only a window at a time, if its codec allows that.
 #include "link/pages.hpp"
 
 #include <algorithm>
@@ -23,7 +23,8 @@ enum class Way { kLossless, kByCodec, kByProfile };
 Way way_of(const PagedLayer& layer, const PagedCoding& coding) {
   if (!coding.codec.is_lossy()) return Way::kByCodec;
   if (layer.is_exact || !takes_every_lossy_codec(layer.keys.dtype)) return Way::kLossless;
-  if (!coding.codec.needs_context() && !(coding.codec.uses_profile() && coding.profile)) return Way::kByCodec;
+  if (!coding.codec.needs_context() && !(coding.codec.uses_profile() && coding.profile))
+    return Way::kByCodec;
   if (!coding.profile) throw Error(coding.codec.spec() + " needs a profile");
   for (const ProfileGroup& group : Inside::of(*coding.profile).contents.groups) {
     const bool is_modelled = std::ranges::find(group.layers, layer.layer) != group.layers.end();
@@ -63,27 +64,31 @@ class Stack {
     std::vector<KvLayer> all;
     for (std::size_t i = 0; i < members_.size(); i += 2) {
       const PagedLayer& layer = *members_[i].layer;
-      all.push_back({layer.layer, view_of(members_[i], data), view_of(members_[i + 1], data), layer.first_head});
+      all.push_back({layer.layer, view_of(members_[i], data), view_of(members_[i + 1], data),
+                     layer.first_head});
     }
     return all;
   }
 
   /// For the codec of `info`, or for a profile if that is null. Only the tokens of `part` are read
   /// or written. `dense` is the stack's values, if they lie somewhere already.
-  [[nodiscard]] Operand operand(const FrameInfo* info, TokenRange part, Direction direction, std::byte* dense = nullptr) const {
+  [[nodiscard]] Operand operand(const FrameInfo* info, TokenRange part, Direction direction,
+                                std::byte* dense = nullptr) const {
     Operand operand{dense};
     if (bytes_ == 0) return operand;
     std::vector<std::pair<std::shared_ptr<const Blocks>, Window>> runs;
     for (auto first = members_.begin(); first != members_.end();) {
       std::vector<const TensorView*> pools;
       const u64 offset = first->offset;
-      for (const TensorView& like = *first->pool; first != members_.end() && are_alike(*first->pool, like); ++first)
+      for (const TensorView& like = *first->pool;
+           first != members_.end() && are_alike(*first->pool, like); ++first)
         pools.push_back(first->pool);
       runs.emplace_back(std::make_shared<Blocks>(pools, *kv_, range_, part, operand.memory),
                         Window{nullptr, offset, first == members_.end() ? bytes_ : first->offset});
     }
     operand.status = runs[0].first->status();
-    if (dense == nullptr && info != nullptr && info->codec.channel_axis < 0 && Layout::of(*info).has_windows()) {
+    if (dense == nullptr && info != nullptr && info->codec.channel_axis < 0 &&
+        Layout::of(*info).has_windows()) {
       operand.blocks = runs[0].first;
       return operand;
     }
@@ -100,16 +105,19 @@ class Stack {
   }
 
   /// As operand(), with the codec's channel axis last.
-  [[nodiscard]] Operand as_coded(const FrameInfo& info, TokenRange part, Direction direction) const {
+  [[nodiscard]] Operand as_coded(const FrameInfo& info, TokenRange part,
+                                 Direction direction) const {
     Operand stack = operand(&info, part, direction);
     if (info.codec.channel_axis < 0) return stack;
     TensorView all = view();
     all.data = stack.data;
     all = widelane::as_coded(all, info.codec);
-    Operand coded = direction == Direction::kEncode ? Operand::reading(all, kv_->stream) : Operand::writing(all, kv_->stream);
+    Operand coded = direction == Direction::kEncode ? Operand::reading(all, kv_->stream)
+                                                    : Operand::writing(all, kv_->stream);
     std::ranges::move(stack.memory, std::back_inserter(coded.memory));
     coded.status = stack.status;
-    coded.write_back = [first = coded.write_back, second = stack.write_back, kept = stack.host_memory](Stream stream, Status* report) {
+    coded.write_back = [first = coded.write_back, second = stack.write_back,
+                        kept = stack.host_memory](Stream stream, Status* report) {
       if (first) first(stream, report);
       if (second) second(stream, report);
     };
@@ -128,7 +136,8 @@ class Stack {
   }
 
   [[nodiscard]] TensorView view_of(const Member& member, std::byte* data) const {
-    return {offset_by(data, member.offset), member.pool->dtype, shape_of(*member.pool), member.pool->device};
+    return {offset_by(data, member.offset), member.pool->dtype, shape_of(*member.pool),
+            member.pool->device};
   }
 
   Way way_;
@@ -201,7 +210,8 @@ void validate(const PagedKv& kv, TokenRange range, bool is_written) {
   }
 }
 
-Transfer save_pages(const PagedKv& kv, TokenRange range, const PagedCoding& coding, const KvTokens& tokens, Mode mode) {
+Transfer save_pages(const PagedKv& kv, TokenRange range, const PagedCoding& coding,
+                    const KvTokens& tokens, Mode mode) {
   validate(kv, range, false);
   const Device device = device_of(kv);
   require_live(device, kv.stream);
@@ -213,14 +223,16 @@ Transfer save_pages(const PagedKv& kv, TokenRange range, const PagedCoding& codi
     if (stack.way() == Way::kByProfile && coding.profile) {
       Operand operand = stack.operand(nullptr, range, Direction::kEncode);
       const std::vector<KvLayer> layers = stack.layers(operand.data);
-      add_kv_encoding(*transfer, *coding.profile, coding.codec, layers, tokens, kv.stream, std::move(operand));
+      add_kv_encoding(*transfer, *coding.profile, coding.codec, layers, tokens, kv.stream,
+                      std::move(operand));
       continue;
     }
     const TensorView all = stack.view();
     Codec codec = stack.way() == Way::kByCodec ? coding.codec : Codec::lossless();
     if (device.is_cuda()) codec = choose_codec(codec, all, Device::cpu(), mode != Mode::kBlocking);
     const FrameInfo info = frame_info(codec, all.dtype, all.shape);
-    items.push_back({info, stack.as_coded(info, range, Direction::kEncode), transfer->frames.size()});
+    items.push_back(
+        {info, stack.as_coded(info, range, Direction::kEncode), transfer->frames.size()});
     transfer->frames.emplace_back();
   }
   add_encoding(*transfer, std::move(items), kv.stream);
@@ -233,7 +245,9 @@ Transfer restore_pages(const PagedFrames& frames, TokenRange range, const PagedC
   const TokenRange part{std::max(range.first, wanted.first), std::min(range.last, wanted.last)};
   Device source = Device::cpu();
   for (const auto& frame : frames) {
-    if (const auto* plain = std::get_if<Frame>(&frame); plain != nullptr && plain->device().is_cuda()) source = plain->device();
+    if (const auto* plain = std::get_if<Frame>(&frame);
+        plain != nullptr && plain->device().is_cuda())
+      source = plain->device();
   }
   const auto transfer = std::make_shared<Transfer::State>(mode, source, device_of(kv), [&] {
     return "decode " + to_string(range.size()) + " paged tokens";
@@ -254,7 +268,9 @@ Transfer restore_pages(const PagedFrames& frames, TokenRange range, const PagedC
       const FrameInfo& info = frame->info();
       require_fit(info, stack.view());
       if (are_checked && info.codec.is_raw() && !source.is_cuda() && !transfer->target.is_cuda()) {
-        const Operand in_frame = stack.operand(&info, part, Direction::kDecode, offset_by(frame->data(), Layout::of(info).index_end()));
+        const Operand in_frame =
+            stack.operand(&info, part, Direction::kDecode,
+                          offset_by(frame->data(), Layout::of(info).index_end()));
         in_frame.write_back({}, nullptr);
         continue;
       }
@@ -264,14 +280,16 @@ Transfer restore_pages(const PagedFrames& frames, TokenRange range, const PagedC
     } else if (coding.profile) {
       Operand operand = stack.operand(nullptr, part, Direction::kDecode);
       const std::vector<KvLayer> layers = stack.layers(operand.data);
-      add_kv_decoding(*transfer, *coding.profile, std::get<KvFrame>(frames[i]), layers, kv.stream, std::move(operand));
+      add_kv_decoding(*transfer, *coding.profile, std::get<KvFrame>(frames[i]), layers, kv.stream,
+                      std::move(operand));
     }
   }
   add_decoding(*transfer, std::move(items), kv.stream);
   return publish(transfer);
 }
 
-PagedFrames encode_pages(const PagedKv& kv, TokenRange range, const PagedCoding& coding, const KvTokens& tokens) {
+PagedFrames encode_pages(const PagedKv& kv, TokenRange range, const PagedCoding& coding,
+                         const KvTokens& tokens) {
   return save_pages(kv, range, coding, tokens, Mode::kBlocking).result();
 }
 
@@ -280,7 +298,8 @@ void decode_pages(const PagedFrames& frames, TokenRange range, const PagedCoding
   restore_pages(frames, range, coding, kv, wanted.value_or(range), Mode::kBlocking, false);
 }
 
-Transfer encode_async(const PagedKv& kv, TokenRange range, const PagedCoding& coding, const KvTokens& tokens) {
+Transfer encode_async(const PagedKv& kv, TokenRange range, const PagedCoding& coding,
+                      const KvTokens& tokens) {
   return save_pages(kv, range, coding, tokens, Mode::kQueued);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "link/transfer.hpp"
+#include "link/mode.hpp"
+#include "widelane/transfer.hpp"
 
 namespace widelane {
 
@@ -10,9 +11,13 @@ void validate(const PagedKv& kv, TokenRange range, bool is_written);
 Device device_of(const PagedKv& kv);
 std::size_t bytes_a_token(const PagedKv& kv);
 
-Transfer save_pages(const PagedKv& kv, TokenRange range, const PagedCoding& coding, const KvTokens& tokens, Mode mode);
+Transfer save_pages(const PagedKv& kv, TokenRange range, const PagedCoding& coding,
+                    const KvTokens& tokens, Mode mode);
 /// The CPU does not verify raw frames again if their bytes `are_checked` already.
 Transfer restore_pages(const PagedFrames& frames, TokenRange range, const PagedCoding& coding,
                        const PagedKv& kv, TokenRange wanted, Mode mode, bool are_checked);
+
+/// A copy of a frame, in the memory of a GPU.
+Frame copy_to_gpu(const Frame& frame, Device device);
 
 }  // namespace widelane

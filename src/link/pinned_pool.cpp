@@ -34,10 +34,10 @@ class Pool {
  public:
   // Both are never destroyed, as frames may outlive every static object.
   static Pool& get() {
-    static Pool& pool = *new Pool(
-        bytes_in_variable("WIDELANE_PINNED_LIMIT")
-            .value_or(static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE) / 2),
-        16 << 20);
+    static Pool& pool = *new Pool(bytes_in_variable("WIDELANE_PINNED_LIMIT")
+                                      .value_or(static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) *
+                                                sysconf(_SC_PAGESIZE) / 2),
+                                  16 << 20);
     return pool;
   }
   static Pool& of_mailboxes() {
@@ -76,7 +76,8 @@ class Pool {
   bool holds(const std::byte* address) {
     const std::lock_guard lock(mutex_);
     const auto next = slabs_.upper_bound(address);
-    return next != slabs_.begin() && address < std::prev(next)->first + std::prev(next)->second.size;
+    return next != slabs_.begin() &&
+           address < std::prev(next)->first + std::prev(next)->second.size;
   }
 
   PinnedMemory state() {
@@ -97,7 +98,8 @@ class Pool {
     std::size_t size;
   };
 
-  Pool(std::size_t limit, std::size_t least_slab) : least_slab_(least_slab), state_{.limit = limit} {}
+  Pool(std::size_t limit, std::size_t least_slab)
+      : least_slab_(least_slab), state_{.limit = limit} {}
 
   Ranges::iterator best_gap(std::size_t bytes) {
     auto best = gaps_.end();
@@ -151,7 +153,8 @@ class Pool {
                               "; release some frames, or raise WIDELANE_PINNED_LIMIT");
     }
     // A whole number of such blocks, each with a margin, since the next ones will be much alike.
-    const std::size_t count = std::clamp<std::size_t>(std::min(state_.in_use, kMostGrowth) / bytes, 1, 8);
+    const std::size_t count =
+        std::clamp<std::size_t>(std::min(state_.in_use, kMostGrowth) / bytes, 1, 8);
     const std::size_t wanted = std::max(least_slab_, rounded(count * (bytes + bytes / 32)));
     std::size_t size = std::min(wanted, state_.limit - state_.reserved) / kAlignment * kAlignment;
     std::shared_ptr<std::byte> data = pin(size, lock);

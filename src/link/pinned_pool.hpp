@@ -43,8 +43,8 @@ class PinnedBlock {
   std::size_t size_ = 0;
 };
 
-/// Zeroed, for the few words in which kernels report to the host. They do not count against the cap.
-/// A GPU must be current.
+/// Zeroed, for the few words in which kernels report to the host. They do not count against the
+/// cap. A GPU must be current.
 std::shared_ptr<std::byte> pinned_mailbox(std::size_t bytes);
 
 /// Lets a cache keep pinned memory only until somebody needs it. While this lives, a block that

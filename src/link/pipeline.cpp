@@ -31,7 +31,8 @@ void Endpoint::fork(bool is_sink, u32 segments) {
   static std::mutex mutex;
   static auto& sets = *new std::vector<std::shared_ptr<StreamSet>>;
   const std::lock_guard lock(mutex);
-  auto found = std::ranges::find_if(sets, [&](const auto& set) { return set->caller == caller && set->is_sink == is_sink; });
+  auto found = std::ranges::find_if(
+      sets, [&](const auto& set) { return set->caller == caller && set->is_sink == is_sink; });
   if (found == sets.end()) {
     found = std::ranges::find_if(sets, [&](const auto& set) {
       return set->caller.device == caller.device && set.use_count() == 1;
@@ -45,10 +46,12 @@ void Endpoint::fork(bool is_sink, u32 segments) {
   streams_ = *found;
   streams_->caller = caller;
   streams_->is_sink = is_sink;
-  first_turn_ = std::exchange(streams_->next_turn, (streams_->next_turn + segments) % kKernelStreams);
+  first_turn_ =
+      std::exchange(streams_->next_turn, (streams_->next_turn + segments) % kKernelStreams);
 }
 
-// A stream is told to wait for the caller only when first used, so that the first kernel goes early.
+// A stream is told to wait for the caller only when first used, so that the first kernel goes
+// early.
 DeviceStream Endpoint::use(u32 index) {
   if (!streams_) return caller;
   const DeviceStream stream{caller.device, *streams_->streams[index]};
@@ -63,10 +66,14 @@ void Endpoint::join_kernels(const DeviceStream& later) {
   }
 }
 
-Pipeline::Pipeline(const Path& path, std::shared_ptr<Source> source, std::shared_ptr<Sink> sink, u64 bytes,
-                   std::optional<TransferKind> sample)
-    : path_(path), source_(std::move(source)), sink_(std::move(sink)), transport_(path.route, bytes),
-      events_(source_->slots), sample_(sample) {
+Pipeline::Pipeline(const Path& path, std::shared_ptr<Source> source, std::shared_ptr<Sink> sink,
+                   u64 bytes, std::optional<TransferKind> sample)
+    : path_(path),
+      source_(std::move(source)),
+      sink_(std::move(sink)),
+      transport_(path.route, bytes),
+      events_(source_->slots),
+      sample_(sample) {
   const auto allocate_slots = [&](Endpoint& end, Stage& stage, const DeviceStream& caller) {
     end.caller = caller;
     std::vector<u64> sizes(source_->slots);
@@ -74,7 +81,8 @@ Pipeline::Pipeline(const Path& path, std::shared_ptr<Source> source, std::shared
       sizes[k % sizes.size()] = greater(sizes[k % sizes.size()], pad_for_copy(stage.slot_bytes(k)));
     u64 total = 0;
     for (const u64 size : sizes) total += size;
-    std::byte* next = stage.memory.emplace_back(gpu::allocate(total, caller.device, caller.stream)).get();
+    std::byte* next =
+        stage.memory.emplace_back(gpu::allocate(total, caller.device, caller.stream)).get();
     for (const u64 size : sizes) end.slots_.push_back(std::exchange(next, next + size));
   };
   allocate_slots(from_, *source_, path.source);
@@ -106,12 +114,14 @@ Endpoint& Pipeline::writing_end() { return to_.caller.device.is_cuda() ? to_ : f
 
 void Pipeline::start() {
   const bool forks = path_.is_queued() || source_->segments > 1 || transport_.overlaps();
-  for (const auto& [end, stage] : {std::pair<Endpoint*, Stage*>{&from_, source_.get()}, {&to_, sink_.get()}}) {
+  for (const auto& [end, stage] :
+       {std::pair<Endpoint*, Stage*>{&from_, source_.get()}, {&to_, sink_.get()}}) {
     if (!end->caller.device.is_cuda()) continue;
     if (forks || sample_) end->start_ = StreamEvent(end->caller, sample_.has_value());
     if (forks) end->fork(end == &to_, source_->segments);
     if (path_.mode == Mode::kBlocking) continue;
-    utility_stream(end->caller.device);  // It must exist by the time of release(), which cannot fail.
+    utility_stream(
+        end->caller.device);  // It must exist by the time of release(), which cannot fail.
     for (const gpu::Memory& memory : stage->memory) end->held_bytes_ += memory.get_deleter().bytes;
     held_on(end->caller.device) += end->held_bytes_;
   }
@@ -128,7 +138,8 @@ void Pipeline::start() {
 
   const bool defers = path_.is_queued() && sink_->allocates;
   if (defers && !source_->reads_callers_memory) return;
-  for (StreamEvent next = advance(defers ? Send::kNever : Send::kAtOnce); produced_ < source_->segments;) {
+  for (StreamEvent next = advance(defers ? Send::kNever : Send::kAtOnce);
+       produced_ < source_->segments;) {
     next.synchronize();
     next = advance(Send::kOnceProduced);
   }
@@ -183,7 +194,8 @@ void Pipeline::send(u32 k, bool is_produced) {
   const gpu::Scope scope(transport_.writer.device);
   if (!is_produced) events.filled.precede(transport_.reader);
   events.consumed.precede(transport_.writer);
-  sink_->receive(k, source_->contents(k, from_.slots_[slot], is_produced), to_.slots_[slot], transport_);
+  sink_->receive(k, source_->contents(k, from_.slots_[slot], is_produced), to_.slots_[slot],
+                 transport_);
   if (is_reused) events.emptied = StreamEvent(transport_.reader);
   if (const std::optional<u32> turn = sink_->turn(k)) {
     const DeviceStream stream = to_.kernels(*turn);
@@ -208,7 +220,8 @@ void Pipeline::seal() {
   }
 }
 
-// Only its own streams are waited for. The device may be running a kernel that waits for this thread.
+// Only its own streams are waited for. The device may be running a kernel that waits for this
+// thread.
 void Pipeline::abandon() noexcept {
   if (std::exchange(is_sealed_, true) || !is_started_) return;
   gpu::release_on(writing_end().caller.device, [&] {
@@ -240,7 +253,9 @@ void Pipeline::finish() {
 void require_live(Device device, Stream stream) {
   const gpu::Scope scope(device);
   if (device.is_cuda() && gpu::is_capturing(stream)) {
-    throw Error("encode, decode and move cannot be captured in a CUDA graph; use encode_into and decode_into");
+    throw Error(
+        "encode, decode and move cannot be captured in a CUDA graph; use encode_into and "
+        "decode_into");
   }
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "link/estimates.hpp"
+#include "link/mode.hpp"
 #include "link/plan.hpp"
 #include "link/transport.hpp"
 
@@ -65,7 +66,8 @@ class Source : public Stage {
   virtual void produce(u32 /*k*/, std::byte* /*slot*/, const DeviceStream& /*stream*/) {}
   /// Where the segment's runs lie. Each job's `room` is the length of its chunks, or an estimate of
   /// that unless it `is_produced`.
-  [[nodiscard]] virtual std::vector<Job> contents(u32 /*k*/, std::byte* /*slot*/, bool /*is_produced*/) const {
+  [[nodiscard]] virtual std::vector<Job> contents(u32 /*k*/, std::byte* /*slot*/,
+                                                  bool /*is_produced*/) const {
     return {};
   }
 
@@ -81,26 +83,15 @@ class Source : public Stage {
 class Sink : public Stage {
  public:
   /// Has the transport copy a segment's `contents` to where they belong.
-  virtual void receive(u32 k, std::vector<Job> contents, std::byte* slot,
-                       Transport& transport) = 0;
+  virtual void receive(u32 k, std::vector<Job> contents, std::byte* slot, Transport& transport) = 0;
   /// Queues the kernels that empty the slot. `stream` is the one of `endpoint` that turn() named.
   virtual void consume(u32 /*k*/, const DeviceStream& /*stream*/, Endpoint& /*endpoint*/) {}
   /// Queues what must follow every segment.
   virtual void conclude(const DeviceStream& /*stream*/) {}
 
-  /// Whether it allocates as it receives, which a caller that must not wait leaves to another thread.
+  /// Whether it allocates as it receives, which a caller that must not wait leaves to another
+  /// thread.
   bool allocates = false;
-};
-
-/// How a caller will wait, which decides how its pipeline is shaped and who drives it.
-enum class Mode : u8 {
-  kBlocking,
-  /// The caller's streams wait for the end.
-  kNonBlocking,
-  /// The source's stream waits until the source has been read.
-  kQueued,
-  /// No stream waits, since the caller leaves the source alone until the end.
-  kBackground,
 };
 
 struct Path {
@@ -109,7 +100,9 @@ struct Path {
   Route route;
   Mode mode;
 
-  [[nodiscard]] bool is_queued() const { return mode == Mode::kQueued || mode == Mode::kBackground; }
+  [[nodiscard]] bool is_queued() const {
+    return mode == Mode::kQueued || mode == Mode::kBackground;
+  }
 };
 
 /// One thread may use it at a time. None of its calls but the destructor waits for the GPU.

@@ -28,7 +28,8 @@ std::vector<u32> cut(const Layout& layout, u64 most_bytes, const Plan::Options& 
   u64 left = layout.chunks / unit;
   const u64 needed = staging_bytes(layout, options.is_paged);
   const u64 most = needed <= most_bytes ? left : rounded_down(most_bytes / ceil_div(needed, left));
-  const u64 least = layout.has_block_per_chunk() ? link_tuning.least_segment : link_tuning.least_warp_segment;
+  const u64 least =
+      layout.has_block_per_chunk() ? link_tuning.least_segment : link_tuning.least_warp_segment;
   const u64 ramps = u64{options.ramps_up} + u64{options.ramps_down};
   std::vector<u32> ramp;
   for (u64 count = rounded_down(least / greater<u64>(layout.tensor_bytes / left, 1));
@@ -56,14 +57,16 @@ std::shared_ptr<const Plan> Plan::of(const std::vector<FrameInfo>& frames, const
     return a.codec == b.codec && a.dtype == b.dtype && a.shape == b.shape;
   };
   for (const auto& [tuning, plan] : latest) {
-    if (plan->options == options && tuning == link_tuning && std::ranges::equal(plan->frames, frames, are_alike))
+    if (plan->options == options && tuning == link_tuning &&
+        std::ranges::equal(plan->frames, frames, are_alike))
       return plan;
   }
   if (latest.size() == kRememberedPlans) latest.pop_back();
   return latest.emplace_front(link_tuning, std::make_shared<Plan>(frames, options)).second;
 }
 
-Plan::Plan(std::vector<FrameInfo> infos, const Options& given) : frames(std::move(infos)), options(given) {
+Plan::Plan(std::vector<FrameInfo> infos, const Options& given)
+    : frames(std::move(infos)), options(given) {
   u64 total = 0;
   for (const FrameInfo& info : frames)
     total += staging_bytes(layouts.emplace_back(Layout::of(info)), options.is_paged);

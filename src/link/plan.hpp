@@ -31,14 +31,18 @@ struct Plan {
   };
 
   /// Each thread remembers its latest plans. The codecs are settled.
-  static std::shared_ptr<const Plan> of(const std::vector<FrameInfo>& frames, const Options& options);
+  static std::shared_ptr<const Plan> of(const std::vector<FrameInfo>& frames,
+                                        const Options& options);
   Plan(std::vector<FrameInfo> infos, const Options& given);
 
-  [[nodiscard]] bool is_whole(const ChunkRun& run) const { return run.count == layouts[run.frame].chunks; }
+  [[nodiscard]] bool is_whole(const ChunkRun& run) const {
+    return run.count == layouts[run.frame].chunks;
+  }
   [[nodiscard]] bool is_last(const ChunkRun& run) const {
     return run.first + run.count == layouts[run.frame].chunks;
   }
-  /// The bytes of its tensor that a run covers, if the layout has windows. They are to lie at `data`.
+  /// The bytes of its tensor that a run covers, if the layout has windows. They are to lie at
+  /// `data`.
   [[nodiscard]] Window window(const ChunkRun& run, std::byte* data = nullptr) const;
   /// Where a run starts in its frame if all earlier chunks have their greatest length.
   [[nodiscard]] u64 begin_of(const ChunkRun& run) const {

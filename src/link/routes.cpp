@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "link/measure.hpp"
+#include "link/pages.hpp"
 #include "link/tuning.hpp"
 
 namespace widelane {
@@ -25,7 +26,8 @@ Frame on_host(const Frame& frame) {
 }
 
 bool may_go_directly(const Transfer::State& transfer, const std::vector<Item>& items) {
-  return transfer.mode == Mode::kBlocking && items.size() == 1 && !items[0].tensor.blocks && !items[0].tensor.write_back;
+  return transfer.mode == Mode::kBlocking && items.size() == 1 && !items[0].tensor.blocks &&
+         !items[0].tensor.write_back;
 }
 
 /// `sources` are encoded, or else the frames of `items` are read. Those go into `targets`, or else
@@ -43,44 +45,59 @@ void add_coded(Transfer::State& transfer, const Path& path, const std::vector<It
     bytes += size_of(item.info.dtype, item.info.shape);
   }
   const Layout first = Layout::of(infos[0]);
-  const bool has_gpu_frames = sources && targets ? false : (sources ? transfer.target : transfer.source).is_cuda();
+  const bool has_gpu_frames =
+      sources && targets ? false : (sources ? transfer.target : transfer.source).is_cuda();
   // A queued transfer is one segment if it can be: that takes the fewest calls and the fewest turns
   // on a busy GPU, and frees the source soonest. The transfers around it keep the link busy.
   const bool is_one_segment = has_gpu_frames || (path.is_queued() && !(sources && targets));
   using Coding = TransferKind::Coding;
-  const TransferKind kind{transfer.source, transfer.target, path.mode != Mode::kBlocking,
-                          first.is_verbatim() ? Coding::kRaw : first.is_exact() ? Coding::kExact : Coding::kLossy,
-                          first.number, bytes};
+  const TransferKind kind{transfer.source,
+                          transfer.target,
+                          path.mode != Mode::kBlocking,
+                          first.is_verbatim() ? Coding::kRaw
+                          : first.is_exact()  ? Coding::kExact
+                                              : Coding::kLossy,
+                          first.number,
+                          bytes};
   const bool is_timed = !has_gpu_frames && wants_sample(kind);
 
   u64 depth = staging_limit(sources ? transfer.source : transfer.target) / 2;
   // A coder that is slower than the link would look like a stall, which no depth mends.
-  if (!is_one_segment) depth = lesser(depth, depth_for(kind.source, kind.target, first.has_block_per_chunk()));
+  if (!is_one_segment)
+    depth = lesser(depth, depth_for(kind.source, kind.target, first.has_block_per_chunk()));
   if (link_tuning.depth > 0) depth = link_tuning.depth;
   // The overflow area is as large as the ring.
   if (sources && targets && kind.is_queued) depth = lesser<u64>(depth, pinned_memory().limit / 8);
   const auto make = [&](u64 tried) -> Stages {
-    const bool is_paged = std::ranges::any_of(*(sources ? sources : targets), [](const Operand& each) { return !!each.blocks; });
-    const PlanPtr plan = Plan::of(infos, {has_gpu_frames ? kUncut : tried, sources && !is_one_segment, targets && !is_one_segment, is_paged});
-    auto source = sources ? encoder(plan, sources, path, targets != nullptr) : frame_reader(plan, frames);
+    const bool is_paged = std::ranges::any_of(*(sources ? sources : targets),
+                                              [](const Operand& each) { return !!each.blocks; });
+    const PlanPtr plan =
+        Plan::of(infos, {has_gpu_frames ? kUncut : tried, sources && !is_one_segment,
+                         targets && !is_one_segment, is_paged});
+    auto source =
+        sources ? encoder(plan, sources, path, targets != nullptr) : frame_reader(plan, frames);
     if (targets) return {source, decoder(plan, targets, path, *source, !sources)};
-    return {source, frame_writer(plan, transfer.target, [&transfer, positions](u32 index, Frame frame) {
+    return {source,
+            frame_writer(plan, transfer.target, [&transfer, positions](u32 index, Frame frame) {
               transfer.frames[positions[index]] = std::move(frame);
             })};
   };
-  add_pipeline(transfer, path, {sources, targets}, items.size() == 1 ? first.max_frame_bytes() : bytes,
-               has_gpu_frames ? 0 : depth, make, is_timed ? std::optional(kind) : std::nullopt);
+  add_pipeline(transfer, path, {sources, targets},
+               items.size() == 1 ? first.max_frame_bytes() : bytes, has_gpu_frames ? 0 : depth,
+               make, is_timed ? std::optional(kind) : std::nullopt);
 }
 
 }  // namespace
 
 void require_fit(const FrameInfo& info, const TensorView& out) {
   if (out.dtype == info.dtype && out.shape == info.shape) return;
-  throw Error("the frame holds " + describe(info.dtype, info.shape) + ", and the output is " + describe(out.dtype, out.shape));
+  throw Error("the frame holds " + describe(info.dtype, info.shape) + ", and the output is " +
+              describe(out.dtype, out.shape));
 }
 
-void add_pipeline(Transfer::State& transfer, const Path& path, const std::array<Operands, 2>& operands, u64 bytes,
-                  u64 depth, const std::function<Stages(u64)>& make, std::optional<TransferKind> sample) {
+void add_pipeline(Transfer::State& transfer, const Path& path,
+                  const std::array<Operands, 2>& operands, u64 bytes, u64 depth,
+                  const std::function<Stages(u64)>& make, std::optional<TransferKind> sample) {
   constexpr u64 kLeastDepth = 4 << 20;
   wait_for_staging(path, lesser(bytes, depth));
   const gpu::Scope scope(path.source.device.is_cuda() ? path.source.device : path.sink.device);
@@ -93,7 +110,8 @@ void add_pipeline(Transfer::State& transfer, const Path& path, const std::array<
     } catch (const OutOfMemory&) {
       stages = {};
       if (lesser(depth, bytes) <= kLeastDepth && !wait_for_oldest(path)) throw;
-      if (lesser(depth, bytes) > kLeastDepth) depth = greater(lesser(depth, bytes) / 4, kLeastDepth);
+      if (lesser(depth, bytes) > kLeastDepth)
+        depth = greater(lesser(depth, bytes) / 4, kLeastDepth);
     }
   }
   const auto hand_over = [](const Operands& from, Stage& to) {
@@ -140,11 +158,12 @@ void add_decoding(Transfer::State& transfer, std::vector<Item> items, Stream str
       on_gpu.push_back(std::move(item));
       continue;
     }
-    keep_damage(transfer, [&, frame = on_host(*item.frame)] { decode_by_host(frame, item.tensor, sink); });
+    keep_damage(transfer,
+                [&, frame = on_host(*item.frame)] { decode_by_host(frame, item.tensor, sink); });
   }
   if (on_gpu.empty()) return;
   if (const Item& item = on_gpu[0]; item.frame && may_go_directly(transfer, on_gpu) &&
-      decode_directly(*item.frame, item.tensor.data, sink))
+                                    decode_directly(*item.frame, item.tensor.data, sink))
     return;
   Path path{{}, sink, Route::kLocal, transfer.mode};
   if (source != sink.device) path.route = route_between(source, sink.device);
@@ -155,21 +174,28 @@ void add_decoding(Transfer::State& transfer, std::vector<Item> items, Stream str
 void add_coded_move(Transfer::State& transfer, std::vector<Item> sources, std::vector<Item> targets,
                     Stream source_stream, Stream target_stream) {
   if (sources.empty()) return;
-  const Path path{{transfer.source, source_stream}, {transfer.target, target_stream},
-                  route_between(transfer.source, transfer.target), transfer.mode};
+  const Path path{{transfer.source, source_stream},
+                  {transfer.target, target_stream},
+                  route_between(transfer.source, transfer.target),
+                  transfer.mode};
   add_coded(transfer, path, sources, operands_of(sources), operands_of(targets));
 }
 
 void add_plain_move(Transfer::State& transfer, std::vector<Item> sources, std::vector<Item> targets,
                     Stream source_stream, Stream target_stream) {
   if (sources.empty()) return;
-  const Path path{{transfer.source, source_stream}, {transfer.target, target_stream},
-                  route_between(transfer.source, transfer.target), transfer.mode};
+  const Path path{{transfer.source, source_stream},
+                  {transfer.target, target_stream},
+                  route_between(transfer.source, transfer.target),
+                  transfer.mode};
   std::vector<PlainCopy> copies;
   u64 bytes = 0;
   for (std::size_t i = 0; i < sources.size(); ++i) {
     const FrameInfo& info = sources[i].info;
-    bytes += copies.emplace_back(PlainCopy{targets[i].tensor.data, sources[i].tensor.data, size_of(info.dtype, info.shape)}).bytes;
+    bytes += copies
+                 .emplace_back(PlainCopy{targets[i].tensor.data, sources[i].tensor.data,
+                                         size_of(info.dtype, info.shape)})
+                 .bytes;
   }
   const Operands from = operands_of(sources);
   const Operands to = operands_of(targets);
@@ -192,11 +218,13 @@ void keep_damage(Transfer::State& transfer, const std::function<void()>& decode)
   try {
     decode();
   } catch (const FormatError&) {
-    transfer.afterwards.emplace_back([damage = std::current_exception()] { std::rethrow_exception(damage); });
+    transfer.afterwards.emplace_back(
+        [damage = std::current_exception()] { std::rethrow_exception(damage); });
   }
 }
 
-void copy_and_wait(const PlainCopy& copy, const DeviceStream& source, const DeviceStream& sink, Route route) {
+void copy_and_wait(const PlainCopy& copy, const DeviceStream& source, const DeviceStream& sink,
+                   Route route) {
   const gpu::Scope scope(sink.device);
   Pipeline pipeline({source, sink, route, Mode::kBlocking}, std::make_shared<Source>(),
                     plain_copier({copy}, [](Stream) {}), copy.bytes);

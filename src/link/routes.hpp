@@ -1,4 +1,5 @@
-// Which source, transport and sink serve each pair of places. Each call adds its work to a transfer.
+// Which source, transport and sink serve each pair of places. Each call adds its work to a
+// transfer.
 #pragma once
 
 #include "link/stages.hpp"
@@ -33,20 +34,22 @@ void add_plain_move(Transfer::State& transfer, std::vector<Item> sources, std::v
 /// Starts a pipeline, which takes over the device memory of its operands. `make` is called with a
 /// `depth`, and again with less if there is no room for that.
 using Stages = std::pair<std::shared_ptr<Source>, std::shared_ptr<Sink>>;
-void add_pipeline(Transfer::State& transfer, const Path& path, const std::array<Operands, 2>& operands, u64 bytes,
-                  u64 depth, const std::function<Stages(u64 depth)>& make, std::optional<TransferKind> sample = {});
+void add_pipeline(Transfer::State& transfer, const Path& path,
+                  const std::array<Operands, 2>& operands, u64 bytes, u64 depth,
+                  const std::function<Stages(u64 depth)>& make,
+                  std::optional<TransferKind> sample = {});
 
 /// Runs decoding on the host. A damaged frame is the transfer's failure, and not the call's.
 void keep_damage(Transfer::State& transfer, const std::function<void()>& decode);
 
-void copy_and_wait(const PlainCopy& copy, const DeviceStream& source, const DeviceStream& sink, Route route);
-/// A copy of a frame, in the memory of a GPU.
-Frame copy_to_gpu(const Frame& frame, Device device);
+void copy_and_wait(const PlainCopy& copy, const DeviceStream& source, const DeviceStream& sink,
+                   Route route);
 
 // These need no pipeline, and wait: see direct.cpp.
 
 /// Nothing unless the frame is small enough for a kernel to write it into pinned memory.
-std::optional<Frame> encode_directly(const FrameInfo& info, std::byte* tensor, const DeviceStream& stream);
+std::optional<Frame> encode_directly(const FrameInfo& info, std::byte* tensor,
+                                     const DeviceStream& stream);
 /// False unless a kernel can read the frame where it lies.
 bool decode_directly(const Frame& frame, std::byte* tensor, const DeviceStream& stream);
 /// By the CPU, or by engines that it drives. The frames are in host memory.

@@ -19,7 +19,9 @@ using Send = Pipeline::Send;
 // Each holds a ring in pinned memory.
 constexpr std::ptrdiff_t kMostMovesUnderWay = 64;
 
-bool is_between_gpus(const Transfer::State& state) { return state.source.is_cuda() && state.target.is_cuda(); }
+bool is_between_gpus(const Transfer::State& state) {
+  return state.source.is_cuda() && state.target.is_cuda();
+}
 
 std::atomic<std::size_t> chosen_staging_limit;
 
@@ -35,7 +37,8 @@ class Progress {
     const std::lock_guard lock(mutex);
     if (!thread_.joinable() && !is_exiting_) {
       // This runs before CUDA's own handler, which was registered earlier.
-      if (std::atexit([] { get().stop(); }) != 0) throw Error("the process takes no more exit handlers");
+      if (std::atexit([] { get().stop(); }) != 0)
+        throw Error("the process takes no more exit handlers");
       process_ = getpid();
       thread_ = std::thread([this] { run(); });
     }
@@ -61,7 +64,8 @@ class Progress {
   }
 
   std::mutex mutex;
-  /// Detached transfers that may still fail, or have, each with a token that lives as long as its thread.
+  /// Detached transfers that may still fail, or have, each with a token that lives as long as its
+  /// thread.
   std::vector<std::pair<StatePtr, std::weak_ptr<void>>> detached;
 
  private:
@@ -75,7 +79,8 @@ class Progress {
   }
 
   // It polls, because one thread cannot block on many events. It also keeps polling for a while
-  // after the last transfer, since waking it would cost the next caller more than all its CUDA calls.
+  // after the last transfer, since waking it would cost the next caller more than all its CUDA
+  // calls.
   void run() {
     constexpr double kLingerSeconds = 0.05;
     gpu::ignore_captures();
@@ -83,13 +88,15 @@ class Progress {
       std::vector<StatePtr> states;
       {
         std::unique_lock lock(mutex);
-        if (now() - busy_at > kLingerSeconds) wake_.wait(lock, [&] { return is_exiting_ || !under_way_.empty(); });
+        if (now() - busy_at > kLingerSeconds)
+          wake_.wait(lock, [&] { return is_exiting_ || !under_way_.empty(); });
         if (is_exiting_) return;
         states = under_way_;  // So an ended transfer's frames are freed outside the lock.
         std::erase_if(under_way_, [](const StatePtr& state) { return state->is_done.load(); });
       }
       for (const StatePtr& state : states) {
-        if (const std::unique_lock lock(state->mutex, std::try_to_lock); lock) state->step(Send::kOnceProduced);
+        if (const std::unique_lock lock(state->mutex, std::try_to_lock); lock)
+          state->step(Send::kOnceProduced);
         busy_at = now();
       }
     }
@@ -145,7 +152,8 @@ StreamEvent Transfer::State::step(Send when) {
       for (const auto& work : afterwards) work();
     }
   } catch (...) {
-    // What is queued already must pass before its memory is freed. If that fails too, the device is lost.
+    // What is queued already must pass before its memory is freed. If that fails too, the device is
+    // lost.
     if (!failure) {
       failure = std::current_exception();
       for (const auto& pipeline : pipelines) pipeline->abandon();
@@ -239,7 +247,8 @@ Transfer publish(StatePtr state) {
   } else if (state->pipelines.empty()) {
     state->await();
   } else {
-    state->is_sealed = state->afterwards.empty() && std::ranges::all_of(state->pipelines, &Pipeline::is_sealed);
+    state->is_sealed =
+        state->afterwards.empty() && std::ranges::all_of(state->pipelines, &Pipeline::is_sealed);
     Progress::get().add(std::move(state));
   }
   return transfer;
@@ -268,7 +277,8 @@ bool wait_for_oldest(const Path& path) {
 void wait_for_staging(const Path& path, u64 bytes) {
   if (path.mode == Mode::kBlocking) return;
   for (const Device device : {path.source.device, path.sink.device}) {
-    while (device.is_cuda() && Pipeline::held_bytes(device) + bytes > staging_limit(device) && wait_for_oldest(path)) {
+    while (device.is_cuda() && Pipeline::held_bytes(device) + bytes > staging_limit(device) &&
+           wait_for_oldest(path)) {
     }
   }
   if (!path.source.device.is_cuda() || !path.sink.device.is_cuda()) return;

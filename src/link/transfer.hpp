@@ -19,7 +19,8 @@ struct Transfer::State {
   void add(std::unique_ptr<Pipeline> pipeline);
   /// Waits for the end, and throws nothing.
   void await();
-  /// Queues what it can, and ends the transfer if all has passed. Returns what it waits for otherwise.
+  /// Queues what it can, and ends the transfer if all has passed. Returns what it waits for
+  /// otherwise.
   StreamEvent step(Pipeline::Send when);
 
   const Mode mode;

@@ -13,8 +13,9 @@ Transport::Transport(Route route, u64 bytes) : route_(route) {
   if (route != Route::kStaged) return;
   const auto best = static_cast<u64>(
       std::sqrt(static_cast<double>(bytes) * static_cast<double>(link_tuning.copy_gap)));
-  piece_bytes_ = pad_for_copy(1 + std::min<u64>({2 * best > bytes ? bytes : best, link_tuning.most_piece,
-                                        pinned_memory().limit / (u64{4} * kPieces)}));
+  piece_bytes_ =
+      pad_for_copy(1 + std::min<u64>({2 * best > bytes ? bytes : best, link_tuning.most_piece,
+                                      pinned_memory().limit / (u64{4} * kPieces)}));
   overlaps_ = bytes > piece_bytes_;
   ring_ = PinnedBlock(kPieces * piece_bytes_);
 }
@@ -32,7 +33,8 @@ void Transport::copy(std::byte* to, const std::byte* from, u64 bytes) {
       copy_through_host(to + at, from + at, lesser(even, bytes - at));
   } else {
     const u64 skew = misalignment(route_ == Route::kToHost ? to : from);
-    const u64 head = route_ == Route::kLocal || bytes < kLeastWorthAligning ? 0 : -skew % kCopyAlignment;
+    const u64 head =
+        route_ == Route::kLocal || bytes < kLeastWorthAligning ? 0 : -skew % kCopyAlignment;
     gpu::copy(to, from, head, writer.stream);
     gpu::copy(to + head, from + head, bytes - head, writer.stream);
   }

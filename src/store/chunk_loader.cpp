@@ -152,8 +152,8 @@ Transfer ChunkLoader::restore(const Piece& piece, const PagedKv& kv) const {
   // state. The format also allows it in the store's codec, so the frames decide how it is decoded.
   const bool is_exact =
       piece.key.is_ending(store_.options.chunk_tokens) && std::ranges::all_of(frames, is_lossless);
-  return restore_pages(frames, piece.key.range, is_exact ? PagedCoding{} : store_.options.coding, kv,
-                destination_.range, Mode::kBackground, true);
+  return restore_pages(frames, piece.key.range, is_exact ? PagedCoding{} : store_.options.coding,
+                       kv, destination_.range, Mode::kBackground, true);
 }
 
 bool ChunkLoader::attempt(std::size_t i, const std::function<void()>& step) {
@@ -164,7 +164,8 @@ bool ChunkLoader::attempt(std::size_t i, const std::function<void()>& step) {
   } catch (const Error& error) {
     store_.counters.fault(piece.level->name, "decode", error.what());
     if (dynamic_cast<const FormatError*>(&error) != nullptr) {
-      store_.counters.attempt(piece.level->name, "erase", [&] { piece.level->tier->erase({&piece.entry, 1}); });
+      store_.counters.attempt(piece.level->name, "erase",
+                              [&] { piece.level->tier->erase({&piece.entry, 1}); });
     }
   }
   retire(i, ChunkState::kLost);
@@ -196,7 +197,8 @@ void ChunkLoader::decode() {
       std::optional<std::size_t> next;
       {
         std::unique_lock lock(mutex_);
-        changed_.wait(lock, [&] { return is_stopped_ || !undecoded_.empty() || !under_way.empty(); });
+        changed_.wait(lock,
+                      [&] { return is_stopped_ || !undecoded_.empty() || !under_way.empty(); });
         if (is_stopped_ && under_way.empty()) return;
         if (!is_stopped_ && !undecoded_.empty() && under_way.has_room()) {
           next = undecoded_.front();
@@ -205,7 +207,8 @@ void ChunkLoader::decode() {
       }
       if (next) {
         attempt(*next, [&] { under_way.push(*next, restore(served_[*next], kv)); });
-      } else if (const auto oldest = under_way.pop(); attempt(oldest.first, [&] { oldest.second.wait(); })) {
+      } else if (const auto oldest = under_way.pop();
+                 attempt(oldest.first, [&] { oldest.second.wait(); })) {
         retire(oldest.first, ChunkState::kRestored);
       }
     }

@@ -1,9 +1,9 @@
 // The chunks of one load on their way: reader threads fetch them from their tiers, and one more
 // thread queues a transfer for each into the caller's KV cache.
 //
-// Only those transfers write the caller's memory, and stop() waits for them. A reader may be blocked
-// on a server until its deadline, so the load does not wait for it. Readers are detached, and keep
-// this object alive through a shared_ptr.
+// Only those transfers write the caller's memory, and stop() waits for them. A reader may be
+// blocked on a server until its deadline, so the load does not wait for it. Readers are detached,
+// and keep this object alive through a shared_ptr.
 #pragma once
 
 #include "store/loading.hpp"
@@ -33,8 +33,8 @@ class ChunkLoader : public std::enable_shared_from_this<ChunkLoader> {
   [[nodiscard]] Snapshot snapshot(double grace);
   /// Blocks until a piece's state differs from `seen`, or for `seconds` at most.
   void wait(const Snapshot& seen, double seconds);
-  /// Cancels the reads and waits for the transfers, so the destination is not written after it returns.
-  /// Rethrows a failure that no single chunk caused.
+  /// Cancels the reads and waits for the transfers, so the destination is not written after it
+  /// returns. Rethrows a failure that no single chunk caused.
   void stop();
 
   /// After stop(), gives the tier that served a restored piece. The entry still holds the chunk if

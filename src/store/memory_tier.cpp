@@ -4,8 +4,8 @@
 #include <ranges>
 #include <utility>
 
+#include "link/pages.hpp"
 #include "link/pinned_pool.hpp"
-#include "link/routes.hpp"
 #include "store/index.hpp"
 #include "store/tier.hpp"
 

@@ -36,7 +36,8 @@ PagedCoding coding_of(const ChunkKey& key, const StoreOptions& options) {
   return options.coding;
 }
 
-Transfer start_coding(const Store::State& store, const Prefix& prefix, const ChunkKey& key, const PagedKv& kv) {
+Transfer start_coding(const Store::State& store, const Prefix& prefix, const ChunkKey& key,
+                      const PagedKv& kv) {
   const auto [first, last] = key.range;
   std::vector<std::int64_t> positions(last - first);
   std::iota(positions.begin(), positions.end(), first);
@@ -47,8 +48,8 @@ Transfer start_coding(const Store::State& store, const Prefix& prefix, const Chu
   return save_pages(kv, key.range, coding_of(key, store.options), tokens, Mode::kBackground);
 }
 
-ChunkPtr finish_coding(Store::State& store, const Prefix& prefix, const ChunkKey& key, const PagedKv& kv,
-                       std::span<const TensorView> state, PagedFrames frames) {
+ChunkPtr finish_coding(Store::State& store, const Prefix& prefix, const ChunkKey& key,
+                       const PagedKv& kv, std::span<const TensorView> state, PagedFrames frames) {
   u64 bytes = bytes_a_token(kv) * key.range.size();
   if (!key.has_state) state = {};
   for (const TensorView& tensor : state) {
@@ -202,7 +203,8 @@ void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const Tensor
     ChunkPtr chunk;
     try {
       for (; started < keys.size() && under_way.has_room(); ++started) {
-        if (is_coded(started)) under_way.push(started, start_coding(store, prefix, keys[started], kv));
+        if (is_coded(started))
+          under_way.push(started, start_coding(store, prefix, keys[started], kv));
       }
       PagedFrames frames = under_way.pop().second.result();
       chunk = finish_coding(store, prefix, keys[i], kv, state, std::move(frames));
@@ -212,7 +214,8 @@ void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const Tensor
       under_way.clear();
       started = i + 1;
       store.drain();
-      chunk = finish_coding(store, prefix, keys[i], kv, state, start_coding(store, prefix, keys[i], kv).result());
+      chunk = finish_coding(store, prefix, keys[i], kv, state,
+                            start_coding(store, prefix, keys[i], kv).result());
     }
     // Stored chunks must leave enough pinned memory to encode the next one.
     return chunk->is_pinned() && !pinned_pool_can_spare(0) ? chunk->pageable_copy() : chunk;

@@ -14,7 +14,8 @@ class TransferWindow {
   /// CPU has finished each one before the next starts.
   TransferWindow(const PagedKv& kv, std::int64_t chunk_tokens) {
     constexpr std::size_t kBytes = 128 << 20;
-    if (device_of(kv).is_cuda()) most_ = std::clamp<std::size_t>(kBytes / (bytes_a_token(kv) * chunk_tokens), 2, 16);
+    if (device_of(kv).is_cuda())
+      most_ = std::clamp<std::size_t>(kBytes / (bytes_a_token(kv) * chunk_tokens), 2, 16);
   }
   TransferWindow(const TransferWindow&) = delete;
   TransferWindow& operator=(const TransferWindow&) = delete;
@@ -22,7 +23,9 @@ class TransferWindow {
 
   [[nodiscard]] bool empty() const { return transfers_.empty(); }
   [[nodiscard]] bool has_room() const { return transfers_.size() < most_; }
-  void push(std::size_t chunk, Transfer transfer) { transfers_.emplace_back(chunk, std::move(transfer)); }
+  void push(std::size_t chunk, Transfer transfer) {
+    transfers_.emplace_back(chunk, std::move(transfer));
+  }
   std::pair<std::size_t, Transfer> pop() {
     auto oldest = std::move(transfers_.front());
     transfers_.pop_front();

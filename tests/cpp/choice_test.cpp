@@ -38,8 +38,11 @@ TEST(Choice, AStallCountsOnlyAgainstTheCodecThatMeetsIt) {
 
 TEST_F(OnGpu, AutoAndTheDepthFollowWhatTransfersTake) {
   const TensorView tensor{nullptr, DType::kFloat32, {1 << 25}, kGpu};
-  const TransferKind kind{kGpu, Device::cpu(), true, TransferKind::Coding::kExact, Number::kFloat32, 128 << 20};
-  const auto choice = [&](bool is_queued) { return choose_codec(Codec::automatic(), tensor, Device::cpu(), is_queued).spec(); };
+  const TransferKind kind{
+      kGpu, Device::cpu(), true, TransferKind::Coding::kExact, Number::kFloat32, 128 << 20};
+  const auto choice = [&](bool is_queued) {
+    return choose_codec(Codec::automatic(), tensor, Device::cpu(), is_queued).spec();
+  };
   ASSERT_EQ(choice(true), "lossless");
   for (int i = 0; i < 16; ++i) observe_time(kind, 100 << 20, 0.1, 0.1);
   EXPECT_EQ(choice(true), "raw");
@@ -61,8 +64,10 @@ TEST(Plans, CoverEveryChunkOnceWithinTheDepth) {
   constexpr u64 kDepth = 128 << 20;
   for (const std::int64_t heads : {1, 64, 129, 200, 1000, 20001}) {
     for (unsigned flags = 0; flags < 8; ++flags) {
-      const FrameInfo large{{}, DType::kBFloat16, {heads, 512, 128}}, small{Codec::raw(), DType::kInt8, {5}};
-      const Plan plan({large, small, small, large}, {kDepth, (flags & 1) != 0, (flags & 2) != 0, (flags & 4) != 0});
+      const FrameInfo large{{}, DType::kBFloat16, {heads, 512, 128}},
+          small{Codec::raw(), DType::kInt8, {5}};
+      const Plan plan({large, small, small, large},
+                      {kDepth, (flags & 1) != 0, (flags & 2) != 0, (flags & 4) != 0});
       std::vector<u64> slots(plan.slots);
       std::vector<u32> next(plan.layouts.size());
       for (std::size_t k = 0; k < plan.segments.size(); ++k) {
@@ -71,7 +76,8 @@ TEST(Plans, CoverEveryChunkOnceWithinTheDepth) {
           EXPECT_EQ(run.first, std::exchange(next[run.frame], run.first + run.count));
           EXPECT_GT(run.count, 0);
           EXPECT_TRUE(plan.is_whole(run) || plan.segments[k].size() == 1);
-          bytes += plan.job(run).room + (plan.options.is_paged ? plan.window(run).last - plan.window(run).first : 0);
+          bytes += plan.job(run).room +
+                   (plan.options.is_paged ? plan.window(run).last - plan.window(run).first : 0);
         }
         slots[k % slots.size()] = std::max(slots[k % slots.size()], bytes);
       }

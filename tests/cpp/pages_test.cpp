@@ -86,7 +86,10 @@ TEST_P(Pages, AreCodedAsTheDenseCacheIsAndLandOnlyInTheirBlocks) {
     for (std::size_t i = 0; i < 2 * kOrders.size(); ++i) {
       link_tuning = {};
       if (i >= kOrders.size())
-        link_tuning = {.least_segment = 1, .least_warp_segment = 1, .depth = 200 << 10, .most_window = 100 << 10};
+        link_tuning = {.least_segment = 1,
+                       .least_warp_segment = 1,
+                       .depth = 200 << 10,
+                       .most_window = 100 << 10};
       for (const TokenRange range :
            {TokenRange{0, 96}, TokenRange{5, 83}, TokenRange{16, 64}, TokenRange{17, 18}}) {
         const PagedCoding coding{Codec::parse(spec)};
@@ -133,9 +136,11 @@ TEST_P(Pages, TakeOnlyWhatIsWantedAndNothingDamagedFromWindows) {
 TEST_P(Pages, CanBeQueuedUnderEveryKindOfCodec) {
   const Sample sample = make_sample(DType::kBFloat16, kSizes);
   const Pool target(sample.dtype, kOrders[1], device(), Bytes(sample.bytes.size()));
-  for (const Codec& codec : {Codec::raw(), Codec::lossless(), Codec::parse("fixed:4"), Codec::parse("fixed:4", 1), Codec::parse("bounded:0.1")}) {
+  for (const Codec& codec : {Codec::raw(), Codec::lossless(), Codec::parse("fixed:4"),
+                             Codec::parse("fixed:4", 1), Codec::parse("bounded:0.1")}) {
     const Pool source(sample.dtype, kOrders[0], device(), sample.bytes);
-    const Sample dense{sample.dtype, {2 * kLayers, kHeads, 78, kChannels}, source.dense(kFrom, {5, 83})};
+    const Sample dense{
+        sample.dtype, {2 * kLayers, kHeads, 78, kChannels}, source.dense(kFrom, {5, 83})};
     const Transfer encoding = encode_async(source.pages(kFrom), {5, 83}, {codec});
     source.memory.write(Bytes(sample.bytes.size()));
     const Bytes frame = encode_on(device(), dense, codec);
@@ -149,7 +154,9 @@ TEST_P(Pages, RefuseARangeThatStartsBeforeTheirBlocks) {
   const Sample sample = make_sample(DType::kBFloat16, kSizes);
   const Pool pool(sample.dtype, kOrders[0], device(), sample.bytes);
   const PagedFrames frames = encode_pages(pool.pages(kFrom), {0, 64}, {});
-  EXPECT_TRUE(refuses("starts before 0", [&] { decode_pages(frames, {-32, 32}, {}, pool.pages(kTo), TokenRange{0, 32}); }));
+  EXPECT_TRUE(refuses("starts before 0", [&] {
+    decode_pages(frames, {-32, 32}, {}, pool.pages(kTo), TokenRange{0, 32});
+  }));
 }
 
 TEST_P(Pages, ThatAreFp8OrMarkedExactStayLossless) {

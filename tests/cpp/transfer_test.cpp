@@ -53,7 +53,8 @@ struct CountingAllocator final : Allocator {
     most = std::max<std::size_t>(most, held += bytes);
     return data;
   }
-  void deallocate(void* data, std::size_t bytes, Device /*device*/, Stream stream) noexcept override {
+  void deallocate(void* data, std::size_t bytes, Device /*device*/,
+                  Stream stream) noexcept override {
     cudaFreeAsync(data, native(stream));
     held -= bytes;
   }
@@ -128,9 +129,12 @@ TEST_P(GpuTransfers, TakeListsOfMixedDtypesAndCodecsOnEveryRoute) {
 TEST_P(GpuTransfers, DecodeAFrameThatIsGivenTwice) {
   const Sample sample = make_sample(DType::kBFloat16, {3, 200, 64});
   for (const char* spec : {"raw", "lossless"}) {
-    const Frame frame = encode(Buffer(kGpu, sample.bytes).like(sample.view()), Codec::parse(spec), Device::cpu());
+    const Frame frame =
+        encode(Buffer(kGpu, sample.bytes).like(sample.view()), Codec::parse(spec), Device::cpu());
     const Buffer first(kGpu, Bytes(sample.bytes.size())), second(kGpu, Bytes(sample.bytes.size()));
-    decode_async(std::vector{frame, frame}, std::vector{first.like(sample.view()), second.like(sample.view())}).wait();
+    decode_async(std::vector{frame, frame},
+                 std::vector{first.like(sample.view()), second.like(sample.view())})
+        .wait();
     EXPECT_TRUE(first.read() == sample.bytes);
     EXPECT_TRUE(second.read() == sample.bytes);
   }
@@ -158,7 +162,8 @@ TEST_P(GpuTransfers, FromSeveralThreadsFollowTheWriterAndPrecedeTheOverwriter) {
         delay(stream);
         copy(source, values[i], stream);
         encodings.push_back(encode_async(source.like(like), codec, Device::cpu(), stream));
-        move_async(source.like(like), moved[i].like(like), codec, stream, stream).wait_on(kGpu, reader);
+        move_async(source.like(like), moved[i].like(like), codec, stream, stream)
+            .wait_on(kGpu, reader);
         copy(source, rubbish, stream);
         copy(seen[i], moved[i], reader);
       }
@@ -182,18 +187,22 @@ TEST_P(GpuTransfers, FromSeveralThreadsFollowTheWriterAndPrecedeTheOverwriter) {
 }
 
 TEST_P(GpuTransfers, NeitherWaitForTheirStreamNorForAnother) {
-  if (GetParam() > 0) link_tuning.depth = 8 << 20;  // Only an encoding that fits can return at once.
+  if (GetParam() > 0)
+    link_tuning.depth = 8 << 20;  // Only an encoding that fits can return at once.
   const Stream stream = gpu::create_stream(), other = gpu::create_stream();
   const Sample sample = sample_of(1);
-  const Buffer source(kGpu, sample.bytes), decoded(kGpu, sample.bytes.size()), moved(kGpu, sample.bytes.size());
+  const Buffer source(kGpu, sample.bytes), decoded(kGpu, sample.bytes.size()),
+      moved(kGpu, sample.bytes.size());
   const TensorView tensor = source.like(sample.view());
   const Frame frame = encode(tensor, {}, Device::cpu());
   const auto queue_all = [&] {
-    return std::vector{encode_async(tensor, {}, Device::cpu(), stream), decode_async(frame, decoded.like(tensor), stream),
+    return std::vector{encode_async(tensor, {}, Device::cpu(), stream),
+                       decode_async(frame, decoded.like(tensor), stream),
                        move_async(tensor, moved.like(tensor), {}, stream, stream)};
   };
   reserve_pinned(32 << 20);
-  for (const Transfer& transfer : queue_all()) transfer.wait();  // CUDA waits when it first loads a kernel.
+  for (const Transfer& transfer : queue_all())
+    transfer.wait();  // CUDA waits when it first loads a kernel.
   encode_async(tensor, {}, Device::cpu(), other).wait();
 
   Gate gate(stream);
@@ -209,7 +218,8 @@ TEST_P(GpuTransfers, NeitherWaitForTheirStreamNorForAnother) {
 
 TEST_P(GpuTransfers, MakeGoodAnEstimateThatWasShort) {
   const Stream stream = gpu::create_stream();
-  for (const Pattern pattern : {Pattern::kZeros, Pattern::kZeros, Pattern::kRandomBytes, Pattern::kSparse}) {
+  for (const Pattern pattern :
+       {Pattern::kZeros, Pattern::kZeros, Pattern::kRandomBytes, Pattern::kSparse}) {
     const Sample sample = sample_of(1, pattern);
     const Buffer source(kGpu, sample.bytes);
     delay(stream);
@@ -247,7 +257,8 @@ TEST_P(GpuTransfers, KeepTheirFailuresToThemselves) {
   EXPECT_NO_THROW(decode_async(Frame::view(sound), second.like(sample.view())).wait());
   EXPECT_TRUE(second.read() == sample.bytes);
   EXPECT_NO_THROW(synchronize());
-  for (int again = 0; again < 2; ++again) EXPECT_TRUE(refuses<FormatError>("checksum", [&] { bad.wait(); }));
+  for (int again = 0; again < 2; ++again)
+    EXPECT_TRUE(refuses<FormatError>("checksum", [&] { bad.wait(); }));
 
   fail().detach();
   std::jthread([] { EXPECT_NO_THROW(synchronize()); }).join();
@@ -262,8 +273,11 @@ TEST_P(GpuTransfers, FailAloneAtThePinnedCap) {
   const Buffer first(kGpu, large.bytes), second(kGpu, small.bytes);
   const std::size_t usual = pinned_memory().limit;
   set_pinned_limit(256 << 10);
-  EXPECT_TRUE(refuses<OutOfMemory>("WIDELANE_PINNED_LIMIT", [&] { encode_async(first.like(large.view()), {}, Device::cpu()).wait(); }));
-  EXPECT_TRUE(bytes_of(encode_async(second.like(small.view()), {}, Device::cpu()).frame()) == encode_on(kGpu, small, {}));
+  EXPECT_TRUE(refuses<OutOfMemory>("WIDELANE_PINNED_LIMIT", [&] {
+    encode_async(first.like(large.view()), {}, Device::cpu()).wait();
+  }));
+  EXPECT_TRUE(bytes_of(encode_async(second.like(small.view()), {}, Device::cpu()).frame()) ==
+              encode_on(kGpu, small, {}));
   set_pinned_limit(usual);
 }
 
@@ -292,7 +306,9 @@ TEST_P(GpuTransfers, ShrinkTheirRingsBeforeTheyRunOutOfMemory) {
   const Sample sample = make_sample(DType::kBFloat16, {160, 512, 64});
   const Buffer source(kGpu, sample.bytes);
   const Bytes expected = encode_on(kGpu, sample, {});
-  const auto encode_it = [&] { return encode_async(source.like(sample.view()), {}, Device::cpu()).frame(); };
+  const auto encode_it = [&] {
+    return encode_async(source.like(sample.view()), {}, Device::cpu()).frame();
+  };
   set_allocator(allocator);
   allocator->room = sample.bytes.size() / 2;
   EXPECT_TRUE(bytes_of(encode_it()) == expected);
@@ -308,7 +324,8 @@ TEST_F(OnGpu, ReservedPinnedMemoryServesWithoutGrowing) {
   EXPECT_GE(reserved, 96 << 20);
   std::vector<Frame> frames;
   frames.reserve(24);
-  while (frames.size() < 24) frames.push_back(encode_async(source.like(sample.view()), {}, Device::cpu()).frame());
+  while (frames.size() < 24)
+    frames.push_back(encode_async(source.like(sample.view()), {}, Device::cpu()).frame());
   EXPECT_EQ(pinned_memory().reserved, reserved);
 }
 

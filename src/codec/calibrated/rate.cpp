@@ -34,7 +34,8 @@ float step_for_qp(const ProfileContents& profile, int qp, DType dtype) {
 }
 
 Quantisation quantisation_for(const ProfileContents& profile, const Codec& codec, DType dtype) {
-  if (!codec.uses_profile()) throw Error("only calibrated and video use a profile, not " + codec.spec());
+  if (!codec.uses_profile())
+    throw Error("only calibrated and video use a profile, not " + codec.spec());
   if (codec.needs_context()) return {step_for(profile, codec.rate, dtype)};
   const int qp = settle_codec(codec, DType::kFloat16, {1, 1, 1}).qp;
   return {step_for_qp(profile, qp, dtype), KvCoder::kVideo};

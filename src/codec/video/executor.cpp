@@ -24,7 +24,8 @@ void run_here(const MeasureTiles work, u32 count) {
 
 }  // namespace
 
-Executor::Executor(Device device) : device_(device), borrowed_(borrow_stream(device)), stream_(*borrowed_) {}
+Executor::Executor(Device device)
+    : device_(device), borrowed_(borrow_stream(device)), stream_(*borrowed_) {}
 
 Executor::~Executor() {
   if (device_.is_cuda()) gpu::drain(device_, stream_);
