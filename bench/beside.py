@@ -1,6 +1,6 @@
 """Transfers of real KV beside a busy model, against plain copies that get the same chance.
 
-The model is a prefill of eight layers at Llama-3.1-8B's shape, with random weights, or square GEMMs.
+The model is a prefill of eight layers at Llama-3.1-8B's shape with random weights, or square GEMMs.
 It runs without a pause on one stream, while a thread keeps transfers going on another.
 """
 
@@ -169,7 +169,9 @@ def compare(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="safetensors whose last two dimensions agree")
-    parser.add_argument("--models", nargs="+", default=["prefill:2048", "prefill:8192", "gemm:8192"])
+    parser.add_argument(
+        "--models", nargs="+", default=["prefill:2048", "prefill:8192", "gemm:8192"]
+    )
     parser.add_argument("--window", type=int, default=8, help="queued transfers under way at once")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each figure")
     arguments = parser.parse_args()

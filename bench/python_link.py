@@ -1,4 +1,4 @@
-"""The link from Python on an idle GPU: blocking calls beside a plain copy, and the cost of queueing."""
+"""From Python on an idle GPU: blocking calls beside a plain copy, and the cost of queueing."""
 
 import argparse
 import statistics

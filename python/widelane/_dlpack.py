@@ -45,7 +45,7 @@ def empty(dtype: int, shape: tuple[int, ...], device: int, pinned: bool = False)
 
 
 def note_use(array: Any, stream: Any) -> None:
-    """Freeing one of our arrays waits for the whole device, and others are their owners' concern."""
+    """DLPack has no such call. Freeing one of our own arrays waits for the whole device."""
 
 
 def move(array: Any, target: int, codec: Codec, non_blocking: bool) -> Any:

@@ -44,7 +44,7 @@ class FailureWatch:
 
 
 class Prefetch:
-    """Frames on their way into one buffer of `nbytes`, in which their tensors follow one another."""
+    """Frames on their way into one buffer of `nbytes`, where their tensors lie end to end."""
 
     def __init__(
         self, frames: list[_native.Frame], nbytes: int, device: torch.device, watch: FailureWatch

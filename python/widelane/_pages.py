@@ -16,9 +16,9 @@ class Pages:
 
     `layers` has the keys and the values of each layer, as [blocks, heads, tokens in a block,
     channels] with any strides. Values may be None. `blocks` says which block holds the sequence's
-    first tokens, which the next, and so on; a cache that is not paged is one block. The layers whose
-    numbers are in `exact` stay lossless. `calibrated` needs a `profile`, and to encode, the `ids` of
-    the range; its `positions` count up from `first` by default.
+    first tokens, which the next, and so on; a cache that is not paged is one block. The layers
+    whose numbers are in `exact` stay lossless. `calibrated` needs a `profile`, and to encode, the
+    `ids` of the range; its `positions` count up from `first` by default.
     """
 
     @raises_error

@@ -2,9 +2,11 @@
 
 import gc
 import pickle
+import subprocess
 import threading
 import time
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -124,7 +126,13 @@ def test_a_failure_is_its_transfers_alone(device):
 
 
 def pool_of(device, seed):
-    return [tuple(activations((12, 2, 16, 64), device=device, seed=seed + 2 * layer + side) for side in (0, 1)) for layer in range(3)]
+    return [
+        tuple(
+            activations((12, 2, 16, 64), device=device, seed=seed + 2 * layer + side)
+            for side in (0, 1)
+        )
+        for layer in range(3)
+    ]
 
 
 @pytest.mark.parametrize("codec", ["raw", "lossless", "fixed:8", "bounded:0.01"])
@@ -135,8 +143,10 @@ def test_pages_land_only_in_their_blocks(codec, device, target):
     assert (frames.codec, frames.tokens) == (codec, 40)
     wl.decode_async(frames, out=wl.Pages(restored, [0, 1, 2], 0, 40, exact=[1])).result()
     for layer, pairs in enumerate(zip(source, restored, pool_of(target, 10), strict=True)):
-        for sent, arrived, before in zip(*pairs, strict=True):
-            sent, arrived, before = (t.transpose(0, 1).flatten(1, 2).cpu() for t in (sent[[7, 2, 11]], arrived, before))
+        for pool, *others in zip(*pairs, strict=True):
+            sent, arrived, before = (
+                t.transpose(0, 1).flatten(1, 2).cpu() for t in (pool[[7, 2, 11]], *others)
+            )
             is_exact = layer == 1 or codec in ("raw", "lossless")
             assert relative_error(arrived[:, :40], sent[:, :40]) <= (0 if is_exact else 0.02)
             assert torch.equal(arrived[:, 40:], before[:, 40:])
@@ -330,3 +340,44 @@ def test_auto_explains_itself(cuda, run_python):
     said = run_python(script, WIDELANE_DEBUG="1").stderr
     assert "auto takes raw for bfloat16 [100] from cuda:0 to cpu: it is too small" in said
     assert "auto takes lossless for bfloat16 [67108864] from cuda:0 to cpu: ratio 1.45" in said
+
+
+LISTENER = r"""
+#include <cstdio>
+#define NVTX_NO_IMPL
+#include <nvtx3/nvToolsExt.h>
+
+static nvtxDomainHandle_t create(const char*) { return reinterpret_cast<nvtxDomainHandle_t>(1); }
+static nvtxRangeId_t start(nvtxDomainHandle_t, const nvtxEventAttributes_t* range) {
+  return std::fprintf(stderr, "start %s\n", range->message.ascii);
+}
+static void end(nvtxDomainHandle_t, nvtxRangeId_t) { std::fputs("end\n", stderr); }
+
+extern "C" int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t exports) {
+  NvtxFunctionTable table;
+  unsigned size;
+  static_cast<const NvtxExportTableCallbacks*>(exports(NVTX_ETID_CALLBACKS))
+      ->GetModuleFunctionTable(NVTX_CB_MODULE_CORE2, &table, &size);
+  *table[NVTX_CBID_CORE2_DomainCreateA] = reinterpret_cast<NvtxFunctionPointer>(create);
+  *table[NVTX_CBID_CORE2_DomainRangeStartEx] = reinterpret_cast<NvtxFunctionPointer>(start);
+  *table[NVTX_CBID_CORE2_DomainRangeEnd] = reinterpret_cast<NvtxFunctionPointer>(end);
+  return 1;
+}
+"""
+
+
+def test_a_profiler_sees_each_transfer(cuda, run_python, tmp_path):
+    """The listener is attached as Nsight attaches its own."""
+    (header,) = Path(torch.__file__).parents[1].glob("nvidia/*/include/nvtx3/nvToolsExt.h")
+    library = tmp_path / "listener.so"
+    command = ["c++", "-shared", "-fPIC", f"-I{header.parents[1]}", "-xc++", "-", "-o", library]
+    subprocess.run(command, input=LISTENER, text=True, check=True)
+    script = """
+        import torch, widelane as wl
+        wl.decode(wl.encode_async(torch.ones(3, 5, device="cuda"), device="cpu").result())
+    """
+    said = run_python(script, NVTX_INJECTION64_PATH=str(library)).stderr
+    assert (
+        "start encode float32 [3, 5], cuda:0 to cpu\nend\n"
+        "start decode float32 [3, 5], cpu to cuda:0\nend\n"
+    ) in said

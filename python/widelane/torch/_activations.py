@@ -44,8 +44,8 @@ def offload_activations(
     """A context for a forward pass, whose saved tensors of `least` or more wait on the host.
 
     The forward pass waits only when tensors of more than `staging` are still on their way out. The
-    backward pass fetches up to `ahead` before it needs them. Parameters stay where they are. A lossy
-    codec changes only the inputs of products, and the hidden states that lead to them.
+    backward pass fetches up to `ahead` before it needs them. Parameters stay where they are. A
+    lossy codec changes only the inputs of products, and the hidden states that lead to them.
     """
     parsed = offload_codec(codec)
     offloader = _Offloader(

@@ -265,7 +265,7 @@ class OffloadedCache(Cache):
         return twin
 
     def _next_coded(self, index: int) -> OffloadedLayer | None:
-        """The next layer that has coded tokens. After the last comes the first, for the next token."""
+        """The next layer with coded tokens. After the last comes the next token's first."""
         for layer in _offloaded_among(self.layers[index + 1 :] + self.layers[: index + 1]):
             if layer.blocks.all:
                 return layer
