@@ -193,8 +193,8 @@ void decode_kv_from_host(const Binding& binding, const KvFrame::State& frame, St
   }
   const ExactTokens exact = ExactTokens::read(frame, binding.exact_row_bytes);
   gpu::copy(chunk.get(), stored.data(), stored.size(), port.copy());
-  for (u32 rope = 0; rope < workspace.turns(); ++rope) {
-    port.follow(port.copy(), workspace.streams(port, rope).cache);
+  for (u32 turn = 0; turn < workspace.turns(); ++turn) {
+    port.follow(port.copy(), workspace.streams(port, turn).cache);
   }
   queue_exact(binding, workspace, exact, chunk.get(), Direction::kDecode, port.copy());
   port.finish();
