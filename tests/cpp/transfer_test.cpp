@@ -262,10 +262,10 @@ TEST_P(GpuTransfers, KeepTheirFailuresToThemselves) {
 
   fail().detach();
   std::jthread([] { EXPECT_NO_THROW(synchronize()); }).join();
-  EXPECT_TRUE(refuses<FormatError>("checksum", synchronize));
+  EXPECT_TRUE(refuses<FormatError>("checksum", [] { synchronize(); }));
   EXPECT_NO_THROW(synchronize());
   std::jthread([&] { fail().detach(); }).join();
-  EXPECT_TRUE(refuses<FormatError>("checksum", synchronize));
+  EXPECT_TRUE(refuses<FormatError>("checksum", [] { synchronize(); }));
 }
 
 TEST_P(GpuTransfers, FailAloneAtThePinnedCap) {
