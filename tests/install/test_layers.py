@@ -26,6 +26,7 @@ OWNERS = {
     "tensor": "core",
     "codec": "core",
     "buffer": "core",
+    "memory": "core",
     "units": "core",
     "checksum": "format",
     "frame": "format",
@@ -33,6 +34,7 @@ OWNERS = {
     "batch": "codec",
     "video": "codec",
     "paged": "link",
+    "transfer": "link",
     "interrupt": "store",
     "pool": "store",
 }

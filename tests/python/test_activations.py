@@ -46,8 +46,8 @@ def test_fixed_keeps_the_gradients_direction(attention, device):
 
 def test_an_activation_is_freed_and_stored_once(device, monkeypatch):
     coded = []
-    encode = wl._native.encode
-    monkeypatch.setattr(wl._native, "encode", lambda *given: coded.append(1) or encode(*given))
+    encode = wl._native.encode_async
+    monkeypatch.setattr(wl._native, "encode_async", lambda *given: coded.append(1) or encode(*given))
     layers = torch.nn.ModuleList(torch.nn.Linear(600, 600) for _ in range(3)).to(device)
     leaf = torch.randn(2, 300, 600, device=device, requires_grad=True)
     with offload_activations():
@@ -187,14 +187,15 @@ def small_llama():
 
 @pytest.mark.parametrize("make", [small_cnn, small_llama])
 def test_most_of_an_ordinary_model_is_coded_with_a_loss(make, device, monkeypatch):
-    sizes, encode = {True: 0, False: 0}, wl._native.encode
+    sizes, encode = {True: 0, False: 0}, wl._native.encode_async
 
-    def counted(view, codec, *rest):
-        frame = encode(view, codec, *rest)
-        sizes[codec.is_lossy] += frame.nbytes * frame.ratio
-        return frame
+    def counted(owner, views, codecs, *rest):
+        transfer = encode(owner, views, codecs, *rest)
+        (frame,) = transfer.result()
+        sizes[codecs[0].is_lossy] += frame.nbytes * frame.ratio
+        return transfer
 
-    monkeypatch.setattr(wl._native, "encode", counted)
+    monkeypatch.setattr(wl._native, "encode_async", counted)
     model, x = (part.to(device) for part in make())
     found = []
     for context in (offload_activations("fixed:4", least="4KiB"), contextlib.nullcontext()):
