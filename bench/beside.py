@@ -152,6 +152,7 @@ def compare(
     step: Callable[[], None], steps: int, t: torch.Tensor, codecs: list[str], window: int
 ) -> None:
     plain = {}
+    run_model(step, steps)  # The clocks settle.
     began, ended = run_model(step, steps)
     for codec in ("copy", *codecs):
         expected = wl.decode(wl.encode(t, codec)) if codec.startswith("fixed") else t
@@ -182,12 +183,12 @@ def main() -> None:
         "blocking, 256 MiB": (large, ["lossless", "fixed:4"], 1),
         "queued, 32 MiB": (small, ["lossless", "auto"], arguments.window),
     }
+    wl.reserve_pinned((arguments.window + 3) * large.nbytes)  # As the plain copies' memory is.
     for model in arguments.models:
         kind, size = model.split(":")
         step = {"prefill": prefill, "gemm": gemms}[kind](int(size))
         began, ended = run_model(step, 10)
         steps = max(round(arguments.seconds * 10 / (ended - began)), 2)
-        run_model(step, steps)  # The clocks settle.
         print(f"{torch.cuda.get_device_name()}, beside {model}")
         for title, (t, codecs, window) in cases.items():
             print(f"  {title}")

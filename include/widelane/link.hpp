@@ -49,7 +49,7 @@ struct LinkInfo {
   enum class Peer { kUnavailable, kCorrupts, kSlower, kUsed } peer = Peer::kUnavailable;
 };
 
-/// Measures on first use. The speed rises if a transfer proves the link faster. At least one end is
+/// Measures on first use. The speed then follows what large transfers find. At least one end is
 /// a GPU.
 WIDELANE_API LinkInfo link_info(Device source, Device target);
 

@@ -263,7 +263,10 @@ void drain(Device device) noexcept {
   release_on(device, [] { succeeded(cudaDeviceSynchronize()); });
 }
 
-void ignore_captures() noexcept {
+void dedicate_thread(Device device) noexcept {
+  thread_local Device current;
+  if (std::exchange(current, device) == device) return;
+  succeeded(cudaSetDevice(device.index));
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
 }

@@ -60,8 +60,9 @@ void drain(Device device, Stream stream) noexcept;
 /// during a graph's capture.
 void release_on(Device device, const std::function<void()>& release) noexcept;
 
-/// Lets this thread use CUDA while another captures a graph, which CUDA otherwise refuses.
-void ignore_captures() noexcept;
+/// For a thread of our own: leaves the device current, and lets the thread use CUDA while another
+/// captures a graph, which CUDA otherwise refuses.
+void dedicate_thread(Device device) noexcept;
 
 /// Opens an NVTX range, which ends on whichever thread drops the result. `name` is called only if a
 /// profiler is attached.

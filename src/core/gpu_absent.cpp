@@ -34,7 +34,7 @@ void* current_context() { refuse(); }
 void drain(Device) noexcept {}
 void drain(Device, Stream) noexcept {}
 void release_on(Device, const std::function<void()>& release) noexcept { release(); }
-void ignore_captures() noexcept {}
+void dedicate_thread(Device) noexcept {}
 std::shared_ptr<void> trace(const std::function<std::string()>&) { return {}; }
 void clear(void*, std::size_t, Stream) { refuse(); }
 void copy(void*, const void*, std::size_t, Stream) { refuse(); }

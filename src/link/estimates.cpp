@@ -115,32 +115,25 @@ double known_speed(Device source, Device target) {
 void observe_speed(Device source, Device target, double bytes_per_second) {
   const std::lock_guard lock(Estimates::get().mutex);
   double& speed = Estimates::get().link(source, target).speed;
-  speed = std::max(speed, bytes_per_second);
+  speed += (bytes_per_second - speed) / (speed > 0 ? 4 : 1);
 }
 
 bool wants_sample(const TransferKind& kind) {
-  if (kind.tensor_bytes < kLeastTimedBytes) return false;
-  if (known_speed(kind.source, kind.target) == 0) {
-    // A queued transfer to or from the host takes all the depth that it can get, whatever the link.
-    if (kind.is_queued && !(kind.source.is_cuda() && kind.target.is_cuda())) return false;
-    try {
-      link_info(kind.source, kind.target);
-    } catch (const OutOfMemory&) {
-      return false;
-    }
-  }
+  // A queued decoding from the host has neither a codec nor a depth to choose.
+  if (kind.tensor_bytes < kLeastTimedBytes || (kind.is_queued && !kind.source.is_cuda()))
+    return false;
   const std::lock_guard lock(Estimates::get().mutex);
   LinkState& link = Estimates::get().link(kind.source, kind.target);
   return kind.is_queued || link.stall.get(0) > kLeastStall || link.calls++ % 4 == 0;
 }
 
-void observe_time(const TransferKind& kind, u64 carried_bytes, double latency, double service) {
-  observe_speed(kind.source, kind.target, static_cast<double>(carried_bytes) / latency);
+void observe_time(const TransferKind& kind, u64 carried_bytes, double busy, double service) {
+  if (carried_bytes >= kLeastTimedBytes / 2)
+    observe_speed(kind.source, kind.target, static_cast<double>(carried_bytes) / busy);
   const double coding = static_cast<double>(kind.tensor_bytes) / codec_speed(kind);
   const std::lock_guard lock(Estimates::get().mutex);
   LinkState& link = Estimates::get().link(kind.source, kind.target);
-  const double lost =
-      std::max(service - std::max(static_cast<double>(carried_bytes) / link.speed, coding), 0.0);
+  const double lost = std::max(service - std::max(busy, coding), 0.0);
   // One outlier, such as the loading of a kernel, moves the average only a little.
   FadingDelay& idle = Estimates::get().idle(kind);
   const double before = idle.get(prior_idle_seconds(kind));

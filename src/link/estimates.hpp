@@ -12,7 +12,7 @@ namespace widelane {
 double expected_ratio(const Layout& layout);
 void observe_ratio(const Layout& layout, u64 coded_bytes);
 
-/// The fastest that the link has been seen to carry bytes, or 0.
+/// What the link has lately carried while it was busy, or 0 if it has not been timed.
 double known_speed(Device source, Device target);
 void observe_speed(Device source, Device target, double bytes_per_second);
 
@@ -29,8 +29,9 @@ struct TransferKind {
 
 /// Whether this transfer should be timed, which costs it some microseconds.
 bool wants_sample(const TransferKind& kind);
-/// `latency` counts from when it could start. `service` leaves out the wait for the one before it.
-void observe_time(const TransferKind& kind, u64 carried_bytes, double latency, double service);
+/// `service` counts from when the transfer could start, and the one before it had ended. The link
+/// was `busy` for a part of that.
+void observe_time(const TransferKind& kind, u64 carried_bytes, double busy, double service);
 /// The staging that keeps the link busy, through the stalls that it has met if `absorbs_stalls`.
 u64 depth_for(Device source, Device target, bool absorbs_stalls);
 

@@ -180,7 +180,7 @@ class KvDecoder final : public Sink {
     transport.copy(slot_ = slot,
                    frame_.bytes.data() + frame_.start_of(workspace_.sections[k].first_chunk),
                    slot_bytes(k));
-    if (k + 1 == segments()) transport.copy(exact_, exact_chunk().data(), exact_chunk().size());
+    if (k == 0) transport.copy(exact_, exact_chunk().data(), exact_chunk().size());
   }
 
   void consume(u32 k, const DeviceStream& coder, Endpoint& endpoint) override {

@@ -72,7 +72,7 @@ Pipeline::Pipeline(const Path& path, std::shared_ptr<Source> source, std::shared
       source_(std::move(source)),
       sink_(std::move(sink)),
       transport_(path.route, bytes),
-      events_(source_->slots),
+      events_(greater(source_->slots, 1U)),
       sample_(sample) {
   const auto allocate_slots = [&](Endpoint& end, Stage& stage, const DeviceStream& caller) {
     end.caller = caller;
@@ -194,8 +194,10 @@ void Pipeline::send(u32 k, bool is_produced) {
   const gpu::Scope scope(transport_.writer.device);
   if (!is_produced) events.filled.precede(transport_.reader);
   events.consumed.precede(transport_.writer);
+  if (sample_) timed_copies_.emplace_back().first = StreamEvent(transport_.writer, true);
   sink_->receive(k, source_->contents(k, from_.slots_[slot], is_produced), to_.slots_[slot],
                  transport_);
+  if (sample_) timed_copies_.back().second = StreamEvent(transport_.writer, true);
   if (is_reused) events.emptied = StreamEvent(transport_.reader);
   if (const std::optional<u32> turn = sink_->turn(k)) {
     const DeviceStream stream = to_.kernels(*turn);
@@ -207,8 +209,8 @@ void Pipeline::send(u32 k, bool is_produced) {
 }
 
 void Pipeline::seal() {
-  const std::optional<u32> turn = sink_->turn(source_->segments - 1);
-  const DeviceStream last = turn ? to_.kernels(*turn) : transport_.writer;
+  const auto turn = source_->segments > 0 ? sink_->turn(source_->segments - 1) : std::nullopt;
+  const DeviceStream last = turn ? to_.kernels(*turn) : writing_end().copies();
   const gpu::Scope scope(last.device);
   to_.join_kernels(last);
   sink_->conclude(last);
@@ -244,10 +246,12 @@ void Pipeline::finish() {
   sink_->finish();
   // A transfer that had to grow the pinned pool says nothing about the next one.
   if (!sample_ || pinned_memory().reserved != pinned_at_start_) return;
-  const double latency = end.seconds_since(timed_start_);
-  const bool has_followed = previous_end_ && previous_end_.has_passed();
-  observe_time(*sample_, transport_.carried(), latency,
-               has_followed ? std::clamp(end.seconds_since(previous_end_), 0.0, latency) : latency);
+  double busy = 0;
+  for (const auto& [before, after] : timed_copies_) busy += after.seconds_since(before);
+  double service = end.seconds_since(timed_start_);
+  if (previous_end_ && previous_end_.has_passed())
+    service = std::min(service, end.seconds_since(previous_end_));
+  observe_time(*sample_, transport_.carried(), busy, service);
 }
 
 void require_live(Device device, Stream stream) {

@@ -160,6 +160,8 @@ class Pipeline {
   std::optional<TransferKind> sample_;
   std::size_t pinned_at_start_ = 0;
   StreamEvent timed_start_, previous_end_;
+  /// Before and after each segment's copies, if it is timed.
+  std::vector<std::pair<StreamEvent, StreamEvent>> timed_copies_;
 };
 
 /// Throws unless the device can be used, and the stream is not being captured.

@@ -83,7 +83,6 @@ class Progress {
   // calls.
   void run() {
     constexpr double kLingerSeconds = 0.05;
-    gpu::ignore_captures();
     for (double busy_at = now();; std::this_thread::sleep_for(std::chrono::microseconds(20))) {
       std::vector<StatePtr> states;
       {
@@ -95,9 +94,11 @@ class Progress {
         std::erase_if(under_way_, [](const StatePtr& state) { return state->is_done.load(); });
       }
       for (const StatePtr& state : states) {
+        busy_at = now();
+        if (state->waiters > 0 || state->is_done) continue;
+        gpu::dedicate_thread(state->source.is_cuda() ? state->source : state->target);
         if (const std::unique_lock lock(state->mutex, std::try_to_lock); lock)
           state->step(Send::kOnceProduced);
-        busy_at = now();
       }
     }
   }
@@ -171,6 +172,7 @@ StreamEvent Transfer::State::step(Send when) {
 }
 
 void Transfer::State::await() {
+  ++waiters;
   for (StreamEvent next; !is_done;) {
     try {
       next.synchronize();
@@ -179,6 +181,7 @@ void Transfer::State::await() {
     const std::lock_guard lock(mutex);
     next = step(mode == Mode::kBlocking ? Send::kAtOnce : Send::kOnceProduced);
   }
+  --waiters;
 }
 
 bool Transfer::done() const {

@@ -29,6 +29,8 @@ struct Transfer::State {
   std::vector<std::function<void()>> afterwards;
   std::vector<std::optional<PagedFrames::value_type>> frames;
   std::exception_ptr failure;
+  /// Threads in await(). The progress thread leaves the transfer to them.
+  std::atomic<int> waiters = 0;
   std::atomic<bool> is_done = false, is_sealed = false, is_reported = false;
 
   /// Guards all that step() changes. It is never held while waiting for the GPU.

@@ -44,19 +44,18 @@ TEST_F(OnGpu, AutoAndTheDepthFollowWhatTransfersTake) {
     return choose_codec(Codec::automatic(), tensor, Device::cpu(), is_queued).spec();
   };
   ASSERT_EQ(choice(true), "lossless");
-  for (int i = 0; i < 16; ++i) observe_time(kind, 100 << 20, 0.1, 0.1);
+  for (int i = 0; i < 16; ++i) observe_time(kind, 100 << 20, 2e-3, 0.1);
   EXPECT_EQ(choice(true), "raw");
   EXPECT_EQ(choice(false), "lossless");
   EXPECT_GE(depth_for(kGpu, Device::cpu(), true), 32 * depth_for(kGpu, Device::cpu(), false));
 }
 
-TEST(Choice, TheDepthFollowsTheFastestThatALinkHasBeen) {
+TEST(Choice, TheDepthFollowsWhatALinkHasLatelyCarried) {
   const Device unused = Device::cuda(63);
   observe_speed(unused, {}, 3e9);
   const u64 shallow = depth_for(unused, {}, true);
-  observe_speed(unused, {}, 50e9);
-  observe_speed(unused, {}, 3e9);
-  EXPECT_EQ(known_speed(unused, {}), 50e9);
+  for (int i = 0; i < 20; ++i) observe_speed(unused, {}, 50e9);
+  EXPECT_NEAR(known_speed(unused, {}), 50e9, 1e9);
   EXPECT_GE(depth_for(unused, {}, true), 4 * shallow);
 }
 
