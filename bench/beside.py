@@ -87,6 +87,10 @@ def starters(t: torch.Tensor, codec: str, is_queued: bool) -> dict[str, Start]:
 
 
 def run_model(step: Callable[[], None], steps: int) -> tuple[float, float]:
+    """When the timed steps began and ended. Others come first, so that the clocks have settled."""
+    for _ in range(steps // 2):
+        step()
+    torch.cuda.current_stream().synchronize()
     start = time.perf_counter()
     for _ in range(steps):
         step()
@@ -142,7 +146,6 @@ def codec_seconds(t: torch.Tensor, codec: str) -> dict[str, float]:
     }
     seconds = {}
     for way, call in ways.items():
-        run_model(call, 2)
         began, ended = run_model(call, 20)
         seconds[way] = (ended - began) / 20 / t.nbytes
     return seconds
@@ -152,9 +155,8 @@ def compare(
     step: Callable[[], None], steps: int, t: torch.Tensor, codecs: list[str], window: int
 ) -> None:
     plain = {}
-    run_model(step, steps)  # The clocks settle.
-    began, ended = run_model(step, steps)
     for codec in ("copy", *codecs):
+        began, ended = run_model(step, steps)
         expected = wl.decode(wl.encode(t, codec)) if codec.startswith("fixed") else t
         own, cells = codec_seconds(t, codec), []
         for way, start in starters(t, codec, window > 1).items():

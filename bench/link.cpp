@@ -91,7 +91,8 @@ void run(const std::vector<std::string>& words) {
       only = word.substr(equals + 1);
     } else {
       if (!settings.contains(name)) throw Error("unknown setting " + name);
-      *settings.at(name) = parse_bytes(word.substr(equals + 1));
+      *settings.at(name) = name == "growth" ? parse_count(word.substr(equals + 1))
+                                            : parse_bytes(word.substr(equals + 1));
       std::printf("%s ", word.c_str());
     }
   }

@@ -157,7 +157,8 @@ if(WIDELANE_HAS_CUDA)
     codec/video/steps.cu
     core/gpu.cpp
     core/strided.cu
-    link/block_copy.cu)
+    link/block_copy.cu
+    link/bridge.cu)
   target_compile_options(widelane_objects PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
   # Only the encoder divides or takes roots, and it need not be exact.
@@ -165,7 +166,7 @@ if(WIDELANE_HAS_CUDA)
   target_link_libraries(widelane_settings INTERFACE CUDA::cudart_static)
 else()
   target_sources(widelane_objects PRIVATE attention/kernels_absent.cpp codec/calibrated/kernels_absent.cpp
-    codec/run_gpu_absent.cpp codec/video/steps_absent.cpp core/gpu_absent.cpp link/block_copy_absent.cpp)
+    codec/run_gpu_absent.cpp codec/video/steps_absent.cpp core/gpu_absent.cpp link/kernels_absent.cpp)
 endif()
 set(objects $<TARGET_OBJECTS:widelane_objects>)
 

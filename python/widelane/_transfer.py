@@ -83,13 +83,13 @@ def encode_async(
         )
     is_list = isinstance(t, (list, tuple))
     arrays = t if is_list else (t,)
-    views, source, stream = _views_of(arrays, "tensors", may_copy=True)
+    names: list[str] = []
+    views, source, stream = _views_of(arrays, "tensors", True, names)
     target = source if device is None else parse_device(device)
     running = _native.encode_async(views, views, _codecs_of(codec, channel_axis), target, stream)
-    adapters = [_frameworks.of(array) for array in arrays]
 
     def finish(made: list[_native.Frame]) -> Any:
-        frames = [Frame._of(each, a.NAME, source) for each, a in zip(made, adapters, strict=True)]
+        frames = [Frame._of(each, name, source) for each, name in zip(made, names, strict=True)]
         return frames if is_list else frames[0]
 
     return Transfer(running, max(source, target), None, finish)
@@ -129,8 +129,9 @@ def decode_async(
     else:
         outs = list(out) if is_list else [out]
     views, target, stream = _views_of(outs, "outputs", may_copy=False)
-    if not all(view.writable for view in views):
-        raise Error("out is read-only")
+    for view in views:
+        if not view.writable:
+            raise Error("out is read-only")
     sources = [f._coded for f in frames]
     running = _native.decode_async((sources, views), sources, views, stream)
     return Transfer(running, target, outs if is_list else outs[0])
@@ -161,8 +162,13 @@ def move_async(t: Any, device: Device, codec: Any = "auto", *, channel_axis: int
     return Transfer(running, source if target == CPU else target, outs if is_list else outs[0])
 
 
-def _views_of(arrays: Any, role: str, may_copy: bool) -> tuple[list[View], int, int]:
-    """Their views, their device, and the stream that is current for the first."""
+def _views_of(
+    arrays: Any, role: str, may_copy: bool, names: list[str] | None = None
+) -> tuple[list[View], int, int]:
+    """Their views, their device, and the stream that is current for the first.
+
+    The names of their frameworks are added to `names`.
+    """
     views: list[View] = []
     device, stream = CPU, 0
     for array in arrays:
@@ -171,9 +177,11 @@ def _views_of(arrays: Any, role: str, may_copy: bool) -> tuple[list[View], int, 
         if not views:
             device, stream = own, framework.current_stream(own)
         elif own != device:
-            names = " and ".join(map(_native.device_name, (device, own)))
-            raise Error(f"the {role} of one transfer must share a device; got {names}")
+            both = " and ".join(map(_native.device_name, (device, own)))
+            raise Error(f"the {role} of one transfer must share a device; got {both}")
         views.append(framework.view(array, device, stream, may_copy))
+        if names is not None:
+            names.append(framework.NAME)
     return views, device, stream
 
 

@@ -86,6 +86,11 @@ cudaMemPool_t pool_of(Device device, gpu::Lifetime lifetime) {
     std::uint64_t kept = lifetime == gpu::Lifetime::kCall ? 320 << 20 : 64 << 20;
     require(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept),
             "set up a memory pool");
+    // CUDA would otherwise make one stream wait for another, to reuse the memory that this has
+    // freed.
+    int is_allowed = 0;
+    require(cudaMemPoolSetAttribute(pool, cudaMemPoolReuseAllowInternalDependencies, &is_allowed),
+            "set up a memory pool");
   }
   return pool;
 }
@@ -152,12 +157,13 @@ std::string model_of(Device device) {
   return properties.name;
 }
 
-Stream create_stream() {
+Stream create_stream(int steps_down) {
   int lowest = 0;
   int highest = 0;
   require(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "read stream priorities");
   cudaStream_t stream = nullptr;
-  require(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "create a stream");
+  require(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest + steps_down),
+          "create a stream");
   return {stream};
 }
 

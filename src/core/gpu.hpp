@@ -32,7 +32,8 @@ struct Event {
 };
 
 // On the current device. Streams and events are made once and kept.
-Stream create_stream();
+/// Its priority is so many steps below the highest.
+Stream create_stream(int steps_down = 0);
 Event create_event(bool is_timed = false);
 void record(Event event, Stream stream);
 void wait(Stream stream, Event event);

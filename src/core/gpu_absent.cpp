@@ -18,7 +18,7 @@ Scope::Scope(Device device) {
 Scope::~Scope() = default;
 
 std::string model_of(Device) { refuse(); }
-Stream create_stream() { refuse(); }
+Stream create_stream(int) { refuse(); }
 Event create_event(bool) { refuse(); }
 void record(Event, Stream) { refuse(); }
 void wait(Stream, Event) { refuse(); }

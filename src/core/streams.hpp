@@ -1,6 +1,7 @@
 // CUDA streams and events, which are made once and then borrowed.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -74,8 +75,16 @@ class StreamEvent {
   [[nodiscard]] double seconds_since(const StreamEvent& earlier) const;
 
  private:
+  struct Recording {
+    explicit Recording(gpu::Event made) : event(made) {}
+
+    gpu::Event event;
+    /// Asking CUDA again would take microseconds.
+    std::atomic<bool> is_known_to_have_passed = false;
+  };
+
   DeviceStream stream_;
-  std::shared_ptr<const gpu::Event> event_;
+  std::shared_ptr<Recording> event_;
 };
 
 /// Has what is queued on `later` from now on wait for what is now queued on `earlier`.

@@ -134,10 +134,12 @@ class Decoder final : public Sink {
       if (transport != nullptr) transport->copy(to, from, bytes);
       return to;
     };
-    // A copy from the host starts a little early in the frame, if that makes it aligned.
+    // A copy from the host starts a little early, to be aligned, if the bytes before it may be
+    // read.
     const auto copy_to_slot = [&](const std::byte* from, u64 offset, u64 bytes) {
       const u64 skew = route_ == Route::kFromHost ? misalignment(from) : 0;
-      const u64 early = skew <= offset && skew % sizeof(Quad) == 0 ? skew : 0;
+      const bool is_ours = skew <= offset || pinned_pool_holds(from);
+      const u64 early = is_ours && skew % sizeof(Quad) == 0 ? skew : 0;
       return offset_by(copy(cursor.take(early + bytes), from - early, early + bytes), early);
     };
     const u64 index_bytes = run.count * sizeof(IndexEntry);
@@ -145,9 +147,9 @@ class Decoder final : public Sink {
     // Raw chunks land where they belong, and are only verified.
     const bool lands = job.layout.is_verbatim();
     if (apart != index_offsets_.end()) {
+      if (!lands) job.chunks = copy_to_slot(job.chunks, job.begin, job.room);
       if (run.first == 0) copy(indexes_ + apart->second, job.index, job.layout.index_bytes());
       job.index = indexes_ + apart->second + run.first * sizeof(IndexEntry);
-      if (!lands) job.chunks = copy_to_slot(job.chunks, job.begin, job.room);
     } else {
       job.index =
           copy_to_slot(job.index, job.layout.header.bytes, index_bytes + (lands ? 0 : job.room));

@@ -53,6 +53,7 @@ struct FadingDelay {
 struct LinkState {
   double speed = 0;
   FadingDelay stall;
+  double stalled_at = -1e9;
   u32 calls = 0;
 };
 
@@ -138,7 +139,8 @@ void observe_time(const TransferKind& kind, u64 carried_bytes, double busy, doub
   FadingDelay& idle = Estimates::get().idle(kind);
   const double before = idle.get(prior_idle_seconds(kind));
   idle = {before + (std::min(lost, 4 * before + 100e-6) - before) / 4, now()};
-  if (lost > std::max(kLeastStall, link.stall.get(0))) link.stall = {lost, now()};
+  if (lost > kLeastStall) link.stalled_at = now();
+  link.stall = {std::max(lost > kLeastStall ? lost : 0, 0.85 * link.stall.get(0)), now()};
 }
 
 // Half of a ring is full at any time, and a lossless slot holds only two thirds of its size. Powers
@@ -151,6 +153,11 @@ u64 depth_for(Device source, Device target, bool absorbs_stalls) {
   const double seconds = std::max(kLeastSeconds, absorbs_stalls ? 4 * link.stall.get(0) : 0);
   const double bytes = (link.speed > 0 ? link.speed : kUnmeasuredSpeed) * seconds;
   return std::bit_ceil(static_cast<u64>(std::clamp(bytes, 32e6, 1e12)));
+}
+
+bool meets_stalls(Device source, Device target) {
+  const std::lock_guard lock(Estimates::get().mutex);
+  return now() - Estimates::get().link(source, target).stalled_at < 10;
 }
 
 bool Prospect::favours_lossless() const {

@@ -34,6 +34,8 @@ bool wants_sample(const TransferKind& kind);
 void observe_time(const TransferKind& kind, u64 carried_bytes, double busy, double service);
 /// The staging that keeps the link busy, through the stalls that it has met if `absorbs_stalls`.
 u64 depth_for(Device source, Device target, bool absorbs_stalls);
+/// Whether a transfer on this link has waited for SMs in the last seconds.
+bool meets_stalls(Device source, Device target);
 
 /// What decides between raw and lossless.
 struct Prospect {

@@ -6,6 +6,8 @@
 #include <atomic>
 #include <utility>
 
+#include "link/bridge.hpp"
+
 namespace widelane {
 namespace {
 
@@ -16,8 +18,8 @@ std::atomic<u64>& held_on(Device device) {
 
 }  // namespace
 
-/// Transfers share a set only if they come from one stream and have the same role on it. So none
-/// waits behind another that it would not have followed anyway.
+/// Transfers share a set only if they come from one stream and have the same role on it. So none is
+/// queued behind another that it would not have followed anyway.
 struct Endpoint::StreamSet {
   std::array<std::shared_ptr<const Stream>, 1 + kKernelStreams> streams;
   DeviceStream caller;
@@ -25,6 +27,9 @@ struct Endpoint::StreamSet {
   u32 next_turn = 0;
   std::mutex mutex;
   StreamEvent last_timed_end;
+  /// When the latest queued encoding could start, and when it had read its source.
+  StreamEvent last_start, last_read;
+  Stream bridge;
 };
 
 void Endpoint::fork(bool is_sink, u32 segments) {
@@ -53,7 +58,7 @@ void Endpoint::fork(bool is_sink, u32 segments) {
 // A stream is told to wait for the caller only when first used, so that the first kernel goes
 // early.
 DeviceStream Endpoint::use(u32 index) {
-  if (!streams_) return caller;
+  if (!streams_ || (index == 0 && copies_in_line_)) return caller;
   const DeviceStream stream{caller.device, *streams_->streams[index]};
   if (!std::exchange(is_used_[index], true)) start_.precede(stream);
   return stream;
@@ -125,6 +130,7 @@ void Pipeline::start() {
     for (const gpu::Memory& memory : stage->memory) end->held_bytes_ += memory.get_deleter().bytes;
     held_on(end->caller.device) += end->held_bytes_;
   }
+  to_.copies_in_line_ = path_.mode == Mode::kBlocking && path_.route == Route::kFromHost;
   is_started_ = true;
   if (path_.route == Route::kPeer) follow(to_.copies(), from_.caller);
   if (sample_) {
@@ -147,9 +153,21 @@ void Pipeline::start() {
   if (!source_->reads_callers_memory) return;
   if (source_->turn(0)) {
     from_.join_kernels(from_.caller);
+    if (path_.mode == Mode::kQueued) bridge_from_previous();
   } else if (from_.caller.device.is_cuda()) {
     follow(from_.caller, transport_.reader);
   }
+}
+
+void Pipeline::bridge_from_previous() {
+  Endpoint::StreamSet& set = *from_.streams_;
+  const std::lock_guard lock(set.mutex);
+  const StreamEvent start = std::exchange(set.last_start, from_.start_);
+  const StreamEvent read = std::exchange(set.last_read, events_[0].filled);
+  if (!meets_stalls(path_.source.device, path_.sink.device) || read.has_passed()) return;
+  if (set.bridge.handle == nullptr) set.bridge = gpu::create_stream(1);
+  start.precede({from_.caller.device, set.bridge});
+  launch_bridge(set.bridge);
 }
 
 StreamEvent Pipeline::advance(Send when) {

@@ -38,6 +38,8 @@ class Endpoint {
   std::shared_ptr<StreamSet> streams_;
   StreamEvent start_;
   u32 first_turn_ = 0;
+  /// Copies on the caller's stream start some microseconds sooner, and hold that stream up.
+  bool copies_in_line_ = false;
   std::array<bool, 1 + kKernelStreams> is_used_{};
   std::vector<std::byte*> slots_;
   /// What it counts against the staging limit.
@@ -140,6 +142,7 @@ class Pipeline {
   void produce(u32 k);
   void send(u32 k, bool is_produced);
   void seal();
+  void bridge_from_previous();
   void release(Endpoint& end, Stage& stage, bool has_ended);
   /// The end whose copy stream writes the sink.
   Endpoint& writing_end();

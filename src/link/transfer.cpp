@@ -83,7 +83,9 @@ class Progress {
   // calls.
   void run() {
     constexpr double kLingerSeconds = 0.05;
-    for (double busy_at = now();; std::this_thread::sleep_for(std::chrono::microseconds(20))) {
+    // Only a transfer with copies still to queue is in a hurry.
+    for (double busy_at = now(), hurried_at = 0;; std::this_thread::sleep_for(
+             Seconds(now() - hurried_at < kLingerSeconds ? 20e-6 : 500e-6))) {
       std::vector<StatePtr> states;
       {
         std::unique_lock lock(mutex);
@@ -95,6 +97,7 @@ class Progress {
       }
       for (const StatePtr& state : states) {
         busy_at = now();
+        if (!state->is_sealed) hurried_at = busy_at;
         if (state->waiters > 0 || state->is_done) continue;
         gpu::dedicate_thread(state->source.is_cuda() ? state->source : state->target);
         if (const std::unique_lock lock(state->mutex, std::try_to_lock); lock)

@@ -47,7 +47,9 @@ def test_fixed_keeps_the_gradients_direction(attention, device):
 def test_an_activation_is_freed_and_stored_once(device, monkeypatch):
     coded = []
     encode = wl._native.encode_async
-    monkeypatch.setattr(wl._native, "encode_async", lambda *given: coded.append(1) or encode(*given))
+    monkeypatch.setattr(
+        wl._native, "encode_async", lambda *given: coded.append(1) or encode(*given)
+    )
     layers = torch.nn.ModuleList(torch.nn.Linear(600, 600) for _ in range(3)).to(device)
     leaf = torch.randn(2, 300, 600, device=device, requires_grad=True)
     with offload_activations():

@@ -188,7 +188,9 @@ def test_the_caller_never_waits_and_may_overwrite_the_source(codec, cuda):
         with torch.cuda.stream(other):
             return transfers, [transfer.wait_on().clone() for transfer in transfers[2:]]
 
-    queue_all()  # First calls allocate, and load kernels.
+    for either in ("raw", "lossless"):  # CUDA waits for the device when it first loads a kernel.
+        wl.decode(wl.encode(t, either, device="cpu"))
+    queue_all()
     wl.synchronize()
     torch.cuda.synchronize()
     gc.collect()

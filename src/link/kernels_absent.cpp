@@ -1,8 +1,10 @@
 #include "core/gpu_absent.hpp"
 #include "link/block_copy.hpp"
+#include "link/bridge.hpp"
 
 namespace widelane {
 
 void launch_block_copy(const BlockCopy&, Stream) { gpu::refuse(); }
+void launch_bridge(Stream) { gpu::refuse(); }
 
 }  // namespace widelane

@@ -1,0 +1,35 @@
+// Blocks that fill every SM and only sleep. They wait for nothing, and end after a fixed time.
+#include "core/gpu.hpp"
+#include "link/bridge.hpp"
+
+namespace widelane {
+namespace {
+
+constexpr unsigned kThreads = 1024;
+// A coder's last wave of blocks, and the start of a kernel that depends on it. Half of this loses
+// most of the gain on an H200.
+constexpr unsigned long long kNanoseconds = 30'000;
+
+__device__ unsigned long long nanoseconds() {
+  unsigned long long time = 0;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+__global__ void __launch_bounds__(kThreads) bridge_to_next_transfer() {
+  const unsigned long long start = nanoseconds();
+  // The count bounds it on a GPU whose timer ticks seldom.
+  for (int naps = 0; naps < 128 && nanoseconds() - start < kNanoseconds; ++naps) __nanosleep(500);
+}
+
+}  // namespace
+
+void launch_bridge(Stream stream) {
+  int each = 1;
+  cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, bridge_to_next_transfer, kThreads, 0);
+  bridge_to_next_transfer<<<each * gpu::multiprocessors(), kThreads, 0,
+                            static_cast<cudaStream_t>(stream.handle)>>>();
+  gpu::check_launch();
+}
+
+}  // namespace widelane
