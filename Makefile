@@ -101,12 +101,12 @@ $(VLLM)/installed: pyproject.toml | .venv/build.installed
 	@touch $@
 
 # Needs a GPU, and compute-sanitizer from a CUDA toolkit. The sanitizer makes launches wait, which
-# one test forbids, and is too slow for 4 GiB.
+# two tests forbid, and is too slow for 4 GiB and for the look-back's deadline.
 sanitize-gpu: wheel
 	$(BIN)/cmake --build $(BUILD) --target widelane_test widelane_fuzz_test
 	for tool in memcheck racecheck synccheck; do \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/bin/widelane_test \
-	    --gtest_filter='*Gpu*-*Huge*:*NeitherWait*' || exit; \
+	    --gtest_filter='*Gpu*-*Huge*:*NeitherWait*:*DoNotWait*:*Lookback*' || exit; \
 	done
 	$(addprefix WIDELANE_CORPUS=,$(wildcard build/fuzz/corpus)) compute-sanitizer --error-exitcode 1 \
 	  $(BUILD)/bin/widelane_fuzz_test --gtest_filter='*Gpu*'

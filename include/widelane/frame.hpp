@@ -38,6 +38,11 @@ class WIDELANE_API Frame {
   [[nodiscard]] double ratio() const;
   /// Copies the frame into size() bytes of host memory.
   void copy_to(std::span<std::byte> host) const;
+  /// This frame in a copy of its bytes that the caller has made, or queued, at `data` on a GPU.
+  /// That is aligned to 16 bytes, and must outlive every use of the result.
+  [[nodiscard]] Frame relocated(const std::byte* data, Device device) const {
+    return {info_, device, {data, size()}, {}};
+  }
 
  private:
   friend struct Inside;

@@ -71,6 +71,13 @@ void bind_frames(nb::module_& module) {
                   [](nb::object memory) {
                     return OwnedFrame{Frame::view(bytes_in_buffer(memory)), std::move(memory)};
                   })
+      .def("relocated",
+           [](Self self, Address address, int device) {
+             return OwnedFrame{
+                 self.frame.relocated(static_cast<std::byte*>(pointer(address)), {device})};
+           })
+      .def_prop_ro("address",
+                   [](Self self) { return reinterpret_cast<Address>(self.frame.data()); })
       .def("to_bytes", frame_bytes)
       .def("borrow",
            [](Self self) {

@@ -2,6 +2,7 @@
 
 import collections
 import threading
+from collections.abc import Callable
 
 import torch
 
@@ -44,10 +45,14 @@ class FailureWatch:
 
 
 class Prefetch:
-    """Frames on their way into one buffer of `nbytes`, where their tensors lie end to end."""
+    """A transfer into a new buffer of `nbytes`, which `start` queues for a buffer and a stream."""
 
     def __init__(
-        self, frames: list[_native.Frame], nbytes: int, device: torch.device, watch: FailureWatch
+        self,
+        start: Callable[[torch.Tensor, int], _native.Transfer],
+        nbytes: int,
+        device: torch.device,
+        watch: FailureWatch,
     ) -> None:
         self._transfer: _native.Transfer | None = None
         self._out = torch.empty(nbytes, dtype=torch.uint8, device=device)
@@ -55,9 +60,7 @@ class Prefetch:
         self._stream = _torch.current_stream(self._device)
         # The transfer does not keep the buffer, so that torch can reuse it as soon as take()'s
         # caller is done with it, however far the host has run ahead.
-        self._transfer = _native.decode_packed_async(
-            None, frames, self._out.data_ptr(), self._device, self._stream
-        )
+        self._transfer = start(self._out, self._stream)
         watch.add(self._transfer)
 
     def take(self) -> torch.Tensor:
@@ -74,3 +77,26 @@ class Prefetch:
     def __del__(self) -> None:
         if self._transfer is not None:
             self._transfer.keep(self._out)
+
+
+def fetch_decoded(
+    frames: list[_native.Frame], nbytes: int, device: torch.device, watch: FailureWatch
+) -> Prefetch:
+    """The frames' tensors, which take `nbytes`, end to end."""
+
+    def start(out: torch.Tensor, stream: int) -> _native.Transfer:
+        gpu = _torch.device_of(out)
+        return _native.decode_packed_async(None, frames, out.data_ptr(), gpu, stream)
+
+    return Prefetch(start, nbytes, device, watch)
+
+
+def fetch_coded(frame: _native.Frame, device: torch.device, watch: FailureWatch) -> Prefetch:
+    """The frame's own bytes. They take less memory than the tensor, so more can come ahead."""
+
+    def start(out: torch.Tensor, stream: int) -> _native.Transfer:
+        target = _torch.view_in_place(out)
+        source = _native.View(frame.address, target.dtype, target.shape, (), CPU, frame, False)
+        return _native.move_async(frame, [source], [target], [parse_codec("raw", -1)], 0, stream)
+
+    return Prefetch(start, frame.nbytes, device, watch)

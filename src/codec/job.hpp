@@ -38,7 +38,7 @@ struct Signal {
 ///   limit     unused                          bounds every read of the chunks
 ///   scratch   scratch_bytes(), on a GPU only  unused
 ///   end       is written, if not null         unused
-///   status    unused                          is written on failure only, and must not be null
+///   status    is set if it gives up, or null  is written on failure only, and must not be null
 ///   signal    optional, on a GPU only         optional, on a GPU only
 ///
 /// run_on_cpu() and run_on_gpu() set `ahead` themselves.

@@ -29,10 +29,8 @@ const Codec& codec_at(std::span<const Codec> codecs, std::size_t i) {
 
 StatePtr new_transfer(const char* verb, std::span<const TensorView> tensors, Mode mode,
                       Device source, Device target) {
-  return std::make_shared<Transfer::State>(mode, source, target, [&] {
-    return verb + (" " + (tensors.size() == 1 ? describe(tensors[0].dtype, tensors[0].shape)
-                                              : std::to_string(tensors.size()) + " tensors"));
-  });
+  return std::make_shared<Transfer::State>(mode, source, target,
+                                           [&] { return name_of(verb, tensors, source, target); });
 }
 
 Item item_to_read(const TensorView& tensor, FrameInfo info, Stream stream,
@@ -173,10 +171,25 @@ Transfer move_all(std::span<const TensorView> sources, std::span<const TensorVie
 }  // namespace
 
 Frame encode(const TensorView& tensor, const Codec& codec, Device device, Stream stream) {
-  return encode_all({&tensor, 1}, {&codec, 1}, device, stream, Mode::kBlocking).frame();
+  Codec chosen = codec;
+  if (tensor.device.is_cuda() && !device.is_cuda() && !codec.is_host_driven()) {
+    validate_source(tensor);
+    require_live(tensor.device, stream);
+    chosen = choose_codec(codec, tensor, device, false);
+    if (auto frame =
+            encode_directly(frame_info(chosen, tensor.dtype, tensor.shape), tensor, stream))
+      return *std::move(frame);
+  }
+  return encode_all({&tensor, 1}, {&chosen, 1}, device, stream, Mode::kBlocking).frame();
 }
 
 void decode(const Frame& frame, const TensorView& out, Stream stream) {
+  if (out.device.is_cuda() && !frame.info().codec.is_host_driven()) {
+    validate_target(out);
+    require_fit(frame.info(), out);
+    require_live(out.device, stream);
+    if (decode_directly(frame, out, stream)) return;
+  }
   decode_all({&frame, 1}, {&out, 1}, stream, Mode::kBlocking);
 }
 

@@ -50,15 +50,12 @@ class Decoder final : public Sink {
         route_(path.route),
         reads_frames_(reads_frames),
         mailbox_(pinned_mailbox(sizeof(Status))) {
-    u64 index_bytes = 0;
     for (const auto& segment : plan_->segments) {
       if (reads_frames && segment[0].first == 0 && !plan_->is_whole(segment[0])) {
-        index_offsets_[segment[0].frame] = index_bytes;
-        index_bytes += plan_->layouts[segment[0].frame].index_bytes();
+        index_offsets_[segment[0].frame] = shared_bytes;
+        shared_bytes += plan_->layouts[segment[0].frame].index_bytes();
       }
     }
-    indexes_ =
-        memory.emplace_back(gpu::allocate(index_bytes, path.sink.device, path.sink.stream)).get();
     for (u32 k = 0; k < plan_->segments.size(); ++k) {
       std::vector<Job> jobs;
       if (reads_frames) {
@@ -148,8 +145,9 @@ class Decoder final : public Sink {
     const bool lands = job.layout.is_verbatim();
     if (apart != index_offsets_.end()) {
       if (!lands) job.chunks = copy_to_slot(job.chunks, job.begin, job.room);
-      if (run.first == 0) copy(indexes_ + apart->second, job.index, job.layout.index_bytes());
-      job.index = indexes_ + apart->second + run.first * sizeof(IndexEntry);
+      if (run.first == 0)
+        copy(offset_by(shared, apart->second), job.index, job.layout.index_bytes());
+      job.index = offset_by(shared, apart->second + run.first * sizeof(IndexEntry));
     } else {
       job.index =
           copy_to_slot(job.index, job.layout.header.bytes, index_bytes + (lands ? 0 : job.room));
@@ -167,7 +165,6 @@ class Decoder final : public Sink {
   std::shared_ptr<std::byte> mailbox_;
   /// The index of a frame that comes in several runs is brought whole, with the first.
   std::map<u32, u64> index_offsets_;
-  std::byte* indexes_ = nullptr;
   std::vector<u64> slot_bytes_;
   /// The segment that was received last.
   std::vector<Job> jobs_;

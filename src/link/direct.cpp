@@ -48,8 +48,8 @@ std::int64_t run_and_wait(Job job, Direction direction, const DeviceStream& stre
       break;
     }
   }
-  check(mailbox.status);
-  return mailbox.end;
+  if (direction == Direction::kDecode) check(mailbox.status);
+  return mailbox.status == Status::kOk ? mailbox.end : -1;
 }
 
 /// Calls `use` with each job of a frame on the host, and its window. A dense tensor is one job.
@@ -90,16 +90,19 @@ Frame encode_by_video(const Item& item, const DeviceStream& stream) {
 
 }  // namespace
 
-std::optional<Frame> encode_directly(const FrameInfo& info, std::byte* tensor,
-                                     const DeviceStream& stream) {
+std::optional<Frame> encode_directly(const FrameInfo& info, const TensorView& view, Stream on) {
   const Layout layout = Layout::of(info);
   if (layout.max_frame_bytes() > link_tuning.direct_write) return {};
+  const DeviceStream stream{view.device, on};
+  const auto range =
+      gpu::trace([&] { return name_of("encode", {&view, 1}, view.device, Device::cpu()); });
   const gpu::Scope scope(stream.device);
+  const Operand tensor = Operand::reading(as_coded(view, info.codec), on);
   const u64 lead = -layout.index_end() % kCopyAlignment;
   PinnedBlock block(lead + layout.max_frame_bytes());
   const gpu::Memory scratch =
       gpu::allocate(scratch_bytes(layout, layout.chunks), stream.device, stream.stream);
-  Job job = Job::whole(layout, tensor, block.data() + lead, layout.max_frame_bytes());
+  Job job = Job::whole(layout, tensor.data, block.data() + lead, layout.max_frame_bytes());
   std::memcpy(std::exchange(job.header, nullptr), layout.header.quads, layout.header.bytes);
   job.scratch = scratch.get();
   const u64 size = reported_end(run_and_wait(job, Direction::kEncode, stream));
@@ -107,7 +110,8 @@ std::optional<Frame> encode_directly(const FrameInfo& info, std::byte* tensor,
   return pinned_frame(info, std::move(block), lead, size);
 }
 
-bool decode_directly(const Frame& frame, std::byte* tensor, const DeviceStream& stream) {
+bool decode_directly(const Frame& frame, const TensorView& out, Stream on) {
+  const DeviceStream stream{out.device, on};
   const Layout layout = Layout::of(frame.info());
   // A warp reads its chunk a little at a time, which would wait on the link at every step.
   const bool is_in_reach =
@@ -115,9 +119,11 @@ bool decode_directly(const Frame& frame, std::byte* tensor, const DeviceStream& 
       (!frame.device().is_cuda() && frame.size() <= link_tuning.direct_read &&
        layout.has_block_per_chunk() && misalignment(frame.data()) % sizeof(Quad) == 0 &&
        pinned_pool_holds(frame.data()));
-  if (!is_in_reach) return false;
+  if (!is_in_reach || frame.info().codec.channel_axis >= 0 || !is_dense(out)) return false;
+  const auto range =
+      gpu::trace([&] { return name_of("decode", {&out, 1}, frame.device(), out.device); });
   const gpu::Scope scope(stream.device);
-  Job job = Job::whole(layout, tensor, frame.data(), frame.size());
+  Job job = Job::whole(layout, out.data, frame.data(), frame.size());
   job.header = nullptr;  // The layout was read from it.
   run_and_wait(job, Direction::kDecode, stream);
   return true;

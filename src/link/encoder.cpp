@@ -30,11 +30,8 @@ class Encoder final : public Source {
       index_offsets_.push_back(std::exchange(index_bytes, index_bytes + layout.index_bytes()));
       shares_.push_back(layout.knows_size() ? 0 : kMargin / expected_ratio(layout));
     }
-    mailbox_ = pinned_mailbox(runs * sizeof(std::int64_t));
-    if (!feeds_decoder && !can_estimate)
-      indexes_ =
-          memory.emplace_back(gpu::allocate(index_bytes, path.source.device, path.source.stream))
-              .get();
+    if (!knows_lengths) mailbox_ = pinned_mailbox(runs * sizeof(std::int64_t));
+    if (!feeds_decoder && runs > plan_->layouts.size()) shared_bytes = index_bytes;
     if (!feeds_decoder || knows_lengths || path.mode == Mode::kBlocking) return;
     std::vector<u64> sizes(slots);
     for (u32 k = 0; k < segments; ++k)
@@ -76,6 +73,7 @@ class Encoder final : public Source {
   }
 
   void finish() override {
+    if (!mailbox_) return;
     u64 coded = 0;
     for (const std::int64_t* end = ends(); const auto& segment : plan_->segments) {
       for (const ChunkRun& run : segment) {
@@ -111,9 +109,9 @@ class Encoder final : public Source {
     const u64 index = is_apart ? 0 : run.count * sizeof(IndexEntry);
     std::byte* const start = cursor.take(header + index + job.room);
     job.header = header > 0 ? start : nullptr;
-    job.index =
-        is_apart ? offset_by(indexes_, index_offsets_[run.frame] + run.first * sizeof(IndexEntry))
-                 : offset_by(start, header);
+    job.index = is_apart
+                    ? offset_by(shared, index_offsets_[run.frame] + run.first * sizeof(IndexEntry))
+                    : offset_by(start, header);
     job.chunks = offset_by(start, header + index);
     return job;
   }
@@ -123,7 +121,7 @@ class Encoder final : public Source {
     SlotCursor cursor(slot, plan_->segments[k].size());
     for (const ChunkRun& run : plan_->segments[k]) {
       Job& job = jobs.emplace_back(place(run, cursor));
-      job.end = ends() + first_runs_[k] + jobs.size() - 1;
+      if (mailbox_) job.end = ends() + first_runs_[k] + jobs.size() - 1;
       if (overflow_.data() == nullptr || job.layout.knows_size()) continue;
       job.overflow = overflow_.data() + overflow_offsets_[k % slots] + (job.chunks - slot);
       job.room = predicted_bytes(run);
@@ -138,7 +136,6 @@ class Encoder final : public Source {
   /// The part of each tensor's bytes that its chunks are predicted to take.
   std::vector<double> shares_;
   std::shared_ptr<std::byte> mailbox_;
-  std::byte* indexes_ = nullptr;
   PinnedBlock overflow_;
 };
 
@@ -162,7 +159,7 @@ class FrameWriter final : public Sink {
       if (plan_->is_whole(run)) {
         allocate(draft, job.limit, transport.writer);
         transport.copy(draft.frame, job.header, draft.size = job.begin + job.room);
-        draft.staged = job;
+        if (!layout.knows_size()) draft.staged = job;
         reader_ = transport.reader.device;
         continue;
       }
@@ -207,7 +204,7 @@ class FrameWriter final : public Sink {
     u64 lead = 0, size = 0;
     /// Runs that have landed so many bytes before where their index says.
     std::vector<std::pair<ChunkRun, u64>> shifts;
-    /// A frame that lies whole in the source's slot.
+    /// A frame of unknown length that lies whole in the source's slot.
     std::optional<Job> staged;
   };
 

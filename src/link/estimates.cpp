@@ -26,6 +26,7 @@ constexpr u64 kLeastBytes = 256 << 10;
 constexpr u64 kLeastTimedBytes = 8 << 20;
 // A delay below this is a pipeline's own latency, and no sign of a model that holds the SMs.
 constexpr double kLeastStall = 200e-6;
+constexpr double kLongestStall = 20e-3;
 
 // What is assumed before any transfer has been seen, by Number: a cautious ratio, a pipeline's
 // latency, and the speed of one SM. They are rounded from bench_link on an H100.
@@ -46,7 +47,8 @@ struct FadingDelay {
   double seconds = 0, seen_at = -1e9;
 
   [[nodiscard]] double get(double prior) const {
-    return prior + (seconds - prior) * std::exp((seen_at - now()) / 2);
+    const double age = now() - seen_at;
+    return seconds == prior || age > 60 ? prior : prior + (seconds - prior) * std::exp(-age / 2);
   }
 };
 
@@ -54,6 +56,7 @@ struct LinkState {
   double speed = 0;
   FadingDelay stall;
   double stalled_at = -1e9;
+  bool has_stalled = false;
   u32 calls = 0;
 };
 
@@ -125,7 +128,8 @@ bool wants_sample(const TransferKind& kind) {
     return false;
   const std::lock_guard lock(Estimates::get().mutex);
   LinkState& link = Estimates::get().link(kind.source, kind.target);
-  return kind.is_queued || link.stall.get(0) > kLeastStall || link.calls++ % 4 == 0;
+  return kind.is_queued || link.has_stalled || link.stall.get(0) > kLeastStall ||
+         link.calls++ % 4 == 0;
 }
 
 void observe_time(const TransferKind& kind, u64 carried_bytes, double busy, double service) {
@@ -139,8 +143,12 @@ void observe_time(const TransferKind& kind, u64 carried_bytes, double busy, doub
   FadingDelay& idle = Estimates::get().idle(kind);
   const double before = idle.get(prior_idle_seconds(kind));
   idle = {before + (std::min(lost, 4 * before + 100e-6) - before) / 4, now()};
-  if (lost > kLeastStall) link.stalled_at = now();
-  link.stall = {std::max(lost > kLeastStall ? lost : 0, 0.85 * link.stall.get(0)), now()};
+  // A model causes stall after stall. A lone one only has the next transfer timed.
+  const bool has_stalled = lost > kLeastStall;
+  const bool is_confirmed = std::exchange(link.has_stalled, has_stalled) && has_stalled;
+  if (is_confirmed) link.stalled_at = now();
+  link.stall = {
+      std::max(is_confirmed ? std::min(lost, kLongestStall) : 0, 0.75 * link.stall.get(0)), now()};
 }
 
 // Half of a ring is full at any time, and a lossless slot holds only two thirds of its size. Powers

@@ -11,6 +11,8 @@
 namespace widelane {
 namespace {
 
+constexpr u32 kLaunchesAhead = 3;
+
 std::atomic<u64>& held_on(Device device) {
   static auto& bytes = *new std::vector<std::atomic<u64>>(gpu_count());
   return bytes.at(device.index);
@@ -84,11 +86,12 @@ Pipeline::Pipeline(const Path& path, std::shared_ptr<Source> source, std::shared
     std::vector<u64> sizes(source_->slots);
     for (u32 k = 0; k < source_->segments; ++k)
       sizes[k % sizes.size()] = greater(sizes[k % sizes.size()], pad_for_copy(stage.slot_bytes(k)));
-    u64 total = 0;
+    u64 total = stage.shared_bytes;
     for (const u64 size : sizes) total += size;
     std::byte* next =
         stage.memory.emplace_back(gpu::allocate(total, caller.device, caller.stream)).get();
     for (const u64 size : sizes) end.slots_.push_back(std::exchange(next, next + size));
+    stage.shared = next;
   };
   allocate_slots(from_, *source_, path.source);
   allocate_slots(to_, *sink_, path.sink);
@@ -173,7 +176,11 @@ void Pipeline::bridge_from_previous() {
 StreamEvent Pipeline::advance(Send when) {
   while (!is_sealed_) {
     const StreamEvent& filled = events_[sent_ % events_.size()].filled;
-    const bool may_send = sent_ < produced_ && when != Send::kNever;
+    const bool may_produce = produced_ < lesser(sent_ + source_->slots, source_->segments);
+    // Kernels are launched some segments ahead, since each needs time to run before its copy can
+    // start.
+    const bool may_send = sent_ < produced_ && when != Send::kNever &&
+                          !(may_produce && produced_ < sent_ + kLaunchesAhead);
     if (sent_ == source_->segments) {
       seal();
     } else if (may_send && when != Send::kOnceProduced && source_->knows_lengths) {
@@ -182,7 +189,7 @@ StreamEvent Pipeline::advance(Send when) {
       send(sent_, true);
     } else if (may_send && when == Send::kEvenByEstimate && source_->can_estimate) {
       send(sent_, false);
-    } else if (produced_ < lesser(sent_ + source_->slots, source_->segments)) {
+    } else if (may_produce) {
       produce(produced_++);
     } else {
       return filled;

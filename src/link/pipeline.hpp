@@ -58,6 +58,9 @@ class Stage {
   /// Called on the host once all has succeeded on the GPU. It throws what kernels have reported.
   virtual void finish() {}
 
+  /// Staging that all segments share. The stage asks for it, and the pipeline provides it.
+  u64 shared_bytes = 0;
+  std::byte* shared = nullptr;
   /// All the device memory at this end, taken on the caller's stream. The pipeline frees it.
   std::vector<gpu::Memory> memory;
 };

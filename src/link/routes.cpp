@@ -25,11 +25,6 @@ Frame on_host(const Frame& frame) {
   return Frame::view(*bytes, bytes);
 }
 
-bool may_go_directly(const Transfer::State& transfer, const std::vector<Item>& items) {
-  return transfer.mode == Mode::kBlocking && items.size() == 1 && !items[0].tensor.blocks &&
-         !items[0].tensor.write_back;
-}
-
 /// `sources` are encoded, or else the frames of `items` are read. Those go into `targets`, or else
 /// become the transfer's result.
 void add_coded(Transfer::State& transfer, const Path& path, const std::vector<Item>& items,
@@ -89,6 +84,12 @@ void add_coded(Transfer::State& transfer, const Path& path, const std::vector<It
 
 }  // namespace
 
+std::string name_of(const char* verb, std::span<const TensorView> tensors, Device from, Device to) {
+  const std::string what = tensors.size() == 1 ? describe(tensors[0].dtype, tensors[0].shape)
+                                               : std::to_string(tensors.size()) + " tensors";
+  return verb + (" " + what) + ", " + name_of(from) + " to " + name_of(to);
+}
+
 void require_fit(const FrameInfo& info, const TensorView& out) {
   if (out.dtype == info.dtype && out.shape == info.shape) return;
   throw Error("the frame holds " + describe(info.dtype, info.shape) + ", and the output is " +
@@ -136,12 +137,6 @@ void add_encoding(Transfer::State& transfer, std::vector<Item> items, Stream str
     }
   }
   if (on_gpu.empty()) return;
-  if (!target.is_cuda() && may_go_directly(transfer, on_gpu)) {
-    if (auto frame = encode_directly(on_gpu[0].info, on_gpu[0].tensor.data, source)) {
-      transfer.frames[on_gpu[0].position] = *std::move(frame);
-      return;
-    }
-  }
   Path path{source, {}, Route::kLocal, transfer.mode};
   if (target != source.device) path.route = route_between(source.device, target);
   if (target != source.device && target.is_cuda()) path.sink = utility_stream(target);
@@ -162,9 +157,6 @@ void add_decoding(Transfer::State& transfer, std::vector<Item> items, Stream str
                 [&, frame = on_host(*item.frame)] { decode_by_host(frame, item.tensor, sink); });
   }
   if (on_gpu.empty()) return;
-  if (const Item& item = on_gpu[0]; item.frame && may_go_directly(transfer, on_gpu) &&
-                                    decode_directly(*item.frame, item.tensor.data, sink))
-    return;
   Path path{{}, sink, Route::kLocal, transfer.mode};
   if (source != sink.device) path.route = route_between(source, sink.device);
   if (source != sink.device && source.is_cuda()) path.source = utility_stream(source);

@@ -17,6 +17,8 @@ struct Item {
   std::optional<Frame> frame{};
 };
 
+/// What a profiler shows for a transfer.
+std::string name_of(const char* verb, std::span<const TensorView> tensors, Device from, Device to);
 /// Throws unless a frame can be decoded into `out`.
 void require_fit(const FrameInfo& info, const TensorView& out);
 
@@ -48,10 +50,9 @@ void copy_and_wait(const PlainCopy& copy, const DeviceStream& source, const Devi
 // These need no pipeline, and wait: see direct.cpp.
 
 /// Nothing unless the frame is small enough for a kernel to write it into pinned memory.
-std::optional<Frame> encode_directly(const FrameInfo& info, std::byte* tensor,
-                                     const DeviceStream& stream);
+std::optional<Frame> encode_directly(const FrameInfo& info, const TensorView& view, Stream on);
 /// False unless a kernel can read the frame where it lies.
-bool decode_directly(const Frame& frame, std::byte* tensor, const DeviceStream& stream);
+bool decode_directly(const Frame& frame, const TensorView& out, Stream on);
 /// By the CPU, or by engines that it drives. The frames are in host memory.
 Frame encode_by_host(const Item& item, const DeviceStream& stream);
 void decode_by_host(const Frame& frame, const Operand& tensor, const DeviceStream& stream);

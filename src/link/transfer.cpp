@@ -133,8 +133,7 @@ const std::shared_ptr<int>& token_of_this_thread() {
 
 Transfer::State::State(Mode how, Device from, Device to, const std::function<std::string()>& name)
     : mode(how), source(from), target(to) {
-  if (auto range = gpu::trace([&] { return name() + ", " + name_of(from) + " to " + name_of(to); }))
-    owners.push_back(std::move(range));
+  if (auto range = gpu::trace(name)) owners.push_back(std::move(range));
 }
 
 void Transfer::State::add(std::unique_ptr<Pipeline> pipeline) {

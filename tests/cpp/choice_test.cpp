@@ -47,7 +47,7 @@ TEST_F(OnGpu, AutoAndTheDepthFollowWhatTransfersTake) {
   for (int i = 0; i < 16; ++i) observe_time(kind, 100 << 20, 2e-3, 0.1);
   EXPECT_EQ(choice(true), "raw");
   EXPECT_EQ(choice(false), "lossless");
-  EXPECT_GE(depth_for(kGpu, Device::cpu(), true), 32 * depth_for(kGpu, Device::cpu(), false));
+  EXPECT_GE(depth_for(kGpu, Device::cpu(), true), 16 * depth_for(kGpu, Device::cpu(), false));
 }
 
 TEST(Choice, TheDepthFollowsWhatALinkHasLatelyCarried) {

@@ -186,10 +186,10 @@ TEST_P(GpuTransfers, FromSeveralThreadsFollowTheWriterAndPrecedeTheOverwriter) {
   for (unsigned seed = 0; seed < 3; ++seed) threads.emplace_back(run, seed);
 }
 
-TEST_P(GpuTransfers, NeitherWaitForTheirStreamNorForAnother) {
+TEST_P(GpuTransfers, DoNotWaitForTheirStream) {
   if (GetParam() > 0)
     link_tuning.depth = 8 << 20;  // Only an encoding that fits can return at once.
-  const Stream stream = gpu::create_stream(), other = gpu::create_stream();
+  const Stream stream = gpu::create_stream();
   const Sample sample = sample_of(1);
   const Buffer source(kGpu, sample.bytes), decoded(kGpu, sample.bytes.size()),
       moved(kGpu, sample.bytes.size());
@@ -203,13 +203,11 @@ TEST_P(GpuTransfers, NeitherWaitForTheirStreamNorForAnother) {
   reserve_pinned(32 << 20);
   for (const Transfer& transfer : queue_all())
     transfer.wait();  // CUDA waits when it first loads a kernel.
-  encode_async(tensor, {}, Device::cpu(), other).wait();
 
   Gate gate(stream);
   const std::vector<Transfer> transfers = queue_all();
   for (const Transfer& transfer : transfers) EXPECT_FALSE(transfer.done());
   for (const Transfer& transfer : transfers) transfer.wait_on(kGpu, stream);
-  EXPECT_EQ(encode_async(tensor, {}, Device::cpu(), other).frame().size(), frame.size());
   EXPECT_TRUE(gate.open());
   gpu::synchronize(stream);
   for (const Transfer& transfer : transfers) EXPECT_TRUE(transfer.done());

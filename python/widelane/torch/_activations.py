@@ -142,13 +142,13 @@ class _Offloader:
         wanted = saved.content
         if isinstance(wanted, torch.Tensor):
             return wanted
-        wanted.prefetch(self._watch)
         room, earlier = self._ahead if wanted.device.type == "cuda" else 0, wanted
+        if room > 0:
+            wanted.prefetch(self._watch)
         while room > 0 and earlier.before and (found := earlier.before()):
             earlier = found
             if earlier.claims > 0 and earlier.device == wanted.device:
-                earlier.prefetch(self._watch)
-                room -= earlier.nbytes
+                room -= earlier.prefetch(self._watch)
         return wanted.take(self._watch).to(saved.dtype)
 
     def _send(self, tensor: torch.Tensor, codec: Codec) -> Offloaded:

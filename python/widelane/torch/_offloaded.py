@@ -6,7 +6,7 @@ import torch
 
 from .. import _native, _torch
 from .._arguments import CPU
-from .._fetch import FailureWatch, Prefetch
+from .._fetch import FailureWatch, Prefetch, fetch_coded, fetch_decoded
 from .._native import Codec
 from ._values import digest
 
@@ -28,20 +28,30 @@ class Offloaded:
         #: The steps that saved it and have not taken it.
         self.claims = 0
         self.before: weakref.ref[Offloaded] | None = None
-        self._fetched: Prefetch | None = None
+        self._coded: Prefetch | None = None
+        self._decoded: Prefetch | None = None
 
     def differs_from(self, tensor: torch.Tensor) -> torch.Tensor:
         """Compares values with a tensor of the same dtype, shape and strides, on its device."""
         return (self._digest != digest(tensor.detach().permute(self._order))).any()
 
-    def prefetch(self, watch: FailureWatch) -> Prefetch:
-        if self._fetched is None:
-            self._fetched = Prefetch(self.encoding.result(), self.nbytes, self.device, watch)
-        return self._fetched
+    def prefetch(self, watch: FailureWatch) -> int:
+        """Starts to bring it to its GPU, still coded. Returns the bytes that it takes there."""
+        (frame,) = self.encoding.result()
+        if self._coded is None and self._decoded is None:
+            self._coded = fetch_coded(frame, self.device, watch)
+        return self.nbytes if self._decoded else frame.nbytes
 
     def take(self, watch: FailureWatch) -> torch.Tensor:
-        out = self.prefetch(watch).take()
+        if self._decoded is None:
+            (frame,) = self.encoding.result()
+            if self._coded is not None:
+                staged = self._coded.take()
+                frame = frame.relocated(staged.data_ptr(), staged.get_device())
+            self._decoded = fetch_decoded([frame], self.nbytes, self.device, watch)
+        out = self._decoded.take()
+        self._coded = None
         self.claims -= 1
         if self.claims <= 0:
-            self._fetched = None
+            self._decoded = None
         return out.view(self._dtype).view(self._shape).permute(self._back)

@@ -32,7 +32,8 @@ def has_masked_values(tensor: torch.Tensor) -> torch.Tensor:
     values = tensor.detach().resolve_neg()
     extremes = torch.stack(list(values.aminmax())).float()
     is_huge = ~(extremes.abs() < _LARGEST_ACTIVATION).all()
-    masked = (values <= MASKED).count_nonzero()
+    # Counting bools would widen them to 8 bytes each.
+    masked = torch.le(values, MASKED, out=torch.empty_like(values)).sum(dtype=torch.float32)
     return is_huge | (masked > int(_MOST_MASKED_SHARE * values.numel()))
 
 

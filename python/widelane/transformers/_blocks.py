@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from .. import _native
-from .._fetch import FailureWatch, Prefetch, to_host
+from .._fetch import FailureWatch, Prefetch, fetch_decoded, to_host
 from .._native import Codec
 
 #: A row's tokens, in frames of [tokens, heads * head size].
@@ -126,6 +126,6 @@ class Prefetcher:
         fetched = self._fetched[side]
         if fetched is None or fetched[0] is not blocks:
             fetched = self._fetched[side] = None
-            prefetch = Prefetch(*blocks.fetches[side], self._device, self._watch)
+            prefetch = fetch_decoded(*blocks.fetches[side], self._device, self._watch)
             fetched = self._fetched[side] = blocks, prefetch
         return fetched[1]

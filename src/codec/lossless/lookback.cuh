@@ -92,8 +92,11 @@ class DecoupledLookback {
   /// Called by the thread that has just published chunk `i`. The last chunk has written Job::end,
   /// and may have overwritten the -1 of a block that gave up. This and abandon() each store, fence,
   /// and then touch what the other stored, so either this sees the flag or the -1 lands later.
+  ///
+  /// The fence would wait for the link if the chunks go to the host. Such a job has a status, which
+  /// nothing overwrites.
   WL_DEVICE void confirm_end(u32 i) const {
-    if (i == 0 || i + 1 != job_.count || job_.end == nullptr) return;
+    if (i == 0 || i + 1 != job_.count || job_.end == nullptr || job_.status != nullptr) return;
     __threadfence();
     if (is_abandoned()) report_failure();
   }
@@ -114,6 +117,7 @@ class DecoupledLookback {
   }
   WL_DEVICE void report_failure() const {
     if (job_.end != nullptr) *static_cast<volatile std::int64_t*>(job_.end) = -1;
+    if (job_.status != nullptr) store(job_.status, Status::kBadIndex);
   }
 
   WL_DEVICE void post(Quad* slot, u64 bytes) const {
