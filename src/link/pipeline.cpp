@@ -83,6 +83,8 @@ Pipeline::Pipeline(const Path& path, std::shared_ptr<Source> source, std::shared
       sample_(sample) {
   const auto allocate_slots = [&](Endpoint& end, Stage& stage, const DeviceStream& caller) {
     end.caller = caller;
+    if (path.mode != Mode::kBlocking)
+      utility_stream(caller.device);  // release() cannot fail to get it.
     std::vector<u64> sizes(source_->slots);
     for (u32 k = 0; k < source_->segments; ++k)
       sizes[k % sizes.size()] = greater(sizes[k % sizes.size()], pad_for_copy(stage.slot_bytes(k)));
@@ -128,8 +130,6 @@ void Pipeline::start() {
     if (forks || sample_) end->start_ = StreamEvent(end->caller, sample_.has_value());
     if (forks) end->fork(end == &to_, source_->segments);
     if (path_.mode == Mode::kBlocking) continue;
-    utility_stream(
-        end->caller.device);  // It must exist by the time of release(), which cannot fail.
     for (const gpu::Memory& memory : stage->memory) end->held_bytes_ += memory.get_deleter().bytes;
     held_on(end->caller.device) += end->held_bytes_;
   }
@@ -220,13 +220,15 @@ void Pipeline::send(u32 k, bool is_produced) {
   if (!is_produced) events.filled.precede(transport_.reader);
   events.consumed.precede(transport_.writer);
   if (sample_) timed_copies_.emplace_back().first = StreamEvent(transport_.writer, true);
+  const u64 carried_before = transport_.carried();
   sink_->receive(k, source_->contents(k, from_.slots_[slot], is_produced), to_.slots_[slot],
                  transport_);
   if (sample_) timed_copies_.back().second = StreamEvent(transport_.writer, true);
   if (is_reused) events.emptied = StreamEvent(transport_.reader);
   if (const std::optional<u32> turn = sink_->turn(k)) {
     const DeviceStream stream = to_.kernels(*turn);
-    follow(stream, transport_.writer);
+    // A frame that is on this GPU already must not wait for other transfers' copies.
+    if (transport_.carried() > carried_before) follow(stream, transport_.writer);
     sink_->consume(k, stream, to_);
     if (is_reused) events.consumed = StreamEvent(stream);
   }

@@ -16,7 +16,8 @@ namespace widelane {
 /// One GPU's end of a pipeline: its streams, and its ring of slots.
 class Endpoint {
  public:
-  static constexpr u32 kKernelStreams = 4;
+  /// With those for copies, two ends then fit CUDA's eight hardware queues.
+  static constexpr u32 kKernelStreams = 3;
 
   /// Each stream starts after the caller's work. Segments take turns with the kernel streams, so
   /// that a GPU which a model keeps full starts several of them at its first pause.

@@ -140,6 +140,14 @@ TEST_P(GpuTransfers, DecodeAFrameThatIsGivenTwice) {
   }
 }
 
+TEST_P(GpuTransfers, DecodeAFrameFromTheCallersCopyOfIt) {
+  const Sample sample = sample_of(1);
+  const Bytes bytes = encode_on(kGpu, sample, {});
+  const Buffer staged(kGpu, bytes), out(kGpu, Bytes(sample.bytes.size()));
+  decode_async(Frame::view(bytes).relocated(staged.data(), kGpu), out.like(sample.view())).wait();
+  EXPECT_TRUE(out.read() == sample.bytes);
+}
+
 TEST_P(GpuTransfers, FromSeveralThreadsFollowTheWriterAndPrecedeTheOverwriter) {
   const auto run = [](unsigned seed) {
     const gpu::Scope scope(kGpu);
