@@ -128,8 +128,9 @@ bool wants_sample(const TransferKind& kind) {
     return false;
   const std::lock_guard lock(Estimates::get().mutex);
   LinkState& link = Estimates::get().link(kind.source, kind.target);
-  return kind.is_queued || link.has_stalled || link.stall.get(0) > kLeastStall ||
-         link.calls++ % 4 == 0;
+  // In a queue to the host, a transfer's time counts from the end of the one before it.
+  return (kind.is_queued && !kind.target.is_cuda()) || link.has_stalled ||
+         link.stall.get(0) > kLeastStall || link.calls++ % 4 == 0;
 }
 
 void observe_time(const TransferKind& kind, u64 carried_bytes, double busy, double service) {

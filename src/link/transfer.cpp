@@ -80,12 +80,13 @@ class Progress {
 
   // It polls, because one thread cannot block on many events. It also keeps polling for a while
   // after the last transfer, since waking it would cost the next caller more than all its CUDA
-  // calls.
+  // calls. Frequent polls slow the other threads, so they thin out unless they find copies to
+  // queue.
   void run() {
     constexpr double kLingerSeconds = 0.05;
-    // Only a transfer with copies still to queue is in a hurry.
-    for (double busy_at = now(), hurried_at = 0;; std::this_thread::sleep_for(
-             Seconds(now() - hurried_at < kLingerSeconds ? 20e-6 : 500e-6))) {
+    constexpr double kLeastPause = 40e-6, kMostPauseWithCopiesToQueue = 160e-6, kMostPause = 2e-3;
+    for (double busy_at = now(), pause = kLeastPause;;
+         std::this_thread::sleep_for(Seconds(pause))) {
       std::vector<StatePtr> states;
       {
         std::unique_lock lock(mutex);
@@ -95,13 +96,16 @@ class Progress {
         states = under_way_;  // So an ended transfer's frames are freed outside the lock.
         std::erase_if(under_way_, [](const StatePtr& state) { return state->is_done.load(); });
       }
+      pause = std::min(2 * pause, kMostPause);
       for (const StatePtr& state : states) {
         busy_at = now();
-        if (!state->is_sealed) hurried_at = busy_at;
         if (state->waiters > 0 || state->is_done) continue;
         gpu::dedicate_thread(state->source.is_cuda() ? state->source : state->target);
-        if (const std::unique_lock lock(state->mutex, std::try_to_lock); lock)
+        const bool had_copies_to_queue = !state->is_sealed;
+        if (const std::unique_lock own(state->mutex, std::try_to_lock); own)
           state->step(Send::kOnceProduced);
+        if (had_copies_to_queue)
+          pause = std::min(pause, state->is_sealed ? kLeastPause : kMostPauseWithCopiesToQueue);
       }
     }
   }

@@ -38,7 +38,7 @@ def offload_activations(
     codec: str = "lossless",
     *,
     least: int | str = "1MiB",
-    ahead: int | str = "512MiB",
+    ahead: int | str = "256MiB",
     staging: int | str = "512MiB",
 ) -> torch.autograd.graph.saved_tensors_hooks:
     """A context for a forward pass, whose saved tensors of `least` or more wait on the host.
