@@ -86,6 +86,14 @@ def choose(name: str | None, on_gpu: bool) -> Framework:
     return default(on_gpu) if name is None else named(name)
 
 
+def note_write(array: Any, view: View, framework: Framework) -> None:
+    """Refuses a read-only array, and lets autograd notice if it had saved a tensor's old values."""
+    if not view.writable:
+        raise Error("the array to decode into is read-only")
+    if framework.NAME == "torch":
+        sys.modules["torch"]._C._increment_version((array,))
+
+
 def move_view(source: View, framework: Framework, target: int, codec: Codec) -> Any:
     """Moves into a new array. It waits, as only torch can keep a source alive for a stream."""
     dtype, shape = source.dtype, source.shape

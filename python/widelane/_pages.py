@@ -106,8 +106,8 @@ class Pages:
     def _view(self, array: Any, stream: int, is_written: bool) -> View:
         framework = _frameworks.of(array, "a layer's keys or values")
         view = framework.view(array, framework.device_of(array), stream, False)
-        if is_written and not view.writable:
-            raise Error("a layer's keys or values are read-only")
+        if is_written:
+            _frameworks.note_write(array, view, framework)
         return view
 
 

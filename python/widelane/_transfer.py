@@ -1,5 +1,6 @@
 """Transfers that run while the caller, and its streams, get on with other work."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +41,11 @@ class Transfer:
         if self._gpu == CPU:
             self._running.wait_on(CPU, 0)
         elif stream is None:
-            self._running.wait_on(self._gpu, _frameworks.default(True).current_stream(self._gpu))
+            torch = sys.modules.get("torch")
+            framework = _frameworks.named(
+                "torch" if torch and torch.cuda.is_initialized() else "dlpack"
+            )
+            self._running.wait_on(self._gpu, framework.current_stream(self._gpu))
         else:
             gpu = getattr(stream, "device_index", self._gpu)
             self._running.wait_on(gpu, parse_stream(stream))
@@ -82,9 +87,7 @@ def encode_async(
             lambda frames: PagedFrames(frames, parsed.spec, t.tokens, channel_axis),
         )
     is_list = isinstance(t, (list, tuple))
-    arrays = t if is_list else (t,)
-    names: list[str] = []
-    views, source, stream = _views_of(arrays, "tensors", True, names)
+    views, names, source, stream = _views_of(t if is_list else (t,), is_written=False)
     target = source if device is None else parse_device(device)
     running = _native.encode_async(views, views, _codecs_of(codec, channel_axis), target, stream)
 
@@ -92,7 +95,7 @@ def encode_async(
         frames = [Frame._of(each, name, source) for each, name in zip(made, names, strict=True)]
         return frames if is_list else frames[0]
 
-    return Transfer(running, max(source, target), None, finish)
+    return Transfer(running, source if target == CPU else target, None, finish)
 
 
 @raises_error
@@ -106,21 +109,20 @@ def decode_async(
     """
     if out is not None and (device is not None or framework is not None):
         raise Error("pass either out, or device and framework")
-    if isinstance(frame, PagedFrames) or isinstance(out, Pages):
-        if not (isinstance(frame, PagedFrames) and isinstance(out, Pages)):
-            raise Error("PagedFrames are decoded into Pages: pass both, the latter as out")
-        return Transfer(out._decode(frame), out._device, out)
-    if out is None and type(frame) is Frame:
+    if type(frame) is Frame and out is None:
         adapter, target = destination_of(frame, device, framework)
         coded = frame._coded
         out, address = adapter.empty(coded.dtype, coded.shape, target)
         stream = adapter.current_stream(target)
-        return Transfer(
-            _native.decode_packed_async((coded, out), [coded], address, target, stream), target, out
-        )
+        running = _native.decode_packed_async((coded, out), [coded], address, target, stream)
+        return Transfer(running, target, out)
+    if isinstance(frame, PagedFrames) or isinstance(out, Pages):
+        if not (isinstance(frame, PagedFrames) and isinstance(out, Pages)):
+            raise Error("PagedFrames are decoded into Pages: pass both, the latter as out")
+        return Transfer(out._decode(frame), out._device, out)
 
     is_list = isinstance(frame, (list, tuple))
-    frames = [f if isinstance(f, Frame) else Frame(f) for f in (frame if is_list else [frame])]
+    frames = list(map(_as_frame, frame)) if is_list else [_as_frame(frame)]
     if out is None:
         places = [(f._coded, *destination_of(f, device, framework)) for f in frames]
         outs = [adapter.empty(c.dtype, c.shape, target)[0] for c, adapter, target in places]
@@ -128,10 +130,7 @@ def decode_async(
         raise Error("out must be a list for a list of frames, and a tensor for one frame")
     else:
         outs = list(out) if is_list else [out]
-    views, target, stream = _views_of(outs, "outputs", may_copy=False)
-    for view in views:
-        if not view.writable:
-            raise Error("out is read-only")
+    views, _, target, stream = _views_of(outs, is_written=True)
     sources = [f._coded for f in frames]
     running = _native.decode_async((sources, views), sources, views, stream)
     return Transfer(running, target, outs if is_list else outs[0])
@@ -146,7 +145,7 @@ def move_async(t: Any, device: Device, codec: Any = "auto", *, channel_axis: int
     """
     is_list = isinstance(t, (list, tuple))
     arrays = t if is_list else (t,)
-    sources, source, source_stream = _views_of(arrays, "tensors", may_copy=True)
+    sources, _, source, source_stream = _views_of(arrays, is_written=False)
     target = parse_device(device)
     outs = []
     for array, view in zip(arrays, sources, strict=True):
@@ -154,7 +153,7 @@ def move_async(t: Any, device: Device, codec: Any = "auto", *, channel_axis: int
         if adapter.NAME == "numpy" and target != CPU:
             adapter = _frameworks.default(True)
         outs.append(adapter.empty(view.dtype, view.shape, target, source != CPU == target)[0])
-    targets, _, stream = _views_of(outs, "results", may_copy=False)
+    targets, _, _, stream = _views_of(outs, is_written=True)
     codecs = _codecs_of(codec, channel_axis)
     running = _native.move_async(
         (sources, targets), sources, targets, codecs, source_stream, stream
@@ -162,14 +161,14 @@ def move_async(t: Any, device: Device, codec: Any = "auto", *, channel_axis: int
     return Transfer(running, source if target == CPU else target, outs if is_list else outs[0])
 
 
-def _views_of(
-    arrays: Any, role: str, may_copy: bool, names: list[str] | None = None
-) -> tuple[list[View], int, int]:
-    """Their views, their device, and the stream that is current for the first.
+def _as_frame(frame: Any) -> Frame:
+    return frame if isinstance(frame, Frame) else Frame(frame)
 
-    The names of their frameworks are added to `names`.
-    """
+
+def _views_of(arrays: Any, is_written: bool) -> tuple[list[View], list[str], int, int]:
+    """Their views and frameworks' names, their device, and the stream current for the first."""
     views: list[View] = []
+    names = []
     device, stream = CPU, 0
     for array in arrays:
         framework = _frameworks.of(array)
@@ -178,11 +177,12 @@ def _views_of(
             device, stream = own, framework.current_stream(own)
         elif own != device:
             both = " and ".join(map(_native.device_name, (device, own)))
-            raise Error(f"the {role} of one transfer must share a device; got {both}")
-        views.append(framework.view(array, device, stream, may_copy))
-        if names is not None:
-            names.append(framework.NAME)
-    return views, device, stream
+            raise Error(f"the tensors of one transfer must share a device; got {both}")
+        views.append(framework.view(array, device, stream, not is_written))
+        names.append(framework.NAME)
+        if is_written:
+            _frameworks.note_write(array, views[-1], framework)
+    return views, names, device, stream
 
 
 def _codecs_of(codec: Any, channel_axis: int) -> list[Codec]:

@@ -1,5 +1,6 @@
 """Queued transfers, as Python programs use them."""
 
+import ctypes
 import gc
 import pickle
 import subprocess
@@ -15,6 +16,7 @@ from samples import Foreign, activations, assert_identical, random_bits, relativ
 from tiny_models import cache_of, make_model, profile_of, random_ids
 
 import widelane as wl
+from widelane import _fetch
 
 SHAPE = (8, 4096, 128)
 
@@ -85,6 +87,17 @@ def test_out_may_be_strided_or_misaligned(device):
         assert torch.equal(out, t)
 
 
+def test_autograd_notices_that_out_was_overwritten(device):
+    x = torch.randn(64, device=device, requires_grad=True)
+    factor = torch.randn_like(x)
+    loss = (x * factor).sum()
+    wl.decode_async(wl.encode(factor + 1), out=factor).result()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert torch.equal(wl.decode_async(wl.encode(factor), out=factor * 0).result(), factor)
+
+
 def test_other_frameworks(device):
     array = np.arange(6000, dtype=np.float32).reshape(60, 100)
     frame = wl.encode_async(array).result()
@@ -105,6 +118,7 @@ def test_bad_arguments_are_refused_by_the_call(device):
         "the output is float32": lambda: wl.decode_async(frame, out=t.float()),
         "1 tensors were given with 2 frames": lambda: wl.decode_async([frame] * 2, out=[t]),
         "out must be a list": lambda: wl.decode_async([frame], out=t),
+        "read-only": lambda: wl.decode_async(frame, out=np.frombuffer(bytes(8), np.uint8)),
         "either out": lambda: wl.decode_async(frame, out=t, device="cpu"),
         "PagedFrames": lambda: wl.decode_async(frame, out=wl.Pages([(t[None], None)])),
     }.items():
@@ -123,6 +137,24 @@ def test_a_failure_is_its_transfers_alone(device):
     for _ in range(2):
         with pytest.raises(wl.FormatError, match="checksum"):
             bad.result()
+
+
+def test_an_adapters_last_failed_prefetch_is_raised_and_reaches_no_other(device):
+    t, codec = activations(device=device), _fetch.offload_codec("lossless")
+    sound, spoilt = _fetch.to_host(t, codec), _fetch.to_host(t, codec)
+    ctypes.c_uint8.from_address(spoilt.address + spoilt.nbytes // 2).value ^= 1
+
+    def fetch(frame):
+        return _fetch.fetch_decoded([frame], t.nbytes, device, _fetch.FailureWatch()).take()
+
+    def fetch_both():
+        fetch(spoilt)
+        assert torch.equal(fetch(sound).view(t.dtype).view_as(t), t)
+        wl.synchronize()
+
+    with pytest.raises(wl.FormatError, match="checksum"):
+        fetch_both()
+    wl.synchronize()
 
 
 def pool_of(device, seed):
