@@ -20,6 +20,11 @@ void observe_speed(Device source, Device target, double bytes_per_second);
 struct TransferKind {
   enum class Coding : u8 { kRaw, kExact, kLossy };
 
+  static TransferKind of(const Layout& layout, u64 bytes, Device from, Device to, bool is_queued) {
+    const Coding coded = layout.is_exact() ? Coding::kExact : Coding::kLossy;
+    return {from, to, is_queued, layout.is_verbatim() ? Coding::kRaw : coded, layout.number, bytes};
+  }
+
   Device source, target;
   bool is_queued;
   Coding coding;

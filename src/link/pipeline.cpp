@@ -174,27 +174,26 @@ void Pipeline::bridge_from_previous() {
 }
 
 StreamEvent Pipeline::advance(Send when) {
-  while (!is_sealed_) {
+  // Whether a segment can be sent before the host has seen its kernels end.
+  const bool may_send_early =
+      (when == Send::kAtOnce && source_->knows_lengths) ||
+      (when == Send::kEvenByEstimate && (source_->knows_lengths || source_->can_estimate));
+  while (sent_ < source_->segments && !is_sealed_) {
     const StreamEvent& filled = events_[sent_ % events_.size()].filled;
     const bool may_produce = produced_ < lesser(sent_ + source_->slots, source_->segments);
-    // Kernels are launched some segments ahead, since each needs time to run before its copy can
-    // start.
-    const bool may_send = sent_ < produced_ && when != Send::kNever &&
-                          !(may_produce && produced_ < sent_ + kLaunchesAhead);
-    if (sent_ == source_->segments) {
-      seal();
-    } else if (may_send && when != Send::kOnceProduced && source_->knows_lengths) {
-      send(sent_, false);
-    } else if (may_send && filled.has_passed()) {
-      send(sent_, true);
-    } else if (may_send && when == Send::kEvenByEstimate && source_->can_estimate) {
-      send(sent_, false);
-    } else if (may_produce) {
-      produce(produced_++);
-    } else {
-      return filled;
+    // Kernels are launched some segments ahead, since each must run before its copy can start.
+    const bool must_produce = may_produce && produced_ < sent_ + kLaunchesAhead;
+    if (!must_produce && when != Send::kNever) {
+      const bool is_produced = (!may_send_early || !source_->knows_lengths) && filled.has_passed();
+      if (is_produced || may_send_early) {
+        send(sent_, is_produced);
+        continue;
+      }
     }
+    if (!may_produce) return filled;
+    produce(produced_++);
   }
+  if (!is_sealed_) seal();
   return end_;
 }
 

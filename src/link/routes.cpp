@@ -40,20 +40,13 @@ void add_coded(Transfer::State& transfer, const Path& path, const std::vector<It
     bytes += size_of(item.info.dtype, item.info.shape);
   }
   const Layout first = Layout::of(infos[0]);
-  const bool has_gpu_frames =
-      sources && targets ? false : (sources ? transfer.target : transfer.source).is_cuda();
+  const bool is_move = sources && targets;
+  const bool has_gpu_frames = !is_move && (sources ? transfer.target : transfer.source).is_cuda();
   // A queued transfer is one segment if it can be: that takes the fewest calls and the fewest turns
   // on a busy GPU, and frees the source soonest. The transfers around it keep the link busy.
-  const bool is_one_segment = has_gpu_frames || (path.is_queued() && !(sources && targets));
-  using Coding = TransferKind::Coding;
-  const TransferKind kind{transfer.source,
-                          transfer.target,
-                          path.mode != Mode::kBlocking,
-                          first.is_verbatim() ? Coding::kRaw
-                          : first.is_exact()  ? Coding::kExact
-                                              : Coding::kLossy,
-                          first.number,
-                          bytes};
+  const bool is_one_segment = has_gpu_frames || (path.is_queued() && !is_move);
+  const TransferKind kind = TransferKind::of(first, bytes, transfer.source, transfer.target,
+                                             path.mode != Mode::kBlocking);
   const bool is_timed = !has_gpu_frames && wants_sample(kind);
 
   u64 depth = staging_limit(sources ? transfer.source : transfer.target) / 2;
@@ -62,7 +55,7 @@ void add_coded(Transfer::State& transfer, const Path& path, const std::vector<It
     depth = lesser(depth, depth_for(kind.source, kind.target, first.has_block_per_chunk()));
   if (link_tuning.depth > 0) depth = link_tuning.depth;
   // The overflow area is as large as the ring.
-  if (sources && targets && kind.is_queued) depth = lesser<u64>(depth, pinned_memory().limit / 8);
+  if (is_move && kind.is_queued) depth = lesser<u64>(depth, pinned_memory().limit / 8);
   const auto make = [&](u64 tried) -> Stages {
     const bool is_paged = std::ranges::any_of(*(sources ? sources : targets),
                                               [](const Operand& each) { return !!each.blocks; });

@@ -104,7 +104,7 @@ TEST(Connecting, GoesOnFromASilentAddressWithinAnyTimeout) {
 
 TEST(Connecting, KeepsWaitingForASlowAddressWhenTheNextRefuses) {
   Endpoint first(kIsSilent), second(kRefuses);
-  const auto waking = std::async(std::launch::async, [&] {
+  [[maybe_unused]] const auto waking = std::async(std::launch::async, [&] {
     std::this_thread::sleep_for(Seconds(0.5));
     first.empty_backlog();
   });
