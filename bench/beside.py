@@ -6,6 +6,7 @@ It runs without a pause on one stream, while a thread keeps transfers going on a
 
 import argparse
 import collections
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -24,6 +25,9 @@ HIDDEN, INNER, HEADS, KV_HEADS = 4096, 14336, 32, 8
 Start = Callable[[], Callable[[], Any]]
 
 
+side_stream = functools.cache(torch.cuda.Stream)
+
+
 def tiled(path: Path, nbytes: int) -> torch.Tensor:
     stack = torch.cat([t.reshape(-1, *t.shape[-2:]) for t in load_file(path).values()]).cuda()
     return stack[torch.arange(round(nbytes / stack[0].nbytes)) % len(stack)]
@@ -38,6 +42,7 @@ def graphed(work: Callable[[], object]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         work()
+    # The graph does not keep its inputs alive, but `work` does.
     return lambda inputs=work: graph.replay()
 
 
@@ -108,7 +113,7 @@ def measure(
 
     def keep_transferring() -> None:
         under_way: collections.deque[Callable[[], Any]] = collections.deque()
-        with torch.cuda.stream(SIDE):
+        with torch.cuda.stream(side_stream()):
             while under_way or not stop.is_set():
                 if len(under_way) < window and not stop.is_set():
                     under_way.append(start())
@@ -133,8 +138,6 @@ def measure(
 
 def codec_seconds(t: torch.Tensor, codec: str) -> dict[str, float]:
     """The GPU time of each way's kernels, for one byte."""
-    if codec == "copy":
-        return {"out": 0, "in": 0}
     codec = "lossless" if codec == "auto" else codec
     frames = [t.new_empty(wl.max_frame_bytes(t, codec), dtype=torch.uint8)]
     workspace = t.new_empty(wl.workspace_bytes([t], codec), dtype=torch.uint8)
@@ -154,16 +157,17 @@ def codec_seconds(t: torch.Tensor, codec: str) -> dict[str, float]:
 def compare(
     step: Callable[[], None], steps: int, t: torch.Tensor, codecs: list[str], window: int
 ) -> None:
-    plain = {}
-    for codec in ("copy", *codecs):
+    """Each figure has a plain copy's just before it, as a shared server's link drifts."""
+    copies = starters(t, "copy", is_queued=True)
+    for codec in codecs:
         began, ended = run_model(step, steps)
         expected = wl.decode(wl.encode(t, codec)) if codec.startswith("fixed") else t
         own, cells = codec_seconds(t, codec), []
         for way, start in starters(t, codec, window > 1).items():
+            _, plain = measure(step, steps, copies[way], window, t)
             seconds, speed = measure(step, steps, start, window, expected)
-            ratio = speed / plain.setdefault(way, speed)
             cells.append(
-                f"{way} {speed / 1e9:5.1f} GB/s {ratio:.2f}x, model loses "
+                f"{way} {speed / 1e9:5.1f} GB/s {speed / plain:.2f}x, model loses "
                 f"{1 - (ended - began) / seconds:5.1%} (codec {own[way] * speed:4.1%})"
             )
         print(f"    {codec:9}", " | ".join(cells), flush=True)
@@ -182,8 +186,8 @@ def main() -> None:
     large, small = tiled(arguments.file, 256 << 20), tiled(arguments.file, 32 << 20)
     cases = {
         "queued, 256 MiB": (large, ["lossless", "auto", "fixed:4"], arguments.window),
-        "blocking, 256 MiB": (large, ["lossless", "fixed:4"], 1),
-        "queued, 32 MiB": (small, ["lossless", "auto"], arguments.window),
+        "blocking, 256 MiB": (large, ["lossless"], 1),
+        "queued, 32 MiB": (small, ["auto"], arguments.window),
     }
     wl.reserve_pinned((arguments.window + 3) * large.nbytes)  # As the plain copies' memory is.
     for model in arguments.models:
@@ -198,6 +202,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    SIDE = torch.cuda.Stream()
     with torch.no_grad():
         main()

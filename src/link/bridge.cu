@@ -24,11 +24,16 @@ __global__ void __launch_bounds__(kThreads) bridge_to_next_transfer() {
 
 }  // namespace
 
-void launch_bridge(Stream stream) {
+Bridge::Bridge() : stream_(gpu::create_stream(1)) {
+  // Asking also loads the kernel, which would otherwise wait for the very model that it is meant
+  // for.
   int each = 1;
   cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, bridge_to_next_transfer, kThreads, 0);
-  bridge_to_next_transfer<<<each * gpu::multiprocessors(), kThreads, 0,
-                            static_cast<cudaStream_t>(stream.handle)>>>();
+  blocks_ = each * gpu::multiprocessors();
+}
+
+void Bridge::launch() const {
+  bridge_to_next_transfer<<<blocks_, kThreads, 0, static_cast<cudaStream_t>(stream_.handle)>>>();
   gpu::check_launch();
 }
 

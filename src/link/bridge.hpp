@@ -8,8 +8,18 @@
 
 namespace widelane {
 
-/// `stream` has a priority just below the coders', so its blocks take the SMs as a coder leaves
-/// them.
-void launch_bridge(Stream stream);
+/// For the current device, and never destroyed.
+class Bridge {
+ public:
+  Bridge();
+
+  /// Its priority is just below the coders', so its blocks take the SMs as a coder leaves them.
+  [[nodiscard]] Stream stream() const { return stream_; }
+  void launch() const;
+
+ private:
+  Stream stream_;
+  int blocks_ = 0;
+};
 
 }  // namespace widelane

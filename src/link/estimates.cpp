@@ -7,9 +7,11 @@
 #include <cstdio>
 #include <map>
 #include <mutex>
+#include <set>
 
+#include "codec/job.hpp"
 #include "core/clock.hpp"
-#include "core/gpu.hpp"
+#include "core/streams.hpp"
 #include "link/tuning.hpp"
 #include "link/variables.hpp"
 #include "widelane/link.hpp"
@@ -80,6 +82,7 @@ struct Estimates {
   std::map<std::pair<int, int>, LinkState> links;
   std::map<std::tuple<int, int, bool, Coding, Number, int>, FadingDelay> idles;
   std::map<std::pair<Number, bool>, double> ratios;
+  std::set<std::pair<int, DType>> loaded;
 };
 
 double prior_idle_seconds(const TransferKind& kind) {
@@ -91,6 +94,29 @@ double codec_speed(const TransferKind& kind) {
   const gpu::Scope scope(kind.source.is_cuda() ? kind.source : kind.target);
   return prior_of(kind.coding == Coding::kRaw ? Number::kBFloat16 : kind.number).bytes_per_second *
          gpu::multiprocessors();
+}
+
+// CUDA loads a kernel at its first launch, and waits for the whole device to do so. That must not
+// happen much later, beside a model, just because `auto` has changed its mind.
+void load_both_codecs(Device device, DType dtype) {
+  {
+    const std::lock_guard lock(Estimates::get().mutex);
+    if (!Estimates::get().loaded.emplace(device.index, dtype).second) return;
+  }
+  constexpr u64 kPart = 256 << 10;
+  const DeviceStream on = utility_stream(device);
+  const gpu::Scope scope(device);
+  const gpu::Memory memory = gpu::allocate(4 * kPart, device, on.stream, gpu::Lifetime::kLasting);
+  gpu::clear(memory.get(), 4 * kPart, on.stream);
+  for (const Codec& codec : {Codec::raw(), Codec::lossless()}) {
+    Job job =
+        Job::whole(Layout::of({codec, dtype, {64, 64}}), memory.get(), memory.get() + kPart, kPart);
+    job.scratch = memory.get() + 2 * kPart;
+    job.status = reinterpret_cast<Status*>(memory.get() + 3 * kPart);
+    run_on_gpu(job, Direction::kEncode, on.stream);
+    run_on_gpu(job, Direction::kDecode, on.stream);
+  }
+  synchronize(on);
 }
 
 }  // namespace
@@ -187,6 +213,7 @@ Codec choose_codec(const Codec& codec, const TensorView& tensor, Device target, 
   if (bytes >= kLeastBytes) {
     const TransferKind coded{tensor.device, target, is_queued, Coding::kExact, number, bytes};
     const TransferKind raw{tensor.device, target, is_queued, Coding::kRaw, number, bytes};
+    load_both_codecs(tensor.device, tensor.dtype);
     const double speed = link_info(tensor.device, target).bytes_per_second;
     Estimates& estimates = Estimates::get();
     const std::lock_guard lock(estimates.mutex);

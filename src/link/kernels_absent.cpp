@@ -5,6 +5,7 @@
 namespace widelane {
 
 void launch_block_copy(const BlockCopy&, Stream) { gpu::refuse(); }
-void launch_bridge(Stream) { gpu::refuse(); }
+Bridge::Bridge() { gpu::refuse(); }
+void Bridge::launch() const { gpu::refuse(); }
 
 }  // namespace widelane

@@ -31,7 +31,7 @@ struct Endpoint::StreamSet {
   StreamEvent last_timed_end;
   /// When the latest queued encoding could start, and when it had read its source.
   StreamEvent last_start, last_read;
-  Stream bridge;
+  std::optional<Bridge> bridge;
 };
 
 void Endpoint::fork(bool is_sink, u32 segments) {
@@ -167,10 +167,10 @@ void Pipeline::bridge_from_previous() {
   const std::lock_guard lock(set.mutex);
   const StreamEvent start = std::exchange(set.last_start, from_.start_);
   const StreamEvent read = std::exchange(set.last_read, events_[0].filled);
+  const Bridge& bridge = set.bridge ? *set.bridge : set.bridge.emplace();
   if (!meets_stalls(path_.source.device, path_.sink.device) || read.has_passed()) return;
-  if (set.bridge.handle == nullptr) set.bridge = gpu::create_stream(1);
-  start.precede({from_.caller.device, set.bridge});
-  launch_bridge(set.bridge);
+  start.precede({from_.caller.device, bridge.stream()});
+  bridge.launch();
 }
 
 StreamEvent Pipeline::advance(Send when) {

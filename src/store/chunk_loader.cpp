@@ -189,6 +189,7 @@ void ChunkLoader::retire(std::size_t i, ChunkState state) {
 // The transfers have a stream of their own, since the caller's may be recomputing other tokens.
 void ChunkLoader::decode() {
   try {
+    const gpu::Scope scope(device_);
     const auto stream = borrow_stream(device_);
     PagedKv kv = destination_.kv;
     kv.stream = *stream;

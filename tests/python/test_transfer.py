@@ -220,9 +220,7 @@ def test_the_caller_never_waits_and_may_overwrite_the_source(codec, cuda):
         with torch.cuda.stream(other):
             return transfers, [transfer.wait_on().clone() for transfer in transfers[2:]]
 
-    for either in ("raw", "lossless"):  # CUDA waits for the device when it first loads a kernel.
-        wl.decode(wl.encode(t, either, device="cpu"))
-    queue_all()
+    queue_all()  # CUDA waits for the device when it first loads a kernel.
     wl.synchronize()
     torch.cuda.synchronize()
     gc.collect()
@@ -361,6 +359,20 @@ def test_a_process_may_fork_and_exit_with_transfers_under_way(cuda, run_python):
             wl.synchronize()
             os._exit(not numpy.array_equal(wl.decode(frame, framework="numpy"), expected))
         assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_auto_can_change_its_mind_without_waiting(cuda, run_python):
+    run_python("""
+        import torch, widelane as wl
+        large, small = (torch.randn(n, device="cuda").bfloat16() for n in (32 << 20, 100))
+        torch.cuda._sleep(1)
+        assert wl.encode_async(large, "auto", device="cpu").result().codec == "lossless"
+        torch.cuda._sleep(2_000_000_000)
+        late = torch.cuda.current_stream().record_event()
+        transfer = wl.encode_async(small, "auto", device="cpu")
+        assert not late.query()
+        assert transfer.result().codec == "raw"
     """)
 
 
