@@ -213,7 +213,7 @@ def test_micro_batches_refuse_a_loss():
 def test_a_small_tensor_takes_the_links_checked_path_between_two_cards(monkeypatch):
     routes = []
     monkeypatch.setattr(_carrier._torch, "carry", lambda _, *ends, **__: routes.append(ends[:2]))
-    _carrier._send(torch.zeros(4), 0, 1, _carrier._AUTO)
+    _carrier._send(torch.zeros(4), 0, 1, _carrier._AUTO, _carrier.FailureWatch())
     assert routes == [(0, 1)]
 
 
