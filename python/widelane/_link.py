@@ -40,12 +40,16 @@ def decode(
     `framework` is "torch", "numpy" or "dlpack". A Frame from `encode` remembers its tensor's device
     and framework; bytes go to the CPU, and to the first of those frameworks that is installed.
     """
-    frame = frame_or_bytes if isinstance(frame_or_bytes, Frame) else Frame(frame_or_bytes)
+    frame = as_frame(frame_or_bytes)
     adapter, target = destination_of(frame, device, framework)
     coded = frame._coded
     array, address = adapter.empty(coded.dtype, coded.shape, target)
     _native.decode(coded, address, target, adapter.current_stream(target))
     return array
+
+
+def as_frame(frame_or_bytes: Any) -> Frame:
+    return frame_or_bytes if isinstance(frame_or_bytes, Frame) else Frame(frame_or_bytes)
 
 
 def destination_of(

@@ -8,7 +8,7 @@ from . import _frameworks, _native
 from ._arguments import CPU, Device, parse_codec, parse_device, parse_stream
 from ._errors import raises_error
 from ._frame import Frame
-from ._link import destination_of
+from ._link import as_frame, destination_of
 from ._native import Codec, Error, View
 from ._pages import PagedFrames, Pages
 
@@ -122,7 +122,7 @@ def decode_async(
         return Transfer(out._decode(frame), out._device, out)
 
     is_list = isinstance(frame, (list, tuple))
-    frames = list(map(_as_frame, frame)) if is_list else [_as_frame(frame)]
+    frames = list(map(as_frame, frame)) if is_list else [as_frame(frame)]
     if out is None:
         places = [(f._coded, *destination_of(f, device, framework)) for f in frames]
         outs = [adapter.empty(c.dtype, c.shape, target)[0] for c, adapter, target in places]
@@ -159,10 +159,6 @@ def move_async(t: Any, device: Device, codec: Any = "auto", *, channel_axis: int
         (sources, targets), sources, targets, codecs, source_stream, stream
     )
     return Transfer(running, source if target == CPU else target, outs if is_list else outs[0])
-
-
-def _as_frame(frame: Any) -> Frame:
-    return frame if isinstance(frame, Frame) else Frame(frame)
 
 
 def _views_of(arrays: Any, is_written: bool) -> tuple[list[View], list[str], int, int]:

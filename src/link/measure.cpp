@@ -1,11 +1,11 @@
 #include "link/measure.hpp"
 
 #include <algorithm>
-#include <chrono>
 #include <map>
 #include <mutex>
 #include <vector>
 
+#include "core/clock.hpp"
 #include "link/routes.hpp"
 #include "link/tuning.hpp"
 
@@ -17,9 +17,9 @@ constexpr int kRounds = 3;
 
 template <class Work>
 double seconds_for(Work work) {
-  const auto start = std::chrono::steady_clock::now();
+  const double start = now();
   work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return now() - start;
 }
 
 // Memory on a GPU that is used on the utility stream, so that no trial waits for the caller's work.

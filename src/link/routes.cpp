@@ -25,6 +25,13 @@ Frame on_host(const Frame& frame) {
   return Frame::view(*bytes, bytes);
 }
 
+Path path_of_move(const Transfer::State& transfer, Stream source_stream, Stream target_stream) {
+  return {{transfer.source, source_stream},
+          {transfer.target, target_stream},
+          route_between(transfer.source, transfer.target),
+          transfer.mode};
+}
+
 /// `sources` are encoded, or else the frames of `items` are read. Those go into `targets`, or else
 /// become the transfer's result.
 void add_coded(Transfer::State& transfer, const Path& path, const std::vector<Item>& items,
@@ -159,20 +166,14 @@ void add_decoding(Transfer::State& transfer, std::vector<Item> items, Stream str
 void add_coded_move(Transfer::State& transfer, std::vector<Item> sources, std::vector<Item> targets,
                     Stream source_stream, Stream target_stream) {
   if (sources.empty()) return;
-  const Path path{{transfer.source, source_stream},
-                  {transfer.target, target_stream},
-                  route_between(transfer.source, transfer.target),
-                  transfer.mode};
+  const Path path = path_of_move(transfer, source_stream, target_stream);
   add_coded(transfer, path, sources, operands_of(sources), operands_of(targets));
 }
 
 void add_plain_move(Transfer::State& transfer, std::vector<Item> sources, std::vector<Item> targets,
                     Stream source_stream, Stream target_stream) {
   if (sources.empty()) return;
-  const Path path{{transfer.source, source_stream},
-                  {transfer.target, target_stream},
-                  route_between(transfer.source, transfer.target),
-                  transfer.mode};
+  const Path path = path_of_move(transfer, source_stream, target_stream);
   std::vector<PlainCopy> copies;
   u64 bytes = 0;
   for (std::size_t i = 0; i < sources.size(); ++i) {

@@ -23,6 +23,10 @@ bool is_between_gpus(const Transfer::State& state) {
   return state.source.is_cuda() && state.target.is_cuda();
 }
 
+bool has_queued_everything(const Transfer::State& state) {
+  return state.afterwards.empty() && std::ranges::all_of(state.pipelines, &Pipeline::is_sealed);
+}
+
 std::atomic<std::size_t> chosen_staging_limit;
 
 /// The transfers that are under way, and the thread that drives them.
@@ -152,7 +156,7 @@ StreamEvent Transfer::State::step(Send when) {
       const StreamEvent next = pipeline->advance(when);
       if (!awaited && !(pipeline->is_sealed() && next.has_passed())) awaited = next;
     }
-    is_sealed = afterwards.empty() && std::ranges::all_of(pipelines, &Pipeline::is_sealed);
+    is_sealed = has_queued_everything(*this);
     if (awaited) return awaited;
     if (!failure) {
       for (const auto& pipeline : pipelines) pipeline->finish();
@@ -256,8 +260,7 @@ Transfer publish(StatePtr state) {
   } else if (state->pipelines.empty()) {
     state->await();
   } else {
-    state->is_sealed =
-        state->afterwards.empty() && std::ranges::all_of(state->pipelines, &Pipeline::is_sealed);
+    state->is_sealed = has_queued_everything(*state);
     Progress::get().add(std::move(state));
   }
   return transfer;
