@@ -7,11 +7,9 @@
 #include <atomic>
 
 #include "codec/chunk_coders.hpp"
-#include "core/gpu.hpp"
+#include "core/launch.cuh"
 
 namespace widelane {
-
-inline cudaStream_t cuda_stream(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 
 /// Queues the kernel that compacts chunks from their scratch slots into their frames, and writes
 /// their index entries.
@@ -31,7 +29,7 @@ void launch_with_smem(const Jobs& jobs, u32 threads, u32 bytes, Stream stream, M
       cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMost) ==
           cudaSuccess)
     granted |= bit;
-  kKernel<<<jobs.chunks, threads, bytes, cuda_stream(stream)>>>(jobs, more...);
+  gpu::launch(kKernel, {jobs.chunks, threads, bytes}, stream, jobs, more...);
 }
 
 /// The warp's index in its block. The shuffle proves to the compiler that the value is

@@ -87,11 +87,11 @@ __global__ void __launch_bounds__(kThreads) decode_raw(const __grid_constant__ J
 }  // namespace
 
 void launch_raw_encode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
-  encode_raw<<<jobs.chunks, kThreads, 0, cuda_stream(stream)>>>(jobs);
+  gpu::launch(encode_raw, {jobs.chunks, kThreads}, stream, jobs);
 }
 
 void launch_raw_decode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
-  decode_raw<<<jobs.chunks, kThreads, 0, cuda_stream(stream)>>>(jobs);
+  gpu::launch(decode_raw, {jobs.chunks, kThreads}, stream, jobs);
 }
 
 }  // namespace widelane

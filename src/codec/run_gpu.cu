@@ -23,7 +23,7 @@ void upload(std::span<const Job> jobs, Job* table, Stream stream) {
   for (std::size_t first = 0; first < jobs.size(); first += TablePage::kJobs) {
     const auto count = static_cast<u32>(lesser<std::size_t>(jobs.size() - first, TablePage::kJobs));
     std::copy_n(&jobs[first], count, page.jobs);
-    write_table<<<1, 256, 0, cuda_stream(stream)>>>(page, count, table + first);
+    gpu::launch(write_table, {1, 256}, stream, page, count, table + first);
   }
 }
 

@@ -157,12 +157,18 @@ std::string model_of(Device device) {
   return properties.name;
 }
 
-Stream create_stream(int steps_down) {
-  int lowest = 0;
-  int highest = 0;
-  require(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "read stream priorities");
+int highest_priority() {
+  static const int kHighest = [] {
+    int highest = 0;
+    require(cudaDeviceGetStreamPriorityRange(nullptr, &highest), "read stream priorities");
+    return highest;
+  }();
+  return kHighest;
+}
+
+Stream create_stream() {
   cudaStream_t stream = nullptr;
-  require(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest + steps_down),
+  require(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest_priority()),
           "create a stream");
   return {stream};
 }

@@ -32,8 +32,10 @@ struct Event {
 };
 
 // On the current device. Streams and events are made once and kept.
-/// Its priority is so many steps below the highest.
-Stream create_stream(int steps_down = 0);
+/// Lower numbers come first.
+int highest_priority();
+/// It has the highest priority.
+Stream create_stream();
 Event create_event(bool is_timed = false);
 void record(Event event, Stream stream);
 void wait(Stream stream, Event event);

@@ -18,7 +18,8 @@ Scope::Scope(Device device) {
 Scope::~Scope() = default;
 
 std::string model_of(Device) { refuse(); }
-Stream create_stream(int) { refuse(); }
+int highest_priority() { refuse(); }
+Stream create_stream() { refuse(); }
 Event create_event(bool) { refuse(); }
 void record(Event, Stream) { refuse(); }
 void wait(Stream, Event) { refuse(); }

@@ -1,7 +1,7 @@
 // Each thread copies one unit, in dense order. Accesses on the dense side are always coalesced, and
 // on the strided side when its innermost axis is contiguous. The kernel is then bound by memory
 // bandwidth; in a transpose it is bound by the traffic of partly used sectors.
-#include "core/gpu.hpp"
+#include "core/launch.cuh"
 #include "core/strided.hpp"
 
 namespace widelane {
@@ -23,8 +23,7 @@ __global__ void copy_strided(const __grid_constant__ StridedCopy copy) {
 void launch_strided_copy(const StridedCopy& copy, Stream stream) {
   const auto blocks = static_cast<u32>(lesser(ceil_div<u64>(copy.units, kThreads), kMaxBlocks));
   with_unit(copy.unit, [&](auto unit) {
-    copy_strided<decltype(unit)>
-        <<<blocks, kThreads, 0, static_cast<cudaStream_t>(stream.handle)>>>(copy);
+    gpu::launch(copy_strided<decltype(unit)>, {blocks, kThreads}, stream, copy);
   });
   gpu::check_launch();
 }

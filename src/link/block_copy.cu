@@ -1,6 +1,6 @@
 // Gathers or scatters the blocks of all pools in one launch. Each thread loads four units before it
 // stores any, to hide their latency. Bound by memory bandwidth.
-#include "core/gpu.hpp"
+#include "core/launch.cuh"
 #include "core/strided.hpp"
 #include "link/block_copy.hpp"
 
@@ -42,8 +42,7 @@ void launch_block_copy(const BlockCopy& copy, Stream stream) {
   const u64 units = (copy.window.last - copy.window.first) / copy.unit;
   const auto blocks = static_cast<u32>(ceil_div<u64>(units, kThreads * kInFlight));
   with_unit(copy.unit, [&](auto unit) {
-    copy_blocks<decltype(unit)>
-        <<<blocks, kThreads, 0, static_cast<cudaStream_t>(stream.handle)>>>(copy);
+    gpu::launch(copy_blocks<decltype(unit)>, {blocks, kThreads}, stream, copy);
   });
   gpu::check_launch();
 }

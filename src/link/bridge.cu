@@ -1,5 +1,5 @@
 // Blocks that fill every SM and only sleep. They wait for nothing, and end after a fixed time.
-#include "core/gpu.hpp"
+#include "core/launch.cuh"
 #include "link/bridge.hpp"
 
 namespace widelane {
@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kThreads) bridge_to_next_transfer() {
 
 }  // namespace
 
-Bridge::Bridge() : stream_(gpu::create_stream(1)) {
+Bridge::Bridge() {
   // Asking also loads the kernel, which would otherwise wait for the very model that it is meant
   // for.
   int each = 1;
@@ -32,8 +32,9 @@ Bridge::Bridge() : stream_(gpu::create_stream(1)) {
   blocks_ = each * gpu::multiprocessors();
 }
 
-void Bridge::launch() const {
-  bridge_to_next_transfer<<<blocks_, kThreads, 0, static_cast<cudaStream_t>(stream_.handle)>>>();
+void Bridge::launch(Stream stream) const {
+  gpu::launch(bridge_to_next_transfer, {.blocks = blocks_, .threads = kThreads, .steps_down = 1},
+              stream);
   gpu::check_launch();
 }
 

@@ -32,15 +32,8 @@ class Encoder final : public Source {
     }
     if (!knows_lengths) mailbox_ = pinned_mailbox(runs * sizeof(std::int64_t));
     if (!feeds_decoder && runs > plan_->layouts.size()) shared_bytes = index_bytes;
-    if (!feeds_decoder || knows_lengths || path.mode == Mode::kBlocking) return;
-    std::vector<u64> sizes(slots);
-    for (u32 k = 0; k < segments; ++k)
-      sizes[k % slots] = greater(sizes[k % slots], Encoder::slot_bytes(k));
-    u64 total = 0;
-    for (const u64 size : sizes)
-      overflow_offsets_.push_back(std::exchange(total, total + pad_for_copy(size)));
-    overflow_ = PinnedBlock(total);
-    knows_lengths = true;
+    overflows = feeds_decoder && !knows_lengths && path.mode != Mode::kBlocking;
+    knows_lengths |= overflows;
   }
 
   [[nodiscard]] std::optional<u32> turn(u32 k) const override { return k; }
@@ -122,8 +115,8 @@ class Encoder final : public Source {
     for (const ChunkRun& run : plan_->segments[k]) {
       Job& job = jobs.emplace_back(place(run, cursor));
       if (mailbox_) job.end = ends() + first_runs_[k] + jobs.size() - 1;
-      if (overflow_.data() == nullptr || job.layout.knows_size()) continue;
-      job.overflow = overflow_.data() + overflow_offsets_[k % slots] + (job.chunks - slot);
+      if (!overflows || job.layout.knows_size()) continue;
+      job.overflow = overflow.data() + (job.chunks - ring);
       job.room = predicted_bytes(run);
     }
     return jobs;
@@ -132,11 +125,10 @@ class Encoder final : public Source {
   PlanPtr plan_;
   Operands tensors_;
   bool feeds_decoder_;
-  std::vector<u64> first_runs_, index_offsets_, overflow_offsets_;
+  std::vector<u64> first_runs_, index_offsets_;
   /// The part of each tensor's bytes that its chunks are predicted to take.
   std::vector<double> shares_;
   std::shared_ptr<std::byte> mailbox_;
-  PinnedBlock overflow_;
 };
 
 class FrameWriter final : public Sink {

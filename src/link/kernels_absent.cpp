@@ -6,6 +6,6 @@ namespace widelane {
 
 void launch_block_copy(const BlockCopy&, Stream) { gpu::refuse(); }
 Bridge::Bridge() { gpu::refuse(); }
-void Bridge::launch() const { gpu::refuse(); }
+void Bridge::launch(Stream) const { gpu::refuse(); }
 
 }  // namespace widelane

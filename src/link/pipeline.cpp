@@ -60,7 +60,7 @@ void Endpoint::fork(bool is_sink, u32 segments) {
 // A stream is told to wait for the caller only when first used, so that the first kernel goes
 // early.
 DeviceStream Endpoint::use(u32 index) {
-  if (!streams_ || (index == 0 && copies_in_line_)) return caller;
+  if (!streams_ || (index == 0 ? copies_in_line_ : kernels_in_line_)) return caller;
   const DeviceStream stream{caller.device, *streams_->streams[index]};
   if (!std::exchange(is_used_[index], true)) start_.precede(stream);
   return stream;
@@ -90,13 +90,14 @@ Pipeline::Pipeline(const Path& path, std::shared_ptr<Source> source, std::shared
       sizes[k % sizes.size()] = greater(sizes[k % sizes.size()], pad_for_copy(stage.slot_bytes(k)));
     u64 total = stage.shared_bytes;
     for (const u64 size : sizes) total += size;
-    std::byte* next =
+    std::byte* next = stage.ring =
         stage.memory.emplace_back(gpu::allocate(total, caller.device, caller.stream)).get();
     for (const u64 size : sizes) end.slots_.push_back(std::exchange(next, next + size));
     stage.shared = next;
   };
   allocate_slots(from_, *source_, path.source);
   allocate_slots(to_, *sink_, path.sink);
+  if (source_->overflows) source_->overflow = PinnedBlock(source_->shared - source_->ring);
   transport_.source_device = path.source.device;
 }
 
@@ -134,6 +135,8 @@ void Pipeline::start() {
     held_on(end->caller.device) += end->held_bytes_;
   }
   to_.copies_in_line_ = path_.mode == Mode::kBlocking && path_.route == Route::kFromHost;
+  const bool holds_caller = source_->reads_callers_memory && path_.mode != Mode::kBackground;
+  from_.kernels_in_line_ = holds_caller && source_->segments == 1 && source_->turn(0);
   is_started_ = true;
   if (path_.route == Route::kPeer) follow(to_.copies(), from_.caller);
   if (sample_) {
@@ -152,8 +155,7 @@ void Pipeline::start() {
     next.synchronize();
     next = advance(Send::kOnceProduced);
   }
-  if (path_.mode == Mode::kBlocking || path_.mode == Mode::kBackground) return;
-  if (!source_->reads_callers_memory) return;
+  if (path_.mode == Mode::kBlocking || !holds_caller) return;
   if (source_->turn(0)) {
     from_.join_kernels(from_.caller);
     if (path_.mode == Mode::kQueued) bridge_from_previous();
@@ -169,8 +171,9 @@ void Pipeline::bridge_from_previous() {
   const StreamEvent read = std::exchange(set.last_read, events_[0].filled);
   const Bridge& bridge = set.bridge ? *set.bridge : set.bridge.emplace();
   if (!meets_stalls(path_.source.device, path_.sink.device) || read.has_passed()) return;
-  start.precede({from_.caller.device, bridge.stream()});
-  bridge.launch();
+  const DeviceStream aside{from_.caller.device, *set.streams.back()};
+  start.precede(aside);
+  bridge.launch(aside.stream);
 }
 
 StreamEvent Pipeline::advance(Send when) {
@@ -255,6 +258,8 @@ void Pipeline::abandon() noexcept {
   gpu::release_on(writing_end().caller.device, [&] {
     const DeviceStream last = writing_end().copies();
     if (path_.route == Route::kStaged) follow(last, from_.copies());
+    if (from_.kernels_in_line_)
+      (events_[0].filled ? events_[0].filled : StreamEvent(from_.caller)).precede(last);
     from_.join_kernels(last);
     to_.join_kernels(last);
     end_ = StreamEvent(last);

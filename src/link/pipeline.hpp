@@ -41,6 +41,10 @@ class Endpoint {
   u32 first_turn_ = 0;
   /// Copies on the caller's stream start some microseconds sooner, and hold that stream up.
   bool copies_in_line_ = false;
+  /// A caller's stream that has to wait for the only segment's kernels runs them itself. If it
+  /// waited for an event instead, it could hold up the copies of other streams: after a copy of its
+  /// own, CUDA leaves a stream's waits in a queue of the copy engine.
+  bool kernels_in_line_ = false;
   std::array<bool, 1 + kKernelStreams> is_used_{};
   std::vector<std::byte*> slots_;
   /// What it counts against the staging limit.
@@ -62,6 +66,8 @@ class Stage {
   /// Staging that all segments share. The stage asks for it, and the pipeline provides it.
   u64 shared_bytes = 0;
   std::byte* shared = nullptr;
+  /// Where the first slot starts. The others follow it.
+  std::byte* ring = nullptr;
   /// All the device memory at this end, taken on the caller's stream. The pipeline frees it.
   std::vector<gpu::Memory> memory;
 };
@@ -84,6 +90,10 @@ class Source : public Stage {
   bool can_estimate = false;
   /// Whether it reads memory that the caller may overwrite once the call has returned.
   bool reads_callers_memory = true;
+  /// If it asks, the pipeline provides pinned memory that is laid out as the ring, for the chunks
+  /// beyond a predicted length.
+  bool overflows = false;
+  PinnedBlock overflow;
 };
 
 class Sink : public Stage {

@@ -76,10 +76,10 @@ void launch_panels_decode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) 
       greater(ceil_div(per_resident_block, ceil_div(per_resident_block, kMostWarps)), kLeastWarps);
   cudaFuncSetAttribute(decode_panels, cudaFuncAttributeMaxDynamicSharedMemorySize,
                        shared_bytes(kMostWarps));
-  decode_panels<<<ceil_div(jobs.chunks, warps), warps * kLanes, shared_bytes(warps),
-                  cuda_stream(stream)>>>(jobs);
-  decode_panel_planes<<<ceil_div(jobs.chunks, kPlaneWarps), kPlaneWarps * kLanes, 0,
-                        cuda_stream(stream)>>>(jobs);
+  gpu::launch(decode_panels, {ceil_div(jobs.chunks, warps), warps * kLanes, shared_bytes(warps)},
+              stream, jobs);
+  gpu::launch(decode_panel_planes, {ceil_div(jobs.chunks, kPlaneWarps), kPlaneWarps * kLanes},
+              stream, jobs);
 }
 
 }  // namespace widelane

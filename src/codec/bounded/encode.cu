@@ -44,7 +44,7 @@ namespace widelane {
 void launch_panels_encode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
   using namespace warp;
   const auto kernel = jobs.first.layout.is_picture() ? encode_panels<true> : encode_panels<false>;
-  kernel<<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, cuda_stream(stream)>>>(jobs);
+  gpu::launch(kernel, {ceil_div(jobs.chunks, kWarps), kWarps * kLanes}, stream, jobs);
   launch_chunk_packing(jobs, stream);
 }
 

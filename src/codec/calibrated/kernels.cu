@@ -183,39 +183,39 @@ void queue_rope(const Section& section, Direction direction, Stream stream) {
     const auto kernel = direction == Direction::kEncode
                             ? rope_kernel_for<Float, Direction::kEncode>(section)
                             : rope_kernel_for<Float, Direction::kDecode>(section);
-    kernel<<<grid, kThreads, 0, cuda_stream(stream)>>>(section);
+    gpu::launch(kernel, {grid, kThreads}, stream, section);
   });
   gpu::check_launch();
 }
 
 void queue_features(const Section& section, Direction direction, Stream stream) {
   if (section.features == 0) return;
-  look_up_features<<<ceil_div(section.tokens * (section.features / kFeatureRun), kThreads),
-                     kThreads, 0, cuda_stream(stream)>>>(section, direction);
+  gpu::launch(look_up_features,
+              {ceil_div(section.tokens * (section.features / kFeatureRun), kThreads), kThreads},
+              stream, section, direction);
   gpu::check_launch();
 }
 
 void queue_quantising(const Section& section, Stream stream) {
-  quantise_tokens<<<section.tokens, kThreads, 0, cuda_stream(stream)>>>(section);
+  gpu::launch(quantise_tokens, {section.tokens, kThreads}, stream, section);
   gpu::check_launch();
 }
 
 void queue_encoding(const Section& section, const Slots& slots, Stream stream) {
-  encode_chunks<<<coder_blocks(section), kCoderWarps * kLanes, 0, cuda_stream(stream)>>>(section,
-                                                                                         slots);
+  gpu::launch(encode_chunks, {coder_blocks(section), kCoderWarps * kLanes}, stream, section, slots);
   gpu::check_launch();
 }
 
 void queue_packing(const Section& section, const Slots& slots, const Packed& packed,
                    Stream stream) {
-  pack_chunks<<<section.chunks(), kThreads, 0, cuda_stream(stream)>>>(section, slots, packed);
+  gpu::launch(pack_chunks, {section.chunks(), kThreads}, stream, section, slots, packed);
   gpu::check_launch();
 }
 
 void queue_decoding(const Section& section, const Packed& packed, Status* status, Stream stream) {
   cudaFuncSetAttribute(decode_chunks, cudaFuncAttributeMaxDynamicSharedMemorySize, kDecoderBytes);
-  decode_chunks<<<coder_blocks(section), kCoderWarps * kLanes, kDecoderBytes,
-                  cuda_stream(stream)>>>(section, packed, status);
+  gpu::launch(decode_chunks, {coder_blocks(section), kCoderWarps * kLanes, kDecoderBytes}, stream,
+              section, packed, status);
   gpu::check_launch();
 }
 
@@ -223,9 +223,9 @@ void queue_exact(const Section& section, const u32* tokens, u32 count, std::byte
                  Direction direction, Stream stream) {
   if (count == 0) return;
   fixed::with_float(section.number, [&]<class Float>(Float) {
-    copy_exact<<<dim3(count, ceil_div(section.values(), kThreads)), kThreads, 0,
-                 cuda_stream(stream)>>>(section, tokens,
-                                        reinterpret_cast<typename Float::Bits*>(rows), direction);
+    gpu::launch(copy_exact<typename Float::Bits>,
+                {dim3(count, ceil_div(section.values(), kThreads)), kThreads}, stream, section,
+                tokens, reinterpret_cast<typename Float::Bits*>(rows), direction);
   });
   gpu::check_launch();
 }

@@ -292,7 +292,7 @@ void launch_floats_encode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   using namespace warp;
   // Every replay of a graph has the same epoch, so there the scratch has to be cleared.
   if (gpu::is_capturing(stream))
-    clear_lookback<<<ceil_div(jobs.chunks, 256U), 256, 0, cuda_stream(stream)>>>(jobs);
+    gpu::launch(clear_lookback, {ceil_div(jobs.chunks, 256U), 256}, stream, jobs);
   const u32 warps = lossless::warps_for(chunk_bytes);
   const u32 smem_bytes = warps * BitstreamWriter::kBytes;
   const Epoch epoch = Epoch::fresh();

@@ -27,7 +27,7 @@ namespace widelane {
 
 void launch_planes_decode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
   using namespace warp;
-  decode_planes<<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, cuda_stream(stream)>>>(jobs);
+  gpu::launch(decode_planes, {ceil_div(jobs.chunks, kWarps), kWarps * kLanes}, stream, jobs);
 }
 
 }  // namespace widelane

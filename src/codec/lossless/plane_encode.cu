@@ -55,13 +55,13 @@ namespace widelane {
 
 void launch_planes_encode(const Jobs& jobs, u32 /*chunk_bytes*/, Stream stream) {
   using namespace warp;
-  encode_planes<<<ceil_div(jobs.chunks, kWarps), kWarps * kLanes, 0, cuda_stream(stream)>>>(jobs);
+  gpu::launch(encode_planes, {ceil_div(jobs.chunks, kWarps), kWarps * kLanes}, stream, jobs);
   launch_chunk_packing(jobs, stream);
 }
 
 void launch_chunk_packing(const Jobs& jobs, Stream stream) {
   using namespace warp;
-  pack_chunks<<<lesser(jobs.chunks, kPackBlocks), kPackThreads, 0, cuda_stream(stream)>>>(jobs);
+  gpu::launch(pack_chunks, {lesser(jobs.chunks, kPackBlocks), kPackThreads}, stream, jobs);
 }
 
 }  // namespace widelane
