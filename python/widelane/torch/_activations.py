@@ -92,8 +92,11 @@ class _Offloader:
         self._staging = staging
         self._last: weakref.ref[Offloaded] | None = None
         self._known: weakref.WeakValueDictionary[Any, Offloaded] = weakref.WeakValueDictionary()
-        self._leaving: collections.deque[weakref.ref[Offloaded]] = collections.deque()
+        #: The tensors on their way out, each with its size.
+        self._leaving: collections.deque[tuple[weakref.ref[Offloaded], int]] = collections.deque()
         self._doubts: collections.deque[_Doubt] = collections.deque()
+        #: The bytes of both, which count against the staging budget.
+        self._held = 0
         self._watch = FailureWatch()
 
     def pack_exactly(self, tensor: torch.Tensor) -> _Saved:
@@ -131,6 +134,7 @@ class _Offloader:
         saved.content = found
         if flags and tensor.is_cuda:
             self._doubts.append(_Doubt(saved, tensor, torch.stack(flags).any()))
+            self._held += tensor.nbytes
         elif any(flags):
             self._send_exactly(saved, tensor)
 
@@ -154,7 +158,8 @@ class _Offloader:
     def _send(self, tensor: torch.Tensor, codec: Codec) -> Offloaded:
         sent = Offloaded(tensor, codec)
         sent.before, self._last = self._last, weakref.ref(sent)
-        self._leaving.append(self._last)
+        self._leaving.append((self._last, sent.nbytes))
+        self._held += sent.nbytes
         return sent
 
     def _send_exactly(self, saved: _Saved, tensor: torch.Tensor) -> None:
@@ -167,6 +172,7 @@ class _Offloader:
 
     def _settle_oldest_doubt(self) -> None:
         doubt = self._doubts.popleft()
+        self._held -= doubt.copy.nbytes
         doubt.has_arrived.synchronize()
         if doubt.flag:
             with unobserved():
@@ -175,19 +181,16 @@ class _Offloader:
     def _make_room(self, nbytes: int) -> None:
         """Retires what has left, and waits until `nbytes` more fit in the staging budget."""
         while self._doubts or self._leaving:
-            leaving = [sent for each in self._leaving if (sent := each())]
-            held = sum(sent.nbytes for sent in leaving) + sum(d.copy.nbytes for d in self._doubts)
-            is_full = held + nbytes > self._staging
+            is_full = self._held + nbytes > self._staging
             if self._doubts and (is_full or self._doubts[0].has_arrived.query()):
                 self._settle_oldest_doubt()
-            elif not leaving:
-                self._leaving.clear()
+                continue
+            oldest = self._leaving[0][0]() if self._leaving else None
+            if not self._leaving or (oldest and not is_full and not oldest.encoding.done()):
                 return
-            elif is_full or leaving[0].encoding.done():
-                self._leaving = collections.deque(map(weakref.ref, leaving[1:]))
-                leaving[0].encoding.result()
-            else:
-                return
+            self._held -= self._leaving.popleft()[1]
+            if oldest:
+                oldest.encoding.result()
 
 
 class _UseFinder(TorchFunctionMode):
