@@ -108,6 +108,7 @@ add_library(widelane_objects OBJECT
   store/clear_log.cpp
   store/counters.cpp
   store/disk_tier.cpp
+  store/finding.cpp
   store/folder.cpp
   store/index.cpp
   store/interrupt.cpp
@@ -120,6 +121,8 @@ add_library(widelane_objects OBJECT
   store/passwords.cpp
   store/pool_tier.cpp
   store/replay.cpp
+  store/request_queue.cpp
+  store/saving.cpp
   store/speeds.cpp
   store/state.cpp
   store/store.cpp

@@ -12,9 +12,9 @@
 #include <string_view>
 #include <vector>
 
-#include "widelane/paged.hpp"
 #include "widelane/plan.hpp"
 #include "widelane/pool.hpp"
+#include "widelane/transfer.hpp"
 
 namespace widelane {
 
@@ -98,6 +98,27 @@ struct Selection {
   std::vector<std::string> model_aliases{};
 };
 
+/// One part of a queued save or load. A sequence has several if it is stored as several prefixes.
+struct PagedPrefix {
+  Prefix prefix;
+  PagedKv kv;
+  /// What a load writes. A save takes the whole prefix.
+  TokenRange range{};
+};
+
+class WIDELANE_API QueuedLoad : public Transfer {
+ public:
+  /// Waits, and returns how many tokens were written. They are the first of the parts' ranges.
+  [[nodiscard]] std::int64_t tokens() const;
+
+ private:
+  friend class Store;
+  QueuedLoad(Transfer transfer, std::shared_ptr<const std::int64_t> tokens)
+      : Transfer(std::move(transfer)), tokens_(std::move(tokens)) {}
+
+  std::shared_ptr<const std::int64_t> tokens_;
+};
+
 class WIDELANE_API Store {
  public:
   /// The longest stored prefix of a sequence. It holds on to those of its chunks that are in
@@ -124,7 +145,7 @@ class WIDELANE_API Store {
   explicit Store(const std::vector<std::string>& tiers = {}, StoreOptions options = {});
   Store(Store&&) noexcept;
   Store& operator=(Store&&) noexcept;
-  /// Waits for the writes under way.
+  /// Waits for the queued saves and loads, and for the writes under way.
   ~Store();
 
   /// Codes the chunks that some tier lacks, and returns when `kv` and `state` are no longer needed.
@@ -132,13 +153,14 @@ class WIDELANE_API Store {
   /// store's, which nothing here can check. A last chunk that is short, or has a state, stays
   /// lossless, because a longer prefix will code its tokens again.
   void save(const Prefix& prefix, const PagedKv& kv, std::span<const TensorView> state = {});
-  /// Waits for earlier saves to reach every tier, and for the disk to hold them. Returns whether
-  /// no write has failed since the last flush.
+  /// Waits for earlier saves, queued ones too, to reach every tier, and for the disk to hold them.
+  /// Returns whether no write has failed since the last flush.
   bool flush();
-  /// Whether any chunk still waits to be written to a disk or a pool.
+  /// Whether a save is queued, or any chunk still waits to be written to a disk or a pool.
   [[nodiscard]] bool has_queued_writes() const;
   /// Bounds the time of shutting down. It waits up to `seconds` for the queued writes, and gives up
-  /// those that remain then, or when the wait is interrupted. They count as failed writes.
+  /// those that remain then, or when the wait is interrupted. They count as failed writes. Queued
+  /// saves and loads are treated alike, and end with an error.
   void finish_writes(double seconds);
 
   /// At most `most` tokens count. Leave one, for the model to compute logits from. A caller that
@@ -155,6 +177,16 @@ class WIDELANE_API Store {
   /// Removes a hit that has proved wrong from every tier, so that the next save writes its chunks
   /// again. It counts as a failure.
   void discard(const Hit& hit);
+
+  // For an engine that must not wait. Both return at once, and a thread of the store does the work
+  // after what is now queued on the parts' stream. Unlike those of transfer.hpp, these transfers
+  // hold no stream back: until they are done, nothing may write the blocks, or read a load's. A
+  // wrong argument is the transfer's error, and synchronize() does not wait for them.
+  /// Calls save() for each part. Saves run one at a time, in the order of the calls.
+  [[nodiscard]] Transfer save_async(std::vector<PagedPrefix> parts);
+  /// Finds and loads each part's range, up to the first token that is missing. Up to four loads run
+  /// at once.
+  [[nodiscard]] QueuedLoad load_async(std::vector<PagedPrefix> parts);
 
   /// A note is up to 64 KiB of the caller's own, which is kept exactly under a prefix's key. It is
   /// cleared with the chunks of the prefix's model and tenant, and is renewed whenever it is read.

@@ -13,6 +13,7 @@
 #include <mutex>
 #include <utility>
 
+#include "owners.hpp"
 #include "pool.hpp"
 #include "view.hpp"
 #include "widelane/interrupt.hpp"
@@ -140,6 +141,27 @@ Range load(OwnedStore& self, const Store::Hit& hit, Range range, const Pools& po
   return {loaded.tokens, loaded.computed};
 }
 
+using Parts = std::vector<std::tuple<Prefix, Shape, Range>>;
+
+/// Queues a save or a load of the parts' blocks. The transfer keeps the pools.
+template <auto kQueue>
+auto queue(OwnedStore& self, nb::handle_t<Pools> pools, Parts given, Address stream) {
+  free_dropped_owners();
+  const auto& layers = nb::cast<const Pools&>(pools).layers;
+  std::vector<PagedPrefix> parts;
+  for (auto& [prefix, blocks, range] : given) {
+    parts.push_back({std::move(prefix),
+                     {layers, std::move(blocks), {pointer(stream)}},
+                     {range.first, range.second}});
+  }
+  auto transfer = [&] {
+    const nb::gil_scoped_release release;
+    return (*self.operator->().*kQueue)(std::move(parts));
+  }();
+  transfer.keep(share_with_any_thread(pools));
+  return transfer;
+}
+
 template <Answer (Store::*kUpkeep)(const Selection&)>
 Answer upkeep(OwnedStore& self, std::vector<std::string> models,
               std::optional<std::string> tenant) {
@@ -197,6 +219,8 @@ void bind_descriptions(nb::module_& module) {
       .def("observe", [](PrefillSpeed& self, std::int64_t first, std::int64_t last,
                          double seconds) { self.observe({first, last}, seconds); });
   nb::class_<Store::Hit>(module, "Hit").def_prop_ro("tokens", &Store::Hit::tokens);
+  nb::class_<QueuedLoad, Transfer>(module, "QueuedLoad")
+      .def("tokens", &QueuedLoad::tokens, WithoutGil());
 }
 
 }  // namespace
@@ -233,6 +257,8 @@ void bind_store(nb::module_& module) {
              const PrefillSpeed& speed) { return self->worth_fetching(hit, first, speed); },
           Blocking())
       .def("load", load, Blocking())
+      .def("save_async", queue<&Store::save_async>)
+      .def("load_async", queue<&Store::load_async>)
       .def(
           "discard", [](OwnedStore& self, const Store::Hit& hit) { self->discard(hit); },
           Blocking())

@@ -34,8 +34,7 @@ def finish_if_no_later_chance(store: _native.Store) -> None:
     """Waits for the queued writes if the process may be killed as soon as the caller returns.
 
     A multiprocessing Pool or a DataLoader kills its daemon workers once their main threads have
-    returned a result. A daemon that saves from other threads, as vLLM's does, has to close its
-    store.
+    returned a result. A daemon that queues its saves, as vLLM's does, has to close its store.
     """
     is_task = (
         multiprocessing.current_process().daemon

@@ -182,6 +182,7 @@ StreamEvent Transfer::State::step(Send when) {
 }
 
 void Transfer::State::await() {
+  if (host_work.valid()) return host_work.wait();
   ++waiters;
   for (StreamEvent next; !is_done;) {
     try {
@@ -210,7 +211,7 @@ void Transfer::wait() const {
 
 void Transfer::wait_on(Device device, Stream stream) const {
   require_live(device, stream);
-  if (device.is_cuda()) {
+  if (device.is_cuda() && !state_->host_work.valid()) {
     const std::lock_guard lock(state_->mutex);
     if (!state_->is_sealed) state_->step(Send::kEvenByEstimate);
     if (state_->is_sealed) {

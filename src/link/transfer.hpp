@@ -4,6 +4,7 @@
 #include <atomic>
 #include <exception>
 #include <functional>
+#include <future>
 #include <mutex>
 
 #include "link/pipeline.hpp"
@@ -27,6 +28,9 @@ struct Transfer::State {
   const Device source, target;
   /// Work for the host once the pipelines have ended.
   std::vector<std::function<void()>> afterwards;
+  /// Valid if there are no pipelines, but a thread of the store does the work and then calls
+  /// step().
+  std::shared_future<void> host_work;
   std::vector<std::optional<PagedFrames::value_type>> frames;
   std::exception_ptr failure;
   /// Threads in await(). The progress thread leaves the transfer to them.

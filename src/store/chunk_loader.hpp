@@ -6,7 +6,7 @@
 // and keep this object alive through a shared_ptr.
 #pragma once
 
-#include "store/loading.hpp"
+#include "store/requests.hpp"
 #include "widelane/transfer.hpp"
 
 namespace widelane::storage {

@@ -1,13 +1,14 @@
 // A load fetches chunks from the back of a prefix while the model recomputes from the front. It
 // chooses the split again whenever it learns more about the tiers' speed or the model's. Fetching
 // never pauses for computing, so a wrong estimate costs little.
-#include "store/loading.hpp"
-
 #include <algorithm>
 
+#include "core/strided.hpp"
+#include "link/pages.hpp"
 #include "plan/fetch_compute_split.hpp"
 #include "store/chunk_loader.hpp"
 #include "store/interrupt.hpp"
+#include "store/requests.hpp"
 
 namespace widelane::storage {
 namespace {
@@ -141,9 +142,17 @@ class Load {
 
 }  // namespace
 
-Store::Loaded load_pieces(Store::State& store, const Store::Hit::State& hit,
-                          const Destination& destination, Recompute* recompute) {
-  const TokenRange range = destination.range;
+Store::Loaded load_hit(Store::State& store, const Store::Hit::State& hit, Destination destination,
+                       Recompute* recompute) {
+  TokenRange& range = destination.range;
+  range.last = std::max(std::min(range.last, hit.tokens), range.first);
+  validate(destination.kv, range, true);
+  for (const TensorView& tensor : destination.state) validate_target(tensor);
+  if (range.size() == 0) return {range.first, range.first};
+  if (hit.store != store.serial) throw Error("the hit is another store's");
+  if (hit.pieces.back().key.has_state && (destination.state.empty() || range.last < hit.tokens))
+    throw Error("a hit with a state is loaded to its end, and needs tensors for the state");
+
   std::vector<Piece> needed;
   std::ranges::copy_if(hit.pieces, std::back_inserter(needed), [&](const Piece& piece) {
     return piece.key.range.last > range.first && piece.key.range.first < range.last;

@@ -1,3 +1,4 @@
+// The work of Store's save(), find() and load(), for a caller's thread or one of the store's.
 #pragma once
 
 #include "store/state.hpp"
@@ -11,9 +12,12 @@ struct Destination {
   std::span<const TensorView> state;
 };
 
-/// Carries out Store::load(), whose arguments have been validated, and promotes the fetched chunks
-/// to the nearer tiers.
-Store::Loaded load_pieces(Store::State& store, const Store::Hit::State& hit,
-                          const Destination& destination, Recompute* recompute);
+void save_prefix(Store::State& store, const Prefix& prefix, const PagedKv& kv,
+                 std::span<const TensorView> state);
+Store::Hit::State find_prefix(Store::State& store, const Prefix& prefix, std::int64_t most,
+                              bool is_counted);
+/// It also promotes the fetched chunks to the nearer tiers.
+Store::Loaded load_hit(Store::State& store, const Store::Hit::State& hit, Destination destination,
+                       Recompute* recompute);
 
 }  // namespace widelane::storage

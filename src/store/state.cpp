@@ -95,6 +95,8 @@ Store::State::State(std::vector<std::string> specs, StoreOptions given, const Op
 }
 
 Store::State::~State() {
+  saves.close();
+  loads.close();
   is_closing_ = true;
   std::unique_lock lock(mutex_);
   ended_.wait(lock, [&] { return threads_ == 0; });

@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include "store/request_queue.hpp"
 #include "store/speeds.hpp"
 #include "store/writer.hpp"
 
@@ -84,6 +85,7 @@ struct Store::State {
   std::deque<storage::Level> levels;
   std::atomic<bool> has_lost_a_write{false};
   std::atomic<u64> clears_applied{0};
+  storage::RequestQueue saves{"save", 1}, loads{"load", 4};
 
  private:
   std::atomic<bool> is_closing_{false};

@@ -42,6 +42,10 @@ struct Sequence {
     return {{{0, {data, DType::kInt32, shape}, {data + values.size() / 2, DType::kInt32, shape}}}};
   }
 
+  [[nodiscard]] PagedPrefix part(const std::vector<std::int32_t>& values) const {
+    return {prefix, pages(values), {0, size()}};
+  }
+
   void save(Store& store) const { store.save(prefix, pages(kv)); }
 
   /// Checks what was fetched, which it throws about if it is wrong.

@@ -156,6 +156,75 @@ TEST_F(BehindAValve, ASaveWaitsAtTheCapAndWhatWaitsIsFound) {
   EXPECT_EQ(other.load(store).tokens, 256);
 }
 
+TEST_F(BehindAValve, QueuedSavesReturnAtOnceAndEndInOrder) {
+  valve->takes_writes = false;
+  const Sequence large(256, 1), small(16, 2);
+  const Transfer first = store.save_async({large.part(large.kv)});
+  const Transfer second = store.save_async({small.part(small.kv)});
+  while (store.find(large.prefix, 256).tokens() < 48) usleep(200);
+  EXPECT_FALSE(first.done() || second.done());
+  EXPECT_EQ(store.find(small.prefix, 16).tokens(), 0);
+  valve->takes_writes = true;
+  EXPECT_TRUE(store.flush());
+  EXPECT_TRUE(first.done() && second.done());
+  EXPECT_FALSE(store.has_queued_writes());
+  EXPECT_EQ(large.load(store).tokens + small.load(store).tokens, 272);
+}
+
+TEST_F(BehindAValve, AQueuedLoadStopsAtTheFirstMissingToken) {
+  const Sequence longer(300, 5, 256), shared(256, 5, 256);
+  shared.save(store);
+  store.flush();
+  std::vector<std::int32_t> first(sequence.kv.size()), second(longer.kv.size()), third = first;
+  valve->reads_allowed = 0;
+  const QueuedLoad load =
+      store.load_async({sequence.part(first), longer.part(second), sequence.part(third)});
+  EXPECT_FALSE(load.done());
+  valve->reads_allowed = 1 << 20;
+  EXPECT_EQ(load.tokens(), 512);
+  EXPECT_EQ(first, sequence.kv);
+  EXPECT_EQ(third, std::vector<std::int32_t>(third.size()));
+}
+
+TEST_F(BehindAValve, AQueuedSaveKeepsItsFailureAndDropsItsOwner) {
+  const Sequence other(32, 1);
+  PagedPrefix wrong = other.part(other.kv);
+  wrong.kv.blocks = {7};
+  const Transfer bad = store.save_async({wrong}), good = store.save_async({other.part(other.kv)});
+  const auto owner = std::make_shared<int>();
+  good.keep(owner);
+  good.wait();
+  EXPECT_EQ(owner.use_count(), 1);
+  EXPECT_THROW(bad.wait(), Error);
+  EXPECT_FALSE(store.flush());
+  EXPECT_EQ(other.load(store).tokens, 32);
+}
+
+TEST_F(BehindAValve, ShuttingDownGivesUpQueuedRequests) {
+  valve->takes_writes = false;
+  valve->reads_allowed = 0;
+  const Sequence other(256, 1);
+  std::vector<std::int32_t> memory(sequence.kv.size());
+  const std::vector<Transfer> transfers{store.save_async({other.part(other.kv)}),
+                                        store.save_async({other.part(other.kv)}),
+                                        store.load_async({sequence.part(memory)})};
+  store.finish_writes(0.1);
+  valve->takes_writes = true;
+  for (const Transfer& transfer : transfers) {
+    EXPECT_TRUE(transfer.done());
+    EXPECT_THROW(transfer.wait(), Error);
+  }
+  EXPECT_FALSE(store.flush());
+}
+
+TEST_F(InFolder, ClosingAStoreFinishesItsQueuedSaves) {
+  const Sequence sequence(256, 0);
+  const Transfer save = Store({disk()}, small_chunks()).save_async({sequence.part(sequence.kv)});
+  EXPECT_TRUE(save.done());
+  Store store({disk()}, small_chunks());
+  EXPECT_EQ(sequence.load(store).tokens, 256);
+}
+
 TEST(Store, WritesOnlyTheRangeThatIsAsked) {
   Store store({"ram:1MiB"}, small_chunks());
   const Sequence sequence(70, 0);

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "link/pipeline.hpp"
+#include "sequences.hpp"
 #include "small_segments.hpp"
 
 namespace widelane::test {
@@ -320,6 +321,35 @@ TEST_P(GpuTransfers, ShrinkTheirRingsBeforeTheyRunOutOfMemory) {
   EXPECT_TRUE(bytes_of(encode_it()) == expected);
   allocator->room = 0;
   EXPECT_TRUE(refuses<OutOfMemory>("cuda:0 is out of memory", encode_it));
+}
+
+TEST_P(GpuTransfers, OfAStoreFollowTheirStreamWithoutHoldingIt) {
+  const Stream stream = gpu::create_stream();
+  const Sequence sequence(256, 0);
+  const auto values = std::as_bytes(std::span(sequence.kv));
+  const std::vector<std::byte> bytes(values.begin(), values.end()), zeros(bytes.size());
+  const Buffer real(kGpu, bytes), blank(kGpu, zeros), pool(kGpu, zeros);
+  PagedPrefix part = sequence.part(sequence.kv);
+  part.kv.stream = stream;
+  PagedLayer& layer = part.kv.layers.front();
+  layer.keys.data = pool.data();
+  layer.values.data = pool.data() + bytes.size() / 2;
+  layer.keys.device = layer.values.device = kGpu;
+  Store store({"ram:16MiB"}, {.chunk_tokens = 16});
+  {
+    Gate gate(stream);
+    copy(pool, real, stream);
+    const Transfer save = store.save_async({part});
+    EXPECT_FALSE(save.done());
+    EXPECT_TRUE(gate.open());
+    save.wait_on(kGpu, stream);
+  }
+  delay(stream);
+  copy(pool, blank, stream);
+  EXPECT_EQ(store.load_async({part}).tokens(), 256);
+  gpu::synchronize(stream);
+  EXPECT_TRUE(pool.read() == bytes);
+  EXPECT_EQ(sequence.load(store).tokens, 256);
 }
 
 TEST_F(OnGpu, ReservedPinnedMemoryServesWithoutGrowing) {

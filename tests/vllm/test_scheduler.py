@@ -5,6 +5,7 @@ import json
 import random
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -33,6 +34,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
 
 import widelane as wl
+from widelane import _native
 from widelane.vllm import _connector, _gpu_tier, _worker
 
 
@@ -153,7 +155,19 @@ def test_a_remote_lookup_does_not_hold_the_scheduler(start, tmp_path):
 def hold(monkeypatch, method):
     """Keeps a worker's transfers from starting until the event is set."""
     gate, real = threading.Event(), getattr(_worker.Worker, method)
-    monkeypatch.setattr(_worker.Worker, method, lambda *given: gate.wait(30) and real(*given))
+    in_order = ThreadPoolExecutor(1)
+
+    class Late:
+        def __init__(self, *given):
+            self.started = in_order.submit(lambda: gate.wait(30) and real(*given))
+
+        def done(self):
+            return self.started.done() and self.started.result().done()
+
+        def __getattr__(self, name):
+            return getattr(self.started.result(), name)
+
+    monkeypatch.setattr(_worker.Worker, method, lambda worker, order: Late(worker, order))
     return gate
 
 
@@ -184,6 +198,18 @@ def test_a_step_waits_only_for_the_saves_whose_blocks_it_reuses(start, monkeypat
     engine.run(prompt(200, 2))
     engine.forget()
     assert [engine.run(prompt(200, seed)) for seed in range(3)] == [192] * 3
+
+
+@pytest.mark.parametrize("method", ["save_async", "load_async"])
+def test_a_transfer_that_cannot_be_queued_ends_in_recomputing(start, monkeypatch, method):
+    def refuse(*_):
+        raise wl.Error("no")
+
+    engine = start()
+    with monkeypatch.context() as patch:
+        patch.setattr(_native.Store, method, refuse)
+        assert again(engine, prompt(200)) == 0
+    assert again(engine, prompt(200, 1)) == 192
 
 
 def test_a_sleep_straight_after_an_answer_keeps_the_store(start):
