@@ -65,7 +65,10 @@ void RequestQueue::serve() {
     } catch (...) {
       transfer.failure = std::current_exception();
     }
-    transfer.step(Pipeline::Send::kNever);
+    {
+      const std::scoped_lock own(transfer.mutex);
+      transfer.step(Pipeline::Send::kNever);
+    }
     request->end.set_value();
     lock.lock();
     unfinished_.erase(request->number);
