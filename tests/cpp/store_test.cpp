@@ -175,7 +175,8 @@ TEST_F(BehindAValve, AQueuedLoadStopsAtTheFirstMissingToken) {
   const Sequence longer(300, 5, 256), shared(256, 5, 256);
   shared.save(store);
   store.flush();
-  std::vector<std::int32_t> first(sequence.kv.size()), second(longer.kv.size()), third = first;
+  std::vector<std::int32_t> first(sequence.kv.size()), second(longer.kv.size()),
+      third(first.size());
   valve->reads_allowed = 0;
   const QueuedLoad load =
       store.load_async({sequence.part(first), longer.part(second), sequence.part(third)});
@@ -205,15 +206,15 @@ TEST_F(BehindAValve, ShuttingDownGivesUpQueuedRequests) {
   valve->reads_allowed = 0;
   const Sequence other(256, 1);
   std::vector<std::int32_t> memory(sequence.kv.size());
-  const std::vector<Transfer> transfers{store.save_async({other.part(other.kv)}),
-                                        store.save_async({other.part(other.kv)}),
-                                        store.load_async({sequence.part(memory)})};
+  const Transfer running = store.save_async({other.part(other.kv)});
+  const Transfer waiting = store.save_async({other.part(other.kv)});
+  const QueuedLoad load = store.load_async({sequence.part(memory)});
   store.finish_writes(0.1);
   valve->takes_writes = true;
-  for (const Transfer& transfer : transfers) {
-    EXPECT_TRUE(transfer.done());
-    EXPECT_THROW(transfer.wait(), Error);
-  }
+  EXPECT_TRUE(running.done() && waiting.done() && load.done());
+  EXPECT_THROW(running.wait(), Error);
+  EXPECT_THROW(waiting.wait(), Error);
+  EXPECT_THROW(load.wait(), Error);
   EXPECT_FALSE(store.flush());
 }
 

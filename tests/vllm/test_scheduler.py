@@ -158,8 +158,8 @@ def hold(monkeypatch, method):
     in_order = ThreadPoolExecutor(1)
 
     class Late:
-        def __init__(self, *given):
-            self.started = in_order.submit(lambda: gate.wait(30) and real(*given))
+        def __init__(self, started):
+            self.started = started
 
         def done(self):
             return self.started.done() and self.started.result().done()
@@ -167,7 +167,10 @@ def hold(monkeypatch, method):
         def __getattr__(self, name):
             return getattr(self.started.result(), name)
 
-    monkeypatch.setattr(_worker.Worker, method, lambda worker, order: Late(worker, order))
+    def start_late(worker, order):
+        return Late(in_order.submit(lambda: gate.wait(30) and real(worker, order)))
+
+    monkeypatch.setattr(_worker.Worker, method, start_late)
     return gate
 
 
