@@ -7,6 +7,7 @@ It runs without a pause on one stream, while a thread keeps transfers going on a
 import argparse
 import collections
 import functools
+import statistics
 import threading
 import time
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from torch.nn import functional
 import widelane as wl
 
 HIDDEN, INNER, HEADS, KV_HEADS = 4096, 14336, 32, 8
+ROUNDS = 3
 
 #: Starts one transfer, and returns what waits for it and gives its result.
 Start = Callable[[], Callable[[], Any]]
@@ -157,18 +159,22 @@ def codec_seconds(t: torch.Tensor, codec: str) -> dict[str, float]:
 def compare(
     step: Callable[[], None], steps: int, t: torch.Tensor, codecs: list[str], window: int
 ) -> None:
-    """Each figure has a plain copy's just before it, as a shared server's link drifts."""
+    """The rivals take turns, as a shared server's link drifts. It prints medians of the rounds."""
     copies = starters(t, "copy", is_queued=True)
     for codec in codecs:
-        began, ended = run_model(step, steps)
         expected = wl.decode(wl.encode(t, codec)) if codec.startswith("fixed") else t
         own, cells = codec_seconds(t, codec), []
         for way, start in starters(t, codec, window > 1).items():
-            _, plain = measure(step, steps, copies[way], window, t)
-            seconds, speed = measure(step, steps, start, window, expected)
+            rounds = []
+            for _ in range(ROUNDS):
+                began, ended = run_model(step, steps)
+                _, plain = measure(step, steps, copies[way], window, t)
+                seconds, speed = measure(step, steps, start, window, expected)
+                rounds.append((speed, speed / plain, 1 - (ended - began) / seconds))
+            speed, gain, loss = map(statistics.median, zip(*rounds, strict=True))
             cells.append(
-                f"{way} {speed / 1e9:5.1f} GB/s {speed / plain:.2f}x, model loses "
-                f"{1 - (ended - began) / seconds:5.1%} (codec {own[way] * speed:4.1%})"
+                f"{way} {speed / 1e9:5.1f} GB/s {gain:.2f}x, "
+                f"model loses {loss:5.1%} (codec {own[way] * speed:4.1%})"
             )
         print(f"    {codec:9}", " | ".join(cells), flush=True)
 
@@ -180,7 +186,7 @@ def main() -> None:
         "--models", nargs="+", default=["prefill:2048", "prefill:8192", "gemm:8192"]
     )
     parser.add_argument("--window", type=int, default=8, help="queued transfers under way at once")
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each figure")
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each round")
     arguments = parser.parse_args()
 
     large, small = tiled(arguments.file, 256 << 20), tiled(arguments.file, 32 << 20)
