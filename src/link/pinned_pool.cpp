@@ -50,7 +50,8 @@ class Pool {
     // Another thread's new slab may have room for this block too.
     grown_.wait(lock, [&] { return !is_growing_ || best_gap(bytes) != gaps_.end(); });
     auto gap = best_gap(bytes);
-    if (gap == gaps_.end()) gap = add_slab(bytes, lock);
+    // After the cap has been lowered, a slab that is still in use may have gaps beyond it.
+    if (gap == gaps_.end() || state_.in_use + bytes > state_.limit) gap = add_slab(bytes, lock);
     const auto [data, size] = *gap;
     if (size > bytes) gaps_.emplace(data + bytes, size - bytes);
     gaps_.erase(gap);

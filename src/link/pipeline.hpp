@@ -41,9 +41,8 @@ class Endpoint {
   u32 first_turn_ = 0;
   /// Copies on the caller's stream start some microseconds sooner, and hold that stream up.
   bool copies_in_line_ = false;
-  /// A caller's stream that has to wait for the only segment's kernels runs them itself. If it
-  /// waited for an event instead, it could hold up the copies of other streams: after a copy of its
-  /// own, CUDA leaves a stream's waits in a queue of the copy engine.
+  /// A caller's stream that has to wait for the only segment's kernels runs them itself. Beside a
+  /// model, handing them to another stream and back can cost each transfer one of its kernels.
   bool kernels_in_line_ = false;
   std::array<bool, 1 + kKernelStreams> is_used_{};
   std::vector<std::byte*> slots_;

@@ -254,17 +254,24 @@ void Transfer::detach(ReportTo whom) const {
   detached.emplace_back(state_, whom == ReportTo::kThisThread ? token_of_this_thread() : nullptr);
 }
 
-Transfer publish(StatePtr state) {
-  const auto transfer = Inside::make<Transfer>(state);
-  if (state->mode == Mode::kBlocking) {
-    transfer.wait();
-  } else if (state->pipelines.empty()) {
-    state->await();
-  } else {
-    state->is_sealed = has_queued_everything(*state);
-    Progress::get().add(std::move(state));
+Transfer publish(const StatePtr& state) {
+  if (state->mode == Mode::kBlocking || state->pipelines.empty()) {
+    const auto transfer = Inside::make<Transfer>(state);
+    if (state->mode == Mode::kBlocking) {
+      transfer.wait();
+    } else {
+      state->await();  // Its failure is left to the handle.
+    }
+    return transfer;
   }
-  return transfer;
+  state->is_sealed = has_queued_everything(*state);
+  Progress::get().add(state);
+  // The progress thread forgets an ended transfer only at its next poll. The frames must not wait
+  // for that, or a caller who has just dropped them could still find their memory taken.
+  const auto drop_frames = [state](Transfer::State*) {
+    if (state->is_done) state->frames.clear();
+  };
+  return Inside::make<Transfer>(StatePtr(state.get(), drop_frames));
 }
 
 void synchronize() {

@@ -47,7 +47,7 @@ struct Transfer::State {
 using StatePtr = std::shared_ptr<Transfer::State>;
 
 /// Waits for a blocking transfer and throws its failure, or hands another to the progress thread.
-Transfer publish(StatePtr state);
+Transfer publish(const StatePtr& state);
 
 /// Waits for earlier transfers until `bytes` more of staging fit under the limit at both ends.
 void wait_for_staging(const Path& path, u64 bytes);

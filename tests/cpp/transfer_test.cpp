@@ -352,6 +352,26 @@ TEST_P(GpuTransfers, OfAStoreFollowTheirStreamWithoutHoldingIt) {
   EXPECT_EQ(sequence.load(store).tokens, 256);
 }
 
+TEST_P(GpuTransfers, GiveTheirFramesBackWithTheLastHandle) {
+  const Sample sample = sample_of(1);
+  const Buffer source(kGpu, sample.bytes);
+  const std::size_t before = pinned_memory().in_use;
+  for (int round = 0; round < 20; ++round) {
+    encode_async(source.like(sample.view()), {}, Device::cpu()).wait();
+    ASSERT_EQ(pinned_memory().in_use, before);
+  }
+}
+
+TEST_F(OnGpu, ALoweredCapAlsoHoldsWithinASlabThatIsInUse) {
+  const gpu::Scope scope(kGpu);
+  reserve_pinned(16 << 20);
+  const PinnedBlock kept(256);
+  const PinnedMemory before = pinned_memory();
+  set_pinned_limit(before.in_use + (1 << 20));
+  EXPECT_THROW(PinnedBlock(2 << 20), OutOfMemory);
+  set_pinned_limit(before.limit);
+}
+
 TEST_F(OnGpu, ReservedPinnedMemoryServesWithoutGrowing) {
   const Sample sample = make_sample(DType::kBFloat16, {64, 512, 64});
   const Buffer source(kGpu, sample.bytes);
