@@ -44,25 +44,7 @@ nb::bytes frame_bytes(const OwnedFrame& self) {
   return bytes;
 }
 
-/// Lets other threads run during a call, and then frees the objects of the transfers that have
-/// ended.
-struct Unlocked {
-  struct FreesOwners {
-    ~FreesOwners() { free_dropped_owners(); }
-  } last;
-  nb::gil_scoped_release release;
-};
 using Waiting = nb::call_guard<Unlocked>;
-
-template <class Start>
-Transfer start_keeping(nb::handle owner, Start start) {
-  const Transfer transfer = [&] {
-    const Unlocked unlocked;
-    return start();
-  }();
-  if (!owner.is_none()) transfer.keep(share_with_any_thread(owner));
-  return transfer;
-}
 
 void bind_frames(nb::module_& module) {
   using Self = const OwnedFrame&;

@@ -15,4 +15,24 @@ void free_dropped_owners() noexcept;
 /// For the interpreter's exit, after which it must not be called back.
 void stop_freeing_owners();
 
+/// Lets other threads run during a call, and then frees the objects of the transfers that have
+/// ended.
+struct Unlocked {
+  struct FreesOwners {
+    ~FreesOwners() { free_dropped_owners(); }
+  } last;
+  nanobind::gil_scoped_release release;
+};
+
+/// Calls `start` without the GIL, and has the transfer that it returns keep `owner`.
+template <class Start>
+auto start_keeping(nanobind::handle owner, Start start) {
+  auto transfer = [&] {
+    const Unlocked unlocked;
+    return start();
+  }();
+  if (!owner.is_none()) transfer.keep(share_with_any_thread(owner));
+  return transfer;
+}
+
 }  // namespace widelane::python

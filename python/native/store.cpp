@@ -146,7 +146,6 @@ using Parts = std::vector<std::tuple<Prefix, Shape, Range>>;
 /// Queues a save or a load of the parts' blocks. The transfer keeps the pools.
 template <auto kQueue>
 auto queue(OwnedStore& self, nb::handle_t<Pools> pools, Parts given, Address stream) {
-  free_dropped_owners();
   const auto& layers = nb::cast<const Pools&>(pools).layers;
   std::vector<PagedPrefix> parts;
   for (auto& [prefix, blocks, range] : given) {
@@ -154,12 +153,7 @@ auto queue(OwnedStore& self, nb::handle_t<Pools> pools, Parts given, Address str
                      {layers, std::move(blocks), {pointer(stream)}},
                      {range.first, range.second}});
   }
-  auto transfer = [&] {
-    const nb::gil_scoped_release release;
-    return (*self.operator->().*kQueue)(std::move(parts));
-  }();
-  transfer.keep(share_with_any_thread(pools));
-  return transfer;
+  return start_keeping(pools, [&] { return (*self.operator->().*kQueue)(std::move(parts)); });
 }
 
 template <Answer (Store::*kUpkeep)(const Selection&)>
