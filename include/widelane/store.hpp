@@ -179,9 +179,10 @@ class WIDELANE_API Store {
   void discard(const Hit& hit);
 
   // For an engine that must not wait. Both return at once, and a thread of the store does the work
-  // after what is now queued on the parts' stream. Unlike those of transfer.hpp, these transfers
-  // hold no stream back: until they are done, nothing may write the blocks, or read a load's. A
-  // wrong argument is the transfer's error, and synchronize() does not wait for them.
+  // after what is now queued on the parts' stream. They throw unless the parts share that stream
+  // and a device; any other wrong argument is the transfer's error. Unlike those of transfer.hpp,
+  // these transfers hold no stream back: until they are done, nothing may write the blocks, or read
+  // a load's. synchronize() does not wait for them.
   /// Calls save() for each part. Saves run one at a time, in the order of the calls.
   [[nodiscard]] Transfer save_async(std::vector<PagedPrefix> parts);
   /// Finds and loads each part's range, up to the first token that is missing. Up to four loads run

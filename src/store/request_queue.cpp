@@ -65,6 +65,7 @@ void RequestQueue::serve() {
     } catch (...) {
       transfer.failure = std::current_exception();
     }
+    if (transfer.failure) has_failed_ = true;
     {
       const std::scoped_lock own(transfer.mutex);
       transfer.step(Pipeline::Send::kNever);

@@ -19,7 +19,7 @@ class RequestQueue {
   /// It is given the parts with a stream of the thread's own.
   using Work = std::function<void(std::span<const PagedPrefix>)>;
 
-  /// Requests start in order, and up to `most_threads` run at once. `verb` is for profilers.
+  /// Requests start in order, and up to `most_threads` run at once. `verb` names them.
   RequestQueue(const char* verb, std::size_t most_threads);
   ~RequestQueue();
 
@@ -28,6 +28,8 @@ class RequestQueue {
   [[nodiscard]] bool empty() const;
   /// Waits for the requests that are queued now. Returns false if the time `until` came first.
   bool drain(double until = std::numeric_limits<double>::infinity());
+  /// Whether a request has failed, or been given up, since the last call.
+  bool take_failure() { return has_failed_.exchange(false); }
   /// Interrupts the requests that are queued now, and waits until they have failed or ended.
   void abandon();
   /// Waits for every request, and ends the threads.
@@ -51,6 +53,7 @@ class RequestQueue {
   std::set<u64> unfinished_;
   u64 next_number_ = 0;
   std::atomic<u64> abandoned_before_ = 0;
+  std::atomic<bool> has_failed_ = false;
   bool is_closing_ = false;
   std::vector<std::thread> threads_;
 };

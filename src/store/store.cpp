@@ -70,12 +70,7 @@ void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const Tensor
 Transfer Store::save_async(std::vector<PagedPrefix> parts) {
   State& store = state();
   return store.saves.push(std::move(parts), [&store](std::span<const PagedPrefix> own) {
-    try {
-      for (const PagedPrefix& part : own) save_prefix(store, part.prefix, part.kv, {});
-    } catch (...) {
-      store.has_lost_a_write = true;
-      throw;
-    }
+    for (const PagedPrefix& part : own) save_prefix(store, part.prefix, part.kv, {});
   });
 }
 
@@ -87,6 +82,7 @@ bool Store::flush() {
   }
   store.drain();
   bool is_whole = !store.has_lost_a_write.exchange(false);
+  if (store.saves.take_failure()) is_whole = false;
   for (Level& level : store.levels) {
     if (level.writer && level.writer->take_failure()) is_whole = false;
   }
@@ -102,7 +98,6 @@ bool Store::has_queued_writes() const {
 void Store::finish_writes(double seconds) {
   State& store = state();
   const auto abandon = [&] {
-    if (!store.saves.empty()) store.has_lost_a_write = true;
     store.saves.abandon();
     store.loads.abandon();
     for (Level& level : store.levels) {
