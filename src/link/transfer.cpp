@@ -255,14 +255,14 @@ void Transfer::detach(ReportTo whom) const {
 }
 
 Transfer publish(const StatePtr& state) {
-  if (state->mode == Mode::kBlocking || state->pipelines.empty()) {
+  if (state->mode == Mode::kBlocking) {
     const auto transfer = Inside::make<Transfer>(state);
-    if (state->mode == Mode::kBlocking) {
-      transfer.wait();
-    } else {
-      state->await();  // Its failure is left to the handle.
-    }
+    transfer.wait();
     return transfer;
+  }
+  if (state->pipelines.empty()) {
+    state->await();  // Its failure is left to the handle.
+    return Inside::make<Transfer>(state);
   }
   state->is_sealed = has_queued_everything(*state);
   Progress::get().add(state);

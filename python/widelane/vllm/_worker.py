@@ -56,9 +56,9 @@ class Worker:
     def before_step(self, orders: Orders) -> None:
         self._start_saves(orders.saves_before)
         reused = set(orders.reused)
-        self._retire_saves(
-            max((i + 1 for i, (blocks, _) in enumerate(self._saves) if blocks & reused), default=0)
-        )
+        needed = [i for i, (blocks, _) in enumerate(self._saves) if not blocks.isdisjoint(reused)]
+        if needed:
+            self._retire_saves(needed[-1] + 1)
         if orders.check:
             self._check, self._weights_version = orders.check, self._weights.version()
         self._began = self._mark() if orders.timed and self._place == (0, 0) else None
