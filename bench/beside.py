@@ -192,8 +192,8 @@ def main() -> None:
     large, small = tiled(arguments.file, 256 << 20), tiled(arguments.file, 32 << 20)
     cases = {
         "queued, 256 MiB": (large, ["lossless", "auto", "fixed:4"], arguments.window),
-        "blocking, 256 MiB": (large, ["lossless"], 1),
-        "queued, 32 MiB": (small, ["auto"], arguments.window),
+        "blocking, 256 MiB": (large, ["lossless", "fixed:4"], 1),
+        "queued, 32 MiB": (small, ["lossless", "auto"], arguments.window),
     }
     wl.reserve_pinned((arguments.window + 3) * large.nbytes)  # As the plain copies' memory is.
     for model in arguments.models:
