@@ -323,7 +323,7 @@ TEST_P(GpuTransfers, ShrinkTheirRingsBeforeTheyRunOutOfMemory) {
   EXPECT_TRUE(refuses<OutOfMemory>("cuda:0 is out of memory", encode_it));
 }
 
-TEST_P(GpuTransfers, OfAStoreFollowTheirStreamWithoutHoldingIt) {
+TEST_P(GpuTransfers, OfAStoreFollowTheirStream) {
   const Stream stream = gpu::create_stream();
   const Sequence sequence(256, 0);
   const auto values = std::as_bytes(std::span(sequence.kv));
