@@ -1,5 +1,6 @@
 """Real servers on loopback."""
 
+import os
 import shutil
 import signal
 import socket
@@ -46,6 +47,8 @@ class Process:
 
     def pause(self):
         self._process.send_signal(signal.SIGSTOP)
+        # Its threads may still answer until the last of them has stopped.
+        os.waitid(os.P_PID, self._process.pid, os.WSTOPPED)
 
     def resume(self):
         self._process.send_signal(signal.SIGCONT)
