@@ -39,10 +39,20 @@ add_library(widelane_objects OBJECT
   codec/video/software_decoder.cpp
   codec/video/software_encoder.cpp
   codec/video/software_module.cpp
+  collectives/communicator.cpp
+  collectives/gpu_carrier.cpp
+  collectives/group.cpp
+  collectives/host_carrier.cpp
+  collectives/lane.cpp
+  collectives/reduce.cpp
+  collectives/schedule.cpp
+  collectives/shared_memory.cpp
+  collectives/watchdog.cpp
   core/buffer.cpp
   core/cpu_level.cpp
   core/dtype.cpp
   core/host_memory.cpp
+  core/interrupt.cpp
   core/json.cpp
   core/shared_library.cpp
   core/streams.cpp
@@ -111,7 +121,6 @@ add_library(widelane_objects OBJECT
   store/finding.cpp
   store/folder.cpp
   store/index.cpp
-  store/interrupt.cpp
   store/journal.cpp
   store/keys.cpp
   store/loading.cpp
@@ -158,6 +167,8 @@ if(WIDELANE_HAS_CUDA)
     codec/raw.cu
     codec/run_gpu.cu
     codec/video/steps.cu
+    collectives/direct.cu
+    collectives/kernels.cu
     core/gpu.cpp
     core/strided.cu
     link/block_copy.cu
@@ -169,7 +180,8 @@ if(WIDELANE_HAS_CUDA)
   target_link_libraries(widelane_settings INTERFACE CUDA::cudart_static)
 else()
   target_sources(widelane_objects PRIVATE attention/kernels_absent.cpp codec/calibrated/kernels_absent.cpp
-    codec/run_gpu_absent.cpp codec/video/steps_absent.cpp core/gpu_absent.cpp link/kernels_absent.cpp)
+    codec/run_gpu_absent.cpp codec/video/steps_absent.cpp collectives/kernels_absent.cpp
+    core/gpu_absent.cpp link/kernels_absent.cpp)
 endif()
 set(objects $<TARGET_OBJECTS:widelane_objects>)
 

@@ -1,11 +1,12 @@
-// Ending a Store's blocking call early, on Ctrl-C or when a request is cancelled:
+// Ending a blocking call of a Store or a Communicator early, on Ctrl-C or when a request is
+// cancelled:
 //
 //   const InterruptScope scope([&] {
 //     if (is_cancelled) throw_interrupted();
 //   });
 //   store.flush();  // Throws Interrupted soon after `is_cancelled` is set.
 //
-// The store remains usable afterwards, and its queued writes go on.
+// The store remains usable afterwards, and its queued writes go on. A communicator fails.
 #pragma once
 
 #include <exception>
@@ -28,8 +29,9 @@ struct WIDELANE_API Interrupted {
 /// cheap enough to call in every round of a loop that waits.
 WIDELANE_API void check_interrupt();
 
-/// While it lives, a Store's waits and long loops on this thread call `check` about every 50 ms.
-/// To end the call, `check` calls throw_interrupted(). Scopes nest, and only the innermost counts.
+/// While it lives, the library's waits and long loops on this thread call `check` about every 50
+/// ms. To end the call, `check` calls throw_interrupted(). Scopes nest, and only the innermost
+/// counts.
 class WIDELANE_API InterruptScope {
  public:
   explicit InterruptScope(std::function<void()> check);

@@ -7,6 +7,7 @@
 #include "widelane/calibrated.hpp"
 #include "widelane/checksum.hpp"
 #include "widelane/codec.hpp"
+#include "widelane/collectives.hpp"
 #include "widelane/error.hpp"
 #include "widelane/frame.hpp"
 #include "widelane/interrupt.hpp"

@@ -13,6 +13,7 @@
 
 #include "attention.hpp"
 #include "calibrated.hpp"
+#include "collectives.hpp"
 #include "dlpack.hpp"
 #include "link.hpp"
 #include "plan.hpp"
@@ -188,4 +189,5 @@ NB_MODULE(_native, module) {
   widelane::python::bind_plan(module);
   widelane::python::bind_store(module);
   widelane::python::bind_attention(module);
+  widelane::python::bind_collectives(module);
 }

@@ -5,14 +5,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <limits>
 #include <mutex>
 #include <utility>
 
+#include "blocking.hpp"
 #include "owners.hpp"
 #include "pool.hpp"
 #include "view.hpp"
@@ -27,21 +26,6 @@ namespace {
 using Range = std::pair<std::int64_t, std::int64_t>;
 
 constexpr std::size_t kMostUnreadFaults = 100;
-
-void run_signal_handlers() {
-  // Python runs them only on its main thread.
-  if (syscall(SYS_gettid) != getpid()) return;
-  const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw_interrupted(std::make_exception_ptr(nb::python_error()));
-}
-
-/// Lets other threads run during a call that may wait, and lets Ctrl-C end it.
-struct InterruptibleWithoutGil {
-  nb::gil_scoped_release release;
-  InterruptScope scope{run_signal_handlers};
-};
-
-using Blocking = nb::call_guard<InterruptibleWithoutGil>;
 
 void raise_cause_of_interrupt(const std::exception_ptr& thrown, void* /*payload*/) {
   try {

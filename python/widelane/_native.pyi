@@ -1,3 +1,4 @@
+import enum
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -351,3 +352,54 @@ class AttentionCache:
     def release(self, sequence: int, /) -> None: ...
     @property
     def nbytes(self) -> int: ...
+
+MAX_RANKS: int
+MAX_DIRECT_BYTES: int
+
+class Reduction(enum.Enum):
+    SUM = 0
+    AVERAGE = 1
+    PRODUCT = 2
+    MIN = 3
+    MAX = 4
+
+class CollectivePath(enum.Enum):
+    BY_SIZE = 0
+    DIRECT = 1
+    PIECES = 2
+
+class CollectiveOptions:
+    def __init__(self, codec: Codec, stream: int, path: CollectivePath, blocking: bool) -> None: ...
+
+class Rendezvous:
+    @property
+    def address(self) -> str: ...
+    @staticmethod
+    def is_reachable(address: str) -> bool: ...
+
+class Communicator:
+    def __init__(
+        self, address: str, rank: int, ranks: int, timeout: float, device: int, piece_bytes: int
+    ) -> None: ...
+    def all_reduce(
+        self,
+        input: View,
+        output: View,
+        reduction: Reduction,
+        options: CollectiveOptions,
+        produce: Callable[[int], None] | None,
+        lost: View | None,
+    ) -> None: ...
+    def reduce_scatter(
+        self, inputs: list[View], output: View, reduction: Reduction, options: CollectiveOptions
+    ) -> None: ...
+    def all_gather(self, input: View, outputs: list[View], options: CollectiveOptions) -> None: ...
+    def all_to_all(
+        self, inputs: list[View], outputs: list[View], options: CollectiveOptions
+    ) -> None: ...
+    def broadcast(self, tensor: View, root: int, options: CollectiveOptions) -> None: ...
+    def send(self, tensor: View, to: int, options: CollectiveOptions) -> None: ...
+    def receive(self, tensor: View, source: int, options: CollectiveOptions) -> None: ...
+    def check(self) -> None: ...
+    def abort(self, reason: str) -> None: ...
+    def counts(self) -> dict[str, int]: ...

@@ -4,6 +4,7 @@
 
 #include "codec/cpu_kernels.hpp"
 #include "codec/lossless/scratch.hpp"
+#include "codec/sum.hpp"
 
 namespace widelane {
 namespace {
@@ -56,6 +57,7 @@ constexpr ChunkCoder kFixed{
     .launch_decode = launch_fixed_decode,
     .encode_on_cpu = encode_with<&CpuKernels::encode_fixed>,
     .decode_on_cpu = decode_with<&CpuKernels::decode_fixed>,
+    .launch_sum = launch_fixed_sum,
 };
 
 constexpr ChunkCoder kFloats{
@@ -65,6 +67,7 @@ constexpr ChunkCoder kFloats{
     .launch_decode = launch_floats_decode,
     .encode_on_cpu = encode_with<&CpuKernels::encode_floats>,
     .decode_on_cpu = decode_with<&CpuKernels::decode_floats>,
+    .launch_sum = launch_floats_sum,
 };
 
 constexpr ChunkCoder kPlanes{
@@ -108,6 +111,14 @@ const ChunkCoder& chunk_coder_of(const Layout& layout) {
 u64 scratch_bytes(const Layout& layout, u32 count) {
   if (layout.coder == Coder::kClips) return 0;
   return chunk_coder_of(layout).scratch_bytes(layout, count);
+}
+
+bool can_sum_frames(const Layout& layout) {
+  return chunk_coder_of(layout).launch_sum != nullptr && layout.number_bytes <= sizeof(float);
+}
+
+void sum_frames(const FrameSum& sum, Stream stream) {
+  chunk_coder_of(sum.layout).launch_sum(sum, stream);
 }
 
 }  // namespace widelane

@@ -39,6 +39,10 @@ Launcher launch_floats_encode, launch_floats_decode;
 Launcher launch_planes_encode, launch_planes_decode;
 Launcher launch_panels_encode, launch_panels_decode;
 
+struct FrameSum;
+using SumLauncher = void(const FrameSum& sum, Stream stream);
+SumLauncher launch_fixed_sum, launch_floats_sum;
+
 struct ChunkCoder {
   /// The device memory that encoding `count` chunks needs.
   u64 (*scratch_bytes)(const Layout& layout, u32 count);
@@ -51,6 +55,8 @@ struct ChunkCoder {
   u32 (*encode_on_cpu)(const Job& job, u32 i, std::byte* chunk);
   /// Restores chunk `i` of the job. Returns false if its bytes break the format's rules.
   bool (*decode_on_cpu)(const Job& job, u32 i, const Chunk& chunk);
+  /// Null unless a kernel decodes and sums such frames (see sum.hpp).
+  SumLauncher* launch_sum = nullptr;
 };
 
 /// Throws for video, which the host drives clip by clip (video/frames.hpp), and so has no jobs.

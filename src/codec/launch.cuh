@@ -15,9 +15,9 @@ namespace widelane {
 /// their index entries.
 void launch_chunk_packing(const Jobs& jobs, Stream stream);
 
-/// Launches a kernel with one block for each chunk, and `bytes` of dynamic shared memory.
-template <auto kKernel, class... More>
-void launch_with_smem(const Jobs& jobs, u32 threads, u32 bytes, Stream stream, More... more) {
+/// Raises a kernel's limit of dynamic shared memory to what the largest chunk needs.
+template <auto kKernel>
+void allow_large_smem() {
   constexpr u32 kMost = 72 << 10;
   // One bit for each device on which the limit has been raised, since that call takes a
   // microsecond.
@@ -29,6 +29,12 @@ void launch_with_smem(const Jobs& jobs, u32 threads, u32 bytes, Stream stream, M
       cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMost) ==
           cudaSuccess)
     granted |= bit;
+}
+
+/// Launches a kernel with one block for each chunk, and `bytes` of dynamic shared memory.
+template <auto kKernel, class... More>
+void launch_with_smem(const Jobs& jobs, u32 threads, u32 bytes, Stream stream, More... more) {
+  allow_large_smem<kKernel>();
   gpu::launch(kKernel, {jobs.chunks, threads, bytes}, stream, jobs, more...);
 }
 

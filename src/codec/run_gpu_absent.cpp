@@ -15,5 +15,7 @@ void launch_planes_encode(const Jobs&, u32, Stream) { gpu::refuse(); }
 void launch_planes_decode(const Jobs&, u32, Stream) { gpu::refuse(); }
 void launch_panels_encode(const Jobs&, u32, Stream) { gpu::refuse(); }
 void launch_panels_decode(const Jobs&, u32, Stream) { gpu::refuse(); }
+void launch_fixed_sum(const FrameSum&, Stream) { gpu::refuse(); }
+void launch_floats_sum(const FrameSum&, Stream) { gpu::refuse(); }
 
 }  // namespace widelane

@@ -1,10 +1,13 @@
 #include "core/gpu.hpp"
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <nvtx3/nvToolsExt.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <array>
+#include <cassert>
 #include <cstdint>
 #include <map>
 #include <mutex>
@@ -33,6 +36,15 @@ void require(cudaError_t status, std::string_view action) {
   throw Error(message);
 }
 
+template <class Call>
+Call* driver_call(const char* name) {
+  void* call = nullptr;
+  require(cudaGetDriverEntryPointByVersion(name, &call, 12000, cudaEnableDefault),
+          "find the driver's calls");
+  if (call == nullptr) throw Error("this NVIDIA driver has no " + std::string(name));
+  return reinterpret_cast<Call*>(call);
+}
+
 // Restoring a device through the runtime would create a context on it, at hundreds of megabytes, in
 // a thread that had none. The driver can restore no context.
 struct Contexts {
@@ -41,17 +53,8 @@ struct Contexts {
 };
 
 const Contexts& contexts() {
-  static const Contexts found = [] {
-    Contexts calls;
-    const auto find = [](const char* name, auto& call) {
-      require(cudaGetDriverEntryPointByVersion(name, reinterpret_cast<void**>(&call), 12000,
-                                               cudaEnableDefault),
-              "find the driver's calls");
-    };
-    find("cuCtxGetCurrent", calls.get);
-    find("cuCtxSetCurrent", calls.set);
-    return calls;
-  }();
+  static const Contexts found{driver_call<int(void**)>("cuCtxGetCurrent"),
+                              driver_call<int(void*)>("cuCtxSetCurrent")};
   return found;
 }
 
@@ -208,13 +211,14 @@ double seconds_between(Event earlier, Event later) {
   return milliseconds / 1e3;
 }
 
-bool is_capturing(Stream stream) {
+std::uint64_t capture_of(Stream stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  require(cudaStreamIsCapturing(native(stream), &status), "use the stream");
-  return status != cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  require(cudaStreamGetCaptureInfo(native(stream), &status, &id), "use the stream");
+  return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
 }
 
-std::function<void()> capture(const std::function<void(Stream)>& queue) {
+std::function<void()> capture(const std::function<void(Stream)>& queue, Stream target) {
   const std::shared_ptr<CUstream_st> stream(native(create_stream()), cudaStreamDestroy);
   require(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeRelaxed), "start a graph");
   cudaGraph_t made = nullptr;
@@ -228,8 +232,8 @@ std::function<void()> capture(const std::function<void(Stream)>& queue) {
   const std::shared_ptr<CUgraph_st> graph(made, cudaGraphDestroy);
   cudaGraphExec_t ready = nullptr;
   require(cudaGraphInstantiate(&ready, made), "prepare a graph");
-  return [own = std::shared_ptr<CUgraphExec_st>(ready, cudaGraphExecDestroy)] {
-    require(cudaGraphLaunch(own.get(), nullptr), "run a graph");
+  return [own = std::shared_ptr<CUgraphExec_st>(ready, cudaGraphExecDestroy), target] {
+    require(cudaGraphLaunch(own.get(), native(target)), "run a graph");
   };
 }
 
@@ -330,6 +334,42 @@ bool enable_peer(Device peer) {
                                  cudaMemAccessFlagsProtReadWrite};
   return succeeded(cudaMemPoolSetAccess(pool_of(peer, Lifetime::kCall), &access, 1)) &&
          succeeded(cudaMemPoolSetAccess(pool_of(peer, Lifetime::kLasting), &access, 1));
+}
+
+void queue(std::span<const WordOperation> operations, Stream stream) {
+  static auto* const kQueue = driver_call<decltype(cuStreamBatchMemOp)>("cuStreamBatchMemOp");
+  assert(operations.size() <= kMostWordOperations);
+  if (operations.empty()) return;
+  std::array<CUstreamBatchMemOpParams, kMostWordOperations> batch{};
+  for (std::size_t i = 0; i < operations.size(); ++i) {
+    const auto [kind, word, value] = operations[i];
+    const auto describe = [&](auto& fields, CUstreamBatchMemOpType type, unsigned flags) {
+      fields.operation = type;
+      fields.address = reinterpret_cast<CUdeviceptr>(word);
+      fields.value = value;
+      fields.flags = flags;
+    };
+    if (kind == WordOperation::Kind::kWait) {
+      describe(batch[i].waitValue, CU_STREAM_MEM_OP_WAIT_VALUE_32, CU_STREAM_WAIT_VALUE_EQ);
+    } else {
+      describe(batch[i].writeValue, CU_STREAM_MEM_OP_WRITE_VALUE_32, CU_STREAM_WRITE_VALUE_DEFAULT);
+    }
+  }
+  // The driver and the runtime number their errors alike.
+  require(static_cast<cudaError_t>(kQueue(native(stream), operations.size(), batch.data(), 0)),
+          "queue a wait for a word of host memory");
+}
+
+std::shared_ptr<void> pin(std::span<std::byte> memory, Device device) {
+  const Scope scope(device);
+  if (!can_register_memory())
+    throw Error("this system, like WSL2, cannot give a GPU shared memory at the host's address");
+  require(cudaHostRegister(memory.data(), memory.size(),
+                           cudaHostRegisterPortable | cudaHostRegisterMapped),
+          "pin " + format_bytes(memory.size()) + " of shared memory");
+  return {memory.data(), [device](void* data) {
+            release_on(device, [data] { succeeded(cudaHostUnregister(data)); });
+          }};
 }
 
 void* allocate_pinned(std::size_t bytes) {

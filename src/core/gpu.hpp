@@ -3,8 +3,10 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "widelane/memory.hpp"
@@ -44,10 +46,12 @@ void synchronize(Event event);
 bool has_passed(Event event);
 /// For two timed events that have passed.
 double seconds_between(Event earlier, Event later);
-bool is_capturing(Stream stream);
-/// Makes a graph of what `queue` puts on the stream that it is given. The result queues that on the
-/// default stream.
-std::function<void()> capture(const std::function<void(Stream)>& queue);
+/// A number that no other capture has, or 0 if the stream is not being captured.
+std::uint64_t capture_of(Stream stream);
+inline bool is_capturing(Stream stream) { return capture_of(stream) != 0; }
+/// Makes a graph of what `queue` puts on the stream that it is given. The result queues that on
+/// `target`.
+std::function<void()> capture(const std::function<void(Stream)>& queue, Stream target = {});
 int multiprocessors();
 std::size_t total_memory();
 /// The driver's CUcontext.
@@ -78,6 +82,27 @@ void copy_peer(void* to, Device target, const void* from, Device source, std::si
                Stream stream);
 /// Lets the current device reach the memory of `peer`, if the hardware and driver allow it.
 bool enable_peer(Device peer);
+
+/// Something that a stream does to a word of pinned memory by itself, without an SM.
+struct WordOperation {
+  enum class Kind : std::uint8_t {
+    /// Holds the stream up until the word has the value. Nothing ends the wait but a write.
+    kWait,
+    /// Writes the value once all that the stream wrote before can be seen everywhere.
+    kWrite,
+  };
+
+  Kind kind;
+  std::uint32_t* word;
+  std::uint32_t value;
+};
+inline constexpr std::size_t kMostWordOperations = 32;
+/// Queues them in order. A graph can capture them.
+void queue(std::span<const WordOperation> operations, Stream stream);
+
+/// Page-locks memory that is already mapped, for as long as the result lasts. Every device then
+/// reaches it at the host's address.
+std::shared_ptr<void> pin(std::span<std::byte> memory, Device device);
 
 /// Page-locked, and addressable by every device. Null when the system refuses.
 void* allocate_pinned(std::size_t bytes);

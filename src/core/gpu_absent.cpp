@@ -27,8 +27,8 @@ void synchronize(Stream) { refuse(); }
 void synchronize(Event) { refuse(); }
 bool has_passed(Event) { refuse(); }
 double seconds_between(Event, Event) { refuse(); }
-bool is_capturing(Stream) { refuse(); }
-std::function<void()> capture(const std::function<void(Stream)>&) { refuse(); }
+std::uint64_t capture_of(Stream) { refuse(); }
+std::function<void()> capture(const std::function<void(Stream)>&, Stream) { refuse(); }
 int multiprocessors() { refuse(); }
 std::size_t total_memory() { refuse(); }
 void* current_context() { refuse(); }
@@ -41,6 +41,8 @@ void clear(void*, std::size_t, Stream) { refuse(); }
 void copy(void*, const void*, std::size_t, Stream) { refuse(); }
 void copy_peer(void*, Device, const void*, Device, std::size_t, Stream) { refuse(); }
 bool enable_peer(Device) { refuse(); }
+void queue(std::span<const WordOperation>, Stream) { refuse(); }
+std::shared_ptr<void> pin(std::span<std::byte>, Device) { refuse(); }
 void* allocate_pinned(std::size_t) { refuse(); }
 void free_pinned(void*) noexcept {}
 std::shared_ptr<std::byte> allocate_pinned_gently(std::size_t) { refuse(); }

@@ -3,11 +3,11 @@
 // never pauses for computing, so a wrong estimate costs little.
 #include <algorithm>
 
+#include "core/interrupt.hpp"
 #include "core/strided.hpp"
 #include "link/pages.hpp"
 #include "plan/fetch_compute_split.hpp"
 #include "store/chunk_loader.hpp"
-#include "store/interrupt.hpp"
 #include "store/requests.hpp"
 
 namespace widelane::storage {

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "core/inside.hpp"
+#include "core/interrupt.hpp"
 #include "link/pages.hpp"
 #include "link/transfer.hpp"
-#include "store/interrupt.hpp"
 
 namespace widelane::storage {
 

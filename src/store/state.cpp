@@ -6,8 +6,8 @@
 #include <array>
 #include <cmath>
 
+#include "core/interrupt.hpp"
 #include "format/errors.hpp"
-#include "store/interrupt.hpp"
 
 namespace widelane {
 namespace storage {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "store/interrupt.hpp"
+#include "core/interrupt.hpp"
 
 namespace widelane::storage {
 namespace {

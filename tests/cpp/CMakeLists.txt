@@ -40,6 +40,13 @@ target_compile_options(widelane_test PRIVATE -O1) # Halves the time to compile.
 target_include_directories(widelane_test PRIVATE ${PROJECT_SOURCE_DIR}/bench)
 target_link_libraries(widelane_test PRIVATE widelane_core GTest::gtest_main)
 
+# These need a process of their own, whose main() sets CUDA up for several ranks on one GPU.
+add_executable(widelane_collectives_test collectives_faults_test.cpp collectives_test.cpp samples.cpp)
+set_target_properties(widelane_collectives_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+target_compile_options(widelane_collectives_test PRIVATE -O1)
+target_include_directories(widelane_collectives_test PRIVATE ${PROJECT_SOURCE_DIR}/bench)
+target_link_libraries(widelane_collectives_test PRIVATE widelane_core GTest::gtest)
+
 # Every test that needs a GPU has that word in its name, and shows as skipped without one.
 # Golden files are found from the root of the project.
 add_test(NAME cpu COMMAND widelane_test --gtest_filter=-*Gpu*:On/Nvenc.* WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
@@ -50,7 +57,9 @@ if(TARGET nvenc_stand_in)
 endif()
 set_tests_properties(cpu PROPERTIES COST 1)
 add_test(NAME gpu COMMAND widelane_test --gtest_filter=*Gpu* WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests.\n\\[  SKIPPED")
+add_test(NAME collectives COMMAND widelane_collectives_test --gtest_filter=-*Gpu*)
+add_test(NAME collectives_gpu COMMAND widelane_collectives_test --gtest_filter=*Gpu*)
+set_tests_properties(gpu collectives_gpu PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests.\n\\[  SKIPPED")
 
 foreach(level IN ITEMS avx2 avx512)
   if(TARGET widelane_${level})

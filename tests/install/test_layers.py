@@ -16,6 +16,7 @@ BELOW = {
     "plan": ["format"],
     "link": ["codec"],
     "attention": ["codec"],
+    "collectives": ["codec"],
     "files": ["link"],
     "store": ["link", "plan"],
     "probe": ["link", "attention", "plan"],
@@ -28,6 +29,7 @@ OWNERS = {
     "buffer": "core",
     "memory": "core",
     "units": "core",
+    "interrupt": "core",
     "checksum": "format",
     "frame": "format",
     "calibrated": "format",
@@ -35,7 +37,6 @@ OWNERS = {
     "video": "codec",
     "paged": "link",
     "transfer": "link",
-    "interrupt": "store",
     "pool": "store",
 }
 # Ways to tell codecs apart by name. Outside format and codec, code asks what a codec does instead.

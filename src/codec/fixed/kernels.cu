@@ -3,6 +3,7 @@
 // are bound by instruction issue.
 #include "codec/fixed/encoder.hpp"
 #include "codec/launch.cuh"
+#include "codec/sum.cuh"
 
 namespace widelane::block {
 namespace {
@@ -47,12 +48,8 @@ __global__ void __launch_bounds__(kMostBlockThreads, 1)
   signal_host(job, true);
 }
 
-// The launch bound caps the registers so that five blocks of the smallest size fit on an SM.
 template <class Float>
-__global__ void __launch_bounds__(5 * kLeastBlockThreads, 1)
-    decode_fixed(const __grid_constant__ Jobs jobs) {
-  const Job& job = copy_job_to_shared(jobs);
-  const u32 i = blockIdx.x - job.ahead;
+WL_DEVICE void decode_chunk(const Job& job, u32 i) {
   const u32 bits = job.layout.bits;
   const u32 staged_quads = (kLineBytes + job.layout.chunk_bytes) / sizeof(Quad);
   auto* levels = reinterpret_cast<float*>(shared + staged_quads);
@@ -64,6 +61,23 @@ __global__ void __launch_bounds__(5 * kLeastBlockThreads, 1)
     decode_fixed_tile<Float>(job.layout, tile, chunk.bytes, levels, job.numbers_of(tile));
     return true;
   });
+}
+
+// The launch bound caps the registers so that five blocks of the smallest size fit on an SM.
+template <class Float>
+__global__ void __launch_bounds__(5 * kLeastBlockThreads, 1)
+    decode_fixed(const __grid_constant__ Jobs jobs) {
+  const Job& job = copy_job_to_shared(jobs);
+  decode_chunk<Float>(job, blockIdx.x - job.ahead);
+}
+
+template <class Float>
+__global__ void __launch_bounds__(kSumThreads, 2) sum_fixed(const __grid_constant__ FrameSum sum) {
+  decode_and_sum<Float>(sum, [](const Job& job) { decode_chunk<Float>(job, blockIdx.x); });
+}
+
+u32 decoding_smem_bytes(const Layout& layout, u32 chunk_bytes) {
+  return kLineBytes + chunk_bytes + fixed::levels_size(layout.bits) * sizeof(float);
 }
 
 // Where there are too few tiles to fill the GPU, larger blocks finish each one sooner.
@@ -89,10 +103,17 @@ void launch_fixed_encode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
 void launch_fixed_decode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   using namespace block;
   const Layout& layout = jobs.first.layout;
-  const u32 bytes = kLineBytes + chunk_bytes + fixed::levels_size(layout.bits) * sizeof(float);
+  const u32 bytes = decoding_smem_bytes(layout, chunk_bytes);
   fixed::with_float(layout.number, [&]<class Float>(Float) {
     launch_with_smem<decode_fixed<Float>>(jobs, threads_for(jobs), bytes, stream);
   });
+}
+
+void launch_fixed_sum(const FrameSum& sum, Stream stream) {
+  using namespace block;
+  const u32 bytes = decoding_smem_bytes(sum.layout, sum.layout.chunk_bytes);
+  fixed::with_float(sum.layout.number,
+                    [&]<class Float>(Float) { launch_sum<sum_fixed<Float>>(sum, bytes, stream); });
 }
 
 }  // namespace widelane

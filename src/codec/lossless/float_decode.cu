@@ -4,6 +4,7 @@
 #include "codec/launch.cuh"
 #include "codec/lossless/float_decoder.hpp"
 #include "codec/lossless/stagger.cuh"
+#include "codec/sum.cuh"
 
 namespace widelane::warp {
 namespace {
@@ -14,6 +15,21 @@ __device__ const lossless::DecodingTables<kNumber> kTables =
 
 extern __shared__ __align__(kLineBytes) Quad staged[];
 
+// `tile` is in shared memory, and is not read before decode_staged()'s first barrier.
+template <Number kNumber>
+WL_DEVICE void decode_chunk(const Job& job, u32 i, const Tile& tile,
+                            const lossless::DecodingTables<kNumber>& tables) {
+  const u32 parts = ceil_div(job.layout.tiling.band_rows, FloatFormat<kNumber>::kPartRows);
+  decode_staged(job, i, staged, parts * kLanes, [&](const Chunk& chunk) {
+    const TileRows rows{job.numbers_of(tile), tile, FloatFormat<kNumber>::kBytes};
+    assume_global(rows.numbers);
+    const u32 part = warp_index();
+    assume_shared(chunk.bytes);
+    const FloatDecoder<kNumber> decoder(tables, chunk.bytes, chunk.bytes, chunk.length);
+    return part >= greater(parts_in<kNumber>(rows), 1U) || decoder.decode(rows, part);
+  });
+}
+
 template <Number kNumber, bool kLone>
 __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 4)
     decode_floats(const __grid_constant__ Jobs jobs, Stagger stagger) {
@@ -23,15 +39,18 @@ __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 4)
   __shared__ Tile found;
   if (threadIdx.x == kLanes) found = job.tile(i);
   stagger.delay_start();
-  const u32 parts = ceil_div(job.layout.tiling.band_rows, FloatFormat<kNumber>::kPartRows);
-  decode_staged(job, i, staged, parts * kLanes, [&](const Chunk& chunk) {
-    const TileRows rows{job.numbers_of(found), found, FloatFormat<kNumber>::kBytes};
-    assume_global(rows.numbers);
-    const u32 part = warp_index();
-    assume_shared(chunk.bytes);
-    const FloatDecoder<kNumber> decoder(tables, chunk.bytes, chunk.bytes, chunk.length);
-    return part >= greater(parts_in<kNumber>(rows), 1U) || decoder.decode(rows, part);
-  });
+  decode_chunk<kNumber>(job, i, found, tables);
+}
+
+template <Number kNumber, class Float>
+__global__ void __launch_bounds__(kSumThreads, 2) sum_floats(const __grid_constant__ FrameSum sum) {
+  static_assert(kSumThreads == lossless::kMostParts * kLanes);
+  __shared__ lossless::DecodingTables<kNumber> tables;
+  __shared__ Tile found;
+  start_copy_to_shared(&tables, &kTables<kNumber>, sizeof tables);
+  if (threadIdx.x == kLanes) found = sum.layout.tiling.tile(blockIdx.x);
+  decode_and_sum<Float>(
+      sum, [](const Job& job) { decode_chunk<kNumber>(job, blockIdx.x, found, tables); });
 }
 
 }  // namespace
@@ -54,6 +73,18 @@ void launch_floats_decode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
                                                       stagger);
     }
   });
+}
+
+void launch_floats_sum(const FrameSum& sum, Stream stream) {
+  using namespace warp;
+  const u32 bytes = kLineBytes + sum.layout.chunk_bytes + lossless::kOverrunBytes;
+  if (sum.layout.number == Number::kBFloat16) {
+    launch_sum<sum_floats<Number::kBFloat16, fixed::BFloat16>>(sum, bytes, stream);
+  } else if (sum.layout.number == Number::kFloat16) {
+    launch_sum<sum_floats<Number::kFloat16, fixed::Float16>>(sum, bytes, stream);
+  } else {
+    launch_sum<sum_floats<Number::kFloat32, fixed::Float32>>(sum, bytes, stream);
+  }
 }
 
 }  // namespace widelane

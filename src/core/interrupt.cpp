@@ -1,4 +1,4 @@
-#include "store/interrupt.hpp"
+#include "core/interrupt.hpp"
 
 #include <utility>
 
@@ -15,7 +15,7 @@ void throw_interrupted(std::exception_ptr cause) {
 
 InterruptScope::InterruptScope(std::function<void()> check)
     : check_(std::move(check)),
-      due_(now() + storage::kSecondsBetweenChecks),
+      due_(now() + kSecondsBetweenChecks),
       outer_(std::exchange(innermost, this)) {}
 
 InterruptScope::~InterruptScope() { innermost = outer_; }
@@ -23,7 +23,7 @@ InterruptScope::~InterruptScope() { innermost = outer_; }
 void check_interrupt() {
   if (innermost == nullptr || now() < innermost->due_) return;
   innermost->check_();
-  innermost->due_ = now() + storage::kSecondsBetweenChecks;
+  innermost->due_ = now() + kSecondsBetweenChecks;
 }
 
 }  // namespace widelane

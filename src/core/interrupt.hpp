@@ -7,7 +7,7 @@
 #include "core/clock.hpp"
 #include "widelane/interrupt.hpp"
 
-namespace widelane::storage {
+namespace widelane {
 
 inline constexpr double kSecondsBetweenChecks = 0.05;
 
@@ -23,4 +23,4 @@ void wait_interruptibly(std::condition_variable& changed, std::unique_lock<std::
   }
 }
 
-}  // namespace widelane::storage
+}  // namespace widelane
