@@ -6,6 +6,7 @@
 #include "hand_over.hpp"
 #include "outputs.hpp"
 #include "widelane/codec.hpp"
+#include "widelane/collectives.hpp"
 
 namespace widelane::cli {
 namespace {
@@ -73,7 +74,9 @@ Command evaluate_command() {
       .examples = {"widelane evaluate --model HuggingFaceTB/SmolLM2-135M-Instruct --text other.txt "
                    "--codec fixed:4 calibrated:1.5 --profile smollm2.profile --plot damage.svg",
                    "widelane evaluate --model openai-community/gpt2 --text other.txt --codec "
-                   "fixed:4 --split 6"},
+                   "fixed:4 --split 6",
+                   "widelane evaluate --model HuggingFaceTB/SmolLM2-360M-Instruct --text other.txt "
+                   "--codec fixed:8 fixed:6 --tp 2"},
       .parameters = with_model(
           {{.name = "--codec",
             .help = "The codecs to try",
@@ -83,6 +86,7 @@ Command evaluate_command() {
            {"--profile", "The model's profile, for calibrated:BITS and video:QP", "PROFILE"},
            {"--split", "Code the hidden state that enters this layer or module, not the KV cache",
             "LAYER"},
+           {"--tp", "Code the sums of N tensor-parallel ranks, 2 to 8, not the KV cache", "N"},
            {"--windows", "Windows of the text (default: 16)", "N"},
            {"--prefix", "Tokens that are coded in each (default: 768)", "N"},
            {"--tail", "Tokens that are judged after them (default: 128)", "N"},
@@ -91,7 +95,8 @@ Command evaluate_command() {
       .run = [](const Arguments& arguments) {
         refuse_link(arguments.text("--plot"));
         check_and_hand_over("evaluate", arguments,
-                            {{"--windows", 1, 1 << 20},
+                            {{"--tp", 2, kMaxRanks},
+                             {"--windows", 1, 1 << 20},
                              {"--prefix", 1, 1 << 24},
                              {"--tail", 2, 1 << 24},
                              {"--facts", 0, 1 << 20}});

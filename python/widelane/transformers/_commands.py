@@ -50,8 +50,9 @@ def _calibrate(options: Options) -> Result:
 
 def _evaluate(options: Options) -> Result:
     codecs, split, picture = options.all["codec"], options.get("split"), options.get("plot")
+    tp = options.integers("tp").get("tp")
     try:
-        read_codecs(codecs, "profile" in options.all, split is not None)
+        read_codecs(codecs, "profile" in options.all, split is not None, tp is not None)
     except Error as error:
         raise UsageError(error) from None
     text = _readable(options.path("text"))
@@ -64,9 +65,13 @@ def _evaluate(options: Options) -> Result:
     profile = Profile(options.path("profile")) if "profile" in options.all else None
     model, tokenizer = load_model(options)
     sizes = options.integers("windows", "prefix", "tail", "facts")
-    results = evaluate(model, text, codecs, tokenizer, profile=profile, split=split, **sizes)
+    results = evaluate(model, text, codecs, tokenizer, profile=profile, split=split, tp=tp, **sizes)
 
-    site = "KV cache" if split is None else f"hidden state at {split}"
+    site = "KV cache"
+    if split is not None:
+        site = f"hidden state at {split}"
+    elif tp is not None:
+        site = f"sums of {tp} tensor-parallel ranks"
     title = f"{name_of(model)}: {site}"
     if picture is not None:
         plot(results, title, Path(picture))

@@ -10,14 +10,14 @@ import torch
 
 from .._arguments import parse_codec, parse_integer
 from .._errors import raises_error
-from .._native import Error
+from .._native import MAX_RANKS, Error
 from .._profile import ProfileLike, as_profile
-from ._baselines import BASELINES
+from ._baselines import BASELINES, SUM_BASELINES
 from ._corpus import Corpus, Text
 from ._facts import make_quiz, most_facts
 from ._model import Model, check_model, context_of, evaluating
 from ._progress import progress
-from ._sites import CacheSite, Outcome, SplitSite
+from ._sites import CacheSite, Outcome, Site, SplitSite
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ def evaluate(
     *,
     profile: "ProfileLike | None" = None,
     split: str | int | None = None,
+    tp: int | None = None,
     windows: int = 16,
     prefix: int = 768,
     tail: int = 128,
@@ -56,9 +57,17 @@ def evaluate(
     In each of `windows` windows of `text`, the cache of `prefix` tokens is coded, and the `tail`
     tokens after it are judged. With `split`, a layer's number or a module's name, the hidden state
     that enters there is coded instead. Planting `facts` needs the tokenizer.
+
+    With `tp`, from 2 to 8, the model computes as that many tensor-parallel ranks would, and the sum
+    after each row-parallel layer is coded instead. All tokens of a window are coded and judged, and
+    the baselines are "fp8-block64" and "int8-block32".
     """
     check_model(model)
-    names = read_codecs(codecs, has_profile=profile is not None, at_split=split is not None)
+    if tp is not None:
+        tp = parse_integer("tp", tp, 2, MAX_RANKS)
+    names = read_codecs(
+        codecs, has_profile=profile is not None, at_split=split is not None, at_sums=tp is not None
+    )
     windows = parse_integer("windows", windows, 1, 1 << 20)
     prefix = parse_integer("prefix", prefix, 1, 1 << 24)
     tail = parse_integer("tail", tail, 2, 1 << 24)
@@ -77,8 +86,7 @@ def evaluate(
             "the prefix, or the context after it, is too short to plant facts in; ask for 0"
         )
     quizzes = math.ceil(facts / in_a_quiz) if facts else 0
-    loaded = None if profile is None else as_profile(profile)
-    site = CacheSite(model, loaded) if split is None else SplitSite(model, split)
+    site = _choose_site(model, profile, split, tp)
 
     tallies = {name: _Tally() for name in names}
     steps = (windows + quizzes) * len(names)
@@ -100,19 +108,43 @@ def evaluate(
     return [tally.damage(name, facts) for name, tally in tallies.items()]
 
 
-def read_codecs(codecs: Sequence[str], has_profile: bool, at_split: bool) -> list[str]:
+def read_codecs(
+    codecs: Sequence[str], has_profile: bool, at_split: bool, at_sums: bool
+) -> list[str]:
     """The canonical specs of the codecs to evaluate, preceded by "raw" and the baselines."""
-    names = ["raw", *BASELINES]
+    if at_sums and at_split:
+        raise Error("tp and split choose different tensors to code; give only one of them")
+    if at_sums and has_profile:
+        raise Error("a profile is for KV caches, so it cannot be used with tp")
+    baselines = SUM_BASELINES if at_sums else BASELINES
+    names = ["raw", *baselines]
     for spec in [codecs] if isinstance(codecs, str) else codecs:
-        if str(spec).strip().lower() in BASELINES:
+        if str(spec).strip().lower() in baselines:
             continue
         codec = parse_codec(spec, -1)
+        if at_sums and not (codec.runs_in_graph or codec.is_auto):
+            raise Error(
+                f"{codec.spec} cannot carry a tensor-parallel sum; use lossless, fixed:BITS or "
+                "bounded:ERR"
+            )
         if codec.is_calibrated and at_split:
             raise Error(f"{codec.spec} codes KV caches, not the hidden state at a split")
         if codec.is_calibrated and not has_profile:
             raise Error(f"{codec.spec} needs a profile: make one with `widelane calibrate`")
         names.append(codec.spec)
     return list(dict.fromkeys(names))
+
+
+def _choose_site(
+    model: Model, profile: "ProfileLike | None", split: str | int | None, tp: int | None
+) -> Site:
+    if tp is not None:
+        # Only this site needs torch.distributed, which some builds of torch lack.
+        from ._sum_site import SumSite
+
+        return SumSite(model, tp)
+    loaded = None if profile is None else as_profile(profile)
+    return CacheSite(model, loaded) if split is None else SplitSite(model, split)
 
 
 @dataclass

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -28,6 +28,11 @@ class Outcome:
 
 #: Runs the window with one codec or baseline, given by name.
 Trial = Callable[[str], Outcome]
+
+
+class Site(Protocol):
+    def prepare(self, prefix: torch.Tensor, tail: torch.Tensor) -> Trial:
+        """Does the work on one window that all codecs share."""
 
 
 def stored_dtype(model: Model) -> torch.dtype:
