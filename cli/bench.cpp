@@ -9,10 +9,12 @@
 #include "core/units.hpp"
 #include "format/clips.hpp"
 #include "format/header.hpp"
+#include "hand_over.hpp"
 #include "kit/relative_error.hpp"
 #include "kit/rig.hpp"
 #include "report.hpp"
 #include "terminal.hpp"
+#include "widelane/collectives.hpp"
 
 namespace widelane::cli {
 namespace {
@@ -29,22 +31,41 @@ std::vector<std::string> split(const std::string& text) {
   return items;
 }
 
-std::vector<Device> devices_of(const Arguments& arguments) {
-  const std::string text = arguments.text("--devices", gpu_count() > 0 ? "0" : "cpu");
-  if (fold_case(text) == "cpu") return {Device::cpu()};
+/// Throws a UsageError with `usage` unless the text lists from `least` to `most` usable GPUs.
+std::vector<Device> gpus_in(const std::string& text, std::size_t least, std::size_t most,
+                            const std::string& usage) {
+  const auto refuse = [&] { throw UsageError(usage + "; got '" + text + "'"); };
   std::vector<Device> devices;
   for (std::string item : split(text)) {
     if (item.starts_with("cuda:")) item.erase(0, 5);
     Device device;
     const char* end = item.data() + item.size();
-    if (std::from_chars(item.data(), end, device.index).ptr != end || !device.is_cuda() ||
-        devices.size() == 2) {
-      throw UsageError("--devices takes cpu, one GPU or two, as in 0,1; got '" + text + "'");
-    }
+    if (std::from_chars(item.data(), end, device.index).ptr != end || !device.is_cuda()) refuse();
     devices.push_back(device);
   }
+  if (devices.size() < least || devices.size() > most) refuse();
   for (const Device device : devices) as_usage([&] { const gpu::Scope usable(device); });
   return devices;
+}
+
+std::vector<Device> devices_of(const Arguments& arguments) {
+  const std::string text = arguments.text("--devices", gpu_count() > 0 ? "0" : "cpu");
+  if (fold_case(text) == "cpu") return {Device::cpu()};
+  return gpus_in(text, 1, 2, "--devices takes cpu, one GPU or two, as in 0,1");
+}
+
+// NCCL comes with torch, so this comparison runs in Python.
+[[noreturn]] void compare_collectives(Arguments arguments) {
+  for (const std::string name : {"FILE", "--size", "--threads"}) {
+    if (arguments.has(name)) throw UsageError("--collectives does not take " + name);
+  }
+  std::string indices;
+  for (const Device device : gpus_in(arguments.text("--devices", "0,1"), 2, kMaxRanks,
+                                     "with --collectives, --devices takes 2 to 8 GPUs, as in 0,1"))
+    indices.append(indices.empty() ? "" : ",").append(std::to_string(device.index));
+  arguments.given.erase("--devices");
+  arguments.given.emplace("--devices", indices);
+  hand_over("widelane.distributed._bench", "bench --collectives", arguments);
 }
 
 std::vector<BenchRow> rows_of(const Arguments& arguments) {
@@ -155,6 +176,7 @@ void measure_speed(BenchReport& report, Sample sample) {
 }
 
 void run(const Arguments& arguments) {
+  if (arguments.has("--collectives")) compare_collectives(arguments);
   apply_threads(arguments);
   BenchReport report;
   report.rows = rows_of(arguments);
@@ -201,7 +223,7 @@ Command bench_command() {
           .summary = "Measure ratio, error, codec speed and transfer speed beside a plain copy",
           .examples = {"widelane bench kv.safetensors",
                        "widelane bench kv.safetensors --devices 0,1 --codec lossless,fixed:4",
-                       "widelane bench --codec video:16"},
+                       "widelane bench --codec video:16", "widelane bench --collectives"},
           .parameters =
               {{"FILE", "Anything that pack takes, or a pack (default: synthetic data)", "", true},
                {"--devices",
@@ -210,6 +232,8 @@ Command bench_command() {
                {"--codec", "Codecs to measure (default: lossless,fixed:8,fixed:6,fixed:4)", "LIST"},
                {"--size", "What the tensors are tiled to (default: 256MiB, or 32MiB on the CPU)",
                 "SIZE"},
+               {"--collectives",
+                "Check and time collectives beside NCCL's (default: on 0,1 with lossless,fixed:6)"},
                threads_parameter()},
           .run = run};
 }

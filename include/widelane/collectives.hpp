@@ -18,6 +18,8 @@ namespace widelane {
 inline constexpr int kMaxRanks = 8;
 /// The largest tensor that CollectivePath::kDirect takes.
 inline constexpr std::size_t kMaxDirectBytes = 1 << 20;
+/// Below this, CollectivePath::kBySize codes nothing: on PCIe 4 that takes longer than it saves.
+inline constexpr std::size_t kLeastCodedCollectiveBytes = 2 << 20;
 
 /// The shared memory in which the ranks of one communicator meet. One rank makes it, gives its
 /// address to the others, and keeps it until its own Communicator has been constructed.

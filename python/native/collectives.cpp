@@ -41,6 +41,7 @@ std::map<std::string, std::uint64_t> counts(const Communicator& self) {
 void bind_options(nb::module_& module) {
   module.attr("MAX_RANKS") = kMaxRanks;
   module.attr("MAX_DIRECT_BYTES") = kMaxDirectBytes;
+  module.attr("LEAST_CODED_COLLECTIVE_BYTES") = kLeastCodedCollectiveBytes;
   nb::enum_<Reduction>(module, "Reduction")
       .value("SUM", Reduction::kSum)
       .value("AVERAGE", Reduction::kAverage)

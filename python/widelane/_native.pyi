@@ -355,6 +355,7 @@ class AttentionCache:
 
 MAX_RANKS: int
 MAX_DIRECT_BYTES: int
+LEAST_CODED_COLLECTIVE_BYTES: int
 
 class Reduction(enum.Enum):
     SUM = 0

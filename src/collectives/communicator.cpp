@@ -15,8 +15,6 @@ using Tensors = std::span<const TensorView>;
 
 // Up to here one kernel is done sooner than the copy engines, whose path has several hand-overs.
 constexpr u64 kUsualDirectBytes = 512 << 10;
-// Below this, coding a tensor takes longer than it saves on a link of PCIe 4.
-constexpr u64 kLeastCodedBytes = 2 << 20;
 // In a piece with fewer rows `fixed` has no scale for each channel, and hidden states need one.
 constexpr u64 kLeastLossyRows = 64;
 
@@ -80,7 +78,8 @@ Codec codec_for(const Request& request, const Cut& cut) {
                 "' cannot carry a collective; use lossless, fixed:BITS, bounded:ERR or raw");
   const CollectivePath path = request.options.path;
   const bool by_size = path == CollectivePath::kBySize;
-  if (path == CollectivePath::kDirect || (by_size && cut.rows * cut.row_bytes < kLeastCodedBytes))
+  if (path == CollectivePath::kDirect ||
+      (by_size && cut.rows * cut.row_bytes < kLeastCodedCollectiveBytes))
     return Codec::raw();
   const DType dtype = request.like().dtype;
   const Reduction reduction = request.reduction.value_or(Reduction::kSum);

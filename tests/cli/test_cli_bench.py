@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -63,10 +65,31 @@ def test_two_devices_are_verified_and_timed(cli):
         ("--codec auto", "raw or lossless"),
         ("--size 100", "100"),
         ("--size 5GiB", "4GiB"),
+        ("--collectives", "does not take FILE"),
     ],
 )
 def test_bad_usage(cli, options, cause):
     cli.fails("bench", "kv", *options.split(), cause=cause, status=2)
+
+
+@pytest.mark.parametrize(
+    ("devices", "cause"),
+    [("0", "2 to 8 GPUs"), ("cpu", "2 to 8 GPUs"), ("0," * 8 + "0", "2 to 8"), ("0,99", "cuda:")],
+)
+def test_collectives_need_several_gpus(cli, devices, cause):
+    cli.fails("bench", "--collectives", "--devices", devices, cause=cause, status=2)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_collectives_beside_nccl_on_one_gpu(cli, monkeypatch):
+    monkeypatch.setenv("WIDELANE_PYTHON", sys.executable)
+    report = cli.json("bench", "--collectives", "--devices", "0,0")
+    assert report["shares_a_card"]
+    exact, lossy = report["codecs"]
+    assert (exact["codec"], lossy["codec"]) == ("lossless", "fixed:6")
+    assert exact["differences"] == lossy["differences"] == []
+    assert len({row["operation"] for row in exact["times"]}) == 5
+    assert exact["times"][0]["seconds"].keys() == {"nccl", "direct", "raw", "coded"}
 
 
 def test_bad_files(cli):

@@ -1,19 +1,13 @@
 """The C++ communicator, for torch tensors. include/widelane/collectives.hpp has its contract."""
 
-import datetime
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 
 from .. import _native, _torch
 from .._arguments import CPU, parse_codec
 from .._native import Codec, CollectivePath, Reduction
-
-MAX_RANKS = _native.MAX_RANKS
-MAX_DIRECT_BYTES = _native.MAX_DIRECT_BYTES
 
 
 @dataclass(frozen=True)
@@ -44,31 +38,6 @@ class Communicator:
         gpu = device.index if device is not None and device.type == "cuda" else CPU
         self.rank, self.ranks = rank, ranks
         self._native = _native.Communicator(address, rank, ranks, timeout, gpu, piece_bytes)
-
-    @staticmethod
-    def connect(
-        store: dist.Store, rank: int, ranks: int, timeout: float, device: torch.device | None = None
-    ) -> "Communicator | None":
-        """Meets the other ranks through a store, or a prefix of one, that no other call has used.
-
-        Returns None on every rank unless there are 2 to 8, and all of them can share memory.
-        """
-        if not 2 <= ranks <= MAX_RANKS:
-            return None
-
-        def get(key: str) -> str:
-            store.wait([key], datetime.timedelta(seconds=timeout))
-            return store.get(key).decode()
-
-        rendezvous = _native.Rendezvous() if rank == 0 else None
-        if rendezvous is not None:
-            store.set("address", rendezvous.address)
-        address = get("address")
-        can_share = os.environ.get("WIDELANE_SHARED_MEMORY") != "0"
-        store.set(str(rank), str(can_share and _native.Rendezvous.is_reachable(address)))
-        if {get(str(other)) for other in range(ranks)} != {"True"}:
-            return None
-        return Communicator(address, rank, ranks, timeout, device)
 
     def all_reduce(
         self,

@@ -8,6 +8,10 @@ from ._communicator import Communicator, Route
 _SLICE_ROWS = 512
 
 
+def is_worth_slicing(x: torch.Tensor) -> bool:
+    return x.shape[:-1].numel() >= 2 * _SLICE_ROWS
+
+
 def summed_product(
     communicator: Communicator,
     route: Route,

@@ -9,6 +9,7 @@ from .._arguments import parse_codec
 from ..torch._attach import lossy_codecs_of
 from ._layers import KV, Layer
 from ._model import Model, input_device, modules_of, parameters_of
+from ._weights import lossy_wires_of
 
 #: Keys and values, by their layer and name.
 Kv = dict[tuple[int, str], torch.Tensor]
@@ -38,7 +39,7 @@ def least_tolerance(model: Model, dtypes: Iterable[torch.dtype] = ()) -> float:
         least = _LEAST_TOLERANCE[23]
     elif used <= {torch.float32, torch.float64, torch.float16}:
         least = _LEAST_TOLERANCE[10]
-    return max(least, codec_tolerance(lossy_codecs_of(model)))
+    return max(least, codec_tolerance(lossy_codecs_of(model) + lossy_wires_of(model)))
 
 
 def is_quantised(model: Model) -> bool:

@@ -12,7 +12,7 @@ from .._config_identity import settings_of
 from ..torch._attach import lossy_codecs_of
 from ._model import Model, hooks_of, modules_of
 from ._version_1 import fingerprint_1
-from ._weights import meshes_of, weights_of
+from ._weights import lossy_wires_of, meshes_of, weights_of
 
 
 class Identity:
@@ -51,8 +51,8 @@ def fingerprints(model: Model) -> list[str]:
 def adapters_of(model: Model) -> str:
     """A digest of what changes the KV without changing a weight, or "" if nothing does.
 
-    That is PEFT's adapters, and the lossy codecs of `attach`. A witness would miss those codecs,
-    because they leave a short pass exact.
+    That is PEFT's adapters, and the lossy codecs of `attach` and of collectives. A witness would
+    miss those codecs, because they leave a short pass exact.
     """
     states: list[Any] = []
     for module in modules_of(model):
@@ -60,7 +60,7 @@ def adapters_of(model: Model) -> str:
         if "_active_adapter" in own:
             names = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
             states.append([own.get(name) for name in names])
-    states += lossy_codecs_of(model)
+    states += lossy_codecs_of(model) + lossy_wires_of(model)
     return _digest_of(states) if states else ""
 
 

@@ -9,6 +9,7 @@ changed.
 import functools
 import hashlib
 import math
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -71,6 +72,14 @@ def meshes_of(model: Model) -> list[Any]:
     """The device meshes over which any of its weights are sharded."""
     found = (getattr(weight, "device_mesh", None) for weight in parameters_of(model))
     return list(dict.fromkeys(mesh for mesh in found if mesh is not None))
+
+
+def lossy_wires_of(model: Model) -> list[str]:
+    """The lossy codecs of the process groups over which it is sharded."""
+    if "widelane.distributed" not in sys.modules:
+        return []
+    groups = (group for mesh in meshes_of(model) for group in mesh.get_all_groups())
+    return sorted({spec for group in groups for spec in getattr(group, "lossy_codecs", ())})
 
 
 def _sources(model: Model) -> Iterator[_Source]:

@@ -9,6 +9,7 @@ from .._config_identity import settings_of
 from .._native import Error
 from .._profile import Profile
 from ._checkpoint import Files, digest_of, files_of, folder_of, hash_of, remembered
+from ._collectives import CONFIG_KEY, lossy_wire_of
 from ._options import options_of
 
 _VARIABLES = ("VLLM_PP_LAYER_PARTITION", "VLLM_BATCH_INVARIANT")
@@ -28,7 +29,12 @@ def identity_of(config: Any) -> str:
 
 def engine_options(config: Any) -> dict[str, Any]:
     variables = {name: os.environ.get(name, "") for name in _VARIABLES}
-    return options_of(config) | {name: v for name, v in variables.items() if v not in ("", "0")}
+    options = options_of(config) | {name: v for name, v in variables.items() if v not in ("", "0")}
+    # Exact collectives share their KV with NCCL's.
+    if isinstance(extra := options.pop("additional_config", {}), dict):
+        extra.pop(CONFIG_KEY, None)
+    named = {"additional_config": extra, CONFIG_KEY: lossy_wire_of(config)}
+    return options | {name: value for name, value in named.items() if value}
 
 
 def draft_of(config: Any) -> Any:

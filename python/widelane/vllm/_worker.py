@@ -12,6 +12,7 @@ from vllm.logger import init_logger
 
 from .. import _native, _torch
 from .._store import Store
+from . import _collectives
 from ._caller import caller_with
 from ._gpu_tier import check_room
 from ._messages import BlockRange, Greeting, Load, News, Orders, Save
@@ -118,6 +119,11 @@ class Worker:
         self.store.close()
 
     def _start_saves(self, saves: list[Save]) -> None:
+        if saves and _collectives.active:
+            # A failed sum writes NaN, and KV that was computed from that must never be stored.
+            if self._is_on_gpu:
+                torch.cuda.current_stream(self._pages.device).synchronize()
+            _collectives.check()
         for save in saves:
             blocks = set(save.blocks[save.first // self._settings.block_tokens :])
             self._saves.append((blocks, self._save(save)))
