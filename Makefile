@@ -58,8 +58,8 @@ test: install .venv/test.installed
 # The tests of all that depends on the release of torch or transformers.
 ADAPTERS = tests/sweep tests/format/test_golden_kv.py tests/format/test_golden_store.py \
   $(patsubst %,tests/python/test_%.py,activations attach attach_in_place attach_lossy attention \
-    cache_checks calibrate calibrated compile dump_cache evaluate generate identity micro_batches \
-    offloaded_cache prefix tensors)
+    backend backend_models cache_checks calibrate calibrated compile distributed dump_cache evaluate \
+    evaluate_tp generate identity micro_batches offloaded_cache prefix tensors)
 
 test-newest: install-newest
 	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -n $(JOBS) --dist loadfile $(ADAPTERS)
@@ -101,12 +101,15 @@ $(VLLM)/installed: pyproject.toml | .venv/build.installed
 	@touch $@
 
 # Needs a GPU, and compute-sanitizer from a CUDA toolkit. The sanitizer makes launches wait, which
-# two tests forbid, and is too slow for 4 GiB and for the look-back's deadline.
+# two tests forbid, and is too slow for 4 GiB and for the look-back's deadline. For the same reason
+# it can run only those collectives in which the host does the waiting.
 sanitize-gpu: wheel
-	$(BIN)/cmake --build $(BUILD) --target widelane_test widelane_fuzz_test
+	$(BIN)/cmake --build $(BUILD) --target widelane_test widelane_collectives_test widelane_fuzz_test
 	for tool in memcheck racecheck synccheck; do \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/bin/widelane_test \
 	    --gtest_filter='*Gpu*-*Huge*:*NeitherWait*:*DoNotWait*:*Lookback*' || exit; \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/bin/widelane_collectives_test \
+	    --gtest_filter='*Gpu.Blocking*:*EightRanks*Gpu' || exit; \
 	done
 	$(addprefix WIDELANE_CORPUS=,$(wildcard build/fuzz/corpus)) compute-sanitizer --error-exitcode 1 \
 	  $(BUILD)/bin/widelane_fuzz_test --gtest_filter='*Gpu*'

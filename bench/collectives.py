@@ -239,8 +239,9 @@ def prefill(ranks, tokens, rounds, layers=8):
             ranks.each(rivals[name])
             assert all(torch.equal(result, results[0]) for result in results)
             exact = results[0] if exact is None else exact
-            assert (results[0] - exact).float().norm() < 0.5 * exact.float().norm()
-            print(name, "gives the bits of raw:", torch.equal(results[0], exact))
+            # cuBLAS may round a slice's product differently, which random weights amplify.
+            most = 0 if codec != "fixed:6" and not overlaps else 0.5
+            assert (results[0] - exact).float().norm() <= most * exact.float().norm()
     times = {name: s * LAYERS / layers * 1e3 for name, s in ranks.race(rivals, rounds).items()}
     for name, milliseconds in times.items():
         added = milliseconds - times["no sums"]

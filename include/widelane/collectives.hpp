@@ -89,7 +89,8 @@ struct AllReduceHooks {
   void* lost = nullptr;
 };
 
-/// What this rank has queued. A call in a CUDA graph counts once, when it is captured.
+/// What this rank has queued, but for empty tensors. A call in a CUDA graph counts once, when it is
+/// captured.
 struct CollectiveCounts {
   std::uint64_t direct_calls = 0, raw_calls = 0, lossless_calls = 0, lossy_calls = 0;
   std::uint64_t tensor_bytes = 0;
@@ -104,11 +105,14 @@ struct CollectiveCounts {
 /// launch with other calls itself, and must not launch it once the communicator is gone.
 ///
 /// If a rank ends, is silent for the timeout or makes another call, the communicator fails on all
-/// ranks, for good. Work that is queued then ends, and fills its outputs with NaN (zero if the
-/// dtype has none). Later calls throw, as check() does.
+/// ranks, for good. Work that is queued then ends, and writes NaN (zero if the dtype has none)
+/// wherever it has no right result. Later calls throw, as check() does.
 ///
 /// Transfers in each direction between two ranks are ordered only among themselves, so threads may
 /// make them beside each other and beside collectives.
+///
+/// Ranks that share both a process and a GPU, as in a test, can hold up each other's streams. They
+/// need blocking calls, or else CUDA_MODULE_LOADING=EAGER and CUDA_DEVICE_MAX_CONNECTIONS=32.
 class WIDELANE_API Communicator {
  public:
   /// Waits for all ranks, and throws on each if their settings differ.

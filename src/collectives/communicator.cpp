@@ -222,6 +222,7 @@ struct Communicator::State {
       plan(Schedule(call, group.rank, group.ranks));
       lanes[lane]->run(call);
     }
+    if (call.cut.rows == 0) return;
     const std::lock_guard lock(mutex);
     counts.tensor_bytes += call.bytes_of(call.cut.rows);
     if (goes_direct) {

@@ -123,6 +123,7 @@ class GpuCarrier final : public Carrier {
     // Only a call that was cut short has streams to join.
     if (consumed_ < posted_) follow({device_, call.stream}, up_);
     if (consumed_ < fetched_) follow({device_, call.stream}, down_);
+    for (; consumed_ < posted_; ++consumed_) mark_waits(call, consumed_, false);
     posted_ = fetched_ = consumed_ = 0;
     Verdict verdict{&group_.control(), group_.rank, traits_of(call.dtype).number_bytes,
                     traits_of(call.dtype).nan};

@@ -41,7 +41,8 @@ struct Deployment {
 };
 
 std::string call_of(bool by_layer, const std::string& spec, int cards) {
-  if (!by_layer) return "modelled only";
+  if (!by_layer)
+    return "WIDELANE_COLLECTIVES=" + spec + " vllm serve MODEL -tp " + std::to_string(cards);
   return "widelane.torch.attach(model, \"" + spec + "\", devices=range(" + std::to_string(cards) +
          "))";
 }

@@ -122,12 +122,14 @@ TEST_P(Faults, AKilledProcessIsNoticedLongBeforeTheTimeout) {
   }
 }
 
+// The late rank's first sum finds the other's data, and only its first block learns of the failure.
+// So that tensor has one block. In a larger one, the other blocks would write the right sum.
 TEST_F(FaultsOnGpu, AGraphWritesNanFromTheFailureOn) {
   among(
       2, kGpu,
       [&](Rank& rank) {
         std::vector<Placed> tensors;
-        for (const std::int64_t rows : {8, 200, 2000, 2000, 2000})
+        for (const std::int64_t rows : {4, 200, 2000, 2000, 2000})
           tensors.emplace_back(kGpu, numbers(rows));
         const Graph graph(rank, [&] {
           std::size_t i = 0;

@@ -2,7 +2,12 @@
 
 import datetime
 import logging
+import os
+import signal
+import threading
 import time
+import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -89,6 +94,9 @@ def the_rest(rank, device):
     outs = [own, own.clone(), own.clone()]
     dist.all_gather(outs, own)
     assert torch.cat(outs).tolist() == [0, 1, 2]
+    reshaped = torch.arange(12.0 * rank, 12 * rank + 12, device=device).view(rank + 1, -1)
+    dist.broadcast(reshaped, 0)
+    assert reshaped.flatten().tolist() == list(range(12))
     total = torch.tensor([rank + 1], device=device)
     dist.reduce(total, 2)
     assert rank != 2 or total == 6
@@ -109,7 +117,7 @@ def in_a_ring(rank, device):
     """Each sends more than shared memory holds before it receives, in both directions at once."""
     shape, after, before = (5000, 1024), (rank + 1) % RANKS, (rank - 1) % RANKS
     own = values(rank, shape, torch.float32, device)
-    found = [torch.empty_like(own) for _ in range(2)]
+    found = [torch.empty_like(own), own.new_empty(own.numel())]
     operations = [dist.P2POp(dist.isend, own, peer) for peer in (after, before)]
     operations += [
         dist.P2POp(dist.irecv, *pair) for pair in zip(found, (after, before), strict=True)
@@ -117,7 +125,7 @@ def in_a_ring(rank, device):
     for work in dist.batch_isend_irecv(operations):
         work.wait()
     for tensor, peer in zip(found, (after, before), strict=True):
-        assert torch.equal(tensor, values(peer, shape, torch.float32, device))
+        assert torch.equal(tensor.view(shape), values(peer, shape, torch.float32, device))
 
 
 def without_waiting(rank, device):
@@ -188,6 +196,10 @@ def failing(rank, device):
         with pytest.raises(wl.Error, match=r"disagree.*\[1048576, 2\]"):
             step()
     assert tensor.isnan().all() or (tensor == 1).all()
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always")
+        dist.destroy_process_group(group)
+    assert len(told) == (device.type == "cuda")
 
 
 @pytest.mark.parametrize(
@@ -195,6 +207,47 @@ def failing(rank, device):
 )
 def test_the_back_end(body, device, on_every_rank):
     on_every_rank(body, device)
+
+
+def leaving_nothing(rank, device):
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("memfd:widelane")
+
+    dist.all_reduce(torch.ones(1, device=device))
+    before, group = mappings(), dist.new_group()
+    dist.all_reduce(torch.ones(LARGE, device=device), group=group, async_op=True).wait()
+    assert mappings() > before
+    dist.destroy_process_group(group)
+    assert mappings() == before
+
+
+def test_a_destroyed_group_frees_its_memory(device, on_every_rank):
+    on_every_rank(leaving_nothing, device)
+
+
+def dooming(rank, device):
+    dist.all_reduce(torch.ones(1, device=device))
+    other = dist.new_group()
+    dist.all_reduce(torch.ones(1, device=device), group=other)
+    dist.barrier()
+    if rank == 1:
+        # It dies while its own stream waits, in a call that the other never makes.
+        dist.all_reduce(torch.ones(LARGE, device=device), group=other, async_op=True)
+        threading.Timer(1, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        return
+    tensors = [torch.ones(shape, device=device) for shape in (LARGE, 8)]
+    works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+        assert all(tensor.isnan().all() for tensor in tensors)
+    for work in works:
+        with pytest.raises(wl.Error, match="rank 1 has ended"):
+            work.wait()
+
+
+def test_a_killed_rank_is_named(device, tmp_path):
+    with started("widelane", 2, tmp_path) as run:
+        run(dooming, device)
 
 
 def with_bad_settings(rank):

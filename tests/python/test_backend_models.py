@@ -10,16 +10,20 @@ import transformers
 from ranks import started, values
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 from transformers.distributed import DistributedConfig
 
 import widelane as wl
 import widelane.distributed as wd
+from widelane._wire import Wire
 from widelane.transformers._identity import adapters_of
 
 
 @pytest.fixture(scope="module", params=[2, 3])
 def on_every_rank(request, tmp_path_factory):
-    with started("widelane", request.param, tmp_path_factory.mktemp("ranks")) as run:
+    """The codec changes only the large sums of `overlapping`."""
+    folder = tmp_path_factory.mktemp("ranks")
+    with started("widelane", request.param, folder, WIDELANE_COLLECTIVES="fixed:8") as run:
         yield run
 
 
@@ -41,7 +45,7 @@ def llama(tmp_path_factory):
 def ours_and_the_peers(device, compute):
     """`compute(group)` gives tensors, which may differ only by the order of sums."""
     wanted = compute(dist.new_group(backend="nccl" if device.type == "cuda" else "gloo"))
-    group = dist.new_group()
+    group = dist.new_group(pg_options=wd.GroupOptions("lossless"))
     torch.testing.assert_close(compute(group), wanted, rtol=1e-4, atol=1e-5)
     assert group.router.counts(device.type)["tensor_bytes"] > 0
     return wanted
@@ -52,12 +56,21 @@ def mesh_of(group, device):
     return DeviceMesh.from_group(group, device.type, mesh_dim_names=(group.group_name,))
 
 
-def split(folder, group, device):
+def split(folder, device):
+    """Over the default group. Newer releases of transformers ignore the mesh, and take the GPU."""
     return transformers.AutoModelForCausalLM.from_pretrained(
         folder,
-        distributed_config=DistributedConfig(tp_size=group.size()),
-        device_mesh=mesh_of(group, device),
+        distributed_config=DistributedConfig(tp_size=dist.get_world_size()),
+        device_mesh=mesh_of(dist.group.WORLD, device),
     )
+
+
+def by_gloo_or_nccl():
+    return mock.patch.object(dist.group.WORLD.router, "route", return_value=None)
+
+
+def carried(device):
+    return dist.group.WORLD.router.counts(device.type).get("tensor_bytes", 0)
 
 
 def tokens(seed, shape, device):
@@ -65,44 +78,52 @@ def tokens(seed, shape, device):
 
 
 def tensor_parallel(rank, device, folder):
-    ids = tokens(0, (2, 50), device)
+    model = split(folder, device)
+    ids = tokens(0, (2, 50), model.device)
 
-    def compute(group):
-        model = split(folder, group, device)
+    def compute():
+        model.zero_grad()
         model(ids, labels=ids).loss.backward()
+        gradient = model.model.layers[0].mlp.up_proj.weight.grad.full_tensor()
         with torch.no_grad():
             text = model.generate(ids, max_new_tokens=4, do_sample=False, pad_token_id=0)
-            return (
-                model(ids).logits,
-                text,
-                model.model.layers[0].mlp.up_proj.weight.grad.full_tensor(),
-            )
+            return model(ids).logits, text, gradient
 
-    logits = ours_and_the_peers(device, compute)[0]
-    whole = transformers.AutoModelForCausalLM.from_pretrained(folder).to(device)
-    torch.testing.assert_close(logits, whole(ids).logits, rtol=1e-3, atol=1e-4)
+    before = carried(model.device)
+    with by_gloo_or_nccl():
+        wanted = compute()
+    assert carried(model.device) == before
+    torch.testing.assert_close(compute(), wanted, rtol=1e-4, atol=1e-5)
+    assert carried(model.device) > before
+    whole = transformers.AutoModelForCausalLM.from_pretrained(folder).to(model.device)
+    torch.testing.assert_close(wanted[0], whole(ids).logits, rtol=1e-3, atol=1e-4)
 
 
 @torch.no_grad()
 def overlapping(rank, device, folder):
-    ids = tokens(0, (48, 100), device)
-    exact = split(folder, dist.new_group(), device)
-    wanted = exact(ids).logits
-    lossy = split(folder, dist.new_group(pg_options=wd.GroupOptions("fixed:8")), device)
-    for model in (exact, lossy, lossy):
-        assert wd.overlap_sums(model) == 4
-    with mock.patch.object(torch, "mm", wraps=torch.mm) as product:
-        torch.testing.assert_close(exact(ids).logits, wanted, rtol=1e-4, atol=1e-5)
+    model = split(folder, device)
+    ids = tokens(0, (48, 100), model.device)
+    with by_gloo_or_nccl():
+        wanted = model(ids).logits
+    assert [wd.overlap_sums(model), wd.overlap_sums(model)] == [4, 4]
+    with (
+        mock.patch.object(dist.group.WORLD.router, "wire", Wire()),
+        mock.patch.object(torch, "mm", wraps=torch.mm) as product,
+    ):
+        torch.testing.assert_close(model(ids).logits, wanted, rtol=1e-4, atol=1e-5)
+        assert adapters_of(model) == ""
     assert product.call_count >= 8
-    torch.testing.assert_close(exact(ids[:1]).logits, wanted[:1], rtol=1e-4, atol=1e-5)
-    assert 1e-4 < (lossy(ids).logits - wanted).norm() / wanted.norm() < 0.03
-    # The store keeps the KV of lossy sums apart.
-    assert adapters_of(exact) == "" != adapters_of(lossy)
+    torch.testing.assert_close(model(ids[:1]).logits, wanted[:1], rtol=1e-4, atol=1e-5)
+    assert 1e-4 < (model(ids).logits - wanted).norm() / wanted.norm() < 0.03
+    assert adapters_of(model) != ""  # So the store keeps the KV of lossy sums apart.
 
+    whole = transformers.AutoModelForCausalLM.from_pretrained(folder)
     with pytest.raises(wl.Error, match="load it with a tp_plan"):
-        wd.overlap_sums(transformers.AutoModelForCausalLM.from_pretrained(folder))
+        wd.overlap_sums(whole)
+    on_gloo = mesh_of(dist.new_group(backend="gloo"), torch.device("cpu"))
+    parallelize_module(whole.model.layers[0].mlp.down_proj, on_gloo, RowwiseParallel())
     with pytest.raises(wl.Error, match="name it in init_process_group"):
-        wd.overlap_sums(split(folder, dist.new_group(backend="gloo"), torch.device("cpu")))
+        wd.overlap_sums(whole)
 
 
 def training(rank, device, folder):

@@ -41,6 +41,18 @@ def test_the_pipeline_continues_its_prompt():
     assert "Monday, Tuesday, Wednesday" in run("pipeline.py", "--codec", "fixed:6", processes=2)
 
 
+def test_tensor_parallelism_continues_its_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # It takes a card for each rank.
+    text = tmp_path / "days.txt"
+    text.write_text(
+        "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday, " * 80 + "Monday,"
+    )
+    model = ("--model", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    printed = run("tensor_parallel.py", text, *model, "--codec", "fixed:6", processes=3)
+    assert "60 layers overlap" in printed
+    assert "Tuesday, Wednesday, Thursday" in printed
+
+
 def test_training_lowers_the_loss():
     printed = run("train_ddp.py", ROOT / "LICENSE", "--steps=3", "--error-feedback", processes=2)
     before, after = map(float, re.findall(r"loss \w+: (\S+)", printed))

@@ -7,6 +7,7 @@ or at which the table says that NCCL is faster.
 import datetime
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from .._errors import raises_error, wrong_type
 from .._native import Error, Reduction
 from .._wire import Wire
 from ._communicator import Route
-from ._dense import readable, writing
+from ._dense import flat_if_exact, readable, writing
 from ._meeting import Meeting
 from ._router import HOST, Call, Router
 from ._transfers import Transfers
@@ -78,6 +79,9 @@ class Group(dist.ProcessGroup):
         meeting = self._meet("fallback")
         self._stand_behind(HOST, self.BackendType.GLOO, meeting.new_gloo())
         if _nccl_type() and torch.cuda.device_count() > 0:
+            nccl_options = nccl_options or dist.ProcessGroupNCCL.Options()
+            nccl_options.global_ranks_in_group = settings.global_ranks_in_group
+            nccl_options.group_name = settings.group_id
             nccl = meeting.new_nccl(nccl_options)
             self._stand_behind(torch.device("cuda"), self.BackendType.NCCL, nccl)
         self.router = Router(self._meet, wire, self._fallback)
@@ -115,7 +119,7 @@ class Group(dist.ProcessGroup):
         opts = opts or dist.BroadcastOptions()
 
         def call(outs: Tensors, _: Tensors, transport: Any, route: Route) -> None:
-            transport.broadcast(outs[0], opts.rootRank, route)
+            transport.broadcast(flat_if_exact(outs[0], route), opts.rootRank, route)
 
         work = self._start("broadcast", call, [(tensors, [])], opts) if len(tensors) == 1 else None
         return work or self._fallback.broadcast(tensors, opts)
@@ -167,11 +171,9 @@ class Group(dist.ProcessGroup):
         is_even = len({*output_splits, *input_splits}) <= 1 and output.shape == tensor.shape
         is_even = is_even and tensor.dim() > 0 and len(tensor) % self.size() == 0
         is_even = is_even and output.is_contiguous() and tensor.is_contiguous()
-        # One rank's splits do not show that the others' are even too.
-        if output_splits or input_splits:
-            is_even = self.router.is_true_on_all(is_even)
         work = None
-        if is_even:
+        # One rank's splits do not show that the others' are even too.
+        if self.router.may_take("all_to_all", tensor) and self.router.is_true_on_all(is_even):
             parts = [list(whole.tensor_split(self.size())) for whole in _plain([output, tensor])]
             work = self._start(
                 "all_to_all", _all_to_all, [(parts[0], parts[1])], *opts, value=[output]
@@ -208,10 +210,14 @@ class Group(dist.ProcessGroup):
     def shutdown(self) -> None:
         try:
             self.router.drain()
-        finally:
-            for transfers in self._transfers.values():
-                transfers.close()
-            self._fallback.shutdown()
+        except Error as failure:
+            # Raising here would leave torch's own state half destroyed.
+            warnings.warn(str(failure), stacklevel=1)
+        self.router.close()
+        for transfers in self._transfers.values():
+            transfers.close()
+        self._transfers.clear()
+        self._fallback.shutdown()
 
     def abort(self) -> None:
         self.router.abort()

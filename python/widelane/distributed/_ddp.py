@@ -86,9 +86,11 @@ class CompressionState:
             sum_among(peers, buffer, self._codec, None)
             return
         sizes = [parameter.numel() for parameter in parameters]
-        for parameter, part in zip(parameters, buffer.split(sizes), strict=True):
-            if parameter in self._lost:
-                part.add_(self._lost.pop(parameter))
+        # These stay alive until the sum has ended, as a checkpoint's belong to another stream.
+        earlier = [self._lost.pop(parameter, None) for parameter in parameters]
+        for error, part in zip(earlier, buffer.split(sizes), strict=True):
+            if error is not None:
+                part.add_(error)
         lost = torch.zeros_like(buffer)
         sum_among(peers, buffer, self._codec, lost)
         # After an overflow, drop the error, so that infinities do not carry into later steps.

@@ -5,12 +5,19 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from ._communicator import Route
+
 
 def readable(tensor: torch.Tensor, outputs: Sequence[torch.Tensor] = ()) -> torch.Tensor:
     """The tensor's values, in memory that none of `outputs` starts at."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     is_overwritten = any(output.data_ptr() == dense.data_ptr() for output in outputs)
     return dense.clone() if is_overwritten else dense
+
+
+def flat_if_exact(dense: torch.Tensor, route: Route) -> torch.Tensor:
+    """torch lets a receiver's shape differ from its sender's. Only a lossy codec needs the rows."""
+    return dense if route.codec.is_lossy else dense.view(-1)
 
 
 @contextlib.contextmanager

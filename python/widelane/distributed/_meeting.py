@@ -18,7 +18,7 @@ class Meeting:
     def __init__(self, store: Store, name: str, rank: int, ranks: int, timeout: float) -> None:
         # A store's connection serves one thread at a time, and a store may outlive its group and
         # serve another of the same name.
-        own = store.clone()
+        own = store.clone()  # type: ignore[attr-defined]
         occasion = own.add(f"widelane/{name}/visits/{rank}", 1)
         self.store = PrefixStore(f"widelane/{name}/{occasion}", own)
         self.rank, self.ranks, self.timeout = rank, ranks, timeout

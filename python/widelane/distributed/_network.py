@@ -34,7 +34,8 @@ class Network:
         self.rank, self.ranks, self._backend, self._wire = rank, ranks, backend, wire
         self._others = [other for other in range(ranks) if other != rank]
         self._failure: str | None = None
-        weakref.finalize(self, backend.shutdown)
+        if wire.type == "cuda":
+            weakref.finalize(self, backend.shutdown)
 
     def all_reduce(
         self,
@@ -198,7 +199,8 @@ def _encode(
         encode_into([piece], [frame], length, workspace, codec.spec)
         frame = frame if codec.knows_size else frame[: int(length)]
     else:
-        frame = torch.frombuffer(bytearray(to_host(piece, codec).borrow()), dtype=torch.uint8)
+        coded = to_host(piece, codec)  # borrow() does not keep it alive.
+        frame = torch.frombuffer(bytearray(coded.borrow()), dtype=torch.uint8)
     decoded = piece
     if codec.is_lossy and (restored is not None or lost is not None):
         decoded = _decode(frame, torch.empty_like(piece), codec)

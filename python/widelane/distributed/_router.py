@@ -58,6 +58,11 @@ class Router:
             self._lanes[device.type] = self._open(device)
         return self._lanes[device.type]
 
+    def may_take(self, operation: str, tensor: torch.Tensor) -> bool:
+        """Whether we carry the operation at any size, on the tensor's kind of device."""
+        lane = self.lane(tensor.device) if tensor.is_cuda or tensor.is_cpu else None
+        return lane is not None and lane.table.row_for(operation).ways != (NCCL,)
+
     def route(
         self, operation: str, like: torch.Tensor, reduction: Reduction | None = None
     ) -> Route | None:
@@ -107,6 +112,11 @@ class Router:
             if isinstance(lane.runner, StreamQueue):
                 torch.cuda.current_stream().synchronize()
                 lane.transport.check()
+
+    def close(self) -> None:
+        """Frees the shared memory, and what the GPU holds."""
+        self._lanes = dict.fromkeys(("cpu", "cuda"))
+        self.host = self._votes = None
 
     def abort(self) -> None:
         transports = [lane.transport for lane in self._lanes.values() if lane]

@@ -93,8 +93,11 @@ class Table:
     def is_all_nccl(self) -> bool:
         return all(row.ways == (NCCL,) for row in (self._rest, *self.rows.values()))
 
+    def row_for(self, operation: str) -> Row:
+        return self.rows.get(operation, self._rest)
+
     def way_for(self, operation: str, nbytes: int) -> str:
-        return self.rows.get(operation, self._rest).way_for(nbytes)
+        return self.row_for(operation).way_for(nbytes)
 
     def __str__(self) -> str:
         return "/".join([*(f"{name}={row}" for name, row in self.rows.items()), str(self._rest)])

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from .._wire import Wire
 from ._communicator import Communicator
-from ._dense import readable, writing
+from ._dense import flat_if_exact, readable, writing
 from ._meeting import Meeting
 from ._table import NCCL, OURS, Table, route_for
 from ._work import Worker
@@ -49,20 +49,19 @@ class Transfers:
             self._table = Table.parse(OURS if _lack_peer_path(meeting, tensor.device) else NCCL)
         way = self._table.way_for("send", tensor.nbytes)
         if self._communicator is None or way == NCCL:
+            # A broadcast, as torch would make yet another NCCL communicator for a send.
             self._nccl = self._nccl or meeting.new_nccl()
-            if meeting.rank == 0:
-                self._nccl.send([readable(tensor)], 1, 0).wait()
-                return
-            with writing([tensor], tensor.device) as outs:
-                self._nccl.recv(outs, 0, 0).wait()
+            own = readable(tensor) if meeting.rank == 0 else tensor
+            with writing([own], tensor.device) as outs:
+                self._nccl.broadcast(outs, dist.BroadcastOptions()).wait()
             return
         route = route_for(way, self._wire, "send", tensor.nbytes)
         route = dataclasses.replace(route, blocking=True)
         if meeting.rank == 0:
-            self._communicator.send(readable(tensor), self._peer, route)
+            self._communicator.send(flat_if_exact(readable(tensor), route), self._peer, route)
             return
         with writing([tensor], tensor.device) as (out,):
-            self._communicator.receive(out, self._peer, route)
+            self._communicator.receive(flat_if_exact(out, route), self._peer, route)
 
 
 def _lack_peer_path(meeting: Meeting, device: torch.device) -> bool:

@@ -63,6 +63,8 @@ class Worker:
 
     def submit(self, call: Callable[[], None], device: torch.device, value: Any) -> ThreadWork:
         """On a GPU, the call gets a stream that follows what is now on the current one."""
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise Error("this call runs on a thread, so a CUDA graph cannot capture it")
         ready = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
         def run() -> None:
