@@ -74,6 +74,17 @@ def device_of(array: torch.Tensor) -> int:
     raise Error(f"unsupported dtype {array.dtype}: view it as an integer type of the same size")
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the codecs can read it, and a copy of its values is all there is to it."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    try:
+        device_of(tensor)
+    except Error:
+        return False
+    return True
+
+
 def current_stream(device: int) -> int:
     return 0 if device == CPU else _raw_stream(device)
 

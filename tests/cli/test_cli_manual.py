@@ -24,7 +24,7 @@ import widelane as wl
 
 # Commands that are skipped here. .ci/run and tests/install run the build tools, and tests/vllm runs
 # vLLM.
-ELSEWHERE = ("make ", "git ", "pip ", "cmake ", "vllm ", "FLAG=")
+ELSEWHERE = ("make ", "git ", "pip ", "cmake ", "vllm ", "FLAG=", "WIDELANE_COLLECTIVES=")
 SERVERS = ("valkey-server ", "mooncake_master ")
 TRAIN = """
 import torch, torch.distributed as dist

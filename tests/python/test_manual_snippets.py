@@ -101,17 +101,21 @@ def test_workers_in_other_processes(tmp_path, monkeypatch):
 
 
 def test_collectives_and_the_hook(tmp_path, monkeypatch):
-    snippets = "".join(blocks("distributed", "python"))
-    before = """
-        dist.init_process_group("gloo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # transformers takes a card for each rank.
+    make_model("llama-3.1").save_pretrained(tmp_path)
+    start, *rest = blocks("distributed", "python")
+    snippets = "".join(rest)
+    before = f"""
+        name = {str(tmp_path)!r}
         model = torch.nn.parallel.DistributedDataParallel(model)
         hidden, tensor = torch.full((2, 99), dist.get_rank() + 1.0)
         outputs = [torch.empty(99), torch.empty(99)]
     """
     after = """
         model(ids, labels=ids).loss.backward()
+        torch.testing.assert_close(split(ids).logits, model.module(ids).logits, rtol=0, atol=1e-3)
         assert [t[0] for t in (hidden, *outputs, tensor)] == [1, 1, 2, 3]
     """
     ranked = re.sub(r"(.*)  # on rank (\d)", r"if dist.get_rank() == \2: \1", snippets)
-    script = textwrap.dedent(before) + ranked + textwrap.dedent(after)
+    script = start + textwrap.dedent(before) + ranked + textwrap.dedent(after)
     run_among(2, script, tmp_path, monkeypatch)

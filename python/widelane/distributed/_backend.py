@@ -326,13 +326,8 @@ def _plain(tensors: Tensors) -> Tensors:
 
 
 def _is_ours(tensor: torch.Tensor, like: torch.Tensor) -> bool:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    try:
-        _torch.device_of(tensor)
-    except Error:
-        return False
-    return (tensor.dtype, tensor.shape, tensor.device) == (like.dtype, like.shape, like.device)
+    is_alike = (tensor.dtype, tensor.device) == (like.dtype, like.device)
+    return _torch.is_plain(tensor) and is_alike and tensor.shape == like.shape
 
 
 def _on_dense(

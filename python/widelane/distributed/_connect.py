@@ -13,6 +13,8 @@ from ._meeting import Meeting
 from ._network import Network
 
 Transport: TypeAlias = Communicator | Network
+# There a GPU sees shared memory at another address, which our kernels do not allow for.
+_IS_WSL = "microsoft" in os.uname().release.lower()
 
 
 def share_memory(meeting: Meeting, device: torch.device | None = None) -> Communicator | None:
@@ -24,7 +26,7 @@ def share_memory(meeting: Meeting, device: torch.device | None = None) -> Commun
         return None
     rendezvous = _native.Rendezvous() if meeting.rank == 0 else None
     address = meeting.exchange(rendezvous.address if rendezvous else "")[0]
-    is_allowed = os.environ.get("WIDELANE_SHARED_MEMORY") != "0"
+    is_allowed = os.environ.get("WIDELANE_SHARED_MEMORY") != "0" and not _IS_WSL
     if set(meeting.exchange(str(is_allowed and _native.Rendezvous.is_reachable(address)))) != {
         "True"
     }:

@@ -175,14 +175,31 @@ class Network:
         for rank, frame in frames.items():
             sent.split(going)[rank][: len(frame)].copy_(frame)
         received = sent.new_empty(sum(arriving))
-        work = self._backend.alltoall_base(received, sent, arriving, going, dist.AllToAllOptions())
+        works = self._exchange(received, sent, arriving, going)
 
         def finish() -> Frames:
-            work.wait()
+            for work in works:
+                work.wait()
             parts = enumerate(zip(received.split(arriving), coming, strict=True))
             return {rank: part[:size] for rank, (part, size) in parts if size}
 
         return finish
+
+    def _exchange(
+        self, received: torch.Tensor, sent: torch.Tensor, arriving: list[int], going: list[int]
+    ) -> list[Any]:
+        backend = self._backend
+        if self._wire.type == "cuda":
+            return [backend.alltoall_base(received, sent, arriving, going, dist.AllToAllOptions())]
+        # gloo sends only once the receiver has said that it is ready. In its all-to-all that notice
+        # can queue behind data, and the two directions then take turns. So receives start first.
+        steps = ((backend.recv, received.split(arriving)), (backend.send, sent.split(going)))
+        return [
+            start([part], rank, 0)
+            for start, parts in steps
+            for rank, part in enumerate(parts)
+            if len(part)
+        ]
 
 
 def _encode(
@@ -202,10 +219,11 @@ def _encode(
         coded = to_host(piece, codec)  # borrow() does not keep it alive.
         frame = torch.frombuffer(bytearray(coded.borrow()), dtype=torch.uint8)
     decoded = piece
-    if codec.is_lossy and (restored is not None or lost is not None):
+    if codec.is_lossy and lost is not None:
         decoded = _decode(frame, torch.empty_like(piece), codec)
-        if lost is not None:
-            torch.sub(piece, decoded, out=lost)
+        torch.sub(piece, decoded, out=lost)
+    elif codec.is_lossy and restored is not None:
+        decoded = _decode(frame, restored, codec)
     if restored is not None:
         restored.copy_(decoded)
     return frame
@@ -230,14 +248,14 @@ def _add(
     reduction: Reduction,
 ) -> None:
     """Sums in rank order, and narrow floats in float32, so that all ranks get the same bits."""
-    total = None
-    for source in sorted([rank, *frames]):
-        term = own if source == rank else _decode(frames[source], torch.empty_like(own), codec)
-        if total is None:
-            total = term.to(
-                torch.float32 if own.dtype in _torch.LOSSY_DTYPES else own.dtype, copy=True
-            )
-        else:
-            total += term
-    assert total is not None
-    out.copy_(total.div_(1 + len(frames)) if reduction == Reduction.AVERAGE else total)
+    first, *rest = (
+        own if source == rank else _decode(frames[source], torch.empty_like(own), codec)
+        for source in sorted([rank, *frames])
+    )
+    if len(rest) == 1 and reduction == Reduction.SUM:
+        torch.add(first, rest[0], out=out)  # It rounds only once too, in a single pass.
+        return
+    total = first.to(torch.float32 if own.dtype in _torch.LOSSY_DTYPES else own.dtype, copy=True)
+    for term in rest:
+        total += term
+    out.copy_(total.div_(1 + len(rest)) if reduction == Reduction.AVERAGE else total)

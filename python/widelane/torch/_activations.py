@@ -11,7 +11,7 @@ from .._arguments import parse_codec, parse_size
 from .._errors import raises_error
 from .._fetch import FailureWatch, offload_codec
 from .._native import Codec, Error
-from .._torch import LOSSY_DTYPES
+from .._torch import LOSSY_DTYPES, is_plain
 from ._compiler import only_inlined
 from ._nested import tensors_in
 from ._offloaded import Offloaded
@@ -25,7 +25,7 @@ from ._saved_uses import (
     saved_by,
     slope_mask,
 )
-from ._values import has_masked_values, is_plain
+from ._values import has_masked_values
 
 _LOSSLESS = parse_codec("lossless", -1)
 # So many saved tensors may wait on their device until it shows what their steps lead to.

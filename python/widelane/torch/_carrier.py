@@ -14,10 +14,11 @@ from .. import _torch
 from .._arguments import CPU, parse_codec, parse_device
 from .._fetch import FailureWatch
 from .._native import Codec
+from .._torch import is_plain
 from ._compiler import uncompiled
 from ._hidden import HiddenStates
 from ._operators import unobserved
-from ._values import have_same_bits, is_plain
+from ._values import have_same_bits
 
 _AUTO = parse_codec("auto", -1)
 # Comparing values on a GPU makes the host wait, so a smaller tensor is just sent again.

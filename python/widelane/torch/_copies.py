@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from .._native import Error
-from .._torch import copy_by_torch
+from .._torch import copy_by_torch, is_plain
 from ._nested import has_parts, parts_of, refill, with_parts
 from ._operators import storage_of, unobserved
-from ._values import have_same_bits, is_plain
+from ._values import have_same_bits
 
 
 class _Copy:

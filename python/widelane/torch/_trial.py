@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from .._native import Error
+from .._torch import is_plain
 from ._batch_axis import BatchAxis
 from ._compiler import uncompiled
 from ._nested import containers_in, has_parts, leaves_of, map_leaves, parts_of, refill, tensors_in
 from ._operators import Operator, OperatorMode, storage_of
-from ._values import MASKED, is_plain
+from ._values import MASKED
 
 _SINGLE = torch.finfo(torch.float32).eps
 # torch.compiler.set_stance is process-wide, so two threads must not save and restore it at once.

@@ -3,7 +3,6 @@
 import torch
 
 from .. import _native, _torch
-from .._native import Error
 from ._operators import unobserved
 
 #: Masks are commonly -10,000 or lower, which bfloat16 rounds to -9,984.
@@ -11,17 +10,6 @@ MASKED = -9e3
 # A language model's hidden state has a few values of that size, but none of this one.
 _LARGEST_ACTIVATION, _MOST_MASKED_SHARE = 1e6, 0.002
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the codecs can read it, and a copy of its values is all there is to it."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    try:
-        _torch.device_of(tensor)
-    except Error:
-        return False
-    return True
 
 
 def has_masked_values(tensor: torch.Tensor) -> torch.Tensor:
