@@ -14,7 +14,8 @@ inline constexpr u32 kSumThreads = 256;
 template <class Float, class Unit>
 WL_DEVICE void sum_tile(const FrameSum& sum, const Tile& tile) {
   using Bits = typename Float::Bits;
-  constexpr u32 kInUnit = sizeof(Unit) / sizeof(Bits);
+  constexpr u32 kBytesInUnit = sizeof(Unit);
+  constexpr u32 kInUnit = kBytesInUnit / sizeof(Bits);
   constexpr u32 kInRow = kTileColumns / kInUnit;
   constexpr u32 kRowsAtOnce = kSumThreads / kInRow;
   constexpr u32 kInFlight = 4;

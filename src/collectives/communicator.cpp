@@ -272,6 +272,7 @@ Communicator::Communicator(std::string_view address, int rank, int ranks,
 
 Communicator::~Communicator() {
   // A forked child has neither the shared memory nor the watchdog's thread.
+  // NOLINTNEXTLINE(bugprone-unused-return-value): so nothing there may be freed.
   if (state_->process != getpid()) static_cast<void>(state_.release());
 }
 

@@ -203,7 +203,8 @@ void Group::inspect(std::span<const PeerFlag> flags, u32 wanted, double seconds,
     const u32 found = acquire(*word);
     if (found == wanted) continue;
     const bool is_other_call = found != 0 && wanted != 0;
-    if (!(is_other_call || has_ended || seconds > timeout_seconds) || !is_still_waiting()) continue;
+    const bool is_hopeless = is_other_call || has_ended || seconds > timeout_seconds;
+    if (!is_hopeless || !is_still_waiting()) continue;
     if (is_other_call) return fail(Cause::kOtherCall, peer, wanted, found);
     return fail(has_ended ? Cause::kEnded : Cause::kSilent, peer);
   }

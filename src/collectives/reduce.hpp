@@ -56,8 +56,9 @@ template <class Wide>
 WL_INLINE Wide apply(Operator op, Wide a, Wide b) {
   // Integers wrap around, which in C++ only unsigned ones do.
   using Wrapping = std::conditional_t<std::is_integral_v<Wide>, u64, Wide>;
-  const auto x = static_cast<Wrapping>(a);
-  const auto y = static_cast<Wrapping>(b);
+  const auto x = static_cast<Wrapping>(+a);
+  const auto y = static_cast<Wrapping>(+b);
+  const bool is_nan = b != b;  // NOLINT(misc-redundant-expression): only for integers.
   switch (op) {
     case Operator::kSum:
     case Operator::kAverage:
@@ -67,9 +68,9 @@ WL_INLINE Wide apply(Operator op, Wide a, Wide b) {
     case Operator::kDifference:
       return static_cast<Wide>(x - y);
     case Operator::kMin:  // A NaN in either term gives NaN.
-      return b < a || b != b ? b : a;
+      return b < a || is_nan ? b : a;
     case Operator::kMax:
-      return a < b || b != b ? b : a;
+      return a < b || is_nan ? b : a;
   }
   __builtin_unreachable();
 }
