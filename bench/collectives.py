@@ -107,7 +107,7 @@ class Ranks:
 
 
 def route(codec, blocking=False):
-    """A blocking call loads its kernels safely: loading waits for the whole card."""
+    """Between blocking calls torch can load its kernels, which waits for the whole card."""
     return Route(parse_codec(codec, -1), _native.CollectivePath.PIECES, blocking)
 
 
@@ -150,16 +150,15 @@ def sums(ranks, file, tokens, rounds, repeats=4):
     for tensor in inputs[1:]:
         wanted += tensor
 
-    def summing(codec, blocking=False):
+    def summing(codec):
         def work(rank):
             for _ in range(repeats):
-                ranks.ends[rank].all_reduce(inputs[rank], outputs[rank], route(codec, blocking))
+                ranks.ends[rank].all_reduce(inputs[rank], outputs[rank], route(codec))
 
         return work
 
     rivals, errors = {"plain copies": plain_copies(ranks, inputs[0].nbytes, repeats)}, {}
     for codec in ("raw", "lossless", "fixed:8", "fixed:6"):
-        ranks.each(summing(codec, blocking=True))
         for output in outputs:
             output.fill_(torch.nan)
         rivals[codec] = summing(codec)

@@ -112,7 +112,7 @@ struct CollectiveCounts {
 /// make them beside each other and beside collectives.
 ///
 /// Ranks that share both a process and a GPU, as in a test, can hold up each other's streams. They
-/// need blocking calls, or else CUDA_MODULE_LOADING=EAGER and CUDA_DEVICE_MAX_CONNECTIONS=32.
+/// need blocking calls, or else CUDA_DEVICE_MAX_CONNECTIONS=32 and their own kernels loaded.
 class WIDELANE_API Communicator {
  public:
   /// Waits for all ranks, and throws on each if their settings differ.

@@ -217,15 +217,6 @@ void with_summand(Number number, Use use) {
 }  // namespace
 
 std::shared_ptr<std::byte> prepare_direct_calls(Device device) {
-  for (const Number number :
-       {Number::kOpaque, Number::kFloat16, Number::kBFloat16, Number::kFloat32}) {
-    with_summand(number, []<class Float>(Float) {
-      cudaFuncAttributes unused{};
-      cudaFuncGetAttributes(&unused, exchange_lines<Float>);
-      cudaFuncGetAttributes(&unused, exchange_blocks<Float>);
-    });
-  }
-  gpu::check_launch();
   std::shared_ptr<std::byte> state = gpu::allocate_unpooled(sizeof(DirectState), device);
   const DeviceStream stream = utility_stream(device);
   gpu::clear(state.get(), sizeof(DirectState), stream.stream);

@@ -87,8 +87,7 @@ struct DirectCall {
   DirectBox* boxes;
   DirectState* state;
 };
-/// Returns a DirectState. It also loads the kernels, since loading one can wait for the whole GPU,
-/// on which another rank's kernel may by then be waiting for it.
+/// Returns a DirectState.
 std::shared_ptr<std::byte> prepare_direct_calls(Device device);
 void launch_direct(const DirectCall& call, Stream stream);
 

@@ -76,6 +76,8 @@ Carrier& Lane::carrier_for(Device device, Stream stream) {
                 " allocates memory, so make one before capturing a graph");
   }
   std::unique_ptr<Carrier> made = make_gpu_carrier(wiring_, device);
+  // A kernel that was loaded behind a queued wait would hold the host up until the others came.
+  gpu::load_kernels();
   if (!first_gpu_.is_cuda()) {
     if (wiring_.is_collective()) direct_state_ = prepare_direct_calls(device);
     auto& waits = wiring_.group.own_state().waits[wiring_.lane];

@@ -13,6 +13,7 @@
 #include <mutex>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "core/units.hpp"
 
@@ -36,10 +37,15 @@ void require(cudaError_t status, std::string_view action) {
   throw Error(message);
 }
 
+// The driver and the runtime number their errors alike.
+void require(CUresult status, std::string_view action) {
+  require(static_cast<cudaError_t>(status), action);
+}
+
 template <class Call>
 Call* driver_call(const char* name) {
   void* call = nullptr;
-  require(cudaGetDriverEntryPointByVersion(name, &call, 12000, cudaEnableDefault),
+  require(cudaGetDriverEntryPointByVersion(name, &call, 12040, cudaEnableDefault),
           "find the driver's calls");
   if (call == nullptr) throw Error("this NVIDIA driver has no " + std::string(name));
   return reinterpret_cast<Call*>(call);
@@ -336,6 +342,26 @@ bool enable_peer(Device peer) {
          succeeded(cudaMemPoolSetAccess(pool_of(peer, Lifetime::kLasting), &access, 1));
 }
 
+void load_kernels() {
+  static auto* const kModuleOf = driver_call<decltype(cuFuncGetModule)>("cuFuncGetModule");
+  static auto* const kCount =
+      driver_call<decltype(cuModuleGetFunctionCount)>("cuModuleGetFunctionCount");
+  static auto* const kList =
+      driver_call<decltype(cuModuleEnumerateFunctions)>("cuModuleEnumerateFunctions");
+  static auto* const kLoad = driver_call<decltype(cuFuncLoad)>("cuFuncLoad");
+  for (const KernelFile* file = KernelFile::last; file != nullptr; file = file->earlier) {
+    CUfunction known = nullptr;
+    CUmodule module = nullptr;
+    unsigned count = 0;
+    require(cudaGetFuncBySymbol(&known, file->kernel), "find a kernel");
+    require(kModuleOf(&module, known), "find a kernel's module");
+    require(kCount(&count, module), "count a module's kernels");
+    std::vector<CUfunction> kernels(count);
+    require(kList(kernels.data(), count, module), "list a module's kernels");
+    for (CUfunction kernel : kernels) require(kLoad(kernel), "load a kernel");
+  }
+}
+
 void queue(std::span<const WordOperation> operations, Stream stream) {
   static auto* const kQueue = driver_call<decltype(cuStreamBatchMemOp)>("cuStreamBatchMemOp");
   assert(operations.size() <= kMostWordOperations);
@@ -355,8 +381,7 @@ void queue(std::span<const WordOperation> operations, Stream stream) {
       describe(batch[i].writeValue, CU_STREAM_MEM_OP_WRITE_VALUE_32, CU_STREAM_WRITE_VALUE_DEFAULT);
     }
   }
-  // The driver and the runtime number their errors alike.
-  require(static_cast<cudaError_t>(kQueue(native(stream), operations.size(), batch.data(), 0)),
+  require(kQueue(native(stream), operations.size(), batch.data(), 0),
           "queue a wait for a word of host memory");
 }
 

@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "widelane/memory.hpp"
 
@@ -58,6 +59,19 @@ std::size_t total_memory();
 void* current_context();
 /// Throws if the kernel just launched could not start.
 void check_launch();
+
+/// Makes the kernels of one source file known to load_kernels(), by any one of them.
+struct KernelFile {
+  explicit KernelFile(const void* any_kernel) noexcept
+      : kernel(any_kernel), earlier(std::exchange(last, this)) {}
+
+  static inline constinit const KernelFile* last = nullptr;
+  const void* kernel;
+  const KernelFile* earlier;
+};
+/// Loads the kernels of every KernelFile. CUDA would load each at its first launch, and wait for
+/// all the device's streams to do so.
+void load_kernels();
 
 /// Waits for everything on a device, whatever state it is in.
 void drain(Device device) noexcept;

@@ -41,6 +41,7 @@ void clear(void*, std::size_t, Stream) { refuse(); }
 void copy(void*, const void*, std::size_t, Stream) { refuse(); }
 void copy_peer(void*, Device, const void*, Device, std::size_t, Stream) { refuse(); }
 bool enable_peer(Device) { refuse(); }
+void load_kernels() { refuse(); }
 void queue(std::span<const WordOperation>, Stream) { refuse(); }
 std::shared_ptr<void> pin(std::span<std::byte>, Device) { refuse(); }
 void* allocate_pinned(std::size_t) { refuse(); }

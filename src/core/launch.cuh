@@ -9,6 +9,10 @@
 
 namespace widelane::gpu {
 
+// Each file that includes this one gets its own.
+static __global__ void mark_file() {}
+static const KernelFile kThisFile(reinterpret_cast<const void*>(mark_file));
+
 struct LaunchShape {
   dim3 blocks, threads;
   std::size_t smem_bytes = 0;

@@ -524,11 +524,10 @@ TEST_P(EightRanks, GetExactResults) {
 }  // namespace widelane::test
 
 // Ranks that share a GPU and a process wait for each other on its streams. So no two streams may
-// share a hardware queue, and no kernel may be loaded late, which waits for the whole GPU.
+// share a hardware queue.
 int main(int argc, char** argv) {
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
   setenv("CUDA_DEVICE_MAX_COPY_CONNECTIONS", "32", 1);
-  setenv("CUDA_MODULE_LOADING", "EAGER", 1);
   testing::InitGoogleTest(&argc, argv);
   return RUN_ALL_TESTS();
 }

@@ -131,7 +131,7 @@ def in_a_ring(rank, device):
 def without_waiting(rank, device):
     """Rank 0 goes on past its call before rank 1 has made its own."""
     tensor = torch.ones(LARGE, device=device)
-    dist.all_reduce(tensor.clone(), async_op=True).wait()
+    dist.all_reduce(torch.ones(1, device=device))
     dist.barrier()
     store, key = dist.group.WORLD.get_group_store(), f"rank 0 has gone on, on {device}"
     while rank == 1 and not store.add(key, 0):
@@ -248,6 +248,30 @@ def dooming(rank, device):
 def test_a_killed_rank_is_named(device, tmp_path):
     with started("widelane", 2, tmp_path) as run:
         run(dooming, device)
+
+
+def starting_cold(rank, device):
+    """Rank 0 queues calls whose kernels have never run, before rank 1 makes any."""
+    specs = ("raw", "lossless", "fixed:6", "bounded:0.01")
+    dtypes = (torch.bfloat16, torch.float16, torch.float32, torch.int32)
+    timeout, calls = datetime.timedelta(seconds=10), []
+    for spec in specs:
+        group = dist.new_group(timeout=timeout, pg_options=wd.GroupOptions(spec))
+        dist.all_reduce(torch.ones(1, device=device), group=group)
+        calls += [(group, torch.ones(1024, 1024, dtype=dtype, device=device)) for dtype in dtypes]
+    dist.barrier()
+    if rank == 1:
+        dist.recv(torch.empty(1), 0)
+    for group, tensor in calls:
+        dist.all_reduce(tensor, group=group)
+    if rank == 0:
+        dist.send(torch.empty(1), 1)
+    assert all(((tensor - 2).abs() < 0.1).all() for _, tensor in calls)
+
+
+def test_the_first_call_of_a_kind_only_queues_work(cuda, tmp_path):
+    with started("widelane", 2, tmp_path) as run:
+        run(starting_cold, cuda)
 
 
 def with_bad_settings(rank):
