@@ -1,6 +1,6 @@
 """The official vLLM with two tensor-parallel ranks on one GPU, with NCCL and with the plug-in.
 
-Run as a script, this file is one rank.
+Run as a script, this file is one rank, or under OWN_EXECUTOR a whole engine.
 """
 
 import json
@@ -8,6 +8,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,6 +20,11 @@ RUNS = {
     "lossless": {"WIDELANE_COLLECTIVES": "lossless"},
     "fixed:8": {"WIDELANE_COLLECTIVES": "fixed:8"},
     "timed": {"WIDELANE_COLLECTIVES": "lossless", "WIDELANE_COLLECTIVES_TABLE": "measure"},
+    "own executor": {
+        "WIDELANE_COLLECTIVES": "lossless",
+        "OWN_EXECUTOR": "1",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
+    },
 }
 
 
@@ -34,11 +40,13 @@ def serve(folder, report):
         kv_connector_extra_config={"tiers": [f"disk:{report.parent}/kv"]},
     )
     graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 2]}
+    is_whole = "OWN_EXECUTOR" in os.environ
     engine = LLM(
         folder,
         skip_tokenizer_init=True,
         tensor_parallel_size=2,
-        distributed_executor_backend="external_launcher",
+        distributed_executor_backend="mp" if is_whole else "external_launcher",
+        worker_cls="one_card.OneCardWorker" if is_whole else "auto",
         disable_custom_all_reduce=True,
         kv_cache_memory_bytes=1 << 29,
         gpu_memory_utilization=0.05,
@@ -59,7 +67,10 @@ def serve(folder, report):
         return list(out.token_ids), [next(iter(step.values())).logprob for step in out.logprobs]
 
     found = {"answers": [answer(length) for length in (5, 400, 1500, 5000)]}
-    if "WIDELANE_COLLECTIVES" in os.environ:
+    if is_whole:
+        found["counts"] = engine.collective_rpc("widelane_counts")
+        engine.collective_rpc("fail_on_rank_1")
+    elif "WIDELANE_COLLECTIVES" in os.environ:
         from widelane.vllm._collectives import active
 
         (found["counts"],) = engine.collective_rpc("widelane_counts")
@@ -69,11 +80,14 @@ def serve(folder, report):
         torch.cuda.synchronize()
         for communicator in active:
             communicator.abort("a test")
-        try:
-            found["after a failure"] = answer(1)
-        except Exception as error:
-            found["after a failure"] = str(error)
+    try:
+        found["after a failure"] = answer(1)
+    except Exception as error:
+        found["after a failure"] = f"{type(error).__name__}: {error}"
     report.write_text(json.dumps(found))
+    # NCCL leaves a rank waiting for good if the other ends before all its bytes have left.
+    while not is_whole and not all((report.parent / rank).exists() for rank in "01"):
+        time.sleep(0.1)
     os._exit(0)
 
 
@@ -118,14 +132,15 @@ def runs(tmp_path_factory):
         return found | {"log": ended.stdout, "stored": any((place / "kv").rglob("*"))}
 
     with ThreadPoolExecutor(2 * len(RUNS)) as threads:
-        yield {name: [threads.submit(run, name, rank) for rank in (0, 1)] for name in RUNS}
+        ranks = {name: range(1 if "OWN_EXECUTOR" in RUNS[name] else 2) for name in RUNS}
+        started = {name: [threads.submit(run, name, rank) for rank in ranks[name]] for name in RUNS}
+    return {name: [rank.result() for rank in started[name]] for name in RUNS}
 
 
 def test_lossless_sums_give_what_nccl_gives(runs):
-    wanted = runs["nccl"][0].result()
+    wanted = runs["nccl"][0]
     assert "Widelane's collectives" not in wanted["log"]
-    for rank in runs["lossless"]:
-        found = rank.result()
+    for found in runs["lossless"]:
         assert found["answers"] == wanted["answers"]
         counts = found["counts"]
         assert min(counts["direct_calls"], counts["raw_calls"], counts["lossless_calls"]) >= 9
@@ -136,8 +151,8 @@ def test_lossless_sums_give_what_nccl_gives(runs):
 
 
 def test_lossy_sums_change_only_long_prompts_and_both_ranks_alike(runs):
-    wanted = runs["nccl"][0].result()["answers"]
-    first, second = (rank.result() for rank in runs["fixed:8"])
+    wanted = runs["nccl"][0]["answers"]
+    first, second = runs["fixed:8"]
     assert first["answers"] == second["answers"]
     assert first["answers"][:2] == wanted[:2]
     assert first["counts"]["lossy_calls"] >= 18
@@ -149,9 +164,18 @@ def test_lossy_sums_change_only_long_prompts_and_both_ranks_alike(runs):
 
 
 def test_the_table_is_timed_against_nccl_and_logged(runs):
-    found = runs["timed"][0].result()
-    assert found["answers"] == runs["nccl"][0].result()["answers"]
+    found = runs["timed"][0]
+    assert found["answers"] == runs["nccl"][0]["answers"]
     assert "by timing both: WIDELANE_COLLECTIVES_TABLE=all_reduce=" in found["log"]
+
+
+def test_under_its_own_executor_a_failure_on_any_rank_stops_the_engine(runs):
+    found = runs["own executor"][0]
+    assert found["answers"] == runs["nccl"][0]["answers"]
+    assert [counts["lossless_calls"] >= 9 for counts in found["counts"]] == [True, True]
+    assert found["stored"]
+    assert "EngineDeadError" in found["after a failure"]
+    assert "rank 1 gave up: a test" in found["log"]
 
 
 if __name__ == "__main__":
