@@ -393,7 +393,11 @@ def test_a_gpu_tier_that_does_not_fit_is_refused_with_the_share_that_would(monke
         _gpu_tier.check_room(torch.device("cuda:1"), ["gpu:6GiB"], activation_bytes=4 << 30)
 
 
-@pytest.mark.parametrize("command", blocks("vllm", "sh"), ids=["alone", "in a pair"])
+@pytest.mark.parametrize(
+    "command",
+    [block for block in blocks("vllm", "sh") if "--kv-transfer-config" in block],
+    ids=["alone", "in a pair"],
+)
 def test_the_manuals_flag_starts_the_connector(start, command, tmp_path):
     with Server(tmp_path) as pool:
         places = {"/var/cache/kv": tmp_path, "valkey://127.0.0.1:6379": pool.url}
