@@ -10,7 +10,6 @@
 #include "collectives/kernels.hpp"
 #include "collectives/units.cuh"
 #include "core/launch.cuh"
-#include "core/streams.hpp"
 
 namespace widelane::collectives {
 namespace {
@@ -19,12 +18,6 @@ constexpr u32 kBlockThreads = 512;
 
 /// In place of a float type: the tensors are gathered, and not summed.
 struct Gathered {};
-
-WL_DEVICE u64 nanoseconds() {
-  u64 time = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  return time;
-}
 
 WL_DEVICE Quad peek_quad(const Quad* from) {
   Quad quad;
@@ -91,9 +84,9 @@ WL_DEVICE bool await(const DirectCall& call, u32 peer, u32 number, Read read) {
   // Reads of the same word of host memory take turns, at a microsecond each. So the words that all
   // threads check are read only seldom, or they would delay the end of a short wait.
   constexpr u64 kNanosecondsBetweenChecks = 10'000'000;
-  const u64 start = nanoseconds();
+  const u64 start = gpu::nanoseconds();
   for (u64 checked = start;;) {
-    const u64 time = nanoseconds();
+    const u64 time = gpu::nanoseconds();
     const bool checks = time - checked > kNanosecondsBetweenChecks;
     if (checks) checked = time;
     // These come before the poll, since a rank may post and then end.
@@ -215,14 +208,6 @@ void with_summand(Number number, Use use) {
 }
 
 }  // namespace
-
-std::shared_ptr<std::byte> prepare_direct_calls(Device device) {
-  std::shared_ptr<std::byte> state = gpu::allocate_unpooled(sizeof(DirectState), device);
-  const DeviceStream stream = utility_stream(device);
-  gpu::clear(state.get(), sizeof(DirectState), stream.stream);
-  synchronize(stream);
-  return state;
-}
 
 void launch_direct(const DirectCall& call, Stream stream) {
   with_summand(call.number, [&]<class Float>(Float) {

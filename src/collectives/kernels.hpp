@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cassert>
-#include <memory>
 
 #include "collectives/control.hpp"
 #include "collectives/reduce.hpp"
@@ -87,8 +86,6 @@ struct DirectCall {
   DirectBox* boxes;
   DirectState* state;
 };
-/// Returns a DirectState.
-std::shared_ptr<std::byte> prepare_direct_calls(Device device);
 void launch_direct(const DirectCall& call, Stream stream);
 
 }  // namespace widelane::collectives

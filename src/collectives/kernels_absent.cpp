@@ -7,7 +7,6 @@ void launch_combination(const Combination&, Stream) { gpu::refuse(); }
 void launch_excess(const Excess&, Stream) { gpu::refuse(); }
 void launch_writes(const Writes&, Stream) { gpu::refuse(); }
 void launch_verdict(const Verdict&, const Writes&, Stream) { gpu::refuse(); }
-std::shared_ptr<std::byte> prepare_direct_calls(Device) { gpu::refuse(); }
 void launch_direct(const DirectCall&, Stream) { gpu::refuse(); }
 
 }  // namespace widelane::collectives

@@ -28,6 +28,14 @@ void run_rounds(const Call& call, Carrier& carrier) {
   consume_before(count);
 }
 
+std::shared_ptr<std::byte> new_direct_state(Device device) {
+  std::shared_ptr<std::byte> state = gpu::allocate_unpooled(sizeof(DirectState), device);
+  const DeviceStream stream = utility_stream(device);
+  gpu::clear(state.get(), sizeof(DirectState), stream.stream);
+  synchronize(stream);
+  return state;
+}
+
 std::string describe_current_exception() {
   try {
     throw;
@@ -79,7 +87,7 @@ Carrier& Lane::carrier_for(Device device, Stream stream) {
   // A kernel that was loaded behind a queued wait would hold the host up until the others came.
   gpu::load_kernels();
   if (!first_gpu_.is_cuda()) {
-    if (wiring_.is_collective()) direct_state_ = prepare_direct_calls(device);
+    if (wiring_.is_collective()) direct_state_ = new_direct_state(device);
     auto& waits = wiring_.group.own_state().waits[wiring_.lane];
     for (u32 slot = 0; slot < kSlots; ++slot) {
       watchdog_.watch(waits[0][slot], wiring_.outgoing_flags(slot));

@@ -6,12 +6,20 @@
 #include <utility>
 
 #include "core/gpu.hpp"
+#include "core/portable.hpp"
 
 namespace widelane::gpu {
 
 // Each file that includes this one gets its own.
 static __global__ void mark_file() {}
 static const KernelFile kThisFile(reinterpret_cast<const void*>(mark_file));
+
+/// The GPU's clock, for deadlines.
+WL_DEVICE u64 nanoseconds() {
+  u64 time = 0;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
 
 struct LaunchShape {
   dim3 blocks, threads;

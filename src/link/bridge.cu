@@ -10,16 +10,11 @@ constexpr unsigned kThreads = 1024;
 // most of the gain on an H200.
 constexpr unsigned long long kNanoseconds = 30'000;
 
-__device__ unsigned long long nanoseconds() {
-  unsigned long long time = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  return time;
-}
-
 __global__ void __launch_bounds__(kThreads) bridge_to_next_transfer() {
-  const unsigned long long start = nanoseconds();
+  const unsigned long long start = gpu::nanoseconds();
   // The count bounds it on a GPU whose timer ticks seldom.
-  for (int naps = 0; naps < 128 && nanoseconds() - start < kNanoseconds; ++naps) __nanosleep(500);
+  for (int naps = 0; naps < 128 && gpu::nanoseconds() - start < kNanoseconds; ++naps)
+    __nanosleep(500);
 }
 
 }  // namespace

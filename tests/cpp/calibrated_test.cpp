@@ -105,16 +105,6 @@ struct Text {
   }
 };
 
-double relative_error(const std::vector<float>& found, const std::vector<float>& wanted) {
-  double error = 0;
-  double size = 0;
-  for (std::size_t i = 0; i < wanted.size(); ++i) {
-    error += std::pow(found.at(i) - wanted[i], 2);
-    size += std::pow(wanted[i], 2);
-  }
-  return std::sqrt(error / size);
-}
-
 Bytes copy_of(const KvFrame& frame) { return {frame.bytes().begin(), frame.bytes().end()}; }
 
 /// Makes every checksum right for the bytes as they now are.

@@ -12,7 +12,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-class Faults : public OnEachDevice {};
+class Faults : public Everywhere {};
 WL_RUN_ON_EACH_DEVICE(Faults);
 class FaultsOnGpu : public OnGpu {};
 

@@ -7,7 +7,7 @@
 namespace widelane::test {
 namespace {
 
-class Collectives : public OnEachDevice {};
+class Collectives : public Everywhere {};
 WL_RUN_ON_EACH_DEVICE(Collectives);
 class CollectivesOnGpu : public OnGpu {};
 
@@ -44,15 +44,7 @@ std::vector<Sample> terms_of(const Case& of, int ranks, int first_seed = 0) {
 }
 
 double error_of(DType dtype, const Bytes& found, const Bytes& wanted) {
-  const std::vector<float> a = to_floats(dtype, found);
-  const std::vector<float> b = to_floats(dtype, wanted);
-  double error = 0;
-  double size = 0;
-  for (std::size_t i = 0; i < a.size(); ++i) {
-    error += std::pow(a[i] - b[i], 2);
-    size += std::pow(b[i], 2);
-  }
-  return std::sqrt(error / size);
+  return relative_error(to_floats(dtype, found), to_floats(dtype, wanted));
 }
 
 struct Row {
@@ -502,17 +494,16 @@ TEST_F(CollectivesOnGpu, EveryCollectiveRunsInAGraph) {
 
 // Eight ranks have more streams than a GPU has hardware queues, so on one GPU only blocking calls
 // are safe. The streams stay in their pool, so this suite runs last.
-class EightRanks : public OnEachDevice {};
+class EightRanks : public Everywhere {};
 WL_RUN_ON_EACH_DEVICE(EightRanks);
 
 TEST_P(EightRanks, GetExactResults) {
-  const Device device = GetParam();
-  among(kMaxRanks, device, [&](Rank& rank) {
+  among(kMaxRanks, device(), [&](Rank& rank) {
     CollectiveOptions options = rank.by("lossless");
     options.blocking = true;
     for (const Case& of : kCases) {
       const std::vector<Sample> terms = terms_of(of, kMaxRanks);
-      const Placed own(device, terms[rank.index]);
+      const Placed own(device(), terms[rank.index]);
       rank.all.all_reduce(own.view, own.view, Reduction::kSum, options);
       EXPECT_TRUE(own.read() == sum_of(terms));
     }

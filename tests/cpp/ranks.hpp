@@ -109,16 +109,4 @@ inline bool is_all_nan(DType dtype, const Bytes& bytes) {
   return std::ranges::all_of(to_floats(dtype, bytes), [](float value) { return value != value; });
 }
 
-class OnEachDevice : public testing::TestWithParam<Device> {
- protected:
-  void SetUp() override {
-    if (GetParam().is_cuda() && gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
-  }
-  [[nodiscard]] static Device device() { return GetParam(); }
-};
-
-#define WL_RUN_ON_EACH_DEVICE(Suite)                                                  \
-  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values(Device::cpu(), Device::cuda()), \
-                           [](const auto& run) { return run.param.is_cuda() ? "Gpu" : "Cpu"; })
-
 }  // namespace widelane::test

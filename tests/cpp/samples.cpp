@@ -104,6 +104,16 @@ std::vector<float> to_floats(DType dtype, const Bytes& bytes) {
   return values;
 }
 
+double relative_error(const std::vector<float>& found, const std::vector<float>& wanted) {
+  double error = 0;
+  double size = 0;
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    error += std::pow(found.at(i) - wanted[i], 2);
+    size += std::pow(wanted[i], 2);
+  }
+  return std::sqrt(error / size);
+}
+
 testing::AssertionResult is_within(double bound, const Sample& original, const Bytes& restored) {
   const std::size_t size = size_of(original.dtype);
   for (std::size_t at = 0; at < restored.size(); at += size) {

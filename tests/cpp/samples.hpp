@@ -47,6 +47,8 @@ std::vector<float> to_floats(DType dtype, const Bytes& bytes);
 /// Normal values, with a mean and a spread for each position along the last axis.
 std::vector<float> channel_values(const Shape& shape, unsigned seed = 1);
 
+/// The relative RMS error. It is NaN if any value is.
+double relative_error(const std::vector<float>& found, const std::vector<float>& wanted);
 /// Whether finite values are within `bound`, and all others, or all at 0, have the same bits.
 testing::AssertionResult is_within(double bound, const Sample& original, const Bytes& restored);
 
@@ -98,6 +100,10 @@ inline constexpr Place kPlaces[] = {{"Baseline", Device::cpu(), CpuLevel::kBasel
 
 #define WL_RUN_EVERYWHERE(Suite) \
   INSTANTIATE_TEST_SUITE_P(On, Suite, testing::ValuesIn(kPlaces), testing::PrintToStringParamName())
+
+#define WL_RUN_ON_EACH_DEVICE(Suite)                                           \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values(kPlaces[0], kPlaces[3]), \
+                           testing::PrintToStringParamName())
 
 class OnGpu : public testing::Test {
  protected:

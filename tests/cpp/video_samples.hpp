@@ -45,8 +45,4 @@ class OnEachDevice : public Everywhere {
   }
 };
 
-#define WL_RUN_ON_EACH_DEVICE(Suite)                                           \
-  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values(kPlaces[0], kPlaces[3]), \
-                           testing::PrintToStringParamName())
-
 }  // namespace widelane::test

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import os
 import traceback
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -51,16 +52,9 @@ def started(backend, count, folder, **environment):
             process.kill()
 
 
-@contextlib.contextmanager
 def variables(**values):
     """Sets them in a rank, for a group that it makes or first uses meanwhile."""
-    before = dict(os.environ)
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+    return mock.patch.dict(os.environ, values)
 
 
 def values(rank, shape, dtype, device):

@@ -27,9 +27,7 @@ def share_memory(meeting: Meeting, device: torch.device | None = None) -> Commun
     rendezvous = _native.Rendezvous() if meeting.rank == 0 else None
     address = meeting.exchange(rendezvous.address if rendezvous else "")[0]
     is_allowed = os.environ.get("WIDELANE_SHARED_MEMORY") != "0" and not _IS_WSL
-    if set(meeting.exchange(str(is_allowed and _native.Rendezvous.is_reachable(address)))) != {
-        "True"
-    }:
+    if not all(meeting.vote(is_allowed and _native.Rendezvous.is_reachable(address))):
         return None
     try:
         communicator = Communicator(address, meeting.rank, meeting.ranks, meeting.timeout, device)

@@ -60,6 +60,14 @@ class Results:
         )
 
 
+def agreed_setting(meeting: Meeting, wire: Wire) -> Setting:
+    """Reads the table's variable. Raises on every rank unless all have that and the wire alike."""
+    setting = Setting.from_variable()
+    meeting.agree("the codec of collectives", str(wire))
+    meeting.agree("the table of collectives", str(setting))
+    return setting
+
+
 def settle_table(
     meeting: Meeting,
     setting: Setting,

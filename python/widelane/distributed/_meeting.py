@@ -38,6 +38,9 @@ class Meeting:
             raise Error(f"rank {absent[0]} has not answered for {self.timeout:g} s") from cause
         return [self.store.get(key).decode() for key in keys]
 
+    def vote(self, claim: bool) -> list[bool]:
+        return [text == "True" for text in self.exchange(str(claim))]
+
     def agree(self, what: str, text: str) -> None:
         """Raises on every rank unless all have the same text."""
         for rank, found in enumerate(self.exchange(text)):

@@ -12,10 +12,10 @@ from .._native import Error, Reduction
 from .._wire import Wire
 from ._communicator import Communicator, Route
 from ._connect import Transport, share_memory, use_network
-from ._contest import contest, rivals_in, settle_table
+from ._contest import agreed_setting, contest, rivals_in, settle_table
 from ._meeting import Meeting
 from ._network import Network
-from ._table import NCCL, Setting, Table, route_for
+from ._table import NCCL, Table, route_for
 from ._work import StreamQueue, Worker
 
 HOST = torch.device("cpu")
@@ -39,10 +39,8 @@ class Lane:
 class Router:
     def __init__(self, meet: Callable[[str], Meeting], wire: Wire, fallback: Any) -> None:
         self.wire, self._meet, self._fallback = wire, meet, fallback
-        self.setting = Setting.from_variable()
         meeting = meet("host")
-        meeting.agree("the codec of collectives", str(wire))
-        meeting.agree("the table of collectives", str(self.setting))
+        self.setting = agreed_setting(meeting, wire)
         self._ranks = meeting.ranks
         #: It also carries the transfers between pairs of ranks.
         self.host = share_memory(meeting)

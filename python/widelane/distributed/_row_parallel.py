@@ -27,10 +27,9 @@ def overlap_sums(model: torch.nn.Module) -> int:
     plan = getattr(model, "tp_plan", None) or {}
     count = 0
     for name, layer in model.named_modules():
-        style = plan.get(name) or plan.get(re.sub(r"(?<![^.])\d+(?![^.])", "*", name))
         weight = getattr(layer, "weight", None)
         if (
-            style != "rowwise"
+            style_of(name, plan) != "rowwise"
             or type(layer) is not torch.nn.Linear
             or not isinstance(weight, DTensor)
         ):
@@ -46,6 +45,11 @@ def overlap_sums(model: torch.nn.Module) -> int:
     if count == 0:
         raise Error("the model has no row-parallel layer that is split: load it with a tp_plan")
     return count
+
+
+def style_of(name: str, plan: dict[str, str]) -> str | None:
+    """A module's style in a `tp_plan`, which has a wildcard in place of a layer's number."""
+    return plan.get(name) or plan.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name))
 
 
 def _forward(layer: Any, group: Group, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -73,4 +73,4 @@ def _lack_peer_path(meeting: Meeting, device: torch.device) -> bool:
     is_known_to_lack = other == cards[device.index] or (
         other in cards and not torch.cuda.can_device_access_peer(device.index, cards.index(other))
     )
-    return "True" in meeting.exchange(str(is_known_to_lack))
+    return any(meeting.vote(is_known_to_lack))

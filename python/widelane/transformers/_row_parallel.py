@@ -1,10 +1,9 @@
 """Finds the layers whose outputs tensor parallelism sums, from a model's own plan."""
 
-import re
-
 import torch
 
 from .._native import Error
+from ..distributed._row_parallel import style_of
 from ._model import Model, name_of, unwrapped
 
 #: The plan's styles in which each rank multiplies a slice of the input features.
@@ -37,8 +36,7 @@ def row_parallel_layers(model: Model) -> list[torch.nn.Linear]:
         # Many plans leave the experts out, though every engine sums their outputs too.
         if name.endswith(".experts") or type(module).__name__.endswith("Experts"):
             raise Error(f"{title} has experts ({name}), whose sums cannot be simulated")
-        # A plan has a wildcard in place of a layer's number.
-        style = plan.get(name) or plan.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name))
+        style = style_of(name, plan)
         if style is None or style in _EXACT_STYLES:
             continue
         if style not in _ROW_PARALLEL_STYLES:

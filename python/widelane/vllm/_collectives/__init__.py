@@ -20,11 +20,15 @@ def platform() -> str | None:
     return f"{__name__}.cuda.WidelanePlatform" if cuda_platform_plugin() else None
 
 
+def wire_named_in(config: Any) -> str | None:
+    extra = getattr(config, "additional_config", None)
+    return extra.get(CONFIG_KEY) if isinstance(extra, dict) else None
+
+
 def lossy_wire_of(config: Any) -> str | None:
     """The lossy wire that was asked for, whether or not it carries anything on these cards."""
-    extra = config.additional_config
     # A process on another host has the config, but perhaps not the variable.
-    named = extra.get(CONFIG_KEY) if isinstance(extra, dict) else None
+    named = wire_named_in(config)
     wire = Wire.parse(named) if named else Wire.from_variable()
     return str(wire) if wire and wire.codec.is_lossy else None
 

@@ -12,10 +12,10 @@ from ... import _torch
 from ..._wire import Wire
 from ...distributed._communicator import Communicator, Route
 from ...distributed._connect import share_memory
-from ...distributed._contest import contest, settle_table
+from ...distributed._contest import agreed_setting, contest, settle_table
 from ...distributed._meeting import Meeting
-from ...distributed._table import NCCL, Setting, Table, route_for
-from . import CONFIG_KEY, active
+from ...distributed._table import NCCL, Table, route_for
+from . import active, wire_named_in
 
 _log = init_logger("vllm.widelane")
 
@@ -25,10 +25,8 @@ class WidelaneCommunicator(CudaCommunicator):
         super().__init__(*args, **kwargs)
         self.ours: Communicator | None = None
         self.wire, self.table = Wire(), Table({})
-        config = get_current_vllm_config_or_none()
-        extra = getattr(config, "additional_config", None)
         # The platform leaves the entry out unless the worker will check our sums.
-        named = extra.get(CONFIG_KEY) if isinstance(extra, dict) else None
+        named = wire_named_in(get_current_vllm_config_or_none())
         if named and self.unique_name.startswith("tp:") and self.world_size > 1:
             self._open(Wire.parse(named))
 
@@ -36,9 +34,7 @@ class WidelaneCommunicator(CudaCommunicator):
         timeout = self.cpu_group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
         store = self.cpu_group.get_group_store()
         meeting = Meeting(store, "vllm", self.rank_in_group, self.world_size, timeout)
-        setting = Setting.from_variable()
-        meeting.agree("the codec of collectives", str(wire))
-        meeting.agree("the table of collectives", str(setting))
+        setting = agreed_setting(meeting, wire)
         ours = share_memory(meeting, self.device)
         if ours is None:
             _log.warning("NCCL carries all sums, as the ranks are more than 8 or share no memory")
