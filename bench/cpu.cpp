@@ -76,7 +76,7 @@ class Zstd {
 };
 
 void measure(const char* path) {
-  files::TensorFile file(path);
+  const TensorFile file(path);
   Rig rig(tiled(stack_commonest(file, kBytes), kBytes), Device::cpu());
   Zstd zstd(rig.sample());
   std::printf("%s, %d threads, zstd %s; GB/s to encode and decode\n", path, cpu_threads(),

@@ -67,7 +67,7 @@ void measure(const Sample& stack, std::size_t bytes, const std::string& only) {
 
 void run(const std::vector<std::string>& words) {
   if (words.empty()) throw Error("usage: bench_link FILE [SIZE | SETTING=SIZE | only=NAME]...");
-  files::TensorFile file(words[0]);
+  const TensorFile file(words[0]);
   const Sample stack = stack_commonest(file, std::size_t{1} << 30);
   const std::map<std::string, u64*> settings{
       {"least_segment", &link_tuning.least_segment},

@@ -202,7 +202,7 @@ void measure(const Sample& stack, std::size_t bytes) {
 
 void run(const std::vector<std::string>& words) {
   if (words.size() < 2) throw Error("usage: bench_nvcomp FILE SIZE...");
-  files::TensorFile file(words[0]);
+  const TensorFile file(words[0]);
   const Sample stack = stack_commonest(file, std::size_t{1} << 30);
   std::printf("%s on %s: to encode, to decode\n", words[0].c_str(),
               gpu::model_of(Device::cuda()).c_str());

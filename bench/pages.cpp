@@ -41,7 +41,7 @@ PagedKv pages_in(const Buffer& pool, DType dtype) {
 void run(const std::vector<std::string>& words) {
   if (words.empty()) throw Error("usage: bench_pages FILE [DEPTH]");
   if (words.size() > 1) link_tuning.depth = parse_bytes(words[1]);
-  files::TensorFile file(words[0]);
+  const TensorFile file(words[0]);
   const Sample stack = stack_commonest(file, std::size_t{1} << 30);
   const TensorView form{nullptr, stack.dtype, {2 * kLayers, kHeads, kTokens, kChannels}};
   const std::size_t bytes = size_of(form.dtype, form.shape);

@@ -184,7 +184,7 @@ void run(const Arguments& arguments) {
   report.device = devices.front();
   const std::size_t size = size_of_sample(arguments, report.device);
   report.file = arguments.text("FILE");
-  std::optional<files::TensorFile> file;
+  std::optional<TensorFile> file;
   if (!report.file.empty()) file.emplace(report.file);
   const Sample stack = file ? bench::stack_commonest(*file, size) : bench::synthetic_sample();
   std::erase_if(report.rows, [&](const BenchRow& row) {

@@ -87,6 +87,7 @@ Command evaluate_command() {
            {"--split", "Code the hidden state that enters this layer or module, not the KV cache",
             "LAYER"},
            {"--tp", "Code the sums of N tensor-parallel ranks, 2 to 8, not the KV cache", "N"},
+           {"--weights", "Code the model's matrices as offload_weights does, not the KV cache"},
            {"--windows", "Windows of the text (default: 16)", "N"},
            {"--prefix", "Tokens that are coded in each (default: 768)", "N"},
            {"--tail", "Tokens that are judged after them (default: 128)", "N"},

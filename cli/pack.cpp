@@ -58,7 +58,7 @@ void run(const Arguments& arguments) {
 Command pack_command() {
   return {
       .name = "pack",
-      .summary = "Compress a safetensors, npy or npz file, or a model's weights",
+      .summary = "Compress a safetensors, npy or npz file, or a model's folder",
       .examples = {"widelane pack kv.safetensors kv.wl",
                    "widelane pack features.npy features.wl --codec fixed:4 --channel-axis 1",
                    "widelane pack scans.npz scans.wl --codec bounded:0.5",

@@ -3,6 +3,7 @@
 find_package(Threads REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_package(OpenSSL 3.0 REQUIRED)
+find_package(ZLIB REQUIRED)
 find_path(WIDELANE_HIREDIS_INCLUDE hiredis/hiredis.h REQUIRED)
 # Static where there is a choice, since its name changes with each release.
 find_library(WIDELANE_HIREDIS NAMES libhiredis.a hiredis REQUIRED)
@@ -11,7 +12,7 @@ find_path(WIDELANE_NVCODEC_INCLUDE ffnvcodec/nvEncodeAPI.h REQUIRED DOC "nv-code
 add_library(widelane_settings INTERFACE)
 target_include_directories(widelane_settings INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(widelane_settings SYSTEM INTERFACE ${WIDELANE_NVCODEC_INCLUDE} ${WIDELANE_HIREDIS_INCLUDE})
-target_link_libraries(widelane_settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS} OpenSSL::SSL ${WIDELANE_HIREDIS})
+target_link_libraries(widelane_settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS} OpenSSL::SSL ZLIB::ZLIB ${WIDELANE_HIREDIS})
 
 add_library(widelane_objects OBJECT
   attention/cache.cpp
@@ -59,6 +60,36 @@ add_library(widelane_objects OBJECT
   core/strided.cpp
   core/threads.cpp
   core/units.cpp
+  files/archive.cpp
+  files/codec_choice.cpp
+  files/detect.cpp
+  files/input_file.cpp
+  files/inspect.cpp
+  files/interrupt.cpp
+  files/layout.cpp
+  files/model_folder.cpp
+  files/npy.cpp
+  files/output_file.cpp
+  files/output_folder.cpp
+  files/overwrite.cpp
+  files/pack.cpp
+  files/pack_reader.cpp
+  files/pack_record.cpp
+  files/pack_writer.cpp
+  files/parallel_read.cpp
+  files/permissions.cpp
+  files/piece.cpp
+  files/plain_archive.cpp
+  files/python_literal.cpp
+  files/record_content.cpp
+  files/report.cpp
+  files/safetensors.cpp
+  files/shard_index.cpp
+  files/tensor_file.cpp
+  files/unpack.cpp
+  files/zip_directory.cpp
+  files/zip_reader.cpp
+  files/zip_writer.cpp
   format/checksum.cpp
   format/clips.cpp
   format/codec.cpp
@@ -145,6 +176,7 @@ add_library(widelane_objects OBJECT
   store/valkey/valkey.cpp
   store/writer.cpp)
 target_link_libraries(widelane_objects PRIVATE widelane_settings nlohmann_json::nlohmann_json)
+set_source_files_properties(files/zip_reader.cpp files/zip_writer.cpp PROPERTIES COMPILE_DEFINITIONS ZLIB_CONST)
 set_source_files_properties(codec/video/software_module.cpp PROPERTIES
   COMPILE_DEFINITIONS WIDELANE_LIBRARY_FOLDER="${CMAKE_INSTALL_LIBDIR}")
 set_source_files_properties(codec/video/executor.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
@@ -160,6 +192,8 @@ if(WIDELANE_HAS_CUDA)
     codec/calibrated/cublas.cpp
     codec/calibrated/kernels.cu
     codec/fixed/kernels.cu
+    codec/lossless/float8_decode.cu
+    codec/lossless/float8_encode.cu
     codec/lossless/float_decode.cu
     codec/lossless/float_encode.cu
     codec/lossless/plane_decode.cu

@@ -9,7 +9,7 @@
 namespace widelane::bench {
 namespace {
 
-auto kind_of(const files::TensorInfo& tensor) {
+auto kind_of(const TensorInfo& tensor) {
   const auto from_end = [&](std::size_t k) {
     return k <= tensor.shape.size() ? tensor.shape[tensor.shape.size() - k] : 1;
   };
@@ -18,7 +18,7 @@ auto kind_of(const files::TensorInfo& tensor) {
 
 }  // namespace
 
-Sample stack_commonest(files::TensorFile& file, std::size_t enough) {
+Sample stack_commonest(const TensorFile& file, std::size_t enough) {
   std::map<std::tuple<DType, std::int64_t, std::int64_t>, std::size_t> totals;
   for (const auto& tensor : file.tensors())
     totals[kind_of(tensor)] += size_of(tensor.dtype, tensor.shape);

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "files/tensor_file.hpp"
+#include "widelane/files.hpp"
 #include "widelane/tensor.hpp"
 
 namespace widelane::bench {
@@ -23,7 +23,7 @@ struct Sample {
 
 /// The file's tensors of the dtype and last two dimensions that hold most of its bytes, stacked
 /// into [matrices, rows, channels]. It stops reading once it has `enough` bytes.
-Sample stack_commonest(files::TensorFile& file, std::size_t enough);
+Sample stack_commonest(const TensorFile& file, std::size_t enough);
 
 Sample synthetic_sample();
 

@@ -12,10 +12,17 @@
 
 namespace widelane {
 
+/// The newest version of the frame format.
+inline constexpr int kFrameVersion = 2;
+
 struct FrameInfo {
   Codec codec;
   DType dtype = DType::kUInt8;
   Shape shape;
+  /// The frame can be read by the rules of this version of the format.
+  int version = kFrameVersion;
+
+  bool operator==(const FrameInfo&) const = default;
 };
 
 /// The most bytes that a frame of such a tensor takes.

@@ -46,5 +46,9 @@ WIDELANE_API void set_pinned_limit(std::size_t bytes);
 /// Grows the pool now, if need be, so that `bytes` more of frames fit in it without growing again.
 /// Every GPU can use the memory; `device` only says whose CUDA context pins it.
 WIDELANE_API void reserve_pinned(std::size_t bytes, Device device = Device::cuda());
+/// Pins exactly so much memory, for data that stays for long, such as a model's weights. It counts
+/// against the cap. Freeing it waits for `device`, and returns it to the system.
+WIDELANE_API std::shared_ptr<std::byte> allocate_pinned(std::size_t bytes,
+                                                        Device device = Device::cuda());
 
 }  // namespace widelane

@@ -9,6 +9,7 @@
 #include "widelane/codec.hpp"
 #include "widelane/collectives.hpp"
 #include "widelane/error.hpp"
+#include "widelane/files.hpp"
 #include "widelane/frame.hpp"
 #include "widelane/interrupt.hpp"
 #include "widelane/link.hpp"

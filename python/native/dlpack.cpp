@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "widelane/buffer.hpp"
+#include "widelane/memory.hpp"
 
 namespace nb = nanobind;
 
@@ -104,6 +105,16 @@ std::pair<nb::object, std::uintptr_t> empty_array(DType dtype, const Shape& shap
       device.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value,
       std::max(device.index, 0));
   return {array.cast(), reinterpret_cast<std::uintptr_t>(memory.get())};
+}
+
+nb::object pinned_bytes(std::size_t bytes, Device device) {
+  const auto memory = [&] {
+    const nb::gil_scoped_release unlocked;
+    return allocate_pinned(bytes, device);
+  }();
+  return nb::ndarray<nb::array_api>(memory.get(), {bytes}, hold(memory), {},
+                                    to_dlpack(DType::kUInt8), nb::device::cpu::value)
+      .cast();
 }
 
 }  // namespace widelane::python

@@ -18,4 +18,7 @@ View view_capsule(nanobind::handle capsule, Device device);
 std::pair<nanobind::object, std::uintptr_t> empty_array(DType dtype, const Shape& shape,
                                                         Device device);
 
+/// An array of bytes in memory from allocate_pinned().
+nanobind::object pinned_bytes(std::size_t bytes, Device device);
+
 }  // namespace widelane::python

@@ -15,6 +15,7 @@
 #include "calibrated.hpp"
 #include "collectives.hpp"
 #include "dlpack.hpp"
+#include "files.hpp"
 #include "link.hpp"
 #include "plan.hpp"
 #include "store.hpp"
@@ -110,6 +111,8 @@ void bind_tensors(nb::module_& module) {
   module.def("empty_array", [](std::uint8_t dtype, const nb::tuple& shape, int device) {
     return empty_array(DType{dtype}, from_tuple(shape), {device});
   });
+  module.def("pinned_bytes",
+             [](std::size_t bytes, int device) { return pinned_bytes(bytes, {device}); });
   module.def("parse_dtype",
              [](std::string_view name) { return static_cast<int>(parse_dtype(name)); });
   module.def("dtype_name", [](std::uint8_t dtype) { return name_of(DType{dtype}); });
@@ -185,6 +188,7 @@ NB_MODULE(_native, module) {
   widelane::python::bind_link(module);
   widelane::python::bind_batch(module);
   widelane::python::bind_calibrated(module);
+  widelane::python::bind_files(module);
   widelane::python::bind_video(module);
   widelane::python::bind_plan(module);
   widelane::python::bind_store(module);

@@ -7,6 +7,7 @@ from . import plan
 from ._batch import check, decode_into, encode_into, max_frame_bytes, workspace_bytes
 from ._frame import Frame
 from ._link import decode, encode, move, synchronize
+from ._load import load
 from ._memory import pinned_memory, reserve_pinned, set_pinned_limit, set_staging_limit
 from ._native import Error, FormatError, OutOfMemoryError, __version__
 from ._pages import PagedFrames, Pages
@@ -35,6 +36,7 @@ __all__ = [
     "encode",
     "encode_async",
     "encode_into",
+    "load",
     "max_frame_bytes",
     "move",
     "move_async",

@@ -39,6 +39,7 @@ def _known_dtypes() -> dict[torch.dtype, int]:
 
 _NUMBERS = _known_dtypes()
 _DTYPES = {number: dtype for dtype, number in _NUMBERS.items()}
+DTYPES = frozenset(_NUMBERS)
 #: The dtypes that every lossy codec takes. The adapters leave all others exact.
 LOSSY_DTYPES = tuple(_DTYPES[n] for n in sorted(_DTYPES) if _native.takes_every_lossy_codec(n))
 
@@ -109,14 +110,18 @@ def view_in_place(array: torch.Tensor) -> View:
     return view(array, device_of(array), 0, False)
 
 
+def dtype_of(number: int) -> torch.dtype:
+    if number not in _DTYPES:
+        raise Error(f"torch {torch.__version__} has no {_native.dtype_name(number)}")
+    return _DTYPES[number]
+
+
 def empty(
     dtype: int, shape: tuple[int, ...], device: int, pinned: bool = False
 ) -> tuple[torch.Tensor, int]:
-    if dtype not in _DTYPES:
-        raise Error(f"torch {torch.__version__} has no {_native.dtype_name(dtype)}")
     # By keyword, torch parses the size a microsecond sooner.
     array = torch.empty(
-        size=shape, dtype=_DTYPES[dtype], device=_torch_device(device), pin_memory=pinned
+        size=shape, dtype=dtype_of(dtype), device=_torch_device(device), pin_memory=pinned
     )
     return array, array.data_ptr()
 

@@ -2,6 +2,7 @@
 // dense copy of it if the codec cannot work on it in place.
 #include "widelane/batch.hpp"
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -40,8 +41,10 @@ class Batch {
         throw Error("the tensors of one call must share a device; got " + name_of(device_) +
                     " and " + name_of(tensor.device));
       }
-      const FrameInfo info = frame_info(codec, tensor.dtype, tensor.shape);
+      FrameInfo info = frame_info(codec, tensor.dtype, tensor.shape);
       Member member{Layout::of(info), as_coded(tensor, info.codec)};
+      info.version = 1;
+      if (coder_of(info) != member.layout.coder) member.version_1 = Layout::of(info);
       member.scratch = bytes_;
       if (device_.is_cuda()) bytes_ += scratch_bytes(member.layout, member.layout.chunks);
       member.in_place = is_dense(member.view);
@@ -64,6 +67,7 @@ class Batch {
     check_buffers(frames.size(), results, sizeof(Result), workspace);
     if (members_.empty()) return;
     std::vector<Job> jobs;
+    std::vector<Job> version_1_jobs;
     jobs.reserve(members_.size());
     for (std::size_t i = 0; i < members_.size(); ++i) {
       const Member& member = members_[i];
@@ -77,6 +81,12 @@ class Batch {
       } else {
         validate_target(member.view);
         job.status = results + i;
+        if (member.version_1) {
+          Job& older = version_1_jobs.emplace_back(
+              Job::whole(*member.version_1, job.tensor, frames[i].data(), frames[i].size()));
+          older.status = job.status;
+          older.is_one_version = job.is_one_version = true;
+        }
       }
       jobs.push_back(job);
     }
@@ -85,10 +95,13 @@ class Batch {
       if (kEncode && !member.in_place) gather(member.view, &workspace[member.dense], stream);
     }
     const Direction direction = kEncode ? Direction::kEncode : Direction::kDecode;
-    if (device_.is_cuda()) {
-      run_on_gpu(jobs, direction, reinterpret_cast<Job*>(workspace.data()), stream);
-    } else {
-      run_on_cpu(jobs, direction);
+    for (const std::span<Job> some : {std::span(jobs), std::span(version_1_jobs)}) {
+      if (some.empty()) continue;
+      if (device_.is_cuda()) {
+        run_on_gpu(some, direction, reinterpret_cast<Job*>(workspace.data()), stream);
+      } else {
+        run_on_cpu(some, direction);
+      }
     }
     for (const Member& member : members_) {
       if (!kEncode && !member.in_place) scatter(&workspace[member.dense], member.view, stream);
@@ -99,6 +112,8 @@ class Batch {
   struct Member {
     Layout layout;
     TensorView view;
+    /// Set if a stored frame of the tensor may have this other layout.
+    std::optional<Layout> version_1{};
     bool in_place = true;
     std::size_t scratch = 0;
     std::size_t dense = 0;

@@ -70,6 +70,15 @@ constexpr ChunkCoder kFloats{
     .launch_sum = launch_floats_sum,
 };
 
+constexpr ChunkCoder kFloat8{
+    .scratch_bytes = lossless::lookback_bytes,
+    .kernel_variant = one_variant,
+    .launch_encode = launch_float8_encode,
+    .launch_decode = launch_float8_decode,
+    .encode_on_cpu = encode_with<&CpuKernels::encode_float8>,
+    .decode_on_cpu = decode_with<&CpuKernels::decode_float8>,
+};
+
 constexpr ChunkCoder kPlanes{
     .scratch_bytes = lossless::Scratch::bytes,
     .kernel_variant = one_variant,
@@ -98,6 +107,8 @@ const ChunkCoder& chunk_coder_of(const Layout& layout) {
       return kFixed;
     case Coder::kFloats:
       return kFloats;
+    case Coder::kFloat8:
+      return kFloat8;
     case Coder::kPlanes:
       return kPlanes;
     case Coder::kPanels:

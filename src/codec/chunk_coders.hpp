@@ -36,6 +36,7 @@ using Launcher = void(const Jobs& jobs, u32 chunk_bytes, Stream stream);
 Launcher launch_raw_encode, launch_raw_decode;
 Launcher launch_fixed_encode, launch_fixed_decode;
 Launcher launch_floats_encode, launch_floats_decode;
+Launcher launch_float8_encode, launch_float8_decode;
 Launcher launch_planes_encode, launch_planes_decode;
 Launcher launch_panels_encode, launch_panels_decode;
 

@@ -30,6 +30,19 @@ bool decode_floats(const Job& job, u32 i, const Chunk& chunk) {
       job.layout.number, [&]<Number kNumber>() { return decode_float_tile<kNumber>(chunk, rows); });
 }
 
+ByteRun bytes_of(const Job& job, u32 i) {
+  const Tile tile = job.tile(i);
+  return {job.numbers_of(tile), tile.numbers()};
+}
+
+u32 encode_float8(const Job& job, u32 i, std::byte* chunk) {
+  return encode_tile(bytes_of(job, i).as_row(), Float8TileEncoder{}, chunk);
+}
+
+bool decode_float8(const Job& job, u32 i, const Chunk& chunk) {
+  return decode_float8_tile(chunk, bytes_of(job, i));
+}
+
 u32 encode_planes(const Job& job, u32 i, std::byte* chunk) {
   PlaneEncoding workspace;
   return encode_tile(rows_of(job, i), PlaneEncoder{&workspace}, chunk);
@@ -89,6 +102,8 @@ const CpuKernels kKernels{
     .decode_fixed = decode_fixed,
     .encode_floats = encode_floats,
     .decode_floats = decode_floats,
+    .encode_float8 = encode_float8,
+    .decode_float8 = decode_float8,
     .encode_planes = encode_planes,
     .decode_planes = decode_planes,
     .encode_panels = encode_panels,

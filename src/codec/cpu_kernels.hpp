@@ -15,6 +15,8 @@ struct CpuKernels {
   Decode decode_fixed;
   Encode encode_floats;
   Decode decode_floats;
+  Encode encode_float8;
+  Decode decode_float8;
   Encode encode_planes;
   Decode decode_planes;
   Encode encode_panels;

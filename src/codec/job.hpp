@@ -64,6 +64,9 @@ struct Job {
   u32 first;
   u32 count;
   u32 ahead;  ///< The number of chunks in earlier jobs of the same launch.
+  /// For decoding a frame whose header the host has not seen, where the format's versions differ.
+  /// There is a job for each version, and all but the frame's own do nothing.
+  bool is_one_version;
 
   /// The job for a whole frame that lies at `frame`.
   static Job whole(const Layout& layout, void* tensor, const std::byte* frame, u64 frame_bytes);
@@ -135,6 +138,14 @@ WL_INLINE bool header_matches(const Job& job) {
   return differences == 0;
 }
 
+/// Whether the frame is left to another job: see Job::is_one_version. One whose version is unknown
+/// or missing goes to the newest job, which reports it.
+WL_INLINE bool is_left_to_other_version(const Job& job) {
+  if (!job.is_one_version) return false;
+  const bool is_version_1 = job.limit > kVersionAt && load<u8>(job.header + kVersionAt) == 1;
+  return is_version_1 != (job.layout.coder == Coder::kPlanes);
+}
+
 /// Checks a located chunk against its index entry. For the job's first chunk it checks the header
 /// too.
 WL_INLINE Status verify_chunk(const Job& job, u32 i, const Chunk& chunk, const IndexEntry& entry,
@@ -159,6 +170,7 @@ WL_INLINE void fail_chunk(const Job& job, u32 i, Status status, u32 worker, u32 
       return fill(job.raw_bytes(i), spaced_chunk(job, i).length);
     case Coder::kFixed:
     case Coder::kFloats:
+    case Coder::kFloat8:
     case Coder::kPlanes: {
       const Tile tile = job.tile(i);
       for (u32 row = 0; row < tile.rows; ++row) {

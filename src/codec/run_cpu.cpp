@@ -49,6 +49,7 @@ void encode_spaced(const Job& job, u32 i) {
 }
 
 Status decode_chunk(const Job& job, u32 i) {
+  if (is_left_to_other_version(job)) return Status::kOk;
   Chunk chunk{};
   if (!locate_chunk(job, i, chunk)) return Status::kBadIndex;
   const Status status =

@@ -11,6 +11,8 @@ void launch_fixed_encode(const Jobs&, u32, Stream) { gpu::refuse(); }
 void launch_fixed_decode(const Jobs&, u32, Stream) { gpu::refuse(); }
 void launch_floats_encode(const Jobs&, u32, Stream) { gpu::refuse(); }
 void launch_floats_decode(const Jobs&, u32, Stream) { gpu::refuse(); }
+void launch_float8_encode(const Jobs&, u32, Stream) { gpu::refuse(); }
+void launch_float8_decode(const Jobs&, u32, Stream) { gpu::refuse(); }
 void launch_planes_encode(const Jobs&, u32, Stream) { gpu::refuse(); }
 void launch_planes_decode(const Jobs&, u32, Stream) { gpu::refuse(); }
 void launch_panels_encode(const Jobs&, u32, Stream) { gpu::refuse(); }

@@ -9,7 +9,7 @@
 namespace widelane::files {
 
 std::string_view name_of(Container container) {
-  constexpr std::array<std::string_view, 4> kNames{"safetensors", "npy", "npz", "shards"};
+  constexpr std::array<std::string_view, 5> kNames{"safetensors", "npy", "npz", "shards", "folder"};
   return kNames.at(static_cast<std::size_t>(container));
 }
 

@@ -1,5 +1,6 @@
 // Every input is read as a sequence of members, front to back: the one file, an index and its
-// shards, or the entries of an npz. A pack yields the members that it was made from.
+// shards, the files of a folder, or the entries of an npz. A pack yields the members that it was
+// made from.
 #pragma once
 
 #include <cstddef>
@@ -18,7 +19,13 @@
 namespace widelane::files {
 
 /// The numbers are stored in packs.
-enum class Container : std::uint8_t { kSafetensors = 0, kNpy = 1, kNpz = 2, kShards = 3 };
+enum class Container : std::uint8_t {
+  kSafetensors = 0,
+  kNpy = 1,
+  kNpz = 2,
+  kShards = 3,
+  kFolder = 4
+};
 
 std::string_view name_of(Container container);
 

@@ -6,6 +6,7 @@
 
 #include "files/input_file.hpp"
 #include "files/layout.hpp"
+#include "files/model_folder.hpp"
 #include "files/npy.hpp"
 #include "files/pack_reader.hpp"
 #include "files/plain_archive.hpp"
@@ -61,10 +62,11 @@ std::string start_of(const fs::path& path) {
   return file.read(0, std::min(file.size(), kProbeBytes));
 }
 
-std::unique_ptr<Archive> open_shards(const fs::path& index) {
-  std::vector<fs::path> paths = shards_of(index);
-  for (const fs::path& shard : paths) {
-    within(in_quotes(shard.filename().native()), [&] {
+/// The names of an index and of its shards, which are checked to be safetensors files.
+std::vector<std::string> index_and_shards(const fs::path& index) {
+  std::vector<std::string> names{index.filename()};
+  for (const fs::path& shard : shards_of(index)) {
+    within(in_quotes(names.emplace_back(shard.filename())), [&] {
       const FileKind kind = detect(shard);
       // A zip file may be a shard of pytorch_model.bin. ZipReader recognises that by the first
       // member, and throws the error that says how to convert it.
@@ -72,23 +74,33 @@ std::unique_ptr<Archive> open_shards(const fs::path& index) {
       if (kind != FileKind::kSafetensors) throw FormatError("a shard must be a safetensors file");
     });
   }
-  require_plain_name(index.filename().native());
-  paths.insert(paths.begin(), index);
-  return std::make_unique<PlainArchive>(Container::kShards, std::move(paths));
+  require_plain_name(names[0]);
+  return names;
 }
 
-std::unique_ptr<Archive> open_folder(const fs::path& folder) {
-  const fs::path path = find_checkpoint(folder);
-  // A file that was found by its name may be anything, such as a Git LFS pointer.
-  const std::string place = in_quotes(path.filename().native());
-  const FileKind kind = within(place, [&] { return detect(path); });
-  if (path.extension() == ".json") {
-    if (kind != FileKind::kShardIndex) throw FormatError(place + ": this is not a shard index");
-    return open_shards(path);
+/// A folder that holds nothing but one checkpoint gets a container that version 1 of the pack has.
+std::unique_ptr<Archive> open_folder(const fs::path& folder, const fs::path& except) {
+  std::vector<std::string> files = list_model_folder(folder, except).files;
+  for (const std::string& name : files) {
+    if (!names_shard_index(name)) continue;
+    // A file that was found by its name may be anything, such as a Git LFS pointer.
+    within(in_quotes(name), [&] {
+      if (detect(folder / name) != FileKind::kShardIndex)
+        throw FormatError("this is not a shard index");
+    });
+    std::vector<std::string> names = index_and_shards(folder / name);
+    if (names.size() == files.size() && std::ranges::is_permutation(names, files))
+      return std::make_unique<PlainArchive>(Container::kShards, folder, std::move(names));
   }
-  if (kind != FileKind::kSafetensors) throw FormatError(place + ": this is not a safetensors file");
-  require_plain_name(path.filename().native());
-  return std::make_unique<PlainArchive>(Container::kSafetensors, std::vector{path});
+  for (const std::string& name : files) {
+    within(in_quotes(name), [&] {
+      if (names_safetensors(name) && detect(folder / name) != FileKind::kSafetensors)
+        throw FormatError("this is not a safetensors file");
+    });
+  }
+  const bool is_one_file = files.size() == 1 && is_plain_name(files[0]);
+  return std::make_unique<PlainArchive>(is_one_file ? Container::kSafetensors : Container::kFolder,
+                                        folder, std::move(files));
 }
 
 }  // namespace
@@ -125,7 +137,7 @@ bool is_npz(const fs::path& path, const std::set<std::string>& other_members) {
   return true;
 }
 
-std::unique_ptr<Archive> open_archive(const fs::path& path) {
+std::unique_ptr<Archive> open_archive(const fs::path& path, const fs::path& except) {
   switch (detect(path)) {
     case FileKind::kSafetensors:
       return std::make_unique<PlainArchive>(Container::kSafetensors, path);
@@ -134,9 +146,10 @@ std::unique_ptr<Archive> open_archive(const fs::path& path) {
     case FileKind::kNpz:
       return std::make_unique<ZipReader>(path);
     case FileKind::kShardIndex:
-      return open_shards(path);
+      return std::make_unique<PlainArchive>(Container::kShards, path.parent_path(),
+                                            index_and_shards(path));
     case FileKind::kFolder:
-      return open_folder(path);
+      return open_folder(path, except);
     case FileKind::kPack:
       return std::make_unique<PackReader>(path);
     case FileKind::kFrame:

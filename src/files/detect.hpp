@@ -26,8 +26,9 @@ bool is_shard_index(const std::filesystem::path& path);
 /// Every member's name must end in ".npy", or be one of `other_members`.
 bool is_npz(const std::filesystem::path& path, const std::set<std::string>& other_members);
 
-/// Opens anything but a frame. A folder stands for the checkpoint in it.
-std::unique_ptr<Archive> open_archive(const std::filesystem::path& path);
+/// Opens anything but a frame. A folder is read without the file `except`.
+std::unique_ptr<Archive> open_archive(const std::filesystem::path& path,
+                                      const std::filesystem::path& except = {});
 
 /// Throws the FormatError that says how to convert a PyTorch checkpoint.
 [[noreturn]] void refuse_pickle();

@@ -57,7 +57,11 @@ Report inspect_archive(Archive& archive, bool verify) {
       }
     });
     MemberReport member{scanner.member().name, std::move(scanner.layout().tensors)};
-    if (pack != nullptr) member.costs = costs_of(member.tensors, pack->extents());
+    if (pack != nullptr) {
+      std::vector<Extent> extents;
+      for (const ContentRecord& record : pack->records()) extents.push_back(extent_of(record.head));
+      member.costs = costs_of(member.tensors, extents);
+    }
     report.members.push_back(std::move(member));
   }
   if (pack != nullptr) report.video_encoder = pack->video_encoder();

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "files/model_folder.hpp"
 #include "files/npy.hpp"
 #include "files/safetensors.hpp"
 #include "format/errors.hpp"
@@ -28,8 +29,9 @@ Layout Scanner::read_layout() {
   if (origin.container == Container::kNpy || origin.container == Container::kNpz) {
     return read_npy_layout(archive_, member_, origin.opaque_dtype);
   }
-  const bool is_index = origin.container == Container::kShards && members_ == 1;
-  return is_index ? Layout{} : read_safetensors_layout(archive_, member_.size);
+  if (origin.container == Container::kShards && members_ == 1) return {};
+  if (origin.container == Container::kFolder && !names_safetensors(member_.name)) return {};
+  return read_safetensors_layout(archive_, member_.size);
 }
 
 }  // namespace widelane::files

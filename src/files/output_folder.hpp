@@ -15,7 +15,7 @@ namespace widelane::files {
 class OutputFolder {
  public:
   struct Entry {
-    /// The file's name, which must have passed require_plain_name().
+    /// The file's path within the folder, which must have been checked not to leave it.
     std::string name;
     OverwriteRule rule;
   };
@@ -27,13 +27,14 @@ class OutputFolder {
   OutputFolder& operator=(const OutputFolder&) = delete;
   ~OutputFolder();
 
-  /// Where to write the file of the entry with this name.
+  /// Where to write the file of the entry with this name. Its subfolder is made if need be.
   [[nodiscard]] std::filesystem::path staged(const std::string& name) const;
 
   void commit();
 
  private:
   void check_entries() const;
+  void open_to_readers(const std::filesystem::path& folder) const;
 
   std::filesystem::path path_;
   std::vector<Entry> entries_;

@@ -1,10 +1,9 @@
 #include <algorithm>
-#include <set>
-#include <system_error>
 #include <utility>
 
 #include "files/detect.hpp"
 #include "files/fields.hpp"
+#include "files/model_folder.hpp"
 #include "files/npy.hpp"
 #include "files/pack_writer.hpp"
 #include "files/packing.hpp"
@@ -61,22 +60,12 @@ void warn_of_idle_options(const PackOptions& options, Report& report) {
   }
 }
 
-/// Someone who packs a model's folder may go on to delete it, with its config and tokenizer.
-void warn_of_files_left_out(const std::filesystem::path& folder,
-                            const std::filesystem::path& output, Report& report) {
-  std::set<std::string> left_out;
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
-    const std::string name = entry.path().filename();
-    if (!name.starts_with('.') && !std::filesystem::equivalent(entry, output, ignored)) {
-      left_out.insert(name);
-    }
-  }
-  for (const MemberReport& member : report.members) left_out.erase(member.name);
+/// Someone who packs a model's folder may go on to delete it.
+void warn_of_files_left_out(const std::vector<std::string>& left_out, Report& report) {
   if (left_out.empty()) return;
   const std::size_t others = left_out.size() - 1;
-  report.warnings.push_back("a pack holds only a model's weights, so it leaves out " +
-                            in_quotes(*left_out.begin()) +
+  report.warnings.push_back("a pack holds only regular files with plain names, so it leaves out " +
+                            in_quotes(left_out[0]) +
                             (others > 0 ? " and " + std::to_string(others) + " more" : ""));
 }
 
@@ -114,13 +103,20 @@ Report pack(const std::filesystem::path& input, const std::filesystem::path& out
     if (is_pack(input)) {
       throw FormatError("this is a pack already; unpack it first to change its codec");
     }
-    const std::unique_ptr<Archive> archive = open_archive(input);
+    const std::unique_ptr<Archive> archive = open_archive(input, output);
     if (options.opaque_dtype) archive->declare_opaque(*options.opaque_dtype);
     archive->report_to(progress);
     refuse_to_overwrite(archive->paths(), output);
     const bool is_folder = std::filesystem::is_directory(input);
     Permissions permissions(archive->paths());
-    if (is_folder) permissions.restrict_to_folder(input);
+    FolderListing listing;
+    if (is_folder) listing = list_model_folder(input, output);
+    for (std::filesystem::path name : listing.files) {
+      do {
+        name = name.parent_path();
+        permissions.restrict_to_folder(input / name);
+      } while (!name.empty());
+    }
     const OverwriteRule rule{.kind = "a pack",
                              .is_of_kind = is_pack,
                              .force = options.force,
@@ -128,7 +124,7 @@ Report pack(const std::filesystem::path& input, const std::filesystem::path& out
     OutputFile file(output, rule, permissions);
     Report report = pack_archive(*archive, file, CodecChoice(codec, input));
     warn_of_idle_options(options, report);
-    if (is_folder) warn_of_files_left_out(input, output, report);
+    warn_of_files_left_out(listing.left_out, report);
     return report;
   });
 }

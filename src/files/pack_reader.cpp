@@ -1,54 +1,46 @@
 #include "files/pack_reader.hpp"
 
-#include <zlib.h>
-
 #include <algorithm>
 #include <bit>
-#include <new>
 
 #include "core/dtype.hpp"
 #include "files/fields.hpp"
-#include "files/piece.hpp"
+#include "files/model_folder.hpp"
+#include "files/record_content.hpp"
 #include "files/shard_index.hpp"
 #include "format/checksum.hpp"
 #include "format/clips.hpp"
 #include "format/errors.hpp"
 #include "format/header.hpp"
 #include "format/limits.hpp"
-#include "widelane/link.hpp"
 
 namespace widelane::files {
 namespace {
 
-void inflate_exactly(const std::string& payload, std::span<std::byte> content) {
-  uLongf produced = content.size();
-  uLong consumed = payload.size();
-  const int result = uncompress2(reinterpret_cast<Bytef*>(content.data()), &produced,
-                                 reinterpret_cast<const Bytef*>(payload.data()), &consumed);
-  if (result == Z_MEM_ERROR) throw std::bad_alloc();
-  if (result != Z_OK || produced != content.size() || consumed != payload.size()) {
-    throw FormatError("it does not inflate to its stated size");
+std::uint32_t read_version(const InputFile& file) {
+  const std::string preamble = file.read(0, kPreambleBytes);
+  FieldReader fields(preamble);
+  if (fields.take(kPackMagic.size()) != kPackMagic) throw FormatError("this is not a pack");
+  const std::uint32_t version = fields.u32();
+  if (version == 0 || version > kPackVersion) {
+    throw FormatError("the pack has version " + std::to_string(version) +
+                      ", and this Widelane reads versions 1 to " + std::to_string(kPackVersion));
   }
+  return version;
 }
 
 }  // namespace
 
-PackReader::PackReader(const std::filesystem::path& path) : file_(path) {
+PackReader::PackReader(const std::filesystem::path& path)
+    : file_(path), version_(read_version(file_)), chain_(version_) {
   paths_ = {path};
-  const std::string preamble = file_.read(0, kPreambleBytes);
-  FieldReader fields(preamble);
-  if (fields.take(kPackMagic.size()) != kPackMagic) throw FormatError("this is not a pack");
-  if (const std::uint32_t version = fields.u32(); version != kPackVersion) {
-    throw FormatError("the pack has version " + std::to_string(version) +
-                      ", and this Widelane reads version " + std::to_string(kPackVersion));
-  }
   next_head();
   within(place(), [&] { read_start(); });
 }
 
 std::optional<Member> PackReader::next() {
   skip(unread_.size() + ahead_);
-  extents_.clear();
+  records_.clear();
   next_head();
   return within(place(), [&]() -> std::optional<Member> {
     if (head_.type == RecordType::kMember) return read_member();
@@ -94,7 +86,8 @@ void PackReader::read_start() {
   if (dtype != kNoDType) origin_.opaque_dtype = static_cast<DType>(dtype);
   origin_.bytes = fields.u64();
   if (stores_bound(codec_)) codec_.bound = std::bit_cast<double>(fields.u64());
-  if (origin_.container > Container::kShards || !is_stored_codec(codec_) ||
+  const Container last = version_ == 1 ? Container::kShards : Container::kFolder;
+  if (origin_.container > last || !is_stored_codec(codec_) ||
       (dtype != kNoDType && !is_dtype(dtype)) || !fields.rest().empty()) {
     throw FormatError("it names a container, codec or dtype that this Widelane does not know");
   }
@@ -108,10 +101,14 @@ Member PackReader::read_member() {
   check_limit("bytes of member name", fields.rest().size(), kMaxMemberNameBytes);
   member.name = fields.rest();
   check_limit("members", ++members_, kMaxMembers);
-  if (origin_.container == Container::kShards) {
-    require_plain_name(member.name);
-    if (!shard_names_.insert(member.name).second) {
-      throw FormatError("the shard name " + in_quotes(member.name) + " is repeated");
+  if (origin_.container == Container::kShards || origin_.container == Container::kFolder) {
+    if (origin_.container == Container::kShards) {
+      require_plain_name(member.name);
+    } else {
+      require_path_in_folder(member.name);
+    }
+    if (!file_names_.insert(member.name).second) {
+      throw FormatError("the file name " + in_quotes(member.name) + " is repeated");
     }
   } else if (origin_.container != Container::kNpz && members_ > 1) {
     throw FormatError("a pack of one file has a second member");
@@ -149,7 +146,8 @@ void PackReader::next_content_head() {
     throw FormatError(place() + ": the records do not add up to their member's size");
   }
   ahead_ -= head_.content_bytes;
-  extents_.push_back(extent_of(head_));
+  const std::uint64_t start = records_.empty() ? 0 : records_.back().content_end;
+  records_.push_back({head_, head_offset_, start + head_.content_bytes});
   if (codec_.is_host_driven() && (head_.flags & kLossy) != 0 && video_encoder_.empty()) {
     video_encoder_ =
         within(place(), [&] { return encoders_named_in(Frame::view(bytes_of(read_payload()))); });
@@ -158,43 +156,12 @@ void PackReader::next_content_head() {
 
 const std::string& PackReader::read_payload() {
   payload_.resize(head_.payload_bytes);
-  file_.read(head_offset_ + kHeadBytes, writable_bytes_of(payload_));
-  if (checksum(bytes_of(payload_)) != head_.payload_checksum) {
-    throw FormatError("it is damaged: its checksum does not match");
-  }
+  files::read_payload(file_, head_offset_, head_, writable_bytes_of(payload_));
   return payload_;
 }
 
 void PackReader::decode_content() {
-  within(place(), [&] {
-    read_payload();
-    if (head_.type == RecordType::kStored) {
-      unread_ = bytes_of(payload_);
-      return;
-    }
-    content_.resize(head_.content_bytes);
-    if (head_.type == RecordType::kDeflated) {
-      inflate_exactly(payload_, content_);
-    } else {
-      decode_frame();
-    }
-    unread_ = content_;
-  });
-}
-
-void PackReader::decode_frame() {
-  const Frame frame = Frame::view(bytes_of(payload_));
-  const FrameInfo& info = frame.info();
-  if (size_of(info.dtype, info.shape) != content_.size() ||
-      info.codec.is_lossy() != ((head_.flags & kLossy) != 0)) {
-    throw FormatError("its frame is not the one that its head describes");
-  }
-  decode(frame, view_of(content_, info.dtype, info.shape, (head_.flags & kFortranOrder) != 0));
-  if ((head_.flags & kBigEndian) != 0) swap_byte_order(content_, info.dtype);
-}
-
-std::string PackReader::place() const {
-  return "the record at offset " + std::to_string(head_offset_);
+  unread_ = within(place(), [&] { return content_of(head_, bytes_of(read_payload()), content_); });
 }
 
 }  // namespace widelane::files

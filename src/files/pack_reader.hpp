@@ -16,8 +16,8 @@ class PackReader : public Archive {
  public:
   explicit PackReader(const std::filesystem::path& path);
 
-  /// Returns no member only after it has checked the end of the pack. The names of shards are
-  /// plain and distinct.
+  /// Returns no member only after it has checked the end of the pack. The names of shards, and
+  /// the paths of a folder's files, are distinct and safe to write to.
   std::optional<Member> next() override;
   void read(std::span<std::byte> into) override;
   /// Checks only the heads of the records that it skips entirely.
@@ -27,7 +27,7 @@ class PackReader : public Archive {
   [[nodiscard]] const Codec& codec() const { return codec_; }
   [[nodiscard]] std::uint64_t size() const { return file_.size(); }
   /// The current member's records, as far as they have been read or skipped.
-  [[nodiscard]] const std::vector<Extent>& extents() const { return extents_; }
+  [[nodiscard]] const std::vector<ContentRecord>& records() const { return records_; }
   /// The name of the encoder that wrote the first `video` frame, once that has been read or
   /// skipped.
   [[nodiscard]] const std::string& video_encoder() const { return video_encoder_; }
@@ -41,10 +41,10 @@ class PackReader : public Archive {
   void next_content_head();
   const std::string& read_payload();
   void decode_content();
-  void decode_frame();
-  [[nodiscard]] std::string place() const;
+  [[nodiscard]] std::string place() const { return record_at(head_offset_); }
 
   InputFile file_;
+  std::uint32_t version_;
   HeadChain chain_;
   Codec codec_;
   std::string video_encoder_;
@@ -53,10 +53,10 @@ class PackReader : public Archive {
   std::uint64_t next_offset_ = kPreambleBytes;
 
   std::size_t members_ = 0;
-  std::set<std::string> shard_names_;
+  std::set<std::string> file_names_;
   /// The bytes of the current member that lie in records not yet reached.
   std::uint64_t ahead_ = 0;
-  std::vector<Extent> extents_;
+  std::vector<ContentRecord> records_;
 
   std::string payload_;
   std::vector<std::byte> content_;

@@ -20,7 +20,7 @@ bool keeps_the_rules(const RecordHead& head) {
 
 }  // namespace
 
-HeadChain::HeadChain() : last_(checksum(bytes_of(pack_preamble()))) {}
+HeadChain::HeadChain(std::uint32_t version) : last_(checksum(bytes_of(pack_preamble(version)))) {}
 
 std::string HeadChain::seal(const RecordHead& head) {
   FieldWriter fields;
@@ -49,12 +49,18 @@ std::uint64_t HeadChain::extend(std::span<const std::byte> fields) {
   return last_;
 }
 
+std::string record_at(std::uint64_t head_offset) {
+  return "the record at offset " + std::to_string(head_offset);
+}
+
 Extent extent_of(const RecordHead& head) {
   return {.content_bytes = static_cast<std::uint32_t>(head.content_bytes),
           .packed_bytes = static_cast<std::uint32_t>(kHeadBytes + head.payload_bytes),
           .lossy = head.type == RecordType::kFrame && (head.flags & kLossy) != 0};
 }
 
-std::string pack_preamble() { return FieldWriter().text(kPackMagic).u32(kPackVersion).str(); }
+std::string pack_preamble(std::uint32_t version) {
+  return FieldWriter().text(kPackMagic).u32(version).str();
+}
 
 }  // namespace widelane::files

@@ -10,7 +10,8 @@
 namespace widelane::files {
 
 inline constexpr std::string_view kPackMagic = "\x89WLPACK\n";
-inline constexpr std::uint32_t kPackVersion = 1;
+/// The newest version. It differs from version 1 only in Container::kFolder.
+inline constexpr std::uint32_t kPackVersion = 2;
 inline constexpr std::size_t kPreambleBytes = kPackMagic.size() + 4;
 inline constexpr std::size_t kHeadBytes = 26;
 inline constexpr std::size_t kMaxPayloadBytes = std::size_t{33} << 20;
@@ -50,7 +51,7 @@ struct RecordHead {
 /// trusted without reading any payload.
 class HeadChain {
  public:
-  HeadChain();
+  explicit HeadChain(std::uint32_t version);
 
   /// Serialises the next head, with its checksum.
   std::string seal(const RecordHead& head);
@@ -63,6 +64,17 @@ class HeadChain {
   std::uint64_t last_;
 };
 
+/// A record with content, and where it lies.
+struct ContentRecord {
+  RecordHead head;
+  std::uint64_t head_offset = 0;
+  /// The offset in its member at which its content ends.
+  std::uint64_t content_end = 0;
+};
+
+/// Names a record for a message.
+std::string record_at(std::uint64_t head_offset);
+
 /// The bytes that one content record restores, and those that it takes in the pack with its head.
 struct Extent {
   std::uint32_t content_bytes = 0;
@@ -73,6 +85,6 @@ struct Extent {
 Extent extent_of(const RecordHead& head);
 
 /// The magic and the version.
-std::string pack_preamble();
+std::string pack_preamble(std::uint32_t version);
 
 }  // namespace widelane::files

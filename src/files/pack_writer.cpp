@@ -23,15 +23,26 @@ constexpr std::size_t kMinFramedBytes = 256;
 /// more goes to `pool_` instead. That bounds a pack's growth without sending large random tensors
 /// through deflate.
 constexpr std::size_t kGrowthDivisor = 128;
+/// A larger file in a model's folder is weights in some other format. Deflate would take minutes
+/// over it, and save little.
+constexpr std::size_t kMostDeflatedBytes = std::size_t{64} << 20;
 
 static_assert(kMaxPieceBytes + kMaxPieceBytes / kGrowthDivisor <= kMaxPayloadBytes);
+
+/// The lowest version that has the container, so that older releases read what they can.
+std::uint32_t version_for(const Origin& origin) {
+  return origin.container == Container::kFolder ? 2 : 1;
+}
 
 }  // namespace
 
 PackWriter::PackWriter(OutputFile& output, const Origin& origin, const CodecChoice& choice)
-    : output_(output), choice_(choice) {
+    : output_(output),
+      choice_(choice),
+      chain_(version_for(origin)),
+      is_folder_(origin.container == Container::kFolder) {
   const Codec& codec = choice.requested();
-  output_.write(bytes_of(pack_preamble()));
+  output_.write(bytes_of(pack_preamble(version_for(origin))));
   FieldWriter fields;
   fields.u8(static_cast<std::uint8_t>(origin.container));
   fields.u8(stored_number(codec)).u8(stored_amount(codec));
@@ -46,6 +57,7 @@ void PackWriter::begin_member(const Member& member, std::span<const std::byte> h
                                                (member.utf8_name ? kZipUtf8Name : 0));
   write_record({.type = RecordType::kMember, .flags = flags},
                FieldWriter().u64(member.size).text(member.name).bytes());
+  deflates_ = !choice_.requested().is_raw() && !(is_folder_ && member.size > kMostDeflatedBytes);
   const bool shrank = member.deflated && member.zipped_bytes < member.size;
   input_share_ = shrank && !choice_.requested().is_raw()
                      ? static_cast<double>(member.zipped_bytes) / static_cast<double>(member.size)
@@ -104,7 +116,7 @@ bool PackWriter::try_frame(std::span<std::byte> bytes, const Shape& shape,
 }
 
 void PackWriter::flush_pool() {
-  if (!pool_.empty()) write_block(pool_, !choice_.requested().is_raw());
+  if (!pool_.empty()) write_block(pool_, deflates_);
   pool_.clear();
 }
 

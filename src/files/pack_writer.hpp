@@ -37,6 +37,9 @@ class PackWriter {
   OutputFile& output_;
   CodecChoice choice_;
   HeadChain chain_;
+  bool is_folder_;
+  /// Whether the current member's pooled bytes are deflated.
+  bool deflates_ = false;
   /// The current member's size in the input, as a fraction of its uncompressed size.
   double input_share_ = 1;
   /// Bytes that are not worth a frame collect here, to share one record and its head.

@@ -4,25 +4,25 @@
 
 namespace widelane::files {
 
-PlainArchive::PlainArchive(Container container, const std::filesystem::path& path)
-    : PlainArchive(container, std::vector{path}) {
-  keeps_names_ = false;
+PlainArchive::PlainArchive(Container container, const std::filesystem::path& path) : names_(1) {
+  origin_ = {container, InputFile(path).size()};
+  paths_ = {path};
 }
 
-PlainArchive::PlainArchive(Container container, std::vector<std::filesystem::path> paths) {
+PlainArchive::PlainArchive(Container container, const std::filesystem::path& folder,
+                           std::vector<std::string> names)
+    : names_(std::move(names)) {
   origin_.container = container;
-  paths_ = std::move(paths);
-  for (const auto& path : paths_) origin_.bytes += InputFile(path).size();
+  for (const std::string& name : names_)
+    origin_.bytes += InputFile(paths_.emplace_back(folder / name)).size();
 }
 
 std::optional<Member> PlainArchive::next() {
   if (opened_ == paths_.size()) return std::nullopt;
   if (file_) earlier_bytes_ += file_->size();
-  const std::filesystem::path& path = paths_[opened_++];
   offset_ = 0;
-  Member member{.size = file_.emplace(path).size()};
-  if (keeps_names_) member.name = path.filename();
-  return member;
+  const std::size_t index = opened_++;
+  return Member{.name = names_[index], .size = file_.emplace(paths_[index]).size()};
 }
 
 void PlainArchive::read(std::span<std::byte> into) {

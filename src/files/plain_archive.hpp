@@ -10,15 +10,17 @@ class PlainArchive : public Archive {
  public:
   /// One file, whose member has no name.
   PlainArchive(Container container, const std::filesystem::path& path);
-  /// The files of a folder, whose members keep their names. An index comes before its shards.
-  PlainArchive(Container container, std::vector<std::filesystem::path> paths);
+  /// Files by their paths within a folder, which become the members' names. For kShards, the index
+  /// comes first.
+  PlainArchive(Container container, const std::filesystem::path& folder,
+               std::vector<std::string> names);
 
   std::optional<Member> next() override;
   void read(std::span<std::byte> into) override;
   void skip(std::uint64_t count) override;
 
  private:
-  bool keeps_names_ = true;
+  std::vector<std::string> names_;
   std::optional<InputFile> file_;
   std::size_t opened_ = 0;
   std::uint64_t offset_ = 0;

@@ -1,6 +1,5 @@
 #include "files/shard_index.hpp"
 
-#include <optional>
 #include <set>
 #include <string>
 
@@ -10,46 +9,20 @@
 #include "format/limits.hpp"
 
 namespace widelane::files {
-namespace {
 
 namespace fs = std::filesystem;
 
-/// The file "model" + `suffix`, or else the only file with that suffix, if there is one.
-std::optional<fs::path> find_by_suffix(const fs::path& folder, const std::string& suffix) {
-  // A broken link counts too, so that the error names the file that is missing.
-  fs::path usual = folder / ("model" + suffix);
-  if (fs::exists(fs::symlink_status(usual))) return usual;
-  std::set<std::string> names;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    const std::string name = entry.path().filename();
-    if (name.ends_with(suffix) && !name.starts_with('.')) names.insert(name);
-  }
-  if (names.empty()) return std::nullopt;
-  if (names.size() == 1) return folder / *names.begin();
-  throw UsageError("the folder " + folder.string() + " has no model.safetensors.index.json, and " +
-                   std::to_string(names.size()) + " files such as " + in_quotes(*names.begin()) +
-                   "; name the file to read");
-}
-
-}  // namespace
-
-void require_plain_name(std::string_view name) {
+bool is_plain_name(std::string_view name) {
   constexpr std::string_view kForbidden("/\\\0", 3);
   constexpr std::size_t kLongest = 255;
-  if (name.empty() || name == "." || name == ".." || name.size() > kLongest ||
-      name.find_first_of(kForbidden) != std::string_view::npos) {
-    throw FormatError("the shard name " + in_quotes(name) +
-                      " is not a plain file name; shards must lie beside their index");
-  }
+  return !name.empty() && name != "." && name != ".." && name.size() <= kLongest &&
+         name.find_first_of(kForbidden) == std::string_view::npos;
 }
 
-fs::path find_checkpoint(const fs::path& folder) {
-  for (const char* suffix : {".safetensors.index.json", ".safetensors"}) {
-    if (const std::optional<fs::path> found = find_by_suffix(folder, suffix)) return *found;
-  }
-  throw UsageError("the folder " + folder.string() +
-                   " has no model.safetensors.index.json and no safetensors file; name the file "
-                   "to read");
+void require_plain_name(std::string_view name) {
+  if (is_plain_name(name)) return;
+  throw FormatError("the shard name " + in_quotes(name) +
+                    " is not a plain file name; shards must lie beside their index");
 }
 
 std::vector<fs::path> shards_of(const fs::path& index) {

@@ -1,9 +1,12 @@
+#include <algorithm>
 #include <functional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "files/detect.hpp"
+#include "files/fields.hpp"
+#include "files/model_folder.hpp"
 #include "files/output_file.hpp"
 #include "files/output_folder.hpp"
 #include "files/pack_reader.hpp"
@@ -22,6 +25,22 @@ std::vector<std::string> member_names(const fs::path& pack) {
   std::vector<std::string> names;
   while (std::optional<Member> member = reader.next()) names.push_back(std::move(member->name));
   return names;
+}
+
+/// Whether the file has exactly the bytes of the pack's member of this name.
+bool holds_member(const fs::path& path, const fs::path& pack, const std::string& name) {
+  PackReader reader(pack);
+  std::optional<Member> member = reader.next();
+  while (member && member->name != name) member = reader.next();
+  const InputFile file(path);
+  if (!member || member->size != file.size()) return false;
+  bool is_same = true;
+  std::uint64_t offset = 0;
+  reader.copy(member->size, [&](std::span<const std::byte> block) {
+    is_same = is_same && std::ranges::equal(block, bytes_of(file.read(offset, block.size())));
+    offset += block.size();
+  });
+  return is_same;
 }
 
 /// Restores one pack. Nothing is committed before the reader has seen the pack's end.
@@ -54,11 +73,15 @@ class Unpacker {
  private:
   [[nodiscard]] Container container() const { return reader_.origin().container; }
 
-  /// The one file of a model's folder goes back into a folder, unless `output` is clearly a file.
+  /// A folder's only safetensors file is written alone if `output` is clearly a file.
   [[nodiscard]] bool restores_folder(const fs::path& output) const {
     if (container() == Container::kShards) return true;
-    if (container() != Container::kSafetensors) return false;
+    if (container() != Container::kSafetensors && container() != Container::kFolder) return false;
     if (PackReader(input_).next().value_or(Member{}).name.empty()) return false;
+    if (container() == Container::kFolder &&
+        std::ranges::count_if(member_names(input_), names_safetensors) != 1) {
+      return true;
+    }
     if (fs::exists(output)) return fs::is_directory(output);
     return output.extension() != ".safetensors";
   }
@@ -73,10 +96,16 @@ class Unpacker {
             .allow_read_only = permissions_.is_read_only() && !reader_.codec().is_lossy()};
   }
 
-  [[nodiscard]] OverwriteRule rule_for_member(std::size_t index) const {
+  [[nodiscard]] OverwriteRule rule_for_member(std::size_t index, const std::string& name) const {
     if (container() == Container::kNpy) return rule_for("an npy file", is_npy);
-    if (container() == Container::kShards && index == 0) {
+    const bool in_folder = container() == Container::kFolder;
+    if ((container() == Container::kShards && index == 0) || (in_folder && names_shard_index(name)))
       return rule_for("a shard index", is_shard_index);
+    if (in_folder && !names_safetensors(name)) {
+      // A config or a tokenizer that differs may have been edited since it was packed.
+      return rule_for("the same as the pack's", [this, name](const fs::path& file) {
+        return holds_member(file, input_, name);
+      });
     }
     return rule_for("a safetensors file", is_safetensors);
   }
@@ -88,8 +117,11 @@ class Unpacker {
   }
 
   void write_file(const fs::path& path) {
-    OutputFile output(path, rule_for_member(0), permissions_);
-    while (const std::optional<Member> member = reader_.next()) copy_member(*member, output);
+    OutputFile output(path, rule_for_member(0, ".safetensors"), permissions_);
+    while (const std::optional<Member> member = reader_.next()) {
+      if (container() != Container::kFolder || names_safetensors(member->name))
+        copy_member(*member, output);
+    }
     output.commit();
   }
 
@@ -114,9 +146,9 @@ class Unpacker {
     const std::vector<std::string> names = member_names(input_);
     std::vector<OutputFolder::Entry> entries;
     for (const std::string& name : names) {
-      require_plain_name(name);
+      if (container() != Container::kFolder) require_plain_name(name);
       refuse_to_overwrite(reader_.paths(), path / name);
-      entries.push_back({name, rule_for_member(entries.size())});
+      entries.push_back({name, rule_for_member(entries.size(), name)});
     }
     OutputFolder folder(path, std::move(entries), permissions_);
     for (std::size_t index = 0; const std::optional<Member> member = reader_.next(); ++index) {
@@ -125,7 +157,8 @@ class Unpacker {
       }
       Permissions permissions = permissions_;
       permissions.restrict_to_file(path / member->name);
-      OutputFile output(folder.staged(member->name), rule_for_member(index), permissions);
+      OutputFile output(folder.staged(member->name), rule_for_member(index, member->name),
+                        permissions);
       copy_member(*member, output);
       output.commit();
     }

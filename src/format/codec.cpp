@@ -36,6 +36,10 @@ Coder always(DType /*dtype*/) {
 
 Coder lossless_coder_for(DType dtype) {
   if (is_integer(dtype)) return Coder::kPanels;
+  if (dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2 ||
+      dtype == DType::kFloat8E4M3Fnuz || dtype == DType::kFloat8E5M2Fnuz) {
+    return Coder::kFloat8;
+  }
   return traits_of(dtype).number == Number::kOpaque ? Coder::kPlanes : Coder::kFloats;
 }
 

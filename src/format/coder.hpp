@@ -8,12 +8,13 @@
 
 namespace widelane {
 
-/// Frames do not store these numbers: the coder follows from the codec and the dtype.
+/// Frames do not store these numbers: the coder follows from the codec, dtype and version.
 enum class Coder : u8 {
   kRaw,     ///< 16 KiB of the tensor's bytes, unchanged.
   kFixed,   ///< A tile, rotated and quantised to a fixed number of bits.
   kFloats,  ///< A tile of floats of 16 bits or more, in prefix codes.
-  kPlanes,  ///< A tile of bools or 8-bit floats, in rANS by byte planes.
+  kFloat8,  ///< A tile of 8-bit floats, in a prefix code of its own.
+  kPlanes,  ///< A tile of bools or other one-byte types, in rANS by byte planes.
   kPanels,  ///< A tile of panels, predicted from neighbouring values, with rANS for the residuals.
   kClips,   ///< A clip of HEVC pictures.
 };
@@ -34,6 +35,7 @@ WL_INLINE constexpr CoderTraits traits_of(Coder coder) {
     case Coder::kFixed:
       return {.knows_size = true, .has_block_per_chunk = true, .has_windows = true};
     case Coder::kFloats:
+    case Coder::kFloat8:
       return {.has_block_per_chunk = true, .has_windows = true};
     case Coder::kPlanes:
       return {.has_windows = true};

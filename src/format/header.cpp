@@ -17,7 +17,7 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr std::array<u8, 4> kMagic{'W', 'L', 'N', 'F'};
 constexpr u8 kLastAxis = 255;
-enum Field : u8 { kVersion = 4, kQuads, kCodec, kBits, kDType, kRank, kAxis, kShape };
+enum Field : u8 { kVersion = kVersionAt, kQuads, kCodec, kBits, kDType, kRank, kAxis, kShape };
 
 bool is_for_lone_tensors(Codec::Kind kind) { return traits_of(kind).coder_for != nullptr; }
 
@@ -31,7 +31,7 @@ FrameInfo read_fields(std::span<const u8> bytes) {
                 std::to_string(bytes[kDType]) + " is unknown; a newer Widelane may read it");
   }
   FrameInfo info{stored_codec(bytes[kCodec], bytes[kBits]), static_cast<DType>(bytes[kDType]),
-                 Shape(bytes[kRank])};
+                 Shape(bytes[kRank]), bytes[kVersion]};
   info.codec.channel_axis = bytes[kAxis] == kLastAxis ? -1 : bytes[kAxis];
   std::size_t at = kShape;
   for (std::int64_t& size : info.shape) {
@@ -107,9 +107,16 @@ Codec settle_codec(Codec codec, DType dtype, const Shape& shape) {
   return codec;
 }
 
+Coder coder_of(const FrameInfo& info) {
+  const auto coder_for = traits_of(info.codec.kind).coder_for;
+  if (coder_for == nullptr) throw Error("no frame has the codec " + info.codec.spec());
+  const Coder coder = coder_for(info.dtype);
+  return coder == Coder::kFloat8 && info.version == 1 ? Coder::kPlanes : coder;
+}
+
 Header write_header(const FrameInfo& info) {
   std::array<u8, sizeof(Header::quads)> bytes{kMagic[0], kMagic[1], kMagic[2], kMagic[3]};
-  bytes[kVersion] = kFormatVersion;
+  bytes[kVersion] = coder_of(info) == Coder::kFloat8 ? 2 : 1;
   bytes[kCodec] = static_cast<u8>(info.codec.kind);
   bytes[kBits] = stored_amount(info.codec);
   bytes[kDType] = static_cast<u8>(info.dtype);
@@ -150,9 +157,9 @@ FrameInfo read_header(std::span<const std::byte> bytes) {
     if (data[i] != kMagic[i])
       throw FormatError("not a Widelane frame: it does not start with WLNF");
   }
-  if (data.size() > kVersion && data[kVersion] != kFormatVersion) {
+  if (data.size() > kVersion && (data[kVersion] == 0 || data[kVersion] > kFrameVersion)) {
     throw FormatError("the frame has format version " + std::to_string(data[kVersion]) +
-                      ", and this Widelane reads version " + std::to_string(kFormatVersion));
+                      ", and this Widelane reads versions 1 to " + std::to_string(kFrameVersion));
   }
   if (data.size() <= kQuads || data.size() < data[kQuads] * sizeof(Quad)) {
     throw FormatError("the frame is truncated: its " + std::to_string(data.size()) +

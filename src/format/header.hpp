@@ -5,11 +5,13 @@
 #include <span>
 
 #include "core/portable.hpp"
+#include "format/coder.hpp"
 #include "widelane/frame.hpp"
 
 namespace widelane {
 
-inline constexpr u8 kFormatVersion = 1;
+/// The offset of the format version in a header.
+inline constexpr u32 kVersionAt = 4;
 
 struct Header {
   static constexpr u32 kMaxQuads = 6;  // Enough for any shape within kMaxRank and kMaxElements.
@@ -27,7 +29,11 @@ Codec for_lone_tensors(Codec codec);
 /// the codec cannot take the tensor.
 Codec settle_codec(Codec codec, DType dtype, const Shape& shape);
 
-/// The codec in `info` must have been through settle_codec().
+/// The chunk coder of such a frame. Version 2 differs from version 1 only in Coder::kFloat8.
+Coder coder_of(const FrameInfo& info);
+
+/// The codec in `info` must have been through settle_codec(). The header has the lowest version
+/// that has its coder, so that older releases read what they can.
 Header write_header(const FrameInfo& info);
 /// Throws FormatError unless `bytes` start with a header that write_header() could have written.
 FrameInfo read_header(std::span<const std::byte> bytes);

@@ -91,9 +91,7 @@ Layout Layout::of(const FrameInfo& info) {
   layout.bits = info.codec.bits;
   layout.number = traits.number;
   layout.kind = info.codec.kind;
-  const auto coder_for = traits_of(info.codec.kind).coder_for;
-  if (coder_for == nullptr) throw Error("no frame has the codec " + info.codec.spec());
-  layout.coder = coder_for(info.dtype);
+  layout.coder = coder_of(info);
   switch (layout.coder) {
     case Coder::kRaw:
       layout.chunks = raw_chunks(layout.tensor_bytes);
@@ -105,6 +103,9 @@ Layout Layout::of(const FrameInfo& info) {
       break;
     case Coder::kFloats:
       cut_into_tiles(layout, float_tiling_of(info));
+      break;
+    case Coder::kFloat8:
+      cut_into_tiles(layout, float8_tiling(layout.tensor_bytes));
       break;
     case Coder::kPlanes:
       cut_into_tiles(layout, plane_tiling_of(info));
@@ -147,6 +148,7 @@ u64 Layout::band_bytes() const {
       break;
     case Coder::kFixed:
     case Coder::kFloats:
+    case Coder::kFloat8:
     case Coder::kPlanes:
       bytes = u64{tiling.strips} * tiling.band_rows * kTileColumns * number_bytes;
       break;

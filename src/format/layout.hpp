@@ -83,6 +83,7 @@ struct Layout {
       case Coder::kClips:
         return spaced;
       case Coder::kFloats:
+      case Coder::kFloat8:
       case Coder::kPlanes:
       case Coder::kPanels:  // A tile that does not shrink is stored, padded to 16 bytes.
         return lesser(spaced, tensor_bytes + u64{count} * sizeof(Quad));

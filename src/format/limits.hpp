@@ -17,6 +17,8 @@ inline constexpr int kMaxNesting = kMostJsonDepth;
 inline constexpr std::size_t kMaxTensors = 1'000'000;
 inline constexpr std::size_t kMaxMembers = 1'000'000;
 inline constexpr std::size_t kMaxMemberNameBytes = 4096;
+/// The names in the path of a file within a model's folder, its own included.
+inline constexpr std::size_t kMaxFolderDepth = 16;
 
 /// The most of a tensor that is in memory at once, and the most that a pack's record restores.
 inline constexpr std::size_t kMaxPieceBytes = std::size_t{32} << 20;

@@ -42,6 +42,14 @@ Tiling lossless_tiling(u64 groups, u64 rows, u64 channels, u32 most_rows) {
   return cut_flat(numbers, most_rows);
 }
 
+Tiling float8_tiling(u64 numbers) {
+  const u64 tile = numbers <= kSmallFloatTensor ? kMostFloatTileBytes / 2 : kMostFloatTileBytes;
+  Tiling tiling = cut_flat(numbers, tile / kTileColumns);
+  // Only the last tile is short, so that all the others take the fast loops.
+  if (tiling.bands > 1) tiling.band_rows = tile / kTileColumns;
+  return tiling;
+}
+
 Tiling fixed_tiling(u64 groups, u64 rows, u64 channels) {
   const u64 numbers = groups * rows * channels;
   if (numbers == 0) return cut_flat(0);

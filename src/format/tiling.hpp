@@ -1,4 +1,4 @@
-// How a tensor is cut into tiles of at most 512 rows by 64 columns, one for each chunk of a frame.
+// How a tensor is cut into tiles of 64 columns, one for each chunk of a frame.
 //
 // The numbers, with the channel axis last, form groups (such as heads). A group is a row-major
 // matrix whose last row may be short, and in which each column holds one channel. It is cut into
@@ -66,5 +66,7 @@ struct Tiling {
 /// The tilings of `groups` matrices of `rows` by `channels` numbers.
 Tiling lossless_tiling(u64 groups, u64 rows, u64 channels, u32 most_rows);
 Tiling fixed_tiling(u64 groups, u64 rows, u64 channels);
+/// Tiles of 8-bit floats ignore the channels. Each is a contiguous run of up to 1,024 rows.
+Tiling float8_tiling(u64 numbers);
 
 }  // namespace widelane

@@ -51,12 +51,32 @@ class Pool {
     grown_.wait(lock, [&] { return !is_growing_ || best_gap(bytes) != gaps_.end(); });
     auto gap = best_gap(bytes);
     // After the cap has been lowered, a slab that is still in use may have gaps beyond it.
-    if (gap == gaps_.end() || state_.in_use + bytes > state_.limit) gap = add_slab(bytes, lock);
+    if (gap == gaps_.end() || state_.in_use + bytes > state_.limit)
+      gap = add_slab(bytes, slab_bytes_for(bytes), lock);
     const auto [data, size] = *gap;
     if (size > bytes) gaps_.emplace(data + bytes, size - bytes);
     gaps_.erase(gap);
     state_.in_use += bytes;
     return data;
+  }
+
+  /// Takes a new slab of exactly this size, which give_slab() unpins.
+  std::byte* take_slab(std::size_t bytes) {
+    std::unique_lock lock(mutex_);
+    grown_.wait(lock, [&] { return !is_growing_; });
+    const auto gap = add_slab(bytes, bytes, lock);
+    std::byte* data = gap->first;
+    gaps_.erase(gap);
+    state_.in_use += bytes;
+    return data;
+  }
+
+  void give_slab(std::byte* data, std::size_t bytes) {
+    std::unique_lock lock(mutex_);
+    state_.in_use -= bytes;
+    state_.reserved -= bytes;
+    const auto slab = slabs_.extract(data);
+    lock.unlock();
   }
 
   void give(std::byte* data, std::size_t bytes) {
@@ -145,7 +165,16 @@ class Pool {
     return gpu::allocate_pinned_gently(bytes);
   }
 
-  Ranges::iterator add_slab(std::size_t bytes, std::unique_lock<std::mutex>& lock) {
+  // A whole number of such blocks, each with a margin, since the next ones will be much alike.
+  [[nodiscard]] std::size_t slab_bytes_for(std::size_t bytes) const {
+    const std::size_t count =
+        std::clamp<std::size_t>(std::min(state_.in_use, kMostGrowth) / bytes, 1, 8);
+    return std::max(least_slab_, rounded(count * (bytes + bytes / 32)));
+  }
+
+  // The slab has `wanted` bytes if it can, and at least `bytes`.
+  Ranges::iterator add_slab(std::size_t bytes, std::size_t wanted,
+                            std::unique_lock<std::mutex>& lock) {
     if (bytes <= state_.limit) trim_to(state_.limit - bytes);
     if (state_.reserved + bytes > state_.limit) {
       throw OutOfPinnedMemory("this needs " + format_bytes(bytes) + " of pinned memory, with " +
@@ -153,10 +182,6 @@ class Pool {
                               format_bytes(state_.limit) +
                               "; release some frames, or raise WIDELANE_PINNED_LIMIT");
     }
-    // A whole number of such blocks, each with a margin, since the next ones will be much alike.
-    const std::size_t count =
-        std::clamp<std::size_t>(std::min(state_.in_use, kMostGrowth) / bytes, 1, 8);
-    const std::size_t wanted = std::max(least_slab_, rounded(count * (bytes + bytes / 32)));
     std::size_t size = std::min(wanted, state_.limit - state_.reserved) / kAlignment * kAlignment;
     std::shared_ptr<std::byte> data = pin(size, lock);
     if (data == nullptr) {
@@ -201,16 +226,20 @@ struct Reclaimers {
   std::vector<const PinnedReclaimer::Reclaim*> all;
 };
 
+std::byte* take_or_reclaim(std::byte* (Pool::*take)(std::size_t), std::size_t bytes) {
+  for (;;) {
+    try {
+      return (Pool::get().*take)(bytes);
+    } catch (const OutOfPinnedMemory&) {
+      if (bytes > pinned_memory().limit || !Reclaimers::get().reclaim(bytes)) throw;
+    }
+  }
+}
+
 }  // namespace
 
 PinnedBlock::PinnedBlock(std::size_t bytes) : size_(rounded(bytes)) {
-  while (size_ > 0 && data_ == nullptr) {
-    try {
-      data_ = Pool::get().take(size_);
-    } catch (const OutOfPinnedMemory&) {
-      if (size_ > pinned_memory().limit || !Reclaimers::get().reclaim(size_)) throw;
-    }
-  }
+  if (size_ > 0) data_ = take_or_reclaim(&Pool::take, size_);
 }
 
 void PinnedBlock::shrink(std::size_t bytes) noexcept {
@@ -241,6 +270,17 @@ bool pinned_pool_holds(const std::byte* address) { return Pool::get().holds(addr
 bool pinned_pool_can_spare(std::size_t bytes) { return Pool::get().can_spare(bytes); }
 PinnedMemory pinned_memory() { return Pool::get().state(); }
 void set_pinned_limit(std::size_t bytes) { Pool::get().set_limit(bytes); }
+
+std::shared_ptr<std::byte> allocate_pinned(std::size_t bytes, Device device) {
+  if (!device.is_cuda()) throw Error("pinning memory needs a GPU");
+  if (bytes > SIZE_MAX / 2) throw OutOfPinnedMemory("cannot pin " + format_bytes(bytes));
+  const gpu::Scope scope(device);
+  const std::size_t size = rounded(greater<std::size_t>(bytes, 1));
+  return {take_or_reclaim(&Pool::take_slab, size), [size, device](std::byte* data) {
+            gpu::drain(device);
+            Pool::get().give_slab(data, size);
+          }};
+}
 
 void reserve_pinned(std::size_t bytes, Device device) {
   if (!device.is_cuda()) throw Error("pinning memory needs a GPU");

@@ -53,13 +53,8 @@ std::vector<u32> cut(const Layout& layout, u64 most_bytes, const Plan::Options& 
 
 std::shared_ptr<const Plan> Plan::of(const std::vector<FrameInfo>& frames, const Options& options) {
   thread_local std::deque<std::pair<LinkTuning, std::shared_ptr<const Plan>>> latest;
-  const auto are_alike = [](const FrameInfo& a, const FrameInfo& b) {
-    return a.codec == b.codec && a.dtype == b.dtype && a.shape == b.shape;
-  };
   for (const auto& [tuning, plan] : latest) {
-    if (plan->options == options && tuning == link_tuning &&
-        std::ranges::equal(plan->frames, frames, are_alike))
-      return plan;
+    if (plan->options == options && tuning == link_tuning && plan->frames == frames) return plan;
   }
   if (latest.size() == kRememberedPlans) latest.pop_back();
   return latest.emplace_front(link_tuning, std::make_shared<Plan>(frames, options)).second;

@@ -38,6 +38,10 @@ def write_good(cli):
     cli.write("shards/2.safetensors", save({"c": normal(2, 2)}))
     weight_map = {"a": "1.safetensors", "b": "1.safetensors", "c": "2.safetensors"}
     cli.write(f"shards/{INDEX}", json.dumps({"weight_map": weight_map}).encode() + b"\n")
+    cli.write("folder/config.json", b"{}\n")
+    eighth = normal(32, 64).round().astype(ml_dtypes.float8_e4m3fn)
+    cli.write("folder/text/model.safetensors", save({"eighth": eighth, "ids": ids}))
+    cli.write("folder/vae/model.safetensors", save({"ids": ids}))
     for source in list(cli.folder.iterdir()):
         codec = CODECS.get(source.stem, "lossless")
         cli.run("pack", source.name, f"{source.stem}.wl", "--codec", codec)
@@ -74,7 +78,9 @@ def write_refused(cli):
     huge = Record(DEFLATED, zlib.compress(b"x"), 2**32 - 1)
     index = [start(3), member(2, INDEX.encode()), Record(STORED, b"{}", 2)]
     packs = {
-        "future-version": patched(raw, 8, b"\2"),
+        "changed-version": patched(raw, 8, b"\2"),
+        "future-version": write(read(raw), version=200),
+        "path-outside": write([start(4), member(0, b"a/../../outside"), end], version=2),
         "no-end": raw[:before_end],
         "trailing-byte": raw + b"\0",
         "damaged-payload": flipped(raw, before_end - 1),

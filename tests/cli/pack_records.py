@@ -4,7 +4,7 @@ with the product. Frames are left as bytes."""
 import struct
 from typing import NamedTuple
 
-PREAMBLE = b"\x89WLPACK\n" + struct.pack("<I", 1)
+MAGIC = b"\x89WLPACK\n"
 START, MEMBER, END, STORED, DEFLATED, FRAME = range(6)
 FIELDS = struct.Struct("<BBIIQ")
 U32 = 2**32
@@ -36,9 +36,9 @@ def checksum(data, seed=0):
     return total % U64
 
 
-def write_records(records):
-    pack = PREAMBLE
-    last = checksum(PREAMBLE)
+def write_records(records, version=1):
+    pack = MAGIC + struct.pack("<I", version)
+    last = checksum(pack)
     for kind, payload, content_bytes, flags in records:
         fields = FIELDS.pack(kind, flags, len(payload), content_bytes, checksum(payload))
         last = checksum(fields, last)
@@ -49,7 +49,7 @@ def write_records(records):
 def read_records(pack):
     """Checks nothing: write_records() gives the same bytes back if every checksum is right."""
     records = []
-    at = len(PREAMBLE)
+    at = len(MAGIC) + 4
     while at < len(pack):
         kind, flags, payload_bytes, content_bytes, _ = FIELDS.unpack_from(pack, at)
         at += FIELDS.size + 8 + payload_bytes

@@ -11,7 +11,7 @@
 #include "files/input_file.hpp"
 #include "files/output_file.hpp"
 #include "files/packing.hpp"
-#include "files/tensor_file.hpp"
+#include "widelane/files.hpp"
 
 namespace widelane::files {
 namespace {
@@ -23,7 +23,7 @@ using Values = std::vector<std::vector<std::byte>>;
 fs::path golden(const std::string& name) { return fs::path(WIDELANE_GOLDEN_PACKS) / name; }
 
 Values values_in(const fs::path& path) {
-  TensorFile file(path);
+  const TensorFile file(path);
   Values values;
   for (std::size_t i = 0; i < file.tensors().size(); ++i) values.push_back(file.read(i));
   return values;
@@ -136,7 +136,7 @@ INSTANTIATE_TEST_SUITE_P(Golden, DamagedInput,
 
 TEST(TensorFile, GivesRowMajorLittleEndianValues) {
   for (const char* name : {"fortran.npy", "fortran.wl"}) {
-    TensorFile file(golden(name));
+    const TensorFile file(golden(name));
     ASSERT_EQ(file.tensors().size(), 1U);
     EXPECT_EQ(file.tensors()[0].dtype, DType::kInt32);
     ASSERT_EQ(file.tensors()[0].shape, (Shape{24, 32}));
@@ -151,10 +151,23 @@ TEST(TensorFile, GivesRowMajorLittleEndianValues) {
 
 TEST(TensorFile, ReadsInAnyOrder) {
   const Values values = values_in(golden("shards"));
-  TensorFile file(golden("shards.wl"));
+  const TensorFile file(golden("shards.wl"));
   ASSERT_EQ(file.tensors().size(), 3U);
   for (const std::size_t index : {2, 0, 1, 1, 0, 2}) EXPECT_EQ(file.read(index), values.at(index));
-  EXPECT_THROW(file.read(3), Error);
+  EXPECT_THROW(static_cast<void>(file.read(3)), Error);
+}
+
+TEST(TensorFile, FindsTensorsByNameAndChecksTheirOutputs) {
+  const TensorFile file(golden("folder.wl"));
+  const std::size_t index = file.find("eighth");
+  const TensorInfo& info = file.tensors()[index];
+  EXPECT_EQ(info.member, "text/model.safetensors");
+  EXPECT_EQ(file.read(index), values_in(golden("folder")).at(index));
+  for (const char* absent_or_twice : {"absent", "ids"})
+    EXPECT_THROW(static_cast<void>(file.find(absent_or_twice)), Error);
+  std::vector<std::byte> out(size_of(info.dtype, info.shape));
+  EXPECT_THROW(file.read(index, {out.data(), DType::kUInt8, info.shape}), Error);
+  EXPECT_THROW(file.read(index, {out.data(), info.dtype, info.shape, {}, {1, 32}}), Error);
 }
 
 }  // namespace

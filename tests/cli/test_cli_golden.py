@@ -8,7 +8,9 @@ from pack_records import DEFLATED, FRAME, STORED, read_records, write_records
 
 GOLDEN = Path(__file__).resolve().parents[1] / "golden" / "packs"
 REFUSED = {
-    "future-version": "the pack has version 2",
+    "changed-version": "out of place",
+    "future-version": "the pack has version 200",
+    "path-outside": "not the path of a visible file",
     "no-end": "truncated",
     "trailing-byte": "1 trailing bytes",
     "damaged-payload": "its checksum does not match",
@@ -54,6 +56,12 @@ def test_shards_unpack(cli):
     assert contents(cli.folder / "out") == contents(GOLDEN / "shards")
 
 
+def test_a_folder_unpacks(cli):
+    cli.run("unpack", GOLDEN / "folder.wl", "out")
+    for name in ("config.json", "text/model.safetensors", "vae/model.safetensors"):
+        assert cli.read(f"out/{name}") == (GOLDEN / "folder" / name).read_bytes()
+
+
 @pytest.mark.parametrize("name", sorted({*REFUSED, *(p.stem for p in GOLDEN.glob("refused/*"))}))
 def test_a_bad_pack_is_refused(cli, name):
     cli.fails("unpack", GOLDEN / "refused" / f"{name}.wl", "out", cause=REFUSED[name])
@@ -64,7 +72,7 @@ def test_the_documented_layout_covers_every_record_type_and_flag():
     seen = set()
     for path in GOLDEN.glob("*.wl"):
         records = read_records(path.read_bytes())
-        assert write_records(records) == path.read_bytes()
+        assert write_records(records, path.read_bytes()[8]) == path.read_bytes()
         seen |= {(record.type, record.flags) for record in records}
     assert {kind for kind, _ in seen} == set(range(6))
     assert {flags for kind, flags in seen if kind == FRAME} == {0, 1, 6}

@@ -56,14 +56,6 @@ def test_integers_stay_exact(cli):
     np.testing.assert_array_equal(load(cli.read(f"restored/{FIRST}"))["ids"], np.arange(999))
 
 
-@pytest.mark.usefixtures("model")
-def test_files_left_out_of_a_folder_are_mentioned(cli):
-    assert cli.run("pack", "model", "model/packed").stderr == ""
-    cli.write("model/config.json", b"{}")
-    cli.write("model/tokenizer.json", b"{}")
-    assert "leaves out 'config.json' and 1 more" in cli.run("pack", "model", "model/packed").stderr
-
-
 def test_an_existing_folder_changes_only_once_all_is_well(cli, model):
     cli.run("pack", "model", "packed")
     cli.write("out/config.json", b"{}")
@@ -117,23 +109,25 @@ def test_a_broken_index_is_refused(cli, model, data, cause):
     cli.fails("pack", "model", "packed", cause=cause)
 
 
-def test_a_folder_of_shards_needs_an_index(cli, model):
+def test_a_folder_of_shards_needs_no_index(cli, model):
     (model / INDEX).unlink()
-    cli.fails("pack", "model", "packed", cause=f"has no {INDEX}", status=2)
+    assert assert_restores(cli, model, "model")["members"] == [FIRST, SECOND]
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "adapter_model.safetensors"])
-def test_a_folder_with_one_file_comes_back_as_a_folder_or_a_file(cli, name):
+@pytest.mark.parametrize("others", [{}, {"config.json": b"{}"}])
+def test_a_folder_with_one_file_comes_back_as_a_folder_or_a_file(cli, name, others):
     data = save({"a": normal(100, 64)})
     cli.write(f"model/{name}", data)
-    cli.write("model/config.json", b"{}")
-    assert cli.run("pack", "model", "packed").stderr.endswith("leaves out 'config.json'\n")
+    for other, text in others.items():
+        cli.write(f"model/{other}", text)
+    assert cli.run("pack", "model", "packed").stderr == ""
     for source in ("model", "packed"):
         report = cli.json("inspect", source, "--verify")
-        assert (report["members"], report["tensors"][0]["name"]) == ([name], "a")
+        assert (report["members"], report["tensors"][0]["name"]) == (sorted([name, *others]), "a")
     for folder in ("new", "new", "new.safetensors/"):
         cli.run("unpack", "packed", folder)
-        assert contents(cli.folder / folder) == {name: data}
+        assert contents(cli.folder / folder) == {name: data} | others
     cli.write("empty", b"")
     for file in ("weights.safetensors", "empty"):
         cli.run("unpack", "packed", file)
@@ -142,16 +136,11 @@ def test_a_folder_with_one_file_comes_back_as_a_folder_or_a_file(cli, name):
     cli.fails("pack", "model", f"model/{name}", "--force", cause="same file", status=2)
 
 
-def test_which_file_stands_for_a_folder(cli):
+def test_a_folder_must_have_weights(cli):
     cli.write("model/pytorch_model.bin", b"")
     cli.fails("pack", "model", "packed", cause="no safetensors file", status=2)
-    for name in ("a", "b"):
-        cli.write(f"model/{name}.safetensors", save({name: normal(9)}))
-    cli.fails("pack", "model", "packed", cause="2 files such as 'a.safetensors'", status=2)
     cli.write("model/model.safetensors", LFS_POINTER)
     cli.fails("pack", "model", "packed", cause="'model.safetensors': this is a Git LFS pointer")
-    cli.write("model/model.safetensors", save({"c": normal(9)}))
-    assert cli.json("pack", "model", "packed")["members"] == ["model.safetensors"]
 
 
 def test_the_name_of_a_folders_one_file_is_never_a_path(cli):

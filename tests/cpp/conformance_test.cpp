@@ -1,4 +1,5 @@
 // What every codec promises, wherever it runs.
+#include <cmath>
 #include <cstring>
 
 #include "core/dtype.hpp"
@@ -71,7 +72,8 @@ TEST_P(Conformance, EveryRankAndOddSizes) {
                                   {2, 2, 2, 2, 2, 33},
                                   Shape(kMaxRank, 1)};
   for (const Shape& shape : shapes) {
-    for (const DType dtype : {DType::kBFloat16, DType::kFloat32, DType::kInt64, DType::kUInt8}) {
+    for (const DType dtype :
+         {DType::kBFloat16, DType::kFloat32, DType::kInt64, DType::kUInt8, DType::kFloat8E4M3}) {
       expect_all_conform(make_sample(dtype, shape));
     }
   }
@@ -83,6 +85,7 @@ TEST_P(Conformance, TheTallTilesOfLargeTensors) {
     const auto kind = static_cast<Pattern>(pattern);
     expect_conforms(make_sample(DType::kBFloat16, {17, 509, 127}, kind), {});
     expect_conforms(make_sample(DType::kFloat16, {2, 2100, 256}, kind), {});
+    expect_conforms(make_sample(DType::kFloat8E5M2, {17, 509, 127}, kind), {});
   }
 }
 
@@ -127,6 +130,25 @@ TEST_P(Conformance, PatchesOfNoiseCostLittle) {
         expect_conforms(sample, {});
         EXPECT_LT(encode_on(device(), sample, {}).size(), clean + noise.size() / 12);
       }
+    }
+  }
+}
+
+// A few lanes hold noise, so that their bitstreams are raw. Others have values that no sample saw.
+TEST_P(Conformance, EightBitFloatsOfAnySkewComeNearTheirEntropy) {
+  for (const double ratio : {0.02, 0.1, 0.5, 0.9}) {
+    for (const std::int64_t size : {70'001, 1 << 21}) {
+      std::mt19937 random(size);
+      std::geometric_distribution<unsigned> values(ratio);
+      Sample sample{DType::kFloat8E4M3, {size}, Bytes(size)};
+      for (std::byte& byte : sample.bytes) byte = std::byte(values(random) * 37);
+      expect_conforms(sample, {});
+      const double entropy = -std::log2(ratio) - (1 - ratio) / ratio * std::log2(1 - ratio);
+      EXPECT_LT(8.0 * encode_on(device(), sample, {}).size() / size, std::max(entropy, 1.0) + 0.4);
+      for (std::size_t at = 0; at < sample.bytes.size(); ++at) {
+        if (at % 128 < 8 || at % 9973 == 0) sample.bytes[at] = std::byte(random());
+      }
+      expect_conforms(sample, {});
     }
   }
 }

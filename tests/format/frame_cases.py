@@ -77,6 +77,13 @@ def cases(seed):
     made["lossless-last-of-short-tiles"] = (torch.ones(2**14, 64).half(), "lossless", -1)
     tall = torch.cat([normal(400, 64).relu(), torch.zeros(2**14 - 399, 64)]).bfloat16()
     made["lossless-first-of-tall-tiles"] = (tall, "lossless", -1)
+    eighths = normal(41_003).to(torch.float8_e5m2)
+    lane = eighths.view(torch.uint8)[:8192].view(64, 128)[:, 8:12]
+    lane[:] = torch.randint(256, lane.shape, generator=generator)
+    made["lossless-float8-prefix-codes"] = (eighths, "lossless", -1)
+    stored = torch.randint(256, (77,), generator=generator)
+    ends = torch.cat([torch.full((2**20,), 56), stored]).byte().view(torch.float8_e4m3fnuz)
+    made["lossless-float8-constant-and-stored"] = (ends, "lossless", -1)
     return made
 
 

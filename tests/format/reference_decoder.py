@@ -148,7 +148,8 @@ def read_chunks(frame, count):
 def decode(frame):
     """Returns the tensor's bytes."""
     magic, version, _, codec, bits, dtype, rank, axis = struct.unpack_from("<4s7B", frame)
-    assert (magic, version) == (b"WLNF", 1)
+    assert magic == b"WLNF"
+    assert version == 1 or (version == 2 and codec == 1 and dtype in (9, 10, 18, 19))
     shape = read_shape(frame, rank)
     if codec == 0:
         count = max(1, math.ceil(math.prod(shape) * ELEMENT_BYTES[dtype] / 16384))
@@ -167,6 +168,13 @@ def decode(frame):
         return np.moveaxis(moved, -1, axis).tobytes()
 
     moved = np.zeros([*before, *after, shape[axis]], unsigned)
+    if version == 2:
+        most = 32768 if moved.size <= 2**20 else 65536
+        tiles = np.split(moved.reshape(-1), range(most, moved.size, most))
+        for tile, chunk in zip(tiles, read_chunks(frame, len(tiles)), strict=True):
+            reference_floats.decode_float8_tile(chunk, tile)
+        return np.moveaxis(moved, -1, axis).tobytes()
+
     if codec == 5 and (clips := reference_video.image_clips(moved, dtype)):
         for clip, chunk in zip(clips, read_chunks(frame, len(clips)), strict=True):
             reference_video.decode_images(chunk, *clip, dtype)

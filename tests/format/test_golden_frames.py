@@ -34,6 +34,30 @@ def test_stored_frames_decode_to_the_same_bits(name, device):
 
 
 @everywhere
+def test_a_batch_takes_8_bit_floats_of_either_version(device):
+    names = ["lossless-float8", "lossless-float8-prefix-codes", "lossless-float16"] * 2
+    stored = [(GOLDEN / f"{name}.wlf").read_bytes() for name in names]
+    assert [frame[4] for frame in stored[:3]] == [1, 2, 1]
+    stored[3:5] = [frame[:-1] + bytes([frame[-1] ^ 1]) for frame in stored[3:5]]
+    frames = [torch.frombuffer(bytearray(frame), dtype=torch.uint8).to(device) for frame in stored]
+    outs = [torch.empty_like(wl.decode((GOLDEN / f"{n}.wlf").read_bytes(), device)) for n in names]
+    statuses = torch.zeros(len(names), dtype=torch.int32, device=device)
+    workspace = torch.empty(wl.workspace_bytes(outs), dtype=torch.uint8, device=device)
+    wl.decode_into(frames, outs, statuses, workspace)
+    assert statuses.tolist() == [0, 0, 0, 3, 3, 0]
+    for name, out in zip(names[:3], outs, strict=False):
+        assert digest(bytes_of(out)) == EXPECTED[name]["sha256"]
+
+
+@everywhere
+def test_a_frame_of_version_1_decodes_after_a_new_one_of_its_shape(device):
+    stored = (GOLDEN / "lossless-float8.wlf").read_bytes()
+    t = wl.decode(stored, device)
+    for frame in (bytes(wl.encode(t)), stored):
+        assert bytes_of(wl.decode_async(frame, device=device).result()) == bytes_of(t)
+
+
+@everywhere
 @pytest.mark.parametrize("path", sorted(GOLDEN.glob("refused/*.wlf")), ids=lambda path: path.stem)
 def test_stored_faults_are_refused_by_name(path, device):
     with pytest.raises(wl.FormatError, match=path.stem):

@@ -11,10 +11,10 @@
 #include "core/inside.hpp"
 #include "files/fields.hpp"
 #include "files/packing.hpp"
-#include "files/tensor_file.hpp"
 #include "kit/buffer.hpp"
 #include "store/chunk.hpp"
 #include "store/replay.hpp"
+#include "widelane/files.hpp"
 #include "widelane/widelane.hpp"
 
 namespace widelane::fuzzing {
@@ -145,13 +145,17 @@ void read_packet(const Bytes& bytes) {
   VideoDecoder().decode(bytes, {picture.data(), DType::kUInt8, shape});
 }
 
-void read_tensors(const Bytes& bytes) {
-  const fs::path path = written(bytes);
-  files::TensorFile file(path);
+void read_each_tensor(const fs::path& path) {
+  const TensorFile file(path);
   for (std::size_t i = 0; i < file.tensors().size(); ++i) {
     if (size_of(file.tensors()[i].dtype, file.tensors()[i].shape) > kMostRestoredBytes) return;
-    file.read(i);
+    static_cast<void>(file.read(i));
   }
+}
+
+void read_tensors(const Bytes& bytes) {
+  const fs::path path = written(bytes);
+  read_each_tensor(path);
   files::pack(path, "/dev/null");
 }
 
@@ -221,6 +225,8 @@ const std::vector<Parser>& parsers() {
       {"profile", golden("kv", ".profile"), read_profile, repair_end},
       {"pack", golden("packs", ".wl"),
        [](const Bytes& bytes) { files::inspect(written(bytes), true); }, repair_pack},
+      {"load", golden("packs", ".wl"), [](const Bytes& bytes) { read_each_tensor(written(bytes)); },
+       repair_pack},
       {"safetensors", golden("packs", ".safetensors"), read_tensors},
       {"npy", golden("packs", ".npy"), read_tensors},
       {"npz", golden("packs", ".npz"), read_tensors},

@@ -52,7 +52,8 @@ void repair_kv_frame(Mutant frame) {
 
 void repair_pack(Mutant pack) {
   using namespace files;
-  HeadChain chain;
+  if (pack.size() < kPreambleBytes) return;
+  HeadChain chain(load<u32>(&pack[kPackMagic.size()]));
   for (std::size_t at = kPreambleBytes; at + kHeadBytes <= pack.size();) {
     RecordHead head{load<RecordType>(&pack[at]), load<u8>(&pack[at + 1]), load<u32>(&pack[at + 2]),
                     load<u32>(&pack[at + 6])};

@@ -37,6 +37,16 @@ def test_the_split_diffusion_transformer():
     assert 0 < float(printed.split()[-1]) < 0.1
 
 
+def test_the_diffusion_pipeline_draws_the_same_within_a_budget(tmp_path):
+    printed = run("diffusion_in_a_budget.py", tmp_path / "coded.png", "--budget", "2MiB")
+    raw, coded, streamed = (
+        int(n.replace(",", "")) for n in re.findall(r"[\d,]+(?= [rcs])", printed)
+    )
+    assert 0 < raw < coded + streamed
+    run("diffusion_in_a_budget.py", tmp_path / "raw.png", "--codec", "raw")
+    assert (tmp_path / "coded.png").read_bytes() == (tmp_path / "raw.png").read_bytes()
+
+
 def test_the_pipeline_continues_its_prompt():
     assert "Monday, Tuesday, Wednesday" in run("pipeline.py", "--codec", "fixed:6", processes=2)
 

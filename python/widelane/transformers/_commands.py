@@ -51,8 +51,9 @@ def _calibrate(options: Options) -> Result:
 def _evaluate(options: Options) -> Result:
     codecs, split, picture = options.all["codec"], options.get("split"), options.get("plot")
     tp = options.integers("tp").get("tp")
+    weights = "weights" in options.all
     try:
-        read_codecs(codecs, "profile" in options.all, split is not None, tp is not None)
+        read_codecs(codecs, "profile" in options.all, split is not None, tp is not None, weights)
     except Error as error:
         raise UsageError(error) from None
     text = _readable(options.path("text"))
@@ -65,13 +66,25 @@ def _evaluate(options: Options) -> Result:
     profile = Profile(options.path("profile")) if "profile" in options.all else None
     model, tokenizer = load_model(options)
     sizes = options.integers("windows", "prefix", "tail", "facts")
-    results = evaluate(model, text, codecs, tokenizer, profile=profile, split=split, tp=tp, **sizes)
+    results = evaluate(
+        model,
+        text,
+        codecs,
+        tokenizer,
+        profile=profile,
+        split=split,
+        tp=tp,
+        weights=weights,
+        **sizes,
+    )
 
     site = "KV cache"
     if split is not None:
         site = f"hidden state at {split}"
     elif tp is not None:
         site = f"sums of {tp} tensor-parallel ranks"
+    elif weights:
+        site = "weights"
     title = f"{name_of(model)}: {site}"
     if picture is not None:
         plot(results, title, Path(picture))

@@ -12,12 +12,14 @@ from .._arguments import parse_codec, parse_integer
 from .._errors import raises_error
 from .._native import MAX_RANKS, Error
 from .._profile import ProfileLike, as_profile
+from ..torch._weights.attach import parse_weight_codec
 from ._baselines import BASELINES, SUM_BASELINES
 from ._corpus import Corpus, Text
 from ._facts import make_quiz, most_facts
 from ._model import Model, check_model, context_of, evaluating
 from ._progress import progress
 from ._sites import CacheSite, Outcome, Site, SplitSite
+from ._weight_site import WeightSite
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ def evaluate(
     profile: "ProfileLike | None" = None,
     split: str | int | None = None,
     tp: int | None = None,
+    weights: bool = False,
     windows: int = 16,
     prefix: int = 768,
     tail: int = 128,
@@ -61,13 +64,13 @@ def evaluate(
     With `tp`, from 2 to 8, the model computes as that many tensor-parallel ranks would, and the sum
     after each row-parallel layer is coded instead. All tokens of a window are coded and judged, and
     the baselines are "fp8-block64" and "int8-block32".
+
+    With `weights`, the model's matrices are coded instead, as `offload_weights` would code them.
     """
     check_model(model)
     if tp is not None:
         tp = parse_integer("tp", tp, 2, MAX_RANKS)
-    names = read_codecs(
-        codecs, has_profile=profile is not None, at_split=split is not None, at_sums=tp is not None
-    )
+    names = read_codecs(codecs, profile is not None, split is not None, tp is not None, weights)
     windows = parse_integer("windows", windows, 1, 1 << 20)
     prefix = parse_integer("prefix", prefix, 1, 1 << 24)
     tail = parse_integer("tail", tail, 2, 1 << 24)
@@ -86,7 +89,7 @@ def evaluate(
             "the prefix, or the context after it, is too short to plant facts in; ask for 0"
         )
     quizzes = math.ceil(facts / in_a_quiz) if facts else 0
-    site = _choose_site(model, profile, split, tp)
+    site = WeightSite(model) if weights else _choose_site(model, profile, split, tp)
 
     tallies = {name: _Tally() for name in names}
     steps = (windows + quizzes) * len(names)
@@ -109,19 +112,21 @@ def evaluate(
 
 
 def read_codecs(
-    codecs: Sequence[str], has_profile: bool, at_split: bool, at_sums: bool
+    codecs: Sequence[str], has_profile: bool, at_split: bool, at_sums: bool, at_weights: bool
 ) -> list[str]:
     """The canonical specs of the codecs to evaluate, preceded by "raw" and the baselines."""
     if at_sums and at_split:
         raise Error("tp and split choose different tensors to code; give only one of them")
     if at_sums and has_profile:
         raise Error("a profile is for KV caches, so it cannot be used with tp")
+    if at_weights and (at_sums or at_split or has_profile):
+        raise Error("weights cannot be judged together with tp, split or a profile")
     baselines = SUM_BASELINES if at_sums else BASELINES
     names = ["raw", *baselines]
     for spec in [codecs] if isinstance(codecs, str) else codecs:
         if str(spec).strip().lower() in baselines:
             continue
-        codec = parse_codec(spec, -1)
+        codec = parse_weight_codec(spec) if at_weights else parse_codec(spec, -1)
         if at_sums and not (codec.runs_in_graph or codec.is_auto):
             raise Error(
                 f"{codec.spec} cannot carry a tensor-parallel sum; use lossless, fixed:BITS or "

@@ -21,6 +21,7 @@ import torch
 
 from .. import _native
 from .._native import Error
+from ..torch._weights.tensor import CodedTensor
 from ._model import Model, accelerate_hooks, parameters_of
 
 _PIECE_VALUES = 1 << 23
@@ -133,6 +134,8 @@ def _parts(value: Any) -> Iterator[torch.Tensor | str]:
         yield from _parts(value.__getstate__())
     elif not isinstance(value, torch.Tensor):
         yield str(value)
+    elif isinstance(value, CodedTensor):
+        yield value
     elif hasattr(value, "__tensor_flatten__"):
         yield f"{type(value).__name__} {list(value.shape)}"
         inner = (getattr(value, name) for name in value.__tensor_flatten__()[0])
@@ -176,7 +179,10 @@ def _checksums(sources: list[_Source]) -> list[list[Any]]:
                 sums.append(part)
                 continue
             sums.append((part.shape, part.stride(), part.dtype))
-            if part.numel() and part.is_cpu:
+            if isinstance(part, CodedTensor):
+                # Every write to it is counted, so its values need not cross the link again.
+                sums.append(part.revision())
+            elif part.numel() and part.is_cpu:
                 sums.append(_native.checksum(_bytes_of(part).numpy().data))
             elif part.numel():
                 queued[part.device].append((sums, _checksum_on_device(part)))
@@ -216,7 +222,8 @@ def _digest(value: Any, rounded_to: torch.dtype | None) -> bytes:
             digest.update(part.encode())
             continue
         digest.update(repr(tuple(part.shape)).encode())
-        for piece in part.reshape(-1).split(_PIECE_VALUES):
+        values = part.plain("cpu") if isinstance(part, CodedTensor) else part
+        for piece in values.reshape(-1).split(_PIECE_VALUES):
             canonical = _narrowest(piece, rounded_to).cpu()
             digest.update(str(canonical.dtype).encode())
             digest.update(_bytes_of(canonical).numpy().data)

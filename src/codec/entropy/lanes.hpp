@@ -3,7 +3,7 @@
 // define:
 //
 //   Lanes, Mask                   with the usual operators; select(), any(), or_across()
-//   gather(), tally(), look_up()  table accesses with an index in each lane; divide()
+//   gather(), scatter(), tally()  table accesses with an index in each lane; look_up(), divide()
 //   load_lanes(), store_lanes()   memory accesses by the first `count` lanes, `stride` bytes apart
 //   load_mapped(), store_mapped() the same for several rows, with a function applied to each number
 //   shift_lanes(), running_sum()  shuffles and the inclusive prefix sum

@@ -86,6 +86,13 @@ WL_INLINE Lanes top_bits(const Lanes& a, const Lanes& count) {
 WL_INLINE Lanes top_halves(const Lanes& low, const Lanes& high) {
   return (low >> 16) | (high & 0xFFFF0000U);
 }
+/// Shifts left. Only the low five bits of `count` are used.
+WL_INLINE Lanes drop_top(const Lanes& a, const Lanes& count) { return a << (count & 31U); }
+WL_INLINE Lanes byte_of(const Lanes& a, u32 k) { return (a >> 8 * k) & 0xFFU; }
+/// Packs byte 1 of four words into one, the first lowest.
+WL_INLINE Lanes second_bytes(const Lanes (&a)[4]) {
+  return byte_of(a[0], 1) | (a[1] & 0xFF00U) | ((a[2] & 0xFF00U) << 8) | (a[3] >> 8 << 24);
+}
 WL_INLINE Part swap_bytes(Part a) {
 #if defined(__AVX512F__)
   return (Part)_mm512_shuffle_epi8(
@@ -214,6 +221,13 @@ WL_INLINE Part gather_part(const void* table, Part index) {
 template <class T>
 WL_INLINE Lanes gather(const T* table, const Lanes& index) {
   WL_EACH_PART(gather_part<sizeof(T)>(table, index.parts[p]));
+}
+
+/// Where lanes have the same index, any of their values may be kept.
+template <class T>
+WL_INLINE void scatter(T* table, const Lanes& index, const Lanes& value) {
+  for (u32 lane = 0; lane < kLanes; ++lane)
+    table[lane_value(index, lane)] = static_cast<T>(lane_value(value, lane));
 }
 
 /// Adds one to table[index] for each of the first `count` lanes.

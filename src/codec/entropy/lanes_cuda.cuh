@@ -34,6 +34,10 @@ template <class T>
 WL_DEVICE Lanes gather(const T* table, Lanes index) {
   return table[index];
 }
+template <class T>
+WL_DEVICE void scatter(T* table, Lanes index, Lanes value) {
+  table[index] = static_cast<T>(value);
+}
 WL_DEVICE Lanes divide(Lanes x, Lanes divisor) { return x / divisor; }
 
 WL_DEVICE Lanes least(Lanes a, Lanes b) { return min(a, b); }
@@ -41,6 +45,11 @@ WL_DEVICE Lanes greatest(Lanes a, Lanes b) { return max(a, b); }
 WL_DEVICE Lanes shift_signed(Lanes a, u32 bits) { return static_cast<int>(a) >> bits; }
 WL_DEVICE Lanes top_bits(Lanes a, Lanes count) { return __funnelshift_l(a, 0, count); }
 WL_DEVICE Lanes top_halves(Lanes low, Lanes high) { return __byte_perm(low, high, 0x7632); }
+WL_DEVICE Lanes drop_top(Lanes a, Lanes count) { return __funnelshift_l(0, a, count); }
+WL_DEVICE Lanes byte_of(Lanes a, u32 k) { return __byte_perm(a, 0, 0x4440 + k); }
+WL_DEVICE Lanes second_bytes(const Lanes (&a)[4]) {
+  return __byte_perm(__byte_perm(a[0], a[1], 0x51), __byte_perm(a[2], a[3], 0x51), 0x5410);
+}
 WL_DEVICE Lanes float_bits(Lanes a) { return __float_as_uint(__int2float_rn(a)); }
 
 WL_DEVICE u32 sum_across(Lanes a) { return __reduce_add_sync(kAllLanes, a); }

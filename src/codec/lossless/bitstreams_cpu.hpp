@@ -48,6 +48,7 @@ class BitstreamReader {
     position_ = position_ + count;
     next_ = swap_bytes(gather(bytes_, position_ >> 3)) << (position_ & 7U);
   }
+  WL_INLINE void skip_entry(const Lanes& entry) { skip(entry & lossless::kCountMask); }
   /// The additions are done in the low half, with one shift at the end, because a core has fewer
   /// shift units than adders.
   template <u32 kShift>

@@ -48,6 +48,8 @@ class BitstreamReader {
     advance(count);
     ahead_ = peek() >> (32 - lossless::kAheadBits);
   }
+  /// Leaves ahead() stale.
+  WL_DEVICE void skip_entry(Lanes entry) { advance(entry); }
   template <u32 kShift>
   WL_DEVICE Lanes take_head(Lanes entry, Lanes window) {
     const Lanes base = lossless::head_base<kShift>(entry, window);

@@ -3,8 +3,8 @@
 // mark precedes every four rows, and the zeros that it flags are stored as at most a sign bit.
 #pragma once
 
-#include "codec/lossless/bitstreams.hpp"
 #include "codec/lossless/float_model.hpp"
+#include "codec/lossless/open_bitstreams.hpp"
 #include "codec/lossless/plain_tile.hpp"
 
 namespace widelane::WL_LEVEL {
@@ -35,35 +35,20 @@ class FloatDecoder {
     }
     const u32 parts = parts_in<kNumber>(tile);
     if (head.mode > FloatMode::kSparse || head.dropped > Format::kMostDropped ||
-        head.zero_bits > 1 || head.width > 12 || head.least > kMostBitstreamBits ||
-        head.chunk_bytes(parts, 0) > length_) {
+        head.zero_bits > 1 || !head.fits(parts, length_)) {
       return false;
     }
-    const auto lengths_of = [&](u32 k) WL_LAMBDA {
-      const BitstreamReader fields(words_ + length_ - head.lengths_bytes(parts - k),
-                                   lane_index() * head.width);
-      return top_bits(fields.peek(), head.width) + head.least;
-    };
-    Lanes before = 0U;
-    Lanes all = 0U;
-    WL_UNROLL_ON_GPU
-    for (u32 k = 0; k < kMostParts; ++k) {
-      const Lanes lengths = k < parts ? lengths_of(k) : 0U;
-      before = before + (k < index ? lengths : 0U);
-      all = all + lengths;
-    }
-    const Lanes own = lengths_of(index);
-    if (head.chunk_bytes(parts, sum_across(all)) != length_) return false;
-    const Lanes ends = running_sum(own) + (sum_across(before) + 8 * kBitstreamsAt);
-    BitstreamReader bitstreams(words_, ends - own);
-    const FloatModel<kNumber> model{head, load_lanes<u32>(chunk_ + kShapesAt)};
-    const Mask raw = own == raw_bits<kNumber>(part, head.dropped);
-    if (model.is_plain(part)) {
-      decode<true>(part, model, raw, bitstreams);
-    } else {
-      decode<false>(part, model, raw, bitstreams);
-    }
-    return !any(bitstreams.position() != ends);
+    return read_bitstreams(head, words_, length_, parts, index,
+                           [&](BitstreamReader& bitstreams, const Lanes& lengths) WL_LAMBDA {
+                             const FloatModel<kNumber> model{head,
+                                                             load_lanes<u32>(chunk_ + kShapesAt)};
+                             const Mask raw = lengths == raw_bits<kNumber>(part, head.dropped);
+                             if (model.is_plain(part)) {
+                               decode<true>(part, model, raw, bitstreams);
+                             } else {
+                               decode<false>(part, model, raw, bitstreams);
+                             }
+                           });
   }
 
  private:

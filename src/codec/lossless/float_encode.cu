@@ -2,16 +2,13 @@
 // gather the tile's statistics, write their bitstreams to separate regions of shared memory, and
 // concatenate them there. The chunk is then copied straight to its offset in the frame, which a
 // decoupled look-back provides. The kernel is bound by instruction issue.
-#include "codec/launch.cuh"
+#include "codec/lossless/concatenate.cuh"
 #include "codec/lossless/float_encoder.hpp"
-#include "codec/lossless/lookback.cuh"
 #include "codec/lossless/plain_tile.hpp"
 #include "codec/lossless/stagger.cuh"
 
 namespace widelane::warp {
 namespace {
-
-using lossless::kBitstreamsAt;
 
 template <Number kNumber>
 __device__ const lossless::EncodingTables kTables = lossless::make_encoding_tables<kNumber>();
@@ -23,10 +20,7 @@ extern __shared__ __align__(kLineBytes) Quad staged[];
 struct alignas(16) Totals {
   u32 samples[2][3][kLanes];
   u32 bits_seen[2][4];  // TileStats::ones and zeros, for the sample and for the full scan.
-  // These are parked here to free registers while the bitstreams are concatenated.
-  FloatHead head;
-  u32 shapes[kLanes], bitstream_bits, length;
-  u32 bits[lossless::kMostParts], shortest[lossless::kMostParts], longest[lossless::kMostParts];
+  Concatenation chunk;
 };
 
 // Encodes a tile with the whole block, and leaves the chunk in `staged`.
@@ -48,7 +42,7 @@ class TileEncoder {
       return announce(sizeof(Quad));
     }
     FloatModel<kNumber> model = stats.choose_model();
-    if (index_ == 0) totals_.shapes[lane_index()] = model.shapes;
+    if (index_ == 0) totals_.chunk.model[lane_index()] = model.shapes;
     const auto refetch = [&] {
       fetch_part();
       return fetched();
@@ -58,26 +52,18 @@ class TileEncoder {
     if (index_ < parts_in<kNumber>(tile()))
       bits = FloatEncoder<kNumber>(tables, model).encode(fetched(), bitstreams, refetch);
     const u32 parts = parts_in<kNumber>(tile());
-    const BitOffsets offsets = locate_bitstreams(bits, parts, model.head);
+    const BitOffsets offsets = totals_.chunk.locate(bits, index_, parts, model.head);
     const u32 length = model.head.chunk_bytes(parts, offsets.all);
     if (length >= tile().stored_bytes()) return store_tile(announce);
     announce(length);
-    if (threadIdx.x == 0) {
-      totals_.head = model.head;
-      totals_.bitstream_bits = offsets.all;
-      totals_.length = length;
-    }
-    join(bitstreams, bits, offsets.before);
-    return totals_.length;
+    totals_.chunk.describe(model.head, offsets.all, length);
+    totals_.chunk.join(staged, bitstreams, bits, offsets.before, index_,
+                       [&] { return parts_in<kNumber>(tile()); });
+    return totals_.chunk.length;
   }
 
  private:
   using Stats = TileStats<kNumber>;
-
-  struct BitOffsets {
-    u32 before;  // The total length of the bitstreams before this thread's.
-    u32 all;
-  };
 
   WL_DEVICE static std::byte* chunk() { return reinterpret_cast<std::byte*>(staged); }
   [[nodiscard]] WL_DEVICE TileRows tile() const {
@@ -166,75 +152,6 @@ class TileEncoder {
     return stats;
   }
 
-  WL_DEVICE BitOffsets locate_bitstreams(u32 bits, u32 parts, FloatHead& head) const {
-    const u32 end = running_sum(bits);
-    const u32 shortest = __reduce_min_sync(kAllLanes, bits);
-    const u32 longest = max_across(bits);
-    if (lane_index() == kLanes - 1) {
-      totals_.bits[index_] = end;
-      totals_.shortest[index_] = shortest;
-      totals_.longest[index_] = longest;
-    }
-    __syncthreads();
-    const u32 part = lesser(lane_index(), parts - 1);
-    head.span_lengths(__reduce_min_sync(kAllLanes, totals_.shortest[part]),
-                      max_across(totals_.longest[part]));
-    const u32 total = lane_index() < parts ? totals_.bits[part] : 0;
-    return {sum_across(lane_index() < index_ ? total : 0) + end - bits, sum_across(total)};
-  }
-
-  // Concatenates the bitstreams into the chunk. The chunk overwrites them, so each thread first
-  // loads its bitstream into registers. A thread stores every word whose last bit belongs to its
-  // bitstream, and then ORs its remaining bits into the next word atomically.
-  WL_DEVICE void join(const BitstreamWriter& bitstreams, u32 bits, u32 before) const {
-    constexpr u32 kStep = 8;
-    const u32 shift = before % 32;
-    const u32 whole = (shift + bits) / 32;
-    const u32 most = max_across(whole);
-    const auto word_or_zeros = [&](u32 k) {
-      return k < ceil_div(bits, 32U) ? bitstreams.word(k) : 0;
-    };
-    const u32 rest = __funnelshift_r(word_or_zeros(whole), word_or_zeros(whole - 1), shift);
-    u32 words[BitstreamWriter::kMostWords];
-    WL_UNROLL
-    for (u32 first = 0; first < BitstreamWriter::kMostWords; first += kStep) {
-      if (first >= most) break;
-      WL_UNROLL
-      for (u32 k = first; k < first + kStep; ++k) words[k] = bitstreams.word(k);
-    }
-    __syncthreads();
-
-    u32* const all = reinterpret_cast<u32*>(staged);
-    u32* const own = all + kBitstreamsAt / 4 + before / 32;
-    WL_UNROLL
-    for (u32 first = 0; first < BitstreamWriter::kMostWords; first += kStep) {
-      if (first >= most) break;
-      WL_UNROLL
-      for (u32 k = first; k < first + kStep; ++k) {
-        const u32 word = __funnelshift_r(words[k], k == 0 ? 0 : words[k - 1], shift);
-        if (k < whole) own[k] = word;
-      }
-    }
-    const u32 length = totals_.length;
-    const FloatHead head = totals_.head;
-    const u32 zeroed = kBitstreamsAt / 4 + totals_.bitstream_bits / 32 + threadIdx.x;
-    if (zeroed < length / 4) all[zeroed] = 0;
-    if (index_ == 0) store_lanes<u32>(chunk() + lossless::kShapesAt, totals_.shapes[lane_index()]);
-    if (threadIdx.x == 0) store(chunk(), head);
-    __syncthreads();
-
-    const auto add = [](u32* to, u32 word) {
-      if (word != 0) atomicOr(to, word);
-    };
-    add(own + whole, rest);
-    const u32 parts = parts_in<kNumber>(tile());
-    if (index_ >= parts) return;
-    const u32 place = 8 * (length - head.lengths_bytes(parts)) + threadIdx.x * head.width;
-    const u32 field = __funnelshift_r(0, bits - head.least, head.width);
-    add(all + place / 32, field >> place % 32);
-    add(all + place / 32 + 1, __funnelshift_r(0, field, place));
-  }
-
   const TileRows& found_;  // This refers to shared memory, which saves registers.
   u32 index_;
   Totals& totals_;
@@ -260,20 +177,7 @@ __global__ void __launch_bounds__(lossless::kMostParts* kLanes, 3)
     return known;
   });
   finish_copy_to_shared();  // A tile too small to be coded has not yet waited for the tables.
-  const u32 i = blockIdx.x - job.ahead;
-  const DecoupledLookback lookback(job, epoch);
-  const u64 offset = lookback.find(i, length);
-  if (offset < DecoupledLookback::kNoOffset) {
-    const Chunk chunk = job.chunk_at(offset, length);
-    const u64 sum = copy_summing(chunk.bytes, reinterpret_cast<std::byte*>(staged), length);
-    if (threadIdx.x == 0) {
-      publish_chunk(job, i, chunk, job.seal(sum, i, length));
-      lookback.confirm_end(i);
-    }
-  } else if (threadIdx.x == 0) {
-    lookback.abandon(i);
-  }
-  signal_host(job, true);
+  append_chunk(job, epoch, staged, length);
 }
 
 __global__ void clear_lookback(const __grid_constant__ Jobs jobs) {
@@ -288,14 +192,18 @@ __global__ void clear_lookback(const __grid_constant__ Jobs jobs) {
 
 namespace widelane {
 
-void launch_floats_encode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
-  using namespace warp;
+Epoch begin_lookback(const Jobs& jobs, Stream stream) {
   // Every replay of a graph has the same epoch, so there the scratch has to be cleared.
   if (gpu::is_capturing(stream))
-    gpu::launch(clear_lookback, {ceil_div(jobs.chunks, 256U), 256}, stream, jobs);
+    gpu::launch(warp::clear_lookback, {ceil_div(jobs.chunks, 256U), 256}, stream, jobs);
+  return Epoch::fresh();
+}
+
+void launch_floats_encode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
+  using namespace warp;
   const u32 warps = lossless::warps_for(chunk_bytes);
   const u32 smem_bytes = warps * BitstreamWriter::kBytes;
-  const Epoch epoch = Epoch::fresh();
+  const Epoch epoch = begin_lookback(jobs, stream);
   const Stagger stagger = Stagger::of(jobs, smem_bytes, chunk_bytes / 4 * 3);
   lossless::with_float(jobs.first.layout.number, [&]<Number kNumber>() {
     if (jobs.count == 1) {

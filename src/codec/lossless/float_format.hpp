@@ -65,6 +65,10 @@ struct alignas(8) FloatHead {
   [[nodiscard]] WL_INLINE u32 chunk_bytes(u32 parts, u32 bitstream_bits) const {
     return pad16(kBitstreamsAt + ceil_div(bitstream_bits, 8U) + lengths_bytes(parts));
   }
+  /// Whether the bitstreams' lengths can be read from a chunk of `length` bytes.
+  [[nodiscard]] WL_INLINE bool fits(u32 parts, u32 length) const {
+    return width <= 12 && least <= kMostBitstreamBits && chunk_bytes(parts, 0) <= length;
+  }
   WL_INLINE void span_lengths(u32 shortest, u32 longest) {
     least = shortest;
     const u32 range = longest - shortest;

@@ -14,6 +14,7 @@ __global__ void __launch_bounds__(kWarps* kLanes) decode_planes(const __grid_con
   const u32 task = blockIdx.x * kWarps + warp;
   if (task >= jobs.chunks) return;
   const Job& job = jobs.owner_of(task);
+  if (is_left_to_other_version(job)) return;
   const u32 i = task - job.ahead;
   const Tile tile = job.tile(i);
   decode_or_fail(job, i, TileRows{job.numbers_of(tile), tile, job.layout.number_bytes},

@@ -1,0 +1,219 @@
+"""Whole steps of large models with offloaded weights, each beside its peers in the same run.
+
+    python bench/weights.py qwen-image | flux | llama
+
+The models have the real shapes and random weights. It needs a GPU of 80 GB, on which the resident
+model fits, 128 GB of RAM, diffusers and accelerate. `flux` also times EntroPack, if it is there.
+"""
+
+import argparse
+import gc
+import importlib.util
+import re
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import accelerate
+import torch
+import transformers
+from llama_shape import CONFIG
+
+import widelane as wl
+from widelane.torch import offload_weights
+
+GIB = 1 << 30
+IMAGE_SIDE, TEXT_TOKENS, NEW_TOKENS = 64, 512, 12
+
+
+def with_random_weights(build: Callable[[], torch.nn.Module]) -> Any:
+    torch.manual_seed(0)
+    with accelerate.init_empty_weights():
+        model = build()
+    for module in model.modules():
+        for name, blank in module._parameters.items():
+            if blank is not None:
+                values = noise(*blank.shape).mul_(0.02).add_(blank.dim() == 1 and name == "weight")
+                module._parameters[name] = torch.nn.Parameter(values, requires_grad=False)
+    return model.cuda().eval()
+
+
+def noise(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def milliseconds(call: Callable[[], object], rounds: int) -> float:
+    times = []
+    for _ in range(rounds):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        torch.cuda.current_stream().synchronize()
+        times.append(1e3 * (time.perf_counter() - start))
+    return statistics.median(times)
+
+
+def release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+class Table:
+    """Times a step, and compares its result with that of the first row."""
+
+    def __init__(self, title: str) -> None:
+        print(f"{title}, on {torch.cuda.get_device_name()}")
+        print(f"{'':44}{'ms':>8}{'GiB held':>10}{'GiB peak':>10}  same bits", flush=True)
+        self._wanted: torch.Tensor | None = None
+
+    def row(
+        self, name: str, step: Callable[[], torch.Tensor], rounds: int = 7, per: int = 1
+    ) -> float:
+        step()
+        result = step()
+        self._wanted = result if self._wanted is None else self._wanted
+        assert self._wanted.isfinite().all()
+        held = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        spent = milliseconds(step, rounds) / per
+        peak, is_same = torch.cuda.max_memory_allocated(), torch.equal(result, self._wanted)
+        print(f"{name:44}{spent:8.1f}{held / GIB:10.2f}{peak / GIB:10.2f}  {is_same}", flush=True)
+        return spent
+
+
+def qwen_image() -> None:
+    from diffusers import QwenImageTransformer2DModel
+    from diffusers.hooks import apply_group_offloading
+
+    model = with_random_weights(QwenImageTransformer2DModel)
+    inputs = {
+        "hidden_states": noise(1, IMAGE_SIDE**2, 64),
+        "encoder_hidden_states": noise(1, TEXT_TOKENS, 3584),
+        "timestep": noise(1).sigmoid(),
+        "img_shapes": [(1, IMAGE_SIDE, IMAGE_SIDE)],
+    }
+    budget = 18 * GIB
+
+    def step() -> torch.Tensor:
+        return model(**inputs).sample
+
+    table = Table("Qwen-Image's shape, a step of 4,096 + 512 tokens, 18 GiB for weights")
+    table.row("resident", step)
+    for codec in ("lossless", "raw"):
+        with offload_weights(model, budget, codec) as handle:
+            streamed = handle.statistics.host_bytes / GIB
+            table.row(f"{codec}, {streamed:.1f} GiB streamed", step)
+
+    # Group offloading takes no budget, so it gets one by hand: it sees only every so many blocks.
+    blocks = model.transformer_blocks
+    block_bytes = sum(p.nbytes for p in blocks[0].parameters())
+    others = sum(p.nbytes for p in model.parameters()) - len(blocks) * block_bytes
+    count = len(blocks) - ((budget - others) // block_bytes - 2)
+    chosen = torch.nn.Module()
+    chosen.blocks = torch.nn.ModuleList(blocks[i * len(blocks) // count] for i in range(count))
+    chosen.forward = step
+    options = {"onload_device": torch.device("cuda"), "use_stream": True, "record_stream": True}
+    apply_group_offloading(chosen, num_blocks_per_group=1, **options)
+    table.row(f"group offloading of {count} blocks, by hand", chosen, rounds=3)
+    del chosen, blocks
+    for kind in ("block_level", "leaf_level"):
+        model = None
+        release()
+        model = with_random_weights(QwenImageTransformer2DModel)
+        model.enable_group_offload(offload_type=kind, num_blocks_per_group=1, **options)
+        table.row(f"group offloading, {kind}", step, rounds=3)
+
+
+def flux() -> None:
+    from diffusers import FluxTransformer2DModel
+
+    model = with_random_weights(lambda: FluxTransformer2DModel(guidance_embeds=True))
+    side = torch.arange(IMAGE_SIDE, device="cuda")
+    inputs = {
+        "hidden_states": noise(1, IMAGE_SIDE**2, 64),
+        "encoder_hidden_states": noise(1, TEXT_TOKENS, 4096),
+        "pooled_projections": noise(1, 768),
+        "timestep": noise(1).sigmoid(),
+        "guidance": noise(1).sigmoid(),
+        "img_ids": torch.cartesian_prod(side[:1], side, side),
+        "txt_ids": side.new_zeros(TEXT_TOKENS, 3),
+    }
+    raw_bytes = sum(p.nbytes for p in model.parameters())
+
+    def step() -> torch.Tensor:
+        return model(**inputs).sample
+
+    table = Table("FLUX.1's shape, a step of 4,096 + 512 tokens")
+    table.row("resident", step, rounds=11)
+    with offload_weights(model, int(0.68 * raw_bytes)) as handle:
+        assert handle.statistics.host_bytes == 0
+        table.row("lossless, all coded on the GPU", step, rounds=11)
+    table.row("resident again", step, rounds=11)
+    if importlib.util.find_spec("entropack"):
+        time_entropack(model, lambda name: table.row(name, step))
+
+
+def time_entropack(model: torch.nn.Module, row: Callable[[str], object]) -> None:
+    import entropack
+
+    places = [
+        (parent, name, child.cpu())
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if isinstance(child, torch.nn.Linear)
+    ]
+    for config in (entropack.TileANSConfig(), entropack.DFloat11Config()):
+        for parent, name, linear in places:
+            plain = torch.nn.Linear(1, 1, device="meta")
+            plain.in_features, plain.out_features = linear.in_features, linear.out_features
+            plain.weight, plain.bias = (torch.nn.Parameter(p.cuda()) for p in linear.parameters())
+            setattr(parent, name, entropack.CompressedLinear.from_linear(plain, config=config))
+        del plain
+        row(f"EntroPack, {type(config).__name__}")
+
+
+def least_budget(model: torch.nn.Module, codec: str) -> str:
+    try:
+        offload_weights(model, 0, codec)
+    except wl.Error as refusal:
+        return re.search(r"at least (\d+ MiB)", str(refusal))[1]
+    raise AssertionError("a budget of nothing was accepted")
+
+
+def llama() -> None:
+    model = with_random_weights(lambda: transformers.LlamaForCausalLM(CONFIG))
+    prompt = torch.randint(CONFIG.vocab_size, (1, 16), device="cuda")
+    host, there = (
+        torch.empty(GIB, dtype=torch.uint8).pin_memory(),
+        noise(GIB // 2).view(torch.uint8),
+    )
+    link = GIB / milliseconds(lambda: there.copy_(host, non_blocking=True), 9) / 1e6
+    host = there = None
+
+    def generate() -> torch.Tensor:
+        options = {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+        lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+        return torch.stack(model.generate(prompt, do_sample=False, **lengths, **options).logits)
+
+    table = Table(f"Llama-3.1-8B's shape, a generated token; a plain copy does {link:.1f} GB/s")
+    table.row("resident", generate, 3, NEW_TOKENS)
+    for codec in ("lossless", "raw"):
+        with offload_weights(model, least_budget(model, codec), codec) as handle:
+            spent = table.row(f"{codec}, all streamed", generate, 3, NEW_TOKENS)
+            # Only one row of the embedding crosses for a token, and copies that go unused do not count.
+            embedding = model.get_input_embeddings().weight.nbytes / handle.statistics.model_bytes
+            needed = handle.statistics.host_bytes * (1 - embedding)
+            print(f"    {needed / spent / 1e4 / link:.1f}% of the link", flush=True)
+    for part in (*model.model.layers, model.lm_head):
+        pinned = {name: tensor.cpu().pin_memory() for name, tensor in part.state_dict().items()}
+        accelerate.cpu_offload(part, torch.device("cuda"), state_dict=pinned)
+    table.row("accelerate, from pinned memory", generate, 1, NEW_TOKENS)
+
+
+if __name__ == "__main__":
+    jobs = {"qwen-image": qwen_image, "flux": flux, "llama": llama}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("job", choices=jobs)
+    with torch.no_grad():
+        jobs[parser.parse_args().job]()

@@ -1,0 +1,191 @@
+"""How a weight is cut into frames, and the coding of those."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ... import _native, _torch
+from ..._arguments import CPU
+from ..._batch import check
+from ..._native import Codec, View
+
+#: The most of a weight that crosses the link in one copy and is decoded by one launch.
+SEGMENT_BYTES = 128 << 20
+#: Frames and buffers start at multiples of this, as torch's own allocations on a GPU do.
+ALIGNMENT = 512
+#: A tensor of at most this many vectors is no matrix: Mamba's state, or a convolution over time.
+THIN_VECTORS = 16
+RAW = Codec.parse("raw", -1)
+
+_UINT8, _INT32 = map(_native.parse_dtype, ("uint8", "int32"))
+# These views are used at once, while their caller holds the memory.
+_NO_OWNER = ()
+# The size of a frame where few are read at a time. Each expert has its own, unless it is tiny.
+_LOOKUP_FRAME_BYTES, _EXPERT_FRAME_BYTES = 4 << 20, 16 << 10
+# The codecs work on tiles of 512 rows and 64 columns.
+_TILE_ROWS, _TILE_COLUMNS = 512, 64
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory of a tensor that has no gaps."""
+    return tensor.detach().permute(memory_order(tensor)).view(-1).view(torch.uint8)
+
+
+class Form:
+    """A weight's memory as rows, along its slowest axis. Each frame holds whole rows."""
+
+    def __init__(self, like: torch.Tensor, is_lookup_table: bool = False) -> None:
+        self.dtype, self.shape, self.stride = like.dtype, like.shape, like.stride()
+        self.nbytes = like.nbytes
+        sizes = [self.shape[axis] for axis in memory_order(like) if self.shape[axis] > 1]
+        self.rows, self.row_bytes = sizes[0], self.nbytes // sizes[0]
+        # A convolution's last axis is too short to be the channels.
+        is_wide = len(sizes) > 1 and sizes[-1] >= _TILE_COLUMNS
+        self._columns = sizes[-1] if is_wide else math.prod(sizes[1:])
+        self._dtype_number = _native.parse_dtype(str(self.dtype).removeprefix("torch."))
+
+        self.has_experts = like.dim() == 3 and min(self.shape[1:]) > THIN_VECTORS
+        frame_bytes = SEGMENT_BYTES
+        if is_lookup_table or self.has_experts:
+            frame_bytes = _LOOKUP_FRAME_BYTES if is_lookup_table else _EXPERT_FRAME_BYTES
+        most_rows = max(1, frame_bytes // self.row_bytes)
+        if _TILE_ROWS <= most_rows < self.rows:
+            most_rows -= most_rows % _TILE_ROWS
+        self.frame_rows = min(most_rows, self.rows)
+        self.frame_bytes = self.frame_rows * self.row_bytes
+        self.frames = -(-self.rows // self.frame_rows)
+        self.frames_per_segment = min(self.frames, max(1, SEGMENT_BYTES // self.frame_bytes))
+        self.segments = self.batches(range(self.frames))
+
+    def batches(self, frames: Sequence[int]) -> list[Sequence[int]]:
+        step = self.frames_per_segment
+        return [frames[first : first + step] for first in range(0, len(frames), step)]
+
+    def views(self, frames: Sequence[int], address: int, device: int) -> list[View]:
+        """These frames' parts of a weight whose first byte is at `address`."""
+        views = []
+        for frame in frames:
+            size = min(self.frame_bytes, self.nbytes - frame * self.frame_bytes)
+            count = size // self.dtype.itemsize
+            shape = (count // self._columns, self._columns) if self._columns > 1 else (count,)
+            start = address + frame * self.frame_bytes
+            views.append(View(start, self._dtype_number, shape, (), device, _NO_OWNER, True))
+        return views
+
+    def workspace_bytes(self, codec: Codec, device: int) -> int:
+        """What coding any one batch of frames needs."""
+        return _native.workspace_bytes(self.views(self.segments[0], ALIGNMENT, device), codec)
+
+    def most_segment_bytes(self, codec: Codec) -> int:
+        view = self.views([0], ALIGNMENT, CPU)[0]
+        most = max(_native.max_frame_bytes(view, each) for each in (codec, RAW))
+        return aligned(most) * self.frames_per_segment
+
+    def tensor_in(self, data: torch.Tensor) -> torch.Tensor:
+        return data.view(self.dtype).as_strided(self.shape, self.stride)
+
+
+class Extent(NamedTuple):
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, eq=False)
+class Coded:
+    """A weight's frames, one after another in `data`."""
+
+    codec: Codec
+    data: torch.Tensor
+    extents: list[Extent]
+    workspace_bytes: int
+
+    def extent_of(self, frames: Sequence[int]) -> Extent:
+        """The bytes that consecutive frames take."""
+        return Extent(self.extents[frames[0]].start, self.extents[frames[-1]].end)
+
+
+def encode(form: Form, data: torch.Tensor, codec: Codec) -> Coded:
+    """Codes a weight's bytes on their own device, and waits for that."""
+    device = _torch.device_of(data)
+    workspace = data.new_empty(form.workspace_bytes(codec, device))
+    sizes = data.new_empty(form.frames_per_segment, dtype=torch.int64)
+    room = form.most_segment_bytes(codec) // form.frames_per_segment
+    packed = data.new_empty(room * form.frames)
+    scratch = data.new_empty(room * form.frames_per_segment) if form.frames > 1 else packed
+    extents: list[Extent] = []
+    end = 0
+    for batch in form.segments:
+        slots = scratch.split(room)[: len(batch)]
+        _native.encode_into(
+            form.views(batch, data.data_ptr(), device),
+            [_torch.view_in_place(slot) for slot in slots],
+            _torch.view_in_place(sizes),
+            _bytes_view(workspace.data_ptr(), len(workspace), device),
+            codec,
+            _torch.current_stream(device),
+        )
+        for slot, size in zip(slots, sizes.tolist(), strict=False):
+            if size < 0:
+                raise _native.Error("the GPU did not run the encoder's blocks, and it gave up")
+            if scratch is not packed:
+                packed[end : end + size] = slot[:size]
+            extents.append(Extent(end, end + size))
+            end += aligned(size)
+    return Coded(codec, packed[:end], extents, len(workspace))
+
+
+def decode(
+    form: Form,
+    coded: Coded,
+    frames: Sequence[int],
+    sources: Sequence[int],
+    target: int,
+    statuses: int,
+    device: torch.device,
+) -> None:
+    """Queues one batch of frames, each at its address in `sources`, for the weight at `target`."""
+    index = CPU if device.index is None else device.index
+    workspace = torch.empty(coded.workspace_bytes, dtype=torch.uint8, device=device)
+    extents = (coded.extents[frame] for frame in frames)
+    _native.decode_into(
+        [_bytes_view(at, e.end - e.start, index) for at, e in zip(sources, extents, strict=True)],
+        form.views(frames, target, index),
+        View(statuses, _INT32, (len(frames),), (), index, _NO_OWNER, True),
+        _bytes_view(workspace.data_ptr(), coded.workspace_bytes, index),
+        coded.codec,
+        _torch.current_stream(index),
+    )
+
+
+def round_trip(matrix: torch.Tensor, codec: Codec) -> tuple[torch.Tensor, int]:
+    """A matrix as it would be after offloading, and the size of its frames."""
+    form = Form(matrix)
+    coded = encode(form, bytes_of(matrix), codec)
+    return decode_whole(form, coded, matrix.device), len(coded.data)
+
+
+def decode_whole(form: Form, coded: Coded, device: torch.device) -> torch.Tensor:
+    """Decodes on this device, wherever the frames are, and waits to verify them."""
+    frames = coded.data.to(device)
+    data = frames.new_empty(form.nbytes)
+    statuses = frames.new_zeros(form.frames_per_segment, dtype=torch.int32)
+    for batch in form.segments:
+        sources = [frames.data_ptr() + coded.extents[frame].start for frame in batch]
+        decode(form, coded, batch, sources, data.data_ptr(), statuses.data_ptr(), data.device)
+    check(statuses)
+    return form.tensor_in(data)
+
+
+def _bytes_view(address: int, size: int, device: int) -> View:
+    return View(address, _UINT8, (size,), (), device, _NO_OWNER, True)

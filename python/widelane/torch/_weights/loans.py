@@ -1,0 +1,52 @@
+"""Keeps a decoded weight alive while code that asked for its address may still use it.
+
+Triton kernels and serialisers take `data_ptr()`, and say nothing when they have finished.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType
+
+import torch
+
+
+class Loan:
+    """For an address that was asked for outside any pass. Its tensor holds it."""
+
+    def __init__(self, values: torch.Tensor) -> None:
+        self.values: torch.Tensor | None = values
+        _outside_passes.add(self)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.in_passes: list[tuple[FrameType, torch.Tensor]] = []
+
+
+_outside_passes: "weakref.WeakSet[Loan]" = weakref.WeakSet()
+_thread = _Thread()
+
+
+def lend_within_pass(decode: Callable[[], torch.Tensor]) -> torch.Tensor | None:
+    """Keeps the result until the innermost `forward` or `backward` has returned, if there is one."""
+    passes = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name in ("forward", "backward"):
+            passes.append(frame)
+        frame = frame.f_back
+    _thread.in_passes = [loan for loan in _thread.in_passes if loan[0] in passes]
+    if not passes:
+        return None
+    _thread.in_passes.append((passes[0], decode()))
+    return _thread.in_passes[-1][1]
+
+
+def recall() -> None:
+    """Ends all loans. It is for the end of an outermost call, and for a write to a weight."""
+    _thread.in_passes.clear()
+    for loan in list(_outside_passes):
+        loan.values = None
+    _outside_passes.clear()

@@ -1,0 +1,353 @@
+"""The tensor that stands in for a coded weight.
+
+It has the weight's dtype, shape and device, and no memory. An operator that reads it gets the weight
+decoded into new memory, and one that writes to it has the result coded again. A view of it is such
+a tensor too. So what autograd saves and what users keep costs nothing, and aliases no buffer.
+"""
+
+import enum
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..._native import Error
+from .._compiler import only_inlined
+from . import calls, loans
+from .residency import WEIGHTS, Weight
+from .selection import frames_chosen, frames_under
+
+_aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_OWN_ATTRIBUTES = ("_key", "_weight", "_weight_bytes", "_loan", "_is_param")
+
+
+class CodedTensor(torch.Tensor):
+    #: The weight's number, as a tensor, so that all blocks of one kind share a compiled graph.
+    _key: torch.Tensor
+    #: None while a compiler is tracing.
+    _weight: Weight | None
+    _weight_bytes: int
+    _loan: loans.Loan
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, weight: Weight) -> "CodedTensor":
+        form = weight.form
+        key = torch.tensor([weight.number], device="cpu")
+        device = weight.residency.device
+        return _wrap(key, weight, form.nbytes, form.shape, form.stride, 0, form.dtype, device)
+
+    def _view_as(
+        self, shape: Sequence[int], stride: Sequence[int], offset: Any, dtype: torch.dtype
+    ) -> "CodedTensor":
+        known = (self._key, self._weight, self._weight_bytes)
+        if not torch.is_inference_mode_enabled() or self.is_inference():
+            return _wrap(*known, shape, stride, offset, dtype, self.device)
+        # A view shares the version counter of its base, which an inference tensor cannot.
+        with torch.inference_mode(False):
+            return _wrap(*known, shape, stride, offset, dtype, self.device)
+
+    def _view_in(self, data: torch.Tensor, start: int = 0) -> torch.Tensor:
+        """The same view of a weight whose bytes begin at `start` in `data`."""
+        size = self.itemsize
+        values = data[: len(data) // size * size].view(self.dtype)
+        offset = values.storage_offset() + self.storage_offset() + start // size
+        return values.as_strided(self.shape, self.stride(), offset)
+
+    def _decoded(self, frames: Sequence[int] | None = None) -> torch.Tensor:
+        weight = self._weight
+        if weight is None:
+            # Without the last argument, a compiler would merge the reads of the two passes, and
+            # keep the decoded weight between them.
+            arguments = (self._weight_bytes, self.dtype, self.device, calls.is_in_backward())
+            values: torch.Tensor = torch.ops.widelane.read_weight(self._key, *arguments)
+            return values.as_strided(self.shape, self.stride(), self.storage_offset())
+        if frames is None:
+            frames = frames_under(self, weight.form)
+        return self._view_in(*weight.residency.read(weight, frames))
+
+    def plain(self, device: torch.device | str | None = None) -> torch.Tensor:
+        """A verified copy that is an ordinary tensor."""
+        assert self._weight is not None
+        # Threads take turns, so that the GPU holds one weight for all of them.
+        with self._weight.residency.lock:
+            values = self._decoded()
+            self._weight.residency.verify()
+            is_own = self._weight.raw is None and values.nbytes == self._weight_bytes
+            return values.to(device or self.device, copy=not is_own)
+
+    def revision(self) -> object:
+        """It compares equal to an earlier one only if the values have not changed since."""
+        weight = self._weight
+        assert weight is not None
+        return (weight.number, weight.writes) if weight.coded is not None else object()
+
+    @classmethod
+    @only_inlined
+    def __torch_dispatch__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        return _dispatch(func, args, kwargs or {})
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["_key"], (self._weight_bytes, self.storage_offset(), self.dtype, self.device)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, facts: Any, shape: Any, stride: Any) -> "CodedTensor":
+        key, (size, offset, dtype, device) = inner["_key"], facts
+        weight = WEIGHTS[int(key)] if type(key) is torch.Tensor and key.is_cpu else None
+        return _wrap(key, weight, size, shape, stride, offset, dtype, device)
+
+    # What follows would otherwise go round the dispatcher, to memory that does not exist.
+
+    @property
+    def data(self) -> torch.Tensor:
+        unrelated: torch.Tensor = torch.Tensor.data.__get__(self)  # type: ignore[attr-defined]
+        return unrelated
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if (value.dtype, value.shape, value.device) != (self.dtype, self.shape, self.device):
+            raise Error(
+                f"the offloaded weight {self._name} cannot change its dtype, shape or device; "
+                "call detach() on the handle of offload_weights first"
+            )
+        is_itself = isinstance(value, CodedTensor) and _geometry(value) == _geometry(self)
+        if not is_itself:
+            self.data.copy_(value.detach())
+
+    def data_ptr(self) -> int:
+        """The address of a decoded copy, for a custom kernel or a serialiser to read.
+
+        The copy lasts as long as the `forward` or `backward` that asks. Otherwise it lasts as long
+        as this tensor, until the model has next been called.
+        """
+        if self._weight is None:
+            return 0
+        values = loans.lend_within_pass(self._decoded)
+        if values is None:
+            if getattr(self, "_loan", None) is None or self._loan.values is None:
+                self._loan = loans.Loan(self._decoded())
+            values = self._loan.values
+        assert values is not None
+        return values.data_ptr()
+
+    def untyped_storage(self) -> Any:
+        """That of the key. Serialisers compare storages to find tied weights."""
+        is_traced = self._weight is None or torch._guards.TracingContext.try_get() is not None
+        return (super() if is_traced else self._key).untyped_storage()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.plain().requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.plain().tolist()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.plain().__dlpack__(**options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._like_self(self.plain())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A pickle holds all its tensors at once, for which the GPU may have no room.
+        return self._like_self(self.plain("cpu")).__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"<offloaded weight {self._name}: {self.dtype}{list(self.shape)} on {self.device}>"
+
+    @property
+    def _name(self) -> str:
+        return "?" if self._weight is None else self._weight.name
+
+    def _like_self(self, values: torch.Tensor) -> torch.Tensor:
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(values, self.requires_grad)
+        return values.requires_grad_(self.requires_grad)
+
+
+def _wrap(
+    key: torch.Tensor,
+    weight: Weight | None,
+    weight_bytes: int,
+    shape: Sequence[int],
+    stride: Sequence[int],
+    offset: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> CodedTensor:
+    tensor = torch.Tensor._make_wrapper_subclass(
+        CodedTensor, shape, strides=stride, storage_offset=offset, dtype=dtype, device=device
+    )
+    tensor._key, tensor._weight, tensor._weight_bytes = key, weight, weight_bytes
+    return tensor
+
+
+def _geometry(view: CodedTensor) -> tuple[Any, ...]:
+    return view._weight, view.dtype, view.shape, view.stride(), view.storage_offset()
+
+
+def exchange(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """Gives `tensor` the contents of `other`, a leaf that is used up, and returns its old contents.
+
+    The object stays the same, so ties, optimisers and lists of parameters all see the change.
+    """
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    gradient = tensor.grad
+    if other.requires_grad != tensor.requires_grad:
+        other.requires_grad_(tensor.requires_grad)
+    torch._C._swap_tensor_impl(tensor, other)
+    kinds = type(other), type(tensor)
+    owned = [{n: vars(t).pop(n) for n in _OWN_ATTRIBUTES if n in vars(t)} for t in (other, tensor)]
+    for each, kind, attributes in zip((tensor, other), kinds, owned, strict=True):
+        plain_kind = torch.nn.Parameter if is_parameter else torch.Tensor
+        each.__class__ = CodedTensor if kind is CodedTensor else plain_kind
+        vars(each).update(attributes)
+    if isinstance(tensor, CodedTensor) and is_parameter:
+        vars(tensor)["_is_param"] = True
+    if gradient is not None:
+        tensor.grad = gradient.to(tensor.device)
+    return other
+
+
+class _Kind(enum.Enum):
+    READ = enum.auto()
+    VIEW = enum.auto()
+    WRITE = enum.auto()
+    #: It is defined by other operators, and arrives whole only in inference mode.
+    COMPOSITE = enum.auto()
+    #: The same, and autograd has already taken its result for a view.
+    COMPOSITE_VIEW = enum.auto()
+
+
+@functools.cache
+def _kind_of(operator: Any) -> _Kind:
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    if operator.namespace == "aten" and has_kernel(_COMPOSITE) and not has_kernel("CPU"):
+        return _Kind.COMPOSITE_VIEW if has_kernel("ADInplaceOrView") else _Kind.COMPOSITE
+    if operator._schema.is_mutable:
+        return _Kind.WRITE
+    return _Kind.VIEW if operator.is_view else _Kind.READ
+
+
+def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    kind = _kind_of(operator)
+    if kind is _Kind.COMPOSITE:
+        # matmul chooses its kernel by requires_grad, which only the upper layers pass to a view.
+        with torch.overrides.enable_reentrant_dispatch():
+            return operator._op_dk(_COMPOSITE, *args, **kwargs)
+    if kind is _Kind.COMPOSITE_VIEW:
+        return operator._op_dk(_COMPOSITE, *args, **kwargs)
+    if kind is _Kind.WRITE:
+        return _write(operator, args, kwargs)
+    if kind is _Kind.VIEW and isinstance(args[0], CodedTensor):
+        views = _view(operator, args, kwargs)
+        if views is not None:
+            return views
+
+    def read(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [read(item) for item in value]
+        if not isinstance(value, CodedTensor):
+            return value
+        weight = value._weight
+        is_coded = weight is not None and weight.coded is not None
+        return value._decoded(
+            frames_chosen(operator, args, value, weight.form) if is_coded else None
+        )
+
+    return operator(*map(read, args), **{name: read(value) for name, value in kwargs.items()})
+
+
+def _view(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A view without its values, or None if it has to be made from the decoded weight."""
+    base: CodedTensor = args[0]
+    shape, stride, offset = base.shape, base.stride(), base.storage_offset()
+    if operator in (_aten.detach.default, _aten.alias.default):
+        return base._view_as(shape, stride, offset, base.dtype)
+    if operator is _aten.t.default and len(shape) == 2:
+        return base._view_as(shape[::-1], stride[::-1], offset, base.dtype)
+    if base._weight is None or operator in (_aten._conj.default, _aten._neg_view.default):
+        return None
+    blank = torch.empty(base._weight_bytes, dtype=torch.uint8, device="meta")
+    return tree_map_only(
+        torch.Tensor,
+        lambda view: base._view_as(view.shape, view.stride(), view.storage_offset(), view.dtype),
+        operator(base._view_in(blank), *args[1:], **kwargs),
+    )
+
+
+def _write(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    written = [
+        leaf
+        for position, formal in enumerate(operator._schema.arguments)
+        if formal.alias_info is not None and formal.alias_info.is_write
+        for leaf in tree_leaves(args[position] if position < len(args) else kwargs.get(formal.name))
+        if isinstance(leaf, CodedTensor)
+    ]
+    copies: dict[Weight, torch.Tensor] = {}
+    for view in written:
+        weight = view._weight
+        if weight is None or torch.Tag.inplace_view in operator.tags:
+            raise Error(f"{operator} cannot change the offloaded weight {view._name} in this way")
+        if weight.coded is not None and weight.coded.codec.is_lossy:
+            raise Error(
+                f"the weight {weight.name} is held in the lossy {weight.coded.codec.spec}, and each "
+                "write would add to its error; write before offload_weights, or after detach()"
+            )
+        is_replaced = operator is _aten.copy_.default and _is_whole(view) and weight.raw is None
+        if is_replaced and getattr(args[1], "_weight", None) is not weight:
+            copies[weight] = torch.empty(view.nbytes, dtype=torch.uint8, device=view.device)
+        elif weight not in copies:
+            copies[weight] = weight.residency.read_verified(weight)
+
+    stand_ins: dict[int, tuple[torch.Tensor, CodedTensor]] = {}
+
+    def unwrap(view: CodedTensor) -> torch.Tensor:
+        if view._weight not in copies:
+            return view.plain()
+        values = view._view_in(copies[view._weight])
+        stand_ins[id(values)] = values, view
+        return values
+
+    plain_args, plain_kwargs = tree_map_only(CodedTensor, unwrap, (args, kwargs))
+    result = operator(*plain_args, **plain_kwargs)
+    for values, view in stand_ins.values():
+        if values.shape != view.shape:
+            raise Error(f"{operator} cannot resize the offloaded weight {view._name}")
+    for weight, data in copies.items():
+        if weight.coded is not None:
+            weight.residency.write(weight, data)
+    return tree_map_only(torch.Tensor, lambda t: stand_ins.get(id(t), (t, t))[1], result)
+
+
+def _is_whole(view: CodedTensor) -> bool:
+    assert view._weight is not None
+    form = view._weight.form
+    return _geometry(view) == (view._weight, form.dtype, form.shape, form.stride, 0)
+
+
+@torch.library.custom_op(
+    "widelane::read_weight", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
+def _read_weight(
+    key: torch.Tensor, size: int, dtype: torch.dtype, device: torch.device, is_backward: bool
+) -> torch.Tensor:
+    """A compiled graph's way to a weight. The result is its own, since it may reuse the memory."""
+    weight = WEIGHTS[int(key)]
+    data, _ = weight.residency.read(weight)
+    own = data if weight.raw is None else data.clone()
+    return own[: size // dtype.itemsize * dtype.itemsize].view(dtype)
+
+
+@_read_weight.register_fake
+def _(
+    key: torch.Tensor, size: int, dtype: torch.dtype, device: torch.device, is_backward: bool
+) -> torch.Tensor:
+    return torch.empty(size // dtype.itemsize, dtype=dtype, device=device)

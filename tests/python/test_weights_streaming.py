@@ -1,0 +1,131 @@
+"""The choices behind streaming, on a stand-in for the GPU's copy engine."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+import widelane as wl
+from widelane.torch._weights import calls, frames
+from widelane.torch._weights.budget import Budget, Claim, Placer
+from widelane.torch._weights.prefetch import Prefetcher
+
+KIND = (torch.bfloat16, "lossless")
+
+
+class EagerCopies:
+    """Copies at once, and lets a reader run only when a copy waits for it: the worst timing."""
+
+    address = 0
+
+    def __init__(self, size):
+        self.size, self.ring, self.readers = size, torch.zeros(size, dtype=torch.uint8), []
+
+    def copy(self, source, offset, readers):
+        self.run_readers(max(readers, default=0))
+        self.ring[offset : offset + len(source)] = source
+        return 0
+
+    def read(self, copied, queue_reader):
+        self.readers.append(queue_reader)
+        return len(self.readers)
+
+    def run_readers(self, count):
+        for index, reader in enumerate(self.readers[:count]):
+            self.readers[index] = reader and reader()
+
+
+class Streamed:
+    def __init__(self, monkeypatch, count=12):
+        monkeypatch.setattr(frames, "SEGMENT_BYTES", 4096)
+        self.weights = []
+        for number in range(count):
+            values = torch.randn(8 + 5 * number, 64).bfloat16()
+            form = frames.Form(values)
+            self.weights.append((form, frames.encode(form, frames.bytes_of(values), frames.RAW)))
+        self.engine = EagerCopies(3 * self.weights[-1][0].most_segment_bytes(frames.RAW))
+        self.prefetcher = Prefetcher(self.engine, self.weights.__getitem__)
+        self.monkeypatch, self.calls, self.checked = monkeypatch, itertools.count(), 0
+
+    def call(self, order):
+        """Returns the misses."""
+        before, call = self.prefetcher.misses, next(self.calls)
+        self.monkeypatch.setattr(calls, "call_number", lambda: call)
+        for number in order:
+            form, coded = self.weights[number]
+
+            def check(batch, address, coded=coded):
+                start, end = coded.extent_of(batch)
+                assert torch.equal(self.engine.ring[address:][: end - start], coded.data[start:end])
+                self.checked += 1
+
+            self.prefetcher.fetch(number, form, coded, check)
+        return self.prefetcher.misses - before
+
+
+def test_every_reader_finds_its_own_bytes(monkeypatch):
+    streamed, choose = Streamed(monkeypatch), random.Random(0)
+    segments = 0
+    for _ in range(100):
+        order = choose.choices(range(12), k=choose.randint(1, 20))
+        for _ in range(choose.randint(1, 4)):
+            streamed.call(order)
+            segments += sum(len(streamed.weights[number][0].segments) for number in order)
+    streamed.engine.run_readers(len(streamed.engine.readers))
+    assert streamed.checked == segments
+
+
+ORDERS = {
+    "not the model's": [3, 1, 2, 0, 7, 5, 6, 4],
+    "a tied head": [0, 1, 2, 3, 4, 0],
+    "a repeated block": [0, 1, 2, 1, 2, 1, 2, 3],
+    "backward with checkpoints": [0, 1, 2, 3, 2, 3, 3, 2, 0, 1, 1, 0],
+}
+
+
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+def test_an_order_is_learnt_from_one_call(monkeypatch, order):
+    streamed = Streamed(monkeypatch)
+    misses = [streamed.call(order) for _ in range(5)]
+    assert misses[0] > 1 >= misses[1]
+    assert misses[2:] == [0, 0, 0]
+
+
+def test_choices_that_keep_changing_are_not_guessed_at(monkeypatch):
+    streamed, choose = Streamed(monkeypatch), random.Random(0)
+    orders = [choose.sample(range(12), 6) for _ in range(200)]
+    for order in orders:
+        streamed.call(order)
+    needed = sum(len(streamed.weights[number][1].data) for order in orders for number in order)
+    assert streamed.prefetcher.copied_bytes < 1.25 * needed
+
+
+@pytest.mark.parametrize("room", [300, 2000, 5000, 6650])
+def test_streamed_weights_are_spread_evenly_within_the_budget(room):
+    claims = [Claim(0, KIND, 100)] * 100
+    placer = Placer(Budget(room, 0, 300, room), claims)
+    streamed = [i for i, claim in enumerate(claims) if placer.is_streamed(claim, 67)]
+    assert len(streamed) == 100 - (room - 300) // 67
+    gaps = torch.tensor([-1, *streamed, 100]).diff()
+    assert gaps.max() <= 1 + 1.5 * 100 / len(streamed)
+
+
+def test_nothing_is_streamed_if_all_fits_coded():
+    claims = [Claim(0, KIND, 100)] * 100
+    placer = Placer(Budget(6700, 0, 300, 6700), claims)
+    assert not any(placer.is_streamed(claim, 67) for claim in claims)
+
+
+def test_weights_that_are_read_least_are_streamed_first():
+    claims = [Claim(0, KIND, 100)] * 10 + [Claim(1, KIND, 100)] * 10
+    placer = Placer(Budget(1100, 0, 300, 1100), claims)
+    streamed = [placer.is_streamed(claim, 67) for claim in claims]
+    assert (sum(streamed[:10]), sum(streamed[10:])) == (0, 9)
+
+
+def test_a_budget_that_is_too_small_says_what_is_enough():
+    sizes = {"plain": 5 << 20, "large": 9 << 30, "working": 100 << 20, "segment": (100 << 20) + 1}
+    with pytest.raises(wl.Error, match=r"of 405 MiB is too small: .* at least 406 MiB"):
+        Budget.divide(405 << 20, **sizes)
+    assert Budget.divide(406 << 20, **sizes).ring_bytes >= 300 << 20
