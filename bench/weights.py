@@ -74,7 +74,9 @@ class Table:
         result = step()
         self._wanted = result if self._wanted is None else self._wanted
         assert self._wanted.isfinite().all()
-        held = torch.cuda.memory_allocated()
+        release()
+        held = torch.cuda.memory_reserved()
+        step()
         torch.cuda.reset_peak_memory_stats()
         spent = milliseconds(step, rounds) / per
         peak, is_same = torch.cuda.max_memory_allocated(), torch.equal(result, self._wanted)
@@ -201,7 +203,7 @@ def llama() -> None:
     for codec in ("lossless", "raw"):
         with offload_weights(model, least_budget(model, codec), codec) as handle:
             spent = table.row(f"{codec}, all streamed", generate, 3, NEW_TOKENS)
-            # Only one row of the embedding crosses for a token, and copies that go unused do not count.
+            # A token needs one row of the embedding. Copies that go unused do not count.
             embedding = model.get_input_embeddings().weight.nbytes / handle.statistics.model_bytes
             needed = handle.statistics.host_bytes * (1 - embedding)
             print(f"    {needed / spent / 1e4 / link:.1f}% of the link", flush=True)

@@ -12,7 +12,7 @@ from ._arguments import CPU, Device, parse_device
 from ._errors import raises_error, wrong_type
 from ._native import Error, View
 
-#: The names that transformers and diffusers give a checkpoint, in the order that they are preferred.
+#: The names that transformers and diffusers give a checkpoint, in order of preference.
 USUAL_STEMS = ("model", "diffusion_pytorch_model")
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+")
 _MOST_NAMED = 8

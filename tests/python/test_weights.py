@@ -161,7 +161,7 @@ WRITES = {
     "out": lambda w: torch.add(w, 1, out=w),
     "from itself": lambda w: w.copy_(w.flip(0)),
     "a list": lambda w: torch._foreach_add_([w], 1),
-    "init": lambda w: torch.nn.init.eye_(w),
+    "init": torch.nn.init.eye_,
     "noise that does not shrink": lambda w: w.view(torch.int16).copy_(
         torch.randint(2**14, (128, 128), generator=torch.Generator().manual_seed(0))
     ),
@@ -270,15 +270,18 @@ def test_detach_gives_the_model_back(place):
 
 
 @everywhere
-def test_dropping_the_model_frees_its_weights(place):
+def test_dropping_the_model_frees_its_weights_without_the_collector(place, request):
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
     model = Stack()
     pinned = wl.pinned_memory()
     offload(model, place)
+    gc.collect()  # The refusal that gives the least budget leaves a traceback behind.
     for _ in range(2):
         model(noise(place, 2, 128))
     weight = weakref.ref(next(filter(is_coded, model.parameters()))._weight)
     del model
-    gc.collect()
     assert weight() is None
     assert wl.pinned_memory().in_use <= pinned.in_use
     assert wl.pinned_memory().reserved <= pinned.reserved

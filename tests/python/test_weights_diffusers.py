@@ -24,7 +24,7 @@ import widelane as wl
 from widelane.torch import offload_weights
 
 diffusers = pytest.importorskip("diffusers")
-EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples/diffusion_in_a_budget.py")
+EXAMPLE = runpy.run_path(f"{Path(__file__).parents[2]}/examples/diffusion_in_a_budget.py")
 
 
 def draw(pipeline, inputs):

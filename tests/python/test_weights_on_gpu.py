@@ -23,18 +23,29 @@ def model(cuda):
 def test_the_budget_is_kept_and_used(model, cuda, share, start):
     x = noise("cuda", 4, WIDTH)
     wanted = copy.deepcopy(model).to(cuda)(x)
+    torch.cuda.empty_cache()
     before, budget = torch.cuda.memory_allocated(), int(share * MODEL_BYTES)
     handle = offload_weights(model.to(start), budget)
     torch.cuda.reset_peak_memory_stats()
     for _ in range(3):
         assert_same(model(x), wanted)
     taken = torch.cuda.max_memory_allocated() - before
-    assert min(budget, MODEL_BYTES) - 4 * WIDTH * WIDTH < taken < budget + 8 * x.nbytes
+    assert min(budget, MODEL_BYTES) - 4 * WIDTH * WIDTH < taken < budget + (2 << 20)
     now = handle.statistics
     assert (now.host_bytes > 0) == (share < 0.7)
     assert (now.resident_raw_bytes > WIDTH * WIDTH) == (share > 0.7)
     handle.detach()
     assert all(p.device.type == start for p in model.parameters())
+
+
+@pytest.mark.parametrize("share", [0.5, 0.8])
+def test_the_allocator_is_left_with_no_holes(cuda, share):
+    model = Stack(24, 4096)
+    torch.cuda.empty_cache()
+    before, budget = torch.cuda.memory_reserved(), int(share * 24 * 4096 * 4096 * 2)
+    offload_weights(model, budget)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before < budget
 
 
 def test_streamed_weights_are_spread_evenly_and_fetched_ahead(model):
@@ -120,6 +131,6 @@ def test_a_graph_cannot_capture_a_coded_weight(model):
     offload_weights(model, least_budget(model))
     x = noise("cuda", 4, WIDTH)
     model(x)
-    with pytest.raises(wl.Error, match=r"cannot capture .* layers\.0\.weight"):
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            model(x + 1)
+    refusal = pytest.raises(wl.Error, match=r"cannot capture .* layers\.0\.weight")
+    with refusal, torch.cuda.graph(torch.cuda.CUDAGraph()):
+        model(x + 1)

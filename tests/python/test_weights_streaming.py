@@ -8,7 +8,8 @@ import torch
 
 import widelane as wl
 from widelane.torch._weights import calls, frames
-from widelane.torch._weights.budget import Budget, Claim, Placer
+from widelane.torch._weights.budget import Budget
+from widelane.torch._weights.placement import Claim, Place, Placer
 from widelane.torch._weights.prefetch import Prefetcher
 
 KIND = (torch.bfloat16, "lossless")
@@ -101,27 +102,31 @@ def test_choices_that_keep_changing_are_not_guessed_at(monkeypatch):
     assert streamed.prefetcher.copied_bytes < 1.25 * needed
 
 
-@pytest.mark.parametrize("room", [300, 2000, 5000, 6650])
+def placed(claims, room):
+    placer = Placer(Budget(room, 0, 3000, room), claims)
+    places = {i: placer.place(claims[i], claims[i].raw_bytes * 2 // 3) for i in placer.order()}
+    return [places[i] for i in range(len(claims))]
+
+
+@pytest.mark.parametrize("room", [3000, 20_000, 50_000, 59_900])
 def test_streamed_weights_are_spread_evenly_within_the_budget(room):
-    claims = [Claim(0, KIND, 100)] * 100
-    placer = Placer(Budget(room, 0, 300, room), claims)
-    streamed = [i for i, claim in enumerate(claims) if placer.is_streamed(claim, 67)]
-    assert len(streamed) == 100 - (room - 300) // 67
+    places = placed([Claim(0, KIND, 900)] * 100, room)
+    streamed = [i for i, place in enumerate(places) if place is Place.STREAMED]
+    assert 0 <= room - 3000 - 600 * (100 - len(streamed)) < 600 + room // 500
+    assert Place.RAW not in places
     gaps = torch.tensor([-1, *streamed, 100]).diff()
     assert gaps.max() <= 1 + 1.5 * 100 / len(streamed)
 
 
-def test_nothing_is_streamed_if_all_fits_coded():
-    claims = [Claim(0, KIND, 100)] * 100
-    placer = Placer(Budget(6700, 0, 300, 6700), claims)
-    assert not any(placer.is_streamed(claim, 67) for claim in claims)
+def test_room_to_spare_keeps_the_small_and_much_used_weights_raw():
+    claims = [Claim(0, KIND, 300), Claim(0, KIND, 900), Claim(2, KIND, 300)] * 10
+    assert set(placed(claims, 10_100)) == {Place.CODED}
+    assert placed(claims, 11_100) == [Place.RAW, Place.CODED, Place.CODED] * 10
 
 
 def test_weights_that_are_read_least_are_streamed_first():
-    claims = [Claim(0, KIND, 100)] * 10 + [Claim(1, KIND, 100)] * 10
-    placer = Placer(Budget(1100, 0, 300, 1100), claims)
-    streamed = [placer.is_streamed(claim, 67) for claim in claims]
-    assert (sum(streamed[:10]), sum(streamed[10:])) == (0, 9)
+    places = placed([Claim(1, KIND, 900), Claim(0, KIND, 900)] * 10, 10_000)
+    assert (places[::2].count(Place.STREAMED), places[1::2].count(Place.STREAMED)) == (9, 0)
 
 
 def test_a_budget_that_is_too_small_says_what_is_enough():

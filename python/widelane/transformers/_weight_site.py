@@ -42,7 +42,7 @@ class WeightSite:
 
 class _Damaging(TorchDispatchMode):
     def __init__(self, matrices: set[int], codec: str, dtype: torch.dtype) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._matrices, self._codec, self._dtype = matrices, codec, dtype
         #: The bytes and the values of each matrix that has been used.
         self.sizes: dict[int, tuple[int, int]] = {}

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 from ... import _native
 from ..._arguments import Device, parse_codec, parse_device, parse_size
@@ -14,9 +13,9 @@ from ..._errors import raises_error
 from ..._load import some_of
 from ..._native import Codec, Error
 from . import calls
-from .budget import Budget, Claim, Placer, default_budget
+from .budget import Budget, default_budget
 from .checkpoint import Checkpoint
-from .frames import aligned, bytes_of, decode_whole
+from .frames import LOSSLESS, aligned
 from .inventory import (
     Entry,
     choose_forms,
@@ -25,14 +24,12 @@ from .inventory import (
     refuse_shared_memory,
     refuse_what_cannot_work,
 )
+from .loader import Loader
 from .recipes import restore_ties
-from .residency import Residency, Weight
+from .residency import Residency
 from .tensor import CodedTensor, exchange
 
-_LOSSLESS = Codec.parse("lossless", -1)
 _HOST = torch.device("cpu")
-# This part of the budget is left free, so that a weight can grow a little when it is rewritten.
-_HEADROOM = 1 / 512
 
 
 @dataclass(frozen=True)
@@ -91,7 +88,7 @@ class OffloadedWeights:
 
     @raises_error
     def detach(self) -> None:
-        """Makes the weights ordinary tensors again: on the GPU if they came from it, else in RAM."""
+        """Makes the weights ordinary tensors: on the GPU if they came from it, else in RAM."""
         if not self._hooks:
             return
         residency = self._residency
@@ -157,26 +154,26 @@ def offload_weights(
         value_of = _values(checkpoint, components, entries, target)
         frames = sum(entry.form.frames for entry in entries if entry.form is not None)
         residency = Residency(target, chosen, budget, frames)
-        loader = _Loader(residency, value_of)
+        loader = Loader(residency, value_of)
         try:
             loader.load(entries)
         except BaseException:
             loader.undo()
             raise
+        for root in components.values():
+            for module in root.modules():
+                if isinstance(module, torch.nn.RNNBase):
+                    module.flatten_parameters()
         return OffloadedWeights(components, homes, residency)
 
 
 def parse_weight_codec(spec: str) -> Codec:
     codec = parse_codec(spec, -1)
     if codec.is_auto:
-        return _LOSSLESS
-    if not (codec.knows_size or codec.spec == _LOSSLESS.spec):
+        return LOSSLESS
+    if not (codec.knows_size or codec.spec == LOSSLESS.spec):
         raise Error(f"weights take lossless, raw or fixed:BITS, not {codec.spec}")
     return codec
-
-
-def _codec_for(entry: Entry, codec: Codec) -> Codec:
-    return _LOSSLESS if codec.is_lossy and not entry.is_matrix else codec
 
 
 def _choose_device(device: "Device | None", entries: list[Entry]) -> torch.device:
@@ -195,7 +192,7 @@ def _divide_budget(
         total = default_budget(device, sum(e.tensor.nbytes for e in entries if e.tensor.is_cuda))
     plain = large = working = segment = 0
     for entry in entries:
-        form, own = entry.form, _codec_for(entry, codec)
+        form, own = entry.form, entry.codec(codec)
         if form is None:
             plain += aligned(entry.tensor.nbytes)
             continue
@@ -231,112 +228,3 @@ def _values(
         return entry.tensor if source is None else source.value_of(entry)
 
     return value_of
-
-
-class _Loader:
-    """Replaces a model's tensors one at a time, and can put them all back."""
-
-    def __init__(self, residency: Residency, value_of: Callable[[Entry], torch.Tensor]) -> None:
-        self._residency, self._value_of = residency, value_of
-        self._is_cuda = residency.device.type == "cuda"
-        #: Each tensor that has been replaced, its device then, and its old contents if they are kept.
-        self._replaced: list[tuple[torch.Tensor, torch.device, torch.Tensor | None]] = []
-
-    def load(self, entries: list[Entry]) -> None:
-        residency, budget = self._residency, self._residency.budget
-        large = sorted((e for e in entries if e.form is not None), key=lambda entry: entry.rank)
-        raw_bytes = sum(aligned(entry.tensor.nbytes) for entry in large)
-        all_fit_raw = self._is_cuda and raw_bytes <= budget.room + budget.working_bytes
-        if not residency.codec.is_lossy and all_fit_raw:
-            large = []
-        claims = {
-            e: Claim(e.rank, (e.tensor.dtype, _codec_for(e, residency.codec).spec), e.tensor.nbytes)
-            for e in large
-        }
-        placer = Placer(budget, list(claims.values()))
-        weights: dict[Entry, Weight] = {}
-        size = sum(entry.tensor.nbytes for entry in entries)
-        options = {"unit": "B", "unit_scale": True, "disable": None, "leave": False}
-        with tqdm(desc="Loading weights", total=size, **options) as bar:
-            for entry in [*(entry for entry in entries if entry not in claims), *large]:
-                if entry in claims:
-                    weights[entry] = self._code(entry, claims[entry], placer)
-                else:
-                    self._keep_plain(entry)
-                bar.update(entry.tensor.nbytes)
-        if self._is_cuda:
-            self._fill_budget(list(weights.values()))
-        self._decode_where_there_is_room(weights)
-
-    def undo(self) -> None:
-        residency = self._residency
-        # Those whose old contents were kept go first, which frees GPU memory for the others.
-        for tensor, _, old in self._replaced:
-            if old is not None:
-                exchange(tensor, old)
-        for tensor, _, _ in self._replaced:
-            if (weight := getattr(tensor, "_weight", None)) is not None:
-                # The CPU decodes it, since the GPU may just have run out of memory.
-                exchange(tensor, decode_whole(weight.form, weight.coded, _HOST))
-        residency.prefetcher = None
-        for tensor, device, _ in self._replaced:
-            if tensor.device != device:
-                exchange(tensor, tensor.detach().to(device))
-        self._replaced.clear()
-
-    def _keep_plain(self, entry: Entry) -> None:
-        value = self._value_of(entry).to(self._residency.device)
-        if value is not entry.tensor:
-            self._replace(entry.tensor, value.detach(), can_be_decoded=False)
-
-    def _code(self, entry: Entry, claim: Claim, placer: Placer) -> Weight:
-        residency, form = self._residency, entry.form
-        assert form is not None
-        value = self._value_of(entry)
-        codec = _codec_for(entry, residency.codec)
-        can_be_decoded = value is entry.tensor and not codec.is_lossy
-        coded = residency.encode(form, bytes_of(value).to(residency.device), codec)
-        del value
-        is_streamed = self._is_cuda and placer.is_streamed(claim, len(coded.data))
-        weight = Weight(residency, entry.name, form, residency.place(coded, is_streamed))
-        self._replace(entry.tensor, CodedTensor.of(weight), can_be_decoded)
-        return weight
-
-    def _replace(self, tensor: torch.Tensor, new: torch.Tensor, can_be_decoded: bool) -> None:
-        """Old contents that would take room from the new are dropped, or else moved to the host."""
-        device = tensor.device
-        if device == self._residency.device and can_be_decoded:
-            self._replaced.append((tensor, device, None))
-            exchange(tensor, new)
-        elif tensor.is_cuda:
-            self._replaced.append((tensor, device, tensor.detach().to(_HOST)))
-            exchange(tensor, new)
-        else:
-            self._replaced.append((tensor, device, exchange(tensor, new)))
-
-    def _fill_budget(self, weights: list[Weight]) -> None:
-        """Corrects what the placer got wrong by estimating."""
-        residency = self._residency
-        streamed = [weight for weight in weights if weight.is_streamed]
-        spare = residency.spare_bytes() - int(residency.budget.room * _HEADROOM)
-        if sum(weight.coded_bytes for weight in streamed) <= spare + residency.budget.ring_bytes:
-            spare += residency.budget.ring_bytes
-        for weight in streamed:
-            if weight.coded_bytes <= spare:
-                spare -= weight.coded_bytes
-                residency.move(weight, streamed=False)
-        residency.keep_within_budget()
-
-    def _decode_where_there_is_room(self, weights: dict[Entry, Weight]) -> None:
-        """Small weights go first, because they cost the most time for each byte that they save."""
-        residency = self._residency
-        spare = 0
-        if self._is_cuda and residency.prefetcher is None:
-            spare = max(0, residency.spare_bytes() - int(residency.budget.room * _HEADROOM))
-        for entry in sorted(weights, key=lambda entry: (entry.rank, entry.tensor.nbytes)):
-            weight = weights[entry]
-            growth = aligned(weight.form.nbytes) - weight.coded_bytes
-            if not weight.is_streamed and growth <= spare:
-                spare -= max(growth, 0)
-                exchange(entry.tensor, residency.make_raw(weight, residency.device))
-                residency.decoded_for_good += aligned(weight.form.nbytes)

@@ -1,9 +1,6 @@
-"""Divides a GPU budget, and chooses which weights stay on the GPU as they are coded."""
+"""Divides a GPU budget among weights and buffers."""
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
@@ -43,58 +40,19 @@ class Budget:
         return cls(total, working, max(least_ring, ample), room)
 
 
+def usable_bytes(device: torch.device) -> int:
+    """What torch can still allocate on the GPU."""
+    free, _ = torch.cuda.mem_get_info(device)
+    reachable = min(free + torch.cuda.memory_reserved(device), _allowed_bytes(device))
+    return max(0, reachable - torch.cuda.memory_allocated(device))
+
+
+def _allowed_bytes(device: torch.device) -> int:
+    _, total = torch.cuda.mem_get_info(device)
+    return int(total * torch.cuda.get_per_process_memory_fraction(device))
+
+
 def default_budget(device: torch.device, held: int) -> int:
     """What is free, with the `held` bytes that the model has there, less room for activations."""
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    usable = min(free + torch.cuda.memory_reserved(device), allowed)
-    usable += held - torch.cuda.memory_allocated(device)
-    return max(0, usable - min(max(allowed // 5, _LEAST_FOR_ACTIVATIONS), usable // 2))
-
-
-class Claim(NamedTuple):
-    """A weight, as far as placing it goes. Those of a lower rank have first call on the GPU."""
-
-    rank: int
-    kind: tuple[torch.dtype, str]
-    raw_bytes: int
-
-
-class Placer:
-    """Places each weight as it is coded, so that loading never holds more than it will keep.
-
-    The sizes of those still to come are estimated from those of the same kind so far. Streamed
-    weights are spread evenly among the resident ones, by error diffusion, so the link never rests.
-    """
-
-    def __init__(self, budget: Budget, claims: Sequence[Claim]) -> None:
-        self._room, self._ring = budget.room, budget.ring_bytes
-        self._coming: Counter[tuple[int, tuple[torch.dtype, str]]] = Counter()
-        for claim in claims:
-            self._coming[claim.rank, claim.kind] += claim.raw_bytes
-        self._raw: Counter[tuple[torch.dtype, str]] = Counter()
-        self._coded: Counter[tuple[torch.dtype, str]] = Counter()
-        self._credit: dict[int, float] = {}
-        self._has_streamed = False
-
-    def is_streamed(self, claim: Claim, coded_bytes: int) -> bool:
-        """Call it for each claim, in the order of their ranks."""
-        self._raw[claim.kind] += claim.raw_bytes
-        self._coded[claim.kind] += coded_bytes
-        self._coming[claim.rank, claim.kind] -= claim.raw_bytes
-        all_fit = not self._has_streamed and coded_bytes + self._expected() <= self._room
-        room = self._room if all_fit else self._room - self._ring
-        share = min(1.0, max(room, 0) / (coded_bytes + self._expected(claim.rank)))
-        credit = self._credit.get(claim.rank, 0.0) + share * coded_bytes
-        stays = coded_bytes <= room and 2 * credit >= coded_bytes
-        self._credit[claim.rank] = credit - stays * coded_bytes
-        self._room -= stays * coded_bytes
-        self._has_streamed |= not stays
-        return not stays
-
-    def _expected(self, only_rank: int | None = None) -> float:
-        return sum(
-            size * (self._coded[kind] / self._raw[kind] if self._raw[kind] else 1)
-            for (rank, kind), size in self._coming.items()
-            if only_rank in (None, rank)
-        )
+    usable = usable_bytes(device) + held
+    return usable - min(max(_allowed_bytes(device) // 5, _LEAST_FOR_ACTIVATIONS), usable // 2)

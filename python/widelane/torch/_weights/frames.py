@@ -18,7 +18,7 @@ SEGMENT_BYTES = 128 << 20
 ALIGNMENT = 512
 #: A tensor of at most this many vectors is no matrix: Mamba's state, or a convolution over time.
 THIN_VECTORS = 16
-RAW = Codec.parse("raw", -1)
+RAW, LOSSLESS = Codec.parse("raw", -1), Codec.parse("lossless", -1)
 
 _UINT8, _INT32 = map(_native.parse_dtype, ("uint8", "int32"))
 # These views are used at once, while their caller holds the memory.

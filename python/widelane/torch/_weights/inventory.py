@@ -10,8 +10,8 @@ import torch
 from ... import _torch
 from ..._errors import wrong_type
 from ..._load import some_of
-from ..._native import Error
-from .frames import THIN_VECTORS, Form, memory_order
+from ..._native import Codec, Error
+from .frames import LOSSLESS, THIN_VECTORS, Form, memory_order
 from .tensor import CodedTensor
 
 # Each use of a coded weight costs the host some 100 us. A tensor stays plain if it has less than
@@ -52,6 +52,9 @@ class Entry:
     @property
     def name(self) -> str:
         return f"{self.component}.{self.keys[0]}" if self.component else self.keys[0]
+
+    def codec(self, requested: Codec) -> Codec:
+        return LOSSLESS if requested.is_lossy and not self.is_matrix else requested
 
     @property
     def is_saved(self) -> bool:

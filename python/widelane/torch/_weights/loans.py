@@ -13,11 +13,14 @@ import torch
 
 
 class Loan:
-    """For an address that was asked for outside any pass. Its tensor holds it."""
+    """A whole weight, for addresses that were asked for outside any pass.
 
-    def __init__(self, values: torch.Tensor) -> None:
-        self.values: torch.Tensor | None = values
-        _outside_passes.add(self)
+    The tensors that asked hold it. They share it, since equal addresses are how ties are found.
+    """
+
+    def __init__(self, data: torch.Tensor) -> None:
+        self.data: torch.Tensor | None = data
+        self.address = data.data_ptr()
 
 
 class _Thread(threading.local):
@@ -25,12 +28,12 @@ class _Thread(threading.local):
         self.in_passes: list[tuple[FrameType, torch.Tensor]] = []
 
 
-_outside_passes: "weakref.WeakSet[Loan]" = weakref.WeakSet()
+_outside_passes: "weakref.WeakValueDictionary[int, Loan]" = weakref.WeakValueDictionary()
 _thread = _Thread()
 
 
 def lend_within_pass(decode: Callable[[], torch.Tensor]) -> torch.Tensor | None:
-    """Keeps the result until the innermost `forward` or `backward` has returned, if there is one."""
+    """Keeps the result until the innermost `forward` or `backward` has returned, if any runs."""
     passes = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -44,9 +47,16 @@ def lend_within_pass(decode: Callable[[], torch.Tensor]) -> torch.Tensor | None:
     return _thread.in_passes[-1][1]
 
 
+def lend(weight: int, decode: Callable[[], torch.Tensor]) -> Loan:
+    loan = _outside_passes.get(weight)
+    if loan is None:
+        loan = _outside_passes[weight] = Loan(decode())
+    return loan
+
+
 def recall() -> None:
     """Ends all loans. It is for the end of an outermost call, and for a write to a weight."""
     _thread.in_passes.clear()
-    for loan in list(_outside_passes):
-        loan.values = None
+    for loan in list(_outside_passes.values()):
+        loan.data = None
     _outside_passes.clear()

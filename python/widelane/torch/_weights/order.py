@@ -8,7 +8,7 @@ _MOST_REPEATS = 256
 
 
 class Use(NamedTuple):
-    """The number of earlier uses tells apart those of a tied weight, a repeated block and backward."""
+    """`earlier` counts the weight's uses in this call, as it may be tied or in a repeated block."""
 
     weight: int
     earlier: int

@@ -8,11 +8,13 @@ import weakref
 from collections.abc import Sequence
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from ... import _native, _torch
 from ..._load import some_of
 from ..._native import Codec, Error, FormatError
 from . import calls, loans
+from .arena import Arena
 from .budget import Budget
 from .frames import ALIGNMENT, RAW, Coded, Form, aligned, decode, encode
 from .prefetch import CopyEngine, Prefetcher
@@ -54,9 +56,10 @@ class Residency:
         self.weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
         self.prefetcher: Prefetcher | None = None
         self.decoded_bytes = self.selected_bytes = 0
-        #: The part of the budget that weights take which have become plain tensors again.
-        self.decoded_for_good = 0
+        #: What the weights take that could have been coded, and had room to stay raw.
+        self.raw_bytes = 0
         self._is_cuda = device.type == "cuda"
+        self._arena = Arena(device) if self._is_cuda else None
         # Decoders write here only when they fail.
         self._statuses = torch.zeros(
             frames, dtype=torch.int32, device="cpu", pin_memory=self._is_cuda
@@ -78,15 +81,20 @@ class Residency:
             coded = encode(form, data, RAW)
         return coded
 
-    def place(self, coded: Coded, streamed: bool) -> Coded:
-        size = len(coded.data)
+    def place(self, coded: Coded, streamed: bool, coming: int = 0) -> Coded:
+        return dataclasses.replace(coded, data=self.keep(coded.data, streamed, coming))
+
+    def keep(self, data: torch.Tensor, streamed: bool, coming: int = 0) -> torch.Tensor:
+        """Copies bytes to lasting memory. `coming` is how much more is going to stay on the GPU."""
         if streamed:
-            data = torch.from_dlpack(_native.pinned_bytes(size, self.device.index))
+            kept = from_dlpack(_native.pinned_bytes(len(data), self.device.index))
+        elif self._arena is not None:
+            kept = self._arena.allocate(len(data), coming)
         else:
-            data = torch.empty(size, dtype=torch.uint8, device=self.device)
-        data.copy_(coded.data)
+            kept = torch.empty_like(data)
+        kept.copy_(data)
         self._wait()
-        return dataclasses.replace(coded, data=data)
+        return kept
 
     def move(self, weight: Weight, streamed: bool) -> None:
         assert weight.coded is not None
@@ -97,10 +105,10 @@ class Residency:
         weights = list(self.weights.values())
         ring = self.budget.ring_bytes if any(w.is_streamed for w in weights) else 0
         held = sum(w.coded_bytes for w in weights if not w.is_streamed)
-        return self.budget.room - self.decoded_for_good - ring - held
+        return self.budget.room - self.raw_bytes - ring - held
 
     def keep_within_budget(self) -> None:
-        """Streams the last weights if need be, and has the ring exist only while any is streamed."""
+        """Streams the last weights if need be, and keeps a ring only while any is streamed."""
         if not self._is_cuda:
             return
         for weight in reversed(list(self.weights.values())):

@@ -1,8 +1,9 @@
 """The tensor that stands in for a coded weight.
 
-It has the weight's dtype, shape and device, and no memory. An operator that reads it gets the weight
-decoded into new memory, and one that writes to it has the result coded again. A view of it is such
-a tensor too. So what autograd saves and what users keep costs nothing, and aliases no buffer.
+It has the weight's dtype, shape and device, and no memory. An operator that reads it gets the
+weight decoded into new memory, and one that writes to it has the result coded again. A view of it
+is such a tensor too. So what autograd saves and what users keep costs nothing, and aliases no
+buffer.
 """
 
 import enum
@@ -88,7 +89,7 @@ class CodedTensor(torch.Tensor):
 
     @classmethod
     @only_inlined
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         return _dispatch(func, args, kwargs or {})
@@ -126,20 +127,19 @@ class CodedTensor(torch.Tensor):
         The copy lasts as long as the `forward` or `backward` that asks. Otherwise it lasts as long
         as this tensor, until the model has next been called.
         """
-        if self._weight is None:
+        weight = self._weight
+        if weight is None:
             return 0
         values = loans.lend_within_pass(self._decoded)
-        if values is None:
-            if getattr(self, "_loan", None) is None or self._loan.values is None:
-                self._loan = loans.Loan(self._decoded())
-            values = self._loan.values
-        assert values is not None
-        return values.data_ptr()
+        if values is not None:
+            return values.data_ptr()
+        self._loan = loans.lend(weight.number, lambda: weight.residency.read_verified(weight))
+        return self._loan.address + int(self.storage_offset()) * self.itemsize
 
     def untyped_storage(self) -> Any:
         """That of the key. Serialisers compare storages to find tied weights."""
         is_traced = self._weight is None or torch._guards.TracingContext.try_get() is not None
-        return (super() if is_traced else self._key).untyped_storage()
+        return torch.Tensor.untyped_storage(self if is_traced else self._key)
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.plain().requires_grad_(self.requires_grad).numpy(force=force)
@@ -159,7 +159,7 @@ class CodedTensor(torch.Tensor):
         # A pickle holds all its tensors at once, for which the GPU may have no room.
         return self._like_self(self.plain("cpu")).__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"<offloaded weight {self._name}: {self.dtype}{list(self.shape)} on {self.device}>"
 
     @property
@@ -250,19 +250,21 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         views = _view(operator, args, kwargs)
         if views is not None:
             return views
+    return operator(
+        *[_read(value, operator, args) for value in args],
+        **{name: _read(value, operator, args) for name, value in kwargs.items()},
+    )
 
-    def read(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return [read(item) for item in value]
-        if not isinstance(value, CodedTensor):
-            return value
-        weight = value._weight
-        is_coded = weight is not None and weight.coded is not None
-        return value._decoded(
-            frames_chosen(operator, args, value, weight.form) if is_coded else None
-        )
 
-    return operator(*map(read, args), **{name: read(value) for name, value in kwargs.items()})
+def _read(value: Any, operator: Any, args: Sequence[Any]) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_read(item, operator, args) for item in value]
+    if not isinstance(value, CodedTensor):
+        return value
+    weight = value._weight
+    if weight is None or weight.coded is None:
+        return value._decoded()
+    return value._decoded(frames_chosen(operator, args, value, weight.form))
 
 
 def _view(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -298,8 +300,8 @@ def _write(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             raise Error(f"{operator} cannot change the offloaded weight {view._name} in this way")
         if weight.coded is not None and weight.coded.codec.is_lossy:
             raise Error(
-                f"the weight {weight.name} is held in the lossy {weight.coded.codec.spec}, and each "
-                "write would add to its error; write before offload_weights, or after detach()"
+                f"the weight {weight.name} is held in the lossy {weight.coded.codec.spec}, and "
+                "each write would add to its error; write before offload_weights, or after detach()"
             )
         is_replaced = operator is _aten.copy_.default and _is_whole(view) and weight.raw is None
         if is_replaced and getattr(args[1], "_weight", None) is not weight:

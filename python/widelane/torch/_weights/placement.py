@@ -1,0 +1,98 @@
+"""Chooses a place for each weight as it is coded, so that loading holds no more than it keeps."""
+
+import enum
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from .budget import Budget
+
+#: This part of the budget is left free, so that a weight can grow a little when it is rewritten.
+HEADROOM = 1 / 512
+
+_Kind = tuple[torch.dtype, str]
+
+
+class Claim(NamedTuple):
+    """A weight, as far as placing it goes. Those of a lower rank have first call on the GPU."""
+
+    rank: int
+    #: Its dtype and codec.
+    kind: _Kind
+    raw_bytes: int
+
+
+class Place(enum.Enum):
+    RAW = enum.auto()
+    CODED = enum.auto()
+    STREAMED = enum.auto()
+
+
+class Placer:
+    """The sizes of the weights still to come are estimated from those of the same kind so far.
+
+    Streamed weights are spread evenly among the resident ones, by error diffusion, so that the link
+    never rests. If none is streamed, weights are coded only until the rest fit raw.
+    """
+
+    def __init__(self, budget: Budget, claims: Sequence[Claim]) -> None:
+        self._claims = claims
+        self._room, self._ring = int(budget.room * (1 - HEADROOM)), budget.ring_bytes
+        self._coming: Counter[tuple[int, _Kind]] = Counter()
+        for claim in claims:
+            self._coming[claim.rank, claim.kind] += claim.raw_bytes
+        self._raw: Counter[_Kind] = Counter()
+        self._coded: Counter[_Kind] = Counter()
+        self._credit: dict[int, float] = {}
+        self._has_streamed = False
+
+    def order(self) -> list[int]:
+        """The order in which to place the claims, as their indices."""
+        claims = self._claims
+        if sum(claim.raw_bytes * _likely_share(claim.kind) for claim in claims) > self._room:
+            return sorted(range(len(claims)), key=lambda i: claims[i].rank)
+        # The last stay raw. Small weights gain most from that, as each use has a fixed cost.
+        return sorted(range(len(claims)), key=lambda i: (-claims[i].rank, -claims[i].raw_bytes))
+
+    @property
+    def coming_bytes(self) -> int:
+        """How much more it will put on the GPU."""
+        return max(0, min(self._coming.total(), self._room - self._has_streamed * self._ring))
+
+    def place(self, claim: Claim, coded_bytes: int) -> Place:
+        rest_fits_raw = not self._has_streamed and self._coming.total() <= self._room
+        self._raw[claim.kind] += claim.raw_bytes
+        self._coded[claim.kind] += coded_bytes
+        self._coming[claim.rank, claim.kind] -= claim.raw_bytes
+        if not (rest_fits_raw or self._stays(claim.rank, coded_bytes)):
+            self._has_streamed = True
+            return Place.STREAMED
+        is_raw = rest_fits_raw or coded_bytes >= claim.raw_bytes
+        self._room -= claim.raw_bytes if is_raw else coded_bytes
+        return Place.RAW if is_raw else Place.CODED
+
+    def _stays(self, rank: int, size: int) -> bool:
+        all_fit = not self._has_streamed and size + self._expected() <= self._room
+        room = self._room if all_fit else self._room - self._ring
+        share = min(1.0, max(room, 0) / (size + self._expected(rank)))
+        credit = self._credit.get(rank, 0.0) + share * size
+        stays = size <= room and 2 * credit >= size
+        self._credit[rank] = credit - stays * size
+        return stays
+
+    def _expected(self, only_rank: int | None = None) -> float:
+        return sum(
+            size * (self._coded[kind] / self._raw[kind] if self._raw[kind] else 1)
+            for (rank, kind), size in self._coming.items()
+            if only_rank in (None, rank)
+        )
+
+
+def _likely_share(kind: _Kind) -> float:
+    """What is left of real weights, or a little more. It decides only the order."""
+    dtype, codec = kind
+    if codec == "raw" or not dtype.is_floating_point:
+        return 1
+    return 0.68 if dtype == torch.bfloat16 or codec != "lossless" else 0.87
