@@ -107,6 +107,8 @@ def qwen_image() -> None:
             streamed = handle.statistics.host_bytes / GIB
             table.row(f"{codec}, {streamed:.1f} GiB streamed", step)
 
+    table.row("resident again", step)
+
     # Group offloading takes no budget, so it gets one by hand: it sees only every so many blocks.
     blocks = model.transformer_blocks
     block_bytes = sum(p.nbytes for p in blocks[0].parameters())
@@ -115,15 +117,18 @@ def qwen_image() -> None:
     chosen = torch.nn.Module()
     chosen.blocks = torch.nn.ModuleList(blocks[i * len(blocks) // count] for i in range(count))
     chosen.forward = step
-    options = {"onload_device": torch.device("cuda"), "use_stream": True, "record_stream": True}
+    options = {"onload_device": torch.device("cuda"), "use_stream": True}
     apply_group_offloading(chosen, num_blocks_per_group=1, **options)
     table.row(f"group offloading of {count} blocks, by hand", chosen, rounds=3)
     del chosen, blocks
+    # With record_stream the host runs ahead, which is faster, and takes more than the budget.
     for kind in ("block_level", "leaf_level"):
         model = None
         release()
         model = with_random_weights(QwenImageTransformer2DModel)
-        model.enable_group_offload(offload_type=kind, num_blocks_per_group=1, **options)
+        model.enable_group_offload(
+            offload_type=kind, num_blocks_per_group=1, record_stream=True, **options
+        )
         table.row(f"group offloading, {kind}", step, rounds=3)
 
 
@@ -148,9 +153,13 @@ def flux() -> None:
 
     table = Table("FLUX.1's shape, a step of 4,096 + 512 tokens")
     table.row("resident", step, rounds=11)
-    with offload_weights(model, int(0.68 * raw_bytes)) as handle:
-        assert handle.statistics.host_bytes == 0
-        table.row("lossless, all coded on the GPU", step, rounds=11)
+    for share in (0.668, 0.71):
+        with offload_weights(model, int(share * raw_bytes)) as handle:
+            now = handle.statistics
+            assert now.host_bytes == 0
+            table.row(
+                f"lossless, {now.resident_raw_bytes / raw_bytes:.1%} left raw", step, rounds=11
+            )
     table.row("resident again", step, rounds=11)
     if importlib.util.find_spec("entropack"):
         time_entropack(model, lambda name: table.row(name, step))

@@ -15,6 +15,8 @@
 #include <utility>
 #include <vector>
 
+#include "core/portable.hpp"
+#include "core/threads.hpp"
 #include "core/units.hpp"
 
 namespace widelane {
@@ -407,7 +409,7 @@ void* allocate_pinned(std::size_t bytes) {
 
 void free_pinned(void* data) noexcept { succeeded(cudaFreeHost(data)); }
 
-std::shared_ptr<std::byte> allocate_pinned_gently(std::size_t bytes) {
+std::shared_ptr<std::byte> allocate_pinned_gently(std::size_t bytes, std::size_t threads) {
   // Shared pages stay readable in a forked child without being copied, as those of CUDA's own do.
   void* mapped = can_register_memory() ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                                               MAP_SHARED | MAP_ANONYMOUS, -1, 0)
@@ -415,7 +417,12 @@ std::shared_ptr<std::byte> allocate_pinned_gently(std::size_t bytes) {
   if (mapped != MAP_FAILED) {
     auto* data = static_cast<std::byte*>(mapped);
     // MAP_POPULATE would hold a lock that every other thread's mmap needs.
-    for (std::size_t at = 0, page = sysconf(_SC_PAGESIZE); at < bytes; at += page) data[at] = {};
+    const std::size_t page = sysconf(_SC_PAGESIZE);
+    const std::size_t share = ceil_div(ceil_div(bytes, page), threads) * page;
+    on_threads(threads, [&](std::size_t thread) {
+      const std::size_t end = lesser(bytes, (thread + 1) * share);
+      for (std::size_t at = thread * share; at < end; at += page) data[at] = {};
+    });
     if (succeeded(
             cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped))) {
       int device = 0;

@@ -122,8 +122,9 @@ std::shared_ptr<void> pin(std::span<std::byte> memory, Device device);
 void* allocate_pinned(std::size_t bytes);
 void free_pinned(void* data) noexcept;
 /// The same for large blocks. CUDA keeps every thread from launching kernels while it pins memory,
-/// and nine tenths of that time are page faults. So this takes the faults first, outside CUDA.
-std::shared_ptr<std::byte> allocate_pinned_gently(std::size_t bytes);
+/// and nine tenths of that time are page faults. So this takes the faults first, outside CUDA, on
+/// so many threads.
+std::shared_ptr<std::byte> allocate_pinned_gently(std::size_t bytes, std::size_t threads = 1);
 
 struct Free {
   Device device;

@@ -46,7 +46,7 @@ void queue(std::span<const WordOperation>, Stream) { refuse(); }
 std::shared_ptr<void> pin(std::span<std::byte>, Device) { refuse(); }
 void* allocate_pinned(std::size_t) { refuse(); }
 void free_pinned(void*) noexcept {}
-std::shared_ptr<std::byte> allocate_pinned_gently(std::size_t) { refuse(); }
+std::shared_ptr<std::byte> allocate_pinned_gently(std::size_t, std::size_t) { refuse(); }
 void Free::operator()(std::byte*) const noexcept {}
 Memory allocate(std::size_t, Device, Stream, Lifetime) { refuse(); }
 std::shared_ptr<std::byte> allocate_unpooled(std::size_t, Device) { refuse(); }

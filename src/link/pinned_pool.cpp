@@ -18,6 +18,7 @@
 #include "core/portable.hpp"
 #include "core/units.hpp"
 #include "link/variables.hpp"
+#include "widelane/codec.hpp"
 
 namespace widelane {
 namespace {
@@ -52,7 +53,7 @@ class Pool {
     auto gap = best_gap(bytes);
     // After the cap has been lowered, a slab that is still in use may have gaps beyond it.
     if (gap == gaps_.end() || state_.in_use + bytes > state_.limit)
-      gap = add_slab(bytes, slab_bytes_for(bytes), lock);
+      gap = add_slab(bytes, slab_bytes_for(bytes), 1, lock);
     const auto [data, size] = *gap;
     if (size > bytes) gaps_.emplace(data + bytes, size - bytes);
     gaps_.erase(gap);
@@ -64,7 +65,9 @@ class Pool {
   std::byte* take_slab(std::size_t bytes) {
     std::unique_lock lock(mutex_);
     grown_.wait(lock, [&] { return !is_growing_; });
-    const auto gap = add_slab(bytes, bytes, lock);
+    // A model waits for gigabytes of these, so several threads take their page faults.
+    const auto threads = std::clamp<std::size_t>(bytes >> 21, 1, std::min(cpu_threads(), 8));
+    const auto gap = add_slab(bytes, bytes, threads, lock);
     std::byte* data = gap->first;
     gaps_.erase(gap);
     state_.in_use += bytes;
@@ -154,7 +157,8 @@ class Pool {
   }
 
   // The lock is open meanwhile, so that other threads can take and return blocks.
-  std::shared_ptr<std::byte> pin(std::size_t bytes, std::unique_lock<std::mutex>& lock) {
+  std::shared_ptr<std::byte> pin(std::size_t bytes, std::size_t threads,
+                                 std::unique_lock<std::mutex>& lock) {
     is_growing_ = true;
     const std::shared_ptr<void> relock(this, [&](void*) {
       lock.lock();
@@ -162,7 +166,7 @@ class Pool {
       grown_.notify_all();
     });
     lock.unlock();
-    return gpu::allocate_pinned_gently(bytes);
+    return gpu::allocate_pinned_gently(bytes, threads);
   }
 
   // A whole number of such blocks, each with a margin, since the next ones will be much alike.
@@ -173,7 +177,7 @@ class Pool {
   }
 
   // The slab has `wanted` bytes if it can, and at least `bytes`.
-  Ranges::iterator add_slab(std::size_t bytes, std::size_t wanted,
+  Ranges::iterator add_slab(std::size_t bytes, std::size_t wanted, std::size_t threads,
                             std::unique_lock<std::mutex>& lock) {
     if (bytes <= state_.limit) trim_to(state_.limit - bytes);
     if (state_.reserved + bytes > state_.limit) {
@@ -183,11 +187,11 @@ class Pool {
                               "; release some frames, or raise WIDELANE_PINNED_LIMIT");
     }
     std::size_t size = std::min(wanted, state_.limit - state_.reserved) / kAlignment * kAlignment;
-    std::shared_ptr<std::byte> data = pin(size, lock);
+    std::shared_ptr<std::byte> data = pin(size, threads, lock);
     if (data == nullptr) {
       trim_to(0);
       size = bytes;
-      data = pin(size, lock);
+      data = pin(size, threads, lock);
     }
     if (data == nullptr) {
       refused_at_ = state_.reserved + bytes;

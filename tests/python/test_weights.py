@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import weakref
+from collections import OrderedDict
 
 import pytest
 import safetensors.torch
@@ -67,18 +68,52 @@ def test_weights_that_are_tied_repeated_skipped_or_read_by_a_parent(place, mode)
 
 
 @everywhere
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_torch_chooses_the_same_kernels(place, mode, frozen):
+    """Its choice depends on requires_grad, strides, autocast, hooks and subclasses."""
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(128, 4, 128, batch_first=True)
+    model = torch.nn.Sequential(OrderedDict(stack=Stack(24, dtype=torch.float32), layer=layer))
+    model.eval()
+    resident, _ = twins(model.requires_grad_(not frozen), place)
+    x = noise(place, 6, 50, 128, dtype=torch.float32)
+    with MODES[mode]():
+        for dtype in (torch.float32, torch.bfloat16):
+            with torch.autocast(x.device.type, enabled=dtype != x.dtype):
+                for part in (x, x[:, -1:], x[:1, -1:], x.transpose(0, 1)):
+                    assert_same(model(part), resident(part))
+                    for one, other in zip(model[0].layers, resident[0].layers, strict=True):
+                        linear = torch.nn.functional.linear
+                        assert_same(linear(part, one.weight), linear(part, other.weight))
+
+
+def test_inputs_of_another_subclass():
+    class Tagged(torch.Tensor):
+        pass
+
+    model = Stack()
+    resident, _ = twins(model, "cpu")
+    x = noise("cpu", 2, 128).as_subclass(Tagged)
+    assert type(model(x)) is Tagged
+    assert_same(model(x), resident(x))
+
+
+@everywhere
 @pytest.mark.parametrize("codec", ["lossless", "raw"])
 def test_any_order_of_blocks_from_call_to_call(place, codec):
     if codec == "raw" and place != "cuda-streamed":
         pytest.skip("raw weights that stay are plain tensors")
     model = Stack()
-    resident, _ = twins(model, place, codec=codec)
+    resident, handle = twins(model, place, codec=codec)
     x, choose = noise(place, 8, 128), torch.Generator().manual_seed(0)
     with torch.no_grad():
         for _ in range(30):
             order = torch.randint(12, (9,), generator=choose).tolist()
             for _ in range(2):
                 assert_same(model(x, order), resident(x, order))
+    handle.detach()
+    assert_same_state(model, resident)
 
 
 @everywhere

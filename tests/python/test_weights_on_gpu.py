@@ -19,7 +19,7 @@ def model(cuda):
 
 
 @pytest.mark.parametrize("start", ["cpu", "cuda"])
-@pytest.mark.parametrize("share", [0.2, 0.5, 0.68, 0.75, 0.9, 1.1])
+@pytest.mark.parametrize("share", [0.2, 0.5, 0.6, 0.75, 0.9, 1.1])
 def test_the_budget_is_kept_and_used(model, cuda, share, start):
     x = noise("cuda", 4, WIDTH)
     wanted = copy.deepcopy(model).to(cuda)(x)

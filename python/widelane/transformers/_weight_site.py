@@ -21,11 +21,12 @@ class WeightSite:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        entries = entries_of(components_of(model))
+        components = components_of(model)
+        entries = entries_of(components)
         for entry in entries:
             if isinstance(entry.tensor, CodedTensor) or entry.tensor.is_meta:
                 raise Error(f"judging weights needs them in memory, and {entry.name} is offloaded")
-        choose_forms(entries)
+        choose_forms(components, entries)
         self.matrices = {id(entry.tensor) for entry in entries if entry.is_matrix}
         if not self.matrices:
             raise Error("the model has no matrices of floats that a lossy codec would change")

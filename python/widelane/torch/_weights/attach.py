@@ -45,7 +45,7 @@ class WeightStatistics:
     #: GPU memory for the weight in use, and for those on their way.
     buffer_bytes: int
     gpu_budget: int | None
-    #: These three count up from the end of offload_weights.
+    #: These three only count up.
     decoded_bytes: int
     transferred_bytes: int
     #: Uses of a streamed weight that was not already on its way.
@@ -63,7 +63,7 @@ class OffloadedWeights:
     ) -> None:
         self._components, self._homes, self._residency = components, homes, residency
         self._hooks = [hook for root in components.values() for hook in calls.watch(root)]
-        residency.decoded_bytes = 0
+        self._is_detached = False
 
     @property
     def statistics(self) -> WeightStatistics:
@@ -80,8 +80,8 @@ class OffloadedWeights:
             buffer_bytes=(budget.working_bytes if is_cuda and weights else 0)
             + (budget.ring_bytes if prefetcher else 0),
             gpu_budget=budget.total if is_cuda else None,
-            decoded_bytes=residency.decoded_bytes,
-            transferred_bytes=residency.selected_bytes
+            decoded_bytes=residency.decoder.decoded_bytes,
+            transferred_bytes=residency.decoder.selected_bytes
             + (prefetcher.copied_bytes if prefetcher else 0),
             prefetch_misses=prefetcher.misses if prefetcher else 0,
         )
@@ -89,7 +89,7 @@ class OffloadedWeights:
     @raises_error
     def detach(self) -> None:
         """Makes the weights ordinary tensors: on the GPU if they came from it, else in RAM."""
-        if not self._hooks:
+        if self._is_detached:
             return
         residency = self._residency
         with torch.inference_mode(False), torch.no_grad():
@@ -107,8 +107,9 @@ class OffloadedWeights:
             for component, root in self._components.items():
                 torch.nn.Module.to(root, self._homes[component])
         residency.keep_within_budget()
-        while self._hooks:
-            self._hooks.pop().remove()
+        for hook in self._hooks:
+            hook.remove()
+        self._is_detached = True
 
     def __enter__(self) -> "OffloadedWeights":
         return self
@@ -145,7 +146,7 @@ def offload_weights(
     with torch.inference_mode(False), torch.no_grad():
         entries = entries_of(components)
         refuse_what_cannot_work(components, entries)
-        choose_forms(entries)
+        choose_forms(components, entries)
         refuse_shared_memory(entries)
         target = _choose_device(device, entries)
         homes = dict.fromkeys(components, _HOST)

@@ -63,10 +63,13 @@ def before_returning(check: Callable[[], None]) -> None:
 
 def watch(root: torch.nn.Module) -> list[RemovableHandle]:
     """Hooks the modules above the numbered blocks, which are those that users call."""
+    # Any hook in one of these layers would make torch leave its fused path, and change the result.
+    fused = (m for m in root.modules() if isinstance(m, torch.nn.TransformerEncoderLayer))
+    untouched = {inner for layer in fused for inner in layer.modules()}
     handles = []
     for path, module in root.named_modules():
         is_in_block = any(part.isdecimal() for part in path.split("."))
-        if module is root or (module._modules and not is_in_block):
+        if module not in untouched and (module is root or (module._modules and not is_in_block)):
             handles.append(module.register_forward_pre_hook(_begin))
             handles.append(module.register_forward_hook(_end, always_call=True))
     return handles

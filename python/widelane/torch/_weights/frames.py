@@ -20,7 +20,7 @@ ALIGNMENT = 512
 THIN_VECTORS = 16
 RAW, LOSSLESS = Codec.parse("raw", -1), Codec.parse("lossless", -1)
 
-_UINT8, _INT32 = map(_native.parse_dtype, ("uint8", "int32"))
+_UINT8 = _native.parse_dtype("uint8")
 # These views are used at once, while their caller holds the memory.
 _NO_OWNER = ()
 # The size of a frame where few are read at a time. Each expert has its own, unless it is tiny.
@@ -52,7 +52,7 @@ class Form:
         self.rows, self.row_bytes = sizes[0], self.nbytes // sizes[0]
         # A convolution's last axis is too short to be the channels.
         is_wide = len(sizes) > 1 and sizes[-1] >= _TILE_COLUMNS
-        self._columns = sizes[-1] if is_wide else math.prod(sizes[1:])
+        columns = sizes[-1] if is_wide else math.prod(sizes[1:])
         self._dtype_number = _native.parse_dtype(str(self.dtype).removeprefix("torch."))
 
         self.has_experts = like.dim() == 3 and min(self.shape[1:]) > THIN_VECTORS
@@ -67,6 +67,8 @@ class Form:
         self.frames = -(-self.rows // self.frame_rows)
         self.frames_per_segment = min(self.frames, max(1, SEGMENT_BYTES // self.frame_bytes))
         self.segments = self.batches(range(self.frames))
+        counts = (self.bytes_in([i]) // self.dtype.itemsize for i in range(self.frames))
+        self._frame_shapes = [(n // columns, columns) if columns > 1 else (n,) for n in counts]
 
     def batches(self, frames: Sequence[int]) -> list[Sequence[int]]:
         step = self.frames_per_segment
@@ -74,14 +76,14 @@ class Form:
 
     def views(self, frames: Sequence[int], address: int, device: int) -> list[View]:
         """These frames' parts of a weight whose first byte is at `address`."""
-        views = []
-        for frame in frames:
-            size = min(self.frame_bytes, self.nbytes - frame * self.frame_bytes)
-            count = size // self.dtype.itemsize
-            shape = (count // self._columns, self._columns) if self._columns > 1 else (count,)
-            start = address + frame * self.frame_bytes
-            views.append(View(start, self._dtype_number, shape, (), device, _NO_OWNER, True))
-        return views
+        dtype, step, shapes = self._dtype_number, self.frame_bytes, self._frame_shapes
+        return [
+            View(address + i * step, dtype, shapes[i], (), device, _NO_OWNER, True) for i in frames
+        ]
+
+    def bytes_in(self, frames: Sequence[int]) -> int:
+        is_last_short = frames[-1] == self.frames - 1
+        return len(frames) * self.frame_bytes - is_last_short * (-self.nbytes % self.frame_bytes)
 
     def workspace_bytes(self, codec: Codec, device: int) -> int:
         """What coding any one batch of frames needs."""
@@ -108,11 +110,16 @@ class Coded:
     codec: Codec
     data: torch.Tensor
     extents: list[Extent]
-    workspace_bytes: int
 
     def extent_of(self, frames: Sequence[int]) -> Extent:
         """The bytes that consecutive frames take."""
         return Extent(self.extents[frames[0]].start, self.extents[frames[-1]].end)
+
+    def views(self, frames: Sequence[int], address: int, device: int) -> list[View]:
+        """The frames in a whole or partial copy of `data` that has the first at `address`."""
+        base = address - self.extents[frames[0]].start
+        extents = [self.extents[frame] for frame in frames]
+        return [bytes_view(base + start, end - start, device) for start, end in extents]
 
 
 def encode(form: Form, data: torch.Tensor, codec: Codec) -> Coded:
@@ -131,7 +138,7 @@ def encode(form: Form, data: torch.Tensor, codec: Codec) -> Coded:
             form.views(batch, data.data_ptr(), device),
             [_torch.view_in_place(slot) for slot in slots],
             _torch.view_in_place(sizes),
-            _bytes_view(workspace.data_ptr(), len(workspace), device),
+            bytes_view(workspace.data_ptr(), len(workspace), device),
             codec,
             _torch.current_stream(device),
         )
@@ -142,30 +149,7 @@ def encode(form: Form, data: torch.Tensor, codec: Codec) -> Coded:
                 packed[end : end + size] = slot[:size]
             extents.append(Extent(end, end + size))
             end += aligned(size)
-    return Coded(codec, packed[:end], extents, len(workspace))
-
-
-def decode(
-    form: Form,
-    coded: Coded,
-    frames: Sequence[int],
-    sources: Sequence[int],
-    target: int,
-    statuses: int,
-    device: torch.device,
-) -> None:
-    """Queues one batch of frames, each at its address in `sources`, for the weight at `target`."""
-    index = CPU if device.index is None else device.index
-    workspace = torch.empty(coded.workspace_bytes, dtype=torch.uint8, device=device)
-    extents = (coded.extents[frame] for frame in frames)
-    _native.decode_into(
-        [_bytes_view(at, e.end - e.start, index) for at, e in zip(sources, extents, strict=True)],
-        form.views(frames, target, index),
-        View(statuses, _INT32, (len(frames),), (), index, _NO_OWNER, True),
-        _bytes_view(workspace.data_ptr(), coded.workspace_bytes, index),
-        coded.codec,
-        _torch.current_stream(index),
-    )
+    return Coded(codec, packed[:end], extents)
 
 
 def round_trip(matrix: torch.Tensor, codec: Codec) -> tuple[torch.Tensor, int]:
@@ -180,12 +164,20 @@ def decode_whole(form: Form, coded: Coded, device: torch.device) -> torch.Tensor
     frames = coded.data.to(device)
     data = frames.new_empty(form.nbytes)
     statuses = frames.new_zeros(form.frames_per_segment, dtype=torch.int32)
+    index = _torch.device_of(data)
+    workspace = frames.new_empty(form.workspace_bytes(coded.codec, index))
     for batch in form.segments:
-        sources = [frames.data_ptr() + coded.extents[frame].start for frame in batch]
-        decode(form, coded, batch, sources, data.data_ptr(), statuses.data_ptr(), data.device)
+        _native.decode_into(
+            coded.views(batch, frames.data_ptr() + coded.extents[batch[0]].start, index),
+            form.views(batch, data.data_ptr(), index),
+            _torch.view_in_place(statuses),
+            bytes_view(workspace.data_ptr(), len(workspace), index),
+            coded.codec,
+            _torch.current_stream(index),
+        )
     check(statuses)
     return form.tensor_in(data)
 
 
-def _bytes_view(address: int, size: int, device: int) -> View:
+def bytes_view(address: int, size: int, device: int) -> View:
     return View(address, _UINT8, (size,), (), device, _NO_OWNER, True)

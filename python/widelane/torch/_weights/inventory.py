@@ -43,6 +43,8 @@ class Entry:
     rank: Rank = Rank.DENSE
     #: Whether a lossy codec may change it.
     is_matrix: bool = False
+    #: Whether it is the weight of an nn.Linear that torch never fuses with its neighbours.
+    is_linear: bool = False
 
     @property
     def keys(self) -> list[str]:
@@ -85,11 +87,19 @@ def entries_of(components: dict[str, torch.nn.Module]) -> list[Entry]:
     return list(entries.values())
 
 
-def choose_forms(entries: list[Entry]) -> None:
+def choose_forms(components: dict[str, torch.nn.Module], entries: list[Entry]) -> None:
     """Sets the form, rank and kind of each tensor that is worth coding."""
     least = sum(entry.tensor.nbytes for entry in entries) // _SIZEABLE_PART
     least = min(max(least, _LEAST_BYTES), _SMALL_BYTES)
     candidates = [entry for entry in entries if _can_be_coded(entry, least)]
+    # Such a layer would leave its fused path if a weight overrode torch's functions.
+    fused = {
+        child
+        for root in components.values()
+        for module in root.modules()
+        if isinstance(module, torch.nn.TransformerEncoderLayer)
+        for child in module.children()
+    }
     frozen: Counter[str] = Counter()
     trained: Counter[str] = Counter()
     for entry in candidates:
@@ -113,6 +123,9 @@ def choose_forms(entries: list[Entry]) -> None:
         elif entry.form.has_experts:
             entry.rank = Rank.EXPERTS
         entry.is_matrix = _is_matrix(tensor, modules)
+        entry.is_linear = fused.isdisjoint(modules) and all(
+            type(m) is torch.nn.Linear for m in modules
+        )
 
 
 def _can_be_coded(entry: Entry, least: int) -> bool:

@@ -9,7 +9,7 @@ from .frames import aligned, bytes_of, decode_whole
 from .inventory import Entry
 from .placement import HEADROOM, Claim, Place, Placer
 from .residency import Residency, Weight
-from .tensor import CodedTensor, exchange
+from .tensor import CodedTensor, LinearWeight, exchange
 
 _HOST = torch.device("cpu")
 
@@ -90,7 +90,8 @@ class Loader:
         else:
             del data
             coded = residency.place(coded, place is Place.STREAMED, coming)
-            new = CodedTensor.of(Weight(residency, entry.name, form, coded))
+            kind = LinearWeight if entry.is_linear else CodedTensor
+            new = kind.of(Weight(residency, entry.name, form, coded))
         self._replace(entry.tensor, new, keeps_values)
 
     def _replace(self, tensor: torch.Tensor, new: torch.Tensor, keeps_values: bool) -> None:

@@ -46,7 +46,7 @@ class Placer:
         self._raw: Counter[_Kind] = Counter()
         self._coded: Counter[_Kind] = Counter()
         self._credit: dict[int, float] = {}
-        self._has_streamed = False
+        self._has_streamed = self._needs_ring = False
 
     def order(self) -> list[int]:
         """The order in which to place the claims, as their indices."""
@@ -59,7 +59,7 @@ class Placer:
     @property
     def coming_bytes(self) -> int:
         """How much more it will put on the GPU."""
-        return max(0, min(self._coming.total(), self._room - self._has_streamed * self._ring))
+        return max(0, min(self._coming.total(), self._room - self._needs_ring * self._ring))
 
     def place(self, claim: Claim, coded_bytes: int) -> Place:
         rest_fits_raw = not self._has_streamed and self._coming.total() <= self._room
@@ -74,8 +74,8 @@ class Placer:
         return Place.RAW if is_raw else Place.CODED
 
     def _stays(self, rank: int, size: int) -> bool:
-        all_fit = not self._has_streamed and size + self._expected() <= self._room
-        room = self._room if all_fit else self._room - self._ring
+        self._needs_ring = self._has_streamed or size + self._expected() > self._room
+        room = self._room - self._needs_ring * self._ring
         share = min(1.0, max(room, 0) / (size + self._expected(rank)))
         credit = self._credit.get(rank, 0.0) + share * size
         stays = size <= room and 2 * credit >= size

@@ -21,8 +21,10 @@ from .residency import WEIGHTS, Weight
 from .selection import frames_chosen, frames_under
 
 _aten = torch.ops.aten
+_DETACH, _ALIAS, _TRANSPOSE = _aten.detach.default, _aten.alias.default, _aten.t.default
+_LINEAR = torch.nn.functional.linear
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_OWN_ATTRIBUTES = ("_key", "_weight", "_weight_bytes", "_loan", "_is_param")
+_OWN_ATTRIBUTES = ("_key", "_weight", "_weight_bytes", "_fills_weight", "_loan", "_is_param")
 
 
 class CodedTensor(torch.Tensor):
@@ -31,21 +33,31 @@ class CodedTensor(torch.Tensor):
     #: None while a compiler is tracing.
     _weight: Weight | None
     _weight_bytes: int
+    #: Whether it is known to be the whole weight, perhaps transposed.
+    _fills_weight = False
     _loan: loans.Loan
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def of(cls, weight: Weight) -> "CodedTensor":
-        form = weight.form
+        form, device = weight.form, weight.residency.device
         key = torch.tensor([weight.number], device="cpu")
-        device = weight.residency.device
-        return _wrap(key, weight, form.nbytes, form.shape, form.stride, 0, form.dtype, device)
+        tensor = _wrap(
+            cls, key, weight, form.nbytes, form.shape, form.stride, 0, form.dtype, device
+        )
+        tensor._fills_weight = True
+        return tensor
 
     def _view_as(
-        self, shape: Sequence[int], stride: Sequence[int], offset: Any, dtype: torch.dtype
+        self,
+        kind: type["CodedTensor"],
+        shape: Sequence[int],
+        stride: Sequence[int],
+        offset: Any,
+        dtype: torch.dtype,
     ) -> "CodedTensor":
-        known = (self._key, self._weight, self._weight_bytes)
+        known = (kind, self._key, self._weight, self._weight_bytes)
         if not torch.is_inference_mode_enabled() or self.is_inference():
             return _wrap(*known, shape, stride, offset, dtype, self.device)
         # A view shares the version counter of its base, which an inference tensor cannot.
@@ -67,6 +79,13 @@ class CodedTensor(torch.Tensor):
             arguments = (self._weight_bytes, self.dtype, self.device, calls.is_in_backward())
             values: torch.Tensor = torch.ops.widelane.read_weight(self._key, *arguments)
             return values.as_strided(self.shape, self.stride(), self.storage_offset())
+        if frames is None and self._fills_weight and weight.coded is not None:
+            form, residency = weight.form, weight.residency
+            whole = torch.empty_strided(
+                self.shape, self.stride(), dtype=form.dtype, device=residency.device
+            )
+            residency.decode(weight, whole.data_ptr())
+            return whole
         if frames is None:
             frames = frames_under(self, weight.form)
         return self._view_in(*weight.residency.read(weight, frames))
@@ -97,11 +116,11 @@ class CodedTensor(torch.Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["_key"], (self._weight_bytes, self.storage_offset(), self.dtype, self.device)
 
-    @staticmethod
-    def __tensor_unflatten__(inner: Any, facts: Any, shape: Any, stride: Any) -> "CodedTensor":
+    @classmethod
+    def __tensor_unflatten__(cls, inner: Any, facts: Any, shape: Any, stride: Any) -> "CodedTensor":
         key, (size, offset, dtype, device) = inner["_key"], facts
         weight = WEIGHTS[int(key)] if type(key) is torch.Tensor and key.is_cpu else None
-        return _wrap(key, weight, size, shape, stride, offset, dtype, device)
+        return _wrap(cls, key, weight, size, shape, stride, offset, dtype, device)
 
     # What follows would otherwise go round the dispatcher, to memory that does not exist.
 
@@ -159,7 +178,7 @@ class CodedTensor(torch.Tensor):
         # A pickle holds all its tensors at once, for which the GPU may have no room.
         return self._like_self(self.plain("cpu")).__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<offloaded weight {self._name}: {self.dtype}{list(self.shape)} on {self.device}>"
 
     @property
@@ -172,7 +191,45 @@ class CodedTensor(torch.Tensor):
         return values.requires_grad_(self.requires_grad)
 
 
+class LinearWeight(CodedTensor):
+    """The weight of an nn.Linear. Where no gradient is recorded, its product skips the dispatcher.
+
+    That takes two trips into Python, which on a fast GPU last longer than the decoding.
+    """
+
+    @classmethod
+    @only_inlined
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if all(kind is LinearWeight or kind is torch.Tensor for kind in types):
+                if func is _LINEAR and not kwargs and not torch.compiler.is_compiling():
+                    args = _with_weight_decoded(args)
+                return func(*args, **(kwargs or {}))
+            # Another subclass has its own idea of the function. It gets views, which have none.
+            args, kwargs = tree_map_only(LinearWeight, lambda w: w.view_as(w), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _with_weight_decoded(args: Sequence[Any]) -> Sequence[Any]:
+    inputs, weight, *rest = args
+    if type(weight) is not LinearWeight or weight._weight is None:
+        return args
+    if torch.is_grad_enabled() and (inputs.requires_grad or weight.requires_grad):
+        return args
+    if not weight.requires_grad:
+        return inputs, weight._decoded(), *rest
+    # Autocast would keep a copy of each such tensor until its region ends.
+    if weight.dtype == torch.float32 or weight._weight.coded is None:
+        return args
+    # matmul chooses its kernel by requires_grad, which an inference tensor does not pass to a view.
+    with torch.inference_mode(False):
+        return inputs, weight._decoded().detach().requires_grad_(), *rest
+
+
 def _wrap(
+    kind: type[CodedTensor],
     key: torch.Tensor,
     weight: Weight | None,
     weight_bytes: int,
@@ -183,7 +240,7 @@ def _wrap(
     device: torch.device,
 ) -> CodedTensor:
     tensor = torch.Tensor._make_wrapper_subclass(
-        CodedTensor, shape, strides=stride, storage_offset=offset, dtype=dtype, device=device
+        kind, shape, strides=stride, storage_offset=offset, dtype=dtype, device=device
     )
     tensor._key, tensor._weight, tensor._weight_bytes = key, weight, weight_bytes
     return tensor
@@ -207,7 +264,7 @@ def exchange(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     owned = [{n: vars(t).pop(n) for n in _OWN_ATTRIBUTES if n in vars(t)} for t in (other, tensor)]
     for each, kind, attributes in zip((tensor, other), kinds, owned, strict=True):
         plain_kind = torch.nn.Parameter if is_parameter else torch.Tensor
-        each.__class__ = CodedTensor if kind is CodedTensor else plain_kind
+        each.__class__ = kind if issubclass(kind, CodedTensor) else plain_kind
         vars(each).update(attributes)
     if isinstance(tensor, CodedTensor) and is_parameter:
         vars(tensor)["_is_param"] = True
@@ -220,6 +277,8 @@ class _Kind(enum.Enum):
     READ = enum.auto()
     VIEW = enum.auto()
     WRITE = enum.auto()
+    #: It has no gradient, and calls other operators, to which autocast must still apply.
+    FUSED = enum.auto()
     #: It is defined by other operators, and arrives whole only in inference mode.
     COMPOSITE = enum.auto()
     #: The same, and autograd has already taken its result for a view.
@@ -231,6 +290,11 @@ def _kind_of(operator: Any) -> _Kind:
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
     if operator.namespace == "aten" and has_kernel(_COMPOSITE) and not has_kernel("CPU"):
         return _Kind.COMPOSITE_VIEW if has_kernel("ADInplaceOrView") else _Kind.COMPOSITE
+    if operator.name() in (
+        "aten::_transformer_encoder_layer_fwd",
+        "aten::_native_multi_head_attention",
+    ):
+        return _Kind.FUSED
     if operator._schema.is_mutable:
         return _Kind.WRITE
     return _Kind.VIEW if operator.is_view else _Kind.READ
@@ -244,6 +308,10 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
             return operator._op_dk(_COMPOSITE, *args, **kwargs)
     if kind is _Kind.COMPOSITE_VIEW:
         return operator._op_dk(_COMPOSITE, *args, **kwargs)
+    if kind is _Kind.FUSED:
+        args = [_read(value, operator, args) for value in args]
+        with torch.overrides.enable_reentrant_dispatch(), torch.no_grad():
+            return operator(*args, **kwargs)
     if kind is _Kind.WRITE:
         return _write(operator, args, kwargs)
     if kind is _Kind.VIEW and isinstance(args[0], CodedTensor):
@@ -262,7 +330,7 @@ def _read(value: Any, operator: Any, args: Sequence[Any]) -> Any:
     if not isinstance(value, CodedTensor):
         return value
     weight = value._weight
-    if weight is None or weight.coded is None:
+    if weight is None or weight.coded is None or weight.form.frames == 1:
         return value._decoded()
     return value._decoded(frames_chosen(operator, args, value, weight.form))
 
@@ -270,17 +338,22 @@ def _read(value: Any, operator: Any, args: Sequence[Any]) -> Any:
 def _view(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A view without its values, or None if it has to be made from the decoded weight."""
     base: CodedTensor = args[0]
-    shape, stride, offset = base.shape, base.stride(), base.storage_offset()
-    if operator in (_aten.detach.default, _aten.alias.default):
-        return base._view_as(shape, stride, offset, base.dtype)
-    if operator is _aten.t.default and len(shape) == 2:
-        return base._view_as(shape[::-1], stride[::-1], offset, base.dtype)
+    is_same = operator is _DETACH or operator is _ALIAS
+    if is_same or (operator is _TRANSPOSE and base.dim() == 2):
+        shape, stride = base.shape, base.stride()
+        if not is_same:
+            shape, stride = shape[::-1], stride[::-1]
+        # nn.Parameter demands that detach() keep the class.
+        kind = type(base) if is_same else CodedTensor
+        view = base._view_as(kind, shape, stride, base.storage_offset(), base.dtype)
+        view._fills_weight = base._fills_weight
+        return view
     if base._weight is None or operator in (_aten._conj.default, _aten._neg_view.default):
         return None
     blank = torch.empty(base._weight_bytes, dtype=torch.uint8, device="meta")
     return tree_map_only(
         torch.Tensor,
-        lambda view: base._view_as(view.shape, view.stride(), view.storage_offset(), view.dtype),
+        lambda v: base._view_as(CodedTensor, v.shape, v.stride(), v.storage_offset(), v.dtype),
         operator(base._view_in(blank), *args[1:], **kwargs),
     )
 
