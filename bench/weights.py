@@ -153,13 +153,11 @@ def flux() -> None:
 
     table = Table("FLUX.1's shape, a step of 4,096 + 512 tokens")
     table.row("resident", step, rounds=11)
-    for share in (0.668, 0.71):
+    for share in (0.674, 0.71):
         with offload_weights(model, int(share * raw_bytes)) as handle:
             now = handle.statistics
-            assert now.host_bytes == 0
-            table.row(
-                f"lossless, {now.resident_raw_bytes / raw_bytes:.1%} left raw", step, rounds=11
-            )
+            raw, streamed = now.resident_raw_bytes / raw_bytes, now.host_bytes / raw_bytes
+            table.row(f"lossless, {raw:.1%} raw, {streamed:.1%} streamed", step, rounds=11)
     table.row("resident again", step, rounds=11)
     if importlib.util.find_spec("entropack"):
         time_entropack(model, lambda name: table.row(name, step))

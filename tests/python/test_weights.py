@@ -225,6 +225,24 @@ def test_a_write_is_coded_anew(place, write, mode):
 
 
 @everywhere
+def test_assigning_data_leaves_the_old_values_to_those_who_kept_them(place):
+    model = Stack()
+    resident, _ = twins(model, place)
+    x = noise(place, 8, 128)
+    results = []
+    for each in (model, resident):
+        before = [p.data for p in each.parameters()]
+        for tensor in each.parameters():
+            tensor.data = tensor.data * 2
+        doubled = each(x)
+        for tensor, old in zip(each.parameters(), before, strict=True):
+            tensor.data = old
+        results.append(torch.stack([doubled, each(x)]))
+    assert_same(*results)
+    assert any(map(is_coded, model.parameters()))
+
+
+@everywhere
 def test_state_dicts_go_out_and_in(place, tmp_path):
     model, other = Stack(), Stack()
     for tensor in other.parameters():
@@ -334,6 +352,9 @@ def test_fixed_changes_only_matrices_and_refuses_writes(place):
     assert now.resident_coded_bytes + now.host_bytes < 0.5 * now.model_bytes
     with pytest.raises(wl.Error, match=r"1\.layers\.0\.weight is held in the lossy fixed:6"):
         model[1].layers[0].weight.data.add_(1)
+    for each in (model, original):
+        each[0].weight.data.add_(1)
+    assert_same(model[0].weight, original[0].weight)
 
 
 def damage(model):
@@ -468,6 +489,18 @@ def test_compiled_code_gives_the_same_bits_and_keeps_no_weight(place, whole):
         assert_same(*pair)
     coded = sum(p.nbytes for p in model.parameters() if is_coded(p))
     assert handle.statistics.decoded_bytes == 3 * coded > 0
+    model.to(device_of(place))
     damage(model)
     with pytest.raises(wl.FormatError), torch.no_grad():
         model(x), model(x)
+
+
+def test_a_model_that_has_run_compiled_can_be_offloaded_and_detached():
+    model, x = Stack(), noise("cpu", 8, 128)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    wanted = compiled(x)
+    with offload(compiled, "cpu") as handle:
+        assert_same(compiled(x), wanted)
+        assert handle.statistics.decoded_bytes > 0
+    assert_same(compiled(x), wanted)

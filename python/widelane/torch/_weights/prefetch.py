@@ -31,7 +31,8 @@ class CopyEngine:
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._device = device
-        self._ring = torch.empty(size, dtype=torch.uint8, device=device)
+        with torch.inference_mode(False):
+            self._ring = torch.empty(size, dtype=torch.uint8, device=device)
         self._stream = torch.cuda.Stream(device)
         self._stream.wait_stream(torch.cuda.current_stream(device))
         self._ring.record_stream(self._stream)

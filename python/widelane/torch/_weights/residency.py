@@ -12,12 +12,12 @@ from torch.utils.dlpack import from_dlpack
 
 from ... import _native
 from ..._load import some_of
-from ..._native import Codec, Error, FormatError
+from ..._native import Codec, Error, FormatError, View
 from . import calls, loans
 from .arena import Arena
 from .budget import Budget
 from .decoder import Decoder
-from .frames import ALIGNMENT, RAW, Coded, Form, aligned, encode
+from .frames import ALIGNMENT, LOSSLESS, RAW, Coded, Form, aligned, encode
 from .prefetch import CopyEngine, Prefetcher
 
 # A weight that shrinks by less than this is not worth decoding.
@@ -31,12 +31,19 @@ WEIGHTS: "weakref.WeakValueDictionary[int, Weight]" = weakref.WeakValueDictionar
 class Weight:
     """The values of one parameter or buffer. They are in `coded`, or after detach() in `raw`."""
 
-    def __init__(self, residency: "Residency", name: str, form: Form, coded: Coded) -> None:
+    def __init__(
+        self,
+        residency: "Residency",
+        name: str,
+        form: Form,
+        coded: Coded,
+        statuses: tuple[slice, View] | None = None,
+    ) -> None:
         self.residency, self.name, self.form = residency, name, form
         self.raw: torch.Tensor | None = None
         self.number = next(_numbers)
         self.writes = 0
-        self.own_statuses, self.statuses = residency.decoder.admit(form)
+        self.own_statuses, self.statuses = statuses or residency.decoder.admit(form)
         self.hold(coded)
         WEIGHTS[self.number] = residency.weights[self.number] = self
 
@@ -162,12 +169,22 @@ class Residency:
             assert weight.coded is not None
             was_streamed = weight.is_streamed
             # place() waits for the device, so nothing still reads the frames that are dropped.
-            weight.hold(self.place(self.encode(weight.form, data, self.codec), was_streamed))
+            weight.hold(self._recode(weight, data))
             weight.writes += 1
             loans.recall()
             if was_streamed and self.prefetcher is not None:
                 self.prefetcher.forget_copies()
             self.keep_within_budget()
+
+    def successor(self, weight: Weight, data: torch.Tensor) -> Weight:
+        """A new weight of the same name and form, with these bytes."""
+        with self.lock:
+            statuses = weight.own_statuses, weight.statuses
+            return Weight(self, weight.name, weight.form, self._recode(weight, data), statuses)
+
+    def _recode(self, weight: Weight, data: torch.Tensor) -> Coded:
+        codec = LOSSLESS if self.codec.is_lossy else self.codec
+        return self.place(self.encode(weight.form, data, codec), weight.is_streamed)
 
     def make_raw(self, weight: Weight, device: torch.device) -> torch.Tensor:
         """Decodes a weight for good, and returns it as a tensor on that device."""

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..._native import Error
 from .._compiler import only_inlined
 from . import calls, loans
+from .frames import bytes_of
 from .residency import WEIGHTS, Weight
 from .selection import frames_chosen, frames_under
 
@@ -42,7 +43,7 @@ class CodedTensor(torch.Tensor):
     @classmethod
     def of(cls, weight: Weight) -> "CodedTensor":
         form, device = weight.form, weight.residency.device
-        key = torch.tensor([weight.number], device="cpu")
+        key = _key_of(weight)
         tensor = _wrap(
             cls, key, weight, form.nbytes, form.shape, form.stride, 0, form.dtype, device
         )
@@ -130,15 +131,34 @@ class CodedTensor(torch.Tensor):
         return unrelated
 
     @data.setter
-    def data(self, value: torch.Tensor) -> None:
+    def data(self, value: Any) -> None:
         if (value.dtype, value.shape, value.device) != (self.dtype, self.shape, self.device):
             raise Error(
                 f"the offloaded weight {self._name} cannot change its dtype, shape or device; "
                 "call detach() on the handle of offload_weights first"
             )
-        is_itself = isinstance(value, CodedTensor) and _geometry(value) == _geometry(self)
-        if not is_itself:
-            self.data.copy_(value.detach())
+        weight = self._weight
+        if weight is None or not _is_whole(self):
+            raise Error(f"a view of the offloaded weight {self._name} cannot be given other data")
+        # Tensors that were taken from this one keep the old values, and may be assigned back.
+        residency, given = weight.residency, getattr(value, "_weight", None)
+        if (
+            given is not None
+            and given.residency is residency
+            and value.stride() == self.stride()
+            and _is_whole(value)
+        ):
+            self._key, self._weight = value._key, given
+        else:
+            _refuse_lossy_write(weight)
+            values = torch.empty_strided(
+                self.shape, self.stride(), dtype=self.dtype, device=self.device
+            )
+            values.copy_(value.plain() if isinstance(value, CodedTensor) else value.detach())
+            self._weight = residency.successor(weight, bytes_of(values))
+            self._key = _key_of(self._weight)
+        del weight
+        residency.keep_within_budget()
 
     def data_ptr(self) -> int:
         """The address of a decoded copy, for a custom kernel or a serialiser to read.
@@ -246,8 +266,9 @@ def _wrap(
     return tensor
 
 
-def _geometry(view: CodedTensor) -> tuple[Any, ...]:
-    return view._weight, view.dtype, view.shape, view.stride(), view.storage_offset()
+def _key_of(weight: Weight) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor([weight.number], device="cpu")
 
 
 def exchange(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
@@ -371,11 +392,7 @@ def _write(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         weight = view._weight
         if weight is None or torch.Tag.inplace_view in operator.tags:
             raise Error(f"{operator} cannot change the offloaded weight {view._name} in this way")
-        if weight.coded is not None and weight.coded.codec.is_lossy:
-            raise Error(
-                f"the weight {weight.name} is held in the lossy {weight.coded.codec.spec}, and "
-                "each write would add to its error; write before offload_weights, or after detach()"
-            )
+        _refuse_lossy_write(weight)
         is_replaced = operator is _aten.copy_.default and _is_whole(view) and weight.raw is None
         if is_replaced and getattr(args[1], "_weight", None) is not weight:
             copies[weight] = torch.empty(view.nbytes, dtype=torch.uint8, device=view.device)
@@ -386,7 +403,7 @@ def _write(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
     def unwrap(view: CodedTensor) -> torch.Tensor:
         if view._weight not in copies:
-            return view.plain()
+            return view.plain() if copies else view._decoded()
         values = view._view_in(copies[view._weight])
         stand_ins[id(values)] = values, view
         return values
@@ -402,10 +419,18 @@ def _write(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return tree_map_only(torch.Tensor, lambda t: stand_ins.get(id(t), (t, t))[1], result)
 
 
-def _is_whole(view: CodedTensor) -> bool:
-    assert view._weight is not None
+def _is_whole(view: Any) -> bool:
     form = view._weight.form
-    return _geometry(view) == (view._weight, form.dtype, form.shape, form.stride, 0)
+    geometry = (view.dtype, view.shape, view.stride(), view.storage_offset())
+    return geometry == (form.dtype, form.shape, form.stride, 0)
+
+
+def _refuse_lossy_write(weight: Weight) -> None:
+    if weight.coded is not None and weight.coded.codec.is_lossy:
+        raise Error(
+            f"the weight {weight.name} is held in the lossy {weight.coded.codec.spec}, and each "
+            "write would add to its error; write before offload_weights, or after detach()"
+        )
 
 
 @torch.library.custom_op(
