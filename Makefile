@@ -59,7 +59,7 @@ test: install .venv/test.installed
 ADAPTERS = tests/sweep tests/format/test_golden_kv.py tests/format/test_golden_store.py \
   $(patsubst %,tests/python/test_%.py,activations attach attach_in_place attach_lossy attention \
     backend backend_models cache_checks calibrate calibrated compile distributed dump_cache evaluate \
-    evaluate_tp generate identity micro_batches offloaded_cache prefix tensors)
+    evaluate_tp generate identity micro_batches offloaded_cache prefix tensors weights weights_models)
 
 test-newest: install-newest
 	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -n $(JOBS) --dist loadfile $(ADAPTERS)
@@ -68,6 +68,8 @@ test-newest: install-newest
 sweep: install .venv/test.installed install-newest
 	$(BIN)/python tests/sweep/sweep.py --json build/sweep.json
 	$(NEWEST)/bin/python tests/sweep/sweep.py --beside build/sweep.json --table docs/models.md
+	$(BIN)/python tests/sweep/weights.py
+	$(NEWEST)/bin/python tests/sweep/weights.py
 
 install-newest: wheel $(NEWEST)/installed
 	$(BIN)/uv pip install --quiet --python $(NEWEST) --reinstall --no-deps $(BUILD)/dist/widelane-*.whl

@@ -98,17 +98,11 @@ def ignored_keys(root: torch.nn.Module) -> Callable[[str], bool]:
 
 def buffers_computed_anew(root: Any, unsaved: list[Entry]) -> dict[str, torch.Tensor]:
     """Values for the buffers that no checkpoint holds, where those are on the meta device."""
-    values, unknown = {}, []
-    for entry in unsaved:
-        if not entry.tensor.is_meta:
-            continue
-        module, path, name = entry.places[0]
-        # A buffer that ends up the same from two different starts has been written whole.
-        first, second = (_initialised(root, path, module, start)[name] for start in (0, 1))
-        if torch.equal(first, second):
-            values[entry.keys[0]] = first
-        else:
-            unknown.append(entry.keys[0])
+    empty = [entry for entry in unsaved if entry.tensor.is_meta]
+    # A buffer that ends up the same from two different starts has been written whole.
+    first, second = (_initialised(root, empty, start) for start in (0, 1))
+    values = {key: value for key, value in first.items() if torch.equal(value, second[key])}
+    unknown = [key for key in first if key not in values]
     for path, module in root.named_modules():
         held = vars(module).items()
         unknown += [f"{path}.{n}" for n, t in held if isinstance(t, torch.Tensor) and t.is_meta]
@@ -120,16 +114,15 @@ def buffers_computed_anew(root: Any, unsaved: list[Entry]) -> dict[str, torch.Te
     return values
 
 
-def _initialised(root: Any, path: str, module: torch.nn.Module, start: int) -> dict[str, Any]:
-    """The buffers of a copy of the module, after the nearest transformers model has set them."""
-    twin = copy.copy(module)
-    twin._buffers = {
-        name: None if buffer is None else torch.full_like(buffer, start, device="cpu")
-        for name, buffer in module._buffers.items()
-    }
-    parts = path.split(".") if path else []
-    ancestors = (root.get_submodule(".".join(parts[:end])) for end in range(len(parts), -1, -1))
-    owner = next(filter(_is_from_transformers, ancestors), None)
-    if owner is not None and all(tensor.is_meta for tensor in module.parameters()):
-        owner._init_weights(twin)
-    return twin._buffers
+def _initialised(root: Any, buffers: list[Entry], start: int) -> dict[str, torch.Tensor]:
+    """These buffers in a copy of the model that has no other values, once that is initialised."""
+    filled = {id(e.tensor): torch.full_like(e.tensor, start, device="cpu") for e in buffers}
+    if not buffers or not _is_from_transformers(root):
+        return {entry.keys[0]: filled[id(entry.tensor)] for entry in buffers}
+    real = (tensor for tensor in (*root.parameters(), *root.buffers()) if not tensor.is_meta)
+    twin = copy.deepcopy(root, {id(tensor): tensor.detach().to("meta") for tensor in real} | filled)
+    for part in (*twin.modules(), *twin.buffers()):
+        vars(part).pop("_is_hf_initialized", None)
+    with torch.random.fork_rng(devices=[]):
+        twin.initialize_weights()
+    return {entry.keys[0]: twin.get_buffer(entry.keys[0]) for entry in buffers}
