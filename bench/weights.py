@@ -107,6 +107,7 @@ def qwen_image() -> None:
             streamed = handle.statistics.host_bytes / GIB
             table.row(f"{codec}, {streamed:.1f} GiB streamed", step)
 
+    del handle
     table.row("resident again", step)
 
     # Group offloading takes no budget, so it gets one by hand: it sees only every so many blocks.

@@ -21,6 +21,7 @@ from offloaded_weights import (
     offload,
     twins,
 )
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import widelane as wl
 from widelane.torch import offload_activations, offload_weights
@@ -86,6 +87,12 @@ def test_torch_chooses_the_same_kernels(place, mode, frozen):
                     for one, other in zip(model[0].layers, resident[0].layers, strict=True):
                         linear = torch.nn.functional.linear
                         assert_same(linear(part, one.weight), linear(part, other.weight))
+
+
+def test_a_trace_sees_the_weights():
+    model, x = Stack().requires_grad_(False), noise("cpu", 2, 128)
+    resident, _ = twins(model, "cpu")
+    assert_same(make_fx(model)(x)(x), resident(x))
 
 
 def test_inputs_of_another_subclass():
@@ -315,6 +322,7 @@ def test_detach_gives_the_model_back(place):
     handle.detach()
     assert all(now is then for now, then in zip(model.parameters(), before, strict=True))
     assert all(type(p) is torch.nn.Parameter and p.is_cpu and p.requires_grad for p in before)
+    assert not any(p._is_view() for p in before)
     assert [p.stride() for p in before] == [p.stride() for p in original.parameters()]
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
     assert handle.statistics.resident_coded_bytes == handle.statistics.host_bytes == 0

@@ -48,6 +48,25 @@ def test_the_allocator_is_left_with_no_holes(cuda, share):
     assert torch.cuda.memory_reserved() - before < budget
 
 
+@pytest.mark.parametrize("room", [1.3, 3], ids=["tight", "ample"])
+def test_detaching_on_the_gpu_needs_and_leaves_no_extra_memory(cuda, room):
+    original, size = Stack(24, 4096), 24 * 4096 * 4096 * 2
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    model = copy.deepcopy(original).to(cuda)
+    torch.cuda.set_per_process_memory_fraction(
+        (before + room * size) / torch.cuda.mem_get_info()[1]
+    )
+    try:
+        offload_weights(model, int(0.8 * size)).detach()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before < 1.05 * size
+    assert all(p.is_cuda for p in model.parameters())
+    assert_same_state(model, original)
+
+
 def test_streamed_weights_are_spread_evenly_and_fetched_ahead(model):
     handle = offload_weights(model, MODEL_BYTES // 2)
     streamed = [i for i, layer in enumerate(model.layers) if layer.weight._weight.is_streamed]

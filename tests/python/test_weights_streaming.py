@@ -28,8 +28,8 @@ class EagerCopies:
         self.ring[offset : offset + len(source)] = source
         return 0
 
-    def read(self, copied, queue_reader):
-        self.readers.append(queue_reader)
+    def read(self, copied, queue_reader, *arguments):
+        self.readers.append(lambda: queue_reader(*arguments))
         return len(self.readers)
 
     def run_readers(self, count):
@@ -127,6 +127,12 @@ def test_room_to_spare_keeps_the_small_and_much_used_weights_raw():
 def test_weights_that_are_read_least_are_streamed_first():
     places = placed([Claim(1, KIND, 900), Claim(0, KIND, 900)] * 10, 10_000)
     assert (places[::2].count(Place.STREAMED), places[1::2].count(Place.STREAMED)) == (9, 0)
+
+
+def test_large_weights_are_streamed_before_small_ones():
+    claims = [Claim(0, KIND, 60 << 20), Claim(0, KIND, 15 << 20)] * 10
+    places = placed(claims, 301 << 20)
+    assert (places[::2].count(Place.STREAMED), places[1::2].count(Place.STREAMED)) == (5, 0)
 
 
 def test_a_budget_that_is_too_small_says_what_is_enough():

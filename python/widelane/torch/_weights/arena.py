@@ -1,5 +1,7 @@
 """GPU memory for the weights that stay there."""
 
+import weakref
+
 import torch
 
 from .budget import usable_bytes
@@ -17,6 +19,7 @@ class Arena:
         self._device = device
         self._stream = torch.cuda.Stream(device, priority=-1)
         self._left = 0
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def allocate(self, size: int, coming: int = 0) -> torch.Tensor:
         """`coming` is how much more is going to be asked for."""
@@ -27,4 +30,9 @@ class Arena:
             data = torch.empty(size, dtype=torch.uint8, device=self._device)
         self._left -= size
         data.record_stream(torch.cuda.current_stream(self._device))
+        self._storages.add(data.untyped_storage())
         return data
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """One such tensor keeps a whole block of the arena from being given back."""
+        return tensor.untyped_storage() in self._storages

@@ -13,7 +13,7 @@ from ..._errors import raises_error
 from ..._load import some_of
 from ..._native import Codec, Error
 from . import calls
-from .budget import Budget, default_budget
+from .budget import Budget, default_budget, usable_bytes
 from .checkpoint import Checkpoint
 from .frames import LOSSLESS, aligned
 from .inventory import (
@@ -93,23 +93,33 @@ class OffloadedWeights:
             return
         residency = self._residency
         with torch.inference_mode(False), torch.no_grad():
-            coded = [
-                (entry, weight)
-                for entry in entries_of(self._components)
-                if (weight := getattr(entry.tensor, "_weight", None)) is not None
-                and weight.residency is residency
-            ]
+            own = [e for e in entries_of(self._components) if self._is_held(e.tensor)]
+            coded = [entry.tensor for entry in own if isinstance(entry.tensor, CodedTensor)]
             # A damaged weight is found before any has left the GPU.
-            for _, weight in coded:
-                residency.read_verified(weight)
-            for entry, weight in coded:
-                exchange(entry.tensor, residency.make_raw(weight, self._homes[entry.component]))
+            for tensor in coded:
+                tensor.plain()
+            # The arena is freed only at the end, so a GPU without room for both goes by the host.
+            size = sum(entry.tensor.nbytes for entry in own) + residency.budget.working_bytes
+            has_room = residency.device.type == "cuda" and 1.1 * size < usable_bytes(
+                residency.device
+            )
+            for entry in own:
+                device = self._homes[entry.component] if has_room else _HOST
+                if (weight := getattr(entry.tensor, "_weight", None)) is not None:
+                    exchange(entry.tensor, residency.make_raw(weight, device))
+                else:
+                    exchange(entry.tensor, entry.tensor.detach().to(device, copy=True))
+            residency.keep_within_budget()
             for component, root in self._components.items():
                 torch.nn.Module.to(root, self._homes[component])
-        residency.keep_within_budget()
         for hook in self._hooks:
             hook.remove()
         self._is_detached = True
+
+    def _is_held(self, tensor: torch.Tensor) -> bool:
+        if isinstance(tensor, CodedTensor):
+            return tensor._weight is not None and tensor._weight.residency is self._residency
+        return self._residency.is_in_arena(tensor)
 
     def __enter__(self) -> "OffloadedWeights":
         return self

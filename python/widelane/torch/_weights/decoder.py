@@ -38,7 +38,12 @@ class Decoder:
             self._workspace_bytes = size
             self._workspaces.clear()
 
-    def decode(
+    def sources_in_place(self, coded: Coded, frames: Sequence[int]) -> list[View]:
+        return coded.views(
+            frames, coded.data.data_ptr() + coded.extents[frames[0]].start, self._index
+        )
+
+    def decode_copy(
         self,
         form: Form,
         coded: Coded,
@@ -47,15 +52,15 @@ class Decoder:
         frames: Sequence[int],
         address: int,
     ) -> None:
-        """Decodes frames for the weight at `target`. See Coded.views() for `address`."""
-        self._launch(
+        """Like decode(), for consecutive frames that have been copied to `address`."""
+        self.decode(
             form, coded, statuses, target, frames, coded.views(frames, address, self._index)
         )
 
     def fetch_and_decode(
         self, form: Form, coded: Coded, statuses: View, target: int, frames: Sequence[int]
     ) -> None:
-        """The same for chosen frames on the host. Nothing can foresee those, so they cross now."""
+        """Like decode(), for chosen frames on the host. They are copied first."""
         extents = [coded.extents[frame] for frame in frames]
         *offsets, size = itertools.accumulate((aligned(e - s) for s, e in extents), initial=0)
         staging = torch.empty(size, dtype=torch.uint8, device=self._device)
@@ -63,7 +68,7 @@ class Decoder:
         for offset, (start, end) in zip(offsets, extents, strict=True):
             staging[offset : offset + end - start].copy_(coded.data[start:end], non_blocking=True)
             sources.append(bytes_view(staging.data_ptr() + offset, end - start, self._index))
-        self._launch(form, coded, statuses, target, frames, sources)
+        self.decode(form, coded, statuses, target, frames, sources)
         self.selected_bytes += size
 
     def failures(self) -> list[int]:
@@ -80,7 +85,7 @@ class Decoder:
         self._statuses.zero_()
         return statuses
 
-    def _launch(
+    def decode(
         self,
         form: Form,
         coded: Coded,
@@ -89,6 +94,7 @@ class Decoder:
         frames: Sequence[int],
         sources: list[View],
     ) -> None:
+        """Queues the decoding of these frames, for the weight that starts at `target`."""
         stream = _torch.current_stream(self._index)
         if stream not in self._workspaces:
             memory = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)

@@ -95,7 +95,8 @@ class Form:
         return aligned(most) * self.frames_per_segment
 
     def tensor_in(self, data: torch.Tensor) -> torch.Tensor:
-        return data.view(self.dtype).as_strided(self.shape, self.stride)
+        # As a view, a parameter would keep `data` alive even after it has been moved.
+        return data.view(self.dtype).as_strided(self.shape, self.stride).detach()
 
 
 class Extent(NamedTuple):

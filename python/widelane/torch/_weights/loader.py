@@ -57,6 +57,8 @@ class Loader:
             if (weight := getattr(tensor, "_weight", None)) is not None:
                 # The CPU decodes it, since the GPU may just have run out of memory.
                 exchange(tensor, decode_whole(weight.form, weight.coded, _HOST))
+            elif self._residency.is_in_arena(tensor):
+                exchange(tensor, tensor.detach().to(_HOST))
         self._residency.prefetcher = weight = old = None
         for tensor, device, _ in self._replaced:
             if tensor.device != device:
@@ -86,7 +88,7 @@ class Loader:
                 data = bytes_of(decode_whole(form, coded, residency.device))
             del coded
             residency.raw_bytes += claim.raw_bytes * (not stays_raw)
-            new = form.tensor_in(residency.keep(data, False, coming)).detach()
+            new = form.tensor_in(residency.keep(data, False, coming))
         else:
             del data
             coded = residency.place(coded, place is Place.STREAMED, coming)

@@ -12,6 +12,10 @@ from .budget import Budget
 #: This part of the budget is left free, so that a weight can grow a little when it is rewritten.
 HEADROOM = 1 / 512
 
+# Each streamed weight costs the host time, so larger ones than this are streamed first.
+_LARGE_BYTES = 32 << 20
+
+_Tier = tuple[int, bool]
 _Kind = tuple[torch.dtype, str]
 
 
@@ -22,6 +26,10 @@ class Claim(NamedTuple):
     #: Its dtype and codec.
     kind: _Kind
     raw_bytes: int
+
+    @property
+    def tier(self) -> _Tier:
+        return self.rank, self.raw_bytes >= _LARGE_BYTES
 
 
 class Place(enum.Enum):
@@ -40,19 +48,19 @@ class Placer:
     def __init__(self, budget: Budget, claims: Sequence[Claim]) -> None:
         self._claims = claims
         self._room, self._ring = int(budget.room * (1 - HEADROOM)), budget.ring_bytes
-        self._coming: Counter[tuple[int, _Kind]] = Counter()
+        self._coming: Counter[tuple[_Tier, _Kind]] = Counter()
         for claim in claims:
-            self._coming[claim.rank, claim.kind] += claim.raw_bytes
+            self._coming[claim.tier, claim.kind] += claim.raw_bytes
         self._raw: Counter[_Kind] = Counter()
         self._coded: Counter[_Kind] = Counter()
-        self._credit: dict[int, float] = {}
+        self._credit: dict[_Tier, float] = {}
         self._has_streamed = self._needs_ring = False
 
     def order(self) -> list[int]:
         """The order in which to place the claims, as their indices."""
         claims = self._claims
         if sum(claim.raw_bytes * _likely_share(claim.kind) for claim in claims) > self._room:
-            return sorted(range(len(claims)), key=lambda i: claims[i].rank)
+            return sorted(range(len(claims)), key=lambda i: claims[i].tier)
         # The last stay raw. Small weights gain most from that, as each use has a fixed cost.
         return sorted(range(len(claims)), key=lambda i: (-claims[i].rank, -claims[i].raw_bytes))
 
@@ -65,28 +73,28 @@ class Placer:
         rest_fits_raw = not self._has_streamed and self._coming.total() <= self._room
         self._raw[claim.kind] += claim.raw_bytes
         self._coded[claim.kind] += coded_bytes
-        self._coming[claim.rank, claim.kind] -= claim.raw_bytes
-        if not (rest_fits_raw or self._stays(claim.rank, coded_bytes)):
+        self._coming[claim.tier, claim.kind] -= claim.raw_bytes
+        if not (rest_fits_raw or self._stays(claim.tier, coded_bytes)):
             self._has_streamed = True
             return Place.STREAMED
         is_raw = rest_fits_raw or coded_bytes >= claim.raw_bytes
         self._room -= claim.raw_bytes if is_raw else coded_bytes
         return Place.RAW if is_raw else Place.CODED
 
-    def _stays(self, rank: int, size: int) -> bool:
+    def _stays(self, tier: _Tier, size: int) -> bool:
         self._needs_ring = self._has_streamed or size + self._expected() > self._room
         room = self._room - self._needs_ring * self._ring
-        share = min(1.0, max(room, 0) / (size + self._expected(rank)))
-        credit = self._credit.get(rank, 0.0) + share * size
+        share = min(1.0, max(room, 0) / (size + self._expected(tier)))
+        credit = self._credit.get(tier, 0.0) + share * size
         stays = size <= room and 2 * credit >= size
-        self._credit[rank] = credit - stays * size
+        self._credit[tier] = credit - stays * size
         return stays
 
-    def _expected(self, only_rank: int | None = None) -> float:
+    def _expected(self, only_tier: _Tier | None = None) -> float:
         return sum(
             size * (self._coded[kind] / self._raw[kind] if self._raw[kind] else 1)
-            for (rank, kind), size in self._coming.items()
-            if only_rank in (None, rank)
+            for (tier, kind), size in self._coming.items()
+            if only_tier in (None, tier)
         )
 
 

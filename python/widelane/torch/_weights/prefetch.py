@@ -5,12 +5,13 @@ that kernel's stream waits for the copy.
 """
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ... import _torch
 from . import calls
 from .frames import Coded, Form, aligned
 from .order import Order, Use
@@ -34,24 +35,36 @@ class CopyEngine:
         with torch.inference_mode(False):
             self._ring = torch.empty(size, dtype=torch.uint8, device=device)
         self._stream = torch.cuda.Stream(device)
-        self._stream.wait_stream(torch.cuda.current_stream(device))
+        self._reading = torch.cuda.current_stream(device)
+        self._idle_events: list[Any] = []
+        self._stream.wait_stream(self._reading)
         self._ring.record_stream(self._stream)
         self.address, self.size = self._ring.data_ptr(), size
 
-    def copy(self, source: torch.Tensor, offset: int, readers: list[Any]) -> Any:
-        """Queues a copy after these events, and returns the event of its end."""
-        for event in readers:
-            self._stream.wait_event(event)
-        with torch.cuda.stream(self._stream):
-            self._ring[offset : offset + len(source)].copy_(source, non_blocking=True)
-        return self._stream.record_event()
+    # These two run for each streamed weight, so they avoid the helpers of torch.cuda, which take
+    # longer than all the rest.
 
-    def read(self, copied: Any, queue_reader: Callable[[], None]) -> Any:
+    def copy(self, source: torch.Tensor, offset: int, readers: list[Any]) -> Any:
+        """Queues a copy after these events, which it takes over. Returns the event of its end."""
+        stream = self._stream
+        for reader in readers:
+            reader.wait(stream)
+        self._idle_events += readers
+        with stream:
+            self._ring[offset : offset + source.numel()].copy_(source, non_blocking=True)
+        event = self._idle_events.pop() if self._idle_events else torch.cuda.Event()
+        event.record(stream)
+        return event
+
+    def read(self, copied: Any, queue_reader: Callable[..., None], *arguments: Any) -> Any:
         """Queues a reader on the current stream after a copy, and returns the event of its end."""
-        stream = torch.cuda.current_stream(self._device)
-        stream.wait_event(copied)
-        queue_reader()
-        return stream.record_event()
+        handle = _torch.current_stream(self._device.index)
+        if handle != self._reading.cuda_stream:
+            self._reading = torch.cuda.current_stream(self._device)
+        copied.wait(self._reading)
+        queue_reader(*arguments)
+        copied.record(self._reading)
+        return copied
 
 
 class Prefetcher:
@@ -93,33 +106,29 @@ class Prefetcher:
     def _read(self, frames: Sequence[int], decode: Callable[[Sequence[int], int], None]) -> None:
         slot = self._waiting[0]
         address = self._engine.address + slot.position % self._engine.size
-        slot.event = self._engine.read(slot.event, lambda: decode(frames, address))
+        slot.event = self._engine.read(slot.event, decode, frames, address)
         self._used.append(self._waiting.popleft())
         self._fill()
 
     def _fill(self) -> None:
-        size = self._engine.size
-        for coded, segment, source in self._expected():
-            position = self._end
-            if position % size + len(source) > size:
-                position += -position % size
-            end = position + aligned(len(source))
-            if self._waiting and end - size > self._waiting[0].position:
-                return
-            readers = []
-            while self._used and self._used[0].position < end - size:
-                readers.append(self._used.popleft().event)
-            event = self._engine.copy(source, position % size, readers)
-            self._waiting.append(_Slot(coded, segment, position, event))
-            self._end = end
-            self.copied_bytes += len(source)
-
-    def _expected(self) -> Iterator[tuple[Coded, int, torch.Tensor]]:
-        """The segments to copy. Each counts as taken once the one after it is asked for."""
+        """Copies the segments that are expected next, for as long as the ring has room."""
+        ring = self._engine.size
         while self._next is not None and (found := self._find(self._next[0].weight)) is not None:
             (use, segment), (form, coded) = self._next, found
-            start, end = coded.extent_of(form.segments[segment])
-            yield coded, segment, coded.data[start:end]
+            first, last = coded.extent_of(form.segments[segment])
+            position = self._end
+            if position % ring + last - first > ring:
+                position += -position % ring
+            end = position + aligned(last - first)
+            if self._waiting and end - ring > self._waiting[0].position:
+                return
+            readers = []
+            while self._used and self._used[0].position < end - ring:
+                readers.append(self._used.popleft().event)
+            event = self._engine.copy(coded.data[first:last], position % ring, readers)
+            self._waiting.append(_Slot(coded, segment, position, event))
+            self._end = end
+            self.copied_bytes += last - first
             if segment + 1 < len(form.segments):
                 self._next = use, segment + 1
             else:

@@ -53,6 +53,11 @@ class Weight:
         self.coded = coded
         self.coded_bytes = 0 if coded is None else len(coded.data)
         self.is_streamed = coded is not None and coded.data.device != self.residency.device
+        #: For each segment of a resident weight: its frames, and their views.
+        self.segments: list[tuple[Sequence[int], list[View]]] = []
+        if coded is not None and not self.is_streamed:
+            decoder = self.residency.decoder
+            self.segments = [(s, decoder.sources_in_place(coded, s)) for s in self.form.segments]
 
 
 class Residency:
@@ -91,6 +96,9 @@ class Residency:
         kept.copy_(data)
         self._wait()
         return kept
+
+    def is_in_arena(self, tensor: torch.Tensor) -> bool:
+        return self._arena is not None and self._arena.holds(tensor)
 
     def move(self, weight: Weight, streamed: bool) -> None:
         assert weight.coded is not None
@@ -139,23 +147,25 @@ class Residency:
 
     def decode(self, weight: Weight, target: int, frames: Sequence[int] | None = None) -> None:
         """Queues the decoding of a coded weight, or of some of its frames, to the address given."""
-        if self._is_cuda and torch.cuda.is_current_stream_capturing():
+        if self._is_cuda and torch._C._cuda_isCurrentStreamCapturing():
             raise Error(f"a CUDA graph cannot capture the offloaded weight {weight.name}")
         with self.lock:
             form, coded, decoder = weight.form, weight.coded, self.decoder
             assert coded is not None
             job = (form, coded, weight.statuses, target)
-            if not weight.is_streamed:
-                start = coded.data.data_ptr()
-                for batch in form.segments if frames is None else form.batches(frames):
-                    decoder.decode(*job, batch, start + coded.extents[batch[0]].start)
+            if frames is None and not weight.is_streamed:
+                for batch, sources in weight.segments:
+                    decoder.decode(*job, batch, sources)
             elif frames is None:
                 assert self.prefetcher is not None
-                reader = functools.partial(decoder.decode, *job)
+                reader = functools.partial(decoder.decode_copy, *job)
                 self.prefetcher.fetch(weight.number, form, coded, reader)
-            else:
+            elif weight.is_streamed:
                 for batch in form.batches(frames):
                     decoder.fetch_and_decode(*job, batch)
+            else:
+                for batch in form.batches(frames):
+                    decoder.decode(*job, batch, decoder.sources_in_place(coded, batch))
         calls.before_returning(self.verify)
 
     def read_verified(self, weight: Weight) -> torch.Tensor:

@@ -6,6 +6,7 @@ is such a tensor too. So what autograd saves and what users keep costs nothing, 
 buffer.
 """
 
+import contextlib
 import enum
 import functools
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from .selection import frames_chosen, frames_under
 
 _aten = torch.ops.aten
 _DETACH, _ALIAS, _TRANSPOSE = _aten.detach.default, _aten.alias.default, _aten.t.default
+_AS_IS = contextlib.nullcontext()
 _LINEAR = torch.nn.functional.linear
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OWN_ATTRIBUTES = ("_key", "_weight", "_weight_bytes", "_fills_weight", "_loan", "_is_param")
@@ -223,29 +225,40 @@ class LinearWeight(CodedTensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            if all(kind is LinearWeight or kind is torch.Tensor for kind in types):
-                if func is _LINEAR and not kwargs and not torch.compiler.is_compiling():
-                    args = _with_weight_decoded(args)
+            if len(types) == 1 or all(kind in (LinearWeight, torch.Tensor) for kind in types):
+                if func is _LINEAR and not kwargs and not torch.compiler.is_dynamo_compiling():
+                    args = _with_weight_decoded(*args)
                 return func(*args, **(kwargs or {}))
             # Another subclass has its own idea of the function. It gets views, which have none.
             args, kwargs = tree_map_only(LinearWeight, lambda w: w.view_as(w), (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def _with_weight_decoded(args: Sequence[Any]) -> Sequence[Any]:
-    inputs, weight, *rest = args
-    if type(weight) is not LinearWeight or weight._weight is None:
-        return args
-    if torch.is_grad_enabled() and (inputs.requires_grad or weight.requires_grad):
-        return args
-    if not weight.requires_grad:
-        return inputs, weight._decoded(), *rest
-    # Autocast would keep a copy of each such tensor until its region ends.
-    if weight.dtype == torch.float32 or weight._weight.coded is None:
-        return args
+def _with_weight_decoded(inputs: torch.Tensor, weight: Any, *rest: Any) -> Sequence[Any]:
+    held = weight._weight if type(weight) is LinearWeight else None
+    # A tracer would record the new tensor, and miss the decoding that fills it.
+    is_traced = torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
+    if held is None or held.coded is None or is_traced:
+        return inputs, weight, *rest
+    form, residency, is_trained = held.form, held.residency, weight.requires_grad
+    is_recorded = torch.is_grad_enabled() and (is_trained or inputs.requires_grad)
+    # Autocast would keep a copy of each trained float32 tensor until its region ends.
+    is_cached = is_trained and form.dtype is torch.float32
+    if is_recorded or is_cached or not weight._fills_weight:
+        return inputs, weight, *rest
     # matmul chooses its kernel by requires_grad, which an inference tensor does not pass to a view.
-    with torch.inference_mode(False):
-        return inputs, weight._decoded().detach().requires_grad_(), *rest
+    with (
+        torch.inference_mode(False) if is_trained and torch.is_inference_mode_enabled() else _AS_IS
+    ):
+        values = torch.empty_strided(
+            form.shape,
+            form.stride,
+            dtype=form.dtype,
+            device=residency.device,
+            requires_grad=is_trained,
+        )
+    residency.decode(held, values.data_ptr())
+    return inputs, values, *rest
 
 
 def _wrap(
