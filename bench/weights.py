@@ -60,26 +60,31 @@ def release() -> None:
 
 
 class Table:
-    """Times a step, and compares its result with that of the first row."""
+    """Times a step, and compares its result with that of the first row of its kind."""
 
     def __init__(self, title: str) -> None:
         print(f"{title}, on {torch.cuda.get_device_name()}")
         print(f"{'':44}{'ms':>8}{'GiB held':>10}{'GiB peak':>10}  same bits", flush=True)
-        self._wanted: torch.Tensor | None = None
+        self._wanted: dict[str, torch.Tensor] = {}
 
     def row(
-        self, name: str, step: Callable[[], torch.Tensor], rounds: int = 7, per: int = 1
+        self,
+        name: str,
+        step: Callable[[], torch.Tensor],
+        rounds: int = 7,
+        per: int = 1,
+        kind: str = "",
     ) -> float:
         step()
         result = step()
-        self._wanted = result if self._wanted is None else self._wanted
-        assert self._wanted.isfinite().all()
+        wanted = self._wanted.setdefault(kind, result)
+        assert wanted.isfinite().all()
         release()
         held = torch.cuda.memory_reserved()
         step()
         torch.cuda.reset_peak_memory_stats()
         spent = milliseconds(step, rounds) / per
-        peak, is_same = torch.cuda.max_memory_allocated(), torch.equal(result, self._wanted)
+        peak, is_same = torch.cuda.max_memory_allocated(), torch.equal(result, wanted)
         print(f"{name:44}{spent:8.1f}{held / GIB:10.2f}{peak / GIB:10.2f}  {is_same}", flush=True)
         return spent
 
@@ -101,14 +106,19 @@ def qwen_image() -> None:
         return model(**inputs).sample
 
     table = Table("Qwen-Image's shape, a step of 4,096 + 512 tokens, 18 GiB for weights")
-    table.row("resident", step)
+    model.compile_repeated_blocks(fullgraph=True)
+
+    def eager_and_compiled(name: str) -> None:
+        with torch.compiler.set_stance("force_eager"):
+            table.row(name, step)
+        table.row(f"{name}, compiled", step, kind="compiled")
+
+    eager_and_compiled("resident")
     for codec in ("lossless", "raw"):
         with offload_weights(model, budget, codec) as handle:
-            streamed = handle.statistics.host_bytes / GIB
-            table.row(f"{codec}, {streamed:.1f} GiB streamed", step)
-
+            eager_and_compiled(f"{codec}, {handle.statistics.host_bytes / GIB:.1f} GiB streamed")
     del handle
-    table.row("resident again", step)
+    torch.compiler.set_stance("force_eager")
 
     # Group offloading takes no budget, so it gets one by hand: it sees only every so many blocks.
     blocks = model.transformer_blocks
@@ -121,16 +131,13 @@ def qwen_image() -> None:
     options = {"onload_device": torch.device("cuda"), "use_stream": True}
     apply_group_offloading(chosen, num_blocks_per_group=1, **options)
     table.row(f"group offloading of {count} blocks, by hand", chosen, rounds=3)
-    del chosen, blocks
-    # With record_stream the host runs ahead, which is faster, and takes more than the budget.
-    for kind in ("block_level", "leaf_level"):
-        model = None
-        release()
-        model = with_random_weights(QwenImageTransformer2DModel)
-        model.enable_group_offload(
-            offload_type=kind, num_blocks_per_group=1, record_stream=True, **options
-        )
-        table.row(f"group offloading, {kind}", step, rounds=3)
+    chosen = blocks = model = None
+    release()
+
+    # Its fastest settings. Leaf level is slower, and record_stream lets the host run ahead.
+    model = with_random_weights(QwenImageTransformer2DModel)
+    model.enable_group_offload(num_blocks_per_group=1, record_stream=True, **options)
+    table.row("group offloading", step, rounds=3)
 
 
 def flux() -> None:
@@ -173,7 +180,7 @@ def time_entropack(model: torch.nn.Module, row: Callable[[str], object]) -> None
         for name, child in parent.named_children()
         if isinstance(child, torch.nn.Linear)
     ]
-    for config in (entropack.TileANSConfig(), entropack.DFloat11Config()):
+    for config in (entropack.DFloat11Config(), entropack.TileANSConfig()):
         for parent, name, linear in places:
             plain = torch.nn.Linear(1, 1, device="meta")
             plain.in_features, plain.out_features = linear.in_features, linear.out_features

@@ -20,6 +20,10 @@ TEST_P(Batch, GivesTheFramesOfSingleCalls) {
     // More chunks than a GPU runs at once. A block of the kernel that packs bools then takes
     // several, from one job and from the next.
     samples.insert(samples.begin() + 2, make_sample(DType::kBFloat16, {1100 * 64, 128}));
+    if (codec.takes(DType::kFloat8E4M3)) {
+      samples.insert(samples.end(), {make_sample(DType::kFloat8E4M3, {300, 128}),
+                                     make_sample(DType::kFloat8E5M2, {77})});
+    }
     if (codec.takes(DType::kBool))
       samples.insert(samples.end(), 2, make_sample(DType::kBool, {1100 * 64, 128}));
     // Pictures have a kernel that no other job may share.

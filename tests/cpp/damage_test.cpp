@@ -29,6 +29,8 @@ std::vector<Case> small_cases() {
   add("lossless", DType::kFloat32, {6, 64}, Pattern::kCoarse);
   add("lossless", DType::kFloat64, {200}, Pattern::kSparse);
   add("lossless", DType::kFloat64, {17, 64}, Pattern::kCoarse);  // Of two parts.
+  add("lossless", DType::kFloat8E5M2, {1501}, Pattern::kSparse);
+  add("lossless", DType::kFloat8E4M3, {1024}, Pattern::kCoarse);
   add("lossless", DType::kInt32, {300}, Pattern::kSparse);
   add("lossless", DType::kFloat16, {100}, Pattern::kRandomBytes);
   add("lossless", DType::kBFloat16, {128, 128}, Pattern::kConstant);

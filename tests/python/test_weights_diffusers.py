@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import accelerate
+import huggingface_hub
 import peft
 import pytest
 import torch
@@ -122,6 +123,27 @@ def test_a_pipelines_pack_fills_its_parts(place, given, tmp_path):
     )
     pipeline.vae.to(device_of(place))
     assert_same(draw(pipeline, inputs), draw(resident.to(device_of(place)), inputs))
+
+
+@pytest.mark.parametrize("name", ["us/flux", "us/flux/transformer"])
+def test_a_hub_name_downloads_only_the_models_own_part(name, tmp_path, monkeypatch):
+    saved = EXAMPLE["small_pipeline"]()[0]
+    saved.save_pretrained(tmp_path, max_shard_size="1MB")
+    fetched = set()
+
+    def download(repository, file, subfolder):
+        path = tmp_path / (subfolder or "") / file
+        if repository != "us/flux" or not path.exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError(file)
+        fetched.add(subfolder)
+        return str(path)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with accelerate.init_empty_weights():
+        model = type(saved.transformer).from_config(saved.transformer.config).to(torch.bfloat16)
+    offload_weights(model, checkpoint=name, device="cpu")
+    assert_same_state(model, saved.transformer)
+    assert fetched - {None} == {"transformer"}
 
 
 def test_diffusers_own_hooks_are_refused_by_name():

@@ -135,6 +135,12 @@ def test_large_weights_are_streamed_before_small_ones():
     assert (places[::2].count(Place.STREAMED), places[1::2].count(Place.STREAMED)) == (5, 0)
 
 
+def test_blocks_stay_alike_where_weights_do_not_shrink():
+    claims = [Claim(0, (torch.uint8, "lossless"), 900)] * 100
+    placer = Placer(Budget(50_000, 0, 3000, 50_000), claims)
+    assert {placer.place(claim, 901) for claim in claims} == {Place.CODED, Place.STREAMED}
+
+
 def test_a_budget_that_is_too_small_says_what_is_enough():
     sizes = {"plain": 5 << 20, "large": 9 << 30, "working": 100 << 20, "segment": (100 << 20) + 1}
     with pytest.raises(wl.Error, match=r"of 405 MiB is too small: .* at least 406 MiB"):

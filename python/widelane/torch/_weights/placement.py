@@ -77,7 +77,9 @@ class Placer:
         if not (rest_fits_raw or self._stays(claim.tier, coded_bytes)):
             self._has_streamed = True
             return Place.STREAMED
-        is_raw = rest_fits_raw or coded_bytes >= claim.raw_bytes
+        # Beside streamed weights, those that do not shrink are frames too. A different mix of plain
+        # and coded tensors in each block would need a compiled graph for each.
+        is_raw = rest_fits_raw or (coded_bytes >= claim.raw_bytes and not self._needs_ring)
         self._room -= claim.raw_bytes if is_raw else coded_bytes
         return Place.RAW if is_raw else Place.CODED
 

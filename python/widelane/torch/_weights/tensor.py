@@ -76,7 +76,8 @@ class CodedTensor(torch.Tensor):
 
     def _decoded(self, frames: Sequence[int] | None = None) -> torch.Tensor:
         weight = self._weight
-        if weight is None:
+        # A dispatch mode that is still active here is a tracer, which must see the decoding.
+        if weight is None or torch._C._len_torch_dispatch_stack():
             # Without the last argument, a compiler would merge the reads of the two passes, and
             # keep the decoded weight between them.
             arguments = (self._weight_bytes, self.dtype, self.device, calls.is_in_backward())
