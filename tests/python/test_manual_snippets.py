@@ -27,6 +27,7 @@ OUTCOMES = {
     "python": "all((a - b).norm() < 0.15 * a.norm() for a, b in zip(tensors, outputs))",
     "splitting": "model(ids).logits.isfinite().all()",
     "store": "wt.load_prefix(store, model, out, policy='fetch')[1] > ids.shape[1]",
+    "weights": "generated and handle.statistics.model_bytes and large(ids).logits.isfinite().all()",
     "video": "shown.shape == picture.shape and len(data) > 0",
 }
 AMONG_RANKS = {"attention": slice(1, None), "distributed": slice(None)}
@@ -46,6 +47,7 @@ def test_in_one_process(page, device, tmp_path):
     model = make_model("llama-3.1", **{"head_dim": 64} if page == "attention" else {}).to(device)
     ids = random_ids(1, 40).to(device)
     profile_of("llama-3.1").save(tmp_path / "profile")
+    model.save_pretrained(tmp_path / "model")
     generated, steps = [], Steps()
     model.generation_config.max_new_tokens = 4
 
@@ -63,6 +65,9 @@ def test_in_one_process(page, device, tmp_path):
     given |= {"work": steps, "steps": steps, "step": steps.append}
     with Server(tmp_path) as pool:
         places = {"smollm2.profile": tmp_path / "profile", "/var/cache/kv": tmp_path}
+        places |= dict.fromkeys(
+            ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "model.wl"), tmp_path / "model"
+        )
         places |= {"valkey://127.0.0.1:6379": pool.url}
         places |= dict.fromkeys(('"cuda"', '"cuda:0"', '"cuda:1"'), f'"{device}"')
         for snippet in blocks(page, "python")[: AMONG_RANKS.get(page, slice(None)).start]:

@@ -89,6 +89,17 @@ def test_torch_chooses_the_same_kernels(place, mode, frozen):
                         assert_same(linear(part, one.weight), linear(part, other.weight))
 
 
+def test_it_needs_nothing_but_torch(run_python):
+    script = """
+        import torch, widelane.torch
+        model, x = torch.nn.Linear(64, 64), torch.ones(64)
+        wanted = model(x)
+        handle = widelane.torch.offload_weights(model, device="cpu")
+        print(torch.equal(model(x), wanted), handle.statistics.decoded_bytes)
+    """
+    assert run_python(script, hidden=["numpy", "tqdm", "transformers"]).stdout == "True 16384\n"
+
+
 def test_a_trace_sees_the_weights():
     model, x = Stack().requires_grad_(False), noise("cpu", 2, 128)
     resident, _ = twins(model, "cpu")

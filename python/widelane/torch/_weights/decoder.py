@@ -79,7 +79,7 @@ class Decoder:
                 torch.cuda.ExternalStream(handle, self._device).synchronize()
             elif self._index != CPU:
                 torch.cuda.default_stream(self._device).synchronize()
-        if not self._statuses.numpy().any():
+        if not self._statuses.any():
             return []
         statuses = self._statuses.tolist()
         self._statuses.zero_()

@@ -1,9 +1,10 @@
 """Replaces a model's tensors one at a time, and can put them all back."""
 
-from collections.abc import Callable
+import contextlib
+import importlib.util
+from collections.abc import Callable, Iterator
 
 import torch
-from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 from .frames import aligned, bytes_of, decode_whole
 from .inventory import Entry
@@ -12,6 +13,19 @@ from .residency import Residency, Weight
 from .tensor import CodedTensor, LinearWeight, exchange
 
 _HOST = torch.device("cpu")
+
+
+@contextlib.contextmanager
+def _progress(size: int) -> Iterator[Callable[[int], object]]:
+    """Shows a bar on a terminal. tqdm comes with transformers and diffusers, but not with torch."""
+    if importlib.util.find_spec("tqdm") is None:
+        yield lambda _: None
+        return
+    from tqdm.auto import tqdm  # type: ignore[import-untyped]
+
+    options = {"unit": "B", "unit_scale": True, "disable": None, "leave": False}
+    with tqdm(desc="Loading weights", total=size, **options) as bar:
+        yield bar.update
 
 
 class Loader:
@@ -34,16 +48,14 @@ class Loader:
             for e in large
         ]
         placer = Placer(budget, claims)
-        size = sum(entry.tensor.nbytes for entry in entries)
-        options = {"unit": "B", "unit_scale": True, "disable": None, "leave": False}
-        with tqdm(desc="Loading weights", total=size, **options) as bar:
+        with _progress(sum(entry.tensor.nbytes for entry in entries)) as advance:
             for entry in entries:
                 if entry.form is None or not large:
                     self._keep_plain(entry)
-                    bar.update(entry.tensor.nbytes)
+                    advance(entry.tensor.nbytes)
             for index in placer.order():
                 self._code(large[index], claims[index], placer, all_fit_raw)
-                bar.update(large[index].tensor.nbytes)
+                advance(large[index].tensor.nbytes)
         if self._is_cuda:
             self._fill_budget()
 
