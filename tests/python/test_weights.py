@@ -517,9 +517,17 @@ def test_compiled_code_gives_the_same_bits_and_keeps_no_weight(place, whole):
 def test_a_model_that_has_run_compiled_can_be_offloaded_and_detached():
     model, x = Stack(), noise("cpu", 8, 128)
     torch.compiler.reset()
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    wanted = compiled(x)
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(any(map(is_coded, inputs)))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    for _ in range(2):
+        wanted = compiled(x)
     with offload(compiled, "cpu") as handle:
         assert_same(compiled(x), wanted)
         assert handle.statistics.decoded_bytes > 0
     assert_same(compiled(x), wanted)
+    assert seen == [False, True, False]

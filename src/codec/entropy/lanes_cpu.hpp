@@ -223,7 +223,7 @@ WL_INLINE Lanes gather(const T* table, const Lanes& index) {
   WL_EACH_PART(gather_part<sizeof(T)>(table, index.parts[p]));
 }
 
-/// Where lanes have the same index, any of their values may be kept.
+/// No two lanes may have the same index.
 template <class T>
 WL_INLINE void scatter(T* table, const Lanes& index, const Lanes& value) {
   for (u32 lane = 0; lane < kLanes; ++lane)

@@ -14,8 +14,9 @@ struct Float8DecodingTable {
   static constexpr u32 kRawSlot = float8::kSlots;
 
   u16 entries[float8::kSlots + 2];  // The last is padding, as a gather reads four bytes.
-  /// The values in canonical order. Those without a code all land in the extra place.
-  u8 sorted[float8::kValues + 4];
+  /// The values in canonical order. Each of those without a code has a place in the second half,
+  /// so that no two lanes write to one.
+  u8 sorted[2 * float8::kValues];
 
   /// The code must be valid.
   WL_DEVICE void build(const Float8Code& code) {
@@ -28,9 +29,10 @@ struct Float8DecodingTable {
       return rank - count;
     });
     WL_UNROLL
-    for (u32 k = 0; k < Float8Code::kOwnValues; ++k)
-      scatter(sorted, select(code.length(k) == 0U, float8::kValues, ranks[k]),
-              Float8Code::value(k));
+    for (u32 k = 0; k < Float8Code::kOwnValues; ++k) {
+      const Lanes value = Float8Code::value(k);
+      scatter(sorted, select(code.length(k) == 0U, value + float8::kValues, ranks[k]), value);
+    }
     sync_lanes();
 
     u32 slot = 0;

@@ -1,6 +1,7 @@
 """`offload_weights`, and its handle."""
 
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -115,6 +116,7 @@ class OffloadedWeights:
         for hook in self._hooks:
             hook.remove()
         self._is_detached = True
+        _forget_compiled_code()
 
     def _is_held(self, tensor: torch.Tensor) -> bool:
         if isinstance(tensor, CodedTensor):
@@ -175,6 +177,7 @@ def offload_weights(
             for module in root.modules():
                 if isinstance(module, torch.nn.RNNBase):
                     module.flatten_parameters()
+        _forget_compiled_code()
         return OffloadedWeights(components, homes, residency)
 
 
@@ -185,6 +188,12 @@ def parse_weight_codec(spec: str) -> Codec:
     if not (codec.knows_size or codec.spec == LOSSLESS.spec):
         raise Error(f"weights take lossless, raw or fixed:BITS, not {codec.spec}")
     return codec
+
+
+def _forget_compiled_code() -> None:
+    """Its guards do not notice that a parameter, which is the same object, has another class."""
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.reset_code_caches()
 
 
 def _choose_device(device: "Device | None", entries: list[Entry]) -> torch.device:

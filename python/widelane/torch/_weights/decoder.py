@@ -1,5 +1,6 @@
 """Queues the decoding of one model's weights, wherever their frames are, and verifies it later."""
 
+import ctypes
 import itertools
 from collections.abc import Sequence
 
@@ -79,11 +80,13 @@ class Decoder:
                 torch.cuda.ExternalStream(handle, self._device).synchronize()
             elif self._index != CPU:
                 torch.cuda.default_stream(self._device).synchronize()
-        if not self._statuses.any():
+        # No torch operator is used, since a tracer or another dispatch mode would see it.
+        address, size = self._statuses.data_ptr(), self._statuses.nbytes
+        found = ctypes.string_at(address, size) if size else b""
+        if found == bytes(size):
             return []
-        statuses = self._statuses.tolist()
-        self._statuses.zero_()
-        return statuses
+        ctypes.memset(address, 0, size)
+        return memoryview(found).cast("i").tolist()
 
     def decode(
         self,

@@ -19,6 +19,7 @@ from ..._native import Error
 from .._compiler import only_inlined
 from . import calls, loans
 from .frames import bytes_of
+from .read_weight import read_weight
 from .residency import WEIGHTS, Weight
 from .selection import frames_chosen, frames_under
 
@@ -81,7 +82,7 @@ class CodedTensor(torch.Tensor):
             # Without the last argument, a compiler would merge the reads of the two passes, and
             # keep the decoded weight between them.
             arguments = (self._weight_bytes, self.dtype, self.device, calls.is_in_backward())
-            values: torch.Tensor = torch.ops.widelane.read_weight(self._key, *arguments)
+            values: torch.Tensor = read_weight(self._key, *arguments)
             return values.as_strided(self.shape, self.stride(), self.storage_offset())
         if frames is None and self._fills_weight and weight.coded is not None:
             form, residency = weight.form, weight.residency
@@ -445,23 +446,3 @@ def _refuse_lossy_write(weight: Weight) -> None:
             f"the weight {weight.name} is held in the lossy {weight.coded.codec.spec}, and each "
             "write would add to its error; write before offload_weights, or after detach()"
         )
-
-
-@torch.library.custom_op(
-    "widelane::read_weight", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
-)
-def _read_weight(
-    key: torch.Tensor, size: int, dtype: torch.dtype, device: torch.device, is_backward: bool
-) -> torch.Tensor:
-    """A compiled graph's way to a weight. The result is its own, since it may reuse the memory."""
-    weight = WEIGHTS[int(key)]
-    data, _ = weight.residency.read(weight)
-    own = data if weight.raw is None else data.clone()
-    return own[: size // dtype.itemsize * dtype.itemsize].view(dtype)
-
-
-@_read_weight.register_fake
-def _(
-    key: torch.Tensor, size: int, dtype: torch.dtype, device: torch.device, is_backward: bool
-) -> torch.Tensor:
-    return torch.empty(size // dtype.itemsize, dtype=dtype, device=device)
