@@ -57,7 +57,7 @@ void PackWriter::begin_member(const Member& member, std::span<const std::byte> h
                                                (member.utf8_name ? kZipUtf8Name : 0));
   write_record({.type = RecordType::kMember, .flags = flags},
                FieldWriter().u64(member.size).text(member.name).bytes());
-  deflates_ = !choice_.requested().is_raw() && !(is_folder_ && member.size > kMostDeflatedBytes);
+  deflates_ = !choice_.requested().is_raw() && (!is_folder_ || member.size <= kMostDeflatedBytes);
   const bool shrank = member.deflated && member.zipped_bytes < member.size;
   input_share_ = shrank && !choice_.requested().is_raw()
                      ? static_cast<double>(member.zipped_bytes) / static_cast<double>(member.size)
