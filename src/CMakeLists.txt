@@ -3,7 +3,9 @@
 find_package(Threads REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_package(OpenSSL 3.0 REQUIRED)
-find_package(ZLIB REQUIRED)
+# Static, because a wheel may rely on nothing else being installed.
+find_path(WIDELANE_ZLIB_INCLUDE zlib.h REQUIRED)
+find_library(WIDELANE_ZLIB libz.a REQUIRED)
 find_path(WIDELANE_HIREDIS_INCLUDE hiredis/hiredis.h REQUIRED)
 # Static where there is a choice, since its name changes with each release.
 find_library(WIDELANE_HIREDIS NAMES libhiredis.a hiredis REQUIRED)
@@ -11,8 +13,8 @@ find_path(WIDELANE_NVCODEC_INCLUDE ffnvcodec/nvEncodeAPI.h REQUIRED DOC "nv-code
 
 add_library(widelane_settings INTERFACE)
 target_include_directories(widelane_settings INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
-target_include_directories(widelane_settings SYSTEM INTERFACE ${WIDELANE_NVCODEC_INCLUDE} ${WIDELANE_HIREDIS_INCLUDE})
-target_link_libraries(widelane_settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS} OpenSSL::SSL ZLIB::ZLIB ${WIDELANE_HIREDIS})
+target_include_directories(widelane_settings SYSTEM INTERFACE ${WIDELANE_NVCODEC_INCLUDE} ${WIDELANE_HIREDIS_INCLUDE} ${WIDELANE_ZLIB_INCLUDE})
+target_link_libraries(widelane_settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS} OpenSSL::SSL ${WIDELANE_ZLIB} ${WIDELANE_HIREDIS})
 
 add_library(widelane_objects OBJECT
   attention/cache.cpp
