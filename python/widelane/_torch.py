@@ -55,7 +55,7 @@ _copying: set[int] = set()
 
 
 @functools.cache
-def _torch_device(device: int) -> torch.device:
+def torch_device(device: int) -> torch.device:
     return torch.device(_native.device_name(device))
 
 
@@ -116,12 +116,21 @@ def dtype_of(number: int) -> torch.dtype:
     return _DTYPES[number]
 
 
+def number_of(dtype: torch.dtype) -> int:
+    return _NUMBERS[dtype]
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """Its axes, from the one with the largest stride to the one with the smallest."""
+    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+
+
 def empty(
     dtype: int, shape: tuple[int, ...], device: int, pinned: bool = False
 ) -> tuple[torch.Tensor, int]:
     # By keyword, torch parses the size a microsecond sooner.
     array = torch.empty(
-        size=shape, dtype=dtype_of(dtype), device=_torch_device(device), pin_memory=pinned
+        size=shape, dtype=dtype_of(dtype), device=torch_device(device), pin_memory=pinned
     )
     return array, array.data_ptr()
 
@@ -162,11 +171,11 @@ def carry(
             # Torch would apply a lazy conjugation or negation before the values have arrived.
             array = array.resolve_conj().resolve_neg()
         if source == CPU:
-            return array.to(_torch_device(target), non_blocking=non_blocking)
+            return array.to(torch_device(target), non_blocking=non_blocking)
         return torch.empty_like(array, device=_HOST, pin_memory=True).copy_(array, non_blocking)
 
     pinned = target == CPU and source != CPU
-    result = torch.empty_like(array, device=_torch_device(target), pin_memory=pinned)
+    result = torch.empty_like(array, device=torch_device(target), pin_memory=pinned)
     source_stream, target_stream = current_stream(source), current_stream(target)
     read, written = (
         view(array, source, source_stream, True),
@@ -214,5 +223,5 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if gradient.layout is not torch.strided:
-            return copy_by_torch(gradient, _torch_device(ctx.source)), None, None, None, None
+            return copy_by_torch(gradient, torch_device(ctx.source)), None, None, None, None
         return move(gradient, ctx.source, _AUTO, False), None, None, None, None

@@ -16,6 +16,7 @@ from .._arguments import Device, parse_codec, parse_device, parse_integer
 from .._errors import raises_error, wrong_type
 from .._link import synchronize
 from .._native import Codec, Error
+from ._accelerate import accelerate_hooks
 from ._carrier import Carrier, Traffic
 from ._compiler import uncompiled
 from ._copies import Copies
@@ -308,8 +309,7 @@ def _entrances(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def _device_hooks(module: torch.nn.Module) -> list[Any]:
-    hook = vars(module).get("_hf_hook")
-    return [h for h in getattr(hook, "hooks", [hook]) if hasattr(h, "io_same_device")]
+    return [hook for hook in accelerate_hooks(module) if hasattr(hook, "io_same_device")]
 
 
 def _callees(module: torch.nn.Module) -> Iterator[torch.nn.Module]:

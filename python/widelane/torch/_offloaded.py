@@ -14,7 +14,7 @@ from ._values import digest
 class Offloaded:
     def __init__(self, tensor: torch.Tensor, codec: Codec) -> None:
         # In the order of its memory, which needs no copy, and comes back with the same strides.
-        order = self._order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        order = self._order = _torch.memory_order(tensor)
         dense = tensor.detach().permute(order)
         self._digest = digest(dense)
         device = _torch.device_of(dense)

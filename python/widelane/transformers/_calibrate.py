@@ -12,6 +12,7 @@ from .._arguments import parse_integer
 from .._errors import raises_error
 from .._native import Error
 from .._profile import Profile
+from .._progress import progress
 from ._corpus import Corpus, Text
 from ._emphasis import EmphasisSums
 from ._features import UNIT, token_features
@@ -22,7 +23,6 @@ from ._kv import KvLayers
 from ._model import Model, check_model, context_of, evaluating, name_of
 from ._probes import Probes
 from ._profile_file import ProfileParts
-from ._progress import progress
 from ._rates import AIMS, measure_rates
 from ._rope import steady_positions
 from ._statistics import SINKS, GroupSums, gradients_of, prefix_of, sensitivities, tempering

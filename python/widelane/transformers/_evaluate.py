@@ -12,12 +12,12 @@ from .._arguments import parse_codec, parse_integer
 from .._errors import raises_error
 from .._native import MAX_RANKS, Error
 from .._profile import ProfileLike, as_profile
+from .._progress import progress
 from ..torch._weights.attach import parse_weight_codec
 from ._baselines import BASELINES, SUM_BASELINES
 from ._corpus import Corpus, Text
 from ._facts import make_quiz, most_facts
 from ._model import Model, check_model, context_of, evaluating
-from ._progress import progress
 from ._sites import CacheSite, Outcome, Site, SplitSite
 from ._weight_site import WeightSite
 

@@ -12,6 +12,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from .._errors import wrong_type
 from .._native import Error
+from ..torch._accelerate import accelerate_hooks
 
 # A PreTrainedModel, or a wrapper that passes its attributes on, as torch.compile's and PEFT's do.
 Model: TypeAlias = Any
@@ -97,11 +98,6 @@ def layer_devices(model: Model) -> dict[int, torch.device]:
         if isinstance(index, int) and index not in devices and (device := _device_of(module)):
             devices[index] = device
     return devices
-
-
-def accelerate_hooks(module: torch.nn.Module) -> list[Any]:
-    hook = vars(module).get("_hf_hook")
-    return [] if hook is None else list(getattr(hook, "hooks", [hook]))
 
 
 def hooks_of(model: Model) -> list[Any]:

@@ -21,8 +21,10 @@ import torch
 
 from .. import _native
 from .._native import Error
+from .._torch import memory_order
+from ..torch._accelerate import accelerate_hooks
 from ..torch._weights.tensor import CodedTensor
-from ._model import Model, accelerate_hooks, parameters_of
+from ._model import Model, parameters_of
 
 _PIECE_VALUES = 1 << 23
 # A tensor without usable rows, such as packed 4-bit weights, is cut into rows if it has more 64-bit
@@ -195,7 +197,7 @@ def _checksums(sources: list[_Source]) -> list[list[Any]]:
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_contiguous():
-        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+        tensor = tensor.permute(memory_order(tensor))
     return tensor.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
 
 

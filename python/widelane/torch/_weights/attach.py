@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ... import _native
+from ... import _torch
 from ..._arguments import Device, parse_codec, parse_device, parse_size
 from ..._errors import raises_error
 from ..._load import some_of
@@ -200,7 +200,7 @@ def _choose_device(device: "Device | None", entries: list[Entry]) -> torch.devic
     if device is None:
         own = next((entry.tensor.device for entry in entries if entry.tensor.is_cuda), None)
         device = own or ("cuda" if torch.cuda.is_available() else "cpu")
-    return torch.device(_native.device_name(parse_device(device)))
+    return _torch.torch_device(parse_device(device))
 
 
 def _divide_budget(

@@ -33,13 +33,9 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def memory_order(tensor: torch.Tensor) -> list[int]:
-    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-
-
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """The memory of a tensor that has no gaps."""
-    return tensor.detach().permute(memory_order(tensor)).view(-1).view(torch.uint8)
+    return tensor.detach().permute(_torch.memory_order(tensor)).view(-1).view(torch.uint8)
 
 
 class Form:
@@ -48,12 +44,12 @@ class Form:
     def __init__(self, like: torch.Tensor, is_lookup_table: bool = False) -> None:
         self.dtype, self.shape, self.stride = like.dtype, like.shape, like.stride()
         self.nbytes = like.nbytes
-        sizes = [self.shape[axis] for axis in memory_order(like) if self.shape[axis] > 1]
+        sizes = [self.shape[axis] for axis in _torch.memory_order(like) if self.shape[axis] > 1]
         self.rows, self.row_bytes = sizes[0], self.nbytes // sizes[0]
         # A convolution's last axis is too short to be the channels.
         is_wide = len(sizes) > 1 and sizes[-1] >= _TILE_COLUMNS
         columns = sizes[-1] if is_wide else math.prod(sizes[1:])
-        self._dtype_number = _native.parse_dtype(str(self.dtype).removeprefix("torch."))
+        self._dtype_number = _torch.number_of(self.dtype)
 
         self.has_experts = like.dim() == 3 and min(self.shape[1:]) > THIN_VECTORS
         frame_bytes = SEGMENT_BYTES

@@ -11,11 +11,12 @@ from ... import _torch
 from ..._errors import wrong_type
 from ..._load import some_of
 from ..._native import Codec, Error
-from .frames import LOSSLESS, THIN_VECTORS, Form, memory_order
+from .._accelerate import accelerate_hooks
+from .frames import LOSSLESS, THIN_VECTORS, Form
 from .tensor import CodedTensor
 
-# Each use of a coded weight costs the host some 100 us. A tensor stays plain if it has less than
-# this, unless that is a sizeable part of its model.
+# Each use of a coded weight costs the host time, whatever its size. A tensor stays plain if it has
+# less than this, unless that is a sizeable part of its model.
 _SMALL_BYTES, _LEAST_BYTES, _SIZEABLE_PART = 1 << 20, 1 << 10, 4096
 # The parts of a pipeline that run at every step. The others run once for each picture.
 _DENOISERS = ("transformer", "unet", "controlnet", "prior")
@@ -136,7 +137,7 @@ def _can_be_coded(entry: Entry, least: int) -> bool:
         and entry.is_saved
         and tensor.dtype in _torch.DTYPES
         and not tensor.is_complex()
-        and tensor.permute(memory_order(tensor)).is_contiguous()
+        and tensor.permute(_torch.memory_order(tensor)).is_contiguous()
         # cuDNN takes a recurrent layer's weights by their addresses.
         and not any(isinstance(module, torch.nn.RNNBase) for module, _, _ in entry.places)
     )
@@ -174,9 +175,8 @@ def _fault_of_module(module: torch.nn.Module) -> str | None:
         return "TorchScript keeps its parameters outside Python"
     if isinstance(module, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
         return f"{type(module).__name__} has hold of its parameters; offload before wrapping"
-    hook = vars(module).get("_hf_hook")
-    for each in getattr(hook, "hooks", [hook]):
-        if getattr(each, "offload", False) or type(each).__name__ == "CpuOffload":
+    for hook in accelerate_hooks(module):
+        if getattr(hook, "offload", False) or type(hook).__name__ == "CpuOffload":
             return "accelerate already offloads it; load it without that"
     for name in getattr(vars(module).get("_diffusers_hook"), "hooks", ()):
         if "offloading" in name or name == "layerwise_casting":

@@ -1,11 +1,10 @@
 """Replaces a model's tensors one at a time, and can put them all back."""
 
-import contextlib
-import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
+from ..._progress import progress
 from .frames import aligned, bytes_of, decode_whole
 from .inventory import Entry
 from .placement import HEADROOM, Claim, Place, Placer
@@ -13,19 +12,6 @@ from .residency import Residency, Weight
 from .tensor import CodedTensor, LinearWeight, exchange
 
 _HOST = torch.device("cpu")
-
-
-@contextlib.contextmanager
-def _progress(size: int) -> Iterator[Callable[[int], object]]:
-    """Shows a bar on a terminal. tqdm comes with transformers and diffusers, but not with torch."""
-    if importlib.util.find_spec("tqdm") is None:
-        yield lambda _: None
-        return
-    from tqdm.auto import tqdm  # type: ignore[import-untyped]
-
-    options = {"unit": "B", "unit_scale": True, "disable": None, "leave": False}
-    with tqdm(desc="Loading weights", total=size, **options) as bar:
-        yield bar.update
 
 
 class Loader:
@@ -48,7 +34,8 @@ class Loader:
             for e in large
         ]
         placer = Placer(budget, claims)
-        with _progress(sum(entry.tensor.nbytes for entry in entries)) as advance:
+        size = sum(entry.tensor.nbytes for entry in entries)
+        with progress("Loading weights", size, in_bytes=True) as advance:
             for entry in entries:
                 if entry.form is None or not large:
                     self._keep_plain(entry)
