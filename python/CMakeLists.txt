@@ -3,8 +3,8 @@ find_package(Python 3.10 REQUIRED
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(widelane_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN widelane
-  native/attention.cpp native/calibrated.cpp native/collectives.cpp native/dlpack.cpp native/files.cpp native/link.cpp native/module.cpp
-  native/owners.cpp native/plan.cpp native/pool.cpp native/store.cpp native/torch_allocator.cpp native/video.cpp)
+  native/attention.cpp native/batch.cpp native/calibrated.cpp native/collectives.cpp native/dlpack.cpp native/files.cpp native/link.cpp
+  native/module.cpp native/owners.cpp native/plan.cpp native/pool.cpp native/store.cpp native/torch_allocator.cpp native/video.cpp)
 # nanobind's own sources are compiled here too, and are not ours to keep free of warnings.
 foreach(runtime IN ITEMS nanobind-static nanobind-static-abi3)
   if(TARGET ${runtime})

@@ -7,11 +7,10 @@
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
-#include <span>
 #include <string>
-#include <vector>
 
 #include "attention.hpp"
+#include "batch.hpp"
 #include "calibrated.hpp"
 #include "collectives.hpp"
 #include "dlpack.hpp"
@@ -34,33 +33,6 @@ Shape from_tuple(const nb::tuple& tuple) {
   values.reserve(tuple.size());
   for (const nb::handle value : tuple) values.push_back(nb::cast<std::int64_t>(value));
   return values;
-}
-
-std::size_t bytes_in(const View& view) { return size_of(view.tensor.dtype, view.tensor.shape); }
-
-std::span<std::byte> bytes_of(const View& view) {
-  return {static_cast<std::byte*>(view.tensor.data), bytes_in(view)};
-}
-
-template <typename Byte>
-std::vector<std::span<Byte>> bytes_of(const Views& views) {
-  std::vector<std::span<Byte>> spans;
-  spans.reserve(views.size());
-  for (const View* view : views) spans.emplace_back(bytes_of(*view));
-  return spans;
-}
-
-void check_statuses(const View& statuses, Address stream) {
-  std::vector<Status> host(bytes_in(statuses) / sizeof(Status));
-  move(statuses.tensor, {host.data(), DType::kInt32, statuses.tensor.shape},
-       {.codec = Codec::raw(), .source_stream = {pointer(stream)}});
-  for (std::size_t i = 0; i < host.size(); ++i) {
-    try {
-      check(host[i]);
-    } catch (const FormatError& error) {
-      throw FormatError("frame " + std::to_string(i) + ": " + error.what());
-    }
-  }
 }
 
 void bind_errors(nb::module_& module) {
@@ -138,41 +110,6 @@ void bind_codecs(nb::module_& module) {
       .def("takes", [](const Codec& self, std::uint8_t dtype) { return self.takes(DType{dtype}); });
   module.def("takes_every_lossy_codec",
              [](std::uint8_t dtype) { return takes_every_lossy_codec(DType{dtype}); });
-}
-
-void bind_batch(nb::module_& module) {
-  module.def("max_frame_bytes", [](const View& view, const Codec& codec) {
-    return max_frame_bytes(codec, view.tensor.dtype, view.tensor.shape);
-  });
-  module.def("workspace_bytes", [](const Views& tensors, const Codec& codec) {
-    return workspace_bytes(tensors_of(tensors), codec);
-  });
-  module.def(
-      "encode_into",
-      [](const Views& tensors, const Views& frames, const View& sizes, const View& workspace,
-         const Codec& codec, Address stream) {
-        encode_into(tensors_of(tensors), codec, bytes_of<std::byte>(frames),
-                    static_cast<std::int64_t*>(sizes.tensor.data), bytes_of(workspace),
-                    {pointer(stream)});
-      },
-      WithoutGil());
-  module.def(
-      "decode_into",
-      [](const Views& frames, const Views& tensors, const View& statuses, const View& workspace,
-         const Codec& codec, Address stream) {
-        decode_into(bytes_of<const std::byte>(frames), codec, tensors_of(tensors),
-                    static_cast<Status*>(statuses.tensor.data), bytes_of(workspace),
-                    {pointer(stream)});
-      },
-      WithoutGil());
-  module.def("digest_bytes", digest_bytes);
-  module.def(
-      "digest",
-      [](const View& tensor, const View& out, Address stream) {
-        digest(tensor.tensor, bytes_of(out), {pointer(stream)});
-      },
-      WithoutGil());
-  module.def("check", check_statuses, WithoutGil());
 }
 
 }  // namespace

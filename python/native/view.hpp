@@ -18,6 +18,10 @@ struct View {
   bool writable = true;
 };
 
+inline std::size_t bytes_in(const View& view) {
+  return size_of(view.tensor.dtype, view.tensor.shape);
+}
+
 using Views = std::vector<const View*>;
 
 inline std::vector<TensorView> tensors_of(const Views& views) {

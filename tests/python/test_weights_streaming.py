@@ -9,6 +9,7 @@ import torch
 import widelane as wl
 from widelane.torch._weights import calls, frames
 from widelane.torch._weights.budget import Budget
+from widelane.torch._weights.decoder import Decoder
 from widelane.torch._weights.placement import Claim, Place, Placer
 from widelane.torch._weights.prefetch import Prefetcher
 
@@ -18,10 +19,9 @@ KIND = (torch.bfloat16, "lossless")
 class EagerCopies:
     """Copies at once, and lets a reader run only when a copy waits for it: the worst timing."""
 
-    address = 0
-
     def __init__(self, size):
         self.size, self.ring, self.readers = size, torch.zeros(size, dtype=torch.uint8), []
+        self.address = self.ring.data_ptr()
 
     def copy(self, source, offset, readers):
         self.run_readers(max(readers, default=0))
@@ -40,41 +40,36 @@ class EagerCopies:
 class Streamed:
     def __init__(self, monkeypatch, count=12):
         monkeypatch.setattr(frames, "SEGMENT_BYTES", 4096)
-        self.weights = []
+        decoder, self.weights, self.values = Decoder(torch.device("cpu"), 10 * count), [], []
         for number in range(count):
             values = torch.randn(8 + 5 * number, 64).bfloat16()
             form = frames.Form(values)
-            self.weights.append((form, frames.encode(form, frames.bytes_of(values), frames.RAW)))
-        self.engine = EagerCopies(3 * self.weights[-1][0].most_segment_bytes(frames.RAW))
-        self.prefetcher = Prefetcher(self.engine, self.weights.__getitem__)
-        self.monkeypatch, self.calls, self.checked = monkeypatch, itertools.count(), 0
+            coded = frames.encode(form, frames.bytes_of(values), frames.RAW)
+            self.weights.append(decoder.prepare(form, coded, decoder.admit(form)[1]))
+            self.values.append(values)
+        self.engine = EagerCopies(3 * form.most_segment_bytes(frames.RAW))
+        self.prefetcher = Prefetcher(self.engine, self.weights.__getitem__, decoder.decode)
+        self.monkeypatch, self.calls, self.reads = monkeypatch, itertools.count(), []
 
     def call(self, order):
         """Returns the misses."""
         before, call = self.prefetcher.misses, next(self.calls)
         self.monkeypatch.setattr(calls, "call_number", lambda: call)
         for number in order:
-            form, coded = self.weights[number]
-
-            def check(batch, address, coded=coded):
-                start, end = coded.extent_of(batch)
-                assert torch.equal(self.engine.ring[address:][: end - start], coded.data[start:end])
-                self.checked += 1
-
-            self.prefetcher.fetch(number, form, coded, check)
+            target = torch.zeros_like(self.values[number])
+            self.reads.append((target, self.values[number]))
+            self.prefetcher.fetch(number, self.weights[number], target.data_ptr())
         return self.prefetcher.misses - before
 
 
 def test_every_reader_finds_its_own_bytes(monkeypatch):
     streamed, choose = Streamed(monkeypatch), random.Random(0)
-    segments = 0
     for _ in range(100):
         order = choose.choices(range(12), k=choose.randint(1, 20))
         for _ in range(choose.randint(1, 4)):
             streamed.call(order)
-            segments += sum(len(streamed.weights[number][0].segments) for number in order)
     streamed.engine.run_readers(len(streamed.engine.readers))
-    assert streamed.checked == segments
+    assert all(torch.equal(read, values) for read, values in streamed.reads)
 
 
 ORDERS = {
@@ -98,7 +93,7 @@ def test_choices_that_keep_changing_are_not_guessed_at(monkeypatch):
     orders = [choose.sample(range(12), 6) for _ in range(200)]
     for order in orders:
         streamed.call(order)
-    needed = sum(len(streamed.weights[number][1].data) for order in orders for number in order)
+    needed = sum(s.size for order in orders for number in order for s in streamed.weights[number])
     assert streamed.prefetcher.copied_bytes < 1.25 * needed
 
 

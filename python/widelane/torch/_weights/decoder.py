@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
-from ... import _native, _torch
+from ... import _torch
 from ..._arguments import CPU
-from ..._native import View
-from .frames import Coded, Form, aligned, bytes_view
+from ..._native import DecodePlan, View
+from .frames import Coded, Extent, Form, Segment, aligned, plan_decoding
 
 
 class Decoder:
@@ -24,6 +24,8 @@ class Decoder:
         #: By stream, since launches on one stream can share it.
         self._workspaces: dict[int, View] = {}
         self._unverified_streams: set[int] = set()
+        #: The stream last used, if it still has a workspace and is still unverified.
+        self._stream: int | None = None
         self.decoded_bytes = self.selected_bytes = 0
 
     def admit(self, form: Form) -> tuple[slice, View]:
@@ -33,47 +35,41 @@ class Decoder:
         assert self._claimed <= len(self._statuses)
         return own, _torch.view_in_place(self._statuses[own])
 
-    def make_room_for(self, form: Form, coded: Coded) -> None:
+    def prepare(self, form: Form, coded: Coded, statuses: View) -> list[Segment]:
+        """Plans the decoding of a whole weight, and makes room for that."""
         size = form.workspace_bytes(coded.codec, self._index)
         if size > self._workspace_bytes:
             self._workspace_bytes = size
             self._workspaces.clear()
+            self._stream = None
+        return [Segment(form, coded, frames, statuses, self._index) for frames in form.segments]
 
-    def sources_in_place(self, coded: Coded, frames: Sequence[int]) -> list[View]:
-        return coded.views(
-            frames, coded.data.data_ptr() + coded.extents[frames[0]].start, self._index
-        )
+    def decode(self, plan: DecodePlan, source: int, target: int) -> None:
+        """Queues the decoding of the frames at `source`, for the weight that starts at `target`."""
+        stream = _torch.current_stream(self._index)
+        if stream != self._stream:
+            self._switch_to(stream)
+        self.decoded_bytes += plan.queue(source, target, self._workspaces[stream], stream)
 
-    def decode_copy(
-        self,
-        form: Form,
-        coded: Coded,
-        statuses: View,
-        target: int,
-        frames: Sequence[int],
-        address: int,
-    ) -> None:
-        """Like decode(), for consecutive frames that have been copied to `address`."""
-        self.decode(
-            form, coded, statuses, target, frames, coded.views(frames, address, self._index)
-        )
-
-    def fetch_and_decode(
+    def decode_chosen(
         self, form: Form, coded: Coded, statuses: View, target: int, frames: Sequence[int]
     ) -> None:
-        """Like decode(), for chosen frames on the host. They are copied first."""
-        extents = [coded.extents[frame] for frame in frames]
-        *offsets, size = itertools.accumulate((aligned(e - s) for s, e in extents), initial=0)
-        staging = torch.empty(size, dtype=torch.uint8, device=self._device)
-        sources = []
-        for offset, (start, end) in zip(offsets, extents, strict=True):
-            staging[offset : offset + end - start].copy_(coded.data[start:end], non_blocking=True)
-            sources.append(bytes_view(staging.data_ptr() + offset, end - start, self._index))
-        self.decode(form, coded, statuses, target, frames, sources)
-        self.selected_bytes += size
+        """Like decode(), for any of a weight's frames. Those on the host are copied first."""
+        data, extents = coded.data, [coded.extents[frame] for frame in frames]
+        if data.device != self._device:
+            *offsets, size = itertools.accumulate((aligned(e - s) for s, e in extents), initial=0)
+            data = torch.empty(size, dtype=torch.uint8, device=self._device)
+            copies = [Extent(at, at + e - s) for at, (s, e) in zip(offsets, extents, strict=True)]
+            for copy, (start, end) in zip(copies, extents, strict=True):
+                data[copy.start : copy.end].copy_(coded.data[start:end], non_blocking=True)
+            extents = copies
+            self.selected_bytes += size
+        plan = plan_decoding(form, coded.codec, frames, extents, statuses, self._index)
+        self.decode(plan, data.data_ptr(), target)
 
     def failures(self) -> list[int]:
         """Waits for what has been queued. Returns the statuses and clears them, if any is set."""
+        self._stream = None
         while self._unverified_streams:
             handle = self._unverified_streams.pop()
             if handle != 0:
@@ -88,23 +84,9 @@ class Decoder:
         ctypes.memset(address, 0, size)
         return memoryview(found).cast("i").tolist()
 
-    def decode(
-        self,
-        form: Form,
-        coded: Coded,
-        statuses: View,
-        target: int,
-        frames: Sequence[int],
-        sources: list[View],
-    ) -> None:
-        """Queues the decoding of these frames, for the weight that starts at `target`."""
-        stream = _torch.current_stream(self._index)
+    def _switch_to(self, stream: int) -> None:
         if stream not in self._workspaces:
             memory = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
             self._workspaces[stream] = _torch.view_in_place(memory)
-        targets = form.views(frames, target, self._index)
-        _native.decode_into(
-            sources, targets, statuses, self._workspaces[stream], coded.codec, stream
-        )
         self._unverified_streams.add(stream)
-        self.decoded_bytes += form.bytes_in(frames)
+        self._stream = stream

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from ... import _native, _torch
 from ..._arguments import CPU
 from ..._batch import check
-from ..._native import Codec, View
+from ..._native import Codec, DecodePlan, View
 
 #: The most of a weight that crosses the link in one copy and is decoded by one launch.
 SEGMENT_BYTES = 128 << 20
@@ -63,7 +63,8 @@ class Form:
         self.frames = -(-self.rows // self.frame_rows)
         self.frames_per_segment = min(self.frames, max(1, SEGMENT_BYTES // self.frame_bytes))
         self.segments = self.batches(range(self.frames))
-        counts = (self.bytes_in([i]) // self.dtype.itemsize for i in range(self.frames))
+        starts = range(0, self.nbytes, self.frame_bytes)
+        counts = (min(self.frame_bytes, self.nbytes - at) // self.dtype.itemsize for at in starts)
         self._frame_shapes = [(n // columns, columns) if columns > 1 else (n,) for n in counts]
 
     def batches(self, frames: Sequence[int]) -> list[Sequence[int]]:
@@ -76,10 +77,6 @@ class Form:
         return [
             View(address + i * step, dtype, shapes[i], (), device, _NO_OWNER, True) for i in frames
         ]
-
-    def bytes_in(self, frames: Sequence[int]) -> int:
-        is_last_short = frames[-1] == self.frames - 1
-        return len(frames) * self.frame_bytes - is_last_short * (-self.nbytes % self.frame_bytes)
 
     def workspace_bytes(self, codec: Codec, device: int) -> int:
         """What coding any one batch of frames needs."""
@@ -108,15 +105,35 @@ class Coded:
     data: torch.Tensor
     extents: list[Extent]
 
-    def extent_of(self, frames: Sequence[int]) -> Extent:
-        """The bytes that consecutive frames take."""
-        return Extent(self.extents[frames[0]].start, self.extents[frames[-1]].end)
 
-    def views(self, frames: Sequence[int], address: int, device: int) -> list[View]:
-        """The frames in a whole or partial copy of `data` that has the first at `address`."""
-        base = address - self.extents[frames[0]].start
-        extents = [self.extents[frame] for frame in frames]
-        return [bytes_view(base + start, end - start, device) for start, end in extents]
+class Segment:
+    """Consecutive frames of a weight, which cross the link in one copy and share a launch."""
+
+    __slots__ = ("address", "data", "plan", "size")
+
+    def __init__(
+        self, form: Form, coded: Coded, frames: Sequence[int], statuses: View, device: int
+    ) -> None:
+        extents = [coded.extents[frame] for frame in frames]
+        first, last = extents[0].start, extents[-1].end
+        self.data, self.size = coded.data[first:last], last - first
+        self.address = self.data.data_ptr()
+        within = [Extent(start - first, end - first) for start, end in extents]
+        #: It decodes `data`, or a copy of that, into a weight at any address.
+        self.plan = plan_decoding(form, coded.codec, frames, within, statuses, device)
+
+
+def plan_decoding(
+    form: Form,
+    codec: Codec,
+    frames: Sequence[int],
+    extents: Sequence[Extent],
+    statuses: View,
+    device: int,
+) -> DecodePlan:
+    """`extents` says where these frames lie, from the address that the plan will be given."""
+    sources = [bytes_view(start, end - start, device) for start, end in extents]
+    return DecodePlan(sources, form.views(frames, 0, device), statuses, codec)
 
 
 def encode(form: Form, data: torch.Tensor, codec: Codec) -> Coded:
@@ -158,19 +175,16 @@ def round_trip(matrix: torch.Tensor, codec: Codec) -> tuple[torch.Tensor, int]:
 
 def decode_whole(form: Form, coded: Coded, device: torch.device) -> torch.Tensor:
     """Decodes on this device, wherever the frames are, and waits to verify them."""
-    frames = coded.data.to(device)
-    data = frames.new_empty(form.nbytes)
-    statuses = frames.new_zeros(form.frames_per_segment, dtype=torch.int32)
+    coded = replace(coded, data=coded.data.to(device))
+    data = coded.data.new_empty(form.nbytes)
+    statuses = data.new_zeros(form.frames_per_segment, dtype=torch.int32)
     index = _torch.device_of(data)
-    workspace = frames.new_empty(form.workspace_bytes(coded.codec, index))
-    for batch in form.segments:
-        _native.decode_into(
-            coded.views(batch, frames.data_ptr() + coded.extents[batch[0]].start, index),
-            form.views(batch, data.data_ptr(), index),
-            _torch.view_in_place(statuses),
-            bytes_view(workspace.data_ptr(), len(workspace), index),
-            coded.codec,
-            _torch.current_stream(index),
+    memory = data.new_empty(form.workspace_bytes(coded.codec, index))
+    workspace = bytes_view(memory.data_ptr(), len(memory), index)
+    for frames in form.segments:
+        segment = Segment(form, coded, frames, _torch.view_in_place(statuses), index)
+        segment.plan.queue(
+            segment.address, data.data_ptr(), workspace, _torch.current_stream(index)
         )
     check(statuses)
     return form.tensor_in(data)

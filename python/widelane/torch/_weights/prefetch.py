@@ -5,22 +5,22 @@ that kernel's stream waits for the copy.
 """
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ... import _torch
+from ..._native import DecodePlan
 from . import calls
-from .frames import Coded, Form, aligned
+from .frames import Segment, aligned
 from .order import Order, Use
 
 
-@dataclass
+@dataclass(slots=True)
 class _Slot:
-    coded: Coded
-    segment: int
+    segment: Segment
     #: Positions only grow. The offset in the ring is this modulo its size.
     position: int
     #: The event after the slot's copy, and then the one after its decoding.
@@ -69,10 +69,13 @@ class CopyEngine:
 
 class Prefetcher:
     def __init__(
-        self, engine: CopyEngine, find: Callable[[int], tuple[Form, Coded] | None]
+        self,
+        engine: CopyEngine,
+        find: Callable[[int], list[Segment] | None],
+        decode: Callable[[DecodePlan, int, int], None],
     ) -> None:
-        """`find` gives a weight's frames by its number, or None if it is no longer streamed."""
-        self._engine, self._find = engine, find
+        """`find` gives a weight's segments by its number, or None if it is no longer streamed."""
+        self._engine, self._find, self._decode = engine, find, decode
         self._order = Order()
         self._waiting: collections.deque[_Slot] = collections.deque()
         self._used: collections.deque[_Slot] = collections.deque()
@@ -81,20 +84,18 @@ class Prefetcher:
         self._next: tuple[Use, int] | None = None
         self.copied_bytes = self.misses = 0
 
-    def fetch(
-        self, number: int, form: Form, coded: Coded, decode: Callable[[Sequence[int], int], None]
-    ) -> None:
-        """Calls decode(frames, address of the first) for each segment of the weight."""
+    def fetch(self, number: int, segments: list[Segment], target: int) -> None:
+        """Calls decode(plan, address in the ring, target) for each segment of the weight."""
         use = self._order.observe(number, calls.call_number())
-        while self._waiting and (self._waiting[0].coded, self._waiting[0].segment) != (coded, 0):
+        while self._waiting and self._waiting[0].segment is not segments[0]:
             self._waiting.popleft()  # Its block was skipped, or the guess was wrong.
         if not self._waiting:
             self.misses += 1
             self._next = use, 0
             self._fill()
         try:
-            for frames in form.segments:
-                self._read(frames, decode)
+            for _ in segments:
+                self._read(target)
         except BaseException:
             self.forget_copies()
             raise
@@ -103,34 +104,33 @@ class Prefetcher:
         self._waiting.clear()
         self._next = None
 
-    def _read(self, frames: Sequence[int], decode: Callable[[Sequence[int], int], None]) -> None:
+    def _read(self, target: int) -> None:
         slot = self._waiting[0]
         address = self._engine.address + slot.position % self._engine.size
-        slot.event = self._engine.read(slot.event, decode, frames, address)
+        slot.event = self._engine.read(slot.event, self._decode, slot.segment.plan, address, target)
         self._used.append(self._waiting.popleft())
         self._fill()
 
     def _fill(self) -> None:
         """Copies the segments that are expected next, for as long as the ring has room."""
         ring = self._engine.size
-        while self._next is not None and (found := self._find(self._next[0].weight)) is not None:
-            (use, segment), (form, coded) = self._next, found
-            first, last = coded.extent_of(form.segments[segment])
-            position = self._end
-            if position % ring + last - first > ring:
+        while self._next is not None and (segments := self._find(self._next[0].weight)):
+            use, index = self._next
+            segment, position = segments[index], self._end
+            if position % ring + segment.size > ring:
                 position += -position % ring
-            end = position + aligned(last - first)
+            end = position + aligned(segment.size)
             if self._waiting and end - ring > self._waiting[0].position:
                 return
             readers = []
             while self._used and self._used[0].position < end - ring:
                 readers.append(self._used.popleft().event)
-            event = self._engine.copy(coded.data[first:last], position % ring, readers)
-            self._waiting.append(_Slot(coded, segment, position, event))
+            event = self._engine.copy(segment.data, position % ring, readers)
+            self._waiting.append(_Slot(segment, position, event))
             self._end = end
-            self.copied_bytes += last - first
-            if segment + 1 < len(form.segments):
-                self._next = use, segment + 1
+            self.copied_bytes += segment.size
+            if index + 1 < len(segments):
+                self._next = use, index + 1
             else:
                 later = self._order.after(use)
                 self._next = None if later is None else (later, 0)

@@ -1,7 +1,6 @@
 """Where one model's coded weights are, and reading and rewriting them there."""
 
 import dataclasses
-import functools
 import itertools
 import threading
 import weakref
@@ -17,7 +16,7 @@ from . import calls, loans
 from .arena import Arena
 from .budget import Budget
 from .decoder import Decoder
-from .frames import ALIGNMENT, LOSSLESS, RAW, Coded, Form, aligned, encode
+from .frames import ALIGNMENT, LOSSLESS, RAW, Coded, Form, Segment, aligned, encode
 from .prefetch import CopyEngine, Prefetcher
 
 # A weight that shrinks by less than this is not worth decoding.
@@ -48,16 +47,12 @@ class Weight:
         WEIGHTS[self.number] = residency.weights[self.number] = self
 
     def hold(self, coded: Coded | None) -> None:
-        if coded is not None:
-            self.residency.decoder.make_room_for(self.form, coded)
+        self.segments: list[Segment] = (
+            [] if coded is None else self.residency.decoder.prepare(self.form, coded, self.statuses)
+        )
         self.coded = coded
         self.coded_bytes = 0 if coded is None else len(coded.data)
         self.is_streamed = coded is not None and coded.data.device != self.residency.device
-        #: For each segment of a resident weight: its frames, and their views.
-        self.segments: list[tuple[Sequence[int], list[View]]] = []
-        if coded is not None and not self.is_streamed:
-            decoder = self.residency.decoder
-            self.segments = [(s, decoder.sources_in_place(coded, s)) for s in self.form.segments]
 
 
 class Residency:
@@ -123,7 +118,8 @@ class Residency:
         if not any(weight.is_streamed for weight in self.weights.values()):
             self.prefetcher = None
         elif self.prefetcher is None:
-            self.prefetcher = Prefetcher(CopyEngine(self.budget.ring_bytes, self.device), _streamed)
+            engine = CopyEngine(self.budget.ring_bytes, self.device)
+            self.prefetcher = Prefetcher(engine, _streamed, self.decoder.decode)
 
     def read(self, weight: Weight, frames: Sequence[int] | None = None) -> tuple[torch.Tensor, int]:
         """Decodes a weight into new memory. Returns that, and where in it the weight would start.
@@ -150,22 +146,17 @@ class Residency:
         if self._is_cuda and torch._C._cuda_isCurrentStreamCapturing():
             raise Error(f"a CUDA graph cannot capture the offloaded weight {weight.name}")
         with self.lock:
-            form, coded, decoder = weight.form, weight.coded, self.decoder
-            assert coded is not None
-            job = (form, coded, weight.statuses, target)
-            if frames is None and not weight.is_streamed:
-                for batch, sources in weight.segments:
-                    decoder.decode(*job, batch, sources)
-            elif frames is None:
-                assert self.prefetcher is not None
-                reader = functools.partial(decoder.decode_copy, *job)
-                self.prefetcher.fetch(weight.number, form, coded, reader)
+            assert weight.coded is not None
+            if frames is not None:
+                form, coded = weight.form, weight.coded
+                for batch in form.batches(frames):
+                    self.decoder.decode_chosen(form, coded, weight.statuses, target, batch)
             elif weight.is_streamed:
-                for batch in form.batches(frames):
-                    decoder.fetch_and_decode(*job, batch)
+                assert self.prefetcher is not None
+                self.prefetcher.fetch(weight.number, weight.segments, target)
             else:
-                for batch in form.batches(frames):
-                    decoder.decode(*job, batch, decoder.sources_in_place(coded, batch))
+                for segment in weight.segments:
+                    self.decoder.decode(segment.plan, segment.address, target)
         calls.before_returning(self.verify)
 
     def read_verified(self, weight: Weight) -> torch.Tensor:
@@ -218,8 +209,6 @@ class Residency:
             torch.cuda.synchronize(self.device)
 
 
-def _streamed(number: int) -> tuple[Form, Coded] | None:
+def _streamed(number: int) -> list[Segment] | None:
     weight = WEIGHTS.get(number)
-    if weight is None or weight.coded is None or not weight.is_streamed:
-        return None
-    return weight.form, weight.coded
+    return weight.segments if weight is not None and weight.is_streamed else None
