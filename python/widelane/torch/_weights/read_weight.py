@@ -10,14 +10,12 @@ from .residency import WEIGHTS
 
 
 def _read(
-    key: torch.Tensor, size: int, dtype: torch.dtype, device: torch.device, _backward: bool
+    key: torch.Tensor, size: int, dtype: torch.dtype, _device: torch.device, _backward: bool
 ) -> torch.Tensor:
     """The result is always new memory, since the graph may reuse it."""
     weight = WEIGHTS[int(key.item())]
     if weight.coded is not None and size % dtype.itemsize == 0:
-        values = torch.empty(size // dtype.itemsize, dtype=dtype, device=device)
-        weight.residency.decode(weight, values.data_ptr())
-        return values
+        return weight.residency.read_whole(weight, (size // dtype.itemsize,), (1,), dtype)
     data, _ = weight.residency.read(weight)
     return data[: size - size % dtype.itemsize].view(dtype).clone()
 

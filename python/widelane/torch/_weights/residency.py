@@ -138,10 +138,18 @@ class Residency:
                 first = frames.start * form.frame_bytes // ALIGNMENT * ALIGNMENT
                 end = min(aligned(frames.stop * form.frame_bytes), end)
             out = torch.empty(end - first, dtype=torch.uint8, device=self.device)
-            self.decode(weight, out.data_ptr() - first, frames)
+            self._decode(weight, out.data_ptr() - first, frames)
             return out, -first
 
-    def decode(self, weight: Weight, target: int, frames: Sequence[int] | None = None) -> None:
+    def read_whole(
+        self, weight: Weight, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype
+    ) -> torch.Tensor:
+        """A faster read() for a coded weight, into a tensor of exactly its size."""
+        values = torch.empty_strided(shape, stride, dtype=dtype, device=self.device)
+        self._decode(weight, values.data_ptr())
+        return values
+
+    def _decode(self, weight: Weight, target: int, frames: Sequence[int] | None = None) -> None:
         """Queues the decoding of a coded weight, or of some of its frames, to the address given."""
         if self._is_cuda and torch._C._cuda_isCurrentStreamCapturing():
             raise Error(f"a CUDA graph cannot capture the offloaded weight {weight.name}")

@@ -6,7 +6,6 @@ is such a tensor too. So what autograd saves and what users keep costs nothing, 
 buffer.
 """
 
-import contextlib
 import enum
 import functools
 from collections.abc import Sequence
@@ -25,10 +24,9 @@ from .selection import frames_chosen, frames_under
 
 _aten = torch.ops.aten
 _DETACH, _ALIAS, _TRANSPOSE = _aten.detach.default, _aten.alias.default, _aten.t.default
-_AS_IS = contextlib.nullcontext()
 _LINEAR = torch.nn.functional.linear
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_OWN_ATTRIBUTES = ("_key", "_weight", "_weight_bytes", "_fills_weight", "_loan", "_is_param")
+_OWN_ATTRIBUTES = ("_key", "_weight", "_facts", "_fills_weight", "_loan", "_is_param")
 
 
 class CodedTensor(torch.Tensor):
@@ -36,7 +34,9 @@ class CodedTensor(torch.Tensor):
     _key: torch.Tensor
     #: None while a compiler is tracing.
     _weight: Weight | None
-    _weight_bytes: int
+    #: The weight's size in bytes, and this tensor's offset, dtype and device. Compiled code asks
+    #: for them three times in each call, which is slow where there is a __torch_function__.
+    _facts: tuple[int, Any, torch.dtype, torch.device]
     #: Whether it is known to be the whole weight, perhaps transposed.
     _fills_weight = False
     _loan: loans.Loan
@@ -85,12 +85,7 @@ class CodedTensor(torch.Tensor):
             values: torch.Tensor = read_weight(self._key, *arguments)
             return values.as_strided(self.shape, self.stride(), self.storage_offset())
         if frames is None and self._fills_weight and weight.coded is not None:
-            form, residency = weight.form, weight.residency
-            whole = torch.empty_strided(
-                self.shape, self.stride(), dtype=form.dtype, device=residency.device
-            )
-            residency.decode(weight, whole.data_ptr())
-            return whole
+            return weight.residency.read_whole(weight, self.shape, self.stride(), weight.form.dtype)
         if frames is None:
             frames = frames_under(self, weight.form)
         return self._view_in(*weight.residency.read(weight, frames))
@@ -119,7 +114,7 @@ class CodedTensor(torch.Tensor):
         return _dispatch(func, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["_key"], (self._weight_bytes, self.storage_offset(), self.dtype, self.device)
+        return ["_key"], self._facts
 
     @classmethod
     def __tensor_unflatten__(cls, inner: Any, facts: Any, shape: Any, stride: Any) -> "CodedTensor":
@@ -206,6 +201,10 @@ class CodedTensor(torch.Tensor):
         return f"<offloaded weight {self._name}: {self.dtype}{list(self.shape)} on {self.device}>"
 
     @property
+    def _weight_bytes(self) -> int:
+        return self._facts[0]
+
+    @property
     def _name(self) -> str:
         return "?" if self._weight is None else self._weight.name
 
@@ -237,29 +236,24 @@ class LinearWeight(CodedTensor):
 
 
 def _with_weight_decoded(inputs: torch.Tensor, weight: Any, *rest: Any) -> Sequence[Any]:
-    held = weight._weight if type(weight) is LinearWeight else None
+    held = weight._weight if type(weight) is LinearWeight and weight._fills_weight else None
     # A tracer would record the new tensor, and miss the decoding that fills it.
-    is_traced = torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
+    is_traced = torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
     if held is None or held.coded is None or is_traced:
         return inputs, weight, *rest
-    form, residency, is_trained = held.form, held.residency, weight.requires_grad
+    form, is_trained = held.form, weight.requires_grad
     is_recorded = torch.is_grad_enabled() and (is_trained or inputs.requires_grad)
     # Autocast would keep a copy of each trained float32 tensor until its region ends.
-    is_cached = is_trained and form.dtype is torch.float32
-    if is_recorded or is_cached or not weight._fills_weight:
+    if is_recorded or (is_trained and form.dtype is torch.float32):
         return inputs, weight, *rest
-    # matmul chooses its kernel by requires_grad, which an inference tensor does not pass to a view.
-    with (
-        torch.inference_mode(False) if is_trained and torch.is_inference_mode_enabled() else _AS_IS
-    ):
-        values = torch.empty_strided(
-            form.shape,
-            form.stride,
-            dtype=form.dtype,
-            device=residency.device,
-            requires_grad=is_trained,
-        )
-    residency.decode(held, values.data_ptr())
+    if is_trained and torch.is_inference_mode_enabled():
+        # An inference tensor does not pass requires_grad to its views.
+        with torch.inference_mode(False):
+            values = held.residency.read_whole(held, form.shape, form.stride, form.dtype)
+    else:
+        values = held.residency.read_whole(held, form.shape, form.stride, form.dtype)
+    if is_trained:
+        values.requires_grad = True  # matmul chooses its kernel by it.
     return inputs, values, *rest
 
 
@@ -277,7 +271,7 @@ def _wrap(
     tensor = torch.Tensor._make_wrapper_subclass(
         kind, shape, strides=stride, storage_offset=offset, dtype=dtype, device=device
     )
-    tensor._key, tensor._weight, tensor._weight_bytes = key, weight, weight_bytes
+    tensor._key, tensor._weight, tensor._facts = key, weight, (weight_bytes, offset, dtype, device)
     return tensor
 
 
