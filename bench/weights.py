@@ -17,6 +17,7 @@ from typing import Any
 
 import accelerate
 import torch
+import torch._inductor.config
 import transformers
 from llama_shape import CONFIG
 
@@ -43,7 +44,7 @@ def noise(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def milliseconds(call: Callable[[], object], rounds: int) -> float:
+def milliseconds(call: Callable[[], object], rounds: int) -> list[float]:
     times = []
     for _ in range(rounds):
         torch.cuda.synchronize()
@@ -51,7 +52,7 @@ def milliseconds(call: Callable[[], object], rounds: int) -> float:
         call()
         torch.cuda.current_stream().synchronize()
         times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times)
+    return times
 
 
 def release() -> None:
@@ -64,14 +65,15 @@ class Table:
 
     def __init__(self, title: str) -> None:
         print(f"{title}, on {torch.cuda.get_device_name()}")
-        print(f"{'':44}{'ms':>8}{'GiB held':>10}{'GiB peak':>10}  same bits", flush=True)
+        columns = ("median ms", "least ms", "most ms", "GiB held", "GiB peak", "same bits")
+        print(" " * 44 + "".join(f"{column:>11}" for column in columns), flush=True)
         self._wanted: dict[str, torch.Tensor] = {}
 
     def row(
         self,
         name: str,
         step: Callable[[], torch.Tensor],
-        rounds: int = 7,
+        rounds: int = 21,
         per: int = 1,
         kind: str = "",
     ) -> float:
@@ -83,10 +85,11 @@ class Table:
         held = torch.cuda.memory_reserved()
         step()
         torch.cuda.reset_peak_memory_stats()
-        spent = milliseconds(step, rounds) / per
+        times = [spent / per for spent in milliseconds(step, rounds)]
         peak, is_same = torch.cuda.max_memory_allocated(), torch.equal(result, wanted)
-        print(f"{name:44}{spent:8.1f}{held / GIB:10.2f}{peak / GIB:10.2f}  {is_same}", flush=True)
-        return spent
+        figures = (statistics.median(times), min(times), max(times), held / GIB, peak / GIB)
+        print(f"{name:44}{''.join(f'{x:11.2f}' for x in figures)}{is_same!s:>11}", flush=True)
+        return figures[0]
 
 
 def qwen_image() -> None:
@@ -106,6 +109,8 @@ def qwen_image() -> None:
         return model(**inputs).sample
 
     table = Table("Qwen-Image's shape, a step of 4,096 + 512 tokens, 18 GiB for weights")
+    # Otherwise Inductor chooses its reductions by timing them, and each compilation may round anew.
+    torch._inductor.config.deterministic = True
     model.compile_repeated_blocks(fullgraph=True)
 
     def eager_and_compiled(name: str) -> None:
@@ -127,17 +132,19 @@ def qwen_image() -> None:
     count = len(blocks) - ((budget - others) // block_bytes - 2)
     chosen = torch.nn.Module()
     chosen.blocks = torch.nn.ModuleList(blocks[i * len(blocks) // count] for i in range(count))
+    # Without a module beside the blocks, diffusers neither prefetches nor waits for its copies.
+    chosen.other = torch.nn.Identity()
     chosen.forward = step
-    options = {"onload_device": torch.device("cuda"), "use_stream": True}
-    apply_group_offloading(chosen, num_blocks_per_group=1, **options)
-    table.row(f"group offloading of {count} blocks, by hand", chosen, rounds=3)
+    # Its fastest settings. Leaf level is slower, and record_stream lets the host run ahead.
+    options = {"num_blocks_per_group": 1, "use_stream": True, "record_stream": True}
+    apply_group_offloading(chosen, torch.device("cuda"), **options)
+    table.row(f"group offloading of {count} blocks, by hand", chosen, rounds=5)
     chosen = blocks = model = None
     release()
 
-    # Its fastest settings. Leaf level is slower, and record_stream lets the host run ahead.
     model = with_random_weights(QwenImageTransformer2DModel)
-    model.enable_group_offload(num_blocks_per_group=1, record_stream=True, **options)
-    table.row("group offloading", step, rounds=3)
+    model.enable_group_offload(torch.device("cuda"), **options)
+    table.row("group offloading", step, rounds=5)
 
 
 def flux() -> None:
@@ -160,13 +167,13 @@ def flux() -> None:
         return model(**inputs).sample
 
     table = Table("FLUX.1's shape, a step of 4,096 + 512 tokens")
-    table.row("resident", step, rounds=11)
+    table.row("resident", step)
     for share in (0.674, 0.71):
         with offload_weights(model, int(share * raw_bytes)) as handle:
             now = handle.statistics
             raw, streamed = now.resident_raw_bytes / raw_bytes, now.host_bytes / raw_bytes
-            table.row(f"lossless, {raw:.1%} raw, {streamed:.1%} streamed", step, rounds=11)
-    table.row("resident again", step, rounds=11)
+            table.row(f"lossless, {raw:.1%} raw, {streamed:.1%} streamed", step)
+    table.row("resident again", step)
     if importlib.util.find_spec("entropack"):
         time_entropack(model, lambda name: table.row(name, step))
 
@@ -205,7 +212,8 @@ def llama() -> None:
         torch.empty(GIB, dtype=torch.uint8).pin_memory(),
         noise(GIB // 2).view(torch.uint8),
     )
-    link = GIB / milliseconds(lambda: there.copy_(host, non_blocking=True), 9) / 1e6
+    copies = milliseconds(lambda: there.copy_(host, non_blocking=True), 9)
+    link = GIB / statistics.median(copies) / 1e6
     host = there = None
 
     def generate() -> torch.Tensor:

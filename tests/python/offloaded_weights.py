@@ -36,6 +36,13 @@ def device_of(place):
     return torch.device("cpu" if place == "cpu" else "cuda:0")
 
 
+def compiler_options(place):
+    """Inductor must not choose reductions by timing them, or two compilations may round apart."""
+    if place == "cpu":
+        return {"fullgraph": True, "backend": "aot_eager"}
+    return {"fullgraph": True, "options": {"deterministic": True}}
+
+
 def language_model(name, **options):
     config, own = LANGUAGE_MODELS[name]
     torch.manual_seed(0)

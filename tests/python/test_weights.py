@@ -13,6 +13,7 @@ from offloaded_weights import (
     Stack,
     assert_same,
     assert_same_state,
+    compiler_options,
     device_of,
     everywhere,
     is_coded,
@@ -493,12 +494,11 @@ def test_compiled_code_gives_the_same_bits_and_keeps_no_weight(place, whole):
     model = Stack(0).requires_grad_(False)
     model.layers.extend(Stack(2).requires_grad_(False) for _ in range(12))
     resident, handle = twins(model, place)
-    backend = "aot_eager" if place == "cpu" else "inductor"
     torch.compiler.reset()
     results = []
     for each in (model, resident):
         for module in [each] if whole else each.layers:
-            module.compile(backend=backend, fullgraph=True)
+            module.compile(**compiler_options(place))
         x = noise(place, 8, 128).requires_grad_()
         out = each(x)
         out.sum().backward()

@@ -12,6 +12,7 @@ import torch
 from offloaded_weights import (
     assert_same,
     assert_same_state,
+    compiler_options,
     device_of,
     everywhere,
     is_coded,
@@ -102,9 +103,7 @@ def test_compiled_blocks(place):
     resident, _ = twins(model, place)
     torch.compiler.reset()
     for each in (model, resident):
-        each.compile_repeated_blocks(
-            fullgraph=True, backend="aot_eager" if place == "cpu" else "inductor"
-        )
+        each.compile_repeated_blocks(**compiler_options(place))
     with torch.no_grad():
         assert_same(denoise(model, place), denoise(resident, place))
 

@@ -4,7 +4,6 @@ Verifying waits for the GPU, which after every weight would leave it idle. A wei
 outside any call is verified at once, and one in a backward pass when that pass ends.
 """
 
-import bisect
 import sys
 import threading
 from collections.abc import Callable
@@ -22,8 +21,6 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.module: torch.nn.Module | None = None
         self.frame: FrameType | None = None
-        #: How far up the stack `frame` has been found so far, in rising order.
-        self.depths: list[int] = []
         self.checks: set[Callable[[], None]] = set()
         self.backward_pass: tuple[int, Callable[[], None]] | None = None
 
@@ -47,20 +44,9 @@ def is_in_backward() -> bool:
 def is_in_call() -> bool:
     # Ctrl-C ends a call without its hooks, so the stack has the last word.
     outermost = _thread.frame
-    if outermost is None:
-        return False
-    # Walking the stack makes an object of each frame, which looking at one depth does not.
-    try:
-        for depth in _thread.depths:
-            if sys._getframe(depth) is outermost:
-                return True
-    except ValueError:
-        pass  # The stack is shorter than that.
-    frame, depth = sys._getframe(0).f_back, 1
+    frame = sys._getframe(1) if outermost is not None else None
     while frame is not None and frame is not outermost:
-        frame, depth = frame.f_back, depth + 1
-    if frame is not None:
-        bisect.insort(_thread.depths, depth)
+        frame = frame.f_back
     return frame is not None
 
 
@@ -93,7 +79,7 @@ def watch(root: torch.nn.Module) -> list[RemovableHandle]:
 def _begin(module: torch.nn.Module, _args: Any) -> None:
     if torch.compiler.is_dynamo_compiling() or is_in_call():
         return
-    _thread.module, _thread.frame, _thread.depths = module, sys._getframe(1), []
+    _thread.module, _thread.frame = module, sys._getframe(1)
     _Process.calls += 1
 
 
