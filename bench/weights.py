@@ -17,7 +17,6 @@ from typing import Any
 
 import accelerate
 import torch
-import torch._inductor.config
 import transformers
 from llama_shape import CONFIG
 
@@ -110,8 +109,7 @@ def qwen_image() -> None:
 
     table = Table("Qwen-Image's shape, a step of 4,096 + 512 tokens, 18 GiB for weights")
     # Otherwise Inductor chooses its reductions by timing them, and each compilation may round anew.
-    torch._inductor.config.deterministic = True
-    model.compile_repeated_blocks(fullgraph=True)
+    model.compile_repeated_blocks(fullgraph=True, options={"deterministic": True})
 
     def eager_and_compiled(name: str) -> None:
         with torch.compiler.set_stance("force_eager"):
@@ -212,8 +210,7 @@ def llama() -> None:
         torch.empty(GIB, dtype=torch.uint8).pin_memory(),
         noise(GIB // 2).view(torch.uint8),
     )
-    copies = milliseconds(lambda: there.copy_(host, non_blocking=True), 9)
-    link = GIB / statistics.median(copies) / 1e6
+    link = GIB / min(milliseconds(lambda: there.copy_(host, non_blocking=True), 21)) / 1e6
     host = there = None
 
     def generate() -> torch.Tensor:
@@ -222,10 +219,10 @@ def llama() -> None:
         return torch.stack(model.generate(prompt, do_sample=False, **lengths, **options).logits)
 
     table = Table(f"Llama-3.1-8B's shape, a generated token; a plain copy does {link:.1f} GB/s")
-    table.row("resident", generate, 3, NEW_TOKENS)
+    table.row("resident", generate, 7, NEW_TOKENS)
     for codec in ("lossless", "raw"):
         with offload_weights(model, least_budget(model, codec), codec) as handle:
-            spent = table.row(f"{codec}, all streamed", generate, 3, NEW_TOKENS)
+            spent = table.row(f"{codec}, all streamed", generate, 7, NEW_TOKENS)
             # A token needs one row of the embedding. Copies that go unused do not count.
             embedding = model.get_input_embeddings().weight.nbytes / handle.statistics.model_bytes
             needed = handle.statistics.host_bytes * (1 - embedding)
