@@ -377,6 +377,25 @@ def test_fixed_changes_only_matrices_and_refuses_writes(place):
     assert_same(model[0].weight, original[0].weight)
 
 
+TRANSFORMS = {
+    "vmap": lambda model, x: torch.func.vmap(model)(x),
+    "jvp": lambda model, x: torch.func.jvp(model, (x,), (x,))[1],
+    "grad of vmap": lambda model, x: torch.func.grad(lambda x: torch.vmap(model)(x).sum())(x),
+}
+
+
+@everywhere
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_function_transforms_give_the_same_bits(place, transform, is_trained):
+    model = Stack().requires_grad_(is_trained)
+    resident, _ = twins(model, place)
+    x = noise(place, 3, 4, 128)
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode():
+            assert_same(transform(model, x), transform(resident, x))
+
+
 def damage(model):
     name, tensor = next((n, p) for n, p in model.named_parameters() if is_coded(p))
     tensor._weight.coded.data[1000] ^= 1

@@ -239,7 +239,9 @@ def _with_weight_decoded(inputs: torch.Tensor, weight: Any, *rest: Any) -> Seque
     held = weight._weight if type(weight) is LinearWeight and weight._fills_weight else None
     # A tracer would record the new tensor, and miss the decoding that fills it.
     is_traced = torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
-    if held is None or held.coded is None or is_traced:
+    # torch.func would wrap it in a tensor that has no address.
+    is_transformed = torch._C._are_functorch_transforms_active()
+    if held is None or held.coded is None or is_traced or is_transformed:
         return inputs, weight, *rest
     form, is_trained = held.form, weight.requires_grad
     is_recorded = torch.is_grad_enabled() and (is_trained or inputs.requires_grad)
