@@ -47,6 +47,7 @@ def fill_from(checkpoint: Path) -> None:
 
 
 def speed(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     plain, pack = folder / "model.safetensors", folder / "model.wl"
     state = with_random_weights(lambda: transformers.LlamaForCausalLM(HALF_CONFIG)).state_dict()
     safetensors.torch.save_file(state, plain)
