@@ -3,7 +3,7 @@
 // kernel is bound by bank conflicts in that table.
 #include "codec/launch.cuh"
 #include "codec/lossless/float8_decoder.hpp"
-#include "codec/lossless/stagger.cuh"
+#include "codec/lossless/staging.cuh"
 
 namespace widelane::warp {
 namespace {
@@ -36,9 +36,9 @@ namespace widelane {
 
 void launch_float8_decode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   using namespace warp;
-  const u32 smem_bytes = kLineBytes + chunk_bytes + lossless::kOverrunBytes;
+  const u32 smem_bytes = lossless::staged_bytes(chunk_bytes);
   launch_with_smem<decode_float8>(jobs, lossless::warps_for(chunk_bytes) * kLanes, smem_bytes,
-                                  stream, Stagger::of(jobs, smem_bytes, chunk_bytes / 3 * 2));
+                                  stream, lossless::decode_stagger(jobs, chunk_bytes));
 }
 
 }  // namespace widelane

@@ -3,7 +3,7 @@
 // bandwidth, and nearly as much by shared-memory bank throughput.
 #include "codec/launch.cuh"
 #include "codec/lossless/float_decoder.hpp"
-#include "codec/lossless/stagger.cuh"
+#include "codec/lossless/staging.cuh"
 #include "codec/sum.cuh"
 
 namespace widelane::warp {
@@ -60,8 +60,8 @@ namespace widelane {
 
 void launch_floats_decode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
   using namespace warp;
-  const u32 smem_bytes = kLineBytes + chunk_bytes + lossless::kOverrunBytes;
-  const Stagger stagger = Stagger::of(jobs, smem_bytes, chunk_bytes / 3 * 2);
+  const u32 smem_bytes = lossless::staged_bytes(chunk_bytes);
+  const Stagger stagger = lossless::decode_stagger(jobs, chunk_bytes);
   // If every block has an SM to itself, extra warps are free, and they compute the checksum.
   const u32 warps = stagger.blocks == 0 ? lossless::kMostParts : lossless::warps_for(chunk_bytes);
   lossless::with_float(jobs.first.layout.number, [&]<Number kNumber>() {
@@ -77,7 +77,7 @@ void launch_floats_decode(const Jobs& jobs, u32 chunk_bytes, Stream stream) {
 
 void launch_floats_sum(const FrameSum& sum, Stream stream) {
   using namespace warp;
-  const u32 bytes = kLineBytes + sum.layout.chunk_bytes + lossless::kOverrunBytes;
+  const u32 bytes = lossless::staged_bytes(sum.layout.chunk_bytes);
   if (sum.layout.number == Number::kBFloat16) {
     launch_sum<sum_floats<Number::kBFloat16, fixed::BFloat16>>(sum, bytes, stream);
   } else if (sum.layout.number == Number::kFloat16) {
