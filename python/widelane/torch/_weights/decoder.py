@@ -24,8 +24,6 @@ class Decoder:
         #: By stream, since launches on one stream can share it.
         self._workspaces: dict[int, View] = {}
         self._unverified_streams: set[int] = set()
-        #: The stream last used, if it still has a workspace and is still unverified.
-        self._stream: int | None = None
         self.decoded_bytes = self.selected_bytes = 0
 
     def admit(self, form: Form) -> tuple[slice, View]:
@@ -41,14 +39,15 @@ class Decoder:
         if size > self._workspace_bytes:
             self._workspace_bytes = size
             self._workspaces.clear()
-            self._stream = None
         return [Segment(form, coded, frames, statuses, self._index) for frames in form.segments]
 
     def decode(self, plan: DecodePlan, source: int, target: int) -> None:
         """Queues the decoding of the frames at `source`, for the weight that starts at `target`."""
         stream = _torch.current_stream(self._index)
-        if stream != self._stream:
-            self._switch_to(stream)
+        if stream not in self._workspaces:
+            memory = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
+            self._workspaces[stream] = _torch.view_in_place(memory)
+        self._unverified_streams.add(stream)
         self.decoded_bytes += plan.queue(source, target, self._workspaces[stream], stream)
 
     def decode_chosen(
@@ -69,7 +68,6 @@ class Decoder:
 
     def failures(self) -> list[int]:
         """Waits for what has been queued. Returns the statuses and clears them, if any is set."""
-        self._stream = None
         while self._unverified_streams:
             handle = self._unverified_streams.pop()
             if handle != 0:
@@ -83,10 +81,3 @@ class Decoder:
             return []
         ctypes.memset(address, 0, size)
         return memoryview(found).cast("i").tolist()
-
-    def _switch_to(self, stream: int) -> None:
-        if stream not in self._workspaces:
-            memory = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
-            self._workspaces[stream] = _torch.view_in_place(memory)
-        self._unverified_streams.add(stream)
-        self._stream = stream

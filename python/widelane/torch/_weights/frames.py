@@ -21,7 +21,7 @@ THIN_VECTORS = 16
 RAW, LOSSLESS = Codec.parse("raw", -1), Codec.parse("lossless", -1)
 
 _UINT8 = _native.parse_dtype("uint8")
-# These views are used at once, while their caller holds the memory.
+# Whoever uses these views holds their memory.
 _NO_OWNER = ()
 # The size of a frame where few are read at a time. Each expert has its own, unless it is tiny.
 _LOOKUP_FRAME_BYTES, _EXPERT_FRAME_BYTES = 4 << 20, 16 << 10
@@ -132,7 +132,9 @@ def plan_decoding(
     device: int,
 ) -> DecodePlan:
     """`extents` says where these frames lie, from the address that the plan will be given."""
-    sources = [bytes_view(start, end - start, device) for start, end in extents]
+    sources = [
+        View(start, _UINT8, (end - start,), (), device, _NO_OWNER, True) for start, end in extents
+    ]
     return DecodePlan(sources, form.views(frames, 0, device), statuses, codec)
 
 
@@ -152,7 +154,7 @@ def encode(form: Form, data: torch.Tensor, codec: Codec) -> Coded:
             form.views(batch, data.data_ptr(), device),
             [_torch.view_in_place(slot) for slot in slots],
             _torch.view_in_place(sizes),
-            bytes_view(workspace.data_ptr(), len(workspace), device),
+            _torch.view_in_place(workspace),
             codec,
             _torch.current_stream(device),
         )
@@ -179,8 +181,7 @@ def decode_whole(form: Form, coded: Coded, device: torch.device) -> torch.Tensor
     data = coded.data.new_empty(form.nbytes)
     statuses = data.new_zeros(form.frames_per_segment, dtype=torch.int32)
     index = _torch.device_of(data)
-    memory = data.new_empty(form.workspace_bytes(coded.codec, index))
-    workspace = bytes_view(memory.data_ptr(), len(memory), index)
+    workspace = _torch.view_in_place(data.new_empty(form.workspace_bytes(coded.codec, index)))
     for frames in form.segments:
         segment = Segment(form, coded, frames, _torch.view_in_place(statuses), index)
         segment.plan.queue(
@@ -188,7 +189,3 @@ def decode_whole(form: Form, coded: Coded, device: torch.device) -> torch.Tensor
         )
     check(statuses)
     return form.tensor_in(data)
-
-
-def bytes_view(address: int, size: int, device: int) -> View:
-    return View(address, _UINT8, (size,), (), device, _NO_OWNER, True)
