@@ -161,6 +161,7 @@ add_library(widelane_objects OBJECT
   store/mirror.cpp
   store/notes.cpp
   store/passwords.cpp
+  store/pending_file.cpp
   store/pool_tier.cpp
   store/replay.cpp
   store/request_queue.cpp

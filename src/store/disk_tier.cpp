@@ -8,23 +8,22 @@
 #include <set>
 
 #include "store/journal.hpp"
+#include "store/pending_file.hpp"
 #include "widelane/interrupt.hpp"
 
 namespace widelane::storage {
 namespace {
 
 constexpr u64 kDefaultCapacity = u64{32} << 30;
-constexpr u64 kBlock = 4096;
 // Beyond this many files, one syncfs() is quicker than an fsync() of each.
 constexpr std::size_t kMostFilesSynced = 512;
 constexpr std::size_t kMostErasedAtOnce = 1024;
+constexpr std::size_t kMostFilesKeptOpen = 16;
 
 std::string file_of(Id id) {
   const std::string name = to_hex(id);
   return name.substr(0, 2).append("/").append(name, 2);
 }
-
-u64 blocks_of(u64 bytes) { return ceil_div(bytes, kBlock) * kBlock; }
 
 class DiskTier final : public Tier {
  public:
@@ -75,29 +74,34 @@ class DiskTier final : public Tier {
     }
   }
 
+  /// Takes the write lock twice: to reserve room for the chunk, and to commit it. The chunk's bytes
+  /// are written in between, while other writers are free to do the same.
   Put put(const ChunkPtr& chunk) override {
     const Label& label = chunk->label();
     const std::vector<Bytes> pieces = chunk->pieces();
+    const u64 bytes = blocks_of(chunk->size());
+    std::optional<PendingFile> file;
+    {
+      WriteLock write_lock(*this);
+      if (index().find(label.id()) != nullptr) return Put::kPresent;
+      const u64 reserved = sweep_pending_files(*folder_);
+      if (!make_room(write_lock, label.parent, reserved + bytes)) return Put::kDeclined;
+      file.emplace(*folder_, chunk->size());
+    }
+    file->write(pieces);
+
+    // Meanwhile, another writer may have stored the same chunk, removed its parent or lowered the
+    // capacity.
     WriteLock write_lock(*this);
     if (index().find(label.id()) != nullptr) return Put::kPresent;
-    const u64 bytes = blocks_of(chunk->size());
-    const auto victims = index().victims_for(label.parent, bytes);
-    if (!victims) return Put::kDeclined;
-    evict(write_lock, *victims);
+    if (!make_room(write_lock, label.parent, bytes)) return Put::kDeclined;
     write_lock.change({{.kind = Record::Kind::kAdd,
                         .is_reuse = index().was_evicted_recently(label.id()),
                         .bytes = bytes,
                         .id = label.id(),
                         .owner = label.owner,
                         .parent = label.parent}},
-                      [&] {
-                        const Descriptor file =
-                            folder_->open(file_of(label.id()), O_WRONLY | O_CREAT | O_TRUNC);
-                        for (u64 offset = 0; const Bytes piece : pieces) {
-                          folder_->write(file, offset, piece);
-                          offset += piece.size();
-                        }
-                      });
+                      [&] { file->rename_to(file_of(label.id())); });
     if (unsynced_.size() <= kMostFilesSynced) unsynced_.push_back(label.id());
     return Put::kStored;
   }
@@ -146,6 +150,7 @@ class DiskTier final : public Tier {
 
   void repair(const std::function<bool(const Owner&)>& /*owners*/) override {
     const WriteLock write_lock(*this);
+    sweep_pending_files(*folder_);
     rebuild();
   }
 
@@ -167,8 +172,9 @@ class DiskTier final : public Tier {
   }
 
  private:
-  /// Exclusive write access to the folder, among threads and among processes. Taking it first
-  /// recovers from a writer that died, compacts a long journal, and applies a new capacity.
+  /// Exclusive write access to the journal and the files that it names, among threads and among
+  /// processes. Taking it first recovers from a writer that died, compacts a long journal, and
+  /// applies a new capacity.
   class WriteLock {
    public:
     explicit WriteLock(DiskTier& tier)
@@ -184,7 +190,7 @@ class DiskTier final : public Tier {
       if (const auto capacity = tier.given_capacity_) {
         change({{.kind = Record::Kind::kCapacity, .bytes = *capacity}}, [] {});
         tier.given_capacity_.reset();
-        tier.evict(*this, journal.index().victims_for({}, 0).value_or(std::vector<Id>{}));
+        tier.make_room(*this, {}, std::min(sweep_pending_files(*tier.folder_), *capacity));
       }
     }
 
@@ -206,6 +212,15 @@ class DiskTier final : public Tier {
       }
     }
 
+    /// Keeps a chunk's file open until the lock is released. Freeing a removed file's blocks can
+    /// take as long as writing them, and the kernel puts it off until the file's last close.
+    void keep_open(Id id) {
+      if (kept_open_.size() < kMostFilesKeptOpen)
+        kept_open_.push_back(tier_.folder_->open(file_of(id), O_PATH));
+    }
+
+    void close_kept_files() { kept_open_.clear(); }
+
    private:
     /// Resolves an uncommitted transaction. An add is undone by removing its file, and an erase is
     /// completed and committed.
@@ -221,6 +236,8 @@ class DiskTier final : public Tier {
     }
 
     DiskTier& tier_;
+    /// Declared before the locks, so that it is destroyed after them.
+    std::vector<Descriptor> kept_open_;
     std::scoped_lock<std::mutex> write_mutex_;
     FolderLock folder_;
     std::unique_lock<std::mutex> index_;
@@ -248,9 +265,15 @@ class DiskTier final : public Tier {
       remove(write_lock, std::array{entry.name.id});
   }
 
-  void evict(WriteLock& write_lock, std::span<const Id> ids) {
-    remove(write_lock, ids);
-    count_evictions(ids);
+  /// Evicts chunks until `bytes` of the capacity are free. Returns false, and evicts nothing, if
+  /// that cannot be done with `parent` in the tier.
+  bool make_room(WriteLock& write_lock, Id parent, u64 bytes) {
+    const auto victims = index().victims_for(parent, bytes);
+    if (!victims) return false;
+    for (const Id id : *victims) write_lock.keep_open(id);
+    remove(write_lock, *victims);
+    count_evictions(*victims);
+    return true;
   }
 
   void remove(WriteLock& write_lock, std::span<const Id> ids) {
@@ -266,6 +289,7 @@ class DiskTier final : public Tier {
         write_lock.change(records, remove_files);
       } catch (const Error&) {
         // On a full disk, removing the files first frees the space for the journal's records.
+        write_lock.close_kept_files();
         remove_files();
         write_lock.change(records, [] {});
       }

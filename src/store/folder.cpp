@@ -88,7 +88,14 @@ void Folder::sync_all() {
 }
 
 void Folder::rename(const std::string& from, const std::string& to) {
-  if (::rename((path_ / from).c_str(), (path_ / to).c_str()) != 0) fail_io("replace", path_ / to);
+  const std::filesystem::path target = path_ / to;
+  const auto attempt = [&] { return ::rename((path_ / from).c_str(), target.c_str()) == 0; };
+  if (attempt()) return;
+  if (errno == ENOENT) {
+    make_folder(target.parent_path());
+    if (attempt()) return;
+  }
+  fail_io("replace", target);
 }
 
 void Folder::remove(const std::string& name) {
@@ -110,6 +117,14 @@ struct stat Folder::status(const Descriptor& file) const {
 
 void Folder::truncate(const Descriptor& file, u64 size) const {
   if (ftruncate(file.get(), static_cast<off_t>(size)) != 0) fail_io("write in", path_);
+}
+
+bool Folder::try_lock(const Descriptor& file) const {
+  while (flock(file.get(), LOCK_EX | LOCK_NB) != 0) {
+    if (errno == EWOULDBLOCK) return false;
+    if (errno != EINTR) fail_io("lock", path_);
+  }
+  return true;
 }
 
 std::vector<std::string> Folder::names_in(const std::string& name) const {
@@ -134,8 +149,7 @@ FolderLock::FolderLock(Folder& folder, double timeout)
   };
   const double start = now();
   double since = start;
-  for (off_t seen = -1; flock(file_.get(), LOCK_EX | LOCK_NB) != 0;) {
-    if (errno != EWOULDBLOCK && errno != EINTR) fail_io("lock", folder.path());
+  for (off_t seen = -1; !folder.try_lock(file_);) {
     if (const off_t size = progress(); size != seen) std::tie(seen, since) = std::pair(size, now());
     if (now() - since > timeout || now() - start > 30 * timeout) {
       throw Error("another process keeps " + folder.path().string() + " locked");

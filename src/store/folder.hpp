@@ -14,6 +14,12 @@
 
 namespace widelane::storage {
 
+/// Rounds a file's size up to whole blocks of 4 KiB, which is what it counts for in the capacity.
+inline u64 blocks_of(u64 bytes) {
+  constexpr u64 kBlock = 4096;
+  return ceil_div(bytes, kBlock) * kBlock;
+}
+
 class Folder {
  public:
   /// Creates the folder with mode 0700 if it is missing. Throws if it belongs to another user.
@@ -32,6 +38,7 @@ class Folder {
   virtual void sync(const Descriptor& file);
   /// Syncs the whole file system that holds the folder.
   virtual void sync_all();
+  /// Creates the folder of `to` if it is missing.
   virtual void rename(const std::string& from, const std::string& to);
   /// Removing a file that does not exist succeeds.
   virtual void remove(const std::string& name);
@@ -39,6 +46,8 @@ class Folder {
   [[nodiscard]] std::optional<struct stat> status(const std::string& name) const;
   [[nodiscard]] struct stat status(const Descriptor& file) const;
   void truncate(const Descriptor& file, u64 size) const;
+  /// Takes an exclusive flock() without waiting. Returns false if the file is already locked.
+  [[nodiscard]] bool try_lock(const Descriptor& file) const;
   [[nodiscard]] std::vector<std::string> names_in(const std::string& name) const;
 
  private:
