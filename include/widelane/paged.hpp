@@ -32,15 +32,29 @@ struct PagedLayer {
   /// Keeps it lossless under any codec, as latent attention needs. So are dtypes that `fixed`
   /// does not take, such as fp8, and layers that a profile leaves out.
   bool is_exact = false;
+  /// Which block table it follows: 0 for the cache's `blocks`, and N for `more_blocks[N - 1]`.
+  int group = 0;
 };
 
 /// One sequence's cache.
 struct PagedKv {
-  /// They share a device, and the number of tokens in a block.
+  /// They share a device. Those of one group also share the number of tokens in a block.
   std::vector<PagedLayer> layers;
   /// Which block holds the sequence's first tokens, which the next, and so on.
   std::vector<std::int64_t> blocks{0};
   Stream stream{};
+  /// The block tables of further groups, for an engine that allocates some layers apart.
+  std::vector<std::vector<std::int64_t>> more_blocks{};
+  /// What the tables hold in place of a block that the engine has freed, as behind a sliding
+  /// window. Decoding skips those tokens, and encoding refuses them.
+  std::optional<std::int64_t> null_block{};
+  /// Lets `fixed:2` to `fixed:5` code float8 e4m3fn and e5m2 layers, by way of bfloat16. At more
+  /// bits, lossless is as small. Frames decode only under the setting that they were encoded with.
+  bool widens_float8 = false;
+
+  [[nodiscard]] const std::vector<std::int64_t>& blocks_of(int group) const {
+    return group == 0 ? blocks : more_blocks.at(group - 1);
+  }
 };
 
 /// The tokens from `first` up to `last`.

@@ -44,6 +44,8 @@ struct Prefix {
   bool has_state = false;
   /// A promise that saved prefixes have a multiple of so many tokens, which shortens a lookup.
   std::int64_t block_tokens = 1;
+  /// If not 0, it replaces the store's `chunk_tokens` for this prefix.
+  std::int64_t chunk_tokens = 0;
 };
 
 /// How long a model takes to compute a prefix, as a guess that observations replace for a while.
@@ -104,6 +106,10 @@ struct PagedPrefix {
   PagedKv kv;
   /// What a load writes. A save takes the whole prefix.
   TokenRange range{};
+  /// The tensors of a prefix that `has_state`. `kv` may then have no layers.
+  std::vector<TensorView> state{};
+  /// Whether a load adds its tokens to the metrics. Of parts that cover the same tokens, count one.
+  bool is_counted = true;
 };
 
 class WIDELANE_API QueuedLoad : public Transfer {

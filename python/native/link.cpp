@@ -203,6 +203,7 @@ void bind_pages(nb::module_& module) {
 
 void bind_memory(nb::module_& module) {
   module.def("use_torch_allocator", use_torch_allocator);
+  module.def("use_own_allocator", [] { set_allocator(nullptr); });
   module.def("pinned_memory", [] {
     const PinnedMemory state = pinned_memory();
     return std::tuple(state.in_use, state.reserved, state.limit);

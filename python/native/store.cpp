@@ -125,19 +125,28 @@ Range load(OwnedStore& self, const Store::Hit& hit, Range range, const Pools& po
   return {loaded.tokens, loaded.computed};
 }
 
-using Parts = std::vector<std::tuple<Prefix, Shape, Range>>;
+/// The prefix, its pools, each group's block table, the range, the state, and whether it is
+/// counted.
+using Part = std::tuple<Prefix, const Pools*, std::vector<Shape>, Range, Views, bool>;
 
-/// Queues a save or a load of the parts' blocks. The transfer keeps the pools.
+/// Queues a save or a load of the parts. The transfer keeps their pools and states.
 template <auto kQueue>
-auto queue(OwnedStore& self, nb::handle_t<Pools> pools, Parts given, Address stream) {
-  const auto& layers = nb::cast<const Pools&>(pools).layers;
+auto queue(OwnedStore& self, const nb::list& given, Address stream) {
   std::vector<PagedPrefix> parts;
-  for (auto& [prefix, blocks, range] : given) {
+  for (auto& [prefix, pools, tables, range, state, is_counted] :
+       nb::cast<std::vector<Part>>(given)) {
+    PagedKv kv{pools->layers, {}, {pointer(stream)}, {}, pools->null_block, pools->widens_float8};
+    if (!tables.empty()) {
+      kv.blocks = std::move(tables.front());
+      std::move(tables.begin() + 1, tables.end(), std::back_inserter(kv.more_blocks));
+    }
     parts.push_back({std::move(prefix),
-                     {layers, std::move(blocks), {pointer(stream)}},
-                     {range.first, range.second}});
+                     std::move(kv),
+                     {range.first, range.second},
+                     tensors_of(state),
+                     is_counted});
   }
-  return start_keeping(pools, [&] { return (*self.operator->().*kQueue)(std::move(parts)); });
+  return start_keeping(given, [&] { return (*self.operator->().*kQueue)(std::move(parts)); });
 }
 
 template <Answer (Store::*kUpkeep)(const Selection&)>
@@ -163,9 +172,6 @@ void write_note(OwnedStore& self, const Prefix& prefix, const nb::bytes& note) {
 }
 
 void bind_descriptions(nb::module_& module) {
-  module.def("packed_ids", [](const Shape& ids) {
-    return nb::bytes(ids.data(), ids.size() * sizeof(std::int64_t));
-  });
   nb::class_<Prefix>(module, "Prefix")
       .def("__init__",
            [](Prefix* self, std::string model, std::string model_name, std::string layout,
@@ -181,17 +187,24 @@ void bind_descriptions(nb::module_& module) {
                  std::move(tenant), std::move(ids),        std::move(positions), {},
                  has_state,         block_tokens};
              for (const auto& [token, digest] : media) self->media.push_back({token, digest});
-           });
+           })
+      .def_rw("chunk_tokens", &Prefix::chunk_tokens);
   using Layer = std::tuple<int, const View*, std::optional<const View*>, int, bool>;
-  nb::class_<Pools>(module, "Pools").def("__init__", [](Pools* self, const nb::list& given) {
-    std::vector<PagedLayer> layers;
-    for (const auto& [layer, keys, values, first_head, is_exact] :
-         nb::cast<std::vector<Layer>>(given)) {
-      layers.push_back(
-          {layer, keys->tensor, values ? (*values)->tensor : TensorView{}, first_head, is_exact});
-    }
-    new (self) Pools{std::move(layers), given};
-  });
+  nb::class_<Pools>(module, "Pools")
+      .def("__init__",
+           [](Pools* self, const nb::list& given) {
+             std::vector<PagedLayer> layers;
+             for (const auto& [layer, keys, values, first_head, is_exact] :
+                  nb::cast<std::vector<Layer>>(given)) {
+               layers.push_back({layer, keys->tensor, values ? (*values)->tensor : TensorView{},
+                                 first_head, is_exact});
+             }
+             new (self) Pools{std::move(layers), given};
+           })
+      .def("set_group",
+           [](Pools& self, std::size_t index, int group) { self.layers.at(index).group = group; })
+      .def_rw("null_block", &Pools::null_block, nb::for_setter(nb::arg().none()))
+      .def_rw("widens_float8", &Pools::widens_float8);
   nb::class_<PrefillSpeed>(module, "PrefillSpeed")
       .def(nb::init<double, double>())
       .def("observe", [](PrefillSpeed& self, std::int64_t first, std::int64_t last,
@@ -249,12 +262,12 @@ void bind_store(nb::module_& module) {
       .def("stats", upkeep<&Store::stats>, Blocking())
       .def("verify", upkeep<&Store::verify>, Blocking())
       .def("clear", upkeep<&Store::clear>, Blocking())
-      .def("take_news",
+      .def("take_tier_updates",
            [](OwnedStore& self) {
              const std::string news = self->take_tier_updates();
              return nb::bytes(news.data(), news.size());
            })
-      .def("learn",
+      .def("apply_tier_updates",
            [](OwnedStore& self, const nb::bytes& news) {
              self->apply_tier_updates({news.c_str(), news.size()});
            })

@@ -35,6 +35,8 @@ inline std::vector<TensorView> tensors_of(const Views& views) {
 struct Pools {
   std::vector<PagedLayer> layers;
   nanobind::object owner;
+  std::optional<std::int64_t> null_block{};
+  bool widens_float8 = false;
 };
 
 inline nanobind::tuple to_tuple(const Shape& values) {

@@ -6,6 +6,8 @@ from . import _native
 from ._arguments import Device, parse_device, parse_size
 from ._errors import raises_error
 
+_keeps_own_allocator = False
+
 
 class PinnedMemory(NamedTuple):
     """Bytes of the pinned pool. `reserved` is those in use and those kept for reuse."""
@@ -37,3 +39,18 @@ def set_pinned_limit(size: int | str) -> None:
 def set_staging_limit(size: int | str) -> None:
     """Caps the staging that queued transfers hold on each GPU. 0 restores the default."""
     _native.set_staging_limit(parse_size("size", size))
+
+
+def stage_outside_torch() -> None:
+    """Takes staging from a CUDA memory pool from now on, and no longer from torch's allocator.
+
+    That suits an engine which has promised all of torch's memory to its model and its KV cache.
+    """
+    global _keeps_own_allocator  # noqa: PLW0603
+    _keeps_own_allocator = True
+    _native.use_own_allocator()
+
+
+def offer_torch_allocator() -> None:
+    if not _keeps_own_allocator:
+        _native.use_torch_allocator()

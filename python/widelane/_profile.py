@@ -46,6 +46,11 @@ class Profile:
         return str(self._notes.get("model"))
 
     @property
+    def layers(self) -> list[int]:
+        """The numbers of the layers that it codes. All others stay lossless."""
+        return sorted({layer for group in self._notes["groups"] for layer in group})
+
+    @property
     def nbytes(self) -> int:
         """The file's size."""
         return self._loaded.borrow().nbytes

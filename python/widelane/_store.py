@@ -12,7 +12,16 @@ from . import _native, _store_exit
 from ._answer import Answer
 from ._arguments import parse_codec, parse_integer, parse_seconds, parse_size
 from ._errors import raises_error, wrong_type
-from ._profile import ProfileLike, as_profile
+from ._paged_prefix import (
+    Hit,
+    PagedPrefix,
+    PrefillSpeed,
+    Prefix,
+    Queued,
+    native_parts,
+    native_prefix,
+)
+from ._profile import Profile, ProfileLike, as_profile
 
 _log = logging.getLogger("widelane")
 _Parameters = ParamSpec("_Parameters")
@@ -45,12 +54,9 @@ class Store:
 
     Each tier is "gpu:SIZE", "ram:SIZE", "disk:DIR", "disk:DIR:SIZE", or a pool's URL such as
     "valkey://HOST:PORT". The default is 2 GiB of RAM, and a folder in the user's cache. A tier's
-    fault is a miss, which is counted, and logged to the logger "widelane".
+    fault is a miss, which is counted, and logged to the logger "widelane". With
+    `mirrors_memory_tiers`, the "gpu" and "ram" tiers only track what other processes hold.
     """
-
-    #: Whether the memory tiers belong to other processes, and this store only tracks their
-    #: contents.
-    _mirrors = False
 
     @hiding_passwords
     @raises_error
@@ -63,6 +69,7 @@ class Store:
         chunk_tokens: int = 256,
         write_buffer: int | str = "1GiB",
         timeout: float | str = 2,
+        mirrors_memory_tiers: bool = False,
     ) -> None:
         specs = [tiers] if isinstance(tiers, str) else list(tiers or ())
         for spec in specs:
@@ -79,10 +86,78 @@ class Store:
             parse_size("write_buffer", write_buffer),
             parse_seconds("timeout", timeout),
             _open_engine,
-            self._mirrors,
+            bool(mirrors_memory_tiers),
         )
         self._close = weakref.finalize(self, _close, self._store, os.getpid())
         _store_exit.watch(self._store)
+
+    @property
+    def codec(self) -> str:
+        """The codec, such as "fixed:4"."""
+        return self._codec.spec
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether the codec changes values."""
+        return self._codec.is_lossy
+
+    @property
+    def profile(self) -> Profile | None:
+        """The profile, if one was given."""
+        return self._profile
+
+    @property
+    def chunk_tokens(self) -> int:
+        """The tokens in a chunk, unless a prefix has its own number."""
+        return self._chunk_tokens
+
+    @raises_error
+    def find(self, prefix: Prefix, most: int | None = None, *, is_counted: bool = True) -> Hit:
+        """The longest stored start of a prefix, up to `most` tokens."""
+        key = native_prefix(prefix)
+        most = len(prefix.tokens) if most is None else parse_integer("most", most, 0, 1 << 62)
+        with self._logging(may_wait=False) as store:
+            return Hit(store.find(key, most, is_counted))
+
+    @raises_error
+    def worth_fetching(self, hit: Hit, first: int, speed: PrefillSpeed) -> int:
+        """For an engine that has `first` tokens: the token up to which fetching beats computing."""
+        with self._logging(may_wait=False) as store:
+            return store.worth_fetching(hit._found, first, speed._speed)
+
+    @raises_error
+    def save_async(self, parts: Sequence[PagedPrefix]) -> Queued[None]:
+        """Queues the saving of each part's whole prefix, after the current stream's work.
+
+        Nothing may write the parts' blocks or states until it is done. Saves end in order.
+        """
+        with self._logging(may_wait=False) as store:
+            save = store.save_async(*native_parts(parts, is_written=False))
+        return Queued(save, lambda: None)
+
+    @raises_error
+    def load_async(self, parts: Sequence[PagedPrefix]) -> Queued[int]:
+        """Queues the loading of each part's range in turn, after the current stream's work.
+
+        Its result is the number of tokens written, up to the first that was missing. Nothing may
+        touch the parts' blocks or states until it is done.
+        """
+        with self._logging(may_wait=False) as store:
+            load = store.load_async(*native_parts(parts, is_written=True))
+        return Queued(load, load.tokens)
+
+    @raises_error
+    def take_tier_updates(self) -> bytes:
+        """What has entered or left the memory tiers since the last call, and the tiers' speeds.
+
+        Changes are tracked from the first call on, so make one before any save.
+        """
+        return self._store.take_tier_updates()
+
+    @raises_error
+    def apply_tier_updates(self, updates: bytes) -> None:
+        """Applies another store's updates to this one, which `mirrors_memory_tiers`."""
+        self._store.apply_tier_updates(updates)
 
     @raises_error
     def flush(self) -> bool:
@@ -93,7 +168,7 @@ class Store:
     @raises_error
     def metrics(self) -> str:
         """This object's counters, in Prometheus's text format."""
-        with self._logging() as store:
+        with self._logging(may_wait=False) as store:
             return store.metrics()
 
     @raises_error
@@ -132,10 +207,12 @@ class Store:
             self.close()
 
     @contextlib.contextmanager
-    def _logging(self) -> Iterator[_native.Store]:
+    def _logging(self, may_wait: bool = True) -> Iterator[_native.Store]:
+        """Logs the faults of a call. If it `may_wait`, it also ends writes that might be lost."""
         try:
             yield self._store
-            _store_exit.finish_if_no_later_chance(self._store)
+            if may_wait:
+                _store_exit.finish_if_no_later_chance(self._store)
         finally:
             _log_faults(self._store)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import _native
+from . import _memory, _native
 from ._arguments import CPU, parse_stream
 from ._native import Codec, Error, View
 
@@ -24,7 +24,7 @@ class OutOfMemoryError(_native.OutOfMemoryError, torch.OutOfMemoryError):
 
 _native.raise_out_of_memory_as(OutOfMemoryError)
 # Torch's allocator cannot be called before torch has initialised CUDA.
-torch.cuda._lazy_call(_native.use_torch_allocator)
+torch.cuda._lazy_call(_memory.offer_torch_allocator)
 
 
 def _known_dtypes() -> dict[torch.dtype, int]:

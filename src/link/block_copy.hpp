@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "core/portable.hpp"
+#include "link/float8_widening.hpp"
 #include "widelane/batch.hpp"
 
 namespace widelane {
@@ -19,22 +20,27 @@ struct BlockCopy {
   struct Pool {
     std::byte* data;
     std::int64_t block, head, token, unit;
+    /// Where its block table starts in `blocks`.
+    u32 table, block_tokens;
   };
 
-  /// A place in the stack. `token` counts from the start of the first block.
+  /// A place in the stack. `token` counts from the start of the tables' first blocks.
   struct Place {
     u32 pool, head, token, unit;
   };
 
   const Pool* pools;
+  /// The pools' block tables, one after another. The tokens of a negative block are skipped.
   const std::int64_t* blocks;
   /// Unless it is null, nothing is copied once this tells of a failure, which goes on to `report`.
   const Status* status;
   Status* report;
   Window window;
   bool to_window;
-  u32 unit;  ///< The bytes of one access.
-  u32 row_units, heads, tokens, block_tokens;
+  /// If it has fraction bits, the pools are of this float8 type and the window is bfloat16.
+  Float8 widened;
+  u32 unit;  ///< The bytes of one access to the window.
+  u32 row_units, heads, tokens;
   /// The stack's first token, and those that are copied.
   u32 lead, first_token, last_token;
 
@@ -47,10 +53,13 @@ struct BlockCopy {
   [[nodiscard]] WL_INLINE bool takes(const Place& place) const {
     return place.token >= first_token && place.token < last_token;
   }
+  /// For a place that it takes. Null if the block is to be skipped.
   [[nodiscard]] WL_INLINE std::byte* address_of(const Place& place) const {
     const Pool& pool = pools[place.pool];
-    return pool.data + blocks[place.token / block_tokens] * pool.block + place.head * pool.head +
-           place.token % block_tokens * pool.token + place.unit * pool.unit;
+    const std::int64_t block = blocks[pool.table + place.token / pool.block_tokens];
+    if (block < 0) return nullptr;
+    return pool.data + block * pool.block + place.head * pool.head +
+           place.token % pool.block_tokens * pool.token + place.unit * pool.unit;
   }
 };
 

@@ -12,9 +12,16 @@ namespace widelane {
 
 class Blocks {
  public:
+  /// A layer's keys or values, and the number of its block table.
+  struct Pool {
+    const TensorView* view;
+    int group;
+  };
+
   /// The tensor has the tokens of `range`, of which only `part` is read or written. It is not
   /// empty. On a GPU, its tables are uploaded on the cache's stream, and are added to `memory`.
-  Blocks(std::span<const TensorView* const> pools, const PagedKv& kv, TokenRange range,
+  /// With `widens`, the pools are float8 and the tensor is bfloat16.
+  Blocks(std::span<const Pool> pools, bool widens, const PagedKv& kv, TokenRange range,
          TokenRange part, std::vector<gpu::Memory>& memory);
 
   /// A word beside the tables, for a decoder's status. Every block of a scatter reads that, which
@@ -35,6 +42,7 @@ class Blocks {
   Device device_;
   BlockCopy copy_{};
   std::vector<BlockCopy::Pool> pools_;
+  std::vector<std::int64_t> blocks_;
   Status* status_ = nullptr;
 };
 

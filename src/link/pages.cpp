@@ -3,6 +3,7 @@
 #include "link/pages.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "core/dtype.hpp"
 #include "core/inside.hpp"
@@ -18,11 +19,20 @@ std::vector<const TensorView*> tensors_of(const PagedLayer& layer) {
   return {&layer.keys, &layer.values};
 }
 
-enum class Way { kLossless, kByCodec, kByProfile };
+/// kWidened is by the codec, after a conversion from float8 to bfloat16.
+enum class Way { kLossless, kByCodec, kWidened, kByProfile };
 
-Way way_of(const PagedLayer& layer, const PagedCoding& coding) {
+bool can_widen(DType dtype, const Codec& codec) {
+  constexpr int kMostBits = 5;
+  const bool is_float8 = dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2;
+  return is_float8 && codec.kind == Codec::Kind::kFixed && codec.bits <= kMostBits;
+}
+
+Way way_of(const PagedKv& kv, const PagedLayer& layer, const PagedCoding& coding) {
   if (!coding.codec.is_lossy()) return Way::kByCodec;
-  if (layer.is_exact || !takes_every_lossy_codec(layer.keys.dtype)) return Way::kLossless;
+  if (layer.is_exact) return Way::kLossless;
+  if (kv.widens_float8 && can_widen(layer.keys.dtype, coding.codec)) return Way::kWidened;
+  if (!takes_every_lossy_codec(layer.keys.dtype)) return Way::kLossless;
   if (!coding.codec.needs_context() && !(coding.codec.uses_profile() && coding.profile))
     return Way::kByCodec;
   if (!coding.profile) throw Error(coding.codec.spec() + " needs a profile");
@@ -50,7 +60,7 @@ class Stack {
 
   void add(const PagedLayer& layer, const TensorView& pool) {
     members_.push_back({&layer, &pool, bytes_});
-    bytes_ += size_of(pool.dtype, shape_of(pool));
+    bytes_ += size_of(dtype_of(pool), shape_of(pool));
   }
 
   /// The stack's dtype and shape.
@@ -78,12 +88,13 @@ class Stack {
     if (bytes_ == 0) return operand;
     std::vector<std::pair<std::shared_ptr<const Blocks>, Window>> runs;
     for (auto first = members_.begin(); first != members_.end();) {
-      std::vector<const TensorView*> pools;
+      std::vector<Blocks::Pool> pools;
       const u64 offset = first->offset;
       for (const TensorView& like = *first->pool;
            first != members_.end() && are_alike(*first->pool, like); ++first)
-        pools.push_back(first->pool);
-      runs.emplace_back(std::make_shared<Blocks>(pools, *kv_, range_, part, operand.memory),
+        pools.push_back({first->pool, first->layer->group});
+      runs.emplace_back(std::make_shared<Blocks>(pools, way_ == Way::kWidened, *kv_, range_, part,
+                                                 operand.memory),
                         Window{nullptr, offset, first == members_.end() ? bytes_ : first->offset});
     }
     operand.status = runs[0].first->status();
@@ -131,12 +142,16 @@ class Stack {
     std::size_t offset;
   };
 
+  [[nodiscard]] DType dtype_of(const TensorView& pool) const {
+    return way_ == Way::kWidened ? DType::kBFloat16 : pool.dtype;
+  }
+
   [[nodiscard]] Shape shape_of(const TensorView& pool) const {
     return {pool.shape[1], range_.size(), pool.shape[3]};
   }
 
   [[nodiscard]] TensorView view_of(const Member& member, std::byte* data) const {
-    return {offset_by(data, member.offset), member.pool->dtype, shape_of(*member.pool),
+    return {offset_by(data, member.offset), dtype_of(*member.pool), shape_of(*member.pool),
             member.pool->device};
   }
 
@@ -150,7 +165,7 @@ class Stack {
 std::vector<Stack> stacks_of(const PagedKv& kv, TokenRange range, const PagedCoding& coding) {
   std::vector<Stack> stacks;
   for (const PagedLayer& layer : kv.layers) {
-    const Way way = way_of(layer, coding);
+    const Way way = way_of(kv, layer, coding);
     for (const TensorView* pool : tensors_of(layer)) {
       const auto same =
           std::ranges::find_if(stacks, [&](const Stack& each) { return each.takes(way, *pool); });
@@ -158,6 +173,32 @@ std::vector<Stack> stacks_of(const PagedKv& kv, TokenRange range, const PagedCod
     }
   }
   return stacks;
+}
+
+/// The blocks that the layers of one group have.
+struct GroupShape {
+  std::int64_t blocks, block_tokens;
+};
+
+void validate_table(const PagedKv& kv, int group, GroupShape shape, TokenRange range,
+                    bool is_written) {
+  if (group < 0 || group > std::ssize(kv.more_blocks))
+    throw Error("there is no block table for the group " + to_string(group));
+  if (range.size() == 0) return;
+  const std::vector<std::int64_t>& table = kv.blocks_of(group);
+  const std::int64_t size = shape.block_tokens;
+  if ((range.last - 1) / size >= std::ssize(table)) {
+    throw Error(to_string(table.size()) + " blocks of " + to_string(size) + " do not hold " +
+                to_string(range.last) + " tokens");
+  }
+  for (std::int64_t i = range.first / size; i * size < range.last; ++i) {
+    if (table[i] == kv.null_block) {
+      if (!is_written) throw Error("the block of token " + to_string(i * size) + " has been freed");
+    } else if (table[i] < 0 || table[i] >= shape.blocks) {
+      throw Error("the pool has " + to_string(shape.blocks) + " blocks, and no block " +
+                  to_string(table[i]));
+    }
+  }
 }
 
 }  // namespace
@@ -180,7 +221,7 @@ void validate(const PagedKv& kv, TokenRange range, bool is_written) {
     throw Error("a range of tokens starts before 0, or after its end");
   if (kv.layers.empty()) return;
   const TensorView& first = kv.layers.front().keys;
-  std::int64_t blocks = kMaxElements;
+  std::map<int, GroupShape> groups;
   for (const PagedLayer& layer : kv.layers) {
     for (const TensorView* pool : tensors_of(layer)) {
       const std::size_t bytes = is_written ? validate_target(*pool) : validate_source(*pool);
@@ -189,25 +230,19 @@ void validate(const PagedKv& kv, TokenRange range, bool is_written) {
                     " must be [blocks, heads, tokens, channels], not " +
                     describe(pool->dtype, pool->shape));
       }
-      if (pool->device != first.device || pool->shape[2] != first.shape[2] ||
+      GroupShape& group =
+          groups.emplace(layer.group, GroupShape{pool->shape[0], pool->shape[2]}).first->second;
+      if (pool->device != first.device || pool->shape[2] != group.block_tokens ||
           pool->dtype != layer.keys.dtype) {
-        throw Error("layer " + to_string(layer.layer) +
-                    " differs from the first in device or in tokens a block, or its keys from its "
-                    "values in dtype");
+        throw Error(
+            "layer " + to_string(layer.layer) +
+            " differs from the first in device, from its group in tokens a block, or its keys "
+            "from its values in dtype");
       }
-      blocks = std::min(blocks, pool->shape[0]);
+      group.blocks = std::min(group.blocks, pool->shape[0]);
     }
   }
-  const std::int64_t size = first.shape[2];
-  if (range.size() > 0 && (range.last - 1) / size >= std::ssize(kv.blocks)) {
-    throw Error(to_string(kv.blocks.size()) + " blocks of " + to_string(size) + " do not hold " +
-                to_string(range.last) + " tokens");
-  }
-  for (std::int64_t i = range.first / size; range.size() > 0 && i * size < range.last; ++i) {
-    if (kv.blocks[i] >= 0 && kv.blocks[i] < blocks) continue;
-    throw Error("the pool has " + to_string(blocks) + " blocks, and no block " +
-                to_string(kv.blocks[i]));
-  }
+  for (const auto& [group, shape] : groups) validate_table(kv, group, shape, range, is_written);
 }
 
 Transfer save_pages(const PagedKv& kv, TokenRange range, const PagedCoding& coding,
@@ -228,7 +263,9 @@ Transfer save_pages(const PagedKv& kv, TokenRange range, const PagedCoding& codi
       continue;
     }
     const TensorView all = stack.view();
-    Codec codec = stack.way() == Way::kByCodec ? coding.codec : Codec::lossless();
+    Codec codec = stack.way() == Way::kLossless || stack.way() == Way::kByProfile
+                      ? Codec::lossless()
+                      : coding.codec;
     if (device.is_cuda()) codec = choose_codec(codec, all, Device::cpu(), mode != Mode::kBlocking);
     const FrameInfo info = frame_info(codec, all.dtype, all.shape);
     items.push_back(

@@ -5,7 +5,8 @@
 
 namespace widelane {
 
-/// Refuses layers that differ in device or block size, and a range that their blocks do not hold.
+/// Refuses layers that differ in device or, within a group, in block size, and a range that their
+/// blocks do not hold.
 void validate(const PagedKv& kv, TokenRange range, bool is_written);
 /// The host, if there are no layers.
 Device device_of(const PagedKv& kv);

@@ -31,6 +31,11 @@ constexpr std::size_t kHeadroom = std::size_t{2} << 30;
 
 std::size_t rounded(std::size_t bytes) { return ceil_div(bytes, kAlignment) * kAlignment; }
 
+// The caller waits for gigabytes, so several threads take their page faults.
+std::size_t threads_to_pin(std::size_t bytes) {
+  return std::clamp<std::size_t>(bytes >> 21, 1, std::min(cpu_threads(), 8));
+}
+
 class Pool {
  public:
   // Both are never destroyed, as frames may outlive every static object.
@@ -53,7 +58,8 @@ class Pool {
     auto gap = best_gap(bytes);
     // After the cap has been lowered, a slab that is still in use may have gaps beyond it.
     if (gap == gaps_.end() || state_.in_use + bytes > state_.limit)
-      gap = add_slab(bytes, slab_bytes_for(bytes), 1, lock);
+      gap = add_slab(bytes, slab_bytes_for(bytes), bytes > kMostGrowth ? threads_to_pin(bytes) : 1,
+                     lock);
     const auto [data, size] = *gap;
     if (size > bytes) gaps_.emplace(data + bytes, size - bytes);
     gaps_.erase(gap);
@@ -65,9 +71,7 @@ class Pool {
   std::byte* take_slab(std::size_t bytes) {
     std::unique_lock lock(mutex_);
     grown_.wait(lock, [&] { return !is_growing_; });
-    // A model waits for gigabytes of these, so several threads take their page faults.
-    const auto threads = std::clamp<std::size_t>(bytes >> 21, 1, std::min(cpu_threads(), 8));
-    const auto gap = add_slab(bytes, bytes, threads, lock);
+    const auto gap = add_slab(bytes, bytes, threads_to_pin(bytes), lock);
     std::byte* data = gap->first;
     gaps_.erase(gap);
     state_.in_use += bytes;
@@ -173,7 +177,7 @@ class Pool {
   [[nodiscard]] std::size_t slab_bytes_for(std::size_t bytes) const {
     const std::size_t count =
         std::clamp<std::size_t>(std::min(state_.in_use, kMostGrowth) / bytes, 1, 8);
-    return std::max(least_slab_, rounded(count * (bytes + bytes / 32)));
+    return std::max(least_slab_, rounded(count * (bytes + std::min(bytes, kMostGrowth) / 32)));
   }
 
   // The slab has `wanted` bytes if it can, and at least `bytes`.

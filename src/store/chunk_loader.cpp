@@ -30,7 +30,7 @@ ChunkLoader::ChunkLoader(Store::State& store, std::vector<Piece> pieces,
     : store_(store),
       pieces_(std::move(pieces)),
       destination_(destination),
-      device_(device_of(destination.kv)),
+      device_(device_of(destination.kv, destination.state)),
       states_(pieces_.size(), ChunkState::kPending),
       served_(pieces_) {
   recovery_.destination = device_;
@@ -142,16 +142,19 @@ Transfer ChunkLoader::restore(const Piece& piece, const PagedKv& kv) const {
   const auto state = piece.key.has_state ? destination_.state : std::span<const TensorView>();
   if (chunk.state() != state.size()) throw Error("the chunk holds a state of another form");
   const auto paged_end = chunk.frames().end() - chunk.state();
-  for (std::size_t i = 0; i < state.size(); ++i) {
-    const auto* frame = std::get_if<Frame>(&paged_end[static_cast<std::ptrdiff_t>(i)]);
-    if (frame == nullptr) throw FormatError("its state is not a frame");
-    widelane::decode(*frame, state[i], kv.stream);
+  for (auto next = paged_end; const auto run : runs_by_device(state)) {
+    std::vector<Frame> coded;
+    while (coded.size() < run.size()) {
+      const auto* frame = std::get_if<Frame>(&*next++);
+      if (frame == nullptr) throw FormatError("its state is not a frame");
+      coded.push_back(*frame);
+    }
+    decode_async(coded, run, kv.stream).wait();
   }
   const PagedFrames frames(chunk.frames().begin(), paged_end);
   // Under a lossy codec, a prefix's last chunk is written losslessly if it is short or holds a
   // state. The format also allows it in the store's codec, so the frames decide how it is decoded.
-  const bool is_exact =
-      piece.key.is_ending(store_.options.chunk_tokens) && std::ranges::all_of(frames, is_lossless);
+  const bool is_exact = piece.key.is_ending && std::ranges::all_of(frames, is_lossless);
   return restore_pages(frames, piece.key.range, is_exact ? PagedCoding{} : store_.options.coding,
                        kv, destination_.range, Mode::kBackground, true);
 }
@@ -193,7 +196,7 @@ void ChunkLoader::decode() {
     const auto stream = borrow_stream(device_);
     PagedKv kv = destination_.kv;
     kv.stream = *stream;
-    TransferWindow under_way(kv, store_.options.chunk_tokens);
+    TransferWindow under_way(kv, pieces_.front().key.range.size());
     for (;;) {
       std::optional<std::size_t> next;
       {

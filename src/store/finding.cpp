@@ -72,7 +72,7 @@ Store::Hit::State find_prefix(Store::State& store, const Prefix& prefix, std::in
   const Chain chain(prefix, store.options);
   most = std::clamp<std::int64_t>(most, 0, std::ssize(prefix.tokens));
   if (is_counted) store.counters.add(Counter::kAskedTokens, "", most);
-  const std::int64_t size = store.options.chunk_tokens;
+  const std::int64_t size = chain.chunk_tokens();
   store.apply_clear_logs();
   const u64 clears_applied = store.clears_applied;
   Search search(store);

@@ -49,6 +49,11 @@ Digest digest_of(std::string_view text) {
 u64 model_tag(std::string_view model) { return Id::of(digest_of(field("model", model))).low; }
 u64 tenant_tag(std::string_view tenant) { return Id::of(digest_of(field("tenant", tenant))).low; }
 
+std::int64_t checked_chunk_tokens(std::int64_t tokens) {
+  if (tokens < 16 || tokens > 65536) throw Error("chunk_tokens must be from 16 to 65536");
+  return tokens;
+}
+
 class Chain::Hash {
  public:
   Hash() { require(own_ && EVP_DigestInit_ex(own_.get(), sha256(), nullptr) == 1); }
@@ -74,7 +79,8 @@ class Chain::Hash {
 };
 
 Chain::Chain(const Prefix& prefix, const StoreOptions& options)
-    : size_(options.chunk_tokens),
+    : size_(prefix.chunk_tokens == 0 ? options.chunk_tokens
+                                     : checked_chunk_tokens(prefix.chunk_tokens)),
       step_(prefix.block_tokens),
       has_state_(prefix.has_state),
       owner_{model_tag(prefix.model), tenant_tag(prefix.tenant)},
@@ -138,7 +144,8 @@ void Chain::add(Hash& hash, TokenRange range) const {
 ChunkKey Chain::make_key(std::size_t chunks, const Digest& digest, std::int64_t last,
                          bool has_state) const {
   const Id parent = chunks == 0 ? Id{} : full_[chunks - 1].label.id();
-  return {{digest, parent, owner_}, {static_cast<std::int64_t>(chunks) * size_, last}, has_state};
+  const TokenRange range{static_cast<std::int64_t>(chunks) * size_, last};
+  return {{digest, parent, owner_}, range, has_state, has_state || range.size() < size_};
 }
 
 std::vector<ChunkKey> Chain::endings(std::size_t chunks, std::int64_t most) const {

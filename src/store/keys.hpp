@@ -78,13 +78,13 @@ struct ChunkKey {
   Label label;
   TokenRange range;
   bool has_state = false;
-
   /// An ending is a chunk that is short or holds a state, so that it can only be the last of a
   /// prefix.
-  [[nodiscard]] bool is_ending(std::int64_t chunk_tokens) const {
-    return has_state || range.size() < chunk_tokens;
-  }
+  bool is_ending = false;
 };
+
+/// Returns `tokens`, or throws if a chunk cannot have that many.
+std::int64_t checked_chunk_tokens(std::int64_t tokens);
 
 /// Computes the keys of one prefix.
 class Chain {
@@ -92,6 +92,7 @@ class Chain {
   /// Throws if a token, a position or a medium is out of range.
   Chain(const Prefix& prefix, const StoreOptions& options);
 
+  [[nodiscard]] std::int64_t chunk_tokens() const { return size_; }
   /// The keys of the prefix's chunks that have `chunk_tokens` tokens and no state.
   [[nodiscard]] const std::vector<ChunkKey>& full() const { return full_; }
   /// The key of every ending that a saved prefix could have after the first `chunks` full chunks,

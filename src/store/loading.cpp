@@ -162,14 +162,14 @@ Store::Loaded load_hit(Store::State& store, const Store::Hit::State& hit, Destin
   const char* decision = loaded.tokens == loaded.computed ? "recompute"
                          : loaded.computed == range.first ? "fetch"
                                                           : "both";
-  store.counters.add(Counter::kDecisions, decision, 1);
+  if (destination.is_counted) store.counters.add(Counter::kDecisions, decision, 1);
   // The hit is touched before any promotion, so that a promoted chunk does not evict its own
   // prefix.
   store.note_reuse(hit.pieces);
   for (const auto& [key, level, entry] : load.fetched()) {
-    store.counters.add(
-        Counter::kHitTokens, level->name,
-        std::min(key.range.last, range.last) - std::max(key.range.first, range.first));
+    const auto tokens =
+        std::min(key.range.last, range.last) - std::max(key.range.first, range.first);
+    if (destination.is_counted) store.counters.add(Counter::kHitTokens, level->name, tokens);
     store.counters.add(Counter::kReadBytes, level->name, entry.bytes);
     // Nothing is promoted if a clear has arrived since the lookup, as it may have covered this
     // chunk.

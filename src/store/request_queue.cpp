@@ -4,8 +4,8 @@
 
 #include "core/inside.hpp"
 #include "core/interrupt.hpp"
-#include "link/pages.hpp"
 #include "link/transfer.hpp"
+#include "store/requests.hpp"
 
 namespace widelane::storage {
 
@@ -25,7 +25,7 @@ RequestQueue::~RequestQueue() { close(); }
 
 Transfer RequestQueue::push(std::vector<PagedPrefix> parts, Work work) {
   const auto stream_of = [](const PagedPrefix& part) {
-    return DeviceStream{device_of(part.kv), part.kv.stream};
+    return DeviceStream{device_of(part.kv, part.state), part.kv.stream};
   };
   const DeviceStream caller = parts.empty() ? DeviceStream{} : stream_of(parts.front());
   for (const PagedPrefix& part : parts) {

@@ -14,7 +14,7 @@ namespace {
 /// An ending is always lossless. A longer prefix will encode its tokens again, and each lossy pass
 /// would add to their error.
 PagedCoding coding_of(const ChunkKey& key, const StoreOptions& options) {
-  if (options.coding.codec.is_lossy() && key.is_ending(options.chunk_tokens)) return {};
+  if (options.coding.codec.is_lossy() && key.is_ending) return {};
   return options.coding;
 }
 
@@ -34,10 +34,12 @@ ChunkPtr finish_coding(Store::State& store, const Prefix& prefix, const ChunkKey
                        const PagedKv& kv, std::span<const TensorView> state, PagedFrames frames) {
   u64 bytes = bytes_a_token(kv) * key.range.size();
   if (!key.has_state) state = {};
-  for (const TensorView& tensor : state) {
-    frames.emplace_back(encode(tensor, {}, Device::cpu(), kv.stream));
-    bytes += size_of(tensor.dtype, tensor.shape);
+  const Codec lossless{};
+  for (const auto run : runs_by_device(state)) {
+    std::ranges::move(encode_async(run, {&lossless, 1}, Device::cpu(), kv.stream).result(),
+                      std::back_inserter(frames));
   }
+  for (const TensorView& tensor : state) bytes += size_of(tensor.dtype, tensor.shape);
   auto chunk =
       std::make_shared<Chunk>(key.label, prefix.model_name, std::move(frames), state.size());
   store.counters.add(Counter::kKvBytes, "", bytes);
@@ -50,7 +52,8 @@ ChunkPtr finish_coding(Store::State& store, const Prefix& prefix, const ChunkKey
 
 void save_prefix(Store::State& store, const Prefix& prefix, const PagedKv& kv,
                  std::span<const TensorView> state) {
-  const std::vector<ChunkKey> keys = Chain(prefix, store.options).whole();
+  const Chain chain(prefix, store.options);
+  const std::vector<ChunkKey> keys = chain.whole();
   validate(kv, {0, std::ssize(prefix.tokens)}, false);
   if (prefix.has_state == state.empty())
     throw Error("a prefix is saved with a state if, and only if, it has_state");
@@ -83,7 +86,7 @@ void save_prefix(Store::State& store, const Prefix& prefix, const PagedKv& kv,
     const bool is_lossy = coding_of(keys[i], store.options).codec.is_lossy();
     return !needs[i].levels.empty() && !needs[i].on_host && !(needs[i].is_stored && is_lossy);
   };
-  TransferWindow under_way(kv, store.options.chunk_tokens);
+  TransferWindow under_way(kv, chain.chunk_tokens());
   std::size_t started = 0;
   const auto code = [&](std::size_t i) {
     ChunkPtr chunk;

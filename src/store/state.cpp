@@ -31,8 +31,7 @@ StoreOptions validated(StoreOptions options) {
   // A profile is part of every key, so one that the codec ignores would only stop stores from
   // sharing identical chunks.
   if (!codec.uses_profile()) options.coding.profile.reset();
-  if (options.chunk_tokens < 16 || options.chunk_tokens > 65536)
-    throw Error("chunk_tokens must be from 16 to 65536");
+  checked_chunk_tokens(options.chunk_tokens);
   if (!std::isfinite(options.timeout_seconds) || options.timeout_seconds <= 0)
     throw Error("the timeout must be above 0");
   return options;

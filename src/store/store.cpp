@@ -70,7 +70,7 @@ void Store::save(const Prefix& prefix, const PagedKv& kv, std::span<const Tensor
 Transfer Store::save_async(std::vector<PagedPrefix> parts) {
   State& store = state();
   return store.saves.push(std::move(parts), [&store](std::span<const PagedPrefix> own) {
-    for (const PagedPrefix& part : own) save_prefix(store, part.prefix, part.kv, {});
+    for (const PagedPrefix& part : own) save_prefix(store, part.prefix, part.kv, part.state);
   });
 }
 
@@ -159,9 +159,12 @@ QueuedLoad Store::load_async(std::vector<PagedPrefix> parts) {
   State& store = state();
   const auto tokens = std::make_shared<std::int64_t>(0);
   const auto load_parts = [&store, tokens](std::span<const PagedPrefix> own) {
-    for (const auto& [prefix, kv, range] : own) {
-      const Hit::State hit = find_prefix(store, prefix, range.last, true);
-      const std::int64_t reached = load_hit(store, hit, {range, kv, {}}, nullptr).tokens;
+    for (const auto& [prefix, kv, range, tensors, is_counted] : own) {
+      const Hit::State hit = find_prefix(store, prefix, range.last, is_counted);
+      // A state of fewer tokens is of no use, and would overwrite the caller's tensors.
+      if (prefix.has_state && hit.tokens < range.last) return;
+      const std::int64_t reached =
+          load_hit(store, hit, {range, kv, tensors, is_counted}, nullptr).tokens;
       *tokens += reached - range.first;
       if (reached < range.last) return;
     }

@@ -14,7 +14,7 @@ class TransferWindow {
   /// CPU has finished each one before the next starts.
   TransferWindow(const PagedKv& kv, std::int64_t chunk_tokens) {
     constexpr std::size_t kBytes = 128 << 20;
-    if (device_of(kv).is_cuda())
+    if (widelane::device_of(kv).is_cuda())
       most_ = std::clamp<std::size_t>(kBytes / (bytes_a_token(kv) * chunk_tokens), 2, 16);
   }
   TransferWindow(const TransferWindow&) = delete;

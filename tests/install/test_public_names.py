@@ -12,9 +12,9 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-MODULES = ["", ".attention", ".distributed", ".plan", ".torch", ".transformers"]
+MODULES = ["", ".attention", ".distributed", ".engine", ".plan", ".torch", ".transformers"]
 # Functions return these, and users do not make them.
-HANDLES = {"Attachment", "OffloadedAttention"}
+HANDLES = {"Attachment", "Hit", "OffloadedAttention", "Queued"}
 
 
 def parameters_of(function):

@@ -18,8 +18,8 @@ def shared(request, tmp_path):
             yield server.url
 
 
-def open_store(*tiers, kind=wl.Store):
-    return kind(tiers, chunk_tokens=32, timeout=20)
+def open_store(*tiers, **options):
+    return wl.Store(tiers, chunk_tokens=32, timeout=20, **options)
 
 
 def filled(store):
@@ -83,14 +83,11 @@ def test_a_store_that_has_slept_through_many_clears(shared):
 
 
 def test_a_mirror_of_a_workers_memory_is_cleared(shared):
-    class Mirroring(wl.Store):
-        _mirrors = True
-
     tiers = "ram:1MiB", shared
-    with open_store(*tiers) as worker, open_store(*tiers, kind=Mirroring) as scheduler:
-        worker._store.take_news()
+    with open_store(*tiers) as worker, open_store(*tiers, mirrors_memory_tiers=True) as scheduler:
+        worker.take_tier_updates()
         sequences = filled(worker)
-        scheduler._store.learn(worker._store.take_news())
+        scheduler.apply_tier_updates(worker.take_tier_updates())
         clear(shared, model="one", tenant="acme")
         found = [scheduler._store.find(sequence.prefix, 40).tokens for sequence in sequences]
         assert found == [40, 0, 40, 40]

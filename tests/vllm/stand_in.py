@@ -6,38 +6,49 @@ requests attends to, so a block that is wrong, stale or overwritten fails at onc
 
 import collections
 import copy
+import dataclasses
 import itertools
+import math
 import pickle
 import random
+import threading
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
 import torch
 import transformers
+from stand_in_cache import JUNK, Cache, Group
 from vllm import ModelRegistry, SamplingParams
 from vllm import config as configs
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.model_executor.models.llama import LlamaForCausalLM
+from vllm.plugins import load_general_plugins
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
-from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.core.single_type_kv_cache_manager import (
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
+
+from widelane.vllm import _worker
 
 BLOCK, LAYERS, HEADS, WIDTH, VOCABULARY = 16, 3, 2, 32, 1000
 NAMES = [f"model.layers.{i}.self_attn.attn" for i in range(LAYERS)]
-FLAG = {"kv_connector": "WidelaneConnector", "kv_connector_module_path": "widelane.vllm"}
-FLAG |= {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
+FLAG = {"kv_connector": "WidelaneConnector", "kv_role": "kv_both"}
 
+load_general_plugins()
 # Registering the class stops vLLM from starting a subprocess to inspect it.
 ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
 
@@ -73,6 +84,84 @@ def plain_spec(ranks, dtype=torch.bfloat16):
     )
 
 
+def _use_fp8(config):
+    config.cache_config.cache_dtype = "fp8"
+
+
+#: An engine's options for fp8 pages, which vLLM allocates as bytes.
+FP8 = {
+    "spec": dataclasses.replace(
+        plain_spec(1, torch.uint8), kv_quant_mode=interface.KVQuantMode.FP8_PER_TENSOR
+    ),
+    "float8": torch.float8_e4m3fn,
+    "configure": _use_fp8,
+}
+
+
+def layers(first, kind="self_attn.attn"):
+    return [f"model.layers.{first + i}.{kind}" for i in range(LAYERS)]
+
+
+def recurrent(names, block=BLOCK):
+    shapes, dtypes = ((3, 2 * WIDTH), (HEADS, 8, WIDTH)), (torch.bfloat16, torch.float32)
+    spec = interface.MambaSpec(block_size=block, shapes=shapes, dtypes=dtypes)
+    return Group(names, spec, MambaManager.config(enable_prefix_caching=True))
+
+
+def with_draft(folder, method="eagle"):
+    @dataclasses.dataclass
+    class SpeculativeConfig:
+        method: str
+        model: str
+        draft_model_config: configs.ModelConfig
+
+    draft = SpeculativeConfig(
+        method, str(folder), configs.ModelConfig(str(folder), skip_tokenizer_init=True)
+    )
+    return {"draft": draft, "lookahead": int(method == "eagle")}
+
+
+def hold(monkeypatch, method):
+    """Keeps a worker's transfers from starting until the event is set."""
+    gate, real = threading.Event(), getattr(_worker.Worker, method)
+    in_order = ThreadPoolExecutor(1)
+
+    class Late:
+        def __init__(self, started):
+            self.started = started
+
+        def done(self):
+            return self.started.done() and self.started.result().done()
+
+        def __getattr__(self, name):
+            return getattr(self.started.result(), name)
+
+    def start_late(*given, **named):
+        return Late(in_order.submit(lambda: gate.wait(30) and real(*given, **named)))
+
+    monkeypatch.setattr(_worker.Worker, method, start_late)
+    return gate
+
+
+def crowd(engine, count):
+    """Runs requests that share prefixes, come at any time, and are sometimes aborted."""
+    choose = random.Random(1)
+    requests = []
+    for _ in range(count):
+        tokens = prompt(choose.randrange(1, 250), choose.randrange(12)) + prompt(
+            choose.randrange(9), 99
+        )
+        requests.append(engine.add(tokens, choose.randrange(1, 90)))
+        for _ in range(choose.randrange(12)):
+            engine.step()
+        if choose.random() < 0.3:
+            engine.scheduler.finish_requests(
+                choose.choice(requests[-9:]).request_id, RequestStatus.FINISHED_ABORTED
+            )
+    engine.finish()
+    return requests
+
+
 class Engine:
     def __init__(
         self,
@@ -83,6 +172,11 @@ class Engine:
         spec=None,
         manager=None,
         names=NAMES,
+        first_group=None,
+        more_groups=(),
+        unit=None,
+        shared=(),
+        float8=None,
         is_async=False,
         draft=None,
         lookahead=0,
@@ -95,14 +189,21 @@ class Engine:
         transfer=(),
         **extra,
     ):
-        """`configure` changes the config that vLLM has built, before the connector sees it."""
+        """`configure` changes the config that vLLM has built, before the connector sees it.
+
+        `unit` is vLLM's prefix_match_unit, and `shared` maps layers to those whose cache they read.
+        """
+        manager = manager or FullAttentionManager.config()
+        groups = [first_group or Group(names, spec or plain_spec(ranks), manager), *more_groups]
+        sizes = [group.spec.block_size for group in groups]
+        self._hash_tokens = unit or math.gcd(*sizes)
         flag = FLAG | dict(transfer)
         extra = {"tiers": ["ram:64MiB"], "chunk_tokens": 64, "policy": "fetch"} | extra
         config = configs.VllmConfig(
             model_config=configs.ModelConfig(
                 str(model), skip_tokenizer_init=True, **dict(model_options)
             ),
-            cache_config=configs.CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
+            cache_config=configs.CacheConfig(block_size=min(sizes), enable_prefix_caching=True),
             scheduler_config=configs.SchedulerConfig(
                 max_model_len=1 << 16,
                 is_encoder_decoder=False,
@@ -117,41 +218,45 @@ class Engine:
             ranks,
             blocks,
         )
-        spec = spec or plain_spec(ranks)
-        manager = manager or FullAttentionManager.config()
-        group = interface.KVCacheGroup(dict.fromkeys(names, spec), manager, BLOCK)
         cache = interface.KVCacheConfig(
-            blocks, [], [group], hash_block_size=BLOCK, cache_hit_alignment_tokens=BLOCK
+            blocks,
+            [],
+            [
+                interface.KVCacheGroup(dict.fromkeys(own, spec), manager, spec.block_size)
+                for own, spec, manager in groups
+            ],
+            prefix_cache_retention_interval=config.cache_config.prefix_cache_retention_interval,
+            hash_block_size=self._hash_tokens,
+            cache_hit_alignment_tokens=unit or math.lcm(*sizes),
         )
+        cache.needs_kv_cache_zeroing = cache.has_mamba_layers or cache.has_mixed_precision_kv_cache
         configure(config)
         create = KVConnectorFactory.create_connector
         # Only the connector is told of a draft model, since the stand-in drafts nothing.
         told = copy.copy(config)
         told.speculative_config = draft
+        config.num_hash_lookahead_tokens = lookahead if more_groups else 0
         with mock.patch.object(
             KVConnectorFactory, "create_connector", lambda config, **rest: create(told, **rest)
         ):
             self.scheduler = (AsyncScheduler if is_async else Scheduler)(
-                config, cache, StructuredOutputManager(config), BLOCK, collect_stats=True
+                config,
+                cache,
+                StructuredOutputManager(config),
+                math.lcm(*sizes),
+                hash_block_size=self._hash_tokens,
+                collect_stats=True,
             )
         self.model = torch.nn.Embedding(100, 100)
         self.model.weight.data.zero_()
-        self.workers, self._pools, self._lookahead = [], [], lookahead
+        self.workers, self.caches, self._lookahead = [], [], lookahead
         for rank in range(ranks):
             config.parallel_config.rank = rank
-            sizes = (
-                len(names),
-                blocks * split,
-                spec.num_heads,
-                BLOCK // split,
-                spec.state_content_size_bytes // spec.dtype.itemsize,
-            )
-            pool = torch.empty_permuted(
-                sizes, KVCacheLayout[layout].stride_order, dtype=spec.dtype
-            ).fill_(99)
-            self._pools.append(pool)
+            self.caches.append(Cache(groups, blocks, layout, split, float8))
             self.workers.append(create(told, KVConnectorRole.WORKER, cache))
-            self.workers[-1].register_kv_caches(dict(zip(names, pool, strict=True)))
+            caches = self.caches[-1].by_name()
+            caches |= {name: caches[target] for name, target in dict(shared).items()}
+            self.workers[-1].register_kv_caches(caches)
         self.greet()
         kv_cache_utils.init_none_hash(sha256)
         self._aggregator, self._names, self._tolerance = (
@@ -174,6 +279,11 @@ class Engine:
     def get_draft_model(self):
         return None
 
+    def update_requests(self, step):
+        """As in vLLM 0.35, it comes before the step's first call to the connector."""
+        for cache in self.caches:
+            cache.prepare(step)
+
     def greet(self):
         greetings = {(0, i): each.get_handshake_metadata() for i, each in enumerate(self.workers)}
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(greetings)
@@ -181,15 +291,15 @@ class Engine:
     def sleep(self):
         """Does what vLLM does in one process, where no step comes between an answer and a sleep."""
         assert self.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
-        for worker, pool in zip(self.workers, self._pools, strict=True):
+        for worker, cache in zip(self.workers, self.caches, strict=True):
             worker.unregister_kv_caches()
-            pool.fill_(99)
+            cache.memory.fill_(JUNK)
             worker.restore_kv_caches()
         self.greet()
 
     def add(self, tokens, new_tokens=1, parameters=None, **options):
         sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **parameters or {})
-        hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256, self._lookahead)
+        hasher = kv_cache_utils.get_request_block_hasher(self._hash_tokens, sha256, self._lookahead)
         request = Request(
             str(next(self._names)), list(tokens), sampling, None, block_hasher=hasher, **options
         )
@@ -212,8 +322,8 @@ class Engine:
     def forget(self):
         """Empties vLLM's own prefix cache."""
         assert self.scheduler.reset_prefix_cache()
-        for pool in self._pools:
-            pool.fill_(99)
+        for cache in self.caches:
+            cache.memory.fill_(JUNK)
 
     def close(self):
         for connector in (*self.workers, self.scheduler.connector):
@@ -221,9 +331,10 @@ class Engine:
 
     def step(self):
         step = self.scheduler.schedule()
-        orders = pickle.loads(pickle.dumps(step.kv_connector_metadata))
+        orders = step.kv_connector_metadata = pickle.loads(pickle.dumps(step.kv_connector_metadata))
         if orders.loads:
             self.before_loads()
+        self.update_requests(step)
         outputs = [self._execute(step, orders, rank) for rank in range(len(self.workers))]
         self.computed.update(step.num_scheduled_tokens)
         self._in_flight.append((step, self._aggregator.aggregate(outputs)))
@@ -278,7 +389,7 @@ class Engine:
         return self._adapters.setdefault(lora.lora_int_id, [file.read_bytes() for file in files])
 
     def _attend(self, request, ids, first, rank):
-        pool, last = self._pools[rank], request.num_computed_tokens
+        last = request.num_computed_tokens
         adapter, weights = self._adapter_of(request.lora_request), self.model.weight.sum().item()
         variant = repr((request.cache_salt, adapter, weights, rank))
         for medium in request.mm_features:
@@ -286,13 +397,9 @@ class Engine:
         history = (ids[:last] * 7919).cumsum(0) + zlib.crc32(variant.encode())
         if self._lookahead:
             history += 31 * ids[1 : last + 1]
-        cells = torch.arange(pool[:, 0, :, 0].numel()).view(len(pool), -1, pool.shape[4])
-        phases = (history % 10007)[:, None, None, None] + 0.37 * cells
-        wanted = (phases.sin() * 50 + 50).to(pool.dtype)
-        cache, size = self.scheduler.kv_cache_manager, pool.shape[3]
-        blocks = torch.tensor(cache.get_block_ids(request.request_id)[0])
-        slots = blocks[torch.arange(last) // BLOCK] * BLOCK + torch.arange(last) % BLOCK
-        pool[:, slots[first:] // size, :, slots[first:] % size] = wanted[first:]
-        start = cache.coordinator.single_type_managers[0].get_num_skipped_tokens(first)
-        found = pool[:, slots[start:] // size, :, slots[start:] % size]
-        assert (found.float() - wanted[start:].float()).abs().max() <= self._tolerance
+        cache = self.scheduler.kv_cache_manager
+        tables, managers = (
+            cache.get_block_ids(request.request_id),
+            cache.coordinator.single_type_managers,
+        )
+        self.caches[rank].compute(history, first, tables, managers, self._tolerance)

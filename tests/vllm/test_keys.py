@@ -7,8 +7,20 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import save_file
-from stand_in import BLOCK, NAMES, WIDTH, again, plain_spec, prompt, save_model, sliding
-from vllm.config import ModelConfig
+from stand_in import (
+    BLOCK,
+    FP8,
+    NAMES,
+    WIDTH,
+    again,
+    layers,
+    plain_spec,
+    prompt,
+    save_model,
+    sliding,
+    with_draft,
+)
+from stand_in_cache import Group
 from vllm.lora.request import LoRARequest
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
@@ -18,6 +30,7 @@ from widelane.vllm._checkpoint import digest_of, files_of, folder_of
 from widelane.vllm._keys import Keys
 from widelane.vllm._messages import Greeting
 from widelane.vllm._pages import _numbered
+from widelane.vllm._scheduler import Scheduler
 
 #: B12X keeps keys and values in two slots. With two heads, that has the shape of plain pages.
 TWO_PLANES = dataclasses.replace(plain_spec(1), num_head_slots=2, state_content_bytes=4 * WIDTH)
@@ -34,19 +47,6 @@ def setting(path, value):
         setattr(config, name, value)
 
     return {"configure": configure}
-
-
-def with_draft(folder, method="eagle"):
-    @dataclasses.dataclass
-    class SpeculativeConfig:
-        method: str
-        model: str
-        draft_model_config: ModelConfig
-
-    draft = SpeculativeConfig(
-        method, str(folder), ModelConfig(str(folder), skip_tokenizer_init=True)
-    )
-    return {"draft": draft, "lookahead": int(method == "eagle")}
 
 
 def write(folder, files):
@@ -105,7 +105,7 @@ def test_a_back_end_that_only_the_workers_know_changes_the_key(start, reuse, tmp
     reuse()
     engine = start(tiers=[f"disk:{tmp_path}"])
     engine.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
-        {(0, 0): Greeting({"NEW"}, False)}
+        {(0, 0): Greeting((0, 0), {0}, {"NEW"}, False)}
     )
     assert engine.run(prompt(200)) == 0
 
@@ -224,11 +224,17 @@ def fixed_model(tmp_path):
 
 @pytest.fixture
 def store_as_released(reuse, monkeypatch):
+    def take_handshakes(scheduler, greetings):
+        usual(scheduler, greetings)
+        scheduler._storages = [scheduler._released]
+
     def store(*model, **options):
         with monkeypatch.context() as patch:
+            patch.setattr(Scheduler, "take_handshakes", take_handshakes)
             patch.setattr(Keys, "of", Keys.released)
             assert reuse(*model, **options) == 0
 
+    usual = Scheduler.take_handshakes
     return store
 
 
@@ -241,6 +247,28 @@ def test_released_chunks_are_served(store_as_released, reuse, fixed_model, tmp_p
     stored = {file.parent.name + file.name for file in tmp_path.glob("widelane-store/??/*")}
     assert RELEASED_IDS[case] <= stored
     assert reuse(fixed_model, **options) == 192
+
+
+def test_released_chunks_of_fp8_pages_are_served_exactly(store_as_released, reuse):
+    options = FP8 | {"codec": "fixed:4"}
+    store_as_released(**options)
+    assert [reuse(**options), reuse(**options)] == [192, 192]
+
+
+@pytest.mark.parametrize(("codec", "tolerance"), [("lossless", 0), ("fixed:6", 8)])
+def test_released_chunks_of_sliding_and_full_layers_fill_several_groups(
+    store_as_released, start, tmp_path, codec, tolerance
+):
+    options = {"codec": codec, "tolerance": tolerance}
+    store_as_released(names=NAMES + layers(3), **options)
+    more = [Group(layers(3), plain_spec(1), sliding(48))]
+    engine = start(more_groups=more, tiers=[f"disk:{tmp_path}", "ram:9MiB"], **options)
+    reused = []
+    for length in (200, 300, 500, 500):
+        engine.forget()
+        reused.append(engine.run(prompt(length)))
+    # Lossy KV is not saved again under today's keys, so a prompt that has doubled starts afresh.
+    assert reused == ([192, 192, 0, 496] if tolerance else [192, 192, 288, 496])
 
 
 def test_released_chunks_that_may_be_wrong_are_only_listed_and_cleared(

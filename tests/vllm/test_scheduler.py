@@ -2,10 +2,8 @@
 
 import dataclasses
 import json
-import random
 import re
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -15,10 +13,13 @@ from pools import Server
 from stand_in import (
     BLOCK,
     FLAG,
+    FP8,
     NAMES,
     WIDTH,
     Engine,
     again,
+    crowd,
+    hold,
     plain_spec,
     prompt,
     save_model,
@@ -34,7 +35,6 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
 
 import widelane as wl
-from widelane import _native
 from widelane.vllm import _connector, _gpu_tier, _worker
 
 
@@ -152,28 +152,6 @@ def test_a_remote_lookup_does_not_hold_the_scheduler(start, tmp_path):
         engine.finish()
 
 
-def hold(monkeypatch, method):
-    """Keeps a worker's transfers from starting until the event is set."""
-    gate, real = threading.Event(), getattr(_worker.Worker, method)
-    in_order = ThreadPoolExecutor(1)
-
-    class Late:
-        def __init__(self, started):
-            self.started = started
-
-        def done(self):
-            return self.started.done() and self.started.result().done()
-
-        def __getattr__(self, name):
-            return getattr(self.started.result(), name)
-
-    def start_late(worker, order):
-        return Late(in_order.submit(lambda: gate.wait(30) and real(worker, order)))
-
-    monkeypatch.setattr(_worker.Worker, method, start_late)
-    return gate
-
-
 def test_a_late_load_touches_no_block_of_another_request(start, monkeypatch):
     engine = start(blocks=30)
     engine.run(prompt(200))
@@ -210,7 +188,7 @@ def test_a_transfer_that_cannot_be_queued_ends_in_recomputing(start, monkeypatch
 
     engine = start()
     with monkeypatch.context() as patch:
-        patch.setattr(_native.Store, method, refuse)
+        patch.setattr(wl.Store, method, refuse)
         assert again(engine, prompt(200)) == 0
     assert again(engine, prompt(200, 1)) == 192
 
@@ -288,20 +266,7 @@ CROWDS = {
 @pytest.mark.parametrize("options", CROWDS.values(), ids=CROWDS)
 def test_a_crowd_with_preemptions_and_aborts(start, tmp_path, options):
     engine = start(tiers=["ram:200KiB", f"disk:{tmp_path}:1MiB"], policy="auto", **options)
-    choose = random.Random(1)
-    requests = []
-    for _ in range(120):
-        tokens = prompt(choose.randrange(1, 250), choose.randrange(12)) + prompt(
-            choose.randrange(9), 99
-        )
-        requests.append(engine.add(tokens, choose.randrange(1, 90)))
-        for _ in range(choose.randrange(12)):
-            engine.step()
-        if choose.random() < 0.3:
-            engine.scheduler.finish_requests(
-                choose.choice(requests[-9:]).request_id, RequestStatus.FINISHED_ABORTED
-            )
-    engine.finish()
+    requests = crowd(engine, 120)
     # Blocks that slide away make room, so fewer requests are preempted.
     least = 3 if "manager" in options else 10
     assert sum(request.num_preemptions for request in requests) > least
@@ -311,12 +276,12 @@ def test_a_crowd_with_preemptions_and_aborts(start, tmp_path, options):
 MLA = interface.MLAAttentionSpec(
     block_size=BLOCK, num_kv_heads=1, head_size=3 * WIDTH, dtype=torch.bfloat16
 )
-FP8 = dataclasses.replace(
-    plain_spec(1, torch.uint8), kv_quant_mode=interface.KVQuantMode.FP8_PER_TENSOR
+INT8 = dataclasses.replace(
+    plain_spec(1, torch.int8), kv_quant_mode=interface.KVQuantMode.INT8_PER_TOKEN_HEAD
 )
 
 
-@pytest.mark.parametrize(("spec", "reason"), [(None, None), (MLA, "MLA"), (FP8, "quantised")])
+@pytest.mark.parametrize(("spec", "reason"), [(None, None), (MLA, "MLA"), (INT8, "quantised")])
 def test_a_lossy_codec_and_the_pages_that_it_leaves_exact(start, spec, reason, monkeypatch):
     warnings = []
     monkeypatch.setattr(_worker._log, "warning", lambda text, *given: warnings.append(text % given))
@@ -327,23 +292,37 @@ def test_a_lossy_codec_and_the_pages_that_it_leaves_exact(start, spec, reason, m
         assert engine.counters["coded_bytes_total"] < 0.55 * engine.counters["kv_bytes_total"]
 
 
+@pytest.mark.parametrize(
+    ("codec", "tolerance", "share"),
+    [("lossless", 0, 0.95), ("fixed:4", 24, 0.75), ("fixed:6", 0, 0.95)],
+)
+def test_fp8_pages_shrink(start, codec, tolerance, share):
+    engine = start(codec=codec, tolerance=tolerance, **FP8)
+    assert again(engine, prompt(257)) == 256
+    assert engine.counters["coded_bytes_total"] < share * engine.counters["kv_bytes_total"]
+
+
+def test_a_chunk_is_rounded_up_to_whole_blocks(start):
+    engine = start(chunk_tokens=24)
+    engine.run(prompt(200))
+    engine.forget()
+    assert engine.run(prompt(90) + prompt(50, 1)) == 64
+
+
 def test_what_cannot_work_is_refused_at_start_up(start):
     recurrent = interface.MambaSpec(block_size=BLOCK, shapes=((4,),), dtypes=(torch.float32,))
     for options, cause in [
         ({"codex": "raw"}, "'codex'; try codec"),
-        ({"chunk_tokens": 24}, "multiple of the block size"),
+        ({"chunk_tokens": 8}, "chunk_tokens must be from 16"),
         ({"tiers": ["tape:1TB"]}, "tier 1"),
         ({"codec": "calibrated:1.5"}, "needs a profile"),
-        ({"spec": recurrent}, "layers.0.* MambaSpec"),
+        ({"spec": recurrent}, "layers.0.* MambaSpec in a FullAttentionManager"),
         ({"manager": type("Odd", (FullAttentionManager,), {}).config()}, "kept by a Odd"),
         ({"manager": sliding(64, bounded_replay=True)}, "with bounded_replay"),
         ({"model_options": {"hf_overrides": {"is_causal": False}}}, "is_causal=False"),
     ]:
         with pytest.raises(wl.Error, match=cause):
             start(**options)
-    with pytest.raises(wl.Error, match="kv_load_failure_policy is 'fail'") as error:
-        start(transfer={"kv_load_failure_policy": "fail"})
-    assert start(transfer=json.loads(str(error.value).split("'")[3])).run(prompt(20)) == 0
 
 
 def test_a_model_that_turns_vllms_prefix_cache_off_is_refused_but_a_user_may(start, monkeypatch):

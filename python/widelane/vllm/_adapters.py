@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.logger import init_logger
 
-from .._native import Error
+from .. import Error
 from . import _released_keys
 from ._checkpoint import Files, digest_of, files_of, folder_of, hash_of, stamp_of
 from ._options import options_of

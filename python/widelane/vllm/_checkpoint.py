@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeAlias
 
-from .._native import Error
+from .. import Error
 
 #: A checkpoint's files, by their paths within it.
 Files: TypeAlias = dict[str, Path]

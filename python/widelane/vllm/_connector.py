@@ -7,19 +7,20 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
     KVConnectorTransferResults,
+    SupportsHMA,
 )
 from vllm.platforms import current_platform
 
 from ._caller import caller_with
 from ._gpu_tier import leave_room
-from ._messages import Greeting
+from ._messages import Greeting, Orders
 from ._scheduler import Scheduler
 from ._settings import Settings, tiers_of
 from ._statistics import Exporter, Meter, Statistics
 from ._worker import Worker
 
 
-class WidelaneConnector(KVConnectorBase_V1):
+class WidelaneConnector(KVConnectorBase_V1, SupportsHMA):
     """Keeps vLLM's KV in a `widelane.Store`. Saves and loads run beside the model's steps."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
@@ -27,6 +28,11 @@ class WidelaneConnector(KVConnectorBase_V1):
         self._settings = Settings(vllm_config, kv_cache_config)
         self._side: Scheduler | Worker | None = None
         if role == KVConnectorRole.SCHEDULER:
+            # Under vLLM's default policy, an evicted chunk would fail its request. The scheduler
+            # reads the policy next, from a config that is not ours under a MultiConnector.
+            scheduler = caller_with("recompute_kv_load_failures")
+            config = scheduler.vllm_config if scheduler else vllm_config
+            config.kv_transfer_config.kv_load_failure_policy = "recompute"
             self._side = self._scheduler = Scheduler(self._settings)
             self._meter = Meter(self._scheduler.store, left_out=("evictions", "asked"))
 
@@ -45,6 +51,10 @@ class WidelaneConnector(KVConnectorBase_V1):
     @property
     def requires_kv_delivery(self) -> bool:
         return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return not self._settings.is_in_lockstep
 
     def shutdown(self) -> None:
         if self._side is not None:
@@ -82,7 +92,13 @@ class WidelaneConnector(KVConnectorBase_V1):
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, blocks.get_block_ids()[0], num_external_tokens)
+        self._scheduler.allocated(request, blocks.get_block_ids(), num_external_tokens)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> Any:
+        """vLLM zeroes the blocks of all other groups. That covers what a load leaves of a block."""
+        if self._scheduler.loads_whole_blocks():
+            return super().get_loaded_kv_cache_group_ids(request)
+        return ()
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         return self._scheduler.orders_for(scheduler_output)
@@ -90,8 +106,8 @@ class WidelaneConnector(KVConnectorBase_V1):
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.take_output(connector_output)
 
-    def request_finished(
-        self, request: Any, block_ids: list[int]
+    def request_finished_all_groups(
+        self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         return False, self._scheduler.finish(request, block_ids)
 
@@ -109,6 +125,8 @@ class WidelaneConnector(KVConnectorBase_V1):
         self.shutdown()
         self._side = self._worker = Worker(self._settings, kv_caches)
         self._meter = Meter(self._worker.store, left_out=("asked",))
+        if self._kv_cache_config.needs_kv_cache_zeroing:
+            self._precede_zeroing(caller_with("update_requests"))
 
     def get_handshake_metadata(self) -> Greeting:
         return self._worker.greeting()
@@ -142,3 +160,21 @@ class WidelaneConnector(KVConnectorBase_V1):
 
     def build_connector_worker_meta(self) -> Any:
         return self._worker.take_news()
+
+    def _precede_zeroing(self, runner: Any) -> None:
+        """Has a step wait for the saves of its reused blocks before vLLM zeroes or copies to them.
+
+        vLLM 0.35 does that in `update_requests`, and calls `handle_preemptions` only afterwards.
+        """
+        if runner is None:
+            return
+
+        def update_requests(step: Any) -> Any:
+            orders = step.kv_connector_metadata
+            # A MultiConnector's metadata holds that of each of its connectors.
+            for each in getattr(orders, "metadata", [orders]):
+                if isinstance(each, Orders):
+                    self._worker.before_step(each)
+            return update(step)
+
+        update, runner.update_requests = runner.update_requests, update_requests

@@ -8,8 +8,8 @@ import torch
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from .._arguments import parse_size
-from .._native import Error
+from .. import Error
+from ..engine import parse_size
 
 _log = init_logger("vllm.widelane")
 _GPU_TIER = re.compile(r"\s*gpu:(?:(\d+):)?(.*)", re.IGNORECASE)

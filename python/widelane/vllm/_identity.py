@@ -5,9 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .._config_identity import settings_of
-from .._native import Error
-from .._profile import Profile
+from .. import Error, Profile, engine
 from ._checkpoint import Files, digest_of, files_of, folder_of, hash_of, remembered
 from ._collectives import CONFIG_KEY, lossy_wire_of
 from ._options import options_of
@@ -60,32 +58,19 @@ def checkpoint_of(config: Any, model: Any) -> Files:
 
 
 def check_profile(profile: Profile, config: Any, identity: str, name: str) -> None:
-    notes, parallel = profile._notes, config.parallel_config
+    model, parallel = config.model_config, config.parallel_config
+    known = remembered(
+        ["fingerprints", identity],
+        lambda: " ".join(engine.fingerprints_of(folder_of(model.model, model.revision))),
+    )
     layout = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
-    if (notes["tp"], notes["pp"]) != layout:
-        raise Error(
-            f"the profile is for tp={notes['tp']} and pp={notes['pp']}: make one with "
-            f"`widelane calibrate --tp {layout[0]} --pp {layout[1]}`"
-        )
-    known = remembered(["fingerprints", identity], lambda: " ".join(_fingerprints(config)))
-    profile._check_model(known.split(), name)
-
-
-def _fingerprints(config: Any) -> list[str]:
-    """The fingerprints that `calibrate` computed. The weights are memory-mapped, not loaded."""
-    from transformers import AutoModelForCausalLM
-
-    from ..transformers._identity import fingerprints
-
-    model = config.model_config
-    folder = folder_of(model.model, model.revision)
-    return fingerprints(AutoModelForCausalLM.from_pretrained(folder, dtype="auto"))
+    engine.check_profile(profile, known.split(), name, *layout)
 
 
 def _facts_of(config: Any, model: Any) -> dict[str, Any]:
     facts = {
         "checkpoint": digest_of(checkpoint_of(config, model)),
-        "settings": [settings_of(model.hf_config), settings_of(model.hf_text_config)],
+        "settings": [engine.settings_of(each) for each in (model.hf_config, model.hf_text_config)],
         "architectures": model.architectures,
         "code": getattr(model.hf_config, "auto_map", None),
         "dtype": str(model.dtype),

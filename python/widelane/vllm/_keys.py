@@ -1,6 +1,7 @@
 """The keys of an engine's requests."""
 
 import json
+import math
 from typing import Any
 
 import vllm
@@ -9,8 +10,9 @@ from . import _released_keys
 from ._adapters import Adapter
 from ._checkpoint import hash_of
 from ._identity import draft_of, identity_of
+from ._kinds import RECURRENT
 from ._options import options_of
-from ._packing import is_packed_by_spec, kernel_of, other_backends
+from ._packing import has_plain_dtype, is_packed_by_spec, kernel_of, other_backends
 from ._sequence import Key
 from ._settings import Settings
 
@@ -30,7 +32,7 @@ class Keys:
     def set_backends(self, backends: set[str]) -> None:
         """Records the workers' attention back ends that are not known to have plain pages."""
         settings, config = self._settings, self._settings.config
-        backends = backends | other_backends(config, settings.specs)
+        backends = backends | other_backends(config, settings.attention_specs)
         parallel, specs = config.parallel_config, settings.specs.values()
         forms = sorted({hash_of([type(spec).__name__, options_of(spec)]) for spec in specs})
         self._layout = [
@@ -40,27 +42,57 @@ class Keys:
             parallel.tensor_parallel_size,
             parallel.pipeline_parallel_size,
         ]
-        is_packed = settings.is_packed or any(map(is_packed_by_spec, specs))
-        if is_packed or backends:
-            kernel = kernel_of(config, settings.block_tokens), settings.block_tokens
+        block = min(settings.block_sizes)
+        is_packed = settings.is_packed or any(
+            is_packed_by_spec(config, spec) for spec in settings.attention_specs.values()
+        )
+        # Back ends may differ in how they apply fp8's scales, so each has chunks of its own.
+        if is_packed or backends or not has_plain_dtype(config):
+            kernel = kernel_of(config, block), settings.block_sizes
             chosen = str(config.attention_config.backend), sorted(backends)
             self._layout += [vllm.__version__, config.cache_config.kv_cache_layout, kernel, chosen]
-        if backends or (is_packed and not settings.is_packed):
+        # A spec gives a state's shape, but not what its axes mean.
+        if settings.kinds[-1].name == RECURRENT:
+            self._layout += [vllm.__version__, options_of(config.mamba_config)]
+        if backends or (is_packed and not _released_keys.was_packed(settings)):
             self._released_identity = None
+        #: A hit ends at a multiple of so many tokens. A packed page can only be stored whole.
+        self.unit = (
+            math.lcm(*settings.block_sizes) if is_packed or backends else settings.hit_alignment
+        )
         self._shards = parallel.tensor_parallel_size
         if _is_replicated(settings) and not backends:
             self._shards = 1
 
+    @property
+    def finest_unit(self) -> int:
+        """What is stored of any kind of layer ends at a multiple of so many tokens."""
+        return math.gcd(self.unit, *self._settings.block_sizes)
+
     def of(self, request: Any, adapter: Adapter) -> Key:
         variant = json.dumps([adapter.digest, self.weights_version])
-        return Key(self.identity, self._layout, self._shards, variant, request.cache_salt or "")
+        return Key(
+            self.identity,
+            self._settings.name,
+            self._layout,
+            self._shards,
+            variant,
+            request.cache_salt or "",
+        )
 
     def released(self, request: Any, adapter: Adapter) -> Key | None:
         """The key under which the first release saved this request, if such chunks are sound."""
         if self._released_identity is None or adapter.released is None or self.weights_version:
             return None
         variant, tenant = json.dumps([adapter.released, ""]), request.cache_salt or ""
-        return Key(self._released_identity, self._released_layout, self._shards, variant, tenant)
+        return Key(
+            self._released_identity,
+            self._settings.name,
+            self._released_layout,
+            self._shards,
+            variant,
+            tenant,
+        )
 
     def marks_of(self, request: Any, count: int) -> list[tuple[int, str]]:
         """What the first `count` tokens' KV depends on besides their ids, as (token, text)."""
@@ -70,7 +102,7 @@ class Keys:
         marks = [(max(offset - ahead, 0), f"{offset}:{name}") for offset, name in media]
         # A chunk may end after any block. With a draft model, its last KV depends on the tokens
         # that follow.
-        size, ids = self._settings.block_tokens, request.all_token_ids
+        size, ids = self.finest_unit, request.all_token_ids
         ends = range(size, count + 1, size)
         return marks + [(end - 1, str(list(ids[end : end + ahead]))) for end in ends]
 

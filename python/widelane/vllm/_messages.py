@@ -8,13 +8,19 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from ._sequence import Sequence
+from ._sequence import Place, Sequence
+
+#: In place of a kind's number: all layers together, as the first release stored them.
+RELEASED = -1
 
 
 @dataclass
 class Greeting(KVConnectorHandshakeMetadata):
     """The handshake that a worker sends at start-up, and after a sleep."""
 
+    place: Place
+    #: The numbers of the kinds of layer that it has. A pipeline stage may lack some.
+    kinds: set[int]
     #: The worker's attention back ends that are not known to have plain pages.
     backends: set[str]
     #: Whether the worker can tell if its weights have changed.
@@ -22,35 +28,38 @@ class Greeting(KVConnectorHandshakeMetadata):
 
 
 @dataclass(frozen=True)
-class BlockRange:
-    """A sequence's tokens from `first` up to `last`. Both lie on block boundaries."""
+class Part:
+    """One stored prefix of one kind of layer, and where its KV lies in vLLM's cache."""
 
+    #: The kind's number in the settings, or RELEASED.
+    kind: int
     sequence: Sequence
-    #: The sequence's blocks, from its start.
-    blocks: list[int]
-    first: int
-    last: int
+    #: For each of the kind's groups, the sequence's blocks, or the one block that holds its state.
+    blocks: list[list[int]]
+    #: The tokens to load, counted from the sequence's start.
+    first: int = 0
+    last: int = 0
 
 
 @dataclass(frozen=True)
-class Load(BlockRange):
+class Load:
     request: str
-    #: Whether the request can still use the blocks before a failed one.
+    #: The parts of each kind. The kinds load side by side, and only the first counts in metrics.
+    kinds: list[list[Part]]
+    #: Whether the request can still use the blocks before a failed one. It then has only one part.
     may_stop_short: bool
-
-
-@dataclass(frozen=True)
-class Save(BlockRange):
-    #: Whether the step must wait until every tier has the saved KV.
-    is_awaited: bool
 
 
 @dataclass
 class Orders(KVConnectorMetadata):
     loads: list[Load] = field(default_factory=list)
     #: Saves of KV that earlier steps computed, and of KV that this step computes.
-    saves_before: list[Save] = field(default_factory=list)
-    saves_after: list[Save] = field(default_factory=list)
+    saves_before: list[list[Part]] = field(default_factory=list)
+    saves_after: list[list[Part]] = field(default_factory=list)
+    #: Whether the step must wait until every tier has the saved KV.
+    is_awaited: bool = False
+    #: Whether every request waits for a load, so that the workers have nothing else to do.
+    is_idle: bool = False
     #: Blocks that vLLM has just reallocated, and that earlier saves may still have to read.
     reused: list[int] = field(default_factory=list)
     #: If not 0, the workers must check their weights, and report the result under this number.
@@ -59,24 +68,28 @@ class Orders(KVConnectorMetadata):
     timed: tuple[int, int] | None = None
 
 
+@dataclass(frozen=True)
+class Progress:
+    #: How many saves a worker has finished since start-up.
+    saves: int = 0
+    #: The number of its last check of the weights, and the version that it found.
+    check: int = 0
+    version: str = ""
+
+
 @dataclass
 class News(KVConnectorWorkerMetadata):
-    """What each worker reports to the scheduler after every step."""
+    """What each worker reports to the scheduler after a step."""
 
-    of_stores: list[bytes]
+    tier_updates: list[bytes]
     #: Timed steps, as (first token, last token, seconds).
     timings: list[tuple[int, int, float]]
-    #: How many saves have finished since start-up.
-    saves: int
-    #: The number of the last check of the weights, and the versions that it found.
-    check: int
-    versions: set[str]
+    progress: dict[Place, Progress]
 
     def aggregate(self, other: "News") -> "News":
+        """`other` is another worker's news, or the same worker's later news."""
         return News(
-            self.of_stores + other.of_stores,
+            self.tier_updates + other.tier_updates,
             self.timings + other.timings,
-            min(self.saves, other.saves),
-            min(self.check, other.check),
-            self.versions | other.versions,
+            self.progress | other.progress,
         )

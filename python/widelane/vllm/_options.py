@@ -42,6 +42,7 @@ _HARMLESS = {
         enable_extensible_kv_cache num_gpu_blocks num_gpu_blocks_override num_cpu_blocks
         kv_cache_size_tokens kv_cache_max_concurrency kv_offloading_size kv_offloading_backend
         skip_page_size_padded mamba_page_size_padded mamba_cache_mode mamba_ssm_cache_dtype
+        enable_mamba_shared_prefix_checkpoint
     """,
     "AttentionConfig": """
         backend backend_per_kind mla_prefill_backend flash_attn_version use_trtllm_attention
@@ -69,7 +70,9 @@ _HARMLESS = {
     """,
 }
 _OF_MEMORY = "block_size block_stride_alignment page_size_padded max_tp_shards dcp_sharded"
-_HARMLESS |= dict.fromkeys(("AttentionSpec", "FullAttentionSpec", "MLAAttentionSpec"), _OF_MEMORY)
+_HARMLESS |= dict.fromkeys(
+    ("AttentionSpec", "FullAttentionSpec", "MLAAttentionSpec", "MambaSpec"), _OF_MEMORY
+)
 
 
 def options_of(config: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from vllm.platforms import current_platform
 
 #: These back ends share one form of page, so they can share chunks.
@@ -14,6 +15,11 @@ PLAIN_BACKENDS = frozenset(
     """.split()  # noqa: SIM905
 )
 _PLAIN_DTYPES = ("auto", "bfloat16", "float16")
+_FLOAT8 = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 
 
 def backend_of(config: Any, name: str) -> str | None:
@@ -30,12 +36,25 @@ def other_backends(config: Any, layers: Iterable[str]) -> set[str]:
 
 
 def is_packed_by_config(config: Any, block_tokens: int) -> bool:
-    is_plain = config.cache_config.cache_dtype in _PLAIN_DTYPES
+    dtype = config.cache_config.cache_dtype
+    is_plain = dtype in _PLAIN_DTYPES or (dtype in _FLOAT8 and not current_platform.is_cpu())
     return not is_plain or _cpu_kernel(config, block_tokens) not in (None, "vec")
 
 
-def is_packed_by_spec(spec: Any) -> bool:
-    return bool(spec.kv_quant_mode or spec.num_head_slots or spec.state_content_bytes)
+def is_packed_by_spec(config: Any, spec: Any) -> bool:
+    is_quantised = spec.kv_quant_mode and float8_of(config, spec) is None
+    return bool(is_quantised or spec.num_head_slots or spec.state_content_bytes)
+
+
+def float8_of(config: Any, spec: Any) -> torch.dtype | None:
+    """The type of a layer's values, if they are fp8 with scales that are not in the pages."""
+    if spec.kv_quant_mode.name != "FP8_PER_TENSOR" or spec.dtype.itemsize != 1:
+        return None
+    return _FLOAT8.get(config.cache_config.cache_dtype)
+
+
+def has_plain_dtype(config: Any) -> bool:
+    return config.cache_config.cache_dtype in _PLAIN_DTYPES
 
 
 def kernel_of(config: Any, block_tokens: int) -> str:

@@ -13,7 +13,8 @@ from vllm.platforms import current_platform
 
 from ._checkpoint import WEIGHTS, Files, digests_of, hash_of, indexed_in
 from ._identity import USUAL_FORMATS, checkpoint_of, draft_of, engine_options
-from ._packing import kernel_of
+from ._kinds import FULL, RECURRENT
+from ._packing import has_plain_dtype, kernel_of
 from ._pages import number_in
 from ._settings import Settings
 
@@ -33,7 +34,7 @@ def identity_of(settings: Settings) -> str | None:
 
 
 def layout_of(settings: Settings) -> list[Any]:
-    config, block = settings.config, settings.block_tokens
+    config, block = settings.config, min(settings.block_sizes)
     parallel, draft = config.parallel_config, config.speculative_config
     backend = str(config.attention_config.backend)
     packing = [vllm.__version__, backend, kernel_of(config, block), block]
@@ -44,8 +45,13 @@ def layout_of(settings: Settings) -> list[Any]:
         parallel.tensor_parallel_size,
         parallel.pipeline_parallel_size,
         draft and [draft.method, draft.model],
-        packing if settings.is_packed else None,
+        packing if was_packed(settings) else None,
     ]
+
+
+def was_packed(settings: Settings) -> bool:
+    """Whether the first release took the pages for a kernel's own, as it did all fp8 ones."""
+    return settings.is_packed or not has_plain_dtype(settings.config)
 
 
 def adapter_of(files: Files) -> str | None:
@@ -59,15 +65,18 @@ def _saved_soundly(settings: Settings) -> bool:
     """Whether the first release saved such a model correctly.
 
     It saved blocks that a sliding window had freed, and ordered layers that share a number at
-    random.
+    random. It refused recurrent layers, and had vLLM keep other mixed layers as full ones.
     """
+    kinds = [kind.name for kind in settings.kinds]
+    if RECURRENT in kinds or (len(kinds) == 1 and FULL not in kinds):
+        return False
     numbers = [number_in(name) for name in settings.specs]
     # The B12X back end runs only on these cards. With two KV heads, its packed pages have the shape
     # of plain ones.
     may_be_b12x = current_platform.is_device_capability_family(120) and any(
         spec.num_kv_heads == 2 for spec in settings.specs.values()
     )
-    return settings.window is None and len(set(numbers)) == len(numbers) and not may_be_b12x
+    return len(set(numbers)) == len(numbers) and not may_be_b12x
 
 
 def _covers_config(config: Any) -> bool:

@@ -1,16 +1,15 @@
 """A request's tokens with all else that their KV depends on, and the store's prefixes for them."""
 
-import functools
+import array
 import hashlib
 import json
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .. import _native
-from ._settings import Settings
+from ..engine import Prefix
 
-_TOKEN_BYTES = 8
+#: A worker's pipeline stage, and its tensor-parallel rank.
+Place = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Key:
     """
 
     model: str
+    model_name: str
     layout: list[Any]
     #: How many of a stage's tensor-parallel ranks hold distinct KV.
     shards: int
@@ -32,48 +32,57 @@ class Key:
 @dataclass(frozen=True)
 class Sequence:
     key: Key
-    #: The token ids, as int64. They fill whole blocks.
-    tokens: bytes
+    tokens: "array.array[int]"
     #: What affects the KV at a token besides its id, such as a picture's hash, as (token, text).
     marks: list[tuple[int, str]]
-    #: If not 0, each chunk of this many tokens is stored as a prefix of its own. A sliding-window
-    #: model needs only its last chunks, and cannot save its first again once vLLM has freed their
-    #: blocks.
-    part_tokens: int = 0
     #: The position of the first token.
     start: int = 0
+    #: As in a Prefix.
+    has_state: bool = False
+    block_tokens: int = 1
+    chunk_tokens: int = 0
 
     @property
     def end(self) -> int:
-        return self.start + len(self.tokens) // _TOKEN_BYTES
+        return self.start + len(self.tokens)
 
-    def parts(self, first: int, last: int) -> "list[Sequence]":
-        """The sequences that are stored for the tokens from `first` up to `last`."""
-        if first >= last:
-            return []
-        if not self.part_tokens:
-            return [self]
-        return self._chunks[first // self.part_tokens : -(-last // self.part_tokens)]
-
-    def prefix(self, settings: Settings, stage: int, rank: int) -> _native.Prefix:
-        key = self.key
-        model = key.model, settings.name, json.dumps([*key.layout, stage, rank % key.shards])
-        positions = list(range(self.start, self.end)) if self.start else []
-        content = memoryview(self.tokens), positions, self.marks
-        return _native.Prefix(
-            *model, key.adapter, key.tenant, *content, False, settings.block_tokens
+    def prefix(self, place: Place) -> Prefix:
+        key, (stage, rank) = self.key, place
+        return Prefix(
+            key.model,
+            self.tokens,
+            model_name=key.model_name,
+            layout=json.dumps([*key.layout, stage, rank % key.shards]),
+            adapter=key.adapter,
+            tenant=key.tenant,
+            positions=range(self.start, self.end) if self.start else (),
+            media=self.marks,
+            has_state=self.has_state,
+            block_tokens=self.block_tokens,
+            chunk_tokens=self.chunk_tokens,
         )
 
-    @functools.cached_property
-    def _chunks(self) -> "list[Sequence]":
-        """The sequence as separate chunks, each keyed with a hash of all earlier chunks."""
-        size, marks = self.part_tokens, defaultdict(list)
-        for token, mark in self.marks:
-            marks[token // size].append((token % size, mark))
-        chunks, before = [], hashlib.sha256()
-        for index, start in enumerate(range(0, self.end, size)):
-            tokens = self.tokens[start * _TOKEN_BYTES : (start + size) * _TOKEN_BYTES]
-            key = replace(self.key, adapter=self.key.adapter + before.hexdigest())
-            chunks.append(Sequence(key, tokens, marks[index], start=start))
-            before.update(tokens + json.dumps(marks[index]).encode())
+    def chunks(self, first: int, last: int) -> "list[Sequence]":
+        """The chunks that hold the tokens from `first` up to `last`, each as a sequence of its own.
+
+        A chunk's key has a hash of all that comes before it, so it is found without those chunks.
+        """
+        size, marks = self.chunk_tokens, sorted(self.marks)
+        tokens_before, marks_before = hashlib.sha256(), hashlib.sha256()
+        chunks, hashed = [], 0
+        for start in range(first - first % size, last if first < last else 0, size):
+            tokens_before.update(memoryview(self.tokens)[hashed:start])
+            earlier = (json.dumps(mark) for mark in marks if hashed <= mark[0] < start)
+            marks_before.update("".join(earlier).encode())
+            hashed = start
+            adapter = self.key.adapter + tokens_before.hexdigest() + marks_before.hexdigest()
+            chunks.append(
+                replace(
+                    self,
+                    key=replace(self.key, adapter=adapter),
+                    tokens=self.tokens[start : start + size],
+                    marks=[(at - start, text) for at, text in marks if 0 <= at - start < size],
+                    start=start,
+                )
+            )
         return chunks

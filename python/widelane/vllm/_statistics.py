@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from .._store import Store, _log_faults
+from .. import Store
 
 _SERIES = re.compile(r"^widelane_store_(\S+) (\d+)$", re.MULTILINE)
 
@@ -45,10 +45,7 @@ class Meter:
         The scheduler supplies `asked_tokens`, because the store would count each of a request's
         lookups.
         """
-        # Store.metrics is avoided, because in a worker's main thread it would wait for queued
-        # writes.
-        _log_faults(self._store._store)
-        if (text := self._store._store.metrics()) == self._text:
+        if (text := self._store.metrics()) == self._text:
             return None
         counts = Counter(
             {s: int(n) for s, n in _SERIES.findall(text) if not s.startswith(self._left_out)}

@@ -6,19 +6,7 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from .._native import Error
-from ._options import options_of
-
-#: vLLM's build for CPUs, which the tests use, still tells kinds of attention apart by their specs.
-_SPECS = ("AttentionSpec", "MLAAttentionSpec", "FullAttentionSpec", "SlidingWindowSpec")
-_WINDOWS = ("sliding_window", "attention_chunk_size")
-#: The block managers that we know, each with its parameters.
-_MANAGERS = {
-    "FullAttentionManager": (),
-    "SinkFullAttentionManager": ("sink_len",),
-    "SlidingWindowManager": ("sliding_window", "extra_retained_tokens", "same_step_hits"),
-    "ChunkedLocalAttentionManager": ("attention_chunk_size",),
-}
+from .. import Error
 
 
 def check_engine(config: Any) -> None:
@@ -35,40 +23,14 @@ def check_engine(config: Any) -> None:
         )
 
 
-def specs_of(cache: Any) -> dict[str, Any]:
-    """Each layer's spec, by the layer's name."""
-    specs: dict[str, Any] = {}
-    for group in cache.kv_cache_groups:
-        shared = getattr(group, "kv_cache_spec", None)
-        own = getattr(shared or group, "kv_cache_specs", None)
-        specs |= own or dict.fromkeys(group.layer_names, shared)
-    for name, spec in specs.items():
-        kind = type(spec).__name__
-        if kind not in _SPECS or spec.tokens_per_state != 1 or getattr(spec, "non_causal", False):
-            raise Error(f"{name} has a {kind}, which is not causal KV kept by token")
-    if cache.needs_kv_cache_zeroing:
-        raise Error("layers whose KV differs in dtype are not supported")
-    if len(cache.kv_cache_groups) != 1 or not specs:
+def check_recurrent_layers(config: Any) -> None:
+    if not config.cache_config.enable_prefix_caching:
         raise Error(
-            f"the model has {len(cache.kv_cache_groups)} KV cache groups, and only one is supported"
+            "vLLM keeps the states of recurrent layers only for its own prefix cache, which is "
+            "off. Add --enable-prefix-caching"
         )
-    return specs
-
-
-def window_of(group: Any, spec: Any) -> int | None:
-    """The attention window, if vLLM frees the blocks behind it while a request runs."""
-    if group.host_resident or not group.enable_kv_transfer:
-        raise Error("vLLM keeps this model's KV where a connector may not move it")
-    if type(spec).__name__ == "SlidingWindowSpec":
-        return int(spec.sliding_window)
-    if not hasattr(group, "manager_config"):
-        return None
-    name, parameters = group.manager_cls.__name__, options_of(group.manager_config.params)
-    if name not in _MANAGERS:
-        raise Error(f"the model's blocks are kept by a {name}, which is not supported")
-    if unknown := sorted(parameters.keys() - set(_MANAGERS[name])):
-        raise Error(f"a {name} with {', '.join(unknown)} is not supported")
-    return next((parameters[each] for each in _WINDOWS if each in parameters), None)
+    if config.cache_config.use_replayssm:
+        raise Error("use_replayssm is not supported: it keeps part of a state outside its block")
 
 
 def _why_not_causal(config: Any) -> str | None:

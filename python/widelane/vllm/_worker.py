@@ -4,47 +4,73 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from vllm.distributed import parallel_state
 from vllm.logger import init_logger
 
-from .. import _native, _torch
-from .._store import Store
-from . import _collectives
+from ..engine import Queued
+from . import _collectives, _lockstep, _memory
 from ._caller import caller_with
 from ._gpu_tier import check_room
-from ._messages import BlockRange, Greeting, Load, News, Orders, Save
+from ._messages import Greeting, Load, News, Orders, Part, Progress
 from ._packing import other_backends
-from ._pages import Pages
+from ._pages import Pages, is_float8
+from ._sequence import Place
 from ._settings import Settings
 from ._weights import Weights
 
 _log = init_logger("vllm.widelane")
+#: How long a step with nothing else to do waits for its loads, and how often it looks.
+_IDLE_SECONDS, _POLL_SECONDS = 0.005, 0.00005
+
+
+@dataclass
+class _Loading:
+    load: Load
+    #: A transfer for each kind of layer, with the tokens that it should write. None is one that
+    #: could not be queued.
+    transfers: list[tuple[Queued[int] | None, int]]
+
+    def is_done(self) -> bool:
+        return all(not transfer or transfer.done() for transfer, _ in self.transfers)
+
+    def missing_tokens(self) -> int:
+        """Waits for the transfers."""
+        missing = 0
+        for transfer, wanted in self.transfers:
+            missing += wanted
+            with _forgiving("load"):
+                missing -= transfer.result() if transfer else 0
+        return missing
 
 
 class Worker:
     def __init__(self, settings: Settings, caches: dict[str, torch.Tensor]) -> None:
         self._settings = settings
         self._place = _place_of(settings.config.parallel_config)
-        self._pages = Pages(settings, caches, self._place[1])
+        self._pages = Pages(settings, caches, self._place)
         device = self._pages.device
         self._is_on_gpu = device.type == "cuda"
         if self._is_on_gpu:
             owner = caller_with("peak_activation_memory")
             check_room(device, settings.tiers, owner.peak_activation_memory if owner else 0)
-        self.store = settings.open_store(Store, device.index)
-        self.store._store.take_news()
+        self.store = settings.open_store(device.index)
+        self.store.take_tier_updates()
         self._warn_of_exact_layers()
-        #: The saves under way, in order, each with the blocks that it reads. Here and in `_loads`,
-        #: None is a transfer that could not be queued.
-        self._saves: deque[tuple[set[int], _native.Transfer | None]] = deque()
+        if self._is_on_gpu:
+            _memory.prepare(settings, self.store, self._pages)
+        #: The saves under way, in order, each with the blocks that it reads. None is one that could
+        #: not be queued.
+        self._saves: deque[tuple[set[int], Queued[None] | None]] = deque()
         self._saves_done = 0
-        self._loads: list[tuple[Load, _native.QueuedLoad | None]] = []
+        self._loads: list[_Loading] = []
         self._bad_blocks: set[int] = set()
         self._weights = Weights(caller_with("get_model"))
         self._check, self._weights_version = 0, ""
+        self._orders: Orders | None = None
         self._began: Any = None
         self._timings: list[tuple[tuple[int, int], Any, Any]] = []
 
@@ -52,46 +78,65 @@ class Worker:
         config, can_read = self._settings.config, self._weights.note_as_loaded()
         # Balancing the experts moves weights all the time, and changes no KV.
         can_check = can_read and not config.parallel_config.enable_eplb
-        return Greeting(other_backends(config, self._settings.specs), can_check)
+        backends = other_backends(config, self._settings.attention_specs)
+        return Greeting(self._place, self._pages.kinds, backends, can_check)
 
     def before_step(self, orders: Orders) -> None:
+        """It must run before the step writes any block. A second call for a step does nothing."""
+        if orders is self._orders:
+            return
+        self._orders = orders
         self._start_saves(orders.saves_before)
-        reused = set(orders.reused)
-        needed = [i for i, (blocks, _) in enumerate(self._saves) if not blocks.isdisjoint(reused)]
-        if needed:
-            self._retire_saves(needed[-1] + 1)
+        if self._saves and (reused := set(orders.reused)):
+            needed = [i for i, save in enumerate(self._saves) if not save[0].isdisjoint(reused)]
+            self._retire_saves(needed[-1] + 1 if needed else 0)
         if orders.check:
             self._check, self._weights_version = orders.check, self._weights.version()
         self._began = self._mark() if orders.timed and self._place == (0, 0) else None
 
     def start_loads(self, orders: Orders) -> None:
-        self._loads += [(load, self._load(load)) for load in orders.loads]
+        for load in orders.loads:
+            transfers = [
+                (self._load(parts, is_counted=i == 0), sum(p.last - p.first for p in parts))
+                for i, parts in enumerate(load.kinds)
+                if parts and self._pages.has(parts[0])
+            ]
+            self._loads.append(_Loading(load, transfers))
 
     def after_step(self, orders: Orders) -> None:
         if orders.timed and self._began is not None:
             self._timings.append((orders.timed, self._began, self._mark()))
         self._start_saves(orders.saves_after)
-        if any(save.is_awaited for save in orders.saves_after):
+        if orders.is_awaited:
             with _forgiving("save"):
                 self.store.flush()
+        if orders.is_idle:
+            # vLLM would otherwise notice a load's end only after a pause and more empty steps.
+            deadline = time.perf_counter() + _IDLE_SECONDS
+            while self._loads and time.perf_counter() < deadline:
+                if any(each.is_done() for each in self._loads):
+                    break
+                time.sleep(_POLL_SECONDS)
 
     def take_loaded(self) -> tuple[set[str], set[str]]:
         """The requests whose loads are over, and those among them that must start again."""
-        loaded, failed = set(), set()
-        under_way, self._loads = self._loads, []
-        for load, transfer in under_way:
-            if transfer and not transfer.done():
-                self._loads.append((load, transfer))
-                continue
-            reached = load.first
-            with _forgiving("load"):
-                reached += transfer.tokens() if transfer else 0
-            loaded.add(load.request)
+        missing = {
+            each.load.request: each.missing_tokens() for each in self._loads if each.is_done()
+        }
+        if self._loads and self._settings.is_in_lockstep:
+            ranks = _lockstep.gather(missing)
+            common = set(missing).intersection(*ranks)
+            missing = {request: max(rank[request] for rank in ranks) for request in common}
+        failed = set()
+        for load in (each.load for each in self._loads if missing.get(each.load.request)):
             if load.may_stop_short:
-                self._bad_blocks.update(load.blocks[reached // self._settings.block_tokens :])
-            elif reached < load.last:
+                [[part]] = load.kinds
+                reached = part.last - missing[load.request]
+                self._bad_blocks.update(part.blocks[0][reached // self._settings.block_sizes[0] :])
+            else:
                 failed.add(load.request)
-        return loaded, failed
+        self._loads = [each for each in self._loads if each.load.request not in missing]
+        return set(missing), failed
 
     def take_bad_blocks(self) -> set[int]:
         blocks, self._bad_blocks = self._bad_blocks, set()
@@ -105,28 +150,26 @@ class Worker:
             tokens, began, ended = self._timings.pop(0)
             seconds = began.elapsed_time(ended) / 1000 if self._is_on_gpu else ended - began
             timings.append((*tokens, seconds))
-        news = self.store._store.take_news()
-        return News([news], timings, self._saves_done, self._check, {self._weights_version})
+        progress = Progress(self._saves_done, self._check, self._weights_version)
+        return News([self.store.take_tier_updates()], timings, {self._place: progress})
 
     def drain(self) -> None:
-        for _, transfer in self._loads:
-            if transfer:
-                with contextlib.suppress(Exception):  # take_loaded logs it.
-                    transfer.result()
+        for each in self._loads:
+            each.missing_tokens()
         self._retire_saves(len(self._saves))
 
     def close(self) -> None:
         self.store.close()
 
-    def _start_saves(self, saves: list[Save]) -> None:
+    def _start_saves(self, saves: list[list[Part]]) -> None:
         if saves and _collectives.active:
             # A failed sum writes NaN, and KV that was computed from that must never be stored.
             if self._is_on_gpu:
                 torch.cuda.current_stream(self._pages.device).synchronize()
             _collectives.check()
-        for save in saves:
-            blocks = set(save.blocks[save.first // self._settings.block_tokens :])
-            self._saves.append((blocks, self._save(save)))
+        for parts in saves:
+            blocks = set().union(*(table for part in parts for table in part.blocks))
+            self._saves.append((blocks, self._save(parts) if self._pages.has(parts[0]) else None))
 
     def _retire_saves(self, count: int) -> None:
         """Waits for the oldest saves. They end in order."""
@@ -144,36 +187,33 @@ class Worker:
         event.record(torch.cuda.current_stream(self._pages.device))
         return event
 
-    def _save(self, save: Save) -> _native.Transfer | None:
+    def _save(self, parts: list[Part]) -> Queued[None] | None:
         with _forgiving("save"):
-            return self.store._store.save_async(*self._pages_of(save))
+            return self.store.save_async([self._pages.paged(part) for part in parts])
         return None
 
-    def _load(self, load: Load) -> _native.QueuedLoad | None:
+    def _load(self, parts: list[Part], is_counted: bool) -> Queued[int] | None:
         with _forgiving("load"):
-            return self.store._store.load_async(*self._pages_of(load))
+            return self.store.load_async([self._pages.paged(part, is_counted) for part in parts])
         return None
-
-    def _pages_of(self, wanted: BlockRange) -> tuple[_native.Pools, list[Any], int]:
-        """The pools, the stored prefixes with their blocks and tokens, and the engine's stream."""
-        size, parts = self._settings.block_tokens, []
-        for part in wanted.sequence.parts(wanted.first, wanted.last):
-            blocks = self._pages.blocks_of(wanted.blocks[part.start // size : part.end // size])
-            tokens = max(wanted.first - part.start, 0), min(wanted.last, part.end) - part.start
-            parts.append((part.prefix(self._settings, *self._place), blocks, tokens))
-        stream = _torch.current_stream(self._pages.device.index) if self._is_on_gpu else 0
-        return self._pages.pools, parts, stream
 
     def _warn_of_exact_layers(self) -> None:
-        exact, codec = dict(self._pages.exact), self._settings.codec
-        if codec.is_calibrated and self.store._profile:
-            modelled = {layer for group in self.store._profile._notes["groups"] for layer in group}
-            if left := sorted(set(self._pages.layers).difference(modelled, *exact.values())):
-                exact["the profile leaves them out"] = left
-        for reason, layers in exact.items() if codec.is_lossy else ():
-            _log.warning(
-                "Widelane keeps layers %s lossless, and not %s: %s", layers, codec.spec, reason
-            )
+        if not self.store.is_lossy:
+            return
+        exact, codec, profile = dict(self._pages.exact), self.store.codec, self.store.profile
+        others = [layer for layer in self._pages.layers if not layer.is_exact]
+        if codec not in ("fixed:2", "fixed:3", "fixed:4", "fixed:5"):
+            reason = "their pages are fp8, which only fixed:2 to fixed:5 make smaller"
+            exact[reason] = [layer.number for layer in others if is_float8(layer)]
+        if codec.startswith("calibrated") and profile:
+            exact["the profile leaves them out"] = [
+                layer.number for layer in others if layer.number not in profile.layers
+            ]
+        for reason, layers in exact.items():
+            if layers:
+                _log.warning(
+                    "Widelane keeps layers %s lossless, and not %s: %s", layers, codec, reason
+                )
 
 
 @contextlib.contextmanager
@@ -185,8 +225,7 @@ def _forgiving(verb: str) -> Iterator[None]:
         _log.exception("Widelane could not %s a request's KV", verb)
 
 
-def _place_of(parallel: Any) -> tuple[int, int]:
-    """This worker's pipeline stage, and its tensor-parallel rank."""
+def _place_of(parallel: Any) -> Place:
     if parallel_state.model_parallel_is_initialized():
         return (
             parallel_state.get_pp_group().rank_in_group,
