@@ -37,6 +37,7 @@ from ._rope_deltas import write_rope_deltas
 _TOKENS, _CUT = 21, 13
 # With a larger tolerance, another prompt's cache could pass for rounding noise.
 _MOST_TOLERANCE = 0.4
+_RECURRENT = "recurrent_states"
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +117,15 @@ def perturbed(layers: list[Layer], tolerance: float) -> list[Layer]:
     return _mapped(layers, moved)
 
 
+def _with_other_states(layers: list[Layer]) -> list[Layer]:
+    return [
+        dataclasses.replace(
+            layer, tensors={n: t + 1 if _RECURRENT in n else t for n, t in layer.tensors.items()}
+        )
+        for layer in layers
+    ]
+
+
 def _mapped(layers: list[Layer], change: Any) -> list[Layer]:
     return [
         dataclasses.replace(layer, tensors={n: change(t) for n, t in layer.tensors.items()})
@@ -168,8 +178,16 @@ def _measure(model: Model) -> Behaviour:
             noise = max(noise, distance(alone.tail, [t[row : row + 1] for t in batch.tail]))
     tolerance = max(least, min(NOISE_MARGIN * noise, 10 * least, _MOST_TOLERANCE))
 
+    def ignores_recurrent_states(way: list[torch.Tensor]) -> bool:
+        outcomes = (resumed_from(own, way).tail for own in (layers, _with_other_states(layers)))
+        return all(map(torch.equal, *outcomes))
+
     lost_state = no_reuse = None
     in_bulk = len(pieces) == 1 and distance(whole.tail, resumed.tail) <= tolerance
+    if in_bulk and any(_RECURRENT in name for layer in layers for name in layer.tensors):
+        # Mamba 1 starts from zero when it is given several tokens. In 16 bits, and on so short a
+        # prompt, that can pass for noise.
+        in_bulk = not ignores_recurrent_states(pieces) or ignores_recurrent_states(steps)
     is_state_lost = distance(continued.tail, resumed.tail) > tolerance
     if not is_state_lost and float(errors_of_each(continued.tail, resumed.tail).max()) > least:
         # Lost state that decays affects only a few tokens, which the median misses. If the model is
