@@ -1,9 +1,11 @@
 import copy
 
+import families
 import pytest
 import torch
 import transformers as tf
 from tiny_models import cache_of, make_model, random_ids, relative_error, same
+from trials import generate
 
 import widelane as wl
 import widelane.transformers as wt
@@ -137,8 +139,34 @@ def test_it_is_right_when_the_gpu_lags_behind_the_host(cuda):
 
 
 @torch.no_grad()
-def test_a_copy_has_recurrent_states_of_its_own(device):
-    model, ids = make_model("gated-delta").to(device), random_ids(1, 330).to(device)
+@pytest.mark.parametrize("name", ["falcon_h1", "zaya"])
+def test_a_layer_with_attention_and_a_state_offloads_only_its_keys_and_values(name, device):
+    windows = {"layer_types": ["hybrid_sliding", "hybrid"] * 2} | WIDE_WINDOW
+    model = families.make(name, **windows if name == "zaya" else {}).to(device)
+    ids = random_ids(2, 400).to(device)
+    assert_as_without(model, ids)
+    cache, plain = wt.OffloadedCache(model, "fixed:4"), cache_of(model, ids)
+    model(ids, past_key_values=cache)
+    cache.batch_select_indices([1])
+    for ours, theirs in zip(cache.layers, plain.layers, strict=True):
+        assert ours.blocks.tokens > 0
+        assert torch.equal(ours.conv_states[0], theirs.conv_states[0][1:])
+        assert torch.equal(ours.recurrent_states[0], theirs.recurrent_states[0][1:])
+    assert same(wt.load_cache(wt.dump_cache(cache, model, ids[1:]), model), cache)
+
+
+@torch.no_grad()
+def test_a_model_with_only_recurrent_layers_runs_with_nothing_offloaded(device):
+    model, ids = families.make("mamba2").to(device), random_ids(1, 300).to(device)
+    cache = wt.OffloadedCache(model, "fixed:4")
+    assert torch.equal(generate(model, ids, {}, cache).logits, generate(model, ids, {}).logits)
+    assert (cache.host_bytes, cache.widelane_lossy) == (0, ())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["qwen3_5_text", "falcon_h1"])
+def test_a_copy_has_recurrent_states_of_its_own(name, device):
+    model, ids = families.make(name).to(device), random_ids(1, 330).to(device)
     cache, plain = wt.OffloadedCache(model), cache_of(model, ids[:, :320])
     model(ids[:, :320], past_key_values=cache)
     model(ids[:, :1], past_key_values=copy.deepcopy(cache))
@@ -233,10 +261,6 @@ def test_what_it_cannot_do_is_refused_at_once():
 
 
 def test_models_whose_cache_it_cannot_replace_are_refused():
-    sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2}
-    for config, message in [
-        (tf.MambaConfig(**sizes), "only recurrent layers"),
-        (tf.OpenAIGPTConfig(**sizes, n_head=2), "takes no KV cache"),
-    ]:
-        with pytest.raises(wl.Error, match=message):
-            wt.OffloadedCache(tf.AutoModelForCausalLM.from_config(config))
+    config = tf.OpenAIGPTConfig(vocab_size=50, hidden_size=32, num_hidden_layers=2, n_head=2)
+    with pytest.raises(wl.Error, match="takes no KV cache"):
+        wt.OffloadedCache(tf.AutoModelForCausalLM.from_config(config))

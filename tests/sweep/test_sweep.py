@@ -11,9 +11,10 @@ from trials import Trial, generate
 import widelane as wl
 import widelane.transformers as wt
 
+#: A model with only recurrent layers has no tokens to offload.
+NO_GAIN = {("offloaded", "mamba2")}
 #: Every other pair of a feature and a popular family works.
 REFUSALS = {
-    ("offloaded", "mamba2"): "only recurrent layers",
     ("attention", "qwen3_5_text"): "linear_attention layers",
     ("attention", "qwen3_next"): "linear_attention layers",
     ("attention", "nemotron_h"): "linear_attention layers",
@@ -47,7 +48,7 @@ def device(request):
 def assert_outcome(feature, name, cause):
     kind, reason = trials.outcome_of(feature, trial_of(name))
     if cause is None:
-        assert kind == trials.WORKS, reason
+        assert kind == (trials.MISS if (feature, name) in NO_GAIN else trials.WORKS), reason
     else:
         assert kind == trials.REFUSED, reason
         assert cause in reason
@@ -62,7 +63,7 @@ def test_a_popular_family_works_or_is_refused_for_its_known_cause(name, feature)
 @pytest.mark.parametrize(
     ("feature", "name", "cause"),
     [
-        ("offloaded", "falcon_h1", "state beside its keys and values"),
+        ("offloaded", "falcon_h1", None),
         ("offloaded", "deepseek_v32", "state beside its keys and values"),
         ("attention", "diffllama", "change after they are cached"),
         ("attention", "doge", "outside transformers' attention interface"),
@@ -123,7 +124,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", ["gemma4_text", "qwen3_5_text", "lfm2"])
+@pytest.mark.parametrize("name", ["gemma4_text", "qwen3_5_text", "lfm2", "falcon_h1"])
 def test_offloaded_cache_keeps_shared_and_recurrent_layers_in_step(name, way):
     model = families.make(name, window=trials.LONG_WINDOW)
     ids = families.prompt(name, model, trials.LONG_PROMPT // 2)[0].repeat(1, 2)

@@ -4,10 +4,12 @@ Every attribute of a cache or a layer must be one that is saved, or one that can
 those. Any other is refused, so that state that a later transformers adds is never dropped silently.
 """
 
+import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 from transformers import Cache, cache_utils
 
 from .._errors import wrong_type
@@ -32,6 +34,10 @@ _MOST_STATES = 64
 _TABLES = ("conv_states", "recurrent_states", "compressed_states", "compression_tails")
 #: The attributes that assisted generation sets on a layer, to roll back rejected tokens.
 RECORDING = ("record_past", "recurrent_states_to_keep", "recurrent_states_history")
+_WRITTEN_IN_PLACE = (
+    *_TABLES, "has_previous_state", "conv_kernel_size", "cumulative_length_linear",
+    "is_conv_states_initialized", "is_recurrent_states_initialized", "recurrent_states_history",
+)  # fmt: skip
 _KNOWN_OF_A_LAYER = {
     # Saved.
     *KV, *_TABLES, "indexer_keys", "sliding_window", "number_of_states", "has_previous_state",
@@ -46,7 +52,7 @@ _KNOWN_OF_A_LAYER = {
 }  # fmt: skip
 _KNOWN_OF_A_CACHE = {
     "layers", "layer_class_to_replicate", "offloading", "only_non_sliding", "prefetch_stream",
-    "_is_user_defined", "widelane_lossy", "widelane_origin",
+    "_is_user_defined", "widelane_lossy", "widelane_origin", "widelane_recorder",
 }  # fmt: skip
 _OF_AN_OFFLOADED_CACHE = {"_codec", "_budget", "_padding"}
 
@@ -145,6 +151,28 @@ def put_together(layers: list[Layer], model: Model, tokens: int = 0) -> Any:
     return cache
 
 
+def states_in(source: Any) -> dict[str, torch.Tensor]:
+    """The convolution states and recurrent states of one of transformers' layers."""
+    states = {}
+    for i in range(getattr(source, "number_of_states", 0)):
+        if (state := source.conv_states[i]) is not None:
+            # While a layer records its past, its state may be wider or narrower than the kernel.
+            if (missing := source.conv_kernel_size[i] - state.shape[-1]) != 0:
+                state = torch.nn.functional.pad(state, (missing, 0))
+            states[f"conv_states.{i}"] = state
+        if (state := source.recurrent_states[i]) is not None:
+            states[f"recurrent_states.{i}"] = state
+    return states
+
+
+def with_own_states(source: Any) -> Any:
+    """Copies a layer. The copy shares the keys and values, but has recurrent states of its own."""
+    twin = copy.copy(source)
+    own = {name: value for name, value in vars(source).items() if name in _WRITTEN_IN_PLACE}
+    vars(twin).update(tree_map_only(torch.Tensor, torch.clone, own))
+    return twin
+
+
 def _is_offloaded(part: Any) -> bool:
     return any(kind.__module__ == f"{__package__}._offloaded" for kind in type(part).__mro__)
 
@@ -152,7 +180,9 @@ def _is_offloaded(part: Any) -> bool:
 def _read(source: Any, index: int) -> Layer:
     name = type(source).__name__
     if _is_offloaded(source):
-        name = _KINDS["sliding" if source.is_sliding else "full"][0]
+        is_hybrid = isinstance(source, cache_utils.LinearAttentionLayer)
+        plain, sliding = ("hybrid", "hybrid_sliding") if is_hybrid else ("full", "sliding")
+        name = _KINDS[sliding if source.is_sliding else plain][0]
     elif name not in _KIND_OF_CLASS or type(source).__module__ != cache_utils.__name__:
         raise Error(f"layer {index} of the cache is a {name}, which is not supported")
     elif unknown := sorted(vars(source).keys() - _KNOWN_OF_A_LAYER):
@@ -168,15 +198,8 @@ def _read(source: Any, index: int) -> Layer:
     if getattr(source, "is_indexer_initialized", False):
         layer.tensors["indexer_keys"] = source.indexer_keys
     for i in range(getattr(source, "number_of_states", 0)):
-        width = source.conv_kernel_size[i]
-        layer.states.append((bool(source.has_previous_state[i]), width))
-        if (state := source.conv_states[i]) is not None:
-            # While a layer records its past, its state may be wider or narrower than the kernel.
-            if (missing := width - state.shape[-1]) != 0:
-                state = torch.nn.functional.pad(state, (missing, 0))
-            layer.tensors[f"conv_states.{i}"] = state
-        if (state := source.recurrent_states[i]) is not None:
-            layer.tensors[f"recurrent_states.{i}"] = state
+        layer.states.append((bool(source.has_previous_state[i]), source.conv_kernel_size[i]))
+    layer.tensors |= states_in(source)
     for table in ("compressed_states", "compression_tails"):
         layer.tensors |= {f"{table}.{k}": t for k, t in getattr(source, table, {}).items()}
     return layer

@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 from transformers import Cache, GenerationMixin, cache_utils
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
+    LinearAttentionLayer,
+)
 
 from .. import _native
 from .._arguments import parse_size
@@ -15,7 +21,7 @@ from .._errors import raises_error
 from .._fetch import offload_codec
 from .._native import Codec, Error
 from ._blocks import Block, Blocks, Prefetcher
-from ._layers import is_latent
+from ._layers import is_latent, with_own_states
 from ._model import Model, check_model, input_device, name_of, new_cache, takes, text_config
 from ._undisturbed import undisturbed
 
@@ -23,8 +29,10 @@ from ._undisturbed import undisturbed
 # their statistics to be worth their bytes.
 _NEWEST, _LEAST_BLOCK = 32, 256
 # These layers do not grow with the context, so they stay as transformers makes them.
-_KEPT_LAYERS = tuple(
-    getattr(cache_utils, name, None) for name in ("LinearAttentionLayer", "DummyLayer")
+_KEPT_LAYERS = (LinearAttentionLayer, getattr(cache_utils, "DummyLayer", None))
+_HYBRID_LAYERS = (
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
 )
 # A wrapper of `generate` may make an OffloadedCache for each call, that of a trial included.
 _is_trying = contextvars.ContextVar("is_trying", default=False)
@@ -186,12 +194,57 @@ class OffloadedLayer(DynamicLayer):
         return self.prefetcher.join(self.blocks, side, tail)
 
 
+class OffloadedHybridLayer(LinearAttentionLayer, OffloadedLayer):  # type: ignore[misc, override]
+    """A layer with both attention and recurrent states. The states stay on the device, raw."""
+
+    is_compileable = False
+    get_seq_length = OffloadedLayer.get_seq_length
+    get_max_length = OffloadedLayer.get_max_length
+
+    def __init__(
+        self, window: int | None, prefetchers: dict[torch.device, Prefetcher], states: int
+    ) -> None:
+        LinearAttentionLayer.__init__(self, number_of_states=states)
+        OffloadedLayer.__init__(self, window, prefetchers)
+
+    def lazy_initialization(self, *keys_and_values: Any, **states: Any) -> None:
+        if states:
+            LinearAttentionLayer.lazy_initialization(self, **states)
+        else:
+            OffloadedLayer.lazy_initialization(self, *keys_and_values)
+
+    def reset(self) -> None:
+        LinearAttentionLayer.reset(self)
+        OffloadedLayer.reset(self)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        LinearAttentionLayer.crop(self, tokens_to_remove)
+        OffloadedLayer.crop(self, tokens_to_remove)
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_select_indices(self, indices: Any) -> None:
+        chosen = torch.as_tensor(indices)
+        for states in (self.conv_states, self.recurrent_states):
+            states.update({i: t[chosen.to(t.device)] for i, t in states.items() if t is not None})
+        OffloadedLayer.batch_select_indices(self, indices)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "OffloadedHybridLayer":
+        twin: OffloadedHybridLayer = with_own_states(self)
+        return twin
+
+
 class OffloadedCache(Cache):
     """Pass it as `past_key_values`. It fetches the next layer while this one is computed.
 
     The first layers stay raw on their GPU as long as they fit in `gpu_budget`: bytes, or a size
-    such as "2GiB". With a lossy codec, give a left-padded batch's `attention_mask`.
+    such as "2GiB". With a lossy codec, give a left-padded batch's `attention_mask`. Recurrent
+    states do not grow, so they stay on their GPU, exact.
     """
+
+    # `generate` would otherwise compile a model that has only recurrent layers.
+    is_compileable = False
 
     @raises_error
     def __init__(
@@ -291,9 +344,12 @@ def _layers_for(model: Model) -> list[Any]:
     prefetchers: dict[torch.device, Prefetcher] = {}
     layers: list[Any] = []
     for index, layer in enumerate(new_cache(model).layers):
-        # A subclass may hold more than keys and values, so the class must be just this one.
+        window = getattr(layer, "sliding_window", None)
+        # A subclass may hold other state, so the class must be exactly one of these.
         if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
-            layers.append(OffloadedLayer(getattr(layer, "sliding_window", None), prefetchers))
+            layers.append(OffloadedLayer(window, prefetchers))
+        elif type(layer) in _HYBRID_LAYERS:
+            layers.append(OffloadedHybridLayer(window, prefetchers, layer.number_of_states))
         elif type(layer) in _KEPT_LAYERS:
             layers.append(layer)
         else:
@@ -301,8 +357,6 @@ def _layers_for(model: Model) -> list[Any]:
                 f"layer {index} of {name}'s cache is a {type(layer).__name__}, which has state "
                 "beside its keys and values that OffloadedCache does not support"
             )
-    if not _offloaded_among(layers):
-        raise Error(f"{name} has only recurrent layers, so it has no keys and values to offload")
     return layers
 
 
