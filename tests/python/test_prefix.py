@@ -118,8 +118,10 @@ def test_a_lossless_reader_gets_nothing_lossy_nor_anything_on_top_of_it(tmp_path
     offloaded = model(ids, past_key_values=wt.OffloadedCache(model, "fixed:6")).past_key_values
     for tainted in (cache, offloaded, wt.load_cache(wt.dump_cache(cache, model), model)):
         with pytest.warns(UserWarning, match="not saved"):
-            wt.save_prefix(exact, model, ids, tainted)
-    wt.save_prefix(lossy, model, ids, cache)
+            saved = wt.save_prefix(exact, model, ids, tainted)
+        assert not saved
+        assert "been through fixed:" in saved.reason
+    assert wt.save_prefix(lossy, model, ids, cache) == wt.SavedPrefix(700)
     assert lossy.flush()
     assert wt.load_prefix(exact, model, ids)[1] == 0
     assert wt.load_prefix(lossy, model, ids, policy="fetch")[1] == 699
@@ -163,7 +165,7 @@ def test_a_pool_that_stalls_midway_is_met_by_computing(tmp_path, name, monkeypat
 
 def test_rope_that_depends_on_the_length_is_stored_only_below_it(store):
     model, ids = make_model("dynamic-rope"), random_ids(1, 200)
-    save(store, model, ids)
+    assert "dynamic RoPE" in wt.save_prefix(store, model, ids, cache_of(model, ids)).reason
     assert wt.load_prefix(store, model, ids[:, :100])[1] == 0
     save(store, model, ids[:, :100])
     assert wt.load_prefix(store, model, ids)[1] == 0

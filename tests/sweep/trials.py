@@ -14,10 +14,12 @@ import widelane as wl
 import widelane.transformers as wt
 
 WORKS, MISS, REFUSED, WRONG, CRASH = "works", "miss", "refused", "wrong", "crash"
+#: The store hits on some of the prompts, and misses on others.
+PARTLY = "partly"
 #: transformers cannot build or run the model, or its own cache changes the model's logits.
 UNJUDGED = "unjudged"
 
-PROMPT, LONGER_PROMPT, NEW_TOKENS = 52, 64, 3
+PROMPT, SHARED, LONGER_PROMPT, NEW_TOKENS = 52, 40, 64, 3
 # OffloadedCache codes nothing until a layer holds 288 tokens.
 LONG_WINDOW, LONG_PROMPT = 296, 304
 # The error is relative to the largest logit. A wrong cache gives 1e-2 or more.
@@ -150,17 +152,19 @@ def try_dump(trial):
 
 
 def try_store(trial):
-    """Runs the manual's three lines on a new prompt, on it again, and on its next turn.
+    """Runs the manual's three lines on a new prompt, and on three that share its start.
 
-    A model with a sliding or recurrent state is expected to hit only on the next turn.
+    Those are the same prompt, its next turn, and another question, which differs near the end.
     """
     ids, inputs, scope = trial.prompt(PROMPT)
     answer = trial.plain(ids, inputs).ids
     longer, longer_inputs, _ = trial.prompt(LONGER_PROMPT)
     longer[:, : answer.shape[1]] = answer
-    counts = []
+    other = ids.clone()
+    other[0, SHARED] = 3 + (other[0, SHARED] == 3)
+    turns, counts = [(ids, inputs), (ids, inputs), (longer, longer_inputs), (other, inputs)], []
     with wl.Store(["ram:64MiB"], chunk_tokens=16) as store:
-        for turn_ids, turn_inputs in ((ids, inputs), (ids, inputs), (longer, longer_inputs)):
+        for turn_ids, turn_inputs in turns:
             model = trial.model()
             cache, reused = wt.load_prefix(store, model, turn_ids, scope=scope, policy="fetch")
             found, outcome = continued(trial, model, turn_ids, turn_inputs, cache, reused)
@@ -168,8 +172,12 @@ def try_store(trial):
                 return outcome
             wt.save_prefix(store, model, found.ids, cache, scope=scope)
             counts.append(reused)
-    reason = f"{counts[1]} tokens of the same prompt and {counts[2]} of the next turn are reused"
-    return Outcome(WORKS if counts[2] else MISS, reason)
+    reason = (
+        "{} tokens of the same prompt are reused, {} of the next turn and {} of another question"
+    )
+    if all(counts[1:]):
+        return Outcome(WORKS, reason.format(*counts[1:]))
+    return Outcome(PARTLY if any(counts) else MISS, reason.format(*counts[1:]))
 
 
 def try_offloaded_cache(trial):

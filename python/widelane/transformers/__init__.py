@@ -8,12 +8,13 @@ from ._evaluate import Damage, evaluate
 from ._load import load_cache
 from ._load_prefix import load_prefix
 from ._offloaded import OffloadedCache
-from ._save_prefix import save_prefix
+from ._save_prefix import SavedPrefix, save_prefix
 
 __all__ = [
     "Damage",
     "OffloadedAttention",
     "OffloadedCache",
+    "SavedPrefix",
     "calibrate",
     "dump_cache",
     "evaluate",

@@ -12,6 +12,7 @@ from transformers import DynamicCache
 
 from ..attention._worker import Answer
 from ._attention_pass import Pass
+from ._checkpoints import CheckpointedCache
 
 # The batch's dimension in each argument that can be cut. Vision models have three or four sets of
 # positions, stacked in front.
@@ -42,7 +43,7 @@ def can_overlap(arguments: dict[str, Any], cache: Any) -> bool:
                 return False
         elif value is not cache and not isinstance(value, (int, float, str, type(None))):
             return False
-    return type(cache).update is DynamicCache.update and not any(
+    return type(cache).update in (DynamicCache.update, CheckpointedCache.update) and not any(
         isinstance(value, torch.Tensor) for value in vars(cache).values()
     )
 

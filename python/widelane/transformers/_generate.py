@@ -16,6 +16,7 @@ from transformers import GenerationMixin
 
 from .._native import Error
 from ._behaviour import behaviour_of
+from ._checkpoints import recorder_of
 from ._identity import Identity, adapters_of, conditions_of
 from ._layers import RECORDING
 from ._media import media_mask, placeholders_of
@@ -97,6 +98,7 @@ class _Generation:
             self._empty()
         if origin.tokens and origin.rope_deltas is not None:
             write_rope_deltas(self._model, origin.rope_deltas)
+        self._plan_checkpoints()
         if not self._repeated or self._ids is None:
             return
         if not media_mask(self._model, self._ids[:, self._repeated :]).any():
@@ -106,6 +108,14 @@ class _Generation:
                 self._chunk_tokens, kwargs["prefill_chunk_size"] = chunk_tokens, None
             if not origin.continues_in_bulk:
                 self._chunk_tokens = 1
+
+    def _plan_checkpoints(self) -> None:
+        """The prompt may be longer than `load_prefix` was told, as on a chat's next turn."""
+        recorder, ids = recorder_of(self._cache), self._ids
+        is_whole_prompt = self._repeated or self._origin.tokens == 0
+        if recorder and ids is not None and len(ids) == 1 and is_whole_prompt:
+            recorder.plan(self._model, ids[0])
+            recorder.common_tokens = ids.shape[1]
 
     def watch_first_pass(self) -> Any:
         self._hook = self._model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
@@ -293,6 +303,9 @@ class _Generation:
         )
         self._origin.mark(cache)
         self._repeated = 0
+        if recorder := recorder_of(cache):
+            recorder.restart(0)
+            self._plan_checkpoints()
 
 
 def _rows_in(cache: Any) -> int:

@@ -3,26 +3,30 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .. import _native
-from .._errors import raises_error
+from .._arguments import parse_integer
+from .._errors import raises_error, wrong_type
 from .._native import Error
 from .._store import Store
+from ._checkpoints import MOST_CHECKPOINTS, CheckpointedCache, Recorder
 from ._distance import codec_tolerance
 from ._form import gather
 from ._groups import unwindowed_cache
 from ._layers import Layer, put_together, take_apart, token_axis
 from ._media import reads_media_only_from_the_start
+from ._mixers import prepare_mixers
 from ._model import Model, check_model, input_device, new_cache, run
 from ._origin import LOSSY_MARK
 from ._recompute import last_position
 from ._request import Request
 from ._rope_deltas import has_rope_deltas, write_rope_deltas
+from ._spacing import Cuts, resumable, shared_checkpoints
 from ._undisturbed import undisturbed
 from ._verify import Claim, Verifier, first_sound, with_counted_positions
 
@@ -40,30 +44,64 @@ def load_prefix(
     attention_mask: Any = None,
     position_ids: Any = None,
     policy: str = "auto",
+    checkpoints: Iterable[int] | None = None,
 ) -> tuple[Any, int]:
     """Returns a cache for the first tokens of `token_ids`, [1, tokens], and how many they are.
 
     At least one token is left for the model. With the policy "auto", some or all of a stored prefix
     is recomputed where that is quicker than fetching it; with "fetch", none is.
+
+    While the model reads the rest, the cache records the state of sliding and recurrent layers at
+    checkpoints, for `save_prefix` to store. `checkpoints` replaces the default ones with these
+    token counts, such as the length of a shared document. If it is empty, nothing is recorded.
     """
     if policy not in ("auto", "fetch"):
         raise Error(f'policy is "auto" or "fetch", not {policy!r}')
     check_model(model)
     with undisturbed(model):
         request = Request(store, model, token_ids, scope, attention_mask, position_ids)
+        chosen = _parse_checkpoints(checkpoints, len(request.ids))
         with store._logging() as native:
-            found = _Lookup(request, native, policy).longest()
-        origin = request.origin(found.tokens if found else 0)
-    if found is None:
-        cache = new_cache(model)
-        origin.mark(cache)
-        return cache, 0
-    cache = put_together(found.layers, model, found.tokens)
-    origin.coded, origin.rope_deltas = found.coded, [found.rope_delta]
+            found = _Lookup(request, native, policy, chosen or []).longest()
+        tokens = found.tokens if found else 0
+        origin, recorder = request.origin(tokens), _recorder_for(request, chosen, tokens)
+    cache = put_together(found.layers, model, tokens) if found else new_cache(model)
+    if recorder:
+        cache = CheckpointedCache(model, cache.layers, recorder)
     origin.mark(cache)
-    setattr(cache, LOSSY_MARK, (store._codec.spec,) if found.coded else ())
-    write_rope_deltas(model, origin.rope_deltas)
-    return cache, found.tokens
+    if found:
+        origin.coded, origin.rope_deltas = found.coded, [found.rope_delta]
+        setattr(cache, LOSSY_MARK, (store._codec.spec,) if found.coded else ())
+        write_rope_deltas(model, origin.rope_deltas)
+    return cache, tokens
+
+
+def _parse_checkpoints(given: Any, tokens: int) -> list[int] | None:
+    if given is None:
+        return None
+    if not isinstance(given, Iterable) or isinstance(given, (str, bytes)):
+        raise wrong_type("checkpoints", "a list of token counts", given)
+    points = {parse_integer("a checkpoint", point, 1, tokens) for point in given}
+    if len(points) > MOST_CHECKPOINTS:
+        raise Error(f"a cache records at most {MOST_CHECKPOINTS} checkpoints, not {len(points)}")
+    return sorted(points)
+
+
+def _recorder_for(request: Request, chosen: list[int] | None, tokens: int) -> Recorder | None:
+    """The recorder for a cache that holds `tokens` tokens, or None if it needs or can have none."""
+    form, window = request.form, 0
+    if chosen == [] or not (form.is_recurrent or form.slides) or not request.is_reusable:
+        return None
+    if form.is_recurrent:
+        cuts = prepare_mixers(request.model, request.behaviour)
+    else:
+        cuts, window = Cuts.ANYWHERE, min(layer.window for layer in form.layers if layer.window)
+    if cuts is None:
+        return None
+    recorder = Recorder(request.store._chunk_tokens, window, cuts, chosen)
+    recorder.restart(tokens)
+    recorder.plan(request.model, request.ids)
+    return recorder
 
 
 @dataclass(frozen=True)
@@ -87,8 +125,11 @@ class _Loaded:
 
 
 class _Lookup:
-    def __init__(self, request: Request, native: _native.Store, policy: str) -> None:
-        self._request, self._native = request, native
+    def __init__(
+        self, request: Request, native: _native.Store, policy: str, checkpoints: list[int]
+    ) -> None:
+        self._request, self._native, self._checkpoints = request, native, checkpoints
+        self._has_counted = False
         # A prefix with media cannot be recomputed, because only its token ids are known here.
         self._may_compute = (
             policy == "auto" and not request.scope.media and request.behaviour.continues_in_bulk
@@ -98,14 +139,21 @@ class _Lookup:
     def longest(self) -> _Loaded | None:
         """The longest candidate that arrives and passes its check."""
         request = self._request
-        if request.behaviour.no_reuse or not request.is_steady(len(request.ids)):
+        if not request.is_reusable:
             return None
         request.choose_variant(self._native, is_saving=False)
         if request.scope.span and has_rope_deltas(request.model):
             note = self._native.read_note(request.rope_delta_key())
             self._rope_delta = None if note is None else int(note)
         for candidate in sorted(self._candidates(), key=lambda c: -c.tokens):
-            if not candidate.tokens or not (loaded := self._load(candidate)):
+            if not candidate.tokens:
+                break
+            if not (loaded := self._load(candidate)):
+                # A state is useless without all its chunks. If one has just been evicted, or
+                # removed as damaged, an earlier checkpoint may still be whole.
+                others = self._candidates() if candidate.has_state else ()
+                if 0 < max((other.tokens for other in others), default=0) < candidate.tokens:
+                    return self.longest()
                 break
             fault, is_confirmed = self._fault(loaded, candidate.is_version_1)
             if (fault or not is_confirmed) and not request.renew_witness():
@@ -133,10 +181,28 @@ class _Lookup:
             key = request.prefix_1(has_state) if is_version_1 else request.prefix(count, has_state)
             if key is None:
                 continue
-            hit = self._native.find(key, count - 1, is_counted=number == 0)
+            hit = self._native.find(key, count - 1, is_counted=not self._has_counted)
+            self._has_counted = True
+            if has_state and not is_version_1 and not self._servable(hit.tokens, has_state):
+                hit = self._last_checkpoint(best) or hit
             tokens = self._servable(hit.tokens, has_state)
             best = max(best, tokens)
             yield _Candidate(hit, has_state, is_version_1, tokens)
+
+    def _last_checkpoint(self, least: int) -> _native.Hit | None:
+        """Asks for each checkpoint after `least` tokens that another prompt may have left.
+
+        The store itself looks for a state only near the end of the chunks that the prompts share.
+        """
+        request, chunk = self._request, self._request.store._chunk_tokens
+        points = [*shared_checkpoints(request.model, request.ids, chunk), *self._checkpoints]
+        for point in reversed(resumable(request.model, request.ids, points)):
+            if least < point < len(request.ids) and self._servable(point, True):
+                key = request.prefix(point, True, step=1 if point % chunk else chunk)
+                hit = self._native.find(key, point, is_counted=False)
+                if self._servable(hit.tokens, True):
+                    return hit
+        return None
 
     def _servable(self, tokens: int, has_state: bool) -> int:
         """How many of a hit's tokens can be served.

@@ -68,6 +68,11 @@ class Request:
         witness = _last_witnesses[self.behaviour] = witness_of(self.model, self.behaviour)
         return witness
 
+    @property
+    def is_reusable(self) -> bool:
+        """Whether the KV of a part of this prompt is the same whatever follows it."""
+        return not self.behaviour.no_reuse and self.is_steady(len(self.ids))
+
     def is_steady(self, tokens: int) -> bool:
         """Whether `tokens` is below the length at which dynamic RoPE changes all keys."""
         last = tokens if self.positions is None or not tokens else int(self.positions.max()) + 1
@@ -110,8 +115,10 @@ class Request:
     def _variant_key(self, slot: int) -> _native.Prefix:
         return self._key("variants", torch.tensor([slot]), variant="")
 
-    def prefix(self, tokens: int, has_state: bool) -> _native.Prefix:
-        return self._key("kv", self.ids[:tokens], self.scope.media, has_state, self._given(tokens))
+    def prefix(self, tokens: int, has_state: bool, step: int = 1) -> _native.Prefix:
+        """A lookup with this key asks only for prefixes that end at a multiple of `step`."""
+        ids, positions = self.ids[:tokens], self._given(tokens)
+        return self._key("kv", ids, self.scope.media, has_state, positions, step=step)
 
     def rope_delta_key(self) -> _native.Prefix:
         """The key of the note that stores the rope delta after the prompt's last picture."""
@@ -149,6 +156,7 @@ class Request:
         has_state: bool = False,
         positions: list[int] | None = None,
         variant: str | None = None,
+        step: int = 1,
     ) -> _native.Prefix:
         layout = ["transformers", content, self.form.signature, autocast_of(self.model)]
         return _native.Prefix(
@@ -161,7 +169,7 @@ class Request:
             positions or [],
             media or [],
             has_state,
-            1,
+            step,
         )
 
 
