@@ -51,7 +51,9 @@ void ChunkLoader::start(bool from_the_back) {
       sources_[piece.level].bytes += piece.entry.bytes;
     }
   }
-  decoder_ = std::thread([this] { decode(); });
+  // A GPU takes chunks from memory so quickly that starting a thread would show.
+  if (by_level.empty() && !from_the_back && device_.is_cuda()) return decode(false);
+  decoder_ = std::thread([this] { decode(true); });
   for (const auto& [level, indices] : by_level) {
     const std::size_t readers =
         level->speed() < kSpeedForManyReaders ? 1 : std::clamp(cpu_threads() / 4, 1, 4);
@@ -190,7 +192,7 @@ void ChunkLoader::retire(std::size_t i, ChunkState state) {
 }
 
 // The transfers have a stream of their own, since the caller's may be recomputing other tokens.
-void ChunkLoader::decode() {
+void ChunkLoader::decode(bool awaits_readers) {
   try {
     const gpu::Scope scope(device_);
     const auto stream = borrow_stream(device_);
@@ -201,8 +203,9 @@ void ChunkLoader::decode() {
       std::optional<std::size_t> next;
       {
         std::unique_lock lock(mutex_);
-        changed_.wait(lock,
-                      [&] { return is_stopped_ || !undecoded_.empty() || !under_way.empty(); });
+        const auto has_work = [&] { return !undecoded_.empty() || !under_way.empty(); };
+        if (!awaits_readers && !has_work()) return;
+        changed_.wait(lock, [&] { return is_stopped_ || has_work(); });
         if (is_stopped_ && under_way.empty()) return;
         if (!is_stopped_ && !undecoded_.empty() && under_way.has_room()) {
           next = undecoded_.front();

@@ -26,7 +26,7 @@ class ChunkLoader : public std::enable_shared_from_this<ChunkLoader> {
   ChunkLoader(Store::State& store, std::vector<Piece> pieces, const Destination& destination);
 
   /// Starts the threads. `from_the_back` reads the last piece first, for a load that recomputes
-  /// from the front.
+  /// from the front. If the caller has nothing to do meanwhile, it may do the whole load itself.
   void start(bool from_the_back);
   /// For the first `grace` seconds, the estimates use each tier's earlier speed. After that they
   /// use the speed that this load has measured.
@@ -56,7 +56,8 @@ class ChunkLoader : public std::enable_shared_from_this<ChunkLoader> {
   /// one.
   bool queue_for_decoding(std::size_t i, Level& level, Entry entry, const ReadResult& result);
   void set_state(std::size_t i, ChunkState state);
-  void decode();
+  /// Runs until stop(), or if it does not await readers, until the queued pieces are done.
+  void decode(bool awaits_readers);
   [[nodiscard]] Transfer restore(const Piece& piece, const PagedKv& kv) const;
   /// Runs a step of restoring piece `i`. If that fails, the piece is lost, and this returns false.
   bool attempt(std::size_t i, const std::function<void()>& step);

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
+#include "link/float8_widening.hpp"
 #include "link/tuning.hpp"
 #include "samples.hpp"
 
@@ -170,6 +172,85 @@ TEST_P(Pages, ThatAreFp8OrMarkedExactStayLossless) {
     const PagedCoding coding{Codec::parse("fixed:2")};
     decode_pages(encode_pages(from, {0, 90}, coding), {0, 90}, coding, to);
     EXPECT_EQ(target.dense(kTo, {0, 90}), source.dense(kFrom, {0, 90}));
+  }
+}
+
+TEST_P(Pages, FollowTheirGroupsTableAndSkipFreedBlocks) {
+  const Sample sample = make_sample(DType::kBFloat16, kSizes);
+  const Pool source(sample.dtype, kOrders[0], device(), sample.bytes);
+  const PagedFrames frames = encode_pages(source.pages(kFrom), {20, 90}, {});
+
+  // The last layer has a table of its own, and takes each two blocks for one of 32 tokens.
+  const Pool target(sample.dtype, kOrders[0], device(), Bytes(sample.bytes.size()));
+  PagedKv kv = target.pages(kTo);
+  PagedLayer& last = kv.layers.back();
+  last.group = 1;
+  for (TensorView* pool : {&last.keys, &last.values}) {
+    pool->shape = {kBlocks / 2, kHeads, 2 * kTokens, kChannels};
+    pool->strides[0] *= 2;
+  }
+  kv.more_blocks = {{0, 4, 2}};
+  kv.null_block = 0;
+  decode_pages(frames, {20, 90}, {}, kv);
+
+  const auto layer = [](const Bytes& all, std::int64_t number) {
+    const std::int64_t size = std::ssize(all) / kLayers;
+    return Bytes(all.begin() + number * size, all.begin() + (number + 1) * size);
+  };
+  const Shape halves{0, 1, 8, 9, 4, 5};
+  EXPECT_EQ(layer(target.dense(kTo, {20, 90}), 1), layer(source.dense(kFrom, {20, 90}), 1));
+  EXPECT_EQ(layer(target.dense(halves, {32, 90}), 2), layer(source.dense(kFrom, {32, 90}), 2));
+  const Bytes freed = layer(target.dense(halves, {0, 32}), 2);
+  EXPECT_EQ(freed, Bytes(freed.size()));
+  EXPECT_EQ(bytes_of(std::get<Frame>(encode_pages(kv, {32, 90}, {})[0])),
+            bytes_of(std::get<Frame>(encode_pages(source.pages(kFrom), {32, 90}, {})[0])));
+  EXPECT_TRUE(refuses("token 0 has been freed", [&] { encode_pages(kv, {20, 90}, {}); }));
+  last.group = 2;
+  EXPECT_TRUE(refuses("no block table for the group 2", [&] { encode_pages(kv, {32, 90}, {}); }));
+}
+
+TEST_P(Pages, ThatAreWidenedAreCodedAsTheirValuesInBfloat16Are) {
+  const PagedCoding coding{Codec::parse("fixed:4")};
+  for (const auto& [dtype, type] :
+       {std::pair(DType::kFloat8E4M3, Float8{3}), std::pair(DType::kFloat8E5M2, Float8{2})}) {
+    const Sample sample = make_sample(dtype, kSizes, Pattern::kRandomBytes);
+    for (const Order& order : kOrders) {
+      const Pool source(dtype, order, device(), sample.bytes);
+      const Pool target(dtype, order, device(), Bytes(sample.bytes.size()));
+      PagedKv from = source.pages(kFrom), to = target.pages(kTo);
+      from.widens_float8 = to.widens_float8 = true;
+      const Bytes narrow = source.dense(kFrom, {5, 83});
+      Sample wide{DType::kBFloat16, {2 * kLayers, kHeads, 78, kChannels}, Bytes(2 * narrow.size())};
+      for (std::size_t i = 0; i < narrow.size(); ++i)
+        store(&wide.bytes[2 * i], type.widen(load<u8>(&narrow[i])));
+
+      const PagedFrames frames = encode_pages(from, {5, 83}, coding);
+      const Bytes frame = encode_on(device(), wide, coding.codec);
+      ASSERT_EQ(bytes_of(std::get<Frame>(frames[0])), frame);
+      decode_pages(frames, {5, 83}, coding, to);
+      const Bytes found = target.dense(kTo, {5, 83}), decoded = decode_on(device(), frame);
+      for (std::size_t i = 0; i < found.size(); ++i)
+        ASSERT_EQ(load<u8>(&found[i]), type.narrow(load<u16>(&decoded[2 * i]))) << i;
+    }
+  }
+}
+
+TEST(Float8, NarrowsToTheNearestCodeAndWidensExactly) {
+  const auto value_of = [](u32 bits) { return double{bits_as<float>(bits << 16)}; };
+  for (const auto& [type, codes, least, most] : {std::tuple(Float8{3}, 0x7F, 0x1p-9, 448.0),
+                                                 std::tuple(Float8{2}, 0x7C, 0x1p-16, 57344.0)}) {
+    EXPECT_EQ(value_of(type.widen(1)), least);
+    EXPECT_EQ(value_of(type.widen(0x80 | (codes - 1))), -most);
+    EXPECT_TRUE(std::isnan(value_of(type.widen(type.narrow(0x7FC0)))));
+    for (u32 bits = 0, nearest = 0; bits < 0x7F80; ++bits) {
+      if (nearest + 1 < static_cast<u32>(codes)) {
+        const double middle =
+            (value_of(type.widen(nearest)) + value_of(type.widen(nearest + 1))) / 2;
+        if (value_of(bits) > middle || (value_of(bits) == middle && nearest % 2 == 1)) ++nearest;
+      }
+      ASSERT_EQ(type.narrow(bits), nearest) << bits;
+      ASSERT_EQ(type.narrow(bits | 0x8000), nearest | 0x80) << bits;
+    }
   }
 }
 

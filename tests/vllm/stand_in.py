@@ -169,6 +169,7 @@ class Engine:
         *,
         blocks=200,
         ranks=1,
+        only_rank=None,
         spec=None,
         manager=None,
         names=NAMES,
@@ -191,7 +192,8 @@ class Engine:
     ):
         """`configure` changes the config that vLLM has built, before the connector sees it.
 
-        `unit` is vLLM's prefix_match_unit, and `shared` maps layers to those whose cache they read.
+        With `only_rank`, the other ranks are other engines. `unit` is vLLM's prefix_match_unit, and
+        `shared` maps layers to those whose cache they read.
         """
         manager = manager or FullAttentionManager.config()
         groups = [first_group or Group(names, spec or plain_spec(ranks), manager), *more_groups]
@@ -250,7 +252,7 @@ class Engine:
         self.model = torch.nn.Embedding(100, 100)
         self.model.weight.data.zero_()
         self.workers, self.caches, self._lookahead = [], [], lookahead
-        for rank in range(ranks):
+        for rank in range(ranks) if only_rank is None else [only_rank]:
             config.parallel_config.rank = rank
             self.caches.append(Cache(groups, blocks, layout, split, float8))
             self.workers.append(create(told, KVConnectorRole.WORKER, cache))
@@ -260,8 +262,8 @@ class Engine:
         self.greet()
         kv_cache_utils.init_none_hash(sha256)
         self._aggregator, self._names, self._tolerance = (
-            KVOutputAggregator(ranks),
-            itertools.count(),
+            KVOutputAggregator(len(self.workers)),
+            itertools.count(1000 * (only_rank or 0)),
             tolerance,
         )
         self._free = blocks - 1

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as tf
+from judge import VOCABULARY, Judge
 from pools import Server, eventually
 from serving import MODEL, Service, checkpoint, engine, flag
 from tiny_models import make_model, random_ids
@@ -153,3 +154,19 @@ def test_a_sliding_model_that_sleeps_and_gets_new_weights_in_this_process(tmp_pa
         check(600, reused=0)
     finally:
         llm.llm_engine.engine_core.shutdown()
+
+
+def test_a_recurrent_model_gives_what_vllms_own_cache_gives(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    sizes = {"vocab_size": VOCABULARY, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    make_model("gated-delta", **sizes).bfloat16().save_pretrained(tmp_path / "model")
+    transfer = {"kv_connector": "WidelaneConnector", "kv_role": "kv_both"}
+    transfer["kv_connector_extra_config"] = {"tiers": ["ram:64MiB"], "policy": "fetch"}
+    options = {"enforce_eager": True, "max_model_len": 512, "num_gpu_blocks_override": 24}
+    judge = Judge(options | {"model": str(tmp_path / "model"), "kv_transfer_config": transfer})
+    try:
+        found = judge.repeated(259)
+        assert (found["reused"], found["own"], found["error"]) == (256, 256, 0)
+        assert found["scale"] > 0
+    finally:
+        judge.llm.llm_engine.engine_core.shutdown()

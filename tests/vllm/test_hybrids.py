@@ -89,6 +89,18 @@ def test_a_crowd_in_a_tight_pool(start, tmp_path, name):
     assert sum(count for series, count in engine.counters.items() if "hit_tokens" in series) > 200
 
 
+@every_model
+def test_a_prompt_that_was_loaded_whole_is_saved_again_only_if_it_is_awaited(start, options):
+    engine = start(**options)
+    engine.run(prompt(257))
+    progress = engine.workers[0]._worker.take_news
+    for waits, saves_again in [({}, False), (WAITS, True)]:
+        engine.forget()
+        before = progress().progress[0, 0].saves
+        assert engine.run(prompt(257), **waits) == 256
+        assert (progress().progress[0, 0].saves > before) == saves_again
+
+
 def test_a_hit_counts_once_and_loads_only_the_last_window(start):
     engine = start(more_groups=windows(), codec="raw")
     assert again(engine, prompt(1000)) == 992

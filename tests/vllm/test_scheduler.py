@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -35,7 +36,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
 
 import widelane as wl
-from widelane.vllm import _connector, _gpu_tier, _worker
+from widelane.vllm import _connector, _gpu_tier, _lockstep, _memory, _worker
 
 
 def test_every_length_around_blocks_and_chunks(start):
@@ -113,6 +114,35 @@ def test_ranks_agree_on_the_least_that_they_have(start):
     engine.forget()
     engine.before_loads = lambda: None
     assert engine.run(prompt(200)) == 64
+
+
+def test_ranks_with_schedulers_of_their_own_schedule_alike(start, monkeypatch):
+    def gather(value):
+        values[threading.current_thread().name] = value
+        barrier.wait()
+        gathered = list(values.values())
+        barrier.wait()
+        return gathered
+
+    def use_torchrun(config):
+        config.parallel_config.distributed_executor_backend = "external_launcher"
+
+    def reused():
+        for engine in engines:
+            engine.forget()
+        with ThreadPoolExecutor(2) as threads:
+            return list(threads.map(lambda engine: engine.run(prompt(200)), engines))
+
+    values, barrier = {}, threading.Barrier(2, timeout=20)
+    monkeypatch.setattr(_lockstep, "gather", gather)
+    engines = [start(ranks=2, only_rank=rank, configure=use_torchrun) for rank in range(2)]
+    for fault, wanted in [(None, 0), (None, 192), ("before", 0), ("during", 0)]:
+        values.clear()
+        store = engines[1].workers[0]._worker.store
+        if fault == "before":
+            store.clear()
+        engines[1].before_loads = store.clear if fault == "during" else lambda: None
+        assert reused() == [wanted] * 2
 
 
 @pytest.mark.parametrize("fault", ["killed", "paused", "damaged", "evicted"])
@@ -361,6 +391,14 @@ def test_vllm_leaves_room_for_a_gpu_tier(monkeypatch):
     assert share(["gpu:1:18GiB", "ram:1GiB"]) is None
     with pytest.raises(wl.Error, match="no room"):
         share(["gpu:79GiB"])
+
+
+def test_ram_tiers_are_pinned_as_far_as_there_is_room():
+    tiers = ["RAM: 12GiB", "disk:/var/kv:1TiB", "gpu:2GiB", "ram:4GiB"]
+    assert _memory.bytes_to_pin(tiers, 1 << 40) == 17.25 * 2**30
+    assert _memory.bytes_to_pin(tiers, 1 << 33) == 1 << 33
+    assert _memory.bytes_to_pin([], 1 << 40) > 2 << 30
+    assert _memory.bytes_to_pin(["disk"], 1 << 40) == 256 << 20
 
 
 def test_a_gpu_tier_that_does_not_fit_is_refused_with_the_share_that_would(monkeypatch):

@@ -18,7 +18,7 @@ _log = init_logger("vllm.widelane")
 _STAGING_BYTES = 256 << 20
 #: What the store opens if no tier is named.
 _DEFAULT_RAM_BYTES = 2 << 30
-#: A full tier leaves gaps between its chunks, and more chunks are on their way.
+#: A full tier leaves gaps between its chunks.
 _GAP_SHARE = 1 / 16
 _WARM_UP_TOKENS = 64
 
@@ -32,14 +32,14 @@ def prepare(settings: Settings, store: Store, pages: Pages) -> None:
     _load_kernels(store, pages)
 
 
-def bytes_to_pin(tiers: list[str], available: int, limit: int) -> int:
-    """Room for the ram tiers, within the `available` memory and the pinned pool's `limit`."""
+def bytes_to_pin(tiers: list[str], most: int) -> int:
+    """Room for the ram tiers, and for the chunks that are on their way."""
     named = (tier.partition(":") for tier in tiers)
     sizes = [
         parse_size("a ram tier", size) for kind, _, size in named if kind.strip().lower() == "ram"
     ]
     held = sum(sizes) if tiers else _DEFAULT_RAM_BYTES
-    return min(int(held * (1 + _GAP_SHARE)) + _STAGING_BYTES, available, limit)
+    return min(int(held * (1 + _GAP_SHARE)) + _STAGING_BYTES, most)
 
 
 def _pin_ram_tiers(settings: Settings, device: torch.device) -> None:
@@ -48,7 +48,7 @@ def _pin_ram_tiers(settings: Settings, device: torch.device) -> None:
 
     started, pool = time.perf_counter(), pinned_memory()
     available = int(0.8 * get_available_memory() / _ranks_here(settings.config.parallel_config))
-    size = bytes_to_pin(settings.tiers, available, pool.limit - pool.in_use)
+    size = bytes_to_pin(settings.tiers, min(available, pool.limit - pool.in_use))
     try:
         reserve_pinned(size, device)
     except OutOfMemoryError as error:

@@ -39,7 +39,7 @@ class Saves:
         return Sequence(key, tokens[:count], self.keys.marks_of(request, count))
 
     def forget(self) -> None:
-        """After a preemption, the request is computed and saved again."""
+        """After a preemption or a failed load, the request is computed and saved again."""
         self.is_prefilled = False
         self.saved.clear()
 
@@ -79,11 +79,11 @@ class Saves:
     ) -> list[list[Part]]:
         """The saves of states, which are given as the blocks for each position."""
         assert self.key is not None
-        most = self.request.num_tokens - self.keys.lookahead
+        loaded, most = self.saved.get(storage.number), self.request.num_tokens - self.keys.lookahead
         return [
             storage.save_state(self.sequence(self.key, position), blocks)
             for position, blocks in states.items()
-            if position % storage.unit == 0 and position <= most
+            if position % storage.unit == 0 and position != loaded and position <= most
         ]
 
     def _final_tokens(self, computed: int) -> int:

@@ -20,7 +20,7 @@ from ._saves import Saves
 from ._sequence import Place
 from ._settings import Settings
 from ._states import final_states, offered_states
-from ._storage import RecurrentStorage, SlidingStorage, Storage, Tables, round_down
+from ._storage import RecurrentStorage, SlidingStorage, Storage, Tables, round_down, round_up
 from ._weights_watch import WeightsWatch
 
 #: In a request's kv_transfer_params: answer only once the prompt's KV is in every tier.
@@ -117,6 +117,9 @@ class Scheduler:
         if self.store.is_lossy:
             tracked.key = found.sequence.key if self._lookup.can_extend(found) else None
             tracked.storages = found.storages
+        # What is loaded needs no save, unless a caller counts on its being in every tier.
+        if tracked.storages is found.storages and not _is_awaited(request):
+            tracked.saved = {each.number: round_up(tokens[1], each.unit) for each in found.storages}
 
     def orders_for(self, step: Any) -> Orders:
         orders = self._orders
@@ -211,6 +214,7 @@ class Scheduler:
         if computed < tracked.computed:
             tracked.found = None
         tracked.computed = computed
+        tracked.forget()
         self._weights.watch_prefix_cache(self._cache.block_pool)
         if not self._weights.ask() or not self._adapters.is_ready(request.lora_request):
             return None

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,12 +45,17 @@ class Weights:
         return "" if now == self._loaded else self._salt + now
 
     def _checksum(self) -> str | None:
+        sums: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
         digest = hashlib.sha256()
         try:
             for model in filter(None, (self._runner.get_model(), self._runner.get_draft_model())):
                 for module in model.modules():
                     for piece in self._pieces_of(module):
-                        digest.update(piece)
+                        sums[piece.device].append(piece)
+            # Summing the sums leaves little to hash, and the host waits only once for each device.
+            for pieces in sums.values():
+                summed = torch.cat(list(_sums_of(torch.cat(pieces))))
+                digest.update(summed.cpu().numpy().tobytes())
         except (AttributeError, RuntimeError) as error:
             _log.warning_once(
                 "Widelane cannot read the weights, and takes each pause for a change: %s",
@@ -58,7 +64,7 @@ class Weights:
             return None
         return digest.hexdigest()
 
-    def _pieces_of(self, module: torch.nn.Module) -> Iterator[bytes]:
+    def _pieces_of(self, module: torch.nn.Module) -> Iterator[torch.Tensor]:
         for name, tensor in (module._parameters | module._buffers).items():
             if tensor is None or name in module._non_persistent_buffers_set:
                 continue
@@ -69,11 +75,11 @@ class Weights:
             # weights make a new kernel object, so its id stands in for them.
             for kernel in filter(callable, vars(module).values()):
                 self._kernels[id(kernel)] = kernel
-                yield str(id(kernel)).encode()
+                yield torch.tensor([id(kernel)])
 
 
-def _sums_of(tensor: torch.Tensor) -> Iterator[bytes]:
-    """A checksum of a tensor's memory: its row and column sums, computed on its own device."""
+def _sums_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """A checksum of a tensor's memory: its row and column sums, as int64 on its own device."""
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             yield from _sums_of(getattr(tensor, name))
@@ -85,9 +91,8 @@ def _sums_of(tensor: torch.Tensor) -> Iterator[bytes]:
     data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
     data = data[start - start % 8 : start + (reach + 1) * tensor.itemsize]
     whole = len(data) - len(data) % (8 * _ROW_WORDS)
-    pieces = [data[whole:]]
+    if whole < len(data):
+        yield data[whole:].long()
     if whole:
         words = data[:whole].view(torch.int64).view(-1, _ROW_WORDS)
-        pieces += [words.sum(0), words.sum(1)]
-    for piece in pieces:
-        yield piece.cpu().numpy().tobytes()
+        yield from (words.sum(0), words.sum(1))

@@ -1,6 +1,7 @@
 """A worker's side: it owns the store, and queues the transfers that the scheduler orders."""
 
 import contextlib
+import os
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -23,8 +24,8 @@ from ._settings import Settings
 from ._weights import Weights
 
 _log = init_logger("vllm.widelane")
-#: How long a step with nothing else to do waits for its loads, and how often it looks.
-_IDLE_SECONDS, _POLL_SECONDS = 0.005, 0.00005
+#: How long a step with nothing else to do waits for its loads.
+_IDLE_SECONDS = 0.005
 
 
 @dataclass
@@ -116,27 +117,28 @@ class Worker:
             while self._loads and time.perf_counter() < deadline:
                 if any(each.is_done() for each in self._loads):
                     break
-                time.sleep(_POLL_SECONDS)
+                os.sched_yield()
 
     def take_loaded(self) -> tuple[set[str], set[str]]:
         """The requests whose loads are over, and those among them that must start again."""
-        missing = {
-            each.load.request: each.missing_tokens() for each in self._loads if each.is_done()
-        }
+        # Ranks in lockstep have the same loads in the same order, under request ids of their own.
+        ranks = [[each.missing_tokens() if each.is_done() else None for each in self._loads]]
         if self._loads and self._settings.is_in_lockstep:
-            ranks = _lockstep.gather(missing)
-            common = set(missing).intersection(*ranks)
-            missing = {request: max(rank[request] for rank in ranks) for request in common}
-        failed = set()
-        for load in (each.load for each in self._loads if missing.get(each.load.request)):
-            if load.may_stop_short:
-                [[part]] = load.kinds
-                reached = part.last - missing[load.request]
-                self._bad_blocks.update(part.blocks[0][reached // self._settings.block_sizes[0] :])
-            else:
-                failed.add(load.request)
-        self._loads = [each for each in self._loads if each.load.request not in missing]
-        return set(missing), failed
+            ranks = _lockstep.gather(ranks[0])
+        loaded, failed = set(), set()
+        under_way, self._loads = self._loads, []
+        for each, *results in zip(under_way, *ranks, strict=True):
+            if None in results:
+                self._loads.append(each)
+                continue
+            loaded.add(each.load.request)
+            if (missing := max(results)) and each.load.may_stop_short:
+                [[part]] = each.load.kinds
+                reached = (part.last - missing) // self._settings.block_sizes[0]
+                self._bad_blocks.update(part.blocks[0][reached:])
+            elif missing:
+                failed.add(each.load.request)
+        return loaded, failed
 
     def take_bad_blocks(self) -> set[int]:
         blocks, self._bad_blocks = self._bad_blocks, set()
