@@ -176,6 +176,14 @@ def test_a_model_that_loops_over_its_layers_records_each_pass(store):
     assert reused_rightly(store, model, prompt_of(model, 170)) == 160
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_attends_beyond_its_caches_window_saves_no_checkpoints(store, dtype, caplog):
+    model = families.make("llama", sliding_window=100).to(dtype)
+    assert three_lines(store, model, prompt_of(model)).checkpoints == (302,)
+    assert "attends to tokens that its cache drops" in caplog.text
+    assert reused_rightly(store, model, prompt_of(model)) == 0
+
+
 def test_a_second_question_about_a_picture_starts_after_it(store):
     model = families.make("gemma3", window=8)
     ids, inputs, scope = families.prompt("gemma3", model, 100)

@@ -22,6 +22,7 @@ from ._rope_deltas import Deltas, has_rope_deltas, read_rope_deltas
 from ._spacing import resumable
 from ._undisturbed import undisturbed
 from ._verify import Claim, Verifier, first_sound, with_counted_positions
+from ._window_check import masks_beyond
 
 # A long prompt gets one more spot check for each _TOKENS_A_SPOT tokens, up to _MOST_SPOTS in all.
 _TOKENS_A_SPOT, _MOST_SPOTS = 4096, 4
@@ -141,6 +142,9 @@ class _Checkpoints:
         if self._recorder and _has_state(request, layers):
             recorded = self._recorder.points(layers, tokens)
             self.points = resumable(request.model, request.ids, recorded)
+        windows = {x.window for x in layers if self.points and x.window and x.held < x.seen}
+        if not all(masks_beyond(request.model, request.behaviour, w) for w in sorted(windows)):
+            self.points = []
 
     def layers_at(self, point: int) -> list[Layer]:
         assert self._recorder is not None
