@@ -58,8 +58,9 @@ test: install .venv/test.installed
 # The tests of all that depends on the release of torch or transformers.
 ADAPTERS = tests/sweep tests/format/test_golden_kv.py tests/format/test_golden_store.py \
   $(patsubst %,tests/python/test_%.py,activations attach attach_in_place attach_lossy attention \
-    backend backend_models cache_checks calibrate calibrated compile distributed dump_cache evaluate \
-    evaluate_tp generate identity micro_batches offloaded_cache prefix tensors weights weights_models)
+    backend backend_models cache_checks calibrate calibrated checkpointed_cache compile distributed \
+    dump_cache evaluate evaluate_tp generate identity micro_batches offloaded_cache prefix \
+    prefix_checkpoints tensors weights weights_models)
 
 test-newest: install-newest
 	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -n $(JOBS) --dist loadfile $(ADAPTERS)
@@ -79,8 +80,8 @@ $(NEWEST)/installed: pyproject.toml | .venv/build.installed
 	$(BIN)/uv pip install --quiet --python $(NEWEST) --group newest
 	@touch $@
 
-# The build for CPUs generates. The official packages cannot, but their schedulers run on the same
-# dependencies.
+# The build for CPUs generates. Without a GPU the official packages cannot, but their schedulers run
+# on the same dependencies.
 test-vllm: wheel $(VLLM)/installed
 	$(VLLM_PIP) --reinstall --no-deps $(BUILD)/dist/widelane-*.whl
 	for version in $(VLLM_VERSIONS); do \

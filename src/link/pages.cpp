@@ -25,7 +25,7 @@ enum class Way { kLossless, kByCodec, kWidened, kByProfile };
 bool can_widen(DType dtype, const Codec& codec) {
   constexpr int kMostBits = 5;
   const bool is_float8 = dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2;
-  return is_float8 && codec.kind == Codec::Kind::kFixed && codec.bits <= kMostBits;
+  return is_float8 && codec.bits > 0 && codec.bits <= kMostBits;
 }
 
 Way way_of(const PagedKv& kv, const PagedLayer& layer, const PagedCoding& coding) {

@@ -101,8 +101,8 @@ def random_ids(length, seed):
 
 def main(options, report):
     judge = Judge(options)
-    # Two of them end just after a recurrent checkpoint, where a wrong state would matter most.
-    found = {"repeated": [judge.repeated(length) for length in (531, 1100, 2115)]}
+    # Some end just after a recurrent checkpoint, where a wrong state would matter most.
+    found = {"repeated": [judge.repeated(length) for length in (579, 1100, 2115)]}
     found["crowded"] = judge.crowded(8, 500, 660)
     found["counters"] = counters()
     report.write_text(json.dumps(found))

@@ -16,6 +16,7 @@ import pytest
 import torch
 import transformers as tf
 from pools import free_port
+from safetensors.torch import load_file, save_file
 
 import widelane.transformers as wt
 
@@ -34,7 +35,7 @@ MODELS = {
         WINDOWS
         | {"num_kv_shared_layers": 2, "global_head_dim": 256, "vocab_size_per_layer_input": 1000},
     ),
-    # Its states and pages are as large as those of Qwen3.5-4B, so a block has 528 tokens.
+    # Its states and pages are as large as those of Qwen3.5-4B, so a block has 576 tokens.
     "recurrent": (
         tf.Qwen3_5TextConfig,
         {"head_dim": 256, "num_attention_heads": 16, "mamba_ssm_dtype": "float32"},
@@ -51,6 +52,7 @@ TRITON, FP8 = {"attention_backend": "TRITON_ATTN"}, {"kv_cache_dtype": "fp8"}
 TWO_RANKS = {"tensor_parallel_size": 2, "disable_custom_all_reduce": True}
 ONE_EXECUTOR = {"distributed_executor_backend": "mp", "worker_cls": "one_card.OneCardWorker"}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
+MTP = {"method": "mtp", "num_speculative_tokens": 2}
 #: The model, the codec, and vLLM's options.
 RUNS = {
     "dense": ("dense", "lossless", {}),
@@ -73,6 +75,7 @@ RUNS = {
     "recurrent": ("recurrent", "lossless", {}),
     "recurrent, hits inside blocks, fixed": ("recurrent", "fixed:6", {"prefix_match_unit": 16}),
     "recurrent, n-grams, calibrated": ("recurrent", "calibrated:4", {"speculative_config": NGRAM}),
+    "recurrent, MTP": ("recurrent", "lossless", {"speculative_config": MTP}),
     "mamba, Triton": ("mamba", "lossless", TRITON),
 }
 ENVIRONMENT = {
@@ -86,10 +89,23 @@ ENVIRONMENT = {
 }
 
 
-def make_model(name):
+def save_model(name, folder):
     torch.manual_seed(0)
     config, own = MODELS[name]
-    return tf.AutoModelForCausalLM.from_config(config(**SIZES | own)).bfloat16().eval()
+    model = tf.AutoModelForCausalLM.from_config(config(**SIZES | own)).bfloat16()
+    if name != "recurrent":
+        return model.save_pretrained(folder)
+    # transformers has no layer for multi-token prediction, so the last one's weights stand in.
+    model.config.mtp_num_hidden_layers = 1
+    model.save_pretrained(folder)
+    width, last = SIZES["hidden_size"], model.model.layers[-1].state_dict()
+    draft = {f"layers.0.{key}": weight for key, weight in last.items()}
+    draft["fc.weight"] = 0.05 * torch.randn(width, 2 * width)
+    for norm in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"):
+        draft[f"{norm}.weight"] = torch.zeros(width)
+    weights = load_file(folder / "model.safetensors")
+    weights |= {f"mtp.{key}": weight.bfloat16() for key, weight in draft.items()}
+    return save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
 def options_for(name, models, folder):
@@ -163,7 +179,7 @@ def runs(request, tmp_path_factory):
     names = sorted({item.callspec.params["name"] for item in own})
     models, futures = tmp_path_factory.mktemp("models"), {}
     for kind in {"dense", *(RUNS[name][0] for name in names)}:
-        make_model(kind).save_pretrained(models / kind)
+        save_model(kind, models / kind)
     with ThreadPoolExecutor(len(names)) as threads:
         # Those that need a profile start last.
         for name in sorted(names, key=lambda name: "calibrated" in name):
@@ -181,7 +197,7 @@ def most_error(name):
 def test_a_stored_prompt_gives_what_vllms_own_cache_gives(runs, name):
     for report in runs[name].result():
         for found in report["repeated"]:
-            assert found["reused"] >= found["own"] > found["length"] - 550
+            assert found["reused"] >= found["own"] > found["length"] - 600
             assert found["error"] < most_error(name) * found["scale"]
             if RUNS[name][1] == "lossless":
                 assert (found["reused"], found["error"]) == (found["own"], 0)

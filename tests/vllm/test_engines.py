@@ -162,11 +162,12 @@ def test_a_recurrent_model_gives_what_vllms_own_cache_gives(tmp_path, monkeypatc
     make_model("gated-delta", **sizes).bfloat16().save_pretrained(tmp_path / "model")
     transfer = {"kv_connector": "WidelaneConnector", "kv_role": "kv_both"}
     transfer["kv_connector_extra_config"] = {"tiers": ["ram:64MiB"], "policy": "fetch"}
-    options = {"enforce_eager": True, "max_model_len": 512, "num_gpu_blocks_override": 24}
+    options = {"enforce_eager": True, "max_model_len": 1024, "num_gpu_blocks_override": 24}
     judge = Judge(options | {"model": str(tmp_path / "model"), "kv_transfer_config": transfer})
     try:
-        found = judge.repeated(259)
-        assert (found["reused"], found["own"], found["error"]) == (256, 256, 0)
+        block = judge.llm.llm_engine.vllm_config.cache_config.block_size
+        found = judge.repeated(block + 3)
+        assert (found["reused"], found["own"], found["error"]) == (block, block, 0)
         assert found["scale"] > 0
     finally:
         judge.llm.llm_engine.engine_core.shutdown()

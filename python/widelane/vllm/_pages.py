@@ -150,8 +150,12 @@ def _states_of(name: str, pages: torch.Tensor, spec: Any) -> list[torch.Tensor]:
     return states
 
 
+def _is_draft(name: str) -> bool:
+    return "draft" in name or "mtp." in name
+
+
 def _order_of(name: str) -> tuple[bool, int, str]:
-    return "draft" in name, number_in(name), name
+    return _is_draft(name), number_in(name), name
 
 
 def _numbered(settings: Settings, names: Collection[str]) -> list[tuple[str, int]]:
@@ -164,7 +168,7 @@ def _numbered(settings: Settings, names: Collection[str]) -> list[tuple[str, int
     spare = itertools.count(max([count, *(number_in(name) + 1 for name in names)]))
     numbered: dict[int, str] = {}
     for name in sorted(names, key=_order_of):
-        if "draft" in name or (number := number_in(name)) in numbered:
+        if _is_draft(name) or (number := number_in(name)) in numbered:
             number = next(spare)
         numbered[number] = name
     return [(name, number) for number, name in sorted(numbered.items())]
