@@ -177,7 +177,7 @@ def test_a_hit_needs_every_rank(start, more):
 
 
 def test_a_save_ends_before_vllm_zeroes_its_blocks(start, monkeypatch):
-    engine, gate = start(more_groups=states(), blocks=22), hold(monkeypatch, "_save")
+    engine, gate = start(more_groups=states(), blocks=22, budget=200), hold(monkeypatch, "_save")
     request = engine.add(prompt(200))
     while not request.is_finished():
         engine.step()
