@@ -7,7 +7,7 @@ import pickle
 import numpy
 import pytest
 import torch
-from manual import ROOT, blocks, localised
+from manual import ROOT
 from sequences import counted
 
 import widelane as wl
@@ -22,10 +22,6 @@ def pools_on(device, dtype=torch.bfloat16):
 
 def cache_of(pools, **options):
     return PagedCache([PagedLayer(i, *pool, group=i) for i, pool in enumerate(pools)], **options)
-
-
-def test_the_manual(device):
-    exec(localised("".join(blocks("engines", "python")), {'"cuda"': f'"{device}"'}), {})
 
 
 def test_groups_have_their_own_tables_and_a_load_skips_freed_blocks(device):

@@ -21,6 +21,7 @@ import widelane.transformers as wt
 OUTCOMES = {
     "README": "there.shape == kv.shape and frame.ratio > 1.4",
     "attention": "generated",
+    "engines": "scheduler.find(other).tokens == 16",
     "kv-caches": "generated and cache.widelane_lossy",
     "offloading": "generated and all(p.grad is not None for p in model.parameters())",
     "planning": "len(set(steps)) > 1",
