@@ -128,3 +128,9 @@ def _read_device(device: object) -> int:
 
 def _not_a_device(value: object) -> Error:
     return wrong_type("device", 'a string such as "cuda:0", a torch.device or an index', value)
+
+
+def as_list(values: Any) -> list[Any]:
+    """The items of an array or a tensor as Python numbers, or those of any other iterable."""
+    items: list[Any] = values.tolist() if hasattr(values, "tolist") else list(values)
+    return items

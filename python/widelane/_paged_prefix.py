@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeVar
 
 from . import _frameworks, _native
-from ._arguments import CPU, parse_integer
+from ._arguments import CPU, as_list, parse_integer
 from ._errors import raises_error, wrong_type
 from ._native import Error, View
 
@@ -74,7 +74,7 @@ class PagedCache:
         null_block: int | None = None,
         widens_float8: bool = False,
     ) -> None:
-        self._first_array, self._is_writable, described = None, True, []
+        self._is_writable, described = True, []
         for layer in layers:
             if not isinstance(layer, PagedLayer):
                 raise wrong_type("a layer", "a PagedLayer", layer)
@@ -82,7 +82,7 @@ class PagedCache:
             values = None if layer.values is None else _view_of(layer.values)
             described.append((layer.number, keys, values, layer.first_head, bool(layer.is_exact)))
             self._is_writable &= keys.writable and (values is None or values.writable)
-            self._first_array = layers[0].keys
+        self._first_array = layers[0].keys if described else None
         self._pools = _native.Pools(described)
         self._pools.null_block, self._pools.widens_float8 = null_block, bool(widens_float8)
         for index, layer in enumerate(layers):
@@ -163,9 +163,9 @@ def native_prefix(prefix: Prefix) -> _native.Prefix:
         raise wrong_type("a prefix", "a widelane.engine.Prefix", prefix)
     ids = prefix.tokens
     if not (isinstance(ids, array.array) and ids.typecode == "q"):
-        ids = array.array("q", _listed(ids))
+        ids = array.array("q", as_list(ids))
     names = prefix.model, prefix.model_name, prefix.layout, prefix.adapter, prefix.tenant
-    content = memoryview(ids), _listed(prefix.positions), list(prefix.media)
+    content = memoryview(ids), as_list(prefix.positions), list(prefix.media)
     key = _native.Prefix(*names, *content, bool(prefix.has_state), prefix.block_tokens)
     if prefix.chunk_tokens is not None:
         key.chunk_tokens = parse_integer("chunk_tokens", prefix.chunk_tokens, 16, 65536)
@@ -186,7 +186,7 @@ def native_parts(parts: Sequence[PagedPrefix], is_written: bool) -> tuple[list[A
             raise Error("the arrays to load into are read-only")
         if any(isinstance(table, int) for table in part.blocks):
             raise Error("blocks is a list of block tables, one for each group: pass [table]")
-        tables = [_listed(table) for table in part.blocks]
+        tables = [as_list(table) for table in part.blocks]
         tokens = part.first, len(part.prefix.tokens) if part.last is None else part.last
         described.append((key, cache._pools, tables, tokens, state, bool(part.is_counted)))
         arrays.append(part.state[0] if cache._first_array is None else cache._first_array)
@@ -201,8 +201,3 @@ def _view_of(tensor: Any) -> View:
     device = framework.device_of(tensor)
     stream = 0 if device == CPU else framework.current_stream(device)
     return framework.view(tensor, device, stream, False)
-
-
-def _listed(values: Any) -> list[int]:
-    listed: list[int] = values.tolist() if hasattr(values, "tolist") else list(values)
-    return listed

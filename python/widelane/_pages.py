@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from . import _frameworks, _native
-from ._arguments import parse_codec, parse_integer
+from ._arguments import as_list, parse_codec, parse_integer
 from ._errors import raises_error
 from ._native import Codec, Error, View
 from ._profile import ProfileLike, as_profile
@@ -140,4 +140,4 @@ Pages.__module__ = PagedFrames.__module__ = "widelane"
 
 
 def _integers(values: Any) -> list[int]:
-    return list(map(operator.index, values.tolist() if hasattr(values, "tolist") else values))
+    return list(map(operator.index, as_list(values)))

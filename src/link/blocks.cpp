@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "core/dtype.hpp"
 #include "core/strided.hpp"
 #include "core/threads.hpp"
 
@@ -98,7 +99,7 @@ Blocks::Blocks(std::span<const Pool> pools, bool widens, const PagedKv& kv, Toke
   const u32 pool_unit = has_rows ? 1U << std::countr_zero(alignment) : value;
   for (BlockCopy::Pool& pool : pools_) pool.unit = has_rows ? pool_unit : pool.unit;
   copy_.unit = widens ? 2 * pool_unit : pool_unit;
-  if (widens) copy_.widened = {like.dtype == DType::kFloat8E4M3 ? 3U : 2U};
+  if (widens) copy_.widened = {encoding_of(like.dtype).value_or(Encoding{}).fraction_bits};
 
   const std::int64_t origin = range.first / period * period;
   if (range.last - origin > kMostTokens || period > kMostTokens)

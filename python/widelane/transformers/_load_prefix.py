@@ -71,7 +71,7 @@ def load_prefix(
     origin.mark(cache)
     if found:
         origin.coded, origin.rope_deltas = found.coded, [found.rope_delta]
-        setattr(cache, LOSSY_MARK, (store._codec.spec,) if found.coded else ())
+        setattr(cache, LOSSY_MARK, (store.codec,) if found.coded else ())
         write_rope_deltas(model, origin.rope_deltas)
     return cache, tokens
 
@@ -98,7 +98,7 @@ def _recorder_for(request: Request, chosen: list[int] | None, tokens: int) -> Re
         cuts, window = Cuts.ANYWHERE, min(layer.window for layer in form.layers if layer.window)
     if cuts is None:
         return None
-    recorder = Recorder(request.store._chunk_tokens, window, cuts, chosen)
+    recorder = Recorder(request.store.chunk_tokens, window, cuts, chosen)
     recorder.restart(tokens)
     recorder.plan(request.model, request.ids)
     return recorder
@@ -194,7 +194,7 @@ class _Lookup:
 
         The store itself looks for a state only near the end of the chunks that the prompts share.
         """
-        request, chunk = self._request, self._request.store._chunk_tokens
+        request, chunk = self._request, self._request.store.chunk_tokens
         points = [*shared_checkpoints(request.model, request.ids, chunk), *self._checkpoints]
         for point in reversed(resumable(request.model, request.ids, points)):
             if least < point < len(request.ids) and self._servable(point, True):
@@ -246,7 +246,7 @@ class _Lookup:
             layers = [layer.first_tokens(tokens) for layer in layers]
         for layer, own in zip(layers, form.layers, strict=True):
             layer.tensors = {n: t.to(own.tensors[n].device) for n, t in layer.tensors.items()}
-        coded = tokens if request.store._codec.is_lossy and tokens > computed else 0
+        coded = tokens if request.store.is_lossy and tokens > computed else 0
         shift = self._rope_delta if 0 < request.scope.span.stop <= tokens else 0
         if shift is None:
             position = last_position(request.model, layers[0], request.ids[:tokens])
@@ -270,7 +270,7 @@ class _Lookup:
             positions=None if request.positions is None else request.positions[:tokens],
             rope_delta=loaded.rope_delta,
             coded=loaded.coded,
-            codec_error=codec_tolerance([request.store._codec.spec] if loaded.coded else []),
+            codec_error=codec_tolerance([request.store.codec] if loaded.coded else []),
         )
         verifier = Verifier(request.model, request.behaviour)
 
@@ -281,7 +281,7 @@ class _Lookup:
             if is_version_1:
                 # Version 1 verified nothing when saving, and each chunk may have had a different
                 # writer.
-                spots = min(2 + tokens // request.store._chunk_tokens, _MOST_SPOTS_1)
+                spots = min(2 + tokens // request.store.chunk_tokens, _MOST_SPOTS_1)
                 return verifier.every_token(guess) or verifier.spots(guess, spots)
             return verifier.spots(guess, 1) if can_rewind else verifier.first_layer(guess)
 

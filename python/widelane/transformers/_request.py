@@ -46,8 +46,8 @@ class Request:
         check_range(model, self.ids, self.positions)
         self.scope = scope_of(scope, model, self.ids)
         self._identity = Identity(model)
-        if store._profile:
-            store._profile._check_model(self._identity.fingerprints, name_of(model))
+        if store.profile:
+            store.profile._check_model(self._identity.fingerprints, name_of(model))
         self.behaviour = behaviour_of(model, self._identity)
         self.form = form_of(model, self.behaviour)
         self.adapters, self._slot, self._variant = adapters_of(model), 0, ""

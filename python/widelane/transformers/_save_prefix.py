@@ -76,10 +76,10 @@ def save_prefix(
         if not request.is_steady(seen):
             return SavedPrefix(0, reason="dynamic RoPE has changed its frequencies at this length")
         request.form.check(layers, model)
-        if foreign := set(codecs) - {store._codec.spec}:
+        if foreign := set(codecs) - {store.codec}:
             cause = (
                 f"it has been through {', '.join(sorted(foreign))}, and the store's readers ask "
-                f"for {store._codec.spec}"
+                f"for {store.codec}"
             )
             warnings.warn(f"the cache is not saved: {cause}", stacklevel=3)
             return SavedPrefix(0, reason=cause)

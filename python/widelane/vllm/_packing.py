@@ -37,7 +37,7 @@ def other_backends(config: Any, layers: Iterable[str]) -> set[str]:
 
 def is_packed_by_config(config: Any, block_tokens: int) -> bool:
     dtype = config.cache_config.cache_dtype
-    is_plain = dtype in _PLAIN_DTYPES or (dtype in _FLOAT8 and not current_platform.is_cpu())
+    is_plain = has_plain_dtype(config) or (dtype in _FLOAT8 and not current_platform.is_cpu())
     return not is_plain or _cpu_kernel(config, block_tokens) not in (None, "vec")
 
 

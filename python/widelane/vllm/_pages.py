@@ -16,6 +16,7 @@ from ._messages import RELEASED, Part
 from ._packing import PLAIN_BACKENDS, backend_of, float8_of, is_packed_by_spec
 from ._sequence import Place
 from ._settings import Settings
+from ._storage import round_up
 
 _LOSSY_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -144,7 +145,7 @@ def _states_of(name: str, pages: torch.Tensor, spec: Any) -> list[torch.Tensor]:
     for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):
         size = math.prod(shape) * dtype.itemsize
         states.append(pages[:, 0, 0, start : start + size].view(dtype).unflatten(1, shape))
-        start += size + -size % alignment
+        start += round_up(size, alignment)
     if start != spec.state_content_size_bytes:
         raise Error(f"the pages of {name} hold more than the states that its spec lists")
     return states

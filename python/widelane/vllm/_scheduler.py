@@ -6,7 +6,7 @@ those blocks.
 """
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from . import _lockstep
@@ -227,9 +227,10 @@ class Scheduler:
         if tracked.has_loaded or _must_compute(request) or usable <= computed:
             return computed, 0
         if tracked.found is None:
-            ways = [(tracked.sequence(tracked.key, usable), self._storages)]
+            whole = tracked.sequence(tracked.key, usable)
+            ways = [(whole, self._storages)]
             if released := self._keys.released(request, adapter):
-                ways.append((tracked.sequence(released, usable), [self._released]))
+                ways.append((replace(whole, key=released), [self._released]))
             self._look_up(tracked, ways)
         if isinstance(tracked.found, Future):
             if not tracked.found.done():

@@ -3,6 +3,7 @@
 import array
 import hashlib
 import json
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,12 +69,15 @@ class Sequence:
         A chunk's key has a hash of all that comes before it, so it is found without those chunks.
         """
         size, marks = self.chunk_tokens, sorted(self.marks)
+
+        def marks_in(start: int, end: int) -> list[tuple[int, str]]:
+            return marks[bisect_left(marks, (start,)) : bisect_left(marks, (end,))]
+
         tokens_before, marks_before = hashlib.sha256(), hashlib.sha256()
         chunks, hashed = [], 0
         for start in range(first - first % size, last if first < last else 0, size):
             tokens_before.update(memoryview(self.tokens)[hashed:start])
-            earlier = (json.dumps(mark) for mark in marks if hashed <= mark[0] < start)
-            marks_before.update("".join(earlier).encode())
+            marks_before.update("".join(map(json.dumps, marks_in(hashed, start))).encode())
             hashed = start
             adapter = self.key.adapter + tokens_before.hexdigest() + marks_before.hexdigest()
             chunks.append(
@@ -81,7 +85,7 @@ class Sequence:
                     self,
                     key=replace(self.key, adapter=adapter),
                     tokens=self.tokens[start : start + size],
-                    marks=[(at - start, text) for at, text in marks if 0 <= at - start < size],
+                    marks=[(at - start, text) for at, text in marks_in(start, start + size)],
                     start=start,
                 )
             )

@@ -6,6 +6,7 @@ from typing import Any
 from vllm.v1.core.kv_cache_utils import get_block_hash
 
 from ._kinds import Kind
+from ._storage import round_down
 
 
 def offered_states(pool: Any, kind: Kind, request: Any, offers: list[Any]) -> dict[int, list[int]]:
@@ -28,7 +29,7 @@ def offered_states(pool: Any, kind: Kind, request: Any, offers: list[Any]) -> di
 
 def final_states(pool: Any, kind: Kind, request: Any, computed: int) -> dict[int, list[int]]:
     """The same for the last block boundary of an answer, which vLLM keeps but does not offer."""
-    position = computed - computed % kind.block_tokens
+    position = round_down(computed, kind.block_tokens)
     wanted = _hash_at(pool, request, position)
     if position < request.num_prompt_tokens or wanted is None:
         return {}

@@ -29,8 +29,8 @@ def round_down(tokens: int, unit: int) -> int:
     return max(tokens - tokens % unit, 0)
 
 
-def round_up(tokens: int, unit: int) -> int:
-    return tokens + -tokens % unit
+def round_up(size: int, unit: int) -> int:
+    return size + -size % unit
 
 
 class Storage:
