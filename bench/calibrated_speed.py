@@ -1,6 +1,6 @@
 """`calibrated` across PCIe at Llama-3.1-8B's shape, beside a pinned copy.
 
-The profile is synthetic. Its groups have the spectra of a real profile's, stretched to 8,192
+The profile is synthetic. Its groups have the spectra of a real profile's, stretched to 4,096
 values, so the same share of components is coded at the same rates. The cache is drawn from it.
 """
 
@@ -15,12 +15,12 @@ from transformers import LlamaForCausalLM
 import widelane as wl
 from widelane._arguments import parse_codec
 from widelane.transformers._features import UNIT
-from widelane.transformers._fit import join_basis
+from widelane.transformers._fit import IMPORTANCE_RANK, basis_tensors
 from widelane.transformers._kv import KvLayers, decode_kv, encode_kv
 from widelane.transformers._profile_file import ProfileParts
 from widelane.transformers._rope import Rotation
 
-LAYERS, FEATURES = 4, 512
+LAYERS, FEATURES = 2, 256
 HEADS, SIZE = CONFIG.num_key_value_heads, CONFIG.head_dim
 VALUES = LAYERS * 2 * HEADS * SIZE
 
@@ -40,7 +40,6 @@ def synthetic(like: Path, ids: torch.Tensor, rotation: Rotation) -> tuple[wl.Pro
         components = torch.linalg.qr(torch.randn(VALUES, VALUES, device="cuda")).Q
         fisher = torch.eye(SIZE).expand(VALUES // SIZE, -1, -1).half()
         predicted = torch.randn(FEATURES, VALUES, device="cuda") / 16
-        basis = join_basis(predicted, components, fisher.cuda())
         groups.append(
             {
                 "layers": torch.arange(first, first + LAYERS, dtype=torch.int32),
@@ -52,11 +51,12 @@ def synthetic(like: Path, ids: torch.Tensor, rotation: Rotation) -> tuple[wl.Pro
                 "gain": gain,
                 "fisher": fisher,
                 "spreads": spectrum * gain,
-                "basis": basis.cpu(),
+                "importance": torch.zeros(1 + FEATURES + IMPORTANCE_RANK),
             }
+            | basis_tensors(predicted, components, fisher.cuda())
         )
         drawn = torch.randn(len(ids), VALUES, device="cuda") * (spectrum * gain).cuda()
-        rows = torch.cat([features[ids].cuda() * UNIT, drawn], 1) @ basis[:, :VALUES].float()
+        rows = features[ids].cuda() * UNIT @ predicted + drawn @ components
         planes = rows.view(len(ids), LAYERS, 2, HEADS, SIZE).permute(1, 2, 3, 0, 4)
         for index, (keys, values) in enumerate(planes, first):
             turned = rotation.undo(keys, -torch.arange(len(ids)))

@@ -11,15 +11,12 @@
 namespace widelane::cli {
 namespace {
 
-std::vector<Parameter> with_model(const std::vector<Parameter>& own) {
+std::vector<Parameter> with_model(const char* text_help, const std::vector<Parameter>& own) {
   std::vector<Parameter> all{{.name = "--model",
                               .help = "A model's name on the Hugging Face Hub, or its folder",
                               .value = "NAME_OR_DIR",
                               .required = true},
-                             {.name = "--text",
-                              .help = "A UTF-8 text like those that the model will read",
-                              .value = "FILE",
-                              .required = true}};
+                             {.name = "--text", .help = text_help, .value = "FILE", .many = true}};
   all.insert(all.end(), own.begin(), own.end());
   all.push_back({"--device-map", "auto, cpu or cuda:N (default: the GPUs, if any)", "PLACE"});
   all.push_back({"--dtype", "What the model computes in (default: float32 on the CPU)", "TYPE"});
@@ -52,16 +49,22 @@ Command calibrate_command() {
   return {
       .name = "calibrate",
       .summary = "Make the profile with which calibrated:BITS codes a model's KV caches",
-      .examples = {"widelane calibrate --model HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt "
+      .examples = {"widelane calibrate --model HuggingFaceTB/SmolLM2-135M-Instruct "
                    "--out smollm2.profile"},
       .parameters = with_model(
+          "UTF-8 texts to add to the one that the model writes itself",
           {{.name = "--out", .help = "The profile to write", .value = "PROFILE", .required = true},
-           {"--tokens", "Tokens to calibrate on (default: 40,960, or more for a large model)", "N"},
+           {"--only-text", "Calibrate on --text alone, and have the model write none"},
+           {"--tokens", "Tokens that the model writes, and that --text adds (default: 40,960)",
+            "N"},
            {"--tp", "Tensor-parallel ranks that groups must not span (default: 1)", "N"},
            {"--pp", "Pipeline stages that groups must not span (default: 1)", "N"},
            {"--force", "Replace PROFILE, though what was coded with it needs it"}}),
       .run = [](const Arguments& arguments) {
         check_profile(arguments.text("--out"), arguments.text("--model"));
+        if (arguments.given.contains("--only-text") && !arguments.given.contains("--text")) {
+          throw UsageError("--only-text needs --text");
+        }
         check_and_hand_over("calibrate", arguments,
                             {{"--tokens", 256, INT_MAX}, {"--tp", 1, 4096}, {"--pp", 1, 4096}});
       }};
@@ -71,13 +74,14 @@ Command evaluate_command() {
   return {
       .name = "evaluate",
       .summary = "Measure what codecs do to a model's predictions, beside fp8 and int4",
-      .examples = {"widelane evaluate --model HuggingFaceTB/SmolLM2-135M-Instruct --text other.txt "
+      .examples = {"widelane evaluate --model HuggingFaceTB/SmolLM2-135M-Instruct "
                    "--codec fixed:4 calibrated:1.5 --profile smollm2.profile --plot damage.svg",
-                   "widelane evaluate --model openai-community/gpt2 --text other.txt --codec "
+                   "widelane evaluate --model openai-community/gpt2 --text a.txt b.py --codec "
                    "fixed:4 --split 6",
                    "widelane evaluate --model HuggingFaceTB/SmolLM2-360M-Instruct --text other.txt "
                    "--codec fixed:8 fixed:6 --tp 2"},
       .parameters = with_model(
+          "UTF-8 texts, each judged on its own (default: six kinds that come with Widelane)",
           {{.name = "--codec",
             .help = "The codecs to try",
             .value = "SPEC",
@@ -88,10 +92,10 @@ Command evaluate_command() {
             "LAYER"},
            {"--tp", "Code the sums of N tensor-parallel ranks, 2 to 8, not the KV cache", "N"},
            {"--weights", "Code the model's matrices as offload_weights does, not the KV cache"},
-           {"--windows", "Windows of the text (default: 16)", "N"},
+           {"--windows", "Windows of each text (default: 16, or 4 with several texts)", "N"},
            {"--prefix", "Tokens that are coded in each (default: 768)", "N"},
            {"--tail", "Tokens that are judged after them (default: 128)", "N"},
-           {"--facts", "Facts to plant and ask for (default: 200)", "N"},
+           {"--facts", "Facts to plant in each text (default: 200, or 50 with several)", "N"},
            {"--plot", "Draw damage against bits: an .svg, .png or .pdf file", "FILE"}}),
       .run = [](const Arguments& arguments) {
         refuse_link(arguments.text("--plot"));

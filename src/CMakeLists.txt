@@ -21,10 +21,13 @@ add_library(widelane_objects OBJECT
   attention/on_cpu.cpp
   attention/on_gpu.cpp
   codec/batch.cpp
+  codec/calibrated/audit.cpp
+  codec/calibrated/basis.cpp
   codec/calibrated/binding.cpp
   codec/calibrated/blas.cpp
   codec/calibrated/by_video.cpp
   codec/calibrated/on_cpu.cpp
+  codec/calibrated/outliers.cpp
   codec/calibrated/rate.cpp
   codec/calibrated/residence.cpp
   codec/calibrated/tables.cpp

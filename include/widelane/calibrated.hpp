@@ -88,6 +88,9 @@ class WIDELANE_API KvFrame {
 /// `layers` share a dtype and a device, and make up whole groups of the profile. They must be what
 /// the profile's model computed for `tokens`, which nothing here can check. From a GPU, the frame
 /// lands in pinned memory.
+///
+/// The encoder measures what it loses. Text unlike the profile's calibration gets more bits than
+/// the codec asks for, and can take a second pass.
 WIDELANE_API KvFrame encode_kv(const Profile& profile, const Codec& codec,
                                std::span<const KvLayer> layers, const KvTokens& tokens,
                                Stream stream = {});

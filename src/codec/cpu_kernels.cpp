@@ -83,13 +83,13 @@ u32 encode_calibrated(const calibrated::Section& section, u32 i, std::byte* chun
 
 bool decode_calibrated(const calibrated::Section& section, u32 i, const Chunk& chunk) {
   WordReader words;
-  const auto emit = [&](float* to, const Lanes& values, const Lanes& spread_bits) {
+  const auto emit = [](float* to, const Lanes& values, const Lanes& spread_bits, float step) {
     std::int32_t integers[kLanes];
     float spreads[kLanes];
     memcpy(integers, &values, sizeof integers);
     memcpy(spreads, &spread_bits, sizeof spreads);
     for (u32 lane = 0; lane < kLanes; ++lane) {
-      to[lane] = static_cast<float>(integers[lane]) * section.step_at(spreads[lane]);
+      to[lane] = static_cast<float>(integers[lane]) * calibrated::step_at(step, spreads[lane]);
     }
   };
   return decode_coefficients<float>(section, i, chunk, section.tables->slots, words, emit);

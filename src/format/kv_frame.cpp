@@ -1,8 +1,7 @@
 #include "format/kv_frame.hpp"
 
-#include <algorithm>
+#include <bit>
 #include <cmath>
-#include <functional>
 #include <string>
 #include <utility>
 
@@ -11,11 +10,9 @@
 namespace widelane {
 namespace {
 
-constexpr u8 kVersion = 1;
-
 struct Fields {
   char magic[4] = {'W', 'L', 'N', 'K'};
-  u8 version = kVersion;
+  u8 version = kKvFrameVersion;
   u8 dtype = 0;
   KvCoder coder = KvCoder::kRans;
   u8 zero = 0;
@@ -38,7 +35,7 @@ struct Run {
 
 /// The smallest chunk: it holds 32 rANS states, the tokens' levels and the count of words.
 constexpr u64 kLeastChunkBytes = 144;
-constexpr u64 kMostChunkBytes = 5 * u64{kMaxGroupValues};
+constexpr u64 kMostChunkBytes = 5 * u64{kMaxChunkCoefficients};
 
 template <class T>
 std::vector<T> take(const std::byte*& from, std::size_t count) {
@@ -64,9 +61,9 @@ Fields read_fields(std::span<const std::byte> bytes) {
   }
   require(bytes.size() >= sizeof fields, "truncated inside its header");
   fields = load<Fields>(bytes.data());
-  if (fields.version != kVersion) {
+  if (fields.version < 1 || fields.version > kKvFrameVersion) {
     throw FormatError("the calibrated frame has format version " + std::to_string(fields.version) +
-                      ", and this Widelane reads version " + std::to_string(kVersion));
+                      ", and this Widelane reads versions 1 to " + std::to_string(kKvFrameVersion));
   }
   require(bytes.size() >= fields.header_bytes(), "truncated or damaged: its header runs past it");
   const auto covered = bytes.first(fields.header_bytes() - sizeof(u64));
@@ -80,15 +77,31 @@ Fields read_fields(std::span<const std::byte> bytes) {
   return fields;
 }
 
+/// Version 1 derives a chunk's tokens from the rank, and later versions store them.
+void read_chunk_tokens(const Fields& fields, KvHeader::Group& group) {
+  const bool by_video = fields.coder == KvCoder::kVideo;
+  if (fields.version == 1) {
+    require(group.chunk_tokens == 0, "invalid: a group has an impossible rank");
+    group.chunk_tokens =
+        by_video ? kVideoChunkTokens : std::bit_floor(greater(16384U / group.rank, 1U));
+  }
+  require(by_video ? group.chunk_tokens == kVideoChunkTokens
+                   : group.chunk_tokens > 0 &&
+                         u32{group.chunk_tokens} * group.rank <= kMaxChunkCoefficients,
+          "invalid: a group's chunks have an impossible number of tokens");
+}
+
 KvHeader read_kv_header(const Fields& fields, const std::byte* from) {
-  KvHeader header{static_cast<DType>(fields.dtype), fields.profile, fields.step, fields.coder};
+  KvHeader header{static_cast<DType>(fields.dtype), fields.profile, fields.step, fields.coder,
+                  fields.version};
   header.groups = take<KvHeader::Group>(from, fields.groups);
   u64 chunks = 0;
-  for (const KvHeader::Group& group : header.groups) {
+  for (KvHeader::Group& group : header.groups) {
     require(group.rank > 0 && group.rank <= kMaxGroupValues && group.rank % kComponentBlock == 0 &&
                 (&group == header.groups.data() || group.index > (&group - 1)->index),
             "invalid: its groups are out of order, or have an impossible rank");
-    chunks += ceil_div(fields.tokens, tokens_in_chunk(group.rank, fields.coder));
+    read_chunk_tokens(fields, group);
+    chunks += ceil_div<u32>(fields.tokens, group.chunk_tokens);
   }
   require(chunks < INT32_MAX, "invalid: it has too many chunks");
   header.positions.reserve(fields.tokens);
@@ -106,10 +119,10 @@ KvHeader read_kv_header(const Fields& fields, const std::byte* from) {
 void walk_index(const KvFrame::State& frame) {
   require(frame.bytes.size() >= frame.layout.index_end(), "truncated inside its index");
   u64 start = frame.layout.index_end();
-  for (u32 chunk = 0; chunk <= frame.layout.exact_chunk(); ++chunk) {
+  for (u32 chunk = 0; chunk <= frame.layout.outlier_chunk(); ++chunk) {
     const u64 end = frame.entry(chunk).end;
     require(end > start && end % sizeof(Quad) == 0 &&
-                (chunk == frame.layout.exact_chunk() || frame.header.coder == KvCoder::kVideo ||
+                (chunk == frame.layout.outlier_chunk() || frame.header.coder == KvCoder::kVideo ||
                  (end - start >= kLeastChunkBytes && end - start <= kMostChunkBytes)),
             "damaged: its index gives a chunk an impossible length");
     start = end;
@@ -123,7 +136,7 @@ void walk_index(const KvFrame::State& frame) {
 std::vector<u32> KvHeader::first_chunks() const {
   std::vector<u32> firsts{0};
   for (const Group& group : groups) {
-    firsts.push_back(firsts.back() + ceil_div(tokens(), tokens_in_chunk(group.rank, coder)));
+    firsts.push_back(firsts.back() + ceil_div<u32>(tokens(), group.chunk_tokens));
   }
   return firsts;
 }
@@ -177,34 +190,5 @@ std::span<const std::byte> KvFrame::bytes() const { return state_->bytes; }
 DType KvFrame::dtype() const { return state_->header.dtype; }
 std::int64_t KvFrame::tokens() const { return state_->header.tokens(); }
 std::uint64_t KvFrame::profile() const { return state_->header.profile; }
-
-ExactTokens ExactTokens::read(const KvFrame::State& frame, u64 row_bytes) {
-  require(frame.is_intact(frame.layout.exact_chunk()),
-          "damaged: the checksum of its exact tokens does not match");
-  const auto chunk = frame.chunk(frame.layout.exact_chunk());
-  const std::byte* from = chunk.data();
-  const u32 count = take<u32>(from, 1)[0];
-  require(count < chunk.size() / sizeof(u32), "invalid: its exact tokens overrun their chunk");
-  ExactTokens exact{take<u32>(from, count)};
-  require(std::ranges::adjacent_find(exact.tokens, std::greater_equal()) == exact.tokens.end() &&
-              (count == 0 || exact.tokens.back() < frame.header.tokens()) &&
-              exact.bytes(row_bytes) == chunk.size(),
-          "invalid: its exact tokens are out of order, or do not fill their chunk");
-  return exact;
-}
-
-void ExactTokens::write_list(std::byte* chunk) const {
-  std::fill_n(chunk, rows_at(), std::byte{});
-  store(chunk, static_cast<u32>(tokens.size()));
-  chunk += sizeof(u32);
-  put(chunk, tokens);
-}
-
-void ExactTokens::seal(std::span<std::byte> frame, const KvLayout& layout, u64 row_bytes) const {
-  const auto chunk = frame.last(bytes(row_bytes));
-  std::ranges::fill(chunk.subspan(rows_at() + tokens.size() * row_bytes), std::byte{});
-  store(&frame[layout.entry_at(layout.exact_chunk())],
-        IndexEntry{frame.size(), checksum(chunk, layout.seed, layout.exact_chunk())});
-}
 
 }  // namespace widelane

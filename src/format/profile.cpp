@@ -92,7 +92,23 @@ void check_pairs(const ProfileGroup& group, const std::string& name) {
   }
 }
 
-ProfileGroup read_group(const Tensors& tensors, const std::string& prefix, u32 features) {
+void read_basis_parts(const Tensors& tensors, const std::string& prefix, u32 features,
+                      ProfileGroup& group) {
+  group.prediction = tensors.halves(prefix + "prediction", {features, group.values()});
+  group.corrections = tensors.halves(prefix + "corrections", {group.components(), features});
+  // Any int16 times such a unit is a finite float16.
+  group.unit = tensors.floats(prefix + "unit", {1}, [](float u) { return u > 0 && u <= 1; })[0];
+  group.directions =
+      Frame::view(tensors.get<std::byte>(prefix + "directions", DType::kUInt8, {kAny}));
+  const FrameInfo& info = group.directions->info();
+  require(info.codec == Codec::lossless() && info.dtype == DType::kInt16 &&
+              info.shape == Shape{group.components(), group.values()},
+          prefix + "directions is a frame of the wrong codec, type or shape");
+}
+
+ProfileGroup read_group(const Tensors& tensors, const std::string& prefix,
+                        const ProfileContents& profile) {
+  const u32 features = profile.features;
   const auto in_range = [](std::int32_t index) { return index >= 0 && index < kMaxIndex; };
   ProfileGroup group;
   group.layers = tensors.integers(prefix + "layers", {kAny});
@@ -119,8 +135,15 @@ ProfileGroup read_group(const Tensors& tensors, const std::string& prefix, u32 f
               group.spreads.size() <= kMaxGroupValues && group.spreads.back() >= 0 &&
               std::ranges::is_sorted(group.spreads, std::greater()),
           prefix + "spreads must fall, and number a multiple of 32");
-  group.basis =
-      tensors.halves(prefix + "basis", {features + group.components(), values + features});
+  if (profile.version == 1) {
+    group.basis =
+        tensors.halves(prefix + "basis", {features + group.components(), values + features});
+    return group;
+  }
+  read_basis_parts(tensors, prefix, features, group);
+  group.importance =
+      tensors.floats(prefix + "importance",
+                     {1 + features + lesser(group.components(), kImportanceRank)}, is_finite);
   return group;
 }
 
@@ -162,7 +185,7 @@ void read_contents(const Tensors& tensors, ProfileContents& profile) {
           "the steps must fall as the rates rise");
   for (u32 index = 0; tensors.has(std::to_string(index) + ".layers"); ++index) {
     files::check_limit("groups", index + 1, kMaxGroups);
-    profile.groups.push_back(read_group(tensors, std::to_string(index) + ".", profile.features));
+    profile.groups.push_back(read_group(tensors, std::to_string(index) + ".", profile));
   }
   refuse_overlaps(profile.groups);
 }
@@ -190,9 +213,10 @@ ProfileContents read_profile(std::span<const std::byte> file) {
   files::within("the profile cannot be used", [&] {
     const Tensors tensors(file);
     const std::int32_t version = tensors.integers("version", {1})[0];
-    require(std::cmp_equal(version, kProfileVersion),
+    require(version >= 1 && std::cmp_less_equal(version, kProfileVersion),
             "it has format version " + std::to_string(version) +
-                ", and this Widelane reads version " + std::to_string(kProfileVersion));
+                ", and this Widelane reads versions 1 to " + std::to_string(kProfileVersion));
+    profile.version = version;
     read_contents(tensors, profile);
   });
   return profile;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "codec/calibrated/audit.hpp"
 #include "codec/calibrated/by_video.hpp"
 #include "codec/calibrated/products.hpp"
 #include "core/inside.hpp"
@@ -16,21 +17,32 @@
 namespace widelane {
 namespace {
 
+using calibrated::Outliers;
 using calibrated::Section;
+using calibrated::TokenReport;
 
 class KvEncoder final : public Source {
  public:
   KvEncoder(BoundProfile profile, calibrated::Draft given, Stream stream)
       : bound(std::move(profile)),
         draft(std::move(given)),
-        reports(pinned_mailbox(index_bytes() + bound.binding.tokens)),
-        workspace(bound.binding, draft.header, draft.sinks, nullptr, unfit().data(), stream,
-                  memory) {
+        mailbox(pinned_mailbox(index_bytes() + bound.binding.tokens)),
+        workspace(bound.binding, draft.header, nullptr, draft.priorities, non_finite().data(),
+                  stream, memory),
+        audit(bound.binding) {
     segments = workspace.sections.size();
     slots = lesser(segments, greater(workspace.turns(), 2U));
     knows_lengths = false;
     reads_callers_memory = false;  // It reads a copy, unless the call waits.
     videos.resize(segments);
+    // A section's reports are read when it is sent, so each slot needs room for only one's.
+    u64 most = 0;
+    for (const Section& section : workspace.sections) most = greater<u64>(most, section.tokens);
+    reports = pinned_mailbox(slots * most * sizeof(TokenReport));
+    for (u32 k = 0; k < segments; ++k) {
+      workspace.sections[k].reports =
+          reinterpret_cast<TokenReport*>(reports.get()) + k % slots * most;
+    }
   }
 
   [[nodiscard]] std::optional<u32> turn(u32 k) const override { return k % workspace.turns(); }
@@ -62,19 +74,21 @@ class KvEncoder final : public Source {
     return jobs;
   }
 
-  /// Kernels write both to the host: the index, and which tokens must stay exact.
-  [[nodiscard]] IndexEntry* index() const { return reinterpret_cast<IndexEntry*>(reports.get()); }
+  /// Kernels write these to the host: the index, and which tokens are not finite.
+  [[nodiscard]] IndexEntry* index() const { return reinterpret_cast<IndexEntry*>(mailbox.get()); }
   [[nodiscard]] u64 index_bytes() const {
-    return u64{draft.layout.exact_chunk()} * sizeof(IndexEntry);
+    return u64{draft.layout.outlier_chunk()} * sizeof(IndexEntry);
   }
-  [[nodiscard]] std::span<u8> unfit() const {
-    return {reinterpret_cast<u8*>(reports.get() + index_bytes()), bound.binding.tokens};
+  [[nodiscard]] std::span<u8> non_finite() const {
+    return {reinterpret_cast<u8*>(mailbox.get() + index_bytes()), bound.binding.tokens};
   }
 
   BoundProfile bound;
   calibrated::Draft draft;
+  std::shared_ptr<std::byte> mailbox;
   std::shared_ptr<std::byte> reports;
   KvWorkspace workspace;
+  calibrated::Audit audit;
   std::vector<std::vector<std::byte>> videos;
 };
 
@@ -89,6 +103,34 @@ class KvFrameWriter final : public Sink {
 
   void receive(u32 k, std::vector<Job> contents, std::byte* /*slot*/,
                Transport& transport) override {
+    append(k, contents[0].chunks, transport);
+  }
+
+  // Every token has been judged by now.
+  void conclude(const DeviceStream& stream) override {
+    const bool is_revised = encoder_->audit.revise(encoder_->bound.binding, encoder_->draft);
+    if (is_revised) encode_again(stream);
+    outliers_ = encoder_->audit.outliers(encoder_->draft, encoder_->non_finite());
+    std::byte* chunk = extend(outliers_->bytes(), stream);
+    outliers_->write_lists(chunk);
+    outliers_->encode(encoder_->workspace.groups, chunk, stream.stream);
+    // No pipeline owns the second encoder's memory. It is freed in the order of `stream`.
+    if (is_revised) encoder_->memory.clear();
+  }
+
+  void finish() override {
+    const calibrated::Draft& draft = encoder_->draft;
+    const std::span frame(block_.data(), size_);
+    std::ranges::copy(draft.written, frame.begin());
+    std::memcpy(&frame[draft.layout.entry_at(0)], encoder_->index(), encoder_->index_bytes());
+    outliers_->seal(frame, draft.layout);
+    block_.shrink(size_);
+    deliver_(KvFrame::view(frame, std::make_shared<PinnedBlock>(std::move(block_))));
+  }
+
+ private:
+  /// Adds section k, which has been produced, to the frame.
+  void append(u32 k, const std::byte* chunks, Transport& transport) {
     const Section& section = encoder_->workspace.sections[k];
     const std::span entries(encoder_->index() + section.first_chunk, section.chunks());
     const u64 begin = size_;
@@ -98,40 +140,45 @@ class KvFrameWriter final : public Sink {
       entries[0] = {chunk.size(),
                     checksum(chunk, encoder_->draft.layout.seed, section.first_chunk)};
     } else {
-      transport.copy(extend(entries.back().end, transport.writer), contents[0].chunks,
-                     entries.back().end);
+      transport.copy(extend(entries.back().end, transport.writer), chunks, entries.back().end);
     }
     for (IndexEntry& entry : entries) entry.end += begin;
+    encoder_->audit.add(encoder_->workspace.group_of[k], section);
   }
 
-  // Every token has been judged by now.
-  void conclude(const DeviceStream& stream) override {
-    exact_ = calibrated::exact_tokens(encoder_->unfit());
-    std::byte* chunk = extend(exact_.bytes(encoder_->bound.binding.exact_row_bytes), stream);
-    exact_.write_list(chunk);
-    encoder_->workspace.queue_exact(exact_, chunk, Direction::kEncode, stream.stream);
+  /// Starts the frame anew. Only text that the profile does not suit comes here, so the sections
+  /// simply run one after another, and this thread waits for each.
+  void encode_again(const DeviceStream& stream) {
+    synchronize(stream);
+    encoder_ = std::make_shared<KvEncoder>(encoder_->bound, encoder_->draft, stream.stream);
+    size_ = encoder_->draft.layout.index_end();
+    capacity_ = 0;
+    u64 most = 0;
+    for (u32 k = 0; k < encoder_->segments; ++k) most = greater(most, encoder_->slot_bytes(k));
+    const gpu::Memory slot = gpu::allocate(most, stream.device, stream.stream);
+    Transport transport(Route::kToHost, 0);
+    transport.reader = transport.writer = stream;
+    for (u32 k = 0; k < encoder_->segments; ++k) {
+      encoder_->produce(k, slot.get(), stream);
+      synchronize(stream);
+      append(k, slot.get(), transport);
+    }
   }
 
-  void finish() override {
-    const calibrated::Draft& draft = encoder_->draft;
-    const std::span frame(block_.data(), size_);
-    std::ranges::copy(draft.written, frame.begin());
-    std::memcpy(&frame[draft.layout.entry_at(0)], encoder_->index(), encoder_->index_bytes());
-    exact_.seal(frame, draft.layout, encoder_->bound.binding.exact_row_bytes);
-    block_.shrink(size_);
-    deliver_(KvFrame::view(frame, std::make_shared<PinnedBlock>(std::move(block_))));
-  }
-
- private:
   /// A quarter of a bit for each level, and a margin for text unlike the calibration's.
   [[nodiscard]] u64 expected_bytes() const {
+    constexpr u8 kFreeLevel = calibrated::kLevelMargin - 4;
     const calibrated::Binding& binding = encoder_->bound.binding;
     u64 quarter_bits = 0;
+    u64 row_bytes = 0;
     for (const calibrated::BoundGroup& group : binding.groups) {
-      for (const u8 level : group.levels) quarter_bits += level + 4;
+      for (const u8 level : group.levels)
+        quarter_bits += 1 + greater(level, kFreeLevel) - kFreeLevel;
+      row_bytes += group.whole.values() * size_of(binding.dtype);
     }
-    return quarter_bits * binding.tokens / 32 + encoder_->draft.layout.exact_chunk() * u64{160} +
-           calibrated::exact_tokens(encoder_->draft.sinks).bytes(binding.exact_row_bytes);
+    constexpr u64 kExactTokens = 8;
+    return quarter_bits * binding.tokens / 32 + encoder_->draft.layout.outlier_chunk() * u64{160} +
+           kExactTokens * row_bytes;
   }
 
   /// If the frame outgrows its block, this waits for the copies on `stream`, and moves it.
@@ -150,7 +197,7 @@ class KvFrameWriter final : public Sink {
   std::function<void(KvFrame)> deliver_;
   u64 size_, capacity_ = 0;
   PinnedBlock block_;
-  ExactTokens exact_;
+  std::optional<Outliers> outliers_;
 };
 
 class KvDecoder final : public Sink {
@@ -161,9 +208,10 @@ class KvDecoder final : public Sink {
         frame_(Inside::of(owner_)),
         stack_(std::move(stack)),
         mailbox_(pinned_mailbox(sizeof(Status))),
-        workspace_(bound_.binding, frame_.header, {}, &frame_, nullptr, stream, memory),
-        exact_(
-            memory.emplace_back(gpu::allocate(exact_chunk().size(), bound_.binding.device, stream))
+        workspace_(bound_.binding, frame_.header, &frame_, {}, nullptr, stream, memory),
+        outliers_(
+            memory
+                .emplace_back(gpu::allocate(outlier_chunk().size(), bound_.binding.device, stream))
                 .get()) {}
 
   [[nodiscard]] u32 segments() const { return workspace_.sections.size(); }
@@ -180,7 +228,7 @@ class KvDecoder final : public Sink {
     transport.copy(slot_ = slot,
                    frame_.bytes.data() + frame_.start_of(workspace_.sections[k].first_chunk),
                    slot_bytes(k));
-    if (k == 0) transport.copy(exact_, exact_chunk().data(), exact_chunk().size());
+    if (k == 0) transport.copy(outliers_, outlier_chunk().data(), outlier_chunk().size());
   }
 
   void consume(u32 k, const DeviceStream& coder, Endpoint& endpoint) override {
@@ -193,12 +241,10 @@ class KvDecoder final : public Sink {
           status != Status::kOk)
         video_status_ = status;
     } else {
-      Status* const status =
-          stack_->front().status != nullptr ? stack_->front().status : reported();
       queue_decoding(section,
                      {slot_, workspace_.index() + section.first_chunk,
                       frame_.start_of(section.first_chunk), frame_.layout.seed},
-                     status, coder.stream);
+                     status(), coder.stream);
     }
     queue_features(section, Direction::kDecode, cache.stream);
     follow(coder, cache);
@@ -210,8 +256,8 @@ class KvDecoder final : public Sink {
   // Damage that the host finds is thrown by finish(), like that which a kernel finds.
   void conclude(const DeviceStream& stream) override {
     try {
-      workspace_.queue_exact(ExactTokens::read(frame_, bound_.binding.exact_row_bytes), exact_,
-                             Direction::kDecode, stream.stream);
+      Outliers::read(bound_.binding, frame_)
+          .decode(workspace_.groups, outliers_, status(), stream.stream);
       check(video_status_);
       if (stack_->front().write_back) stack_->front().write_back(stream.stream, reported());
     } catch (const FormatError&) {
@@ -226,8 +272,11 @@ class KvDecoder final : public Sink {
 
  private:
   [[nodiscard]] Status* reported() const { return reinterpret_cast<Status*>(mailbox_.get()); }
-  [[nodiscard]] std::span<const std::byte> exact_chunk() const {
-    return frame_.chunk(frame_.layout.exact_chunk());
+  [[nodiscard]] Status* status() const {
+    return stack_->front().status != nullptr ? stack_->front().status : reported();
+  }
+  [[nodiscard]] std::span<const std::byte> outlier_chunk() const {
+    return frame_.chunk(frame_.layout.outlier_chunk());
   }
 
   BoundProfile bound_;
@@ -236,7 +285,7 @@ class KvDecoder final : public Sink {
   Operands stack_;
   std::shared_ptr<std::byte> mailbox_;
   KvWorkspace workspace_;
-  std::byte* exact_;
+  std::byte* outliers_;
   std::byte* slot_ = nullptr;
   Status video_status_ = Status::kOk;
   std::exception_ptr damage_;

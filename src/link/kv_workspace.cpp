@@ -13,8 +13,8 @@ using calibrated::BoundGroup;
 using calibrated::Section;
 
 KvWorkspace::KvWorkspace(const calibrated::Binding& binding, const KvHeader& header,
-                         std::span<const u8> sinks, const KvFrame::State* frame, u8* unfit,
-                         Stream stream, std::vector<gpu::Memory>& memory)
+                         const KvFrame::State* frame, std::span<const float> priorities,
+                         u8* non_finite, Stream stream, std::vector<gpu::Memory>& memory)
     : binding_(binding) {
   std::vector<std::pair<u64, std::span<const std::byte>>> staged;
   const auto stage = [&](const auto& values) {
@@ -23,7 +23,7 @@ KvWorkspace::KvWorkspace(const calibrated::Binding& binding, const KvHeader& hea
   };
   const u64 ids = stage(header.ids);
   const u64 positions = stage(header.positions);
-  const u64 marks = stage(sinks);
+  const u64 staged_priorities = stage(priorities);
   std::vector<std::pair<u64, u64>> lists;
   for (const BoundGroup& group : binding.groups) {
     const u64 planes = stage(group.planes);
@@ -38,13 +38,13 @@ KvWorkspace::KvWorkspace(const calibrated::Binding& binding, const KvHeader& hea
   memory_ = memory.emplace_back(gpu::allocate(bytes_, binding.device, stream)).get();
 
   for (std::size_t i = 0; i < binding.groups.size(); ++i) {
-    Section& whole = groups_.emplace_back(binding.groups[i].whole);
+    Section& whole = groups.emplace_back(binding.groups[i].whole);
     whole.ids = at<u32>(ids);
     whole.positions = at<u32>(positions);
-    whole.sinks = at<u8>(marks);
+    whole.priorities = at<float>(staged_priorities);
     whole.planes = at<calibrated::Plane>(lists[i].first);
     whole.levels = at<u8>(lists[i].second);
-    whole.unfit = unfit;
+    whole.non_finite = non_finite;
     profile_.push_back(binding.profile->place(binding.groups[i].index, binding.device,
                                               utility_stream(binding.device).stream, whole));
     for (Section section : cut(whole, link_tuning.kv_section)) {
@@ -54,21 +54,12 @@ KvWorkspace::KvWorkspace(const calibrated::Binding& binding, const KvHeader& hea
       section.weighted = at<std::byte>(own.weighted);
       section.token_levels = at<std::int8_t>(own.token_levels);
       sections.push_back(section);
+      group_of.push_back(i);
     }
   }
   tables_ = pinned_mailbox(staged_bytes);
   for (const auto& [offset, bytes] : staged) std::ranges::copy(bytes, tables_.get() + offset);
   gpu::copy(memory_, tables_.get(), staged_bytes, stream);
-}
-
-void KvWorkspace::queue_exact(const ExactTokens& exact, std::byte* chunk, Direction direction,
-                              Stream stream) const {
-  for (std::size_t i = 0; i < groups_.size(); ++i) {
-    calibrated::queue_exact(
-        groups_[i], reinterpret_cast<const u32*>(chunk) + 1, exact.tokens.size(),
-        chunk + exact.rows_at() + exact.tokens.size() * binding_.groups[i].exact_before, direction,
-        stream);
-  }
 }
 
 calibrated::Slots KvWorkspace::slots(u32 k) const {
@@ -94,14 +85,15 @@ void KvWorkspace::plan_buffers(bool encodes) {
       raise(most.factors, column_bytes * s.width());
       if (!encodes) continue;
       raise(most.weighted, column_bytes * s.basis_columns());
-      raise(most.token_levels, s.tokens);
+      raise(most.token_levels, 2 * u64{s.tokens});
       if (s.by_video()) continue;
       raise(most.slots, u64{s.chunks()} * s.slot_bytes());
       raise(most.lengths, s.chunks() * sizeof(u32));
     }
   }
-  const bool are_small = kMostTurns * most.rows <= link_tuning.kv_section * sizeof(u16);
-  for (u32 turn = 0; turn < lesser(count, are_small ? kMostTurns : 1); ++turn) {
+  u64 fitting = link_tuning.kv_section * sizeof(u16) / greater<u64>(most.rows, 1);
+  if (const char* given = std::getenv("WL_TURNS")) fitting = std::atoi(given);  // TUNE
+  for (u32 turn = 0; turn < lesser<u64>(count, std::clamp<u64>(fitting, 1, kMostTurns)); ++turn) {
     buffers_.push_back({take(most.rows), take(most.factors), take(most.weighted),
                         take(most.token_levels), take(most.slots), take(most.lengths)});
   }

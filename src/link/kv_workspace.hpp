@@ -11,21 +11,22 @@ namespace widelane {
 
 class KvWorkspace {
  public:
-  /// A decoder has a `frame`, and an encoder a flag for each token in `unfit`. The workspace is
-  /// added to `memory`, and its tables are uploaded on `stream`.
-  KvWorkspace(const calibrated::Binding& binding, const KvHeader& header, std::span<const u8> sinks,
-              const KvFrame::State* frame, u8* unfit, Stream stream,
-              std::vector<gpu::Memory>& memory);
+  /// A decoder has a `frame`, and an encoder the next two: see Section. The workspace is added to
+  /// `memory`, and its tables are uploaded on `stream`.
+  KvWorkspace(const calibrated::Binding& binding, const KvHeader& header,
+              const KvFrame::State* frame, std::span<const float> priorities, u8* non_finite,
+              Stream stream, std::vector<gpu::Memory>& memory);
 
   /// Section k has the buffers of section k - turns().
   [[nodiscard]] u32 turns() const { return static_cast<u32>(buffers_.size()); }
   [[nodiscard]] calibrated::Slots slots(u32 k) const;
-  /// `chunk` is the chunk of exact tokens, in memory that the GPU can reach.
-  void queue_exact(const ExactTokens& exact, std::byte* chunk, Direction direction,
-                   Stream stream) const;
   [[nodiscard]] IndexEntry* index() const { return at<IndexEntry>(index_); }
 
+  /// Each group as one section, without buffers.
+  std::vector<calibrated::Section> groups;
   std::vector<calibrated::Section> sections;
+  /// The number of each section's group.
+  std::vector<u32> group_of;
 
  private:
   struct Buffers {
@@ -43,7 +44,6 @@ class KvWorkspace {
   const calibrated::Binding& binding_;
   u64 bytes_ = 0;
   u64 index_ = 0;
-  std::vector<calibrated::Section> groups_;
   std::vector<Buffers> buffers_;
   std::vector<std::shared_ptr<const void>> profile_;
   std::shared_ptr<std::byte> tables_;

@@ -1,11 +1,15 @@
-// The calibrated codec through its C++ interface. The golden profile has a group for each of two
-// heads over layers 0 and 1, and a golden frame supplies values that suit it.
+// The calibrated codec through its C++ interface. The golden profiles have a group for each of two
+// heads over layers 0 and 1, and a golden frame supplies values that suit them.
 #include <algorithm>
 #include <cmath>
 #include <fstream>
 #include <future>
 #include <iterator>
+#include <numeric>
 
+#include "codec/calibrated/basis.hpp"
+#include "codec/calibrated/residence.hpp"
+#include "codec/fixed/arithmetic.hpp"
 #include "core/inside.hpp"
 #include "format/checksum.hpp"
 #include "format/kv_frame.hpp"
@@ -20,8 +24,15 @@ constexpr std::int64_t kHeads = 2;
 constexpr std::int64_t kSize = 16;
 constexpr std::int64_t kPlanes = 4;
 constexpr std::int64_t kTokens = 1500;
+constexpr std::int64_t kRow = kHeads * kSize;
+constexpr std::int64_t kPlane = kTokens * kRow;
 
 const Profile& profile() {
+  static const Profile loaded = Profile::load("tests/golden/kv/v2.profile");
+  return loaded;
+}
+
+const Profile& released_profile() {
   static const Profile loaded = Profile::load("tests/golden/kv/v1.profile");
   return loaded;
 }
@@ -71,7 +82,8 @@ std::vector<float> zeros(std::int64_t tokens) {
 
 std::vector<float> restore(Device device, const KvFrame& frame, std::int64_t skew = 0) {
   const Cache cache(device, zeros(frame.tokens()), skew);
-  decode_kv(profile(), frame, cache.layers());
+  const bool is_released = frame.profile() == released_profile().fingerprint();
+  decode_kv(is_released ? released_profile() : profile(), frame, cache.layers());
   return cache.values();
 }
 
@@ -88,7 +100,6 @@ struct Text {
         std::as_bytes(std::span(dump)).subspan(start, dump.find("WLNK", start + 1) - start));
     const std::vector<float> golden = restore(Device::cpu(), frame);
     std::mt19937 random(1);
-    constexpr std::int64_t kRow = kHeads * kSize;
     for (std::int64_t token = 0; token < kTokens; ++token) {
       const std::int64_t from = token < frame.tokens() ? token : 10 + random() % 14;
       ids.push_back(Inside::of(frame).header.ids[from]);
@@ -98,12 +109,30 @@ struct Text {
                     &values[(plane * kTokens + token) * kRow]);
       }
     }
+    // So short a text is further from the profile's prediction than the calibration's was.
+    stretch(0.5F);
   }
 
-  [[nodiscard]] KvFrame encode(Device device, double bits, std::int64_t skew = 0) const {
-    return encode_kv(profile(), at(bits), Cache(device, values, skew).layers(), {ids, positions});
+  /// Scales the part of the values that the ids do not predict. The coarsest frame holds little
+  /// else than that prediction.
+  void stretch(float factor) {
+    const std::vector<float> predicted = restore(Device::cpu(), encode(Device::cpu(), 0.1));
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      values[i] = predicted[i] + factor * (values[i] - predicted[i]);
+    }
+  }
+
+  [[nodiscard]] KvFrame encode(Device device, double bits, std::int64_t skew = 0,
+                               const Profile& with = profile()) const {
+    return encode_kv(with, at(bits), Cache(device, values, skew).layers(), {ids, positions});
   }
 };
+
+double distance(const std::vector<float>& a, const std::vector<float>& b) {
+  double squares = 0;
+  for (std::size_t i = 0; i < a.size(); ++i) squares += std::pow(a[i] - b[i], 2);
+  return std::sqrt(squares);
+}
 
 Bytes copy_of(const KvFrame& frame) { return {frame.bytes().begin(), frame.bytes().end()}; }
 
@@ -112,7 +141,7 @@ void reseal(Bytes& bytes, const KvFrame::State& original) {
   const u64 covered = original.layout.header_bytes - sizeof(u64);
   const u64 seed = checksum(std::span(bytes).first(covered));
   store(&bytes[covered], seed);
-  for (u32 i = 0; i <= original.layout.exact_chunk(); ++i) {
+  for (u32 i = 0; i <= original.layout.outlier_chunk(); ++i) {
     const auto chunk = std::span(bytes).subspan(original.start_of(i), original.chunk(i).size());
     store(&bytes[original.layout.entry_at(i) + sizeof(u64)], checksum(chunk, seed, i));
   }
@@ -175,7 +204,7 @@ TEST_P(Calibrated, ARankCodesAndRestoresOnlyItsOwnHeads) {
   EXPECT_TRUE(refuses("does not hold head 0", [&] { restore(device(), second); }));
 }
 
-TEST_P(Calibrated, AnEmphasisThatOverflowsKeepsTheValuesExact) {
+TEST_P(Calibrated, AnEmphasisThatOverflowsLeavesTheValuesToFixed) {
   Bytes bytes(profile().bytes().begin(), profile().bytes().end());
   const ProfileContents contents = read_profile(bytes);
   for (const float& emphasis : contents.emphasis)
@@ -187,13 +216,105 @@ TEST_P(Calibrated, AnEmphasisThatOverflowsKeepsTheValuesExact) {
   const Cache target(device(), zeros(kTokens));
   decode_kv(extreme, encode_kv(extreme, at(2), source.layers(), {text_.ids, text_.positions}),
             target.layers());
-  EXPECT_EQ(target.values(), text_.values);
+  EXPECT_LT(relative_error(target.values(), text_.values), 0.01);
 }
 
-TEST_P(Calibrated, ValuesThatNoCalibrationSawAreAllKeptExact) {
+TEST_P(Calibrated, ValuesThatNoCalibrationSawGoByFixed) {
+  // Twice the text fills more than one of the frames that carry such values.
+  for (std::int64_t plane = kPlanes; plane-- > 0;) {
+    const std::vector again(&text_.values[plane * kPlane], &text_.values[plane * kPlane] + kPlane);
+    text_.values.insert(text_.values.begin() + plane * kPlane, again.begin(), again.end());
+  }
+  for (std::vector<std::int64_t>* list : {&text_.ids, &text_.positions}) {
+    const std::vector again = *list;
+    list->insert(list->end(), again.begin(), again.end());
+  }
   for (float& value : text_.values) value *= 1e6F;
   link_tuning.kv_section = 1;
-  EXPECT_EQ(restore(device(), text_.encode(device(), 0.5)), text_.values);
+  const KvFrame frame = text_.encode(device(), 0.5);
+  const std::vector<float> restored = restore(device(), frame);
+  EXPECT_LT(relative_error(restored, text_.values), 0.01);
+  EXPECT_LT(8 * frame.bytes().size(), 10 * restored.size());
+  EXPECT_EQ(restored, restore(Device::cpu(), frame));
+
+  const Cache second(device(), zeros(2 * kTokens));
+  decode_kv(profile(), frame, second.layers(1, 1));
+  EXPECT_EQ(second.values().back(), restored.back());
+
+  text_.values[77 * kRow] = INFINITY;
+  EXPECT_TRUE(
+      std::ranges::equal(std::span<const float>(restore(device(), text_.encode(device(), 0.5)))
+                             .subspan(77 * kRow, kRow),
+                         std::span(text_.values).subspan(77 * kRow, kRow)));
+}
+
+/// Adds `steps` steps of `frame`, with a random sign, to the first group's weakest component of
+/// some tokens.
+void add_to_weakest(Text& text, const Profile& with, const KvFrame& frame, float steps,
+                    std::span<const std::int64_t> tokens) {
+  const ProfileContents& contents = Inside::of(with).contents;
+  const ProfileGroup& group = contents.groups[0];
+  const std::vector<u16> basis =
+      calibrated::expand_basis(group, contents.features, group.components());
+  const auto weakest = std::span(basis).last(group.values() + contents.features);
+  std::mt19937 random(3);
+  for (const std::int64_t token : tokens) {
+    const float size =
+        (random() % 2 == 0 ? steps : -steps) * Inside::of(frame).header.step * group.gain;
+    for (u32 i = 0; i < group.values(); ++i) {
+      const float change = size * fixed::Float16::widen(weakest[i]) * group.scale[i];
+      const u32 plane = i / kSize, channel = i % kSize, pair = channel % (kSize / 2);
+      const float angle = plane % 2 != 0 ? 0
+                                         : static_cast<float>(text.positions[token]) *
+                                               group.frequencies[plane / 2 * kSize / 2 + pair];
+      float* head = &text.values[plane * kPlane + token * kRow];
+      head[channel] += change * std::cos(angle);
+      head[channel ^ kSize / 2] += change * std::sin(channel == pair ? angle : -angle);
+    }
+  }
+}
+
+TEST_P(Calibrated, ComponentsThatAreUsuallyDroppedAreCodedWhenTheTextUsesThem) {
+  std::vector<std::int64_t> all(kTokens);
+  std::iota(all.begin(), all.end(), 0);
+  for (const Profile& with : {profile(), released_profile()}) {
+    Text text;
+    const KvFrame usual = text.encode(device(), 0.5, 0, with);
+    ASSERT_EQ(Inside::of(usual).header.groups[0].rank, 32);
+    add_to_weakest(text, with, usual, 6, all);
+    link_tuning.kv_section = 1;
+    const KvFrame frame = text.encode(device(), 0.5, 0, with);
+    const KvHeader& header = Inside::of(frame).header;
+    EXPECT_EQ(header.groups[0].rank, 64);
+    EXPECT_EQ(header.groups[1].rank, 32);
+    EXPECT_LT(distance(restore(device(), frame), text.values),
+              1.3 * distance(restore(device(), usual), text_.values));
+    EXPECT_LT(frame.bytes().size(), 2 * usual.bytes().size());
+  }
+}
+
+TEST_P(Calibrated, OneTokenThatLosesMuchIsKeptExactlyAndCostsNoOtherAnything) {
+  const KvFrame usual = text_.encode(device(), 0.5);
+  const std::int64_t odd[] = {700};
+  add_to_weakest(text_, profile(), usual, 40, odd);
+  const KvFrame frame = text_.encode(device(), 0.5);
+  std::vector<float> expected = restore(device(), usual);
+  for (std::int64_t at = odd[0] * kRow; at < kPlanes * kPlane; at += kPlane) {
+    std::copy_n(&text_.values[at], kRow, &expected[at]);
+  }
+  EXPECT_EQ(restore(device(), frame), expected);
+}
+
+TEST_P(Calibrated, TextFarFromTheCalibrationGetsMoreBitsAndLessError) {
+  for (const Profile& with : {profile(), released_profile()}) {
+    Text text;
+    const KvFrame usual = text.encode(device(), 2, 0, with);
+    text.stretch(3);
+    const KvFrame frame = text.encode(device(), 2, 0, with);
+    EXPECT_EQ(Inside::of(frame).header.step, Inside::of(usual).header.step / 2);
+    EXPECT_LT(distance(restore(device(), frame), text.values),
+              distance(restore(device(), usual), text_.values));
+  }
 }
 
 TEST_P(Calibrated, TheVideoLaneCarriesTheSameTransform) {
@@ -250,7 +371,7 @@ TEST_P(Calibrated, ADamagedChunkIsReportedAndItsTokensAreNan) {
   const Cache target(device(), zeros(kTokens));
   EXPECT_TRUE(refuses<FormatError>(
       "checksum", [&] { decode_kv(profile(), KvFrame::view(bytes), target.layers()); }));
-  const std::int64_t span = tokens_in_chunk(Inside::of(frame).header.groups[0].rank);
+  const std::int64_t span = Inside::of(frame).header.groups[0].chunk_tokens;
   EXPECT_EQ(std::ranges::count_if(target.values(), [](float value) { return std::isnan(value); }),
             std::min(span, kTokens - span) * kPlanes * kSize);
 }
@@ -264,7 +385,7 @@ TEST_P(Calibrated, AnyBytesWithSoundChecksumsGiveACacheOrAnError) {
   for (int round = 0; round < 400; ++round) {
     Bytes bytes = copy_of(frame);
     const u64 starts[] = {0, parts.layout.entry_at(0), parts.start_of(random() % 4),
-                          parts.start_of(parts.layout.exact_chunk())};
+                          parts.start_of(parts.layout.outlier_chunk())};
     const u64 at = round % 2 == 0 ? starts[random() % 4] + random() % 64 : random() % bytes.size();
     bytes[at] ^= static_cast<std::byte>(1 + random() % 255);
     reseal(bytes, parts);

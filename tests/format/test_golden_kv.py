@@ -18,11 +18,16 @@ GOLDEN = Path(__file__).parents[1] / "golden/kv"
 PROFILE = GOLDEN / "v1.profile"
 RESTORED = {
     name: values
-    for version in ("v1", "v2")
+    for version in ("v1", "v2", "v3")
     for name, values in safetensors.torch.load_file(
         GOLDEN / f"{version}-restored.safetensors"
     ).items()
 }
+
+
+def profile_for(name):
+    """The third set of dumps has a profile and calibrated frames of version 2."""
+    return GOLDEN / "v2.profile" if name.startswith("v3") else PROFILE
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -49,7 +54,9 @@ def sealed(start):
 
 @pytest.mark.parametrize("name", RESTORED)
 def test_a_stored_dump_opens(name, model):
-    layers = wt.load_cache((GOLDEN / f"{name}.dump").read_bytes(), model, profile=PROFILE).layers
+    layers = wt.load_cache(
+        (GOLDEN / f"{name}.dump").read_bytes(), model, profile=profile_for(name)
+    ).layers
     found = torch.cat([t.flatten() for x in layers for t in (x.keys, x.values)]).cpu()
     tolerance = 1e-3 if "calibrated" in name or "video" in name else 0
     assert (found - RESTORED[name]).norm() <= tolerance * found.norm()
@@ -57,15 +64,17 @@ def test_a_stored_dump_opens(name, model):
     assert layers[2].keys.shape == (2, 2, 15, 16)
 
 
-@pytest.mark.parametrize("name", ["calibrated-2", "calibrated-7", "video-10"])
+@pytest.mark.parametrize(
+    "name", [name for name in RESTORED if "calibrated" in name or "video" in name]
+)
 def test_the_page_is_enough_to_decode_it(name, model):
-    dump = (GOLDEN / f"v1-{name}.dump").read_bytes()
-    layers = wt.load_cache(dump, model, profile=PROFILE).layers
+    dump = (GOLDEN / f"{name}.dump").read_bytes()
+    layers = wt.load_cache(dump, model, profile=profile_for(name)).layers
     description, frames = parts_of(dump)
     compared = 0
     for part in description["calibrated"]["parts"]:
         for row, number in enumerate(part["rows"]):
-            heads = reference_kv.decode(frames[number], PROFILE.read_bytes())
+            heads = reference_kv.decode(frames[number], profile_for(name).read_bytes())
             for (index, head), planes in heads.items():
                 layer = layers[index]
                 ours = torch.stack([layer.keys, layer.values])[
@@ -88,7 +97,7 @@ def test_a_profile_that_breaks_a_rule_is_refused_whatever_its_checksum():
     header = json.loads(file[8 : 8 + length])
     slots = struct.unpack_from("<4i", file, 8 + length + header["tables"]["data_offsets"][0])
     for name, value, message in [
-        ("version", struct.pack("<i", 2), "format version 2"),
+        ("version", struct.pack("<i", 3), "format version 3"),
         ("tables", struct.pack("<i", 5), "1,024 slots"),
         ("tables", struct.pack("<4i", 2**31 - 1, 2**31 - 1, 2, sum(slots)), "1,024 slots"),
         ("steps", struct.pack("<f", 1e-30), "steps must fall"),
@@ -103,6 +112,26 @@ def test_a_profile_that_breaks_a_rule_is_refused_whatever_its_checksum():
         at = 8 + length + header[name]["data_offsets"][0]
         with pytest.raises(wl.FormatError, match=message):
             wl.Profile(sealed(file[:at] + value + file[at + len(value) : -8]))
+
+
+def test_a_basis_in_parts_that_breaks_a_rule_is_refused(model):
+    file = (GOLDEN / "v2.profile").read_bytes()
+    (length,) = struct.unpack_from("<Q", file)
+    header = json.loads(file[8 : 8 + length])
+    ids = torch.arange(8)[None]
+    with torch.no_grad():
+        cache = model(ids.to(model.device)).past_key_values
+    for name, skip, value, message in [
+        ("0.unit", 0, struct.pack("<f", 2), "out of range"),
+        ("0.importance", 0, struct.pack("<f", float("nan")), "out of range"),
+        ("0.corrections", 0, struct.pack("<e", float("inf")), "not finite"),
+        ("0.directions", 0, b"none", "frame"),
+        ("1.directions", 1000, b"damage", "checksum"),
+    ]:
+        at = 8 + length + header[name]["data_offsets"][0] + skip
+        broken = sealed(file[:at] + value + file[at + len(value) : -8])
+        with pytest.raises(wl.FormatError, match=message):
+            wt.dump_cache(cache, model, ids, "calibrated:2", profile=wl.Profile(broken))
 
 
 def test_a_description_that_lies_is_refused(model):

@@ -105,7 +105,7 @@ class Cache {
 };
 
 const Profile& golden_profile() {
-  static const Profile profile = Profile::load(kGolden / "kv/v1.profile");
+  static const Profile profile = Profile::load(kGolden / "kv/v2.profile");
   return profile;
 }
 
@@ -125,8 +125,11 @@ std::vector<Bytes> kv_frames() {
   std::vector<Bytes> all;
   for (const char* spec : {"calibrated:0.5", "calibrated:2", "calibrated:7"}) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
-      const KvFrame frame = Cache(golden_profile(), dtype, 12).coded(golden_profile(), spec);
-      all.emplace_back(frame.bytes().begin(), frame.bytes().end());
+      // The longer frame has enough outliers to hold `fixed` frames.
+      for (const std::int64_t tokens : {12, 24}) {
+        const KvFrame frame = Cache(golden_profile(), dtype, tokens).coded(golden_profile(), spec);
+        all.emplace_back(frame.bytes().begin(), frame.bytes().end());
+      }
     }
   }
   return all;

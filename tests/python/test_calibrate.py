@@ -16,6 +16,7 @@ from tiny_models import (
 import widelane as wl
 import widelane.transformers as wt
 from widelane.transformers._corpus import Corpus
+from widelane.transformers._own_text import openings, write_windows
 
 pytestmark = pytest.mark.filterwarnings("ignore:the text is too short")
 
@@ -122,6 +123,48 @@ def test_a_long_text_is_sampled_from_end_to_end_in_small_pieces():
     assert longest < 10_000
 
 
+def test_the_model_writes_its_own_text_from_every_kind_of_opening():
+    model, tokenizer = make_model("llama-3.1"), Letters()
+    tokenizer.all_special_ids = list(range(100, 190))
+    known = openings()
+    with torch.no_grad():
+        passages = torch.stack(write_windows(model, tokenizer, len(known) // 3, 450)).view(-1, 150)
+    kinds = {kind for kind, _ in known}
+    assert {"prose", "code", "chat", "tools", "tables", "mathematics", "languages"} <= kinds
+    for (kind, text), ids in zip(known, passages, strict=True):
+        is_chat = kind in ("chat", "tools")
+        start = tokenizer(f"User: {text}\n\nAssistant:" if is_chat else text, True, False)
+        start = start["input_ids"][:150]
+        assert ids[: len(start)].tolist() == start
+        if len(written := ids[len(start) :]) > 30:
+            assert len(written.unique()) > 15
+            assert ((written >= 100) & (written < 190)).any() == is_chat
+
+
+@pytest.mark.filterwarnings("ignore:.*stored losslessly")
+@pytest.mark.parametrize("name", ["gemma3", "gpt2", "gated-delta"])
+def test_it_needs_no_text(name, device):
+    model, ids = make_model(name).to(device), random_ids(1, 99)
+    state = torch.get_rng_state()
+    profile = wt.calibrate(model, tokenizer=Letters(), tokens=3000)
+    assert torch.equal(state, torch.get_rng_state())
+    cache = cache_of(model, ids)
+    data = wt.dump_cache(cache, model, ids, "calibrated:3", profile=profile)
+    assert relative_error(wt.load_cache(data, model, profile=profile), cache) < 0.13
+
+
+def test_the_users_texts_are_added_to_the_models_own():
+    model, texts = make_model("llama-3.1"), [prose(300), random_ids(4000)]
+
+    def tokens(*arguments, **keywords):
+        profile = wt.calibrate(model, *arguments, tokenizer=Letters(), tokens=3000, **keywords)
+        return profile._notes["tokens"]
+
+    alone = tokens(texts, only_text=True)
+    assert 3000 <= alone < 5000
+    assert tokens(texts) == pytest.approx(tokens() + alone, rel=0.15)
+
+
 def test_a_short_text_gets_a_warning():
     with pytest.warns(UserWarning, match="too short.*needs 2560"):
         wt.calibrate(make_model("llama-3.1"), random_ids(256))
@@ -133,6 +176,10 @@ def test_wrong_arguments_are_named(tmp_path):
     for arguments, keywords, message in [
         (("book.txt", Letters()), {}, r"too short.*pathlib\.Path"),
         ((prose(99),), {}, "tokenizer"),
+        ((), {}, "tokenizer"),
+        ((None, Letters()), {"only_text": True}, "needs a text"),
+        (([], Letters()), {}, "empty"),
+        (([ids, ids[:9]],), {}, r"too short \(text 2\)"),
         ((tmp_path / "latin", Letters()), {}, "not UTF-8"),
         ((tmp_path / "none", Letters()), {}, "No such file"),
         ((tmp_path, Letters()), {}, "not a regular file"),

@@ -52,13 +52,13 @@ def test_every_kind_of_attention_is_modelled(name, device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("bits", [0.75, 1.5, 4])
-def test_a_dump_takes_the_bits_asked_for_and_keeps_the_first_tokens(bits, dtype, device):
+def test_a_dump_takes_the_bits_asked_for_and_keeps_the_first_token(bits, dtype, device):
     model, ids = make_model("qwen3").to(device, dtype), random_ids(1, 768)
     cache = cache_of(model, ids)
     data = wt.dump_cache(cache, model, ids, f"calibrated:{bits}", profile=profile_of("qwen3"))
     assert bits_a_value(data, cache) == pytest.approx(bits, rel=0.08)
     restored = wt.load_cache(data, model, profile=profile_of("qwen3"))
-    assert same(*(columns_of(c, slice(1), slice(4)) for c in (restored, cache)))
+    assert same(*(columns_of(c, slice(1), slice(1)) for c in (restored, cache)))
     assert restored.widelane_lossy == (f"calibrated:{bits}",)
 
 
@@ -164,6 +164,31 @@ def test_dumping_a_loaded_cache_again_adds_next_to_no_damage(device):
     model, profile = make_model("llama-3.1").to(device), profile_of("llama-3.1")
     once = through(cache_of(model, IDS), model, IDS, profile, "calibrated:1.5")
     assert relative_error(through(once, model, IDS, profile, "calibrated:1.5"), once) < 0.002
+
+
+def test_a_cache_that_is_dumped_after_every_turn_does_not_wear_out(device):
+    model, profile = make_model("llama-3.1").to(device), profile_of("llama-3.1")
+    ids = random_ids(1, 400)
+    whole = cache_of(model, ids)
+    worn = columns_of(whole, slice(1), slice(0))
+    for end in range(20, 401, 20):
+        for index, new in enumerate(columns_of(whole, slice(1), slice(end - 20, end)).layers):
+            worn.update(new.keys, new.values, index)
+        worn = through(worn, model, ids[:, :end], profile)
+    assert relative_error(worn, whole) < 1.2 * relative_error(
+        through(whole, model, ids, profile), whole
+    )
+
+
+def test_the_last_tokens_get_finer_steps(device):
+    model, profile = make_model("llama-3.1").to(device), profile_of("llama-3.1")
+    cache = cache_of(model, IDS)
+    restored = through(cache, model, IDS, profile)
+    middle, last = (
+        relative_error(*(columns_of(c, slice(1), part) for c in (restored, cache)))
+        for part in (slice(20, 60), slice(-4, None))
+    )
+    assert last < middle / 1.7
 
 
 def test_what_does_not_belong_together_is_named():

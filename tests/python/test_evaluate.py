@@ -11,6 +11,7 @@ import widelane as wl
 import widelane.transformers as wt
 from widelane.transformers._corpus import Corpus
 from widelane.transformers._facts import make_quiz
+from widelane.transformers._report import fields, table
 
 SIZES = {"windows": 1, "prefix": 100, "tail": 20}
 
@@ -47,6 +48,33 @@ def test_exact_codecs_do_no_damage_and_coarser_ones_more(name, split, device):
     assert [r.codec for r in results] == ["raw", "fp8", "int4", "lossless", "fixed:8", "fixed:2"]
     _, fp8, int4, lossless, fine, coarse = (r.kl for r in results)
     assert 0 == lossless < fine < fp8 < int4 < coarse
+
+
+def test_several_texts_give_each_ones_result_their_mean_and_the_worst(tmp_path):
+    model, path = make_model("qwen3"), tmp_path / "a b.txt"
+    path.write_text("one, two, three. " * 30)
+    texts = [random_ids(500), path, "0123456789" * 30]
+
+    def judge(text):
+        return wt.evaluate(model, text, ["fixed:3"], Letters(), facts=0, **SIZES)
+
+    results, alone = judge(texts), [judge(text)[-1] for text in texts]
+    found = results[-1]
+    assert found.by_text == dict(zip(["text 1", str(path), "text 3"], alone, strict=True))
+    assert found.kl == pytest.approx(sum(own.kl for own in alone) / 3)
+    assert found.worst.kl == max(own.kl for own in alone) > found.kl
+    assert alone[0].worst is alone[0]
+    name = next(name for name, own in found.by_text.items() if own.kl == found.worst.kl)
+    last = table(results).splitlines()[-1]
+    assert f"{found.kl:.5f}" in last
+    assert last.endswith(f"{found.worst.kl:.5f}  {name}")
+    assert fields(found)["worst_kl"] == fields(found)["by_text"][name]["kl"]
+
+
+def test_without_a_text_it_judges_six_kinds():
+    *_, found = wt.evaluate(make_model("qwen3"), None, [], Letters(), facts=0, **SIZES)
+    assert list(found.by_text) == ["chat", "code", "mathematics", "prose", "swedish", "table"]
+    assert len({own.kl for own in found.by_text.values()}) == 6
 
 
 def test_a_split_can_be_named():
@@ -87,3 +115,5 @@ def test_wrong_arguments_are_named():
             wt.evaluate(model, ids, codecs, **SIZES | keywords)
     with pytest.raises(wl.Error, match="text is too short"):
         wt.evaluate(model, ids[:50], [], **SIZES)
+    with pytest.raises(wl.Error, match=r"too short \(brief\)"):
+        wt.evaluate(model, {"long": ids, "brief": ids[:50]}, [], **SIZES)

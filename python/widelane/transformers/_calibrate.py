@@ -1,8 +1,9 @@
 """Makes a model's profile."""
 
 import contextlib
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from .._errors import raises_error
 from .._native import Error
 from .._profile import Profile
 from .._progress import progress
-from ._corpus import Corpus, Text
+from ._corpus import Corpus, Texts, encode, named_texts
 from ._emphasis import EmphasisSums
 from ._features import UNIT, token_features
 from ._fit import Regression, fit_group
@@ -21,7 +22,8 @@ from ._groups import Group, plan_groups
 from ._identity import Identity
 from ._kv import KvLayers
 from ._model import Model, check_model, context_of, evaluating, name_of
-from ._probes import Probes
+from ._own_text import openings, write_windows
+from ._probes import Probe, Probes
 from ._profile_file import ProfileParts
 from ._rates import AIMS, measure_rates
 from ._rope import steady_positions
@@ -36,46 +38,62 @@ _MOST_HELD_OUT = 6
 @raises_error
 def calibrate(
     model: Model,
-    text: Text,
+    text: "Texts | None" = None,
     tokenizer: Any = None,
     *,
     tokens: int | None = None,
     tp: int = 1,
     pp: int = 1,
+    only_text: bool = False,
 ) -> Profile:
     """Returns the profile with which "calibrated:BITS" codes this model's caches.
 
-    `text` is a string, the Path of a UTF-8 file, or token ids; up to `tokens` are taken from all
-    over it. No group of the profile spans two ranks of a `tp` by `pp` parallel layout.
+    The model writes `tokens` tokens of its own, of many kinds. `text` adds up to as many again, from
+    all over a string, the Path of a UTF-8 file, token ids, or a list of those. With `only_text`, or
+    without a tokenizer, the model writes none.
+
+    No group of the profile spans two ranks of a `tp` by `pp` parallel layout.
     """
     check_model(model)
     if tokens is not None:
         tokens = parse_integer("tokens", tokens, _LEAST_TOKENS, 1 << 40)
     tp, pp = parse_integer("tp", tp, 1, 4096), parse_integer("pp", pp, 1, 4096)
-    return calibrate_with(Method(), model, text, tokenizer, tokens, tp, pp)
+    if text is None and only_text:
+        raise Error("only_text needs a text")
+    if text is None and tokenizer is None:
+        raise Error(
+            "calibrate needs the model's tokenizer, with which the model writes its own text"
+        )
+    method = Method(own_text=tokenizer is not None and not only_text)
+    return calibrate_with(method, model, text, tokenizer, tokens, tp, pp)
 
 
 @dataclass(frozen=True)
 class Method:
-    """The parts of the method that a benchmark can turn off."""
+    """The parts of the method that can be turned off."""
 
+    own_text: bool = True
     weighting: bool = True
     prediction: bool = True
 
 
 def calibrate_with(
-    method: Method, model: Model, text: Text, tokenizer: Any, tokens: int | None, tp: int, pp: int
+    method: Method,
+    model: Model,
+    text: "Texts | None",
+    tokenizer: Any,
+    tokens: int | None,
+    tp: int,
+    pp: int,
 ) -> Profile:
     embedding = model.get_input_embeddings().weight
-    corpus = Corpus(text, tokenizer, len(embedding))
-    if corpus.tokens < _LEAST_TOKENS:
-        hint = "; a file is named by a pathlib.Path" if isinstance(text, str) else ""
-        raise Error(
-            f"the text is too short: it has {corpus.tokens} tokens, and calibration cannot start "
-            f"with under {_LEAST_TOKENS}{hint}"
-        )
+    corpora = [] if text is None else _corpora(text, tokenizer, len(embedding))
     with torch.inference_mode(False), torch.no_grad(), evaluating(model), _full_precision():
-        groups, left_out = plan_groups(model, next(corpus.windows(1, 16)), tp, pp)
+        if corpora:
+            ids = next(corpora[0].windows(1, 16))
+        else:
+            ids = encode(tokenizer, openings()[0][1], True, len(embedding))
+        groups, left_out = plan_groups(model, ids, tp, pp)
         for reason in sorted(set(left_out.values())):
             layers = [index for index, own in left_out.items() if own == reason]
             warnings.warn(f"layers {layers} have {reason}, and are stored losslessly", stacklevel=4)
@@ -96,50 +114,81 @@ def calibrate_with(
         )
         if not groups:
             return parts.assemble([1.0], [1.0])
-        schedule = _schedule(model, corpus, groups, tokens)
-        notes["tokens"] = schedule.fitted_tokens
+        windows = _gather(model, tokenizer, corpora, groups, tokens, method.own_text)
+        notes["tokens"] = sum(len(window.prefix) for window in windows if not window.is_held_out)
+        if notes["tokens"] < _needed_tokens(groups):
+            warnings.warn(
+                f"the text is too short for a good profile: {notes['tokens']} tokens were used, and "
+                f"this model needs {_needed_tokens(groups)}. Caches will take more damage for their "
+                "bits",
+                stacklevel=4,
+            )
         if method.prediction:
-            windows = corpus.windows(schedule.windows, schedule.length)
-            parts.features = token_features(embedding, windows)
-        return _Run(method, model, groups, parts).calibrate(corpus, schedule)
+            parts.features = token_features(embedding, (window.prefix for window in windows))
+        return _Run(method, model, groups, parts).calibrate(
+            windows, Probes(tokenizer, len(embedding))
+        )
+
+
+def _corpora(texts: Texts, tokenizer: Any, vocabulary: int) -> list[Corpus]:
+    named, corpora = named_texts(texts), []
+    for name, text in named.items():
+        corpora.append(Corpus(text, tokenizer, vocabulary))
+        if corpora[-1].tokens < _LEAST_TOKENS:
+            which = f" ({name})" if len(named) > 1 else ""
+            hint = "; a file is named by a pathlib.Path" if isinstance(text, str) else ""
+            raise Error(
+                f"the text is too short{which}: it has {corpora[-1].tokens} tokens, and calibration "
+                f"takes none under {_LEAST_TOKENS}{hint}"
+            )
+    return corpora
 
 
 @dataclass(frozen=True)
-class _Schedule:
-    windows: int
-    prefix: int
-    tail: int
-    held_out: frozenset[int]
-
-    @property
-    def length(self) -> int:
-        return self.prefix + self.tail
-
-    @property
-    def fitted_tokens(self) -> int:
-        return (self.windows - len(self.held_out)) * self.prefix
+class _Window:
+    prefix: torch.Tensor
+    #: What follows the prefix in the text.
+    rest: torch.Tensor
+    is_held_out: bool
 
 
-def _schedule(model: Model, corpus: Corpus, groups: list[Group], tokens: int | None) -> _Schedule:
-    needed = _TOKENS_A_VALUE * max(group.values for group in groups)
-    wanted = tokens or max(_USUAL_TOKENS, needed)
-    room = min(context_of(model), steady_positions(model), corpus.tokens // 4, wanted // 3)
-    length = min(_PREFIX + _TAIL, room)
-    if length < 32:
-        raise Error(f"the model's context of {length} tokens is too short to calibrate on")
-    tail = max(length * _TAIL // (_PREFIX + _TAIL), 8)
-    fitted = -(-wanted // (length - tail))
-    windows = min(fitted + min(-(-fitted // 7), _MOST_HELD_OUT), corpus.tokens // length)
-    held = min(-(-windows // 8), _MOST_HELD_OUT)
-    spaced = frozenset((2 * i + 1) * windows // (2 * held) for i in range(held))
-    schedule = _Schedule(windows, length - tail, tail, spaced)
-    if schedule.fitted_tokens < needed:
-        warnings.warn(
-            f"the text is too short for a good profile: {schedule.fitted_tokens} tokens were used, "
-            f"and this model needs {needed}. Caches will take more damage for their bits",
-            stacklevel=5,
-        )
-    return schedule
+def _needed_tokens(groups: list[Group]) -> int:
+    return _TOKENS_A_VALUE * max(group.values for group in groups)
+
+
+def _gather(
+    model: Model,
+    tokenizer: Any,
+    corpora: list[Corpus],
+    groups: list[Group],
+    tokens: int | None,
+    own_text: bool,
+) -> list[_Window]:
+    """The windows of the model's own text, and of the user's, who share as many tokens again."""
+    wanted = tokens or max(_USUAL_TOKENS, _needed_tokens(groups))
+    room = min(_PREFIX + _TAIL, context_of(model), steady_positions(model), wanted // 3)
+    if room < 32:
+        raise Error(f"the model's context of {room} tokens is too short to calibrate on")
+
+    def prefix_length(length: int) -> int:
+        return length - max(length * _TAIL // (_PREFIX + _TAIL), 8)
+
+    def count(length: int, shares: int) -> int:
+        fitted = math.ceil(wanted / prefix_length(length))
+        return math.ceil((fitted + min(math.ceil(fitted / 7), _MOST_HELD_OUT)) / shares)
+
+    found: list[torch.Tensor] = []
+    for corpus in corpora:
+        length = min(room, corpus.tokens // 4)
+        found += corpus.windows(min(count(length, len(corpora)), corpus.tokens // length), length)
+    if own_text:
+        found += write_windows(model, tokenizer, count(room, 1), room)
+    held = min(math.ceil(len(found) / 8), _MOST_HELD_OUT)
+    spaced = {(2 * i + 1) * len(found) // (2 * held) for i in range(held)}
+    return [
+        _Window(ids[: prefix_length(len(ids))], ids[prefix_length(len(ids)) :], number in spaced)
+        for number, ids in enumerate(found)
+    ]
 
 
 class _Run:
@@ -150,9 +199,9 @@ class _Run:
         self.layers = {index for group in groups for index in group.layers}
         self.held_out: list[tuple[torch.Tensor, KvLayers]] = []
 
-    def calibrate(self, corpus: Corpus, schedule: _Schedule) -> Profile:
-        with progress("Reading the text", schedule.windows) as advance:
-            sums, regression = self._read(corpus, schedule, advance)
+    def calibrate(self, windows: list[_Window], probes: Probes) -> Profile:
+        with progress("Reading the text", len(windows)) as advance:
+            sums, regression = self._read(windows, probes.all, advance)
         with progress("Fitting", len(sums) + len(AIMS)) as advance:
             for own in sums:
                 held_out = (
@@ -164,17 +213,16 @@ class _Run:
             return measure_rates(self.parts, self.groups, self.held_out, advance)
 
     def _read(
-        self, corpus: Corpus, schedule: _Schedule, advance: Any
+        self, windows: list[_Window], probes: list[Probe], advance: Callable[[], object]
     ) -> tuple[list[GroupSums], Regression]:
-        probes = Probes(corpus).all
         generator = torch.Generator().manual_seed(0)
         width = self.parts.features.shape[1]
         sums = [GroupSums(group, width) for group in self.groups]
         emphasis = EmphasisSums(len(self.parts.features))
         squares = torch.zeros(width + 1, width + 1, dtype=torch.float64)
-        for number, window in enumerate(corpus.windows(schedule.windows, schedule.length)):
-            ids, rest = window[: schedule.prefix], window[schedule.prefix :]
-            if number in schedule.held_out:
+        for number, window in enumerate(windows):
+            ids, rest = window.prefix, window.rest
+            if window.is_held_out:
                 self.held_out.append((ids, prefix_of(self.model, ids, self.layers)[1]))
                 advance()
                 continue
@@ -182,14 +230,14 @@ class _Run:
             cache, kv = prefix_of(self.model, ids, self.layers)
             features = self._features(ids)
             squares += features.double().T @ features.double()
-            for own in sums:
-                own.add(kv, features)
+            rows = [own.add(kv, features) for own in sums]
             if self.method.weighting:
                 gradients = gradients_of(self.model, cache, kv, tail, generator)
                 sensitivity = sensitivities(gradients)
                 emphasis.add(ids[SINKS:], sensitivity)
-                for own in sums:
-                    own.add_gradients(gradients, tempering(sensitivity))
+                weights = tempering(sensitivity)
+                for own, own_rows in zip(sums, rows, strict=True):
+                    own.add_gradients(own_rows, features, gradients, weights)
             advance()
         if self.method.weighting:
             self.parts.emphasis = emphasis.fit(self.parts.features)

@@ -1,6 +1,5 @@
 """`widelane calibrate` and `widelane evaluate`, after the executable has parsed the arguments."""
 
-import dataclasses
 import importlib.util
 import os
 import sys
@@ -17,7 +16,7 @@ from .._profile import Profile
 from ._calibrate import calibrate
 from ._evaluate import evaluate, read_codecs
 from ._model import Model, name_of
-from ._report import plot, table
+from ._report import fields, plot, table
 
 
 def main(command: str, *arguments: str) -> int:
@@ -25,16 +24,19 @@ def main(command: str, *arguments: str) -> int:
 
 
 def _calibrate(options: Options) -> Result:
-    text, out = _readable(options.path("text")), options.path("out")
-    check_output(out, [text])
+    texts, out = _texts(options), options.path("out")
+    check_output(out, texts)
     if out.exists() and "force" not in options.all:
         raise Error(f"{out} exists; pass --force to replace it")
     model, tokenizer = load_model(options)
     start = time.monotonic()
-    profile = calibrate(model, text, tokenizer, **options.integers("tokens", "tp", "pp"))
+    sizes = options.integers("tokens", "tp", "pp")
+    profile = calibrate(
+        model, texts or None, tokenizer, only_text="only-text" in options.all, **sizes
+    )
     profile.save(out)
     notes = profile._notes
-    fields = {
+    summary = {
         "profile": str(out),
         "fingerprint": profile.fingerprint,
         "bytes": profile.nbytes,
@@ -43,9 +45,9 @@ def _calibrate(options: Options) -> Result:
         "lossless_layers": sorted(map(int, notes["lossless"])),
     } | {name: notes[name] for name in ("model", "tokens", "tp", "pp")}
     return (
-        f"Wrote {out}: {profile.nbytes / 2**20:.1f} MiB, {fields['groups']} groups, from "
-        f"{notes['tokens']:,} tokens in {fields['seconds']:.0f} s"
-    ), fields
+        f"Wrote {out}: {profile.nbytes / 2**20:.1f} MiB, {summary['groups']} groups, from "
+        f"{notes['tokens']:,} tokens in {summary['seconds']:.0f} s"
+    ), summary
 
 
 def _evaluate(options: Options) -> Result:
@@ -56,19 +58,19 @@ def _evaluate(options: Options) -> Result:
         read_codecs(codecs, "profile" in options.all, split is not None, tp is not None, weights)
     except Error as error:
         raise UsageError(error) from None
-    text = _readable(options.path("text"))
+    texts = _texts(options)
     if picture is not None:
         if Path(picture).suffix.lower() not in (".svg", ".png", ".pdf"):
             raise UsageError("--plot takes a file that ends in .svg, .png or .pdf")
         if not importlib.util.find_spec("matplotlib"):
             raise Error("--plot needs matplotlib: pip install matplotlib")
-        check_output(Path(picture), [text])
+        check_output(Path(picture), texts)
     profile = Profile(options.path("profile")) if "profile" in options.all else None
     model, tokenizer = load_model(options)
     sizes = options.integers("windows", "prefix", "tail", "facts")
     results = evaluate(
         model,
-        text,
+        texts or None,
         codecs,
         tokenizer,
         profile=profile,
@@ -93,7 +95,7 @@ def _evaluate(options: Options) -> Result:
         "model": name_of(model),
         "site": site,
         "profile_bytes": profile.nbytes if profile else None,
-        "results": [dataclasses.asdict(result) for result in results],
+        "results": [fields(result) for result in results],
     }
 
 
@@ -121,7 +123,9 @@ def load_model(options: Options) -> tuple[Model, Any]:
         raise Error(f"cannot load the model {name}: {cause}") from cause
 
 
-def _readable(path: Path) -> Path:
-    if not os.access(path, os.R_OK):
-        raise Error(f"cannot read the text {path}: it does not exist, or is not readable")
-    return path
+def _texts(options: Options) -> list[Path]:
+    paths = [Path(name) for name in options.all.get("text", [])]
+    for path in paths:
+        if not os.access(path, os.R_OK):
+            raise Error(f"cannot read the text {path}: it does not exist, or is not readable")
+    return paths

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
 
@@ -13,6 +13,8 @@ from .._native import Error
 
 #: The text itself, the Path of a UTF-8 file, or token ids.
 Text: TypeAlias = "str | os.PathLike[str] | torch.Tensor"
+#: One text, a list of them, or a mapping from names to them.
+Texts: TypeAlias = "Text | Sequence[Text] | Mapping[str, Text]"
 
 _BLOCK_CHARACTERS = 1 << 16
 
@@ -46,15 +48,12 @@ class Corpus:
         self.tokens = self._characters * tokens // sum(map(len, samples))
 
     def encode(self, text: str, opens: bool = False) -> torch.Tensor:
-        ids = self.tokenizer(text, add_special_tokens=opens, verbose=False)["input_ids"]
-        return torch.tensor(ids, dtype=torch.int64)
+        return encode(self.tokenizer, text, opens, self._vocabulary)
 
     def windows(self, count: int, length: int) -> Iterator[torch.Tensor]:
         """Yields `count` evenly spaced windows. Each starts with the tokenizer's special tokens."""
         for window in self._cut(count, length):
-            if len(wrong := window[(window < 0) | (window >= self._vocabulary)]):
-                raise Error(f"the token id {int(wrong[0])} is not in the model's vocabulary")
-            yield window
+            yield _checked(window, self._vocabulary)
 
     def _cut(self, count: int, length: int) -> Iterator[torch.Tensor]:
         if self._ids is None:
@@ -102,6 +101,33 @@ class Corpus:
         if path.exists() and not path.is_file():
             raise Error(f"the text {path} is not a regular file, and has to be read more than once")
         return path.open(encoding="utf-8-sig")
+
+
+def encode(tokenizer: Any, text: str, opens: bool, vocabulary: int) -> torch.Tensor:
+    """The text's ids. If it `opens` a sequence, they include the tokenizer's special tokens."""
+    ids = tokenizer(text, add_special_tokens=opens, verbose=False)["input_ids"]
+    return _checked(torch.tensor(ids, dtype=torch.int64), vocabulary)
+
+
+def _checked(ids: torch.Tensor, vocabulary: int) -> torch.Tensor:
+    if len(wrong := ids[(ids < 0) | (ids >= vocabulary)]):
+        raise Error(f"the token id {int(wrong[0])} is not in the model's vocabulary")
+    return ids
+
+
+def named_texts(texts: Texts) -> dict[str, Text]:
+    """A file in a list is named by its path, and any other text by its number."""
+    if isinstance(texts, Mapping):
+        named = {str(name): text for name, text in texts.items()}
+    else:
+        listed: Sequence[Any] = texts if isinstance(texts, (list, tuple)) else [texts]
+        named = {
+            str(text) if isinstance(text, os.PathLike) else f"text {number}": text
+            for number, text in enumerate(listed, 1)
+        }
+    if not named:
+        raise Error("the list of texts is empty")
+    return named
 
 
 def _spread(count: int, last: int) -> list[int]:

@@ -6,7 +6,7 @@ from ._fit import Regression
 
 # After this many occurrences, a token's own measurements outweigh the estimate from its embedding.
 _PRIOR_TOKENS = 20
-_LEAST, _MOST = 0.5, 3
+_LEAST, _MOST = 0.7, 1.75
 _ROWS_AT_ONCE = 4096
 
 
@@ -25,9 +25,10 @@ class EmphasisSums:
         self.sums.index_add_(0, ids, relative.clamp_max(30))
 
     def fit(self, features: torch.Tensor) -> torch.Tensor:
-        """Returns each token id's emphasis, which is the square root of its relative sensitivity.
+        """Returns each token id's emphasis, which is the fourth root of its relative sensitivity.
 
-        Quantisation steps in inverse proportion to that root give the least damage.
+        Steps in inverse proportion to the square root give the least damage. Half of that is left to
+        each group's model of importance, which sees the token's values too.
         """
 
         def with_constant(rows: torch.Tensor) -> torch.Tensor:
@@ -45,4 +46,4 @@ class EmphasisSums:
             suggested * (ratios + _PRIOR_TOKENS) / (self.counts + _PRIOR_TOKENS)
         ).log()
         logs -= logs @ self.counts / self.counts.sum()
-        return (logs / 2).exp().clamp(_LEAST, _MOST).float()
+        return (logs / 4).exp().clamp(_LEAST, _MOST).float()

@@ -2,8 +2,10 @@
 
 import math
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -15,16 +17,21 @@ from .._profile import ProfileLike, as_profile
 from .._progress import progress
 from ..torch._weights.attach import parse_weight_codec
 from ._baselines import BASELINES, SUM_BASELINES
-from ._corpus import Corpus, Text
+from ._corpus import Corpus, Text, Texts, named_texts
 from ._facts import make_quiz, most_facts
 from ._model import Model, check_model, context_of, evaluating
 from ._sites import CacheSite, Outcome, Site, SplitSite
 from ._weight_site import WeightSite
 
+_SAMPLES = Path(__file__).with_name("samples")
+
 
 @dataclass(frozen=True)
 class Damage:
-    """One codec's result, against the model with nothing coded."""
+    """One codec's result, against the model with nothing coded.
+
+    Over several texts, each figure is the mean of theirs.
+    """
 
     codec: str
     #: The bits per value, including all headers.
@@ -37,12 +44,22 @@ class Damage:
     perplexity_change: float
     #: The share of planted facts that the model repeats exactly. None if none were planted.
     recall: float | None
+    #: Each text's own result, if there were several.
+    by_text: dict[str, "Damage"] = field(default_factory=dict, hash=False)
+
+    @property
+    def worst(self) -> "Damage":
+        """The result on the text where the KL divergence is highest."""
+        # NaN, which no comparison would pick, is the worst of all.
+        return max(
+            self.by_text.values(), key=lambda own: (math.isnan(own.kl), own.kl), default=self
+        )
 
 
 @raises_error
 def evaluate(
     model: Model,
-    text: Text,
+    text: "Texts | None",
     codecs: Sequence[str],
     tokenizer: Any = None,
     *,
@@ -50,14 +67,18 @@ def evaluate(
     split: str | int | None = None,
     tp: int | None = None,
     weights: bool = False,
-    windows: int = 16,
+    windows: int | None = None,
     prefix: int = 768,
     tail: int = 128,
-    facts: int = 200,
+    facts: int | None = None,
 ) -> list[Damage]:
     """Returns the damage of "raw", the baselines "fp8" and "int4", and each of `codecs`.
 
-    In each of `windows` windows of `text`, the cache of `prefix` tokens is coded, and the `tail`
+    `text` is one text, a list or a mapping of several, or None for six kinds that come with
+    Widelane. `windows` and `facts` are for each text: by default 16 and 200, or 4 and 50 if there
+    are several.
+
+    In each of `windows` windows of a text, the cache of `prefix` tokens is coded, and the `tail`
     tokens after it are judged. With `split`, a layer's number or a module's name, the hidden state
     that enters there is coded instead. Planting `facts` needs the tokenizer.
 
@@ -71,18 +92,22 @@ def evaluate(
     if tp is not None:
         tp = parse_integer("tp", tp, 2, MAX_RANKS)
     names = read_codecs(codecs, profile is not None, split is not None, tp is not None, weights)
+    if text is None:
+        text = {path.stem: path for path in sorted(_SAMPLES.glob("*.txt"))}
+    texts = named_texts(text)
+    usual_windows, usual_facts = (16, 200) if len(texts) == 1 else (4, 50)
+    windows = usual_windows if windows is None else windows
+    facts = usual_facts if facts is None else facts
     windows = parse_integer("windows", windows, 1, 1 << 20)
     prefix = parse_integer("prefix", prefix, 1, 1 << 24)
     tail = parse_integer("tail", tail, 2, 1 << 24)
     facts = parse_integer("facts", facts, 0, 1 << 20) if tokenizer is not None else 0
     if prefix + tail > context_of(model):
         raise Error(f"prefix and tail exceed the model's context of {context_of(model)} tokens")
-    corpus = Corpus(text, tokenizer, len(model.get_input_embeddings().weight))
-    if corpus.tokens < prefix + tail:
-        raise Error(
-            f"the text is too short: it has {corpus.tokens} tokens, and a window takes "
-            f"{prefix + tail}"
-        )
+    corpora = {
+        name: _read(model, tokenizer, own, prefix + tail, f" ({name})" if len(texts) > 1 else "")
+        for name, own in texts.items()
+    }
     in_a_quiz = most_facts(prefix, context_of(model) - prefix)
     if facts and not in_a_quiz:
         raise Error(
@@ -91,24 +116,68 @@ def evaluate(
     quizzes = math.ceil(facts / in_a_quiz) if facts else 0
     site = WeightSite(model) if weights else _choose_site(model, profile, split, tp)
 
-    tallies = {name: _Tally() for name in names}
-    steps = (windows + quizzes) * len(names)
+    protocol = _Protocol(windows, prefix, tail, quizzes, facts)
+    steps = (windows + quizzes) * len(names) * len(corpora)
     with torch.no_grad(), evaluating(model), progress("Evaluating", steps) as advance:
-        for window in corpus.windows(windows, prefix + tail):
-            trial = site.prepare(window[:prefix], window[prefix:])
+        results = [protocol.judge(site, corpus, names, advance) for corpus in corpora.values()]
+    if len(results) == 1:
+        return results[0]
+    return [_mean(dict(zip(corpora, own, strict=True))) for own in zip(*results, strict=True)]
+
+
+def _read(model: Model, tokenizer: Any, text: Text, window: int, which: str) -> Corpus:
+    corpus = Corpus(text, tokenizer, len(model.get_input_embeddings().weight))
+    if corpus.tokens < window:
+        raise Error(
+            f"the text is too short{which}: it has {corpus.tokens} tokens, and a window takes "
+            f"{window}"
+        )
+    return corpus
+
+
+@dataclass(frozen=True)
+class _Protocol:
+    """What is done with each text."""
+
+    windows: int
+    prefix: int
+    tail: int
+    quizzes: int
+    facts: int
+
+    def judge(
+        self, site: Site, corpus: Corpus, codecs: list[str], advance: Callable[[], object]
+    ) -> list[Damage]:
+        tallies = {name: _Tally() for name in codecs}
+        for window in corpus.windows(self.windows, self.prefix + self.tail):
+            trial = site.prepare(window[: self.prefix], window[self.prefix :])
             reference = trial("raw")
             for name, tally in tallies.items():
                 tally.compare(reference if name == "raw" else trial(name), reference, window)
                 advance()
         choose = random.Random(1)
-        for number, window in enumerate(corpus.windows(quizzes, prefix)):
-            count = (number + 1) * facts // quizzes - number * facts // quizzes
+        for number, window in enumerate(corpus.windows(self.quizzes, self.prefix)):
+            count = (number + 1) * self.facts // self.quizzes - number * self.facts // self.quizzes
             quiz = make_quiz(corpus, window, count, choose)
             trial = site.prepare(quiz.prefix, quiz.tail)
             for name, tally in tallies.items():
                 tally.recalled += quiz.recalled(trial(name).predicted[-len(quiz.tail) :])
                 advance()
-    return [tally.damage(name, facts) for name, tally in tallies.items()]
+        return [tally.damage(name, self.facts) for name, tally in tallies.items()]
+
+
+def _mean(by_text: dict[str, Damage]) -> Damage:
+    results = list(by_text.values())
+    recalls = [result.recall for result in results if result.recall is not None]
+    return Damage(
+        results[0].codec,
+        bits=fmean(result.bits for result in results),
+        kl=fmean(result.kl for result in results),
+        top1=fmean(result.top1 for result in results),
+        perplexity_change=fmean(result.perplexity_change for result in results),
+        recall=fmean(recalls) if recalls else None,
+        by_text=by_text,
+    )
 
 
 def read_codecs(

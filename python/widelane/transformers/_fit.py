@@ -5,16 +5,20 @@ from dataclasses import dataclass
 
 import torch
 
+from .._link import encode
 from .._native import Error
 from ._statistics import GroupSums
 
-# The fraction of a Fisher matrix's diagonal that is added to it, as damping.
-_DAMPING = 0.2
-# Compresses the differences between heads: one measured as 16 times as sensitive as another is
-# treated as 8 times.
-_HEAD_POWER = 0.75
 # The ridge regression's penalty, as a number of tokens.
-_RIDGE = 100
+_RIDGE, _IMPORTANCE_RIDGE = 100, 1000
+#: A token's importance is estimated from at most this many of its strongest coefficients.
+IMPORTANCE_RANK = 256
+# Steps in inverse proportion to the square root of the importance would be best if it were known
+# exactly. An estimate does best with a little less.
+_IMPORTANCE_POWER = 0.4
+# The directions are rounded to this fraction of a usual entry, which takes under 11 bits. That
+# adds an error of about 0.1% of what they code.
+_DIRECTION_STEP = 0.003
 # The sizes that keep the codec's float16 sums far from both overflow and underflow.
 _LARGEST_SPREAD, _LARGEST_CHANNEL = 16, 64
 _LARGEST_HALF = torch.finfo(torch.float16).max
@@ -52,12 +56,12 @@ def fit_group(
     if sums.origin is None or not sums.squares.isfinite().all():
         raise Error(f"layers {group.layers} hold values that are not finite; try another dtype")
     prediction = regression.solve(sums.products)
-    channel_spreads = (sums.squares.diagonal() / regression.tokens).sqrt()
+    channel_spreads = sums.channel_spreads()
+    fisher = sums.fisher()
     explained = sums.products - regression.squares.to(device).float() @ prediction
     covariance = sums.squares.addmm_(sums.products.T, prediction, alpha=-1)
     covariance.addmm_(prediction.T, explained, alpha=-1).div_(regression.tokens)
 
-    fisher = _regularised(sums.fisher.double(), channel_spreads.double().view(-1, group.head_size))
     roots = fisher.diagonal(dim1=-2, dim2=-1).sqrt()
     fisher = (fisher / roots[:, :, None] / roots[:, None, :]).half()
     strengths, axes = torch.linalg.eigh(fisher.double())
@@ -75,15 +79,31 @@ def fit_group(
         residual = rows - sums.origin - features.to(device) @ prediction
         squares += (_by_head(residual * roots, whiten) @ components).square().sum(0)
         tokens += len(rows)
-    variances = 0.75 * squares / tokens + 0.25 * variances.clamp_min(0)
-    spreads, order = variances.sqrt().sort(descending=True)
+    variances = variances.clamp_min(0)
+    expected = 0.75 * squares / tokens + 0.25 * variances
+    # Rounding the directions leaks a little of the strong components into every other one.
+    expected += expected.mean() * _DIRECTION_STEP**2 / 12
+    spreads, order = expected.sqrt().sort(descending=True)
 
     gain = 1 / max(
         float(spreads[0]) / _LARGEST_SPREAD, float(largest_channel) / _LARGEST_CHANNEL, 1e-12
     )
     predicted = (prediction[:-1] * roots * gain).clamp(-_LARGEST_HALF, _LARGEST_HALF)
-    basis = join_basis(predicted, _by_head(components.T[order], restore), fisher)
     padding = -group.values % 32
+    directions = torch.nn.functional.pad(_by_head(components.T[order], restore), (0, 0, 0, padding))
+
+    # The features and the coefficients are all uncorrelated, so each has a regression of its own.
+    slopes = regression.solve(sums.importance_features[:, None], _IMPORTANCE_RIDGE)[:, 0]
+    unexplained = sums.importance_values - sums.importance_features @ prediction
+    strongest = order[:IMPORTANCE_RANK]
+    products = _by_head((unexplained * roots)[None], whiten)[0] @ components[:, strongest]
+    # A component that is only rounding noise must not get a weight.
+    known = variances[strongest] + 1e-6 * variances.mean()
+    weights = products / (known * gain * (regression.tokens + _IMPORTANCE_RIDGE)).clamp_min(1e-30)
+    weights = torch.nn.functional.pad(
+        weights, (0, min(len(directions), IMPORTANCE_RANK) - len(weights))
+    )
+
     tensors = {
         "layers": torch.tensor(group.layers, dtype=torch.int32),
         "heads": torch.tensor([group.heads.start, len(group.heads)], dtype=torch.int32),
@@ -94,44 +114,30 @@ def fit_group(
         "gain": torch.tensor([gain], dtype=torch.float32),
         "fisher": fisher,
         "spreads": torch.nn.functional.pad(spreads * gain, (0, padding)),
-        "basis": torch.nn.functional.pad(basis, (0, 0, 0, padding)),
-    }
+        "importance": _IMPORTANCE_POWER * torch.cat([slopes[-1:], slopes[:-1], weights]),
+    } | basis_tensors(predicted, directions, fisher)
     return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
-def _regularised(fisher: torch.Tensor, spreads: torch.Tensor) -> torch.Tensor:
-    """Regularises Fisher matrices, which come from few samples.
+def basis_tensors(
+    predicted: torch.Tensor, directions: torch.Tensor, fisher: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    """The tensors that hold a group's basis: a row for each feature, and for each component.
 
-    Each is shrunk towards its diagonal, and the heads' scales towards each other.
+    The encoder's corrections are computed from the rows after rounding, as they are stored.
     """
-    diagonal = fisher.diagonal(dim1=-2, dim2=-1)
-    if not diagonal.any():
-        return torch.diag_embed(torch.ones_like(diagonal))
-    # Put a floor under the diagonal, so that no channel is ignored because this text did not use
-    # it.
-    diagonal += _DAMPING * diagonal + 1e-4 * diagonal.mean(1, keepdim=True) + 1e-9 * diagonal.mean()
-    stakes = (diagonal * spreads.square()).mean(1).clamp_min(1e-20)
-    return fisher * stakes[:, None, None] ** (_HEAD_POWER - 1)
-
-
-def join_basis(
-    predicted: torch.Tensor, components: torch.Tensor, fisher: torch.Tensor
-) -> torch.Tensor:
-    """Builds a group's `basis` tensor.
-
-    The encoder's extra columns are computed from the rows after rounding to float16, as they are
-    stored.
-    """
-    predicted, components = predicted.half(), components.half()
-    taken_off = components.float() @ _by_head(predicted.float(), fisher.float()).T
-    return torch.cat(
-        [
-            torch.nn.functional.pad(predicted, (0, len(predicted))),
-            torch.cat(
-                [components, taken_off.neg_().clamp_(-_LARGEST_HALF, _LARGEST_HALF).half()], 1
-            ),
-        ]
-    )
+    usual = directions.shape[1] ** -0.5
+    unit = torch.tensor(max(_DIRECTION_STEP * usual, float(directions.abs().max()) / 32767)).float()
+    integers = (directions / unit).round()
+    predicted = predicted.half()
+    taken_off = (integers * unit).half().float() @ _by_head(predicted.float(), fisher.float()).T
+    frame = encode(integers.to("cpu", torch.int16), "lossless")
+    return {
+        "prediction": predicted.cpu(),
+        "directions": torch.frombuffer(bytearray(bytes(frame)), dtype=torch.uint8),
+        "unit": unit[None],
+        "corrections": taken_off.neg_().clamp_(-_LARGEST_HALF, _LARGEST_HALF).half().cpu(),
+    }
 
 
 def _by_head(rows: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:

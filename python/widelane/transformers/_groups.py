@@ -16,7 +16,7 @@ from ._model import Model, context_of, new_cache, prefill, text_config
 from ._rope import Rotation, find_rotation, steady_positions
 
 # A larger group saves bits, but the time to code each value grows in proportion to its size.
-_MOST_VALUES, _MOST_LAYERS = 8192, 6
+_MOST_VALUES, _MOST_LAYERS = 4096, 6
 
 
 @dataclass(frozen=True)

@@ -203,6 +203,12 @@ def predict(model: Model, ids: torch.Tensor, cache: Any) -> torch.Tensor:
     return logits.float().log_softmax(-1)
 
 
+def draw(probabilities: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Samples a token from each row, as [rows, 1]. The generator is on the CPU, whatever the device."""
+    draws = torch.rand(len(probabilities), 1, generator=generator).to(probabilities.device)
+    return torch.searchsorted(probabilities.cumsum(1), draws).clamp_max(probabilities.shape[1] - 1)
+
+
 def _arguments(
     model: Model, ids: torch.Tensor, cache: Any, inputs: dict[str, torch.Tensor]
 ) -> dict[str, Any]:

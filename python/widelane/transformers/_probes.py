@@ -3,10 +3,11 @@
 import random
 import string
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from ._corpus import Corpus
+from ._corpus import encode
 
 #: Takes a prefix and what follows it in the text. Returns a prefix, and a tail to predict.
 Probe = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
@@ -23,11 +24,11 @@ _ALPHABETS = (string.digits, string.digits, string.hexdigits[:16], string.ascii_
 class Probes:
     """Three tasks: continuing the text, quoting from it, and recalling records planted in it."""
 
-    def __init__(self, corpus: Corpus) -> None:
-        self._corpus = corpus
+    def __init__(self, tokenizer: Any, vocabulary: int) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._random = random.Random(0)
         self.all: list[Probe] = [self._go_on, self._quote]
-        if corpus.tokenizer is not None:
+        if tokenizer is not None:
             self.all.append(self._recall)
 
     def _go_on(self, prefix: torch.Tensor, rest: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -47,10 +48,11 @@ class Probes:
         room = len(prefix) // count
         planted, records = prefix.clone(), []
         for i in range(count):
-            word = self._corpus.tokenizer.decode(prefix[choose.randrange(len(prefix))]).strip()
+            word = self._tokenizer.decode(prefix[choose.randrange(len(prefix))]).strip()
             name = f"{word}_{choose.choice(string.ascii_lowercase)}"
             value = "".join(choose.choices(alphabet, k=choose.randint(4, 8)))
-            records.append(self._corpus.encode(record.format(name=name, value=value))[: room - 4])
+            text = record.format(name=name, value=value)
+            records.append(encode(self._tokenizer, text, False, self._vocabulary)[: room - 4])
             start = i * room + choose.randint(4, room - len(records[-1]))
             planted[start : start + len(records[-1])] = records[-1]
         choose.shuffle(records)

@@ -10,7 +10,7 @@ import torch
 from .. import _native
 from .._profile import Profile
 
-_VERSION = 1
+_VERSION = 2
 _TYPES = {
     torch.int32: "I32",
     torch.float32: "F32",
@@ -75,9 +75,10 @@ def _tables() -> torch.Tensor:
     Each gives the slots of the symbols -31 to 31 and of the escape, under a mixture of two normals.
     """
     levels = torch.arange(16, dtype=torch.float64)
-    spreads = (2 ** (levels // 2 - 4) * (1.25 + 0.5 * (levels % 2))).sqrt()
+    spreads = (2 ** (levels // 2 - 5) * (1.25 + 0.5 * (levels % 2))).sqrt()
+    spreads[0] = 0.17  # The first table also serves every level below its own.
     edges = torch.arange(-32, 32, dtype=torch.float64) + 0.5
-    edges += 0.08 * edges.sign()  # The encoder's rounding leans towards zero.
+    edges += 0.04 * edges.sign()  # The encoder's rounding leans towards zero.
     scaled = edges / spreads[:, None]
     below = sum(w * torch.special.ndtr(scaled / s) for w, s in ((0.8, 0.92), (0.2, 1.3)))
     wanted = torch.as_tensor(below).diff() * _SLOTS

@@ -140,8 +140,9 @@ void Binding::follow(const KvHeader& header) {
   }
   const std::vector<u32> first_chunks = header.first_chunks();
   auto bound = groups.begin();
+  frame_values.clear();
   for (std::size_t i = 0; i < header.groups.size(); ++i) {
-    const auto [index, rank] = header.groups[i];
+    const auto [index, rank, chunk_tokens] = header.groups[i];
     if (index >= contents.groups.size() || rank > contents.groups[index].components() ||
         !std::isnormal(header.step * contents.groups[index].gain)) {
       throw FormatError("the calibrated frame is invalid: a group is not as its profile has it");
@@ -154,17 +155,21 @@ void Binding::follow(const KvHeader& header) {
       whole.head_size = group.head_size;
       whole.features = contents.features;
       whole.step = header.step * group.gain;
+      whole.components = group.components();
       whole.rank = rank;
+      whole.chunk_tokens = chunk_tokens;
+      whole.level_shift = level_shift_of(contents);
+      whole.has_fineness = header.version > 1;
       whole.run = takes_wide_runs(group, bound->planes, size_of(dtype)) ? kWideRun : 1;
       whole.number = traits_of(dtype).number;
       whole.coder = header.coder;
       whole.tokens = tokens;
       whole.first_chunk = first_chunks[i];
-      bound->levels = levels_for(group, header.step, rank);
-      bound->exact_before = exact_row_bytes;
+      bound->levels = levels_for(group, header, rank);
+      bound->place = i;
       ++bound;
     }
-    exact_row_bytes += group.values() * size_of(dtype);
+    frame_values.push_back(group.values());
   }
   if (bound != groups.end()) {
     const ProfileGroup& missing = contents.groups[bound->index];
@@ -178,22 +183,33 @@ Draft::Draft(Binding& binding, float step, KvCoder coder, const KvTokens& tokens
   header = {binding.dtype, contents.fingerprint, step, coder};
   header.ids = narrowed(tokens.ids, binding.tokens, contents.vocabulary, "token id");
   header.positions = narrowed(tokens.positions, binding.tokens, kMaxKvTokens, "position");
+  priorities = priorities_for(contents, header, tokens.opens_sequence);
+  std::vector<u32> ranks;
+  ranks.reserve(binding.groups.size());
   for (const BoundGroup& group : binding.groups) {
-    header.groups.push_back({group.index, rank_for(contents.groups[group.index], step)});
+    ranks.push_back(rank_for(contents, contents.groups[group.index], step));
+  }
+  revise(binding, step, ranks);
+}
+
+void Draft::revise(Binding& binding, float step, std::span<const u32> ranks) {
+  const ProfileContents& contents = binding.profile->contents;
+  header.step = step;
+  header.groups.clear();
+  for (std::size_t i = 0; i < ranks.size(); ++i) {
+    const u32 index = binding.groups[i].index;
+    const u32 tokens = chunk_tokens_for(contents, contents.groups[index], header, ranks[i]);
+    header.groups.push_back({index, static_cast<u16>(ranks[i]), static_cast<u16>(tokens)});
   }
   binding.follow(header);
   written = header.write();
   layout = KvLayout::of(header, written);
-  for (u32 token = 0; token < binding.tokens; ++token) {
-    const bool opens = tokens.opens_sequence && token < kSinkTokens;
-    sinks.push_back(opens || header.positions[token] < kSinkTokens ? 1 : 0);
-  }
 }
 
 std::vector<Section> cut(const Section& whole, u64 values) {
   std::vector<Section> sections;
   if (whole.tokens == 0) return sections;
-  const u32 in_chunk = tokens_in_chunk(whole.rank, whole.coder);
+  const u32 in_chunk = whole.chunk_tokens;
   const u32 count = ceil_div(u64{whole.tokens} * greater(whole.values(), whole.width()), values);
   const u32 tokens = (whole.by_video() ? 1 : ceil_div(whole.chunks(), count)) * in_chunk;
   for (u32 first = 0; first < whole.tokens; first += tokens) {
@@ -203,14 +219,6 @@ std::vector<Section> cut(const Section& whole, u64 values) {
     section.first_chunk += first / in_chunk;
   }
   return sections;
-}
-
-ExactTokens exact_tokens(std::span<const u8> marks) {
-  ExactTokens exact;
-  for (u32 token = 0; token < marks.size(); ++token) {
-    if (marks[token] != 0) exact.tokens.push_back(token);
-  }
-  return exact;
 }
 
 }  // namespace widelane::calibrated

@@ -14,12 +14,8 @@ struct BoundGroup {
   std::vector<u8> levels{};
   /// A section with all of the group's tokens. Its pointers are not set yet.
   Section whole{};
-  /// The bytes that earlier groups take in each exactly stored token.
-  u64 exact_before = 0;
-
-  [[nodiscard]] u64 row_bytes() const {
-    return u64{whole.values()} * (whole.number == Number::kFloat32 ? 4 : 2);
-  }
+  /// Its place among the frame's groups.
+  u32 place = 0;
 };
 
 struct Binding {
@@ -28,8 +24,8 @@ struct Binding {
   DType dtype;
   u32 tokens;
   std::vector<BoundGroup> groups{};
-  /// Bytes in one exact token, over all of the frame's groups.
-  u64 exact_row_bytes = 0;
+  /// The values of a token in each of the frame's groups, which may be more than those above.
+  std::vector<u32> frame_values{};
 
   /// Finds the groups that the layers make up. Throws an Error that names any layer that does not
   /// fit the profile.
@@ -44,16 +40,16 @@ struct Draft {
   KvHeader header;
   std::vector<std::byte> written;
   KvLayout layout;
-  std::vector<u8> sinks;
+  std::vector<float> priorities;  ///< See Section::priorities.
 
   /// Builds the header, and calls binding.follow() with it.
   Draft(Binding& binding, float step, KvCoder coder, const KvTokens& tokens);
+  /// Does that again, for another step and other ranks.
+  void revise(Binding& binding, float step, std::span<const u32> ranks);
 };
 
 /// Cuts a section into runs of whole chunks, with about `values` values in each. With video, each
 /// section is one chunk.
 std::vector<Section> cut(const Section& whole, u64 values);
-/// Lists the tokens whose entry in `marks` is not zero.
-ExactTokens exact_tokens(std::span<const u8> marks);
 
 }  // namespace widelane::calibrated

@@ -16,18 +16,23 @@ namespace widelane::WL_LEVEL {
 
 static_assert(kLanes == kComponentBlock);
 
-/// A chunk starts with the count of its words and a level for each token. Its words and states
-/// follow.
+/// A chunk starts with the count of its words, and a level and a fineness for each token. Its words
+/// and states follow.
 struct CoefficientChunk {
   u32 first;  ///< Its first token in the section.
   u32 tokens;
+  bool has_fineness;
 
   WL_DEVICE CoefficientChunk(const calibrated::Section& section, u32 i)
-      : first(i * tokens_in_chunk(section.rank)),
-        tokens(lesser(tokens_in_chunk(section.rank), section.tokens - first)) {}
+      : first(i * section.chunk_tokens),
+        tokens(lesser(section.chunk_tokens, section.tokens - first)),
+        has_fineness(section.has_fineness) {}
 
   static constexpr u32 kLevelsAt = sizeof(u32);
-  [[nodiscard]] WL_DEVICE u32 words_at() const { return pad16(kLevelsAt + tokens); }
+  [[nodiscard]] WL_DEVICE u32 fineness_at() const { return kLevelsAt + (tokens + 3) / 4 * 4; }
+  [[nodiscard]] WL_DEVICE u32 words_at() const {
+    return pad16(fineness_at() + (has_fineness ? tokens : 0));
+  }
   [[nodiscard]] WL_DEVICE u32 states_at(u32 words) const { return words_at() + pad16(2 * words); }
   [[nodiscard]] WL_DEVICE u32 length(u32 words) const { return states_at(words) + 4 * kLanes; }
 };
@@ -41,11 +46,12 @@ struct CoefficientModel {
 
   /// The level is clamped, so any bytes from a damaged chunk are safe.
   WL_DEVICE CoefficientModel(const Lanes& components, std::int8_t token) {
-    constexpr u32 kMostLevel = kLevelBias + 55;
-    constexpr u32 kFirstShared = kLevelBias + kProfileTables - 4;
-    const Lanes level = least(greatest(components + (kLevelBias + token), kLevelBias), kMostLevel);
+    constexpr u32 kZero = kLevelBias + calibrated::kLevelMargin;
+    constexpr u32 kMostLevel = kZero + 55;
+    constexpr u32 kFirstShared = kZero + kProfileTables - 4;
+    const Lanes level = least(greatest(components + (kLevelBias + token), kZero), kMostLevel);
     plain = (greatest(level, kFirstShared) - kFirstShared) >> 2U;
-    table = level - (plain << 2U) - kLevelBias;
+    table = level - (plain << 2U) - kZero;
   }
 
   /// The bias that is added to a coefficient so that its top bits are its symbol.
@@ -129,9 +135,10 @@ WL_DEVICE u32 encode_coefficients(const calibrated::Section& section, u32 i, con
   if (is_leader()) {
     store(chunk, words);
     for (u32 at = parts.kLevelsAt; at < parts.words_at(); ++at) {
-      const u32 token = at - parts.kLevelsAt;
-      chunk[at] = static_cast<std::byte>(
-          token < parts.tokens ? section.token_levels[parts.first + token] : 0);
+      const bool is_level = at < parts.fineness_at();
+      const u32 token = at - (is_level ? parts.kLevelsAt : parts.fineness_at());
+      const std::int8_t* from = is_level ? token_levels : section.token_fineness() + parts.first;
+      chunk[at] = static_cast<std::byte>(token < parts.tokens ? from[token] : 0);
     }
     for (u32 at = parts.words_at() + 2 * words; at < parts.states_at(words); at += 2) {
       store(chunk + at, u16{0});
@@ -155,17 +162,22 @@ WL_DEVICE Lanes take_rest(RansDecoder& stream, const CoefficientModel& model, co
   return select(escaped, from_int16(bits), (symbol << model.plain) + bits - model.lift());
 }
 
-/// The inputs for decoding four tokens: their levels, and the level and spread of each lane's
-/// component.
+/// The inputs for decoding four tokens: their levels and fineness, and the level and spread of each
+/// lane's component.
 struct FourTokens {
   static constexpr u32 kCount = sizeof(u32);
 
   u32 levels;
+  u32 fineness;
   Lanes components;
   Lanes spreads;
 
   [[nodiscard]] WL_DEVICE CoefficientModel model(u32 j) const {
     return {components, static_cast<std::int8_t>(levels >> (8 * j))};
+  }
+
+  [[nodiscard]] WL_DEVICE float step(const calibrated::Section& section, u32 j) const {
+    return section.step_with(static_cast<std::int8_t>(fineness >> (8 * j)));
   }
 
   /// Decodes four coefficients in each lane. It first assumes that none has raw bits or an escape,
@@ -194,8 +206,8 @@ struct FourTokens {
 };
 
 /// Decodes chunk `i`, and calls emit(destination, 32 signed integers, the float bits of their
-/// spreads). It is safe on any bytes, and returns false if they break the format's rules. `words`
-/// receives the reader's final state.
+/// spreads, the token's step). It is safe on any bytes, and returns false if they break the
+/// format's rules. `words` receives the reader's final state.
 template <class Number, class Emit>
 WL_DEVICE bool decode_coefficients(const calibrated::Section& section, u32 i, const Chunk& chunk,
                                    const u32* slots, WordReader& words, Emit emit) {
@@ -207,7 +219,9 @@ WL_DEVICE bool decode_coefficients(const calibrated::Section& section, u32 i, co
   words.open(chunk.bytes, parts.words_at(), count);
   RansDecoder stream(words, state);
   const auto fetch = [&](u32 k, u32 token) WL_LAMBDA -> FourTokens {
-    return {load<u32>(chunk.bytes + parts.kLevelsAt + token), levels_at(section, k),
+    return {load<u32>(chunk.bytes + parts.kLevelsAt + token),
+            parts.has_fineness ? load<u32>(chunk.bytes + parts.fineness_at() + token) : 0,
+            levels_at(section, k),
             load_lanes<u32>(reinterpret_cast<const std::byte*>(section.spreads + k))};
   };
   constexpr u32 kCount = FourTokens::kCount;
@@ -227,13 +241,14 @@ WL_DEVICE bool decode_coefficients(const calibrated::Section& section, u32 i, co
       Lanes values[kCount];
       four.take(stream, slots, values);
       WL_UNROLL
-      for (u32 j = 0; j < kCount; ++j) emit(to + j * width, values[j], four.spreads);
+      for (u32 j = 0; j < kCount; ++j)
+        emit(to + j * width, values[j], four.spreads, four.step(section, j));
       continue;
     }
     for (u32 j = 0; j < left; ++j) {
       const CoefficientModel model = four.model(j);
       emit(to + j * width, take_rest(stream, model, take_symbol(stream, slots, model)),
-           four.spreads);
+           four.spreads, four.step(section, j));
     }
   }
   words = stream.words();

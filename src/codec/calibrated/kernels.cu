@@ -36,50 +36,100 @@ __global__ void __launch_bounds__(kThreads) rope(const __grid_constant__ Section
 }
 
 __global__ void look_up_features(const __grid_constant__ Section section, Direction direction) {
-  const u32 runs = section.features / kFeatureRun;
+  const u32 runs = section.feature_slots(direction) / kFeatureRun;
   const u32 task = blockIdx.x * kThreads + threadIdx.x;
   const u32 token = task / runs;
   if (token >= section.tokens) return;
   const u32 at = task % runs * kFeatureRun;
-  const auto features = load<AlignedArray<std::int8_t, kFeatureRun>>(
-      section.token_features + u64{section.ids[section.first_token + token]} * section.features +
-      at);
-  const float unit = kFeatureUnit * section.emphasis_of(token);
-  AlignedArray<u16, kFeatureRun> halves;
-  WL_UNROLL
-  for (u32 i = 0; i < kFeatureRun; ++i) halves.at[i] = Half::narrow(features.at[i] * unit);
+  AlignedArray<u16, kFeatureRun> halves{};
+  if (at < section.features) {
+    const auto features = load<AlignedArray<std::int8_t, kFeatureRun>>(
+        section.token_features + u64{section.ids[section.first_token + token]} * section.features +
+        at);
+    const float unit = kFeatureUnit * section.emphasis_of(token);
+    WL_UNROLL
+    for (u32 i = 0; i < kFeatureRun; ++i) halves.at[i] = Half::narrow(features.at[i] * unit);
+  }
   store(section.features_for<u16>(direction, token) + at, halves);
 }
 
-// One block for each token. It reads the row twice: to sum its energy, and then to quantise it.
+/// Sums over the lanes that are a multiple of `apart` from this one.
+WL_DEVICE float sum_over_lanes(float value, u32 apart = 1) {
+  for (; apart < kLanes; apart *= 2) value += __shfl_xor_sync(~0U, value, apart);
+  return value;
+}
+
+using Halves = AlignedArray<u16, kWideRun>;
+using Floats = AlignedArray<float, kWideRun>;
+
+/// A warp's lanes read consecutive runs of a row, so each lane meets only kWideRun of the sketch's
+/// sums, which it shares with every fourth lane.
+WL_DEVICE TokenSums sum_token(const Section& section, u32 token) {
+  constexpr u32 kSketchRuns = kSketch / kWideRun;
+  const u32 lane = warp::lane_index();
+  const u16* row = section.coefficients<u16>(token);
+  TokenSums sums;
+  float kept[kWideRun] = {};
+#pragma unroll 2
+  for (u32 at = lane * kWideRun; at < section.rank; at += kLanes * kWideRun) {
+    const auto halves = load<Halves>(row + at);
+    const auto spreads = load<Floats>(section.spreads + at);
+    const u32 signs = sketch_signs(at);
+    WL_UNROLL
+    for (u32 i = 0; i < kWideRun; ++i) {
+      const float coefficient = Half::widen(halves.at[i]);
+      sums.energy += energy_of(coefficient, spreads.at[i], section.step);
+      if (at >= kSketch) kept[i] += (signs >> i & 1) != 0 ? -coefficient : coefficient;
+    }
+  }
+  if (section.importance != nullptr) {
+    const auto weigh = [&](const u16* halves, u32 count, const float* weights) {
+      for (u32 k = lane; k < count; k += kLanes) {
+        sums.importance += Half::widen(halves[k]) * weights[k];
+      }
+    };
+    const float* weights = section.importance + 1;
+    weigh(section.features_for<u16>(Direction::kEncode, token), section.features, weights);
+    weigh(row, lesser(section.rank, kImportanceRank), weights + section.features);
+  }
+  if (section.rank < section.components) {
+    const auto sketch = load<Halves>(row - kSketch + lane % kSketchRuns * kWideRun);
+    WL_UNROLL
+    for (u32 i = 0; i < kWideRun; ++i) {
+      const float left = Half::widen(sketch.at[i]) - sum_over_lanes(kept[i], kSketchRuns);
+      if (lane < kSketchRuns) sums.dropped += left * left;
+    }
+  }
+  return {sum_over_lanes(sums.energy), sum_over_lanes(sums.importance),
+          sum_over_lanes(sums.dropped)};
+}
+
+// One warp for each token. It reads the row twice: to measure it, and then to quantise it.
 __global__ void __launch_bounds__(kThreads)
     quantise_tokens(const __grid_constant__ Section section) {
-  __shared__ float energies[kThreads / kLanes];
-  u16* row = section.coefficients<u16>(blockIdx.x);
-  const auto each_coefficient = [&](bool rewrite, auto use) {
-    for (u32 at = threadIdx.x * kWideRun; at < section.rank; at += kThreads * kWideRun) {
-      auto halves = load<AlignedArray<u16, kWideRun>>(row + at);
-      const auto spreads = load<AlignedArray<float, kWideRun>>(section.spreads + at);
-      WL_UNROLL
-      for (u32 i = 0; i < kWideRun; ++i) use(halves.at[i], spreads.at[i]);
-      if (rewrite) store(row + at, halves);
+  const u32 token = blockIdx.x * (kThreads / kLanes) + warp_index();
+  if (token >= section.tokens) return;
+  u16* row = section.coefficients<u16>(token);
+  const float strong = Half::widen(row[warp::lane_index()]);
+  const float spread = section.spreads[warp::lane_index()];
+  const TokenPlan plan(section, token, sum_token(section, token), [&](float step) {
+    return sum_over_lanes(rounding_error(strong, step_at(step, spread)));
+  });
+  if (warp::is_leader()) plan.record(section, token);
+  __syncwarp();
+#pragma unroll 2
+  for (u32 at = warp::lane_index() * kWideRun; at < section.rank; at += kLanes * kWideRun) {
+    auto halves = load<Halves>(row + at);
+    const auto spreads = load<Floats>(section.spreads + at);
+    WL_UNROLL
+    for (u32 i = 0; i < kWideRun; ++i) {
+      u16& half = halves.at[i];
+      if (!plan.is_coded) half = 0;
+      if (!section.by_video())
+        half = quantise(Half::widen(half), step_at(plan.step, spreads.at[i]));
     }
-  };
-  float energy = 0;
-  each_coefficient(false, [&](u16 half, float spread) {
-    energy += energy_of(Half::widen(half), spread, section.step_at(spread));
-  });
-  for (u32 step = 1; step < kLanes; step *= 2) energy += __shfl_xor_sync(~0U, energy, step);
-  if (warp::is_leader()) energies[threadIdx.x / kLanes] = energy;
-  __syncthreads();
-  energy = 0;
-  for (const float part : energies) energy += part;
-  const bool coded = fits(section, blockIdx.x, energy);
-  each_coefficient(true, [&](u16& half, float spread) {
-    if (!coded) half = 0;
-    if (!section.by_video()) half = quantise(Half::widen(half), section.step_at(spread));
-  });
-  if (threadIdx.x == 0) record_token_level(section, blockIdx.x, energy);
+    store(row + at, halves);
+  }
 }
 
 WL_DEVICE std::byte* slot_of(const Section& section, const Slots& slots, u32 i) {
@@ -133,8 +183,8 @@ __global__ void __launch_bounds__(kCoderWarps* kLanes)
   const bool intact = entry.checksum == seal_checksum(sum_over_warp(sum), chunk.length, packed.seed,
                                                       section.first_chunk + i);
   warp::WordReader words(shared + warp_index() * warp::WordReader::kRingQuads);
-  const auto emit = [&](u16* to, int value, u32 spread) {
-    to[lane] = Half::narrow(static_cast<float>(value) * section.step_at(bits_as<float>(spread)));
+  const auto emit = [&](u16* to, int value, u32 spread, float step) {
+    to[lane] = Half::narrow(static_cast<float>(value) * step_at(step, bits_as<float>(spread)));
   };
   if (__all_sync(~0U, intact) &&
       warp::decode_coefficients<u16>(section, i, chunk, reinterpret_cast<const u32*>(slots), words,
@@ -189,15 +239,16 @@ void queue_rope(const Section& section, Direction direction, Stream stream) {
 }
 
 void queue_features(const Section& section, Direction direction, Stream stream) {
-  if (section.features == 0) return;
-  gpu::launch(look_up_features,
-              {ceil_div(section.tokens * (section.features / kFeatureRun), kThreads), kThreads},
-              stream, section, direction);
+  const u32 runs = section.feature_slots(direction) / kFeatureRun;
+  if (runs == 0) return;
+  gpu::launch(look_up_features, {ceil_div(section.tokens * runs, kThreads), kThreads}, stream,
+              section, direction);
   gpu::check_launch();
 }
 
 void queue_quantising(const Section& section, Stream stream) {
-  gpu::launch(quantise_tokens, {section.tokens, kThreads}, stream, section);
+  gpu::launch(quantise_tokens, {ceil_div(section.tokens, kThreads / kLanes), kThreads}, stream,
+              section);
   gpu::check_launch();
 }
 

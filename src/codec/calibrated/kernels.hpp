@@ -25,15 +25,14 @@ struct Slots {
 /// Encoding undoes RoPE and standardises, from the cache to `rows`. Decoding does the reverse.
 void queue_rope(const Section& section, Direction direction, Stream stream);
 void queue_features(const Section& section, Direction direction, Stream stream);
-/// Quantises the coefficients, and finds the tokens that must be stored exactly. With video it only
-/// does the latter.
+/// Writes each token's report, and quantises its coefficients unless video carries them.
 void queue_quantising(const Section& section, Stream stream);
 /// Codes the quantised coefficients into `slots` with rANS. queue_packing() then compacts them.
 void queue_encoding(const Section& section, const Slots& slots, Stream stream);
 void queue_packing(const Section& section, const Slots& slots, const Packed& packed, Stream stream);
 /// Decodes chunks to coefficients. The index must have been checked. A failed chunk sets `status`.
 void queue_decoding(const Section& section, const Packed& packed, Status* status, Stream stream);
-/// Copies `count` exact tokens from the cache to dense rows, or back when decoding.
+/// Copies `count` tokens from the cache to dense rows, or back when decoding.
 void queue_exact(const Section& section, const u32* tokens, u32 count, std::byte* rows,
                  Direction direction, Stream stream);
 

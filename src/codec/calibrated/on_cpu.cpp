@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <numeric>
 #include <utility>
 
 #include "codec/calibrated/arithmetic.hpp"
+#include "codec/calibrated/audit.hpp"
 #include "codec/calibrated/by_video.hpp"
 #include "codec/calibrated/products.hpp"
 #include "codec/cpu_kernels.hpp"
@@ -34,11 +36,13 @@ class GroupWorkspace {
     const u64 factors = tokens * whole.width();
     const u64 weighted = direction == Direction::kEncode ? tokens * whole.basis_columns() : 0;
     memory_.reset(new float[factors + values + weighted]);
-    token_levels_.resize(tokens);
+    token_levels_.resize(2 * tokens);
+    reports_.resize(tokens);
     whole.factors = memory_.get();
     whole.rows = memory_.get() + factors;
     whole.weighted = memory_.get() + factors + values;
     whole.token_levels = token_levels_.data();
+    whole.reports = reports_.data();
     return cut(whole, kSectionValues);
   }
 
@@ -48,6 +52,7 @@ class GroupWorkspace {
   std::shared_ptr<const void> profile_;
   std::unique_ptr<float[]> memory_;
   std::vector<std::int8_t> token_levels_;
+  std::vector<TokenReport> reports_;
 };
 
 template <class Task>
@@ -81,23 +86,56 @@ void look_up_features(const Section& section, Direction direction) {
     const std::int8_t* from =
         section.token_features + u64{section.ids[section.first_token + token]} * section.features;
     const float unit = kFeatureUnit * section.emphasis_of(token);
-    std::transform(from, from + section.features, section.features_for<float>(direction, token),
-                   [unit](std::int8_t feature) { return static_cast<float>(feature) * unit; });
+    float* to = section.features_for<float>(direction, token);
+    std::fill(
+        std::transform(from, from + section.features, to,
+                       [unit](std::int8_t feature) { return static_cast<float>(feature) * unit; }),
+        to + section.feature_slots(direction), 0);
   }
+}
+
+TokenSums sum_token(const Section& section, u32 token) {
+  const float* row = section.coefficients<float>(token);
+  TokenSums sums;
+  for (u32 k = 0; k < section.rank; ++k) {
+    sums.energy += energy_of(row[k], section.spreads[k], section.step);
+  }
+  if (section.importance != nullptr) {
+    const float* features = section.features_for<float>(Direction::kEncode, token);
+    const float* weights = section.importance + 1;
+    sums.importance = std::inner_product(features, features + section.features, weights, 0.0F) +
+                      std::inner_product(row, row + lesser(section.rank, kImportanceRank),
+                                         weights + section.features, 0.0F);
+  }
+  if (section.rank < section.components) {
+    float sketch[kSketch];
+    std::copy_n(row - kSketch, kSketch, sketch);
+    for (u32 at = kSketch; at < section.rank; at += kWideRun) {
+      const u32 signs = sketch_signs(at);
+      for (u32 i = 0; i < kWideRun; ++i) {
+        sketch[at % kSketch + i] -= (signs >> i & 1) != 0 ? -row[at + i] : row[at + i];
+      }
+    }
+    sums.dropped = std::inner_product(sketch, sketch + kSketch, sketch, 0.0F);
+  }
+  return sums;
 }
 
 void quantise_token(const Section& section, u32 token) {
   float* row = section.coefficients<float>(token);
-  float energy = 0;
+  const TokenPlan plan(section, token, sum_token(section, token), [&](float step) {
+    float sum = 0;
+    for (u32 k = 0; k < kComponentBlock; ++k) {
+      sum += rounding_error(row[k], step_at(step, section.spreads[k]));
+    }
+    return sum;
+  });
+  plan.record(section, token);
+  if (!plan.is_coded) std::fill_n(row, section.rank, 0);
+  if (section.by_video()) return;
   for (u32 k = 0; k < section.rank; ++k) {
-    energy += energy_of(row[k], section.spreads[k], section.step_of(k));
+    store(row + k, quantise(row[k], step_at(plan.step, section.spreads[k])));
   }
-  const bool coded = fits(section, token, energy);
-  for (u32 k = 0; k < section.rank; ++k) {
-    if (!coded) row[k] = 0;
-    if (!section.by_video()) store(row + k, quantise(row[k], section.step_of(k)));
-  }
-  record_token_level(section, token, energy);
 }
 
 void encode_section(const Section& section, const KvLayout& layout, std::vector<std::byte>& frame) {
@@ -133,7 +171,7 @@ Status decode_by_rans(const Section& section, const KvFrame::State& frame) {
     const bool intact = frame.is_intact(section.first_chunk + i);
     if (intact && cpu_kernels().decode_calibrated(section, i, chunk)) return;
     status = intact ? Status::kBadChunk : Status::kBadChecksum;
-    const u32 tokens = tokens_in_chunk(section.rank);
+    const u32 tokens = section.chunk_tokens;
     for (u32 token = i * tokens; token < lesser((i + 1) * tokens, section.tokens); ++token) {
       std::fill_n(section.coefficients<float>(token), section.rank, NAN);
     }
@@ -150,60 +188,59 @@ Status decode_section(const Section& section, const KvFrame::State& frame) {
   return status;
 }
 
-void copy_exact(const BoundGroup& group, const ExactTokens& exact, std::byte* chunk,
-                Direction direction) {
-  Section section = group.whole;
-  section.planes = group.planes.data();
-  const u64 size = group.row_bytes() / section.values();
-  std::byte* stored = chunk + exact.rows_at() + exact.tokens.size() * group.exact_before;
-  for (const u32 token : exact.tokens) {
-    for (u32 column = 0; column < section.values(); ++column, stored += size) {
-      std::byte* cached = place_of(section, token, column);
-      if (direction == Direction::kEncode) {
-        std::memcpy(stored, cached, size);
-      } else {
-        std::memcpy(cached, stored, size);
-      }
+/// Replaces the frame's bytes by all but its last chunk.
+Audit encode_groups(const Binding& binding, const Draft& draft, std::span<u8> non_finite,
+                    std::vector<std::byte>& frame) {
+  frame = draft.written;
+  frame.resize(draft.layout.index_end());
+  Audit audit(binding);
+  for (const BoundGroup& group : binding.groups) {
+    GroupWorkspace workspace(binding, group, draft.header);
+    workspace.whole.priorities = draft.priorities.data();
+    workspace.whole.non_finite = non_finite.data();
+    for (const Section& section : workspace.sections(Direction::kEncode)) {
+      encode_section(section, draft.layout, frame);
+      audit.add(group.place, section);
     }
   }
+  return audit;
+}
+
+std::vector<Section> whole_sections(const Binding& binding) {
+  std::vector<Section> sections;
+  for (const BoundGroup& group : binding.groups) {
+    sections.emplace_back(group.whole).planes = group.planes.data();
+  }
+  return sections;
 }
 
 }  // namespace
 
-KvFrame encode_on_cpu(const Binding& binding, const Draft& draft) {
-  const auto frame = std::make_shared<std::vector<std::byte>>(draft.written);
-  frame->resize(draft.layout.index_end());
-  std::vector<u8> unfit(binding.tokens);
-  for (const BoundGroup& group : binding.groups) {
-    GroupWorkspace workspace(binding, group, draft.header);
-    workspace.whole.sinks = draft.sinks.data();
-    workspace.whole.unfit = unfit.data();
-    for (const Section& section : workspace.sections(Direction::kEncode)) {
-      encode_section(section, draft.layout, *frame);
-    }
-  }
-  const ExactTokens exact = exact_tokens(unfit);
+KvFrame encode_on_cpu(Binding& binding, Draft draft) {
+  const auto frame = std::make_shared<std::vector<std::byte>>();
+  std::vector<u8> non_finite(binding.tokens);
+  Audit audit = encode_groups(binding, draft, non_finite, *frame);
+  if (audit.revise(binding, draft)) audit = encode_groups(binding, draft, non_finite, *frame);
+  const Outliers outliers = audit.outliers(draft, non_finite);
   const u64 start = frame->size();
-  frame->resize(start + exact.bytes(binding.exact_row_bytes));
-  exact.write_list(frame->data() + start);
-  for (const BoundGroup& group : binding.groups) {
-    copy_exact(group, exact, frame->data() + start, Direction::kEncode);
-  }
-  exact.seal(*frame, draft.layout, binding.exact_row_bytes);
+  frame->resize(start + outliers.bytes());
+  outliers.write_lists(frame->data() + start);
+  outliers.encode(whole_sections(binding), frame->data() + start, {});
+  outliers.seal(*frame, draft.layout);
   return KvFrame::view(*frame, frame);
 }
 
 void decode_on_cpu(const Binding& binding, const KvFrame::State& frame) {
-  const ExactTokens exact = ExactTokens::read(frame, binding.exact_row_bytes);
-  auto* chunk = const_cast<std::byte*>(frame.chunk(frame.layout.exact_chunk()).data());
+  const Outliers outliers = Outliers::read(binding, frame);
   Status worst = Status::kOk;
   for (const BoundGroup& group : binding.groups) {
     GroupWorkspace workspace(binding, group, frame.header);
     for (const Section& section : workspace.sections(Direction::kDecode)) {
       worst = greater(worst, decode_section(section, frame));
     }
-    copy_exact(group, exact, chunk, Direction::kDecode);
   }
+  outliers.decode(whole_sections(binding), frame.chunk(frame.layout.outlier_chunk()).data(), &worst,
+                  {});
   check(worst);
 }
 

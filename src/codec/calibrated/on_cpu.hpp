@@ -5,7 +5,7 @@
 
 namespace widelane::calibrated {
 
-KvFrame encode_on_cpu(const Binding& binding, const Draft& draft);
+KvFrame encode_on_cpu(Binding& binding, Draft draft);
 void decode_on_cpu(const Binding& binding, const KvFrame::State& frame);
 
 }  // namespace widelane::calibrated

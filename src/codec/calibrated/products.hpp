@@ -43,18 +43,18 @@ inline Product weighting(const Section& s) {
           .batch = s.values() / size};
 }
 
-/// Projects `weighted` onto the basis, which gives the coefficients. The basis is orthonormal under
-/// the Fisher matrix, so encoding and decoding use the same copy of it. Its last columns subtract
-/// what the token's features predict.
+/// Projects `weighted` onto the basis, which gives the sketch and the coefficients. The basis is
+/// orthonormal under the Fisher matrix, so encoding and decoding use the same copy of it. Its last
+/// columns subtract what the token's features predict.
 template <class Element>
 Product analysis(const Section& s) {
   const u32 columns = s.basis_columns();
   return {.rows = s.tokens,
-          .columns = s.rank,
+          .columns = kSketch + s.rank,
           .depth = columns,
           .a = {s.weighted, columns},
           .b = {static_cast<const Element*>(s.basis) + u64{s.features} * columns, columns},
-          .c = {s.coefficients<Element>(0), s.width()},
+          .c = {s.coefficients<Element>(0) - kSketch, s.width()},
           .b_is_transposed = true};
 }
 

@@ -10,13 +10,33 @@
 #include "format/header.hpp"
 
 namespace widelane::calibrated {
+namespace {
+
+/// The tokens that open a sequence and so get the most attention. The first is stored exactly, and
+/// the others are coded this many times finer.
+constexpr u32 kSinkTokens = 4;
+constexpr float kSinkPriority = 4;
+
+double tune(const char* name, double usual) {          // TUNE
+  const char* given = std::getenv(name);               // TUNE
+  return given != nullptr ? std::atof(given) : usual;  // TUNE
+}  // TUNE
+
+u64 values_a_token(const ProfileContents& profile) {
+  u64 values = 0;
+  for (const ProfileGroup& group : profile.groups) values += group.values();
+  return values;
+}
+
+}  // namespace
 
 float step_for(const ProfileContents& profile, double bits, DType dtype) {
   if (std::isnan(bits) || bits < kLeastCalibratedBits || bits > kMostCalibratedBits) {
     throw Error("calibrated takes 0.1 to 8 bits, not " + std::to_string(bits));
   }
   constexpr double kReferenceTokens = 768;
-  const double sinks = 8.0 * kSinkTokens * static_cast<double>(size_of(dtype)) / kReferenceTokens;
+  const double finer = (kSinkTokens - 1) * std::log2(kSinkPriority);
+  const double sinks = (8 * static_cast<double>(size_of(dtype)) + finer) / kReferenceTokens;
   const double rate = std::max(bits - sinks, bits / 2);
   const std::size_t above = std::ranges::upper_bound(profile.rates, rate) - profile.rates.begin();
   if (above == 0) return profile.steps.front();
@@ -41,29 +61,71 @@ Quantisation quantisation_for(const ProfileContents& profile, const Codec& codec
   return {step_for_qp(profile, qp, dtype), KvCoder::kVideo};
 }
 
-u32 rank_for(const ProfileGroup& group, float step) {
+u32 rank_for(const ProfileContents& profile, const ProfileGroup& group, float step) {
   const auto above = [&](float steps) -> u32 {
     const float least = steps * step * group.gain;
     return std::ranges::partition_point(group.spreads, [&](float s) { return s > least; }) -
            group.spreads.begin();
   };
-  // A component whose spread is below kLeastSpread steps reduces the damage no more than its bits
-  // would elsewhere, so it is dropped. The time of the matrix products grows with the rank, so
-  // beyond a third of the values a component must reach kLeastCostlySpread.
-  constexpr float kLeastSpread = 0.6F;
-  constexpr float kLeastCostlySpread = 1.3F;
-  const u32 kept =
-      greater(lesser(above(kLeastSpread), group.values() / 3), above(kLeastCostlySpread));
+  u32 kept = 0;
+  if (profile.version == 1) {
+    kept = greater(lesser(above(0.6F), group.values() / 3), above(1.3F));
+  } else {
+    // A weak component is zero for most tokens, and then costs next to no bits, but it bounds the
+    // error of the few that are unusual or important. What it does cost is time, in the matrix
+    // products. So past a budget of multiplications for each token, it must be stronger.
+    constexpr float kLeastSpread = 0.125F;
+    const float kLeastCostlySpread = tune("WL_COSTLY", 0.5);
+    constexpr u64 kMultiplications = 100'000'000;
+    const u64 kAlwaysCheap = tune("WL_CHEAP", 2048 - kSketch);
+    const u64 cheap = greater(kMultiplications / values_a_token(profile), kAlwaysCheap);
+    kept = greater<u32>(lesser<u64>(above(kLeastSpread), cheap), above(kLeastCostlySpread));
+  }
   return greater(1U, ceil_div(kept, kComponentBlock)) * kComponentBlock;
 }
 
-std::vector<u8> levels_for(const ProfileGroup& group, float step, u32 rank) {
-  constexpr u32 kLevelZero = 123 * 2;  // The top bits of the float (1/16)^2.
+u32 chunk_tokens_for(const ProfileContents& profile, const ProfileGroup& group,
+                     const KvHeader& header, u32 rank) {
+  if (header.coder == KvCoder::kVideo) return kVideoChunkTokens;
+  // A chunk's states and index entry cost about 140 bytes, which favours long chunks. But one warp
+  // codes a chunk serially, so long ones leave a GPU idle.
+  const float kUsualBytes = tune("WL_BYTES", 3072);
+  const auto finer = std::ranges::lower_bound(profile.steps, header.step, std::greater());
+  const float rate =
+      profile.rates[lesser(finer - profile.steps.begin(), std::ssize(profile.rates) - 1)];
+  const u32 most = kMaxChunkCoefficients / rank;
+  const auto wanted = static_cast<u32>(lesser(
+      8 * kUsualBytes / (rate * static_cast<float>(group.values())), static_cast<float>(most)));
+  // The coders take four tokens at a time.
+  return lesser(greater((wanted + 2) / 4, 1U) * 4, most < 4 ? most : most / 4 * 4);
+}
+
+std::vector<float> priorities_for(const ProfileContents& profile, const KvHeader& header,
+                                  bool opens_sequence) {
+  const bool by_video = header.coder == KvCoder::kVideo;
+  std::vector<float> priorities(header.tokens(), 1);
+  for (u32 token = 0; token < header.tokens(); ++token) {
+    // Whatever follows a cache attends most to its end. An error there counts about this many times
+    // more, and steps in inverse proportion to the root of that give the least damage.
+    const auto behind = static_cast<float>(header.tokens() - token);
+    if (profile.version > 1) priorities[token] = std::sqrt(1 + 40 / (behind + 2));
+    const u32 place = lesser(header.positions[token], opens_sequence ? token : kSinkTokens);
+    // Video has one step for all tokens.
+    if (place < kSinkTokens) priorities[token] = place == 0 || by_video ? 0 : kSinkPriority;
+  }
+  return priorities;
+}
+
+std::vector<u8> levels_for(const ProfileGroup& group, const KvHeader& header, u32 rank) {
+  constexpr u32 kLevelZero = 123 * 2;  // The top bits of the float (1/4)^2.
+  constexpr u32 kLowest = kLevelZero - kLevelMargin;
+  const u32 least = header.version == 1 ? kLevelZero : kLowest;
   std::vector<u8> levels(rank);
   std::ranges::transform(
-      group.spreads.first(rank), levels.begin(), [own = step * group.gain](float spread) {
+      group.spreads.first(rank), levels.begin(),
+      [least, own = header.step * group.gain](float spread) {
         const float ratio = lesser(kFinestStep, spread / own);
-        return static_cast<u8>(greater(bits_as<u32>(ratio * ratio) >> 22, kLevelZero) - kLevelZero);
+        return static_cast<u8>(greater(bits_as<u32>(ratio * ratio) >> 22, least) - kLowest);
       });
   return levels;
 }

@@ -4,6 +4,7 @@
 #include <fstream>
 #include <system_error>
 
+#include "codec/calibrated/basis.hpp"
 #include "codec/fixed/arithmetic.hpp"
 #include "core/gpu.hpp"
 #include "format/errors.hpp"
@@ -73,8 +74,9 @@ std::shared_ptr<const void> Profile::State::place(u32 index, Device device, Stre
     made.scale = arrays->add(group.scale);
     made.spreads = arrays->add(group.spreads);
     made.fisher = arrays->add_matrix(group.fisher);
-    made.basis = arrays->add_matrix(group.basis.first(u64{contents.features + section.rank} *
-                                                      (group.values() + contents.features)));
+    made.importance = group.importance.empty() ? nullptr : arrays->add(group.importance);
+    made.basis =
+        arrays->add_matrix(calibrated::expand_basis(group, contents.features, section.rank));
     made.rank = section.rank;
     own = std::move(arrays);
   }
@@ -86,6 +88,7 @@ std::shared_ptr<const void> Profile::State::place(u32 index, Device device, Stre
   section.mean = own->section.mean;
   section.scale = own->section.scale;
   section.spreads = own->section.spreads;
+  section.importance = own->section.importance;
   section.fisher = own->section.fisher;
   section.basis = own->section.basis;
   return own;
