@@ -1,7 +1,8 @@
-// Calibrated frames between a GPU and the host. A segment is one section of a group's tokens.
+// Calibrated frames between a GPU and the host. A segment is one section of a group's tokens, or
+// several groups' if they are small.
 //
 // A large matrix product fills the GPU and overlaps with nothing but copies. So between two
-// products, a decoder runs one section's entropy decoding, which is bound by latency, beside the
+// products, a decoder runs one segment's entropy decoding, which is bound by latency, beside the
 // other's RoPE pass. An encoder would lose by that: the pass tends to start first, and leaves the
 // coder few SMs.
 #include <algorithm>
@@ -30,41 +31,53 @@ class KvEncoder final : public Source {
         workspace(bound.binding, draft.header, nullptr, draft.priorities, non_finite().data(),
                   stream, memory),
         audit(bound.binding) {
-    segments = workspace.sections.size();
+    segments = workspace.segments.size();
     slots = lesser(segments, greater(workspace.turns(), 2U));
     knows_lengths = false;
     reads_callers_memory = false;  // It reads a copy, unless the call waits.
     videos.resize(segments);
-    // A section's reports are read when it is sent, so each slot needs room for only one's.
+    // A segment's reports are read when it is sent, so each slot needs room for only one's.
     u64 most = 0;
-    for (const Section& section : workspace.sections) most = greater<u64>(most, section.tokens);
+    for (const KvSegment& segment : workspace.segments) {
+      u64 tokens = 0;
+      for (const Section& section : segment.sections) tokens += section.tokens;
+      most = greater(most, tokens);
+    }
     reports = pinned_mailbox(slots * most * sizeof(TokenReport));
     for (u32 k = 0; k < segments; ++k) {
-      workspace.sections[k].reports =
-          reinterpret_cast<TokenReport*>(reports.get()) + k % slots * most;
+      TokenReport* next = reinterpret_cast<TokenReport*>(reports.get()) + k % slots * most;
+      for (Section& section : workspace.segments[k].sections) {
+        section.reports = std::exchange(next, next + section.tokens);
+      }
     }
   }
 
   [[nodiscard]] std::optional<u32> turn(u32 k) const override { return k % workspace.turns(); }
   [[nodiscard]] u64 slot_bytes(u32 k) const override {
-    const Section& section = workspace.sections[k];
-    return section.by_video() ? 0 : u64{section.chunks()} * section.slot_bytes();
+    if (workspace.segments[k].by_video()) return 0;
+    u64 bytes = 0;
+    for (const Section& section : workspace.segments[k].sections) {
+      bytes += u64{section.chunks()} * section.slot_bytes();
+    }
+    return bytes;
   }
 
   void produce(u32 k, std::byte* slot, const DeviceStream& on) override {
-    const Section& section = workspace.sections[k];
-    queue_features(section, Direction::kEncode, on.stream);
-    queue_rope(section, Direction::kEncode, on.stream);
-    multiply_on_gpu(weighting(section), on.stream);
-    multiply_on_gpu(calibrated::analysis<u16>(section), on.stream);
-    queue_quantising(section, on.stream);
-    if (section.by_video()) {
-      videos[k] = encode_by_video(section, on.device, on.stream);
+    const KvSegment& segment = workspace.segments[k];
+    queue_features(segment.sections, Direction::kEncode, on.stream);
+    queue_rope(segment.sections, Direction::kEncode, on.stream);
+    for (const Section& section : segment.sections) {
+      multiply_on_gpu(weighting(section), on.stream);
+      multiply_on_gpu(calibrated::analysis<u16>(section), on.stream);
+    }
+    queue_quantising(segment.sections, on.stream);
+    if (segment.by_video()) {
+      videos[k] = encode_by_video(segment.sections.front(), on.device, on.stream);
       return;
     }
-    queue_encoding(section, workspace.slots(k), on.stream);
-    queue_packing(section, workspace.slots(k),
-                  {slot, index() + section.first_chunk, 0, draft.layout.seed}, on.stream);
+    queue_encoding(segment.sections, segment.lengths, on.stream);
+    queue_packing(segment.sections, segment.lengths,
+                  {slot, index() + segment.first_chunk(), 0, draft.layout.seed}, on.stream);
   }
 
   [[nodiscard]] std::vector<Job> contents(u32 /*k*/, std::byte* slot,
@@ -129,24 +142,27 @@ class KvFrameWriter final : public Sink {
   }
 
  private:
-  /// Adds section k, which has been produced, to the frame.
+  /// Adds segment k, which has been produced, to the frame.
   void append(u32 k, const std::byte* chunks, Transport& transport) {
-    const Section& section = encoder_->workspace.sections[k];
-    const std::span entries(encoder_->index() + section.first_chunk, section.chunks());
+    const KvSegment& segment = encoder_->workspace.segments[k];
+    const std::span entries(encoder_->index() + segment.first_chunk(),
+                            encoder_->index() + segment.end_chunk());
     const u64 begin = size_;
-    if (section.by_video()) {
+    if (segment.by_video()) {
       const std::vector<std::byte> chunk = std::move(encoder_->videos[k]);
       std::ranges::copy(chunk, extend(chunk.size(), transport.writer));
       entries[0] = {chunk.size(),
-                    checksum(chunk, encoder_->draft.layout.seed, section.first_chunk)};
+                    checksum(chunk, encoder_->draft.layout.seed, segment.first_chunk())};
     } else {
       transport.copy(extend(entries.back().end, transport.writer), chunks, entries.back().end);
     }
     for (IndexEntry& entry : entries) entry.end += begin;
-    encoder_->audit.add(encoder_->workspace.group_of[k], section);
+    for (std::size_t i = 0; i < segment.sections.size(); ++i) {
+      encoder_->audit.add(segment.groups[i], segment.sections[i]);
+    }
   }
 
-  /// Starts the frame anew. Only text that the profile does not suit comes here, so the sections
+  /// Starts the frame anew. Only text that the profile does not suit comes here, so the segments
   /// simply run one after another, and this thread waits for each.
   void encode_again(const DeviceStream& stream) {
     synchronize(stream);
@@ -214,43 +230,44 @@ class KvDecoder final : public Sink {
                 .emplace_back(gpu::allocate(outlier_chunk().size(), bound_.binding.device, stream))
                 .get()) {}
 
-  [[nodiscard]] u32 segments() const { return workspace_.sections.size(); }
+  [[nodiscard]] u32 segments() const { return workspace_.segments.size(); }
   [[nodiscard]] std::optional<u32> turn(u32 k) const override { return k % workspace_.turns(); }
   [[nodiscard]] u64 slot_bytes(u32 k) const override {
-    const Section& section = workspace_.sections[k];
-    if (section.by_video()) return 0;
-    return frame_.start_of(section.first_chunk + section.chunks()) -
-           frame_.start_of(section.first_chunk);
+    const KvSegment& segment = workspace_.segments[k];
+    if (segment.by_video()) return 0;
+    return frame_.start_of(segment.end_chunk()) - frame_.start_of(segment.first_chunk());
   }
 
   void receive(u32 k, std::vector<Job> /*contents*/, std::byte* slot,
                Transport& transport) override {
     transport.copy(slot_ = slot,
-                   frame_.bytes.data() + frame_.start_of(workspace_.sections[k].first_chunk),
+                   frame_.bytes.data() + frame_.start_of(workspace_.segments[k].first_chunk()),
                    slot_bytes(k));
     if (k == 0) transport.copy(outliers_, outlier_chunk().data(), outlier_chunk().size());
   }
 
   void consume(u32 k, const DeviceStream& coder, Endpoint& endpoint) override {
-    const Section& section = workspace_.sections[k];
+    const KvSegment& segment = workspace_.segments[k];
     const DeviceStream cache =
         workspace_.turns() == 1 && segments() > 1 ? endpoint.kernels(1) : coder;
-    if (section.by_video()) {
+    if (segment.by_video()) {
       follow(coder, cache);
-      if (const Status status = decode_by_video(section, frame_, coder.device, coder.stream);
+      if (const Status status =
+              decode_by_video(segment.sections.front(), frame_, coder.device, coder.stream);
           status != Status::kOk)
         video_status_ = status;
     } else {
-      queue_decoding(section,
-                     {slot_, workspace_.index() + section.first_chunk,
-                      frame_.start_of(section.first_chunk), frame_.layout.seed},
+      queue_decoding(segment.sections,
+                     {slot_, workspace_.index() + segment.first_chunk(),
+                      frame_.start_of(segment.first_chunk()), frame_.layout.seed},
                      status(), coder.stream);
     }
-    queue_features(section, Direction::kDecode, cache.stream);
+    queue_features(segment.sections, Direction::kDecode, cache.stream);
     follow(coder, cache);
-    multiply_on_gpu(synthesis(section), coder.stream);
+    for (const Section& section : segment.sections)
+      multiply_on_gpu(synthesis(section), coder.stream);
     follow(cache, coder);
-    queue_rope(section, Direction::kDecode, cache.stream);
+    queue_rope(segment.sections, Direction::kDecode, cache.stream);
   }
 
   // Damage that the host finds is thrown by finish(), like that which a kernel finds.

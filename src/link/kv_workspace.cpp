@@ -12,10 +12,44 @@ namespace widelane {
 using calibrated::BoundGroup;
 using calibrated::Section;
 
+namespace {
+
+constexpr u32 kMostTurns = 3;
+
+u64 aligned(u64 bytes) {
+  constexpr u64 kAlignment = 256;
+  return ceil_div(bytes, kAlignment) * kAlignment;
+}
+
+std::vector<KvSegment> segments_of(std::span<const Section> groups) {
+  // Leave a segment for each turn, so that copies and kernels overlap.
+  const u64 most_sections =
+      lesser<u64>(ceil_div<u64>(groups.size(), kMostTurns), calibrated::kMostSections);
+  const u64 most_values = link_tuning.kv_section / 2;
+  std::vector<KvSegment> segments;
+  u64 values = 0;
+  for (u32 group = 0; group < groups.size(); ++group) {
+    for (const Section& section : cut(groups[group], link_tuning.kv_section)) {
+      const u64 own = u64{section.tokens} * section.values();
+      const bool joins = !segments.empty() && !section.by_video() &&
+                         segments.back().sections.size() < most_sections &&
+                         segments.back().end_chunk() == section.first_chunk &&
+                         segments.back().sections.back().run == section.run &&
+                         values + own <= most_values;
+      if (!joins) segments.emplace_back();
+      values = joins ? values + own : own;
+      segments.back().sections.push_back(section);
+      segments.back().groups.push_back(group);
+    }
+  }
+  return segments;
+}
+
+}  // namespace
+
 KvWorkspace::KvWorkspace(const calibrated::Binding& binding, const KvHeader& header,
                          const KvFrame::State* frame, std::span<const float> priorities,
-                         u8* non_finite, Stream stream, std::vector<gpu::Memory>& memory)
-    : binding_(binding) {
+                         u8* non_finite, Stream stream, std::vector<gpu::Memory>& memory) {
   std::vector<std::pair<u64, std::span<const std::byte>>> staged;
   const auto stage = [&](const auto& values) {
     const auto bytes = std::as_bytes(std::span(values));
@@ -34,27 +68,37 @@ KvWorkspace::KvWorkspace(const calibrated::Binding& binding, const KvHeader& hea
     index_ = stage(frame->bytes.subspan(start, frame->layout.index_end() - start));
   }
   const u64 staged_bytes = bytes_;
-  plan_buffers(frame == nullptr);
+  for (const BoundGroup& group : binding.groups) {
+    Section& whole = groups.emplace_back(group.whole);
+    profile_.push_back(binding.profile->place(group.index, binding.device,
+                                              utility_stream(binding.device).stream, whole));
+  }
+  const bool encodes = frame == nullptr;
+  segments = segments_of(groups);
+  plan_buffers(encodes);
   memory_ = memory.emplace_back(gpu::allocate(bytes_, binding.device, stream)).get();
 
-  for (std::size_t i = 0; i < binding.groups.size(); ++i) {
-    Section& whole = groups.emplace_back(binding.groups[i].whole);
-    whole.ids = at<u32>(ids);
-    whole.positions = at<u32>(positions);
-    whole.priorities = at<float>(staged_priorities);
-    whole.planes = at<calibrated::Plane>(lists[i].first);
-    whole.levels = at<u8>(lists[i].second);
-    whole.non_finite = non_finite;
-    profile_.push_back(binding.profile->place(binding.groups[i].index, binding.device,
-                                              utility_stream(binding.device).stream, whole));
-    for (Section section : cut(whole, link_tuning.kv_section)) {
-      const Buffers& own = buffers_[sections.size() % turns()];
-      section.rows = at<std::byte>(own.rows);
-      section.factors = at<std::byte>(own.factors);
-      section.weighted = at<std::byte>(own.weighted);
-      section.token_levels = at<std::int8_t>(own.token_levels);
-      sections.push_back(section);
-      group_of.push_back(i);
+  const auto point_to_tables = [&](Section& section, u32 group) {
+    section.ids = at<u32>(ids);
+    section.positions = at<u32>(positions);
+    section.priorities = at<float>(staged_priorities);
+    section.planes = at<calibrated::Plane>(lists[group].first);
+    section.levels = at<u8>(lists[group].second);
+    section.non_finite = non_finite;
+  };
+  for (u32 group = 0; group < groups.size(); ++group) point_to_tables(groups[group], group);
+  for (std::size_t k = 0; k < segments.size(); ++k) {
+    Buffers next = buffers_[k % turns()];
+    segments[k].lengths = at<u32>(next.lengths);
+    for (std::size_t i = 0; i < segments[k].sections.size(); ++i) {
+      Section& section = segments[k].sections[i];
+      point_to_tables(section, segments[k].groups[i]);
+      section.rows = at<std::byte>(next.rows);
+      section.factors = at<std::byte>(next.factors);
+      section.weighted = at<std::byte>(next.weighted);
+      section.token_levels = at<std::int8_t>(next.token_levels);
+      section.slots = at<std::byte>(next.slots);
+      next.add(section, encodes);
     }
   }
   tables_ = pinned_mailbox(staged_bytes);
@@ -62,38 +106,33 @@ KvWorkspace::KvWorkspace(const calibrated::Binding& binding, const KvHeader& hea
   gpu::copy(memory_, tables_.get(), staged_bytes, stream);
 }
 
-calibrated::Slots KvWorkspace::slots(u32 k) const {
-  const Buffers& own = buffers_[k % turns()];
-  return {at<std::byte>(own.slots), at<u32>(own.lengths)};
-}
+u64 KvWorkspace::take(u64 bytes) { return std::exchange(bytes_, bytes_ + aligned(bytes)); }
 
-u64 KvWorkspace::take(u64 bytes) {
-  constexpr u64 kAlignment = 256;
-  return std::exchange(bytes_, bytes_ + ceil_div(bytes, kAlignment) * kAlignment);
+void KvWorkspace::Buffers::add(const Section& section, bool encodes) {
+  const u64 column_bytes = section.tokens * sizeof(u16);
+  rows += aligned(column_bytes * greater(section.values(), section.rank));
+  factors += aligned(column_bytes * section.width());
+  if (!encodes) return;
+  weighted += aligned(column_bytes * section.basis_columns());
+  token_levels += 2 * u64{section.tokens};
+  if (section.by_video()) return;
+  slots += aligned(u64{section.chunks()} * section.slot_bytes());
+  lengths += section.chunks() * sizeof(u32);
 }
 
 void KvWorkspace::plan_buffers(bool encodes) {
-  constexpr u32 kMostTurns = 3;
   Buffers most{};
-  u32 count = 0;
-  const auto raise = [](u64& size, u64 needed) { size = greater(size, needed); };
-  for (const BoundGroup& group : binding_.groups) {
-    for (const Section& s : cut(group.whole, link_tuning.kv_section)) {
-      ++count;
-      const u64 column_bytes = s.tokens * sizeof(u16);
-      raise(most.rows, column_bytes * greater(s.values(), s.rank));
-      raise(most.factors, column_bytes * s.width());
-      if (!encodes) continue;
-      raise(most.weighted, column_bytes * s.basis_columns());
-      raise(most.token_levels, 2 * u64{s.tokens});
-      if (s.by_video()) continue;
-      raise(most.slots, u64{s.chunks()} * s.slot_bytes());
-      raise(most.lengths, s.chunks() * sizeof(u32));
+  for (const KvSegment& segment : segments) {
+    Buffers own{};
+    for (const Section& section : segment.sections) own.add(section, encodes);
+    for (const auto size : {&Buffers::rows, &Buffers::factors, &Buffers::weighted,
+                            &Buffers::token_levels, &Buffers::slots, &Buffers::lengths}) {
+      most.*size = greater(most.*size, own.*size);
     }
   }
-  u64 fitting = link_tuning.kv_section * sizeof(u16) / greater<u64>(most.rows, 1);
-  if (const char* given = std::getenv("WL_TURNS")) fitting = std::atoi(given);  // TUNE
-  for (u32 turn = 0; turn < lesser<u64>(count, std::clamp<u64>(fitting, 1, kMostTurns)); ++turn) {
+  const bool are_small = most.rows <= link_tuning.kv_section / 2 * sizeof(u16);
+  const u64 turns = are_small ? kMostTurns : 1;
+  for (u32 turn = 0; turn < lesser<u64>(segments.size(), turns); ++turn) {
     buffers_.push_back({take(most.rows), take(most.factors), take(most.weighted),
                         take(most.token_levels), take(most.slots), take(most.lengths)});
   }

@@ -70,6 +70,21 @@ def test_a_dump_loads_alike_on_the_cpu_and_a_gpu(name, cuda):
         assert relative_error(*(wt.load_cache(data, m, profile=profile) for m in models)) < 1e-3
 
 
+@pytest.mark.parametrize("name", ["llama-3.1", "gemma3"])
+def test_many_groups_of_unequal_sizes_are_coded_alike_on_a_gpu(name, cuda):
+    """A GPU codes several small groups in each launch."""
+    changes = {"num_hidden_layers": 14} | ({"layer_types": None} if name == "gemma3" else {})
+    models = [make_model(name, **changes), make_model(name, **changes).to(cuda)]
+    profile = wt.calibrate(models[0], random_ids(8000), tp=2, pp=5)
+    restored = []
+    for writer in models:
+        data = wt.dump_cache(cache_of(writer, IDS), writer, IDS, "calibrated:2", profile=profile)
+        here, there = (wt.load_cache(data, m, profile=profile) for m in models)
+        assert relative_error(here, there) < 1e-3
+        restored.append(relative_error(there, cache_of(models[0], IDS)))
+    assert restored[1] == pytest.approx(restored[0], rel=0.05)
+
+
 def test_layers_may_lie_on_several_devices(cuda):
     model, profile = make_model("llama-3.1"), profile_of("llama-3.1")
     cache = cache_of(model, IDS)

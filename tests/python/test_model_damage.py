@@ -47,7 +47,7 @@ def calibrated(request, tmp_path_factory):
     profile = folder / "model.profile"
     result = widelane(
         *("calibrate", "--model", request.param, "--text", folder / "calibration.txt"),
-        *("--out", profile, "--tokens", "3500", "--pp", "12", "--json"),
+        *("--out", profile, "--tokens", "1800", "--pp", "12", "--json"),
     )
     assert "warning: the text is too short" in result.stderr
     assert json.loads(result.stdout)["bytes"] == profile.stat().st_size
@@ -78,6 +78,19 @@ def test_calibrated_does_less_damage_than_int4_in_half_the_bits(calibrated):
     assert found["raw"]["recall"] > 0
     words = set(ElementTree.parse(folder / "damage.svg").getroot().itertext())
     assert {"calibrated", "fixed", "fp8", "int4"} <= words
+
+
+def test_text_of_every_kind_takes_less_damage_than_from_int4(calibrated):
+    name, profile, _ = calibrated
+    result = widelane(
+        *("evaluate", "--model", name, "--profile", profile, "--codec", "calibrated:1.75"),
+        *("--windows", "1", "--prefix", "192", "--tail", "48", "--facts", "0", "--json"),
+    )
+    *_, int4, ours = json.loads(result.stdout)["results"]
+    assert len(ours["by_text"]) == 6
+    for kind, own in ours["by_text"].items():
+        assert 0 < own["kl"] < int4["by_text"][kind]["kl"], kind
+    assert ours["kl"] < ours["worst_kl"]
 
 
 def test_another_process_goes_on_from_a_dump(calibrated, run_python):

@@ -13,9 +13,9 @@ from ._statistics import GroupSums
 _RIDGE, _IMPORTANCE_RIDGE = 100, 1000
 #: A token's importance is estimated from at most this many of its strongest coefficients.
 IMPORTANCE_RANK = 256
-# Steps in inverse proportion to the square root of the importance would be best if it were known
-# exactly. An estimate does best with a little less.
-_IMPORTANCE_POWER = 0.4
+# Steps in inverse proportion to the square root of the importance give the least damage. The power
+# is a little higher, because a regression shrinks its estimates towards the mean.
+_IMPORTANCE_POWER = 0.55
 # The directions are rounded to this fraction of a usual entry, which takes under 11 bits. That
 # adds an error of about 0.1% of what they code.
 _DIRECTION_STEP = 0.003

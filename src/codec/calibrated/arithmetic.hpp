@@ -141,8 +141,10 @@ WL_INLINE std::byte* place_of(const Section& section, u32 token, u32 column) {
 /// The limits on how many times finer than the group's step a token's importance makes its own, and
 /// on that times its priority.
 inline constexpr float kLeastImportance = 0.5F;
-inline constexpr float kMostImportance = 4;
+inline constexpr float kMostImportance = 16;
 inline constexpr float kMostFineness = 32;
+/// Video has one step for all tokens, so one of this importance is an outlier there.
+inline constexpr float kMostVideoImportance = 3;
 
 /// A coefficient's square divided by its expected square, or infinity if it is too large to be
 /// coded.
@@ -184,11 +186,15 @@ class TokenPlan {
     energy_ = sums.energy / static_cast<float>(section.rank);
     // The comparison is strict, because a profile's emphasis can make the limit infinite too.
     is_coded = finer > 0 && energy_ < kMostEnergy * emphasis * emphasis;
-    if (is_coded && !section.by_video()) {
-      if (section.importance != nullptr) {
-        const float importance = exp2f(section.importance[0] + sums.importance / emphasis);
-        finer *= fminf(fmaxf(importance, kLeastImportance), kMostImportance);
-      }
+    float importance = 1;
+    if (section.importance != nullptr) {
+      importance = exp2f(section.importance[0] + sums.importance / emphasis);
+      importance = fminf(fmaxf(importance, kLeastImportance), kMostImportance);
+    }
+    if (section.by_video()) {
+      is_coded &= importance < kMostVideoImportance;
+    } else if (is_coded) {
+      finer *= importance;
       // This is the inverse of Section::step_with(), rounded to the nearest.
       const u32 bits = bits_as<u32>(1 / lesser(finer, kMostFineness));
       fineness_ = 127 * 4 - static_cast<int>((bits + (1U << 20)) >> 21);

@@ -1,15 +1,17 @@
 #include "codec/calibrated/audit.hpp"
 
 #include <cmath>
+#include <numeric>
 
 namespace widelane::calibrated {
 namespace {
 
 /// The squared error that rounding leaves in a coefficient, in squares of its step.
 constexpr double kRoundingError = 1.0 / 12;
-/// The loss for each value, in squares of a step, at which the bits of an outlier would reduce the
-/// damage about as much as they do anywhere else.
-constexpr float kMostTokenLoss = 1;
+/// A token is an outlier if it loses this much for each value, in squares of a step, on top of so
+/// many times what the calibration's tokens lose.
+constexpr float kMostTokenLoss = 0.25F;
+constexpr float kMostTimesUsual = 3;
 /// A group whose error is this many times the calibration's codes all its components.
 constexpr double kMostGroupLoss = 1.35;
 /// In text with this many times the calibration's energy, the profile cannot tell what matters
@@ -27,8 +29,14 @@ double allowing_for_noise(double limit, double tokens) {
 
 Audit::Audit(const Binding& binding)
     : binding_(&binding), groups_(binding.groups.size()), losses_(binding.tokens) {
-  for (const u32 values : binding.frame_values) {
-    most_loss_ += kMostTokenLoss * static_cast<float>(values);
+  for (const BoundGroup& group : binding.groups) {
+    const Section& whole = group.whole;
+    const auto dropped = binding.profile->contents.groups[group.index].spreads.subspan(whole.rank);
+    const float usual =
+        std::transform_reduce(dropped.begin(), dropped.end(), dropped.begin(), 0.0F) / whole.step /
+        whole.step;
+    usual_dropped_.push_back(usual);
+    most_loss_ += kMostTokenLoss * static_cast<float>(whole.values()) + kMostTimesUsual * usual;
   }
 }
 
@@ -65,14 +73,10 @@ bool Audit::revise(Binding& binding, Draft& draft) const {
   for (std::size_t i = 0; i < groups_.size(); ++i) {
     const GroupSums& sums = groups_[i];
     const Section& whole = binding.groups[i].whole;
-    const auto spreads = binding.profile->contents.groups[binding.groups[i].index].spreads;
-    double usual = 0;
-    for (const double spread : spreads.subspan(whole.rank)) usual += spread * spread;
-    usual /= double{whole.step} * whole.step;
     const double rounding = whole.rank * kRoundingError;
-    const bool lost_much =
-        sums.tokens > 0 && rounding + sums.dropped / sums.tokens >
-                               allowing_for_noise(kMostGroupLoss, sums.tokens) * (rounding + usual);
+    const bool lost_much = sums.tokens > 0 && rounding + sums.dropped / sums.tokens >
+                                                  allowing_for_noise(kMostGroupLoss, sums.tokens) *
+                                                      (rounding + usual_dropped_[i]);
     ranks.push_back(is_foreign || lost_much ? whole.components : whole.rank);
     is_revised |= lost_much;
   }
@@ -84,7 +88,7 @@ bool Audit::revise(Binding& binding, Draft& draft) const {
 Outliers Audit::outliers(const Draft& draft, std::span<const u8> non_finite) const {
   std::vector<u32> all, exact, fixed;
   for (u32 token = 0; token < losses_.size(); ++token) {
-    if (losses_[token] <= most_loss_) continue;
+    if (std::isfinite(losses_[token]) && losses_[token] <= most_loss_) continue;
     all.push_back(token);
     (draft.priorities[token] == 0 || non_finite[token] != 0 ? exact : fixed).push_back(token);
   }

@@ -32,6 +32,8 @@ class Audit {
 
   const Binding* binding_;
   std::vector<GroupSums> groups_;
+  /// For each group, TokenReport::dropped for the calibration's average token.
+  std::vector<float> usual_dropped_;
   /// For each token, the weighted energy that was dropped in all groups. Infinite if any group
   /// could not code it.
   std::vector<float> losses_;

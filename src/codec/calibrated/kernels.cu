@@ -2,6 +2,9 @@
 // entropy coders use one warp for each chunk, and are bound by the latency of the serial rANS
 // steps. So their warps are spread over all SMs, and leave space on each for other kernels. The
 // rest are bound by memory.
+#include <algorithm>
+#include <cassert>
+
 #include "codec/calibrated/arithmetic.hpp"
 #include "codec/calibrated/coder.hpp"
 #include "codec/calibrated/kernels.hpp"
@@ -20,13 +23,30 @@ constexpr u32 kRingBytes = warp::WordReader::kRingQuads * sizeof(Quad);
 constexpr u32 kDecoderBytes = sizeof(Tables::slots) + kCoderWarps * kRingBytes;
 static_assert(kDecoderBytes <= 99 << 10);
 
+/// Sections as a kernel's argument. The grid has a layer for each, as large as the largest needs.
+struct SectionSet {
+  explicit SectionSet(Sections sections) : at{} {
+    assert(sections.size() <= kMostSections);
+    std::copy(sections.begin(), sections.end(), at);
+  }
+
+  [[nodiscard]] WL_DEVICE const Section& own() const { return at[blockIdx.z]; }
+  /// The number of chunks in the sections before this block's.
+  [[nodiscard]] WL_DEVICE u32 chunks_before() const {
+    return own().first_chunk - at[0].first_chunk;
+  }
+
+  Section at[kMostSections];
+};
+
 // One thread for each run of RoPE pairs, token and plane. It computes its sines and cosines once,
 // for all heads.
 template <class Float, u32 kRun, Direction kDirection>
-__global__ void __launch_bounds__(kThreads) rope(const __grid_constant__ Section section) {
+__global__ void __launch_bounds__(kThreads) rope(const __grid_constant__ SectionSet set) {
+  const Section& section = set.own();
   const u32 runs = section.head_size / 2 / kRun;
   const u32 task = blockIdx.x * kThreads + threadIdx.x;
-  if (task / runs >= section.tokens) return;
+  if (task / runs >= section.tokens || blockIdx.y >= 2 * section.layers) return;
   const PairRun<Float, Half, kRun> run(section, task / runs, blockIdx.y, task % runs * kRun);
   if (kDirection == Direction::kEncode) {
     run.to_rows();
@@ -35,7 +55,8 @@ __global__ void __launch_bounds__(kThreads) rope(const __grid_constant__ Section
   }
 }
 
-__global__ void look_up_features(const __grid_constant__ Section section, Direction direction) {
+__global__ void look_up_features(const __grid_constant__ SectionSet set, Direction direction) {
+  const Section& section = set.own();
   const u32 runs = section.feature_slots(direction) / kFeatureRun;
   const u32 task = blockIdx.x * kThreads + threadIdx.x;
   const u32 token = task / runs;
@@ -106,7 +127,8 @@ WL_DEVICE TokenSums sum_token(const Section& section, u32 token) {
 
 // One warp for each token. It reads the row twice: to measure it, and then to quantise it.
 __global__ void __launch_bounds__(kThreads)
-    quantise_tokens(const __grid_constant__ Section section) {
+    quantise_tokens(const __grid_constant__ SectionSet set) {
+  const Section& section = set.own();
   const u32 token = blockIdx.x * (kThreads / kLanes) + warp_index();
   if (token >= section.tokens) return;
   u16* row = section.coefficients<u16>(token);
@@ -132,38 +154,41 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-WL_DEVICE std::byte* slot_of(const Section& section, const Slots& slots, u32 i) {
-  return slots.bytes + u64{i} * section.slot_bytes();
+WL_DEVICE std::byte* slot_of(const Section& section, u32 i) {
+  return section.slots + u64{i} * section.slot_bytes();
 }
 
 WL_DEVICE u32 chunk_of_warp() { return warp_index() * gridDim.x + blockIdx.x; }
 
 __global__ void __launch_bounds__(kCoderWarps* kLanes)
-    encode_chunks(const __grid_constant__ Section section, Slots slots) {
+    encode_chunks(const __grid_constant__ SectionSet set, u32* lengths) {
+  const Section& section = set.own();
   alignas(Quad) __shared__ Code codes[kProfileTables * kProfileSymbols];
   copy_to_shared(codes, section.tables->codes, sizeof codes);
   __syncthreads();
   const u32 i = chunk_of_warp();
   if (i >= section.chunks()) return;
-  const u32 length = warp::encode_coefficients<u16>(section, i, codes, slot_of(section, slots, i));
-  if (warp::is_leader()) slots.lengths[i] = length;
+  const u32 length = warp::encode_coefficients<u16>(section, i, codes, slot_of(section, i));
+  if (warp::is_leader()) lengths[set.chunks_before() + i] = length;
 }
 
 __global__ void __launch_bounds__(kThreads)
-    pack_chunks(const __grid_constant__ Section section, Slots slots, Packed packed) {
-  const u32 i = blockIdx.x;
-  const u32* lengths = slots.lengths;
+    pack_chunks(const __grid_constant__ SectionSet set, const u32* lengths, Packed packed) {
+  const Section& section = set.own();
+  if (blockIdx.x >= section.chunks()) return;
+  const u32 i = set.chunks_before() + blockIdx.x;
   u64 start = 0;
   for (u32 before = threadIdx.x; before < i; before += kThreads) start += lengths[before];
   start = sum_over_block(start);
-  const u64 sum = copy_summing(packed.bytes + start, slot_of(section, slots, i), lengths[i]);
+  const u64 sum = copy_summing(packed.bytes + start, slot_of(section, blockIdx.x), lengths[i]);
   if (threadIdx.x != 0) return;
   packed.index[i] = {start + lengths[i],
-                     seal_checksum(sum, lengths[i], packed.seed, section.first_chunk + i)};
+                     seal_checksum(sum, lengths[i], packed.seed, section.first_chunk + blockIdx.x)};
 }
 
 __global__ void __launch_bounds__(kCoderWarps* kLanes)
-    decode_chunks(const __grid_constant__ Section section, Packed packed, Status* status) {
+    decode_chunks(const __grid_constant__ SectionSet set, Packed packed, Status* status) {
+  const Section& section = set.own();
   extern __shared__ Quad shared[];
   Quad* slots = shared + kCoderWarps * warp::WordReader::kRingQuads;
   copy_to_shared(slots, section.tables->slots, sizeof(Tables::slots));
@@ -171,8 +196,9 @@ __global__ void __launch_bounds__(kCoderWarps* kLanes)
   const u32 i = chunk_of_warp();
   if (i >= section.chunks()) return;
   const u32 lane = warp::lane_index();
-  const IndexEntry entry = packed.index[i];
-  const u64 start = i == 0 ? packed.begin : packed.index[i - 1].end;
+  const u32 number = set.chunks_before() + i;
+  const IndexEntry entry = packed.index[number];
+  const u64 start = number == 0 ? packed.begin : packed.index[number - 1].end;
   const Chunk chunk{packed.bytes + (start - packed.begin), static_cast<u32>(entry.end - start), 0};
 
   u64 sum = 0;
@@ -214,9 +240,24 @@ __global__ void copy_exact(const __grid_constant__ Section section, const u32* t
   }
 }
 
-u32 coder_blocks(const Section& section) {
-  return greater(ceil_div(section.chunks(), kCoderWarps),
-                 lesser<u32>(section.chunks(), gpu::multiprocessors()));
+template <class Measure>
+u32 most_of(Sections sections, Measure measure) {
+  u32 most = 0;
+  for (const Section& section : sections) most = greater<u32>(most, measure(section));
+  return most;
+}
+
+u32 most_tokens(Sections sections) {
+  return most_of(sections, [](const Section& section) { return section.tokens; });
+}
+u32 most_chunks(Sections sections) {
+  return most_of(sections, [](const Section& section) { return section.chunks(); });
+}
+
+dim3 coder_grid(Sections sections) {
+  const u32 chunks = most_chunks(sections);
+  const u32 share = ceil_div<u32>(gpu::multiprocessors(), sections.size());
+  return dim3(greater(ceil_div(chunks, kCoderWarps), lesser(chunks, share)), 1, sections.size());
 }
 
 template <class Float, Direction kDirection>
@@ -226,47 +267,50 @@ auto rope_kernel_for(const Section& section) {
 
 }  // namespace
 
-void queue_rope(const Section& section, Direction direction, Stream stream) {
-  const dim3 grid(ceil_div(section.tokens * (section.head_size / 2 / section.run), kThreads),
-                  2 * section.layers);
-  fixed::with_float(section.number, [&]<class Float>(Float) {
+void queue_rope(Sections sections, Direction direction, Stream stream) {
+  const u32 tasks =
+      most_of(sections, [](const Section& s) { return s.tokens * (s.head_size / 2 / s.run); });
+  const u32 planes = most_of(sections, [](const Section& s) { return 2 * s.layers; });
+  fixed::with_float(sections[0].number, [&]<class Float>(Float) {
     const auto kernel = direction == Direction::kEncode
-                            ? rope_kernel_for<Float, Direction::kEncode>(section)
-                            : rope_kernel_for<Float, Direction::kDecode>(section);
-    gpu::launch(kernel, {grid, kThreads}, stream, section);
+                            ? rope_kernel_for<Float, Direction::kEncode>(sections[0])
+                            : rope_kernel_for<Float, Direction::kDecode>(sections[0]);
+    gpu::launch(kernel, {dim3(ceil_div(tasks, kThreads), planes, sections.size()), kThreads},
+                stream, SectionSet(sections));
   });
   gpu::check_launch();
 }
 
-void queue_features(const Section& section, Direction direction, Stream stream) {
-  const u32 runs = section.feature_slots(direction) / kFeatureRun;
-  if (runs == 0) return;
-  gpu::launch(look_up_features, {ceil_div(section.tokens * runs, kThreads), kThreads}, stream,
-              section, direction);
+void queue_features(Sections sections, Direction direction, Stream stream) {
+  const u32 tasks = most_tokens(sections) * (sections[0].feature_slots(direction) / kFeatureRun);
+  if (tasks == 0) return;
+  gpu::launch(look_up_features, {dim3(ceil_div(tasks, kThreads), 1, sections.size()), kThreads},
+              stream, SectionSet(sections), direction);
   gpu::check_launch();
 }
 
-void queue_quantising(const Section& section, Stream stream) {
-  gpu::launch(quantise_tokens, {ceil_div(section.tokens, kThreads / kLanes), kThreads}, stream,
-              section);
+void queue_quantising(Sections sections, Stream stream) {
+  const dim3 grid(ceil_div(most_tokens(sections), kThreads / kLanes), 1, sections.size());
+  gpu::launch(quantise_tokens, {grid, kThreads}, stream, SectionSet(sections));
   gpu::check_launch();
 }
 
-void queue_encoding(const Section& section, const Slots& slots, Stream stream) {
-  gpu::launch(encode_chunks, {coder_blocks(section), kCoderWarps * kLanes}, stream, section, slots);
+void queue_encoding(Sections sections, u32* lengths, Stream stream) {
+  gpu::launch(encode_chunks, {coder_grid(sections), kCoderWarps * kLanes}, stream,
+              SectionSet(sections), lengths);
   gpu::check_launch();
 }
 
-void queue_packing(const Section& section, const Slots& slots, const Packed& packed,
-                   Stream stream) {
-  gpu::launch(pack_chunks, {section.chunks(), kThreads}, stream, section, slots, packed);
+void queue_packing(Sections sections, const u32* lengths, const Packed& packed, Stream stream) {
+  gpu::launch(pack_chunks, {dim3(most_chunks(sections), 1, sections.size()), kThreads}, stream,
+              SectionSet(sections), lengths, packed);
   gpu::check_launch();
 }
 
-void queue_decoding(const Section& section, const Packed& packed, Status* status, Stream stream) {
+void queue_decoding(Sections sections, const Packed& packed, Status* status, Stream stream) {
   cudaFuncSetAttribute(decode_chunks, cudaFuncAttributeMaxDynamicSharedMemorySize, kDecoderBytes);
-  gpu::launch(decode_chunks, {coder_blocks(section), kCoderWarps * kLanes, kDecoderBytes}, stream,
-              section, packed, status);
+  gpu::launch(decode_chunks, {coder_grid(sections), kCoderWarps * kLanes, kDecoderBytes}, stream,
+              SectionSet(sections), packed, status);
   gpu::check_launch();
 }
 

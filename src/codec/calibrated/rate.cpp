@@ -17,11 +17,6 @@ namespace {
 constexpr u32 kSinkTokens = 4;
 constexpr float kSinkPriority = 4;
 
-double tune(const char* name, double usual) {          // TUNE
-  const char* given = std::getenv(name);               // TUNE
-  return given != nullptr ? std::atof(given) : usual;  // TUNE
-}  // TUNE
-
 u64 values_a_token(const ProfileContents& profile) {
   u64 values = 0;
   for (const ProfileGroup& group : profile.groups) values += group.values();
@@ -48,9 +43,10 @@ float step_for(const ProfileContents& profile, double bits, DType dtype) {
 }
 
 float step_for_qp(const ProfileContents& profile, int qp, DType dtype) {
-  constexpr double kBits = 1.5;
+  // From version 2 the rates count on a finer step for some tokens, which video cannot give them.
+  const double bits = profile.version == 1 ? 1.5 : 2;
   constexpr int kQpForThoseBits = 4;
-  return step_for(profile, kBits, dtype) * std::exp2(static_cast<float>(qp - kQpForThoseBits) / 6);
+  return step_for(profile, bits, dtype) * std::exp2(static_cast<float>(qp - kQpForThoseBits) / 6);
 }
 
 Quantisation quantisation_for(const ProfileContents& profile, const Codec& codec, DType dtype) {
@@ -75,9 +71,9 @@ u32 rank_for(const ProfileContents& profile, const ProfileGroup& group, float st
     // error of the few that are unusual or important. What it does cost is time, in the matrix
     // products. So past a budget of multiplications for each token, it must be stronger.
     constexpr float kLeastSpread = 0.125F;
-    const float kLeastCostlySpread = tune("WL_COSTLY", 0.5);
+    constexpr float kLeastCostlySpread = 0.35F;
     constexpr u64 kMultiplications = 100'000'000;
-    const u64 kAlwaysCheap = tune("WL_CHEAP", 2048 - kSketch);
+    constexpr u64 kAlwaysCheap = 7 * 256 - kSketch;  // It fills the products' tiles.
     const u64 cheap = greater(kMultiplications / values_a_token(profile), kAlwaysCheap);
     kept = greater<u32>(lesser<u64>(above(kLeastSpread), cheap), above(kLeastCostlySpread));
   }
@@ -89,7 +85,7 @@ u32 chunk_tokens_for(const ProfileContents& profile, const ProfileGroup& group,
   if (header.coder == KvCoder::kVideo) return kVideoChunkTokens;
   // A chunk's states and index entry cost about 140 bytes, which favours long chunks. But one warp
   // codes a chunk serially, so long ones leave a GPU idle.
-  const float kUsualBytes = tune("WL_BYTES", 3072);
+  constexpr float kUsualBytes = 2304;
   const auto finer = std::ranges::lower_bound(profile.steps, header.step, std::greater());
   const float rate =
       profile.rates[lesser(finer - profile.steps.begin(), std::ssize(profile.rates) - 1)];

@@ -104,6 +104,7 @@ struct Section {
   void* factors;
   /// [2, tokens], for an encoder: the levels, and then the fineness of each token.
   std::int8_t* token_levels;
+  std::byte* slots;      ///< [chunks, slot_bytes()], for an encoder on a GPU.
   TokenReport* reports;  ///< [tokens], for an encoder.
 
   [[nodiscard]] WL_INLINE u32 values() const { return layers * 2 * heads * head_size; }
