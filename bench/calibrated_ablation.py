@@ -14,24 +14,22 @@ from widelane.transformers._calibrate import Method, calibrate_with
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("profile", type=wl.Profile, help="made from the same text")
-    parser.add_argument("calibration", type=Path)
-    parser.add_argument("evaluation", type=Path)
+    parser.add_argument("profile", type=wl.Profile, help="the model's default profile")
+    parser.add_argument("texts", type=Path, nargs="+")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     def damage(profile: wl.Profile, rates: tuple[float, ...]) -> list[wt.Damage]:
         codecs = [f"calibrated:{rate}" for rate in rates]
-        results = wt.evaluate(
-            model, arguments.evaluation, codecs, tokenizer, profile=profile, facts=0
-        )
+        results = wt.evaluate(model, arguments.texts, codecs, tokenizer, profile=profile, facts=0)
         return results[-len(rates) :]
 
     off = Method(weighting=False, prediction=False)
-    plain = calibrate_with(off, model, arguments.calibration, tokenizer, None, 1, 1)
-    curve = damage(plain, (4, 3, 2, 1.25))
+    plain = calibrate_with(off, model, None, tokenizer, None, 1, 1)
+    curve = damage(plain, (5, 3.5, 2.5, 1.5))
     for point in curve:
         print(f"without: {point.bits:.2f} bits, KL {point.kl:.5f}")
     for ours in damage(arguments.profile, (1.5, 0.75)):

@@ -123,7 +123,8 @@ class KvFrameWriter final : public Sink {
   void conclude(const DeviceStream& stream) override {
     const bool is_revised = encoder_->audit.revise(encoder_->bound.binding, encoder_->draft);
     if (is_revised) encode_again(stream);
-    outliers_ = encoder_->audit.outliers(encoder_->draft, encoder_->non_finite());
+    outliers_ = std::make_unique<Outliers>(
+        encoder_->audit.outliers(encoder_->draft, encoder_->non_finite()));
     std::byte* chunk = extend(outliers_->bytes(), stream);
     outliers_->write_lists(chunk);
     outliers_->encode(encoder_->workspace.groups, chunk, stream.stream);
@@ -213,7 +214,7 @@ class KvFrameWriter final : public Sink {
   std::function<void(KvFrame)> deliver_;
   u64 size_, capacity_ = 0;
   PinnedBlock block_;
-  std::optional<Outliers> outliers_;
+  std::unique_ptr<const Outliers> outliers_;
 };
 
 class KvDecoder final : public Sink {

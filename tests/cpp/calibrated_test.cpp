@@ -204,6 +204,25 @@ TEST_P(Calibrated, ARankCodesAndRestoresOnlyItsOwnHeads) {
   EXPECT_TRUE(refuses("does not hold head 0", [&] { restore(device(), second); }));
 }
 
+TEST_P(Calibrated, TheModelOfImportanceSetsEachTokensStep) {
+  const auto error_with = [&](float constant) {
+    Bytes bytes(profile().bytes().begin(), profile().bytes().end());
+    for (const ProfileGroup& group : read_profile(bytes).groups) {
+      for (const float& weight : group.importance) {
+        store(&bytes[reinterpret_cast<const std::byte*>(&weight) - bytes.data()],
+              &weight == group.importance.data() ? constant : 0.0F);
+      }
+    }
+    const std::size_t covered = bytes.size() - sizeof(u64);
+    store(&bytes[covered], checksum(std::span(bytes).first(covered)));
+    const Profile changed(bytes);
+    const Cache target(device(), zeros(kTokens));
+    decode_kv(changed, text_.encode(device(), 3, 0, changed), target.layers());
+    return distance(target.values(), text_.values);
+  };
+  EXPECT_NEAR(error_with(0) / error_with(1), 2, 0.3);
+}
+
 TEST_P(Calibrated, AnEmphasisThatOverflowsLeavesTheValuesToFixed) {
   Bytes bytes(profile().bytes().begin(), profile().bytes().end());
   const ProfileContents contents = read_profile(bytes);

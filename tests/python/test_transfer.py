@@ -202,6 +202,30 @@ def test_calibrated_pages(device):
         wl.encode_async(wl.Pages(source), "calibrated:4")
 
 
+@pytest.mark.parametrize(("scale", "most_bits"), [(1.3, 6), (1000, 11)])
+def test_calibrated_pages_that_the_profile_does_not_fit_take_bits_and_no_damage(
+    scale, most_bits, device
+):
+    """The first are coded a second time, and the others by `fixed`."""
+    ids, profile = random_ids(1, 300), profile_of("qwen3")
+    layers = cache_of(make_model("qwen3").to(device), ids).layers
+
+    def coded(factor):
+        source = [(layer.keys.clone(), layer.values * factor) for layer in layers]
+        transfer = wl.encode_async(wl.Pages(source, profile=profile, ids=ids[0]), "calibrated:1.5")
+        for _, values in source:
+            values.zero_()
+        frames = transfer.result()
+        wl.decode_async(frames, out=wl.Pages(source, profile=profile)).result()
+        errors = [relative_error(k, x.keys) for (k, _), x in zip(source, layers, strict=True)]
+        assert relative_error(source[-1][1], layers[-1].values * factor) < 0.4
+        return 8 * frames.nbytes / sum(2 * keys.numel() for keys, _ in source), max(errors)
+
+    (usual_bits, usual_error), (bits, error) = coded(1), coded(scale)
+    assert usual_bits + 1 < bits < most_bits
+    assert error < usual_error
+
+
 @pytest.mark.parametrize("codec", ["auto", "raw", "lossless", "fixed:4"])
 def test_the_caller_never_waits_and_may_overwrite_the_source(codec, cuda):
     t = activations(SHAPE, device=cuda)

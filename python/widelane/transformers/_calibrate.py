@@ -48,9 +48,9 @@ def calibrate(
 ) -> Profile:
     """Returns the profile with which "calibrated:BITS" codes this model's caches.
 
-    The model writes `tokens` tokens of its own, of many kinds. `text` adds up to as many again, from
-    all over a string, the Path of a UTF-8 file, token ids, or a list of those. With `only_text`, or
-    without a tokenizer, the model writes none.
+    The model writes `tokens` tokens of its own, of many kinds. `text` adds up to as many again,
+    from all over a string, the Path of a UTF-8 file, token ids, or a list of those. With
+    `only_text`, or without a tokenizer, the model writes none.
 
     No group of the profile spans two ranks of a `tp` by `pp` parallel layout.
     """
@@ -115,12 +115,12 @@ def calibrate_with(
         if not groups:
             return parts.assemble([1.0], [1.0])
         windows = _gather(model, tokenizer, corpora, groups, tokens, method.own_text)
-        notes["tokens"] = sum(len(window.prefix) for window in windows if not window.is_held_out)
-        if notes["tokens"] < _needed_tokens(groups):
+        fitted = sum(len(window.prefix) for window in windows if not window.is_held_out)
+        notes["tokens"] = fitted
+        if fitted < (needed := _needed_tokens(groups)):
             warnings.warn(
-                f"the text is too short for a good profile: {notes['tokens']} tokens were used, and "
-                f"this model needs {_needed_tokens(groups)}. Caches will take more damage for their "
-                "bits",
+                f"the text is too short for a good profile: {fitted} tokens were used, and this "
+                f"model needs {needed}. Caches will take more damage for their bits",
                 stacklevel=4,
             )
         if method.prediction:
@@ -138,8 +138,8 @@ def _corpora(texts: Texts, tokenizer: Any, vocabulary: int) -> list[Corpus]:
             which = f" ({name})" if len(named) > 1 else ""
             hint = "; a file is named by a pathlib.Path" if isinstance(text, str) else ""
             raise Error(
-                f"the text is too short{which}: it has {corpora[-1].tokens} tokens, and calibration "
-                f"takes none under {_LEAST_TOKENS}{hint}"
+                f"the text is too short{which}: it has {corpora[-1].tokens} tokens, and "
+                f"calibration takes none under {_LEAST_TOKENS}{hint}"
             )
     return corpora
 

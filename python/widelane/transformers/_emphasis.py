@@ -27,8 +27,8 @@ class EmphasisSums:
     def fit(self, features: torch.Tensor) -> torch.Tensor:
         """Returns each token id's emphasis, which is the fourth root of its relative sensitivity.
 
-        Steps in inverse proportion to the square root give the least damage. Half of that is left to
-        each group's model of importance, which sees the token's values too.
+        Steps in inverse proportion to the square root give the least damage. Half of that is left
+        to each group's model of importance, which sees the token's values too.
         """
 
         def with_constant(rows: torch.Tensor) -> torch.Tensor:

@@ -204,7 +204,7 @@ def predict(model: Model, ids: torch.Tensor, cache: Any) -> torch.Tensor:
 
 
 def draw(probabilities: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Samples a token from each row, as [rows, 1]. The generator is on the CPU, whatever the device."""
+    """Samples a token from each row, as [rows, 1]. The generator is always the CPU's."""
     draws = torch.rand(len(probabilities), 1, generator=generator).to(probabilities.device)
     return torch.searchsorted(probabilities.cumsum(1), draws).clamp_max(probabilities.shape[1] - 1)
 

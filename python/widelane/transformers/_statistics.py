@@ -85,8 +85,8 @@ class GroupSums:
         diagonal = fisher.diagonal(dim1=-2, dim2=-1)
         if not diagonal.any():
             return torch.diag_embed(torch.ones_like(diagonal))
-        # Put a floor under the diagonal, so that no channel is ignored because this text did not use
-        # it.
+        # Put a floor under the diagonal, so that no channel is ignored because this text did not
+        # use it.
         diagonal += (
             _DAMPING * diagonal + 1e-4 * diagonal.mean(1, keepdim=True) + 1e-9 * diagonal.mean()
         )
@@ -121,7 +121,8 @@ def sensitivities(gradients: KvLayers) -> torch.Tensor:
 def tempering(sensitivity: torch.Tensor) -> torch.Tensor:
     """Weights for the tokens' gradients, without which a few tokens would dominate the sums.
 
-    Each token's sensitivity is capped at five times the window's mean, and every window has the same total.
+    Each token's sensitivity is capped at five times the window's mean, and every window has the
+    same total.
     """
     capped = sensitivity.clamp_max(5 * sensitivity.mean())
     return (capped / capped.sum() / sensitivity).sqrt().float()

@@ -23,14 +23,14 @@ std::vector<std::int16_t> decompressed(const Frame& frame) {
 }
 
 /// Joins the three parts of a basis of version 2 into the one matrix that version 1 stores.
-std::vector<u16> joined(const ProfileGroup& group, u64 features) {
+std::vector<u16> joined(const ProfileGroup& group, const Frame& frame, u64 features) {
   const u64 values = group.values();
   const u64 columns = values + features;
   std::vector<u16> basis((features + group.components()) * columns);
   for (u64 f = 0; f < features; ++f) {
     std::ranges::copy(group.prediction.subspan(f * values, values), &basis[f * columns]);
   }
-  const std::vector<std::int16_t> directions = decompressed(group.directions.value());
+  const std::vector<std::int16_t> directions = decompressed(frame);
   parallel_for(group.components(), basis.size() * sizeof(u16), [&](u32 k) {
     u16* rest =
         std::ranges::transform(std::span(directions).subspan(k * values, values),
@@ -47,7 +47,8 @@ std::vector<u16> joined(const ProfileGroup& group, u64 features) {
 }  // namespace
 
 std::vector<u16> expand_basis(const ProfileGroup& group, u32 features, u32 rank) {
-  const std::vector<u16> own = group.directions ? joined(group, features) : std::vector<u16>();
+  const std::vector<u16> own =
+      group.directions ? joined(group, *group.directions, features) : std::vector<u16>();
   const std::span<const u16> basis = group.directions ? own : group.basis;
   const u64 columns = group.values() + features;
   const auto components = basis.subspan(features * columns);
