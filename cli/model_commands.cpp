@@ -55,7 +55,7 @@ Command calibrate_command() {
           "UTF-8 texts to add to the one that the model writes itself",
           {{.name = "--out", .help = "The profile to write", .value = "PROFILE", .required = true},
            {"--only-text", "Calibrate on --text alone, and have the model write none"},
-           {"--tokens", "Tokens that the model writes, and that --text adds (default: 40,960)",
+           {"--tokens", "Tokens that the model writes, and that --text adds (default: 46,080)",
             "N"},
            {"--tp", "Tensor-parallel ranks that groups must not span (default: 1)", "N"},
            {"--pp", "Pipeline stages that groups must not span (default: 1)", "N"},

@@ -15,7 +15,9 @@ from tiny_models import (
 
 import widelane as wl
 import widelane.transformers as wt
+from widelane.transformers._calibrate import _gather
 from widelane.transformers._corpus import Corpus
+from widelane.transformers._groups import plan_groups
 from widelane.transformers._own_text import openings, write_windows
 
 pytestmark = pytest.mark.filterwarnings("ignore:the text is too short")
@@ -128,7 +130,9 @@ def test_the_model_writes_its_own_text_from_every_kind_of_opening():
     tokenizer.all_special_ids = list(range(100, 190))
     known = openings()
     with torch.no_grad():
-        passages = torch.stack(write_windows(model, tokenizer, len(known) // 3, 450)).view(-1, 150)
+        passages = torch.stack(write_windows(model, tokenizer, [len(known) // 3], 450)).view(
+            -1, 150
+        )
     kinds = {kind for kind, _ in known}
     assert {"prose", "code", "chat", "tools", "tables", "mathematics", "languages"} <= kinds
     for (kind, text), ids in zip(known, passages, strict=True):
@@ -139,6 +143,17 @@ def test_the_model_writes_its_own_text_from_every_kind_of_opening():
         if len(written := ids[len(start) :]) > 30:
             assert len(written.unique()) > 15
             assert ((written >= 100) & (written < 190)).any() == is_chat
+
+
+def test_by_default_every_opening_is_fitted():
+    model, tokenizer = make_model("llama-3.1", max_position_embeddings=2048), Letters()
+    with torch.no_grad():
+        groups, _ = plan_groups(model, random_ids(16), 1, 1)
+        windows = _gather(model, tokenizer, [], groups, None, own_text=True)
+    fitted = bytes(torch.cat([w.prefix for w in windows if not w.is_held_out]).tolist())
+    assert sum(window.is_held_out for window in windows) == 6
+    for _, text in openings():
+        assert bytes(tokenizer(text[:40], False, False)["input_ids"]) in fitted
 
 
 @pytest.mark.filterwarnings("ignore:.*stored losslessly")

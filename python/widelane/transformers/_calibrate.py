@@ -30,7 +30,7 @@ from ._rope import steady_positions
 from ._statistics import SINKS, GroupSums, gradients_of, prefix_of, sensitivities, tempering
 
 _PREFIX, _TAIL = 1024, 128
-_LEAST_TOKENS, _USUAL_TOKENS = 256, 40 << 10
+_LEAST_TOKENS, _USUAL_TOKENS = 256, 45 << 10
 _TOKENS_A_VALUE = 10
 _MOST_HELD_OUT = 6
 
@@ -173,20 +173,25 @@ def _gather(
     def prefix_length(length: int) -> int:
         return length - max(length * _TAIL // (_PREFIX + _TAIL), 8)
 
-    def count(length: int, shares: int) -> int:
+    def counts(length: int) -> tuple[int, int]:
+        """How many windows to fit, and to hold out."""
         fitted = math.ceil(wanted / prefix_length(length))
-        return math.ceil((fitted + min(math.ceil(fitted / 7), _MOST_HELD_OUT)) / shares)
+        return fitted, min(math.ceil(fitted / 7), _MOST_HELD_OUT)
 
     found: list[torch.Tensor] = []
     for corpus in corpora:
         length = min(room, corpus.tokens // 4)
-        found += corpus.windows(min(count(length, len(corpora)), corpus.tokens // length), length)
-    if own_text:
-        found += write_windows(model, tokenizer, count(room, 1), room)
+        share = math.ceil(sum(counts(length)) / len(corpora))
+        found += corpus.windows(min(share, corpus.tokens // length), length)
     held = min(math.ceil(len(found) / 8), _MOST_HELD_OUT)
-    spaced = {(2 * i + 1) * len(found) // (2 * held) for i in range(held)}
+    held_out = {(2 * i + 1) * len(found) // (2 * held) for i in range(held)}
+    if own_text:
+        # The held-out windows are written apart, or some language would never be fitted.
+        fitted, held = counts(room)
+        found += write_windows(model, tokenizer, (fitted, held), room)
+        held_out |= set(range(len(found) - held, len(found)))
     return [
-        _Window(ids[: prefix_length(len(ids))], ids[prefix_length(len(ids)) :], number in spaced)
+        _Window(ids[: prefix_length(len(ids))], ids[prefix_length(len(ids)) :], number in held_out)
         for number, ids in enumerate(found)
     ]
 

@@ -3,7 +3,7 @@
 import datetime
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +29,19 @@ def openings() -> list[tuple[str, str]]:
     return [(kind, text[:-1]) for kind, text in zip(fields[::2], fields[1::2], strict=True)]
 
 
-def write_windows(model: Model, tokenizer: Any, count: int, length: int) -> list[torch.Tensor]:
-    """Returns `count` windows of `length` ids. The same model always writes the same ones."""
-    known = openings()
-    passages, each = count * _PASSAGES_A_WINDOW, math.ceil(length / _PASSAGES_A_WINDOW)
-    # Take all the openings as often as they fit, and the rest evenly from among them.
-    rounds, rest = divmod(passages, len(known))
-    chosen = known * rounds + [known[i * len(known) // rest] for i in range(rest)]
+def write_windows(
+    model: Model, tokenizer: Any, counts: Sequence[int], length: int
+) -> list[torch.Tensor]:
+    """Returns sum(counts) windows of `length` ids. The same model always writes the same ones.
+
+    Each count is for a set of windows that covers all kinds of text by itself.
+    """
+    known, chosen = openings(), []
+    for count in counts:
+        # Take all the openings as often as they fit, and the rest evenly from among them.
+        rounds, rest = divmod(count * _PASSAGES_A_WINDOW, len(known))
+        chosen += known * rounds + [known[i * len(known) // rest] for i in range(rest)]
+    passages, each = len(chosen), math.ceil(length / _PASSAGES_A_WINDOW)
 
     ids = torch.full((passages, each), -1)
     for row, (kind, text) in zip(ids, chosen, strict=True):
@@ -53,7 +59,7 @@ def write_windows(model: Model, tokenizer: Any, count: int, length: int) -> list
             ids.tensor_split(batches), is_chat.tensor_split(batches), strict=True
         ):
             _fill_in(model, rows, chats, special, generator, advance)
-    return list(ids.view(count, -1)[:, :length])
+    return list(ids.view(sum(counts), -1)[:, :length])
 
 
 def _encode_opening(model: Model, tokenizer: Any, kind: str, text: str) -> torch.Tensor:
