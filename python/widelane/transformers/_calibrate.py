@@ -64,28 +64,7 @@ def calibrate(
         raise Error(
             "calibrate needs the model's tokenizer, with which the model writes its own text"
         )
-    method = Method(own_text=tokenizer is not None and not only_text)
-    return calibrate_with(method, model, text, tokenizer, tokens, tp, pp)
-
-
-@dataclass(frozen=True)
-class Method:
-    """The parts of the method that can be turned off."""
-
-    own_text: bool = True
-    weighting: bool = True
-    prediction: bool = True
-
-
-def calibrate_with(
-    method: Method,
-    model: Model,
-    text: "Texts | None",
-    tokenizer: Any,
-    tokens: int | None,
-    tp: int,
-    pp: int,
-) -> Profile:
+    own_text = tokenizer is not None and not only_text
     embedding = model.get_input_embeddings().weight
     corpora = [] if text is None else _corpora(text, tokenizer, len(embedding))
     with torch.inference_mode(False), torch.no_grad(), evaluating(model), _full_precision():
@@ -96,7 +75,7 @@ def calibrate_with(
         groups, left_out = plan_groups(model, ids, tp, pp)
         for reason in sorted(set(left_out.values())):
             layers = [index for index, own in left_out.items() if own == reason]
-            warnings.warn(f"layers {layers} have {reason}, and are stored losslessly", stacklevel=4)
+            warnings.warn(f"layers {layers} have {reason}, and are stored losslessly", stacklevel=3)
         dtypes = (None, torch.bfloat16, torch.float16)
         notes = {
             "model": name_of(model),
@@ -114,20 +93,17 @@ def calibrate_with(
         )
         if not groups:
             return parts.assemble([1.0], [1.0])
-        windows = _gather(model, tokenizer, corpora, groups, tokens, method.own_text)
+        windows = _gather(model, tokenizer, corpora, groups, tokens, own_text)
         fitted = sum(len(window.prefix) for window in windows if not window.is_held_out)
         notes["tokens"] = fitted
         if fitted < (needed := _needed_tokens(groups)):
             warnings.warn(
                 f"the text is too short for a good profile: {fitted} tokens were used, and this "
                 f"model needs {needed}. Caches will take more damage for their bits",
-                stacklevel=4,
+                stacklevel=3,
             )
-        if method.prediction:
-            parts.features = token_features(embedding, (window.prefix for window in windows))
-        return _Run(method, model, groups, parts).calibrate(
-            windows, Probes(tokenizer, len(embedding))
-        )
+        parts.features = token_features(embedding, (window.prefix for window in windows))
+        return _Run(model, groups, parts).calibrate(windows, Probes(tokenizer, len(embedding)))
 
 
 def _corpora(texts: Texts, tokenizer: Any, vocabulary: int) -> list[Corpus]:
@@ -197,10 +173,8 @@ def _gather(
 
 
 class _Run:
-    def __init__(
-        self, method: Method, model: Model, groups: list[Group], parts: ProfileParts
-    ) -> None:
-        self.method, self.model, self.groups, self.parts = method, model, groups, parts
+    def __init__(self, model: Model, groups: list[Group], parts: ProfileParts) -> None:
+        self.model, self.groups, self.parts = model, groups, parts
         self.layers = {index for group in groups for index in group.layers}
         self.held_out: list[tuple[torch.Tensor, KvLayers]] = []
 
@@ -236,16 +210,14 @@ class _Run:
             features = self._features(ids)
             squares += features.double().T @ features.double()
             rows = [own.add(kv, features) for own in sums]
-            if self.method.weighting:
-                gradients = gradients_of(self.model, cache, kv, tail, generator)
-                sensitivity = sensitivities(gradients)
-                emphasis.add(ids[SINKS:], sensitivity)
-                weights = tempering(sensitivity)
-                for own, own_rows in zip(sums, rows, strict=True):
-                    own.add_gradients(own_rows, features, gradients, weights)
+            gradients = gradients_of(self.model, cache, kv, tail, generator)
+            sensitivity = sensitivities(gradients)
+            emphasis.add(ids[SINKS:], sensitivity)
+            weights = tempering(sensitivity)
+            for own, own_rows in zip(sums, rows, strict=True):
+                own.add_gradients(own_rows, features, gradients, weights)
             advance()
-        if self.method.weighting:
-            self.parts.emphasis = emphasis.fit(self.parts.features)
+        self.parts.emphasis = emphasis.fit(self.parts.features)
         return sums, Regression(squares)
 
     def _features(self, ids: torch.Tensor) -> torch.Tensor:
