@@ -99,6 +99,12 @@ def main() -> None:
     parser.add_argument("like", type=Path, help="a real model's profile")
     parser.add_argument("--tokens", type=int, nargs="+", default=[4096, 256])
     parser.add_argument("--bits", type=float, nargs="+", default=[0.75, 1.5, 2.5])
+    parser.add_argument(
+        "--scale",
+        type=float,
+        default=1,
+        help="multiplies the cache, so that the profile no longer suits it",
+    )
     arguments = parser.parse_args()
 
     with torch.device("meta"):
@@ -107,6 +113,9 @@ def main() -> None:
     ids = torch.randint(CONFIG.vocab_size, (max(arguments.tokens),))
     rotation = Rotation(torch.arange(SIZE).view(2, -1), frequencies)
     profile, cache = synthetic(arguments.like, ids, rotation)
+    for keys, values in cache.values():
+        keys *= arguments.scale
+        values *= arguments.scale
     print(f"{torch.cuda.get_device_name()}; the profile's file is {profile.nbytes / 1e6:.0f} MB")
     for bits in sorted(arguments.bits):
         for tokens in arguments.tokens:

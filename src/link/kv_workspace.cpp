@@ -21,11 +21,14 @@ u64 aligned(u64 bytes) {
   return ceil_div(bytes, kAlignment) * kAlignment;
 }
 
+/// An rANS encoder needs only two large buffers. Once the rows are weighted, the coefficients take
+/// their place. Once those are quantised, the coded chunks take the place of the weighted rows.
+bool reuses_buffers(const Section& section, bool encodes) { return encodes && !section.by_video(); }
+
 std::vector<KvSegment> segments_of(std::span<const Section> groups) {
   // Leave a segment for each turn, so that copies and kernels overlap.
   const u64 most_sections =
       lesser<u64>(ceil_div<u64>(groups.size(), kMostTurns), calibrated::kMostSections);
-  const u64 most_values = link_tuning.kv_section / 2;
   std::vector<KvSegment> segments;
   u64 values = 0;
   for (u32 group = 0; group < groups.size(); ++group) {
@@ -35,7 +38,7 @@ std::vector<KvSegment> segments_of(std::span<const Section> groups) {
                          segments.back().sections.size() < most_sections &&
                          segments.back().end_chunk() == section.first_chunk &&
                          segments.back().sections.back().run == section.run &&
-                         values + own <= most_values;
+                         values + own <= link_tuning.kv_section;
       if (!joins) segments.emplace_back();
       values = joins ? values + own : own;
       segments.back().sections.push_back(section);
@@ -97,7 +100,10 @@ KvWorkspace::KvWorkspace(const calibrated::Binding& binding, const KvHeader& hea
       section.factors = at<std::byte>(next.factors);
       section.weighted = at<std::byte>(next.weighted);
       section.token_levels = at<std::int8_t>(next.token_levels);
-      section.slots = at<std::byte>(next.slots);
+      if (reuses_buffers(section, encodes)) {
+        section.factors = section.rows;
+        section.slots = at<std::byte>(next.weighted);
+      }
       next.add(section, encodes);
     }
   }
@@ -110,14 +116,19 @@ u64 KvWorkspace::take(u64 bytes) { return std::exchange(bytes_, bytes_ + aligned
 
 void KvWorkspace::Buffers::add(const Section& section, bool encodes) {
   const u64 column_bytes = section.tokens * sizeof(u16);
-  rows += aligned(column_bytes * greater(section.values(), section.rank));
-  factors += aligned(column_bytes * section.width());
-  if (!encodes) return;
-  weighted += aligned(column_bytes * section.basis_columns());
-  token_levels += 2 * u64{section.tokens};
-  if (section.by_video()) return;
-  slots += aligned(u64{section.chunks()} * section.slot_bytes());
-  lengths += section.chunks() * sizeof(u32);
+  const u64 row_bytes = column_bytes * greater(section.values(), section.rank);
+  const u64 factor_bytes = column_bytes * section.width();
+  const u64 weighted_bytes = encodes ? column_bytes * section.basis_columns() : 0;
+  if (reuses_buffers(section, encodes)) {
+    rows += aligned(greater(row_bytes, factor_bytes));
+    weighted += aligned(greater(weighted_bytes, u64{section.chunks()} * section.slot_bytes()));
+    lengths += section.chunks() * sizeof(u32);
+  } else {
+    rows += aligned(row_bytes);
+    factors += aligned(factor_bytes);
+    weighted += aligned(weighted_bytes);
+  }
+  if (encodes) token_levels += 2 * u64{section.tokens};
 }
 
 void KvWorkspace::plan_buffers(bool encodes) {
@@ -126,15 +137,15 @@ void KvWorkspace::plan_buffers(bool encodes) {
     Buffers own{};
     for (const Section& section : segment.sections) own.add(section, encodes);
     for (const auto size : {&Buffers::rows, &Buffers::factors, &Buffers::weighted,
-                            &Buffers::token_levels, &Buffers::slots, &Buffers::lengths}) {
+                            &Buffers::token_levels, &Buffers::lengths}) {
       most.*size = greater(most.*size, own.*size);
     }
   }
-  const bool are_small = most.rows <= link_tuning.kv_section / 2 * sizeof(u16);
+  const bool are_small = kMostTurns * most.rows <= link_tuning.kv_section * sizeof(u16);
   const u64 turns = are_small ? kMostTurns : 1;
   for (u32 turn = 0; turn < lesser<u64>(segments.size(), turns); ++turn) {
     buffers_.push_back({take(most.rows), take(most.factors), take(most.weighted),
-                        take(most.token_levels), take(most.slots), take(most.lengths)});
+                        take(most.token_levels), take(most.lengths)});
   }
 }
 

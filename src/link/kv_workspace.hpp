@@ -41,7 +41,7 @@ class KvWorkspace {
  private:
   /// The sizes of a segment's buffers, or their offsets.
   struct Buffers {
-    u64 rows, factors, weighted, token_levels, slots, lengths;
+    u64 rows, factors, weighted, token_levels, lengths;
 
     /// Moves each on by what the section takes of it.
     void add(const calibrated::Section& section, bool encodes);

@@ -23,8 +23,8 @@ struct LinkTuning {
   /// A blocking call's kernel writes, or reads, a pinned frame of up to this size itself.
   u64 direct_write = 5 << 20;
   u64 direct_read = 10 << 20;
-  /// Values in a section of a calibrated frame. Segments of half of this run side by side.
-  u64 kv_section = 32 << 20;
+  /// The most values in a segment of a calibrated frame. Those of a third of this run side by side.
+  u64 kv_section = 48 << 20;
   /// Treats a card as its own peer, which is the only way to run that path on one.
   bool self_peer = false;
 
