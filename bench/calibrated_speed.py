@@ -114,8 +114,8 @@ def main() -> None:
     rotation = Rotation(torch.arange(SIZE).view(2, -1), frequencies)
     profile, cache = synthetic(arguments.like, ids, rotation)
     for keys, values in cache.values():
-        keys *= arguments.scale
-        values *= arguments.scale
+        keys.mul_(arguments.scale)
+        values.mul_(arguments.scale)
     print(f"{torch.cuda.get_device_name()}; the profile's file is {profile.nbytes / 1e6:.0f} MB")
     for bits in sorted(arguments.bits):
         for tokens in arguments.tokens:
