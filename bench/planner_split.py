@@ -6,7 +6,10 @@
 `widelane probe` writes the machine's file. `weights` plans for smaller cards than this one, and
 runs the call that the plan prints. `sums` runs tensor-parallel prefill on the ranks of
 collectives.py. The models have real shapes and random weights. The planner's constants were set
-without the last two shapes.
+without the last three shapes.
+
+On a shared host the link's speed drifts after the probe. So `weights` also times a plain copy
+before and after each run, and gives a second error, for a plan that is told that speed.
 """
 
 import argparse
@@ -37,6 +40,7 @@ SHAPES = {
     "Qwen3-14B": dense(transformers.Qwen3Config, 5120, 17408, 40, 40, 8, 151936, head_dim=128),
     "Qwen2.5-7B": dense(transformers.Qwen2Config, 3584, 18944, 28, 28, 4, 152064, head_dim=128),
     "OLMoE-1B-7B": dense(transformers.OlmoeConfig, 2048, 1024, 16, 16, 16, 50304, num_experts=64),
+    "Qwen1.5-MoE": dense(transformers.Qwen2MoeConfig, 2048, 5632, 24, 16, 16, 151936),
     "Mistral-Nemo": dense(
         transformers.MistralConfig,
         5120,
@@ -48,7 +52,10 @@ SHAPES = {
         head_dim=128,
         sliding_window=None,
     ),
-    "Qwen1.5-MoE": dense(transformers.Qwen2MoeConfig, 2048, 5632, 24, 16, 16, 151936),
+    "Phi-4": dense(transformers.Phi3Config, 5120, 17920, 40, 40, 10, 100352, head_dim=128),
+    "Qwen3-30B-A3B": dense(
+        transformers.Qwen3MoeConfig, 2048, 6144, 48, 32, 4, 151936, head_dim=128
+    ),
 }
 # For each shape: the GiB of a card, and a codec.
 CARDS = {
@@ -56,8 +63,10 @@ CARDS = {
     "Qwen3-14B": [(12, "lossless"), (12, "fixed:6"), (24, "raw"), (24, "lossless")],
     "Qwen2.5-7B": [(8, "raw"), (12, "lossless")],
     "OLMoE-1B-7B": [(8, "lossless"), (12, "raw")],
-    "Mistral-Nemo": [(12, "lossless"), (16, "raw")],
     "Qwen1.5-MoE": [(12, "lossless"), (24, "raw")],
+    "Mistral-Nemo": [(12, "lossless"), (16, "raw")],
+    "Phi-4": [(16, "lossless"), (24, "lossless")],
+    "Qwen3-30B-A3B": [(24, "lossless")],
 }
 STEPS = 4
 
@@ -69,7 +78,7 @@ class Errors:
     def add(self, kind, name, predicted, measured, unit="ms"):
         error = predicted / measured - 1
         self._errors.setdefault(kind, []).append(abs(error))
-        print(f"{name + ', ' + kind:66}{predicted:9.1f}{measured:9.1f} {unit:4}{error:+7.1%}")
+        print(f"{name + ', ' + kind:80}{predicted:9.1f}{measured:9.1f} {unit:4}{error:+7.1%}")
 
     def summarise(self):
         for kind, errors in self._errors.items():
@@ -100,26 +109,53 @@ def time_passes(model, tokens):
     return statistics.median(prefills[1:]), statistics.median(steps[STEPS:])
 
 
+def copy_rate(host):
+    """The bytes a second of plain copies from this pinned tensor to the GPU."""
+    there = host.cuda()
+    return 1e3 * host.nbytes / statistics.mean(milliseconds(lambda: there.copy_(host, True), 40))
+
+
+def planned_with_link(machine, rate, *arguments, **options):
+    found = json.loads(machine.read_text())
+    found["to_gpu"]["bytes_per_second"] = rate
+    with tempfile.NamedTemporaryFile("w") as changed:
+        json.dump(found, changed)
+        changed.flush()
+        return planned(*arguments, machine=changed.name, **options)
+
+
 def streamed_weights(machine, shapes, errors):
+    host = torch.empty(GIB // 4, dtype=torch.uint8, pin_memory=True)
     for name in shapes:
         config = SHAPES[name]
         model = with_random_weights(
             lambda config=config: transformers.AutoModelForCausalLM.from_config(config)
         )
         for size, codec in CARDS[name]:
-            options = {"machine": machine, "gpus": 1, "memory": size * GIB, "output_tokens": STEPS}
             for tokens in (1024, 8192):
-                row = planned(config, "streamed weights", codec, tokens=tokens, **options)
+                asked = (config, "streamed weights", codec)
+                options = {
+                    "gpus": 1,
+                    "memory": size * GIB,
+                    "tokens": tokens,
+                    "output_tokens": STEPS,
+                }
+                row = planned(*asked, machine=machine, **options)
                 *setup, call = row["call"].split("; ")
                 exec("; ".join(setup), names := {"model": model})
                 with eval(call, names):
+                    before = copy_rate(host)
                     release()
                     torch.cuda.reset_peak_memory_stats()
                     prefill, token = time_passes(model, tokens)
                     peak = torch.cuda.max_memory_allocated()
+                    rate = (before + copy_rate(host)) / 2
                 case = f"{name} in {size} GiB, {codec}, {tokens} tokens"
-                errors.add("prefill", case, 1e3 * row["prefill_seconds"], prefill)
-                errors.add("a token", case, 1e3 * row["decode_seconds"], token)
+                told = planned_with_link(machine, rate, *asked, **options)
+                print(f"{case}: the link copies {rate / 1e9:.1f} GB/s")
+                for suffix, each in (("", row), (", told the link", told)):
+                    errors.add("prefill" + suffix, case, 1e3 * each["prefill_seconds"], prefill)
+                    errors.add("a token" + suffix, case, 1e3 * each["decode_seconds"], token)
                 errors.add("memory", case, row["memory_bytes"] / GIB, peak / GIB, "GiB")
         model = names = None
         release()
@@ -169,7 +205,7 @@ def main():
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     options, errors = parser.parse_args(), Errors()
-    print(f"{torch.cuda.get_device_name():66}predicted measured")
+    print(f"{torch.cuda.get_device_name():80}predicted measured")
     if options.job == "weights":
         streamed_weights(options.machine, options.shapes, errors)
     else:
