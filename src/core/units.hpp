@@ -1,6 +1,7 @@
 // Quantities and names as people type and read them.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -26,6 +27,11 @@ double parse_number(std::string_view text);
 /// Three digits and a decimal prefix, such as "12.5 GB/s" or "40 us".
 std::string format_quantity(double value, std::string_view unit);
 inline std::string format_rate(double rate) { return format_quantity(rate, "B/s"); }
+inline std::string format_seconds(double seconds) { return format_quantity(seconds, "s"); }
+/// format_bytes() for a modelled size, which may be too large for an integer.
+inline std::string format_size(double bytes) {
+  return format_bytes(static_cast<std::size_t>(std::min(bytes, 0x1p63)));
+}
 /// Formats three significant digits, or all those before the point if there are more.
 std::string format_number(double value);
 

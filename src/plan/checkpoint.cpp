@@ -208,10 +208,7 @@ void fit_to_checkpoint(Model& model, const Checkpoint& checkpoint) {
 
   model.weight_origin = checkpoint.origin;
   if (converts) model.weight_origin += ", loaded as " + std::string(name_of(model.dtype));
-  if (unused > 0) {
-    const auto shown = static_cast<std::size_t>(std::min(unused, 0x1p63));
-    model.weight_origin += ", without " + format_bytes(shown) + " that is not loaded";
-  }
+  if (unused > 0) model.weight_origin += ", without " + format_size(unused) + " that is not loaded";
   const double bits = 8 * total / model.parameters();
   const double least = model.quantisation.empty() && stored ? 0.8 * 8 * model.value_bytes() : 1;
   if (bits < least || bits > 64) {

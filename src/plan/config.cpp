@@ -115,8 +115,14 @@ class Reader {
     model_.other_parameters += parameters;
   }
 
-  void add_norms(double count) {
-    model_.other_parameters += count * hidden_ * (family_.has(kLayerNorms) ? 2 : 1);
+  void add_norm(double width) {
+    model_.norms += 1;
+    model_.other_parameters += width * (family_.has(kLayerNorms) ? 2 : 1);
+  }
+
+  /// Adds norms of the hidden state.
+  void add_norms(int count) {
+    for (int index = 0; index < count; ++index) add_norm(hidden_);
   }
 
   [[nodiscard]] bool has_bias(std::string_view key) const {
@@ -209,9 +215,15 @@ class Reader {
          {attention_ + "v_proj", keys_are_values ? 0 : keys}},
         bias || config_.flag({"qkv_bias"}, family_.has(kQkvBias)));
     add("attention out", Part::kAttention, heads * head, {{attention_ + "o_proj", hidden_}}, bias);
-    model_.other_parameters += (family_.has(kHeadNorms) ? (borrows_cache ? 1 : 2) * head : 0) +
-                               (family_.has(kWideNorms) ? (heads + kv_heads) * head : 0) +
-                               (is("gpt_oss") ? heads : 0);
+    if (family_.has(kHeadNorms)) {
+      add_norm(head);
+      if (!borrows_cache) add_norm(head);
+    }
+    if (family_.has(kWideNorms)) {
+      add_norm(heads * head);
+      add_norm(kv_heads * head);
+    }
+    if (is("gpt_oss")) model_.other_parameters += heads;
     outline_.add(Attention{1, heads, kv_heads, 2 * keys, 2 * head, 2 * head, window,
                            borrows_cache ? 2 * kv_heads * head : 0});
   }
@@ -230,7 +242,8 @@ class Reader {
         {{rank > 0 ? "self_attn.q_b_proj" : "self_attn.q_proj", heads * (plain + rotary)}});
     add("kv up", Part::kAttention, latent, {{"self_attn.kv_b_proj", heads * (plain + value)}});
     add("attention out", Part::kAttention, heads * value, {{"self_attn.o_proj", hidden_}}, bias);
-    model_.other_parameters += rank + latent;
+    if (rank > 0) add_norm(rank);
+    add_norm(latent);
     outline_.add(Attention{1, heads, 1, latent + rotary, plain + rotary + value,
                            2 * latent + rotary, kUnlimited});
   }
@@ -239,7 +252,7 @@ class Reader {
   /// dtype.
   void add_state(double values, double channels, double kernel) {
     model_.state_bytes += values * sizeof(float) + channels * kernel * model_.value_bytes();
-    model_.recurrent_flops_per_token += 6 * values + 2 * channels * kernel;
+    model_.recurrent_flops_per_token += kFlopsPerStateValue * values + 2 * channels * kernel;
     model_.other_parameters += channels * kernel;
   }
 
@@ -258,7 +271,8 @@ class Reader {
     }
     add("recurrence in", Part::kAttention, hidden_, parts);
     add("recurrence out", Part::kAttention, heads * value, {{"linear_attn.out_proj", hidden_}});
-    model_.other_parameters += 2 * heads + value;
+    model_.other_parameters += 2 * heads;
+    add_norm(value);
     add_state(heads * key * value, channels, size({"linear_conv_kernel_dim"}));
   }
 
@@ -272,7 +286,8 @@ class Reader {
         bias);
     add("recurrence out", Part::kAttention, inner, {{"mixer.out_proj", hidden_}}, bias);
     model_.other_parameters +=
-        3 * heads + inner + (config_.flag({"mamba_conv_bias", "use_conv_bias"}) ? channels : 0);
+        3 * heads + (config_.flag({"mamba_conv_bias", "use_conv_bias"}) ? channels : 0);
+    add_norm(inner);
     add_state(inner * state, channels, size({"mamba_d_conv", "conv_kernel"}));
   }
 
@@ -322,7 +337,10 @@ class Reader {
         size({"moe_shared_expert_intermediate_size", "shared_expert_intermediate_size"}, 0);
     if (shared == 0) shared = inner * size({"n_shared_experts"}, 0);
     if (shared > 0) add_feed_forward("shared ", feed_forward_ + "shared_experts.", hidden_, shared);
-    if (is("gemma4_text")) model_.other_parameters += 4 * hidden_ + experts();
+    if (is("gemma4_text")) {
+      add_norms(4);
+      model_.other_parameters += experts();
+    }
   }
 
   const Family& family_;

@@ -150,6 +150,7 @@ class Reader {
       } else {
         model_.other_parameters += tensor.values();
         other_bytes += tensor.bytes;
+        if (name != tensor.name && contains(name, "norm")) model_.norms += 1;
         if (contains(name, "_embd")) model_.embedding_parameters += tensor.values();
       }
     }
@@ -198,7 +199,7 @@ class Reader {
       values = inner * state + channels * (size("ssm.conv_kernel") - 1);
     }
     model_.state_bytes += values * sizeof(float);
-    model_.recurrent_flops_per_token += 6 * values;
+    model_.recurrent_flops_per_token += kFlopsPerStateValue * values;
     return values > 0;
   }
 

@@ -19,6 +19,9 @@ inline constexpr const char* kGiven = "given";
 inline constexpr const char* kAssumed = "assumed";
 inline constexpr const char* kModelled = "modelled";
 
+/// For a host that has not been probed. Servers' Xeons took between this and twice as long.
+inline constexpr double kAssumedPythonLayerSeconds = 700e-6;
+
 struct Link {
   enum class Kind { kNetwork, kPcie, kNvlink, kDisk };
 
@@ -71,6 +74,9 @@ struct Machine {
   /// What the model runs on, in CUDA's order: the CPU alone, if there is no GPU.
   std::vector<Card> cards{};
   Processor cpu{};
+  /// What the host takes to launch one Llama layer under transformers. All of Python's times are
+  /// counted in this unit.
+  double python_layer_seconds = kAssumedPythonLayerSeconds;
   /// A desktop's cards divide 16 lanes among them.
   bool is_desktop = false;
   /// The PCIe paths between the host and the GPUs. If there are fewer than GPUs, they are shared.

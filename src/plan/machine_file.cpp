@@ -114,6 +114,7 @@ Json::Members describe(const Machine& machine) {
   const bool has_gpu = first.multiprocessors > 0;
   return {{"widelane_machine", kVersion},
           {"cpu", describe(machine.cpu)},
+          {"python_layer_seconds", machine.python_layer_seconds},
           {"gpu", has_gpu ? describe(first) : Json()},
           {"gpus", has_gpu ? machine.gpus() : 0},
           {"cards", describe_unlike_cards(machine)},
@@ -139,6 +140,8 @@ Machine read_machine(const std::filesystem::path& path) {
       .network = link_in(file, "network", Link::Kind::kNetwork),
       .disk = link_in(file, "disk", Link::Kind::kDisk),
   };
+  if (file.has("python_layer_seconds"))
+    machine.python_layer_seconds = file.positive("python_layer_seconds");
   for (const Fields& codec : file.objects("codecs")) {
     machine.codecs.push_back(
         {Codec::parse(codec.text("codec")).spec(), 1, codec.positive("encode_bytes_per_second"),

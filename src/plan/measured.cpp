@@ -3,9 +3,6 @@
 namespace widelane::planning {
 namespace {
 
-// A token decays each value of a recurrent state, adds to it and reads it: three multiply-adds.
-constexpr double kFlopsPerStateValue = 6;
-
 Matrix::Part part_of(const Fields& matrix) {
   const std::string part = matrix.text("part");
   if (part == "head") return Matrix::Part::kHead;
@@ -25,6 +22,7 @@ Outline read_measured(const Fields& measured, DType dtype) {
   model.hidden = measured.positive("hidden");
   model.other_parameters = measured.number("other_parameters");
   model.embedding_parameters = measured.number("embedding_parameters");
+  model.norms = measured.number("norms");
   model.state_bytes = measured.number("state_bytes");
   model.recurrent_flops_per_token = kFlopsPerStateValue * measured.number("state_values");
   std::vector<Matrix> matrices;

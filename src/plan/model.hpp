@@ -11,6 +11,8 @@
 namespace widelane::planning {
 
 inline constexpr double kUnlimited = std::numeric_limits<double>::infinity();
+/// A token decays each value of a recurrent state, adds to it and reads it: three multiply-adds.
+inline constexpr double kFlopsPerStateValue = 6;
 
 struct Matrix {
   enum class Part { kAttention, kFeedForward, kRouter, kHead };
@@ -26,6 +28,9 @@ struct Matrix {
   double bits = 16;
   /// How often a token passes through it. That is above 1 where layers share their weights.
   double uses = 1;
+  /// Whether it ends a layer's attention or feed-forward part, and so gives the hidden state.
+  /// Tensor parallelism splits such a matrix by its inputs, and sums the results.
+  bool is_output_projection = false;
 
   [[nodiscard]] double parameters() const { return layers * experts * inputs * outputs; }
 };
@@ -82,6 +87,8 @@ struct Model {
   double other_bits = 16;
   /// Those of `other_parameters` that are lookup tables, of which a token reads only one row.
   double embedding_parameters = 0;
+  /// The number of RMS norms and layer norms that a token passes through.
+  double norms = 0;
   /// The state of all recurrent layers together, for one sequence.
   double state_bytes = 0;
   double recurrent_flops_per_token = 0;

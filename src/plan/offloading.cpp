@@ -187,9 +187,9 @@ struct Workers {
   /// A machine that has one.
   Machine machine;
   bool are_cpus;
-  /// How many cards of the workers' kind the named machine ends with, and how many come before.
+  /// How many cards of the workers' kind the named machine ends with, and how many it has in all.
   int own_cards = 0;
-  int other_cards = 0;
+  int all_cards = 0;
 };
 
 Workers workers_of(const Question& question, const Machine& machine) {
@@ -207,7 +207,7 @@ Workers workers_of(const Question& question, const Machine& machine) {
       std::ranges::find_if(whole.cards.rbegin(), whole.cards.rend(),
                            [&](const Card& card) { return !is_card(card.processor.name, kind); });
   workers.own_cards = static_cast<int>(other - whole.cards.rbegin());
-  workers.other_cards = whole.gpus() - workers.own_cards;
+  workers.all_cards = whole.gpus();
   if (workers.own_cards > 0) workers.machine.cards = {whole.cards.back()};
   return workers;
 }
@@ -284,7 +284,7 @@ Answer answer_offload(Question& question) {
     workers.least = workers.most = static_cast<int>(question.count("workers", {}, kMostDevices));
   int devices = 2 * kMostDevices;
   if (far.own_cards > 0) {
-    devices = far.own_cards + far.other_cards;
+    devices = far.all_cards;
     workers.most = std::min(workers.most, far.own_cards);
   }
   if (const auto lack =
@@ -341,8 +341,7 @@ Answer answer_offload(Question& question) {
   std::iota(main_cards.begin(), main_cards.end(), 0);
   const bool are_ranks =
       link.kind == Link::Kind::kNetwork || (far.are_cpus && offloaded.workers > 1);
-  const int first_card =
-      far.own_cards > 0 ? far.other_cards + far.own_cards - offloaded.workers : 1;
+  const int first_card = far.own_cards > 0 ? far.all_cards - offloaded.workers : 1;
   const Json::Members fields{
       {"decision", decision},
       {"no_offload", describe("no offload", plain, serving_call(model, main_cards, "raw"))},

@@ -40,12 +40,19 @@ std::string label_of(std::string_view module) {
   return std::string(known == kLabels.end() ? last.substr(0, 64) : known->second);
 }
 
+bool is_output_projection(const Matrix& matrix, double hidden) {
+  if (matrix.part == Matrix::Part::kRouter || matrix.part == Matrix::Part::kHead) return false;
+  // An input projection can have as many outputs by chance, as that of OLMoE's experts does.
+  return matrix.outputs == hidden && !matrix.name.ends_with("up") && matrix.name != "qkv";
+}
+
 }  // namespace
 
 void Outline::add(Matrix matrix, const std::vector<Module>& parts) {
   matrix.layers = 1;
   matrix.outputs = 0;
   for (const Module& part : parts) matrix.outputs += part.outputs;
+  matrix.is_output_projection = is_output_projection(matrix, model.hidden);
   const auto shape = [](const Matrix& each) {
     return std::tie(each.inputs, each.outputs, each.experts, each.active, each.uses, each.part,
                     each.name);

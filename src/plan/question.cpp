@@ -36,6 +36,11 @@ void Question::note(const std::string& name, const Json& value, const std::strin
   shown_.push_back({name, shown, origin});
 }
 
+void Question::note(const std::string& name, const Link& link) {
+  note(name, link.bytes_per_second, link.name + ": " + format_rate(link.bytes_per_second),
+       link.origin);
+}
+
 double Question::count(const std::string& name, std::optional<double> absent, double most) {
   const double value =
       absent && !has(name) ? *absent : static_cast<double>(parsed(name, parse_count));
@@ -91,8 +96,7 @@ Link Question::given_link(const Machine& machine) const {
 void Question::settle(Link& link) {
   const char* origin = link.origin == kMeasured ? kMeasured : kAssumed;
   if (has("link-latency")) link.latency_seconds = parsed("link-latency", parse_seconds);
-  note("link", link.bytes_per_second, link.name + ": " + format_rate(link.bytes_per_second),
-       link.origin);
+  note("link", link);
   note("link latency", link.latency_seconds, format_seconds(link.latency_seconds),
        has("link-latency") ? kGiven : origin);
 }

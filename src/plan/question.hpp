@@ -73,6 +73,7 @@ class Question {
 
   void note(const std::string& name, const Json& value, const std::string& shown,
             const std::string& origin);
+  void note(const std::string& name, const Link& link);
   [[noreturn]] static void refuse(const std::string& name, const std::string& why);
 
   /// Builds the answer: the recorded inputs, followed by `fields` and `text`.
@@ -87,11 +88,6 @@ class Question {
 /// Empty if `needed` bytes fit in `count` such processors, or else a sentence that gives the
 /// excess.
 std::string shortfall(double needed, const Processor& processor, double count);
-
-inline std::string format_seconds(double seconds) { return format_quantity(seconds, "s"); }
-inline std::string format_size(double bytes) {
-  return format_bytes(static_cast<std::size_t>(std::min(bytes, 0x1p63)));
-}
 
 inline constexpr double kMostTokens = 1 << 30;
 inline constexpr double kMostBatch = 1 << 20;

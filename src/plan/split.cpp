@@ -1,37 +1,64 @@
 #include "plan/split.hpp"
 
+#include <algorithm>
+
 #include "plan/question.hpp"
 
 namespace widelane::planning {
 namespace {
 
-// What a layer of transformers does beyond a serving engine's fused kernels: so many more kernels,
-// and passes over the hidden state and over the feed-forward part's wider one.
-constexpr double kEagerKernels = 30;
-constexpr double kEagerHiddenPasses = 43;
-constexpr double kEagerInnerPasses = 6;
-// Gathering a token for each of its experts, and weighting and summing their results.
-constexpr double kEagerExpertPasses = 14;
-// Measured on a server's Xeon. A desktop's CPU is faster.
-constexpr double kEagerLayerSeconds = 800e-6;
+/// What a part of a model costs under transformers, beyond a serving engine's fused kernels.
+struct EagerCost {
+  double kernels;
+  /// How often those kernels read or write each value that passes through the part.
+  double passes;
+  /// In units of Machine::python_layer_seconds.
+  double python_layers;
+};
+
+// These are from profiles of Llama, Qwen and OLMoE on an H100 and an H200.
+constexpr EagerCost kLayer{16, 15, 0.58};
+constexpr EagerCost kNorm{7, 14, 0.21};
+// Choosing a token's experts, gathering it for each of them, and weighting and summing the results.
+constexpr EagerCost kRouting{20, 29, 1.4};
+// The passes over the feed-forward part's wider state.
+constexpr double kInnerPasses = 6;
+// Torch's pointwise kernels are bound by their instructions at this rate, if memory is faster.
+constexpr double kPointwiseBytesPerSecondOfAnSm = 20e9;
+
+/// The cost of the whole model. Its `passes` are over the hidden state.
+EagerCost eager_cost(const Model& model) {
+  EagerCost total{};
+  const auto add = [&](const EagerCost& part, double count, double copies_of_a_token) {
+    total.kernels += count * part.kernels;
+    total.passes += count * copies_of_a_token * part.passes;
+    total.python_layers += count * part.python_layers;
+  };
+  add(kLayer, model.layers, 1);
+  add(kNorm, model.norms, 1);
+  for (const Matrix& matrix : model.matrices) {
+    if (matrix.part != Matrix::Part::kFeedForward || !matrix.is_output_projection) continue;
+    total.passes += matrix.layers * matrix.active * kInnerPasses * matrix.inputs / model.hidden;
+    if (matrix.experts > 1) add(kRouting, matrix.layers, matrix.active);
+  }
+  return total;
+}
 
 }  // namespace
 
-Operators Job::eager_operators(double past, double new_tokens) const {
-  double values = kEagerHiddenPasses * model.layers * model.hidden;
-  for (const Matrix& matrix : model.matrices) {
-    if (matrix.part != Matrix::Part::kFeedForward || matrix.outputs != model.hidden) continue;
-    const double routing = matrix.experts > 1 ? kEagerExpertPasses * model.hidden : 0;
-    values += matrix.layers * matrix.active * (kEagerInnerPasses * matrix.inputs + routing);
+double Job::eager_kernel_seconds(const Processor& card, double past, double new_tokens) const {
+  Roofline pointwise = card.roofline;
+  if (card.multiprocessors > 0) {
+    pointwise.bytes_per_second =
+        std::min(pointwise.bytes_per_second, kPointwiseBytesPerSecondOfAnSm * card.multiprocessors);
   }
-  const double kernels = kEagerKernels * model.layers;
-  Operators all = model.operators(batch, past, new_tokens);
-  all.push_back(
-      {"unfused", kernels, 0, batch * new_tokens * values * model.value_bytes() / kernels, 0.5});
-  return all;
+  const EagerCost cost = eager_cost(model);
+  const double bytes = cost.passes * batch * new_tokens * model.hidden * model.value_bytes();
+  return card.roofline.seconds(model.operators(batch, past, new_tokens)) +
+         pointwise.seconds({{"unfused", cost.kernels, 0, bytes / cost.kernels, 0.5}});
 }
 
-double Job::eager_seconds() const { return model.layers * kEagerLayerSeconds; }
+double Job::eager_python_layers() const { return eager_cost(model).python_layers; }
 
 std::string lack_of_room(double needed, const Processor& card) {
   const double room = kUsableShare * card.memory_bytes;

@@ -28,10 +28,11 @@ struct Job {
   [[nodiscard]] double eager_working_bytes() const {
     return 1.5 * model.working_bytes(batch * tokens);
   }
-  /// A pass under transformers, whose norms, RoPE and activations are many small kernels.
-  [[nodiscard]] Operators eager_operators(double past, double new_tokens) const;
-  /// The least time of such a pass, which is what Python takes to launch its kernels.
-  [[nodiscard]] double eager_seconds() const;
+  /// The kernels of a pass under transformers, whose norms, RoPE and activations are not fused.
+  [[nodiscard]] double eager_kernel_seconds(const Processor& card, double past,
+                                            double new_tokens) const;
+  /// What Python takes to launch those kernels, in units of Machine::python_layer_seconds.
+  [[nodiscard]] double eager_python_layers() const;
 };
 
 /// One way to run a job, with one codec.

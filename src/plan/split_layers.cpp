@@ -72,13 +72,13 @@ Split layer_split(const Job& job, const Machine& machine, const CodecCost& codec
     return kUsableShare * stage.card->memory_bytes - memory_of(stage);
   };
 
-  const Operators prefill = job.eager_operators(0, job.tokens);
-  const Operators decode = job.eager_operators(job.tokens + job.output / 2, 1);
   std::vector<Stage> stages;
   for (int index = 0; index < count; ++index) {
     const Processor& card = machine.cards[index].processor;
+    const double prefill = job.eager_kernel_seconds(card, 0, job.tokens);
+    const double token = job.eager_kernel_seconds(card, job.tokens + job.output / 2, 1);
     stages.push_back({&card, job.eager_working_bytes() + (index == 0 ? outer : 0),
-                      card.roofline.seconds(prefill) + job.output * card.roofline.seconds(decode)});
+                      prefill + job.output * token});
   }
   // Each further layer goes to the fastest card that has room, and among equals to the emptiest.
   for (auto left = std::llround(model.layers - count); left > 0; --left) {
@@ -98,15 +98,16 @@ Split layer_split(const Job& job, const Machine& machine, const CodecCost& codec
     split.memory_bytes.push_back(memory_of(stage));
   }
   const Fabric fabric(machine);
+  const double python = job.eager_python_layers() * machine.python_layer_seconds;
   split.time(job, [&](double past, double tokens) {
-    const Operators operators = job.eager_operators(past, tokens);
     double computing = 0;
     for (const Stage& stage : stages)
-      computing += stage.card->roofline.seconds(operators) * stage.layers / model.layers;
+      computing +=
+          job.eager_kernel_seconds(*stage.card, past, tokens) * stage.layers / model.layers;
     // The last card returns the hidden state to the first, which has the head.
     const double hidden = job.batch * tokens * model.hidden * model.value_bytes();
     const double crossing = count * crossing_seconds(hidden, fabric, codec);
-    return StepTime{std::max(computing, job.eager_seconds()) + crossing, crossing};
+    return StepTime{std::max(computing, python) + crossing, crossing};
   });
   if (has_calls(model)) split.call = call_of(codec.spec, weight_bytes);
   return split;

@@ -17,10 +17,6 @@ constexpr double kSegmentBytes = 128 * kMebibyte;
 constexpr double kRingBytes = 512 * kMebibyte;
 // An embedding table is read in frames of this size.
 constexpr double kLookupFrameBytes = 4 * kMebibyte;
-// What Python takes to queue the decoding of a layer's weights, and to wait for its router and copy
-// the chosen experts.
-constexpr double kCodedLayerSeconds = 450e-6;
-constexpr double kRoutedLayerSeconds = 1.2e-3;
 // What `lossless` makes of real weights.
 constexpr double kBFloat16Ratio = 1.495;
 constexpr double kOtherFloatRatio = 1.18;
@@ -30,8 +26,21 @@ constexpr double kMostPinnedShare = 0.9;
 // A host whose memory is not known is taken to let this much be pinned by default.
 constexpr double kSurePinnedBytes = 16 * 0x1p30;
 
+/// What Python takes for each use of a Matrix, in units of Machine::python_layer_seconds.
+struct PythonCost {
+  double decoding;
+  /// What streaming adds to that.
+  double copying;
+};
+
+constexpr PythonCost kDenseMatrix{0.13, 0.2};
+// Python first waits for the router, and then finds and copies each chosen expert.
+constexpr PythonCost kExpertsMatrix{0.7, 0.5};
+
 /// Weights that are placed alike.
 struct Group {
+  /// How many of them a pass uses. A layer's experts count as one.
+  double matrices = 0;
   double raw_bytes = 0;
   double coded_bytes = 0;
   /// The share of them that crosses the link when it is used.
@@ -50,11 +59,12 @@ class Placement {
   Placement(const Model& model, const CodecCost& codec) : model_(model), codec_(codec) {
     const double table = model.embedding_parameters * model.other_bits / 8;
     plain_ = (model.other_parameters * model.other_bits / 8) - table;
-    tables_ = {table, table / exact_ratio(model.other_bits)};
+    tables_ = {.raw_bytes = table, .coded_bytes = table / exact_ratio(model.other_bits)};
     largest_ = table;
     for (const Matrix& matrix : model.matrices) {
       const double bytes = matrix.parameters() * matrix.bits / 8;
       Group& group = matrix.experts > 1 ? experts_ : dense_;
+      if (matrix.part != Matrix::Part::kRouter) group.matrices += matrix.layers * matrix.uses;
       group.raw_bytes += bytes;
       group.coded_bytes += bytes / ratio_of(matrix);
       largest_ = std::max(largest_, bytes / matrix.layers);
@@ -93,22 +103,25 @@ class Placement {
   [[nodiscard]] double held_bytes() const { return held_; }
   [[nodiscard]] double host_bytes() const { return host_bytes_; }
 
-  /// A pass of `rows` tokens, whose own kernels take `computing`, on a link of `rate`.
-  [[nodiscard]] StepTime pass(double rows, double computing, double least_seconds,
-                              const Roofline& gpu, double rate) const {
+  /// A pass over `tokens` new tokens, on a link of `rate`. Python launches a layer in
+  /// `layer_seconds`.
+  [[nodiscard]] StepTime pass(const Job& job, double past, double tokens, const Processor& gpu,
+                              double layer_seconds, double rate) const {
+    const double rows = job.batch * tokens;
     const double chosen = share_of_experts_read(rows);
     const double looked_up =
         share_read(kLookupFrameBytes / std::max(tables_.raw_bytes, kLookupFrameBytes), rows);
     const double decoded = decoded_share_ * (dense_.raw_bytes + chosen * experts_.raw_bytes +
                                              looked_up * tables_.raw_bytes);
     // A weight that is not coded is still copied out of the buffer that received it.
-    const double decoding =
-        std::max(decoded / codec_.decode_bytes_per_second, 2 * decoded / gpu.bytes_per_second);
+    const double decoding = std::max(decoded / codec_.decode_bytes_per_second,
+                                     2 * decoded / gpu.roofline.bytes_per_second);
+    // The GPU idles while Python, which has waited for it, queues the decoding of the experts.
+    const double idling = python_layers(experts_, kExpertsMatrix) * layer_seconds;
     const double launching =
-        least_seconds +
-        decoded_share_ * model_.layers *
-            (kCodedLayerSeconds + (experts_.raw_bytes > 0 ? kRoutedLayerSeconds : 0));
-    const double busy = std::max(computing + decoding, launching);
+        (job.eager_python_layers() + python_layers(dense_, kDenseMatrix)) * layer_seconds;
+    const double busy =
+        idling + std::max(job.eager_kernel_seconds(gpu, past, tokens) + decoding, launching);
     const double dense = dense_.streamed * dense_.coded_bytes / rate;
     const double experts = experts_.streamed * chosen * experts_.coded_bytes / rate;
     const double tables = tables_.streamed * looked_up * tables_.coded_bytes / rate;
@@ -126,6 +139,10 @@ class Placement {
   }
   /// The weight in use, and the decoder's own memory.
   [[nodiscard]] double working() const { return largest_ + segment(); }
+
+  [[nodiscard]] double python_layers(const Group& group, const PythonCost& cost) const {
+    return group.matrices * (decoded_share_ * cost.decoding + group.streamed * cost.copying);
+  }
 
   [[nodiscard]] double exact_ratio(double bits) const {
     if (codec_.spec == "raw" || bits < 8) return 1;
@@ -196,8 +213,7 @@ Split streamed_split(const Job& job, const Machine& machine, int card, const Cod
               .memory_bytes = {beside + placement.held_bytes()},
               .host_bytes = placement.host_bytes()};
   split.time(job, [&](double past, double tokens) {
-    const double computing = gpu.roofline.seconds(job.eager_operators(past, tokens));
-    return placement.pass(job.batch * tokens, computing, job.eager_seconds(), gpu.roofline,
+    return placement.pass(job, past, tokens, gpu, machine.python_layer_seconds,
                           payload_rate(*slot));
   });
   split.call = "import widelane.torch; ";

@@ -228,13 +228,14 @@ Answer answer_split(Question& question) {
   Machine alone = machine;
   if (!question.names_all_cards() && !question.has("gpus") && !question.has("lanes"))
     alone.resize(1);
-  if (const std::optional<Link>& slot = alone.cards.front().slot) {
-    question.note("host link", slot->bytes_per_second,
-                  slot->name + ": " + format_rate(slot->bytes_per_second), slot->origin);
-  }
+  if (const std::optional<Link>& slot = alone.cards.front().slot) question.note("host link", *slot);
   const bool knows_host = question.has("host-memory") || machine.cpu.origin == kMeasured;
   question.note("host memory", machine.cpu.memory_bytes, format_size(machine.cpu.memory_bytes),
                 question.has("host-memory") ? kGiven : machine.cpu.origin);
+  const double python = machine.python_layer_seconds;
+  question.note(
+      "python layer", python, format_seconds(python),
+      python == kAssumedPythonLayerSeconds ? kAssumed : "scaled from a core's measured speed");
   const std::vector<CodecCost> codecs = codecs_of(question, job.model, machine);
 
   // A lossy codec is chosen only if it was named.

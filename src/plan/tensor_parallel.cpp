@@ -91,12 +91,6 @@ class Sum {
 
 bool divides(double cards, double count) { return std::fmod(count, cards) == 0; }
 
-/// Whether the matrix is split by its inputs, so that its results have to be summed.
-bool is_row_parallel(const Matrix& matrix, const Model& model) {
-  return matrix.outputs == model.hidden &&
-         (matrix.part == Matrix::Part::kAttention || matrix.part == Matrix::Part::kFeedForward);
-}
-
 /// A card's part of a matrix holds whole groups of the weights that share a scale. Such a group is
 /// taken to have 128 inputs, as it usually does.
 double least_inputs(const Matrix& matrix, const Model& model) {
@@ -142,7 +136,7 @@ std::optional<Model> shard_of(const Model& model, int cards) {
   }
   for (Matrix& matrix : shard.matrices) {
     if (matrix.part == Matrix::Part::kRouter) continue;
-    const bool by_inputs = is_row_parallel(matrix, model);
+    const bool by_inputs = matrix.is_output_projection;
     if (by_inputs && !divides(cards * least_inputs(matrix, model), matrix.inputs)) return {};
     (by_inputs ? matrix.inputs : matrix.outputs) /= cards;
   }
@@ -165,7 +159,7 @@ double sum_seconds(const Model& shard, const Machine& machine, const CodecCost& 
     double seconds = 0;
     bool overlaps = rows >= 2 * kSliceRows && shard.quantisation.empty();
     for (const Matrix& matrix : shard.matrices) {
-      if (matrix.part != part || !is_row_parallel(matrix, shard)) continue;
+      if (matrix.part != part || !matrix.is_output_projection) continue;
       const Timing each = product(rows, matrix.outputs, matrix.inputs, shard.value_bytes());
       seconds += matrix.layers * gpu.seconds(each.flops, each.bytes);
       overlaps &= matrix.experts == 1;

@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <map>
 #include <random>
+#include <sstream>
 
 #include "codec/calibrated/products.hpp"
 #include "core/clock.hpp"
@@ -166,6 +168,25 @@ double measure_memory(Device device) {
          });
 }
 
+double estimate_python_layer() {
+  constexpr double kSeconds = 0.3;
+  // On the Xeon of an H100 server, a round took 95 us and a layer 900.
+  constexpr double kRoundsPerLayer = 9.5;
+  // Like an interpreter, a round branches, allocates and calls many small library functions.
+  std::map<std::string, std::string> names;
+  double rounds = 0;
+  const double start = now();
+  while (now() < start + kSeconds) {
+    for (int layer = 0; layer < 256; ++layer) {
+      std::ostringstream text;
+      text << "layers." << layer << ".attention.weight";
+      names[text.str()] = text.str();
+    }
+    rounds += 1;
+  }
+  return kRoundsPerLayer * (now() - start) / rounds;
+}
+
 Link measure_link(Device source, Device target, double seconds) {
   const gpu::Scope scope(source.is_cuda() ? source : target);
   const Memory from = link_end(source, kLinkBytes);
@@ -177,8 +198,14 @@ Link measure_link(Device source, Device target, double seconds) {
   };
   const double whole =
       seconds_of_a_part(seconds, [&](std::size_t offset) { copy(offset, kPartBytes); });
-  // On a card that others use, the short copy can be held up for longer than the long one takes.
-  const double latency = std::min(seconds_of(Device::cpu(), [&] { copy(0, kPage); }), whole / 2);
+  // Other programs can only delay a short copy, so the quickest counts. On a card that they use,
+  // even that can be held up for longer than a long one takes.
+  double latency = whole / 2;
+  for (const double end = now() + seconds / 10; now() < end;) {
+    const double start = now();
+    copy(0, kPage);
+    latency = std::min(latency, now() - start);
+  }
   return {name_of(source) + " to " + name_of(target), Link::Kind::kPcie,
           kPartBytes / (whole - latency), latency, planning::kMeasured};
 }

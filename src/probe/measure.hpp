@@ -13,6 +13,8 @@ namespace widelane::probing {
 planning::Roofline measure_products(Device device);
 /// The memory bandwidth of a large copy, counting the bytes both read and written.
 double measure_memory(Device device);
+/// Machine::python_layer_seconds just now, scaled from this thread's speed at similar work.
+double estimate_python_layer();
 /// At least one end is a GPU. It copies for about `seconds`.
 planning::Link measure_link(Device source, Device target, double seconds);
 /// The bytes a second in each direction between the host and a GPU, while both are busy.

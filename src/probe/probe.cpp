@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "core/gpu.hpp"
 #include "core/units.hpp"
@@ -26,7 +27,11 @@ class MachineProbe {
     if (!folder.empty()) add_disk(folder);
     const int gpus = gpu_count();
     const Device main = gpus > 0 ? Device::cuda(0) : Device::cpu();
+    // A shared host's speed varies, so a core is timed at several moments of the probe.
+    std::vector python{estimate_python_layer()};
     machine.cpu = processor(Device::cpu());
+    python.push_back(estimate_python_layer());
+    const auto python_row = std::ssize(table_);
     if (gpus == 0) machine.cards.push_back({machine.cpu});
     machine.uplinks = std::max(gpus, 1);
     for (int index = 0; index < gpus; ++index) add_gpu(Device::cuda(index));
@@ -35,7 +40,13 @@ class MachineProbe {
       table_.push_back({spec, "encodes " + format_rate(cost.encode_bytes_per_second) +
                                   ", decodes " + format_rate(cost.decode_bytes_per_second) +
                                   " on " + name_of(main)});
+      python.push_back(estimate_python_layer());
     }
+    machine.python_layer_seconds =
+        std::reduce(python.begin(), python.end()) / static_cast<double>(python.size());
+    table_.insert(table_.begin() + python_row,
+                  {"  Python", "about " + format_seconds(machine.python_layer_seconds) +
+                                   " for a layer of transformers, going by a core's speed"});
     extras_.emplace_back("video_encoder", video("video encoder", video_encoder_of(main)));
     extras_.emplace_back("video_decoder", video("video decoder", video_decoder_of(main)));
 
@@ -67,7 +78,7 @@ class MachineProbe {
     table_.push_back({"  products", format_quantity(roofline.flops_per_second, "FLOP/s") + " in " +
                                         (device.is_cuda() ? "float16" : "float32") + ", reading " +
                                         format_rate(roofline.bytes_per_second) + ", after " +
-                                        format_quantity(roofline.launch_seconds, "s")});
+                                        format_seconds(roofline.launch_seconds)});
     table_.push_back({"  a copy", format_rate(copying) + ", read and written"});
     if (found_.machine.cards.empty()) {
       extras_.emplace_back(
@@ -87,7 +98,7 @@ class MachineProbe {
     if (kept != nullptr && (!*kept || link.bytes_per_second < (*kept)->bytes_per_second))
       *kept = link;
     table_.push_back({link.name, format_rate(link.bytes_per_second) + " after " +
-                                     format_quantity(link.latency_seconds, "s") +
+                                     format_seconds(link.latency_seconds) +
                                      (remark.empty() ? "" : "; ") + remark});
     links_.push_back(Json::object({{"name", link.name},
                                    {"bytes_per_second", link.bytes_per_second},

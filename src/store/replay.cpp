@@ -302,7 +302,6 @@ const std::vector<planning::Option>& replay_options() {
 
 Answer replay(const std::filesystem::path& trace, const std::vector<std::string>& tiers,
               const PlanOptions& options, bool plots) {
-  using planning::format_seconds;
   Question question(options, replay_options());
   const Setting setting = setting_of(question, tiers);
   const std::vector<Request> requests = read_trace(trace, setting.block_tokens);

@@ -34,6 +34,11 @@ def test_probe_saves_what_plan_reads(cli):
     assert inputs["flops_per_second"] == {"value": speed, "origin": "measured"}
     assert inputs["link"] == {"value": machine["disk"]["bytes_per_second"], "origin": "measured"}
     assert {each["codec"] for each in machine["cpu"]["attention"]} == {"raw", "fixed:4", "fixed:8"}
+    split = cli.json("plan", "split", *FETCH[2:], "--machine", "here.json", "--memory", "80GiB")
+    assert split["inputs"]["python_layer"] == {
+        "value": machine["python_layer_seconds"],
+        "origin": "scaled from a core's measured speed",
+    }
     cli.fails("probe", "--disk", "absent", "--out", "here.json", cause="absent")
 
 

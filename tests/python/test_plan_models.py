@@ -233,6 +233,18 @@ def test_a_measured_model_costs_what_the_same_model_does_when_it_is_read(family,
     assert active[0] == active[1]
 
 
+@pytest.mark.parametrize(
+    "family", ["deepseek_v3", "gemma3_text", "gpt2", "olmoe", "qwen3", "qwen3_next"]
+)
+def test_python_takes_as_long_for_a_measured_model_as_for_one_that_is_read(family, tmp_path):
+    plan_sizes.tiny(family, tmp_path)
+    tokens = []
+    for source in ({}, {"description": plan_sizes.measured_description(tmp_path)}):
+        rows = plan.split(tmp_path, gpu="4090", tokens=8, output_tokens=8, **source)["options"]
+        tokens += [row["decode_seconds"] for row in rows if row["split"] == "layers"][:1]
+    assert tokens[0] == pytest.approx(tokens[1])
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_no_field_is_misread(tmp_path):
     assert list(plan_fields.disagreements("qwen3_moe", tmp_path)) == []

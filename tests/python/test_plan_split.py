@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import json
 import random
 import re
 
@@ -130,6 +131,46 @@ def test_a_streamed_token_waits_for_all_but_the_embeddings(rows):
 def test_a_streamed_token_reads_only_its_experts(rows):
     row = rows(MIXTRAL, gpu="4090", gpus=1, link="1GB/s")["streamed weights", "raw"]
     assert row["decode_seconds"] == pytest.approx(row["prefill_seconds"] * 2 / 8, rel=0.02)
+
+
+def test_python_sets_the_pace_of_a_small_model(rows, tmp_path):
+    card = {
+        "name": "card",
+        "flops_per_second": 1e15,
+        "bytes_per_second": 1e13,
+        "memory_bytes": 1e11,
+    }
+    machine = {"widelane_machine": 1, "cpu": card, "gpu": card | {"multiprocessors": 1000}}
+    machine |= {"gpus": 2, "to_gpu": {"bytes_per_second": 1e12}}
+
+    def token(way, fields=LLAMA_8B, **host):
+        (path := tmp_path / "machine.json").write_text(json.dumps(machine | host))
+        return rows(fields, machine=path)[way, "raw"]["decode_seconds"]
+
+    for way in ("streamed weights", "layers"):
+        assert token(way) == pytest.approx(32 * 700e-6, rel=0.01)
+        assert token(way, python_layer_seconds=2e-3) == pytest.approx(32 * 2e-3, rel=0.01)
+        assert token(way, LLAMA_8B | {"model_type": "qwen3"}) > 1.3 * token(way)
+        assert token(way, MIXTRAL | {"intermediate_size": 1024}) > 2 * token(way)
+    assert token("one card", python_layer_seconds=2e-3) == token("one card")
+    with pytest.raises(wl.Error, match="python_layer_seconds"):
+        token("layers", python_layer_seconds=0)
+
+
+@pytest.mark.parametrize("fields", [LLAMA_8B, MIXTRAL])
+@pytest.mark.parametrize("inner", [2048, 4096])
+def test_an_up_projection_as_wide_as_the_hidden_state_is_nothing_special(rows, fields, inner):
+    # The gate and the up-projection have 4,096 outputs together: in the model, or on each card.
+    below, equal, above = (
+        rows(
+            fields | {"intermediate_size": inner + step}, gpu="5090", tokens="8k", link="PCIe 4 x8"
+        )
+        for step in (-16, 0, 16)
+    )
+    assert ways(equal) >= {"layers", "tensor parallel"}
+    for key, row in equal.items():
+        between = (below[key]["prefill_seconds"] + above[key]["prefill_seconds"]) / 2
+        assert row["prefill_seconds"] == pytest.approx(between, rel=0.002), key
 
 
 def test_a_preset_is_no_slower_than_a_narrower_link(rows):

@@ -107,6 +107,7 @@ def _describe(model: Any, whole: Any, dtype: torch.dtype) -> dict[str, Any]:
         "matrices": matrices,
         "other_parameters": sum(weight.numel() for weight in model.parameters()) - counted,
         "embedding_parameters": sum(tables.values()),
+        "norms": sum("Norm" in type(module).__name__ for module in model.modules()),
         "ties_embeddings": tied is not None,
         "attention": attention,
         "unfinished_groups": _unfinished_groups(tensors, dtype.itemsize),

@@ -122,7 +122,7 @@ double Deadline::seconds_left() const { return std::min(last_ + timeout_, end_) 
 void Deadline::check() const {
   check_interrupt();
   if (is_cancelled_ != nullptr && *is_cancelled_) throw Error("cancelled");
-  if (now() > last_ + timeout_) throw Timeout("no answer for " + format_quantity(timeout_, "s"));
+  if (now() > last_ + timeout_) throw Timeout("no answer for " + format_seconds(timeout_));
   if (now() > end_) throw Timeout("it answers more slowly than 100 kB/s");
 }
 
