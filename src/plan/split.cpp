@@ -20,7 +20,7 @@ struct EagerCost {
 constexpr EagerCost kLayer{16, 15, 0.58};
 constexpr EagerCost kNorm{7, 14, 0.21};
 // Choosing a token's experts, gathering it for each of them, and weighting and summing the results.
-constexpr EagerCost kRouting{20, 29, 1.4};
+constexpr EagerCost kRouting{20, 29, 1.2};
 // The passes over the feed-forward part's wider state.
 constexpr double kInnerPasses = 6;
 // Torch's pointwise kernels are bound by their instructions at this rate, if memory is faster.

@@ -35,7 +35,7 @@ struct PythonCost {
 
 constexpr PythonCost kDenseMatrix{0.13, 0.2};
 // Python first waits for the router, and then finds and copies each chosen expert.
-constexpr PythonCost kExpertsMatrix{0.7, 0.5};
+constexpr PythonCost kExpertsMatrix{0.5, 0.35};
 
 /// Weights that are placed alike.
 struct Group {

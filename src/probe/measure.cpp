@@ -170,8 +170,9 @@ double measure_memory(Device device) {
 
 double estimate_python_layer() {
   constexpr double kSeconds = 0.3;
-  // On the Xeon of an H100 server, a round took 95 us and a layer 900.
-  constexpr double kRoundsPerLayer = 9.5;
+  // On the Xeon of a quiet H100 server, a round took 91 us and a layer 730. On a busy one a layer
+  // took a quarter longer, which the rounds barely showed.
+  constexpr double kRoundsPerLayer = 8;
   // Like an interpreter, a round branches, allocates and calls many small library functions.
   std::map<std::string, std::string> names;
   double rounds = 0;
