@@ -13,6 +13,7 @@ before and after each run, and gives a second error, for a plan that is told tha
 """
 
 import argparse
+import copy
 import json
 import statistics
 import tempfile
@@ -86,11 +87,12 @@ class Errors:
             print(f"{kind}: {len(errors)} cases, median error {median:.1%}, worst {worst:.1%}")
 
 
-def planned(config, split, codec, **options):
+def planned(config, split, codec, machine, **options):
     with tempfile.TemporaryDirectory() as folder:
         config.dtype = torch.bfloat16
         config.save_pretrained(folder)
-        rows = plan.split(folder, codec=codec, **options)["options"]
+        (file := Path(folder, "machine.json")).write_text(json.dumps(machine))
+        rows = plan.split(folder, codec=codec, machine=file, **options)["options"]
     return next(row for row in rows if (row["split"], row["codec"]) == (split, codec))
 
 
@@ -115,13 +117,8 @@ def copy_rate(host):
     return 1e3 * host.nbytes / statistics.mean(milliseconds(lambda: there.copy_(host, True), 40))
 
 
-def planned_with_link(machine, rate, *arguments, **options):
-    found = json.loads(machine.read_text())
-    found["to_gpu"]["bytes_per_second"] = rate
-    with tempfile.NamedTemporaryFile("w") as changed:
-        json.dump(found, changed)
-        changed.flush()
-        return planned(*arguments, machine=changed.name, **options)
+def with_link(machine, rate):
+    return machine | {"to_gpu": machine["to_gpu"] | {"bytes_per_second": rate}}
 
 
 def streamed_weights(machine, shapes, errors):
@@ -140,7 +137,7 @@ def streamed_weights(machine, shapes, errors):
                     "tokens": tokens,
                     "output_tokens": STEPS,
                 }
-                row = planned(*asked, machine=machine, **options)
+                row = planned(*asked, machine, **options)
                 *setup, call = row["call"].split("; ")
                 exec("; ".join(setup), names := {"model": model})
                 with eval(call, names):
@@ -151,7 +148,7 @@ def streamed_weights(machine, shapes, errors):
                     peak = torch.cuda.max_memory_allocated()
                     rate = (before + copy_rate(host)) / 2
                 case = f"{name} in {size} GiB, {codec}, {tokens} tokens"
-                told = planned_with_link(machine, rate, *asked, **options)
+                told = planned(*asked, with_link(machine, rate), **options)
                 print(f"{case}: the link copies {rate / 1e9:.1f} GB/s")
                 for suffix, each in (("", row), (", told the link", told)):
                     errors.add("prefill" + suffix, case, 1e3 * each["prefill_seconds"], prefill)
@@ -163,7 +160,7 @@ def streamed_weights(machine, shapes, errors):
 
 def rig_of(machine, ranks):
     """The probe's machine, with its card cut into ranks that share its link."""
-    found = json.loads(machine.read_text())
+    found = copy.deepcopy(machine)
     gpu = found["gpu"]
     share = gpu["multiprocessors"] // ranks // 8 * 8 / gpu["multiprocessors"]
     gpu["multiprocessors"] = round(share * gpu["multiprocessors"])
@@ -178,23 +175,21 @@ def rig_of(machine, ranks):
 def tensor_parallel(machine, shapes, count, errors):
     torch.zeros(1, device="cuda")
     ranks = collectives.Ranks(count, 0)
-    with tempfile.NamedTemporaryFile("w") as rig:
-        json.dump(rig_of(machine, count), rig)
-        rig.flush()
-        for name in shapes:
-            config = SHAPES[name]
-            if hasattr(config, "num_experts"):
-                continue
-            for tokens in (2048, 8192):
-                times = collectives.prefill_milliseconds(ranks, config, tokens, 5)
-                for codec in ("raw", "lossless", "fixed:6"):
-                    row = planned(config, "tensor parallel", codec, machine=rig.name, tokens=tokens)
-                    case = f"{name} on {count} ranks, {codec}, {tokens} tokens"
-                    measured = times[f"{codec} with overlap"]
-                    errors.add("prefill", case, 1e3 * row["prefill_seconds"], measured)
-                computing = 1e3 * (row["prefill_seconds"] - row["prefill_link_seconds"])
-                case = f"{name} on {count} ranks, {tokens} tokens"
-                errors.add("without sums", case, computing, times["no sums"])
+    rig = rig_of(machine, count)
+    for name in shapes:
+        config = SHAPES[name]
+        if hasattr(config, "num_experts"):
+            continue
+        for tokens in (2048, 8192):
+            times = collectives.prefill_milliseconds(ranks, config, tokens, 5)
+            for codec in ("raw", "lossless", "fixed:6"):
+                row = planned(config, "tensor parallel", codec, rig, tokens=tokens)
+                case = f"{name} on {count} ranks, {codec}, {tokens} tokens"
+                measured = times[f"{codec} with overlap"]
+                errors.add("prefill", case, 1e3 * row["prefill_seconds"], measured)
+            computing = 1e3 * (row["prefill_seconds"] - row["prefill_link_seconds"])
+            case = f"{name} on {count} ranks, {tokens} tokens"
+            errors.add("without sums", case, computing, times["no sums"])
 
 
 @torch.no_grad()
@@ -206,10 +201,11 @@ def main():
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     options, errors = parser.parse_args(), Errors()
     print(f"{torch.cuda.get_device_name():80}predicted measured")
+    machine = json.loads(options.machine.read_text())
     if options.job == "weights":
-        streamed_weights(options.machine, options.shapes, errors)
+        streamed_weights(machine, options.shapes, errors)
     else:
-        tensor_parallel(options.machine, options.shapes, options.ranks, errors)
+        tensor_parallel(machine, options.shapes, options.ranks, errors)
     errors.summarise()
 
 

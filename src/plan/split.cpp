@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "plan/question.hpp"
+#include "core/units.hpp"
 
 namespace widelane::planning {
 namespace {

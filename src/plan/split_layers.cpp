@@ -4,7 +4,6 @@
 
 #include "core/units.hpp"
 #include "plan/calls.hpp"
-#include "plan/question.hpp"
 #include "plan/split.hpp"
 
 namespace widelane::planning {

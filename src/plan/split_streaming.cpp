@@ -4,8 +4,8 @@
 #include <array>
 #include <cmath>
 
+#include "core/units.hpp"
 #include "plan/calls.hpp"
-#include "plan/question.hpp"
 #include "plan/split.hpp"
 
 namespace widelane::planning {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .._arguments import parse_codec
 from .._command_line import Options, Result, UsageError, check_output, printable, run
-from .._native import MAX_RANKS, Error
+from .._native import Error
 from .advice import advise, sites_of
 from .comparison import compare
 from .gains import Setting
@@ -86,7 +86,7 @@ def _setting_of(watched: Run, codecs: list[str]) -> Setting:
         # Several processes may have the same model. The one that used it most speaks for all.
         if model.key not in models or model.used_bytes > models[model.key].used_bytes:
             models[model.key] = model
-    return Setting(codecs, local if may_share else set(), MAX_RANKS, models)
+    return Setting(codecs, local if may_share else set(), models)
 
 
 def _apply(report: Report, program: Program, watched: Run, runs: int) -> None:

@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 
+from .._native import MAX_RANKS
 from . import backend_gain, weights_gain
 from .kinds import COLLECTIVES, LEAST_CODED_BYTES, REMEDIES, spec_for
 from .messages import Message
@@ -34,8 +35,6 @@ class Setting:
     codecs: list[str]
     #: The ranks that could share memory with one another.
     local_ranks: set[int]
-    #: The most ranks that can.
-    most_sharing: int
     models: dict[str, OffloadedModel]
 
     def budget(self, model: OffloadedModel) -> int | None:
@@ -114,7 +113,7 @@ def _freed(site: Traffic, ratio: float) -> int:
 
 def _carrying(site: Traffic, codec: str, setting: Setting) -> Option:
     ranks = len(site.ranks)
-    shares = ranks <= setting.most_sharing and setting.local_ranks.issuperset(site.ranks)
+    shares = ranks <= MAX_RANKS and setting.local_ranks.issuperset(site.ranks)
     saved = 0.0
     for message, (count, seconds) in typical_times(site).items():
         way = backend_gain.way_for(message, codec, ranks, shares)
