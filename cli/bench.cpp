@@ -1,17 +1,22 @@
 #include "bench.hpp"
 
 #include <charconv>
+#include <filesystem>
 #include <iostream>
 #include <sstream>
 
 #include "command.hpp"
 #include "core/dtype.hpp"
 #include "core/units.hpp"
+#include "files/input_file.hpp"
+#include "files/output_file.hpp"
+#include "files/overwrite.hpp"
 #include "format/clips.hpp"
 #include "format/header.hpp"
 #include "hand_over.hpp"
 #include "kit/relative_error.hpp"
 #include "kit/rig.hpp"
+#include "outputs.hpp"
 #include "report.hpp"
 #include "terminal.hpp"
 #include "widelane/collectives.hpp"
@@ -54,18 +59,69 @@ std::vector<Device> devices_of(const Arguments& arguments) {
   return gpus_in(text, 1, 2, "--devices takes cpu, one GPU or two, as in 0,1");
 }
 
-// NCCL comes with torch, so this comparison runs in Python.
-[[noreturn]] void compare_collectives(Arguments arguments) {
-  for (const std::string name : {"FILE", "--size", "--threads"}) {
-    if (arguments.has(name)) throw UsageError("--collectives does not take " + name);
+void refuse_beside(const std::string& mode, const Arguments& arguments,
+                   std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    if (arguments.has(name)) throw UsageError(mode + " does not take " + name);
   }
+}
+
+/// Rewrites --devices in the one form that Python reads: "0,1", or "cpu" if there are no GPUs.
+void set_devices(Arguments& arguments, const std::vector<Device>& gpus) {
   std::string indices;
-  for (const Device device : gpus_in(arguments.text("--devices", "0,1"), 2, kMaxRanks,
-                                     "with --collectives, --devices takes 2 to 8 GPUs, as in 0,1"))
+  for (const Device device : gpus)
     indices.append(indices.empty() ? "" : ",").append(std::to_string(device.index));
   arguments.given.erase("--devices");
-  arguments.given.emplace("--devices", indices);
+  arguments.given.emplace("--devices", gpus.empty() ? "cpu" : indices);
+}
+
+// NCCL comes with torch, so this comparison runs in Python.
+[[noreturn]] void compare_collectives(Arguments arguments) {
+  refuse_beside("--collectives", arguments, {"FILE", "--size", "--threads"});
+  set_devices(arguments, gpus_in(arguments.text("--devices", "0,1"), 2, kMaxRanks,
+                                 "with --collectives, --devices takes 2 to 8 GPUs, as in 0,1"));
   hand_over("widelane.distributed._bench", "bench --collectives", arguments);
+}
+
+/// Throws a UsageError if writing the page would destroy anything but an earlier report.
+void check_report_page(const std::filesystem::path& page) {
+  // python/widelane/_report/page.py starts every page with this heading.
+  constexpr std::string_view kHeading = "## Widelane hardware report\n";
+  const auto is_report = [&](const std::filesystem::path& path) {
+    const files::InputFile file(path);
+    return file.size() >= kHeading.size() && file.read(0, kHeading.size()) == kHeading;
+  };
+  std::error_code absent;
+  if (!std::filesystem::is_regular_file(page, absent) || files::open_descriptor_named(page)) return;
+  const files::OverwriteRule rule{.kind = "a hardware report",
+                                  .is_of_kind = is_report,
+                                  .remedy = "remove it, or choose another name"};
+  rule.check(page);
+  refuse_link(page);
+}
+
+// Python runs the checks in child processes, some of which are this program.
+[[noreturn]] void write_hardware_report(Arguments arguments) {
+  constexpr std::size_t kMostGpus = 64;
+  refuse_beside("--report", arguments, {"FILE", "--size", "--codec", "--collectives", "--threads"});
+  if (!arguments.has("--out")) arguments.given.emplace("--out", "widelane-report.md");
+  check_report_page(arguments.text("--out"));
+  std::vector<Device> gpus;
+  if (!arguments.has("--devices")) {
+    for (int index = 0; index < gpu_count(); ++index) gpus.push_back(Device::cuda(index));
+    try {
+      if (gpus.empty()) const gpu::Scope first(Device::cuda(0));
+    } catch (const Error& absence) {
+      std::cerr << "widelane: only the CPU is checked: " << printable(absence.what()) << '\n';
+    }
+  } else if (fold_case(arguments.text("--devices")) != "cpu") {
+    gpus = gpus_in(arguments.text("--devices"), 1, kMostGpus,
+                   "with --report, --devices takes cpu or a list of GPUs, as in 0,1");
+  }
+  set_devices(arguments, gpus);
+  arguments.given.emplace("--program", std::filesystem::read_symlink("/proc/self/exe").string());
+  hand_over("widelane._report.command", "bench --report", arguments,
+            {.names = "Widelane's Python package", .requirement = "widelane"});
 }
 
 std::vector<BenchRow> rows_of(const Arguments& arguments) {
@@ -171,11 +227,15 @@ void measure_speed(BenchReport& report, Sample sample) {
       bench::Rig other(rig.sample(), route.source);
       measure_route(report, other, route);
     }
+    // An idle card slows its link, so the link is read while the card is still awake.
+    if (route.target == report.device) report.slot = probing::slot_of(report.device);
     advance();
   }
 }
 
 void run(const Arguments& arguments) {
+  if (arguments.has("--report")) write_hardware_report(arguments);
+  if (arguments.has("--out")) throw UsageError("--out needs --report");
   if (arguments.has("--collectives")) compare_collectives(arguments);
   apply_threads(arguments);
   BenchReport report;
@@ -223,7 +283,8 @@ Command bench_command() {
           .summary = "Measure ratio, error, codec speed and transfer speed beside a plain copy",
           .examples = {"widelane bench kv.safetensors",
                        "widelane bench kv.safetensors --devices 0,1 --codec lossless,fixed:4",
-                       "widelane bench --codec video:16", "widelane bench --collectives"},
+                       "widelane bench --codec video:16", "widelane bench --collectives",
+                       "widelane bench --report"},
           .parameters =
               {{"FILE", "Anything that pack takes, or a pack (default: synthetic data)", "", true},
                {"--devices",
@@ -234,6 +295,9 @@ Command bench_command() {
                 "SIZE"},
                {"--collectives",
                 "Check and time collectives beside NCCL's (default: on 0,1 with lossless,fixed:6)"},
+               {"--report",
+                "Check and time every GPU path, and write a page to share (default: on all GPUs)"},
+               {"--out", "The page that --report writes (default: widelane-report.md)", "FILE"},
                threads_parameter()},
           .run = run};
 }

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "probe/measure.hpp"
 #include "widelane/widelane.hpp"
 
 namespace widelane::cli {
@@ -43,6 +44,8 @@ struct BenchReport {
   std::size_t sample_bytes = 0;
   Device device;
   std::string hardware;
+  /// The device's PCIe link just after the transfers, if the driver reports it.
+  std::optional<probing::Slot> slot;
   /// Set only if a row's codec is video.
   VideoBackEnd video_encoder, video_decoder;
   std::vector<BenchRoute> routes;

@@ -131,9 +131,17 @@ void print_json(std::ostream& out, const BenchReport& report) {
                     {"transfer_gb_per_s", row.transfers}});
     if (!row.is_video()) continue;
     rows.back().update({{"encoder", row.encoder},
+                        {"encoder_obstacle", report.video_encoder.obstacle},
                         {"decoder", report.video_decoder.name},
                         {"break_even_gb_per_s", break_even(row, {row.encode, row.decode})},
                         {"stored_break_even_gb_per_s", break_even(row, {row.decode})}});
+  }
+  Json slot;
+  if (report.slot) {
+    slot = {{"generation", report.slot->generation},
+            {"width", report.slot->width},
+            {"best_generation", report.slot->best_generation},
+            {"best_width", report.slot->best_width}};
   }
   const Json json{{"file", report.file.empty() ? Json() : Json(report.file)},
                   {"tensors", report.tensors},
@@ -142,6 +150,7 @@ void print_json(std::ostream& out, const BenchReport& report) {
                   {"sample_bytes", report.sample_bytes},
                   {"device", name_of(report.device)},
                   {"hardware", report.hardware},
+                  {"slot", slot},
                   {"routes", routes},
                   {"codecs", rows}};
   out << json.dump(-1, ' ', true, Json::error_handler_t::replace) << '\n';

@@ -26,10 +26,10 @@ try:
     module = importlib.import_module(sys.argv[1])
 except ImportError as error:
     sys.exit(
-        f"widelane: {sys.argv[2]} needs Widelane's Python package, torch and transformers, and "
-        f"{sys.executable} says: {error}. Install 'widelane[transformers]', or set WIDELANE_PYTHON"
+        f"widelane: {sys.argv[4]} needs {sys.argv[2]}, and {sys.executable} says: {error}. "
+        f"Install '{sys.argv[3]}', or set WIDELANE_PYTHON"
     )
-sys.exit(module.main(*sys.argv[2:]))
+sys.exit(module.main(*sys.argv[4:]))
 )";
 
 // It prints the description, or else an error's message, and exits with 1. Whatever a library
@@ -112,8 +112,10 @@ std::string describe_in_python(const std::string& model, const std::string& why)
 
 }  // namespace
 
-void hand_over(const std::string& module, const std::string& command, const Arguments& arguments) {
-  std::vector<std::string> words{find_python(), "-c", kScript, module, command};
+void hand_over(const std::string& module, const std::string& command, const Arguments& arguments,
+               const PythonPackages& needed) {
+  std::vector<std::string> words{find_python(),      "-c",   kScript, module, needed.names,
+                                 needed.requirement, command};
   for (const auto& [name, value] : arguments.given)
     words.emplace_back(name).append("=").append(value);
   execvp(words[0].c_str(), pointers_to(words).data());

@@ -17,12 +17,15 @@ from .._command_line import Options, Result, UsageError, run
 from .._native import Error
 from .._wire import VARIABLE as WIRE_VARIABLE
 from .._wire import Wire
+from ._communicator import Communicator, Route
 from ._connect import share_memory
 from ._contest import Results, contest, rivals_in
 from ._meeting import Meeting
-from ._table import NCCL, VARIABLE
+from ._table import NCCL, VARIABLE, route_for
 
 _TIMEOUT_SECONDS = 120
+# 8 MiB of bfloat16, with enough rows for a lossy codec to apply among eight ranks.
+_HIDDEN_STATE = (1024, 4096)
 
 
 def main(_: str, *arguments: str) -> int:
@@ -45,7 +48,7 @@ def _bench(options: Options) -> Result:
         except ProcessExitedException as cause:
             raise Error(f"a rank has died: {cause}") from cause
         fields = json.loads((Path(folder) / "results").read_text())
-    return describe(fields), fields
+    return f"{describe(fields)}\n\n{_describe_checks(fields)}", fields
 
 
 def _rank(rank: int, cards: list[int], wires: list[Wire], folder: Path) -> None:
@@ -73,9 +76,45 @@ def _rank(rank: int, cards: list[int], wires: list[Wire], folder: Path) -> None:
         }
         results.append((wire, contest(meeting, communicator, wire, own, device)))
     nccl.shutdown()
+    fields = {"cards": names, "shares_a_card": shares_a_card} | fields_of(results)
+    for wire, codec in zip(wires, fields["codecs"], strict=True):
+        codec["sum_error"] = sum_error(meeting, communicator, wire, device)
+    fields["sends_are_exact"] = sends_are_exact(meeting, communicator, device)
     if rank == 0:
-        fields = {"cards": names, "shares_a_card": shares_a_card}
-        (folder / "results").write_text(json.dumps(fields | fields_of(results)))
+        (folder / "results").write_text(json.dumps(fields))
+
+
+def _hidden_state_of(rank: int) -> torch.Tensor:
+    """Random values that every rank can compute, so that no reference has to cross the link."""
+    return torch.randn(_HIDDEN_STATE, generator=torch.Generator().manual_seed(rank)).bfloat16()
+
+
+def sum_error(
+    meeting: Meeting, communicator: Communicator, wire: Wire, device: torch.device
+) -> float:
+    """The relative error of a large all_reduce against the CPU's sum, on the worst rank."""
+    own = _hidden_state_of(meeting.rank).to(device)
+    out = torch.empty_like(own)
+    communicator.all_reduce(own, out, route_for("coded", wire, "all_reduce", own.nbytes))
+    found = out.cpu().float()
+    communicator.check()
+    wanted = torch.stack([_hidden_state_of(rank) for rank in range(meeting.ranks)]).float().sum(0)
+    error = ((found - wanted).norm() / wanted.norm()).nan_to_num(1, 1)
+    return max(map(float, meeting.exchange(str(error.item()))))
+
+
+def sends_are_exact(meeting: Meeting, communicator: Communicator, device: torch.device) -> bool:
+    """Whether a tensor arrives unchanged from the first rank at the last, and the other way."""
+    is_exact, last = True, meeting.ranks - 1
+    for source, target in ((0, last), (last, 0)):
+        sent = _hidden_state_of(source)
+        if meeting.rank == source:
+            communicator.send(sent.to(device), target, Route(blocking=True))
+        elif meeting.rank == target:
+            received = torch.zeros_like(sent, device=device)
+            communicator.receive(received, source, Route(blocking=True))
+            is_exact = is_exact and torch.equal(received.cpu(), sent)
+    return all(meeting.vote(is_exact))
 
 
 def fields_of(results: list[tuple[Wire, Results]]) -> dict[str, Any]:
@@ -117,3 +156,9 @@ def describe(fields: dict[str, Any]) -> str:
             lines.append("Every exact way gave NCCL's results.")
         lines.append(f"To pin this: {WIRE_VARIABLE}={codec['codec']} {VARIABLE}={codec['table']}")
     return "\n".join(lines)
+
+
+def _describe_checks(fields: dict[str, Any]) -> str:
+    errors = ", ".join(f"{c['sum_error']:.2%} under {c['codec']}" for c in fields["codecs"])
+    sends = "arrived unchanged" if fields["sends_are_exact"] else "ARRIVED CHANGED"
+    return f"A sum of 8 MiB differs from the CPU's by {errors}.\nSent tensors {sends}."
