@@ -4,7 +4,6 @@ import argparse
 import collections
 import json
 import sys
-import textwrap
 import warnings
 from pathlib import Path
 
@@ -18,8 +17,48 @@ _TITLES = {
     "offloaded": "`OffloadedCache`",
     "attention": "`offload_attention`",
 }
-_CELLS = {trials.WORKS: "yes", trials.MISS: "no gain", trials.UNJUDGED: "?"}
-_TABLE_MARK = "<!-- tests/sweep/sweep.py writes the rest of this page. -->"
+_CELLS = {trials.WORKS: "yes", trials.MISS: "no gain", trials.UNJUDGED: "unknown"}
+#: What a reader calls each of `families.POPULAR`, in the order of the page's first table.
+_NAMES = {
+    "deepseek_v3": "DeepSeek-V3",
+    "gemma2": "Gemma 2",
+    "gemma3_text": "Gemma 3 (text model)",
+    "gemma3": "Gemma 3 with images",
+    "gemma4_text": "Gemma 4 (text model)",
+    "glm4_moe": "GLM-4.5",
+    "gpt2": "GPT-2",
+    "gpt_oss": "gpt-oss",
+    "lfm2": "LFM2",
+    "llama": "Llama 2 and 3, SmolLM2",
+    "llama4_text": "Llama 4 (text model)",
+    "llava": "LLaVA",
+    "mamba2": "Mamba 2",
+    "mistral": "Mistral",
+    "mixtral": "Mixtral",
+    "nemotron_h": "Nemotron-H",
+    "phi3": "Phi-3",
+    "qwen2": "Qwen2 and Qwen2.5",
+    "qwen2_5_vl": "Qwen2.5-VL",
+    "qwen3": "Qwen3",
+    "qwen3_moe": "Qwen3 MoE",
+    "qwen3_next": "Qwen3-Next",
+    "qwen3_vl": "Qwen3-VL",
+    "qwen3_5_text": "Qwen3.5 (text model)",
+}
+assert _NAMES.keys() == set(families.POPULAR)
+#: The families that test_engines.py or test_connector_on_gpu.py, in tests/vllm, serves with the
+#: connector. The sweep itself does not run vLLM.
+_TESTED_IN_VLLM = {
+    "llama",
+    "mistral",
+    "gemma2",
+    "gemma3_text",
+    "gemma4_text",
+    "qwen3_5_text",
+    "nemotron_h",
+}
+_START_MARK = "<!-- tests/sweep/sweep.py writes the page from here. -->"
+_END_MARK = "<!-- tests/sweep/sweep.py writes the page up to here. -->"
 
 
 def main():
@@ -27,7 +66,7 @@ def main():
     parser.add_argument("--features", nargs="+", choices=trials.FEATURES, default=trials.FEATURES)
     parser.add_argument("--families", nargs="+", help='model types, or "popular" (default: all)')
     parser.add_argument("--json", type=Path, help="write the outcomes and their reasons here")
-    parser.add_argument("--table", type=Path, help="rewrite the table at the end of this page")
+    parser.add_argument("--table", type=Path, help="rewrite the tables in this page")
     parser.add_argument(
         "--beside", type=Path, help="the --json of another version of transformers, for the table"
     )
@@ -45,8 +84,7 @@ def main():
         arguments.json.write_text(json.dumps(results, indent=1))
     if arguments.table:
         others = [json.loads(arguments.beside.read_text())] if arguments.beside else []
-        introduction = arguments.table.read_text().partition(_TABLE_MARK)[0]
-        arguments.table.write_text(f"{introduction}{_TABLE_MARK}\n\n{table([*others, results])}")
+        write_page(arguments.table, [*others, results])
     counts = collections.Counter(
         kind for row in results["families"].values() for kind, _ in row.values()
     )
@@ -64,22 +102,48 @@ def sweep(names, features):
     return rows
 
 
-def table(versions):
-    """Returns Markdown with one row for all the families that have the same outcomes."""
-    groups = collections.defaultdict(list)
-    for name in sorted({name for version in versions for name in version["families"]}):
-        groups[tuple(_cell(versions, name, feature) for feature in _TITLES)].append(name)
+def write_page(page, versions):
+    """Replaces the text between the page's two marks. `versions` lists each sweep's results."""
+    before, _, rest = page.read_text().partition(_START_MARK)
+    after = rest.partition(_END_MARK)[2]
+    names = sorted({name for version in versions for name in version["families"]})
+    cells = {name: tuple(_cell(versions, name, feature) for feature in _TITLES) for name in names}
     tested = " and ".join(version["transformers"] for version in versions)
-    lines = [
-        *textwrap.wrap(f"With transformers {tested}. CI runs the families in bold.", 100),
-        "",
-        f"| {' | '.join(_TITLES.values())} | Families, by `model_type` |",
-        "|---" * (len(_TITLES) + 1) + "|",
+    parts = [
+        _START_MARK,
+        "## Popular models",
+        f"The sweep ran with transformers {tested}. CI retests the families in this table.",
+        _popular_table(cells),
+        "## All other families",
+        "Families with the same results share a row. Search this page for your `model_type`.",
+        _grouped_table({name: cells[name] for name in names if name not in _NAMES}),
+        _END_MARK,
     ]
-    for cells in sorted(groups, key=lambda cells: (-cells.count("yes"), -len(groups[cells]))):
-        names = (f"**{name}**" if name in families.POPULAR else name for name in groups[cells])
-        lines.append(f"| {' | '.join(cells)} | {', '.join(names)} |")
-    return "\n".join(lines) + "\n"
+    page.write_text(before + "\n\n".join(parts) + after)
+
+
+def _popular_table(cells):
+    rows = [
+        [title, f"`{name}`", *cells[name], "yes" if name in _TESTED_IN_VLLM else "not tested"]
+        for name, title in _NAMES.items()
+        if name in cells
+    ]
+    return _markdown(["Model", "`model_type`", *_TITLES.values(), "vLLM"], rows)
+
+
+def _grouped_table(cells):
+    """One row for all the families that have the same outcomes, the best outcomes first."""
+    groups = collections.defaultdict(list)
+    for name, outcomes in cells.items():
+        groups[outcomes].append(name)
+    order = sorted(groups, key=lambda outcomes: (-outcomes.count("yes"), -len(groups[outcomes])))
+    rows = [[*outcomes, ", ".join(groups[outcomes])] for outcomes in order]
+    return _markdown([*_TITLES.values(), "`model_type`"], rows)
+
+
+def _markdown(header, rows):
+    first, *others = (f"| {' | '.join(row)} |" for row in (header, *rows))
+    return "\n".join([first, "|---" * len(header) + "|", *others])
 
 
 def _cell(versions, name, feature):
