@@ -110,6 +110,7 @@ void check_report_page(const std::filesystem::path& page) {
   if (!arguments.has("--devices")) {
     for (int index = 0; index < gpu_count(); ++index) gpus.push_back(Device::cuda(index));
     try {
+      // Without a GPU, this throws an Error that says why there is none.
       if (gpus.empty()) const gpu::Scope first(Device::cuda(0));
     } catch (const Error& absence) {
       std::cerr << "widelane: only the CPU is checked: " << printable(absence.what()) << '\n';

@@ -131,7 +131,6 @@ void print_json(std::ostream& out, const BenchReport& report) {
                     {"transfer_gb_per_s", row.transfers}});
     if (!row.is_video()) continue;
     rows.back().update({{"encoder", row.encoder},
-                        {"encoder_obstacle", report.video_encoder.obstacle},
                         {"decoder", report.video_decoder.name},
                         {"break_even_gb_per_s", break_even(row, {row.encode, row.decode})},
                         {"stored_break_even_gb_per_s", break_even(row, {row.decode})}});

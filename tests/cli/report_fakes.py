@@ -79,12 +79,12 @@ int nvmlSystemGetDriverVersion(char* text, int size) { snprintf(text, size, "580
 """
 
 
-def bench_json(devices, codecs, peer="unavailable", encoder="NVENC", obstacle=""):
+def bench_json(devices, codecs, peer="unavailable", encoder="NVENC"):
     routes = [(devices[0], "cpu", None), ("cpu", devices[0], None)]
     if len(devices) == 2:
         routes += [(*devices, peer), (*devices[::-1], peer)]
     row = {"ratio": 1.5, "error": 0.07, "encode_gb_per_s": 400, "decode_gb_per_s": 500}
-    row |= {"encoder": encoder, "encoder_obstacle": obstacle}
+    row |= {"encoder": encoder}
     return {
         "slot": {"generation": 3, "width": 4, "best_generation": 4, "best_width": 16},
         "routes": [dict(zip(("source", "target", "peer"), r, strict=True)) for r in routes],

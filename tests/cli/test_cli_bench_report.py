@@ -1,8 +1,10 @@
 """`widelane bench --report`: whole runs, and its handling of checks that go wrong."""
 
 import getpass
+import inspect
 import json
 import os
+import pkgutil
 import signal
 import socket
 import subprocess
@@ -17,12 +19,12 @@ import torch
 from markdown_it import MarkdownIt
 
 import widelane as wl
-from widelane._report import bench_results, machine
+from widelane._report import bench_results, machine, video_back_end
 from widelane._report.checks import codecs, models, transfers, video
 from widelane._report.page import page
-from widelane._report.results import Check, Failed, Skipped, Status, Verdict
+from widelane._report.results import Check, Failed, Outcome, Skipped, Status, Verdict
 from widelane._report.runner import Runner
-from widelane._report.schedule import choose_pairs
+from widelane._report.schedule import Schedule, choose_pairs
 from widelane._wire import Wire
 from widelane.distributed import _bench
 from widelane.distributed._connect import share_memory
@@ -127,10 +129,11 @@ def test_three_cards_without_torch(start_report, tmp_path):
     assert process.returncode == 1, terminal
     report, text = json.loads(output), (tmp_path / "page.md").read_text()
     found = statuses(report)
-    assert [key for key in found if found[key] == "failed"] == [("Moves, 1MiB", "cuda:0", "cuda:1")]
+    # The library itself cannot use the fake driver, so the checks of the video engines fail too.
+    failed = [key[0] for key in found if found[key] == "failed"]
+    assert failed == ["NVDEC: stored frames", "NVENC: self-test", "Moves, 1MiB"]
     assert found["Moves, 64MiB", "cuda:0", "cuda:1"] == "passed"
     assert found["Host transfers, 16MiB", "cuda:1"] == "passed"
-    assert found["NVENC's frames decoded in software", "cuda:0"] == "passed"
     assert found["offload_weights", "cuda:0"] == "skipped"
     assert [key for key in found if "cuda:2" in key] == [("The driver opens the card", "cuda:2")]
     for wanted in (
@@ -239,39 +242,69 @@ def outcome_of(judge, report):
         return verdict.outcome
 
 
+@pytest.mark.parametrize("encoder", ["NVENC", "x265", "NVENC and x265"])
+def test_software_never_passes_for_nvenc(encoder):
+    report = fakes.bench_json(["cuda:0"], ["video:14"], encoder=encoder)
+    outcome = outcome_of(bench_results.nvenc_in_software, report)
+    assert outcome.status is (Status.PASSED if encoder == "NVENC" else Status.FAILED)
+
+
+def test_the_engines_are_checked_only_where_software_cannot_stand_in():
+    assert "encoded by x265" in video_back_end.encoder_self_test("cpu")
+    with pytest.raises(Failed, match="software back end is loaded"):
+        video_back_end.encoder_self_test("cuda:0")
+    runner, check = Runner("unused"), Check("video", ("cpu",))
+    function = f"{video_back_end.__name__}:stored_frames"
+    runner.run_functions({check: function}, video_back_end.WITHOUT_SOFTWARE)
+    assert runner.outcomes[check] == Outcome(Status.SKIPPED, "the FFmpeg module is not installed")
+
+
 @pytest.mark.parametrize(
-    ("encoder", "obstacle", "status"),
+    ("obstacle", "raised"),
     [
-        ("NVENC", "", Status.PASSED),
-        ("x265", "this GPU has no NVENC", Status.SKIPPED),
-        ("x265", "the driver's video library is missing or too old (/home/me/x)", Status.SKIPPED),
-        ("x265", "NVENC failed its test, and is not used: /home/me", Status.FAILED),
-        ("NVENC and x265", "", Status.FAILED),
+        ("this GPU has no NVENC", Skipped),
+        ("the driver's video library is missing or too old (/home/me/lib)", Skipped),
+        ("NVENC could not open a session: status 8", wl.Error),
+        ("NVENC failed its test, and is not used: a picture of 8 bits came back wrong", wl.Error),
     ],
 )
-def test_software_never_passes_for_nvenc(encoder, obstacle, status):
-    report = fakes.bench_json(["cuda:0"], ["video:14"], encoder=encoder, obstacle=obstacle)
-    outcome = outcome_of(bench_results.nvenc_in_software, report)
-    assert outcome.status is status
-    assert "/home" not in outcome.detail
+def test_an_absent_engine_is_skipped_and_a_faulty_one_fails(monkeypatch, obstacle, raised):
+    def fail(*_):
+        raise wl.Error(f"{obstacle}; and the software video back end cannot be loaded")
+
+    monkeypatch.setattr(video_back_end, "decode", fail)
+    with pytest.raises(raised) as caught:
+        video_back_end.encoder_self_test("cuda:0")
+    assert raised is wl.Error or "/home" not in str(caught.value)
 
 
-def test_the_engines_are_checked_only_where_software_cannot_stand_in(monkeypatch):
-    monkeypatch.setattr(video, "usable", torch.device)
-    with pytest.raises(Failed, match="software back end is loaded"):
-        video.tensors("cuda:0")
+class PassingRunner(Runner):
+    """Passes every check without running it, once it has found the check's function."""
 
-    def without_software(obstacle):
-        def fail(*_):
-            raise wl.Error(f"{obstacle}; and the software video back end cannot be loaded")
+    def run_functions(self, functions, environment=None):
+        for check, function in functions.items():
+            inspect.signature(pkgutil.resolve_name(function)).bind(*check.devices)
+            assert ("video" in function) == (environment == video_back_end.WITHOUT_SOFTWARE)
+            model = "5090" if check.devices == ("cuda:3",) else "4090"
+            self.outcomes[check] = Outcome(Status.PASSED, "", {"model": model})
 
-        monkeypatch.setattr(video, "decode", fail)
-        video.stored_frames("cuda:0")
+    def run_bench(self, check, *_):
+        self.outcomes[check] = Outcome(Status.PASSED, "")
 
-    with pytest.raises(Skipped, match="no NVDEC for HEVC"):
-        without_software("this GPU has no NVDEC for HEVC 4:4:4")
-    with pytest.raises(wl.Error, match="status 1"):
-        without_software("NVDEC could not decode: CUDA status 1")
+
+def test_the_schedule_for_eight_cards_of_two_models():
+    runner, cards = PassingRunner("unused"), [f"cuda:{index}" for index in range(8)]
+    Schedule(runner).run(cards)
+
+    def places(title):
+        return [check.place for check in runner.outcomes if title in check.title]
+
+    for title in ("offload_weights", "live pictures", "decoded in software"):
+        assert places(title) == ["cuda:0", "cuda:3"]
+    assert set(places("ost transfers")) == set(cards)
+    for title in ("attach", "Moves, 64MiB", "Peer-to-peer"):
+        assert places(title) == [f"cuda:0, cuda:{other}" for other in (1, 7, 3)]
+    assert places("Collectives") == ["cuda:0, cuda:1", ", ".join(cards)]
 
 
 @pytest.mark.parametrize(
@@ -333,12 +366,14 @@ def test_eight_cards_make_at_most_three_pairs():
         (codecs, codecs.fixed),
         (codecs, codecs.bounded),
         (transfers, transfers.between_devices),
-        (video, video.stored_frames),
+        (video_back_end, video_back_end.stored_frames),
         (video, video.tensors),
     ],
 )
 def test_a_check_notices_wrong_values(monkeypatch, module, check):
-    monkeypatch.setattr(module, "decode", lambda *arguments: wl.decode(*arguments).roll(7))
+    monkeypatch.setattr(
+        module, "decode", lambda *arguments: wl.decode(*arguments[:2], "torch").roll(7)
+    )
     with pytest.raises(Failed):
         check("cpu")
 

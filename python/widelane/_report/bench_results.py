@@ -6,7 +6,7 @@ That command verifies every result that it times, and fails on a wrong one.
 from typing import Any
 
 from .._native import format_bytes
-from .redaction import lacks_software_video, missing_video_engine, summary_of_text
+from .redaction import lacks_software_video
 from .results import Failed, Outcome, Skipped, Status, fixed_error_limit, require
 
 Report = dict[str, Any]
@@ -101,11 +101,7 @@ def collectives_excuse(error: str) -> str | None:
 def nvenc_in_software(report: Report) -> Outcome:
     """`encoder` is read from the frame, so it names what really ran."""
     row = report["codecs"][1]
-    if row["encoder"] != "NVENC":
-        obstacle = row["encoder_obstacle"]
-        if reason := missing_video_engine(obstacle):
-            raise Skipped(f"encoded in software, by x265: {reason}")
-        raise Failed(f"NVENC is present, but software took over: {summary_of_text(obstacle)}")
+    require(row["encoder"] == "NVENC", "NVENC passed its self-test, but software took over")
     require(row["error"] < 0.2, f"the error is {row['error']:.1%}")
     return Outcome(
         Status.PASSED,

@@ -4,20 +4,20 @@ The order puts the first card and the first pair before the others, in case the 
 """
 
 import importlib.util
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .._native import MAX_RANKS
 from . import bench_results
-from .redaction import missing_video_engine
 from .results import Check, Outcome, Status
 from .runner import Runner
+from .video_back_end import WITHOUT_SOFTWARE
 
 _MOST_PAIRS = 3
 _COLLECTIVES_SECONDS = 120
 _OPEN = "The driver opens the card"
-_NVENC = "NVENC and NVDEC: tensors"
+_STORED_FRAMES = f"{__package__}.video_back_end:stored_frames"
+_SELF_TEST = f"{__package__}.video_back_end:encoder_self_test"
 
 # The Python checks, by title. Each is a module of `checks` and a function in it.
 _ON_ONE_DEVICE = {
@@ -37,12 +37,10 @@ _ON_A_PAIR = {
     "attach": "models:split_model",
 }
 _ON_VIDEO_ENGINES = {
-    "NVDEC: stored frames": "video:stored_frames",
-    _NVENC: "video:tensors",
+    "NVENC and NVDEC: tensors": "video:tensors",
     "NVENC and NVDEC: live pictures": "video:live_pictures",
 }
 _IN_SOFTWARE = {
-    "FFmpeg: stored frames": "video:stored_frames",
     "x265 and FFmpeg: tensors": "video:tensors",
     "x265 and FFmpeg: live pictures": "video:live_pictures",
 }
@@ -116,6 +114,7 @@ class Schedule:
         """Runs the checks that need no GPU, with the CPU in the GPU's place."""
         check = Check("Codec speed, 4MiB", ("cpu",))
         self._bench(check, "4MiB", "lossless,fixed:6", bench_results.kernels)
+        self._runner.run_functions({Check("FFmpeg: stored frames", ("cpu",)): _STORED_FRAMES})
         self._functions(_ON_ONE_DEVICE | _IN_SOFTWARE | _ON_A_PAIR, [("cpu",)])
         for title in ("GPU kernels and transfers", "NVENC and NVDEC"):
             self._runner.skip(Check(title, ("cpu",)), "no GPU")
@@ -134,15 +133,17 @@ class Schedule:
         self._check_video(device)
 
     def _check_video(self, device: str) -> None:
-        # Without the software back end, a fault of the engines is an error and not a fallback.
-        self._functions(_ON_VIDEO_ENGINES, [(device,)], {"WIDELANE_FFMPEG": os.devnull})
-        check = Check("NVENC's frames decoded in software", (device,))
-        earlier = self._runner.outcomes[Check(_NVENC, (device,))]
-        if earlier.status is Status.SKIPPED and missing_video_engine(earlier.detail):
-            self._runner.skip(check, earlier.detail)
+        stored, self_test = (
+            Check(t, (device,)) for t in ("NVDEC: stored frames", "NVENC: self-test")
+        )
+        self._runner.run_functions(
+            {stored: _STORED_FRAMES, self_test: _SELF_TEST}, WITHOUT_SOFTWARE
+        )
+        if self._runner.outcomes[self_test].status is not Status.PASSED:
             return
+        self._functions(_ON_VIDEO_ENGINES, [(device,)], WITHOUT_SOFTWARE)
         self._runner.run_bench(
-            check,
+            Check("NVENC's frames decoded in software", (device,)),
             ["--size", "16MiB", "--codec", "video:14"],
             bench_results.nvenc_in_software,
             bench_results.nvenc_in_software_excuse,

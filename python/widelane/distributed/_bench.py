@@ -76,7 +76,8 @@ def _rank(rank: int, cards: list[int], wires: list[Wire], folder: Path) -> None:
         }
         results.append((wire, contest(meeting, communicator, wire, own, device)))
     nccl.shutdown()
-    fields = {"cards": names, "shares_a_card": shares_a_card} | fields_of(results)
+    fields: dict[str, Any] = {"cards": names, "shares_a_card": shares_a_card}
+    fields |= fields_of(results)
     for wire, codec in zip(wires, fields["codecs"], strict=True):
         codec["sum_error"] = sum_error(meeting, communicator, wire, device)
     fields["sends_are_exact"] = sends_are_exact(meeting, communicator, device)

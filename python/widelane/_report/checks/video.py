@@ -1,76 +1,25 @@
-"""The video codec: by NVENC and NVDEC on a GPU, and by x265 and FFmpeg on the CPU.
+"""The video codec on tensors and on live pictures. `video_back_end` says what runs it."""
 
-On a GPU the library would fall back to software without a word. So these checks run there only in
-a process that cannot load the software back end, where any result is the engines' own.
-"""
-
-import contextlib
-import hashlib
-import importlib.resources
 import math
 import time
-from collections.abc import Iterator
 
 import torch
 
 from ..._link import decode, encode
-from ..._native import Error
 from ..._video import VideoDecoder, VideoEncoder
-from ..redaction import lacks_software_video, missing_video_engine
-from ..results import Failed, Skipped, require
+from ..results import require
+from ..video_back_end import back_end_of
 from .measuring import require_close, scaled, speed, usable
 
-#: Frames that x265 encoded, and the SHA-256 of what FFmpeg decodes them to. Every decoder must give
-#: those bits. They let NVDEC be checked on a card that has no encoder.
-_STORED = {
-    "tiles.frame": "b30b2d4acdcc77d44f6d93feb6b455e83b0d8ecabfb179fe7b4e7703179fd300",
-    "pictures.frame": "c8c1bdebc4a009f8ef693d8f05cb863febda05459cd61ab76728646f0fd5e327",
-}
 _TENSOR_CODEC, _PICTURE_QP = "video:14", 18
 # Limits on the relative error of a tensor, and on the peak signal-to-noise ratio of a picture.
 # They leave room for NVENC to be coarser than x265, and a misplaced row or plane breaks them.
 _MOST_ERROR, _LEAST_DECIBELS = 0.12, 33
 
 
-@contextlib.contextmanager
-def _back_end_of(name: str) -> Iterator[tuple[torch.device, str, str]]:
-    """Yields the device and the names of its encoder and decoder. Skips if they are absent."""
-    device = usable(name)
-    try:
-        if device.type == "cuda":
-            _require_no_software()
-            yield device, "NVENC", "NVDEC"
-        else:
-            yield device, "x265", "FFmpeg"
-    except Error as error:
-        if reason := missing_video_engine(str(error)):
-            raise Skipped(reason) from error
-        if device.type == "cpu" and lacks_software_video(str(error)):
-            raise Skipped("the FFmpeg module is not installed") from error
-        raise
-
-
-def _require_no_software() -> None:
-    with contextlib.suppress(Error):
-        decode(_read("tiles.frame"), "cpu")
-        raise Failed("the software back end is loaded, and could have stood in for the engines")
-
-
-def _read(file: str) -> bytes:
-    return (importlib.resources.files(__package__) / file).read_bytes()
-
-
-def stored_frames(name: str) -> str:
-    with _back_end_of(name) as (device, _, decoder):
-        for file, digest in _STORED.items():
-            found = decode(_read(file), device, "torch").cpu().view(torch.uint8).flatten()
-            is_same = hashlib.sha256(bytes(found.tolist())).hexdigest() == digest
-            require(is_same, f"{decoder} gave wrong bits for {file}")
-    return f"decoded by {decoder}, bit for bit, at 8 and 10 bits"
-
-
 def tensors(name: str) -> str:
-    with _back_end_of(name) as (device, encoder, decoder):
+    device = usable(name)
+    with back_end_of(name) as (encoder, decoder):
         pictures = scene(5, 150, 200)
         found = decode(encode(pictures.to(device), f"video:{_PICTURE_QP}", "cpu"), device)
         _require_likeness(found, pictures, "a stack of pictures")
@@ -88,7 +37,8 @@ def tensors(name: str) -> str:
 
 
 def live_pictures(name: str) -> str:
-    with _back_end_of(name) as (device, encoder, decoder):
+    device = usable(name)
+    with back_end_of(name) as (encoder, decoder):
         height, width = (1080, 1920) if device.type == "cuda" else (150, 200)
         sender, receiver = VideoEncoder(_PICTURE_QP, key_interval=5), VideoDecoder(device, "torch")
         decibels, seconds = [], []
