@@ -100,14 +100,12 @@ void bind_codecs(nb::module_& module) {
       .def_prop_ro("spec", &Codec::spec)
       .def_prop_ro("is_lossy", &Codec::is_lossy)
       .def_prop_ro("is_calibrated", &Codec::needs_context)
-      .def_prop_ro("is_host_driven", &Codec::is_host_driven)
       .def_prop_ro("uses_profile", &Codec::uses_profile)
       .def_prop_ro("runs_in_graph", &Codec::runs_in_graph)
       .def_prop_ro("is_auto", &Codec::is_auto)
       .def_prop_ro("knows_size", &Codec::knows_size)
       .def_prop_ro("is_raw", &Codec::is_raw)
-      .def_ro("bits", &Codec::bits)
-      .def("takes", [](const Codec& self, std::uint8_t dtype) { return self.takes(DType{dtype}); });
+      .def_ro("bits", &Codec::bits);
   module.def("takes_every_lossy_codec",
              [](std::uint8_t dtype) { return takes_every_lossy_codec(DType{dtype}); });
 }

@@ -1,10 +1,8 @@
-"""The adapters ask the library what a codec does. Its answers must match what the calls do."""
+"""The adapters ask the library what a codec does."""
 
 import pytest
 import torch
 
-import widelane as wl
-from widelane import _native
 from widelane._arguments import parse_codec
 from widelane._torch import LOSSY_DTYPES
 
@@ -13,7 +11,6 @@ TRAITS = (
     "is_auto",
     "is_lossy",
     "is_calibrated",
-    "is_host_driven",
     "uses_profile",
     "knows_size",
     "runs_in_graph",
@@ -30,24 +27,13 @@ TRAITS = (
         ("bounded:0", 0, {"runs_in_graph"}),
         ("bounded:0.5", 0, {"is_lossy", "runs_in_graph"}),
         ("calibrated:2", 0, {"is_lossy", "is_calibrated", "uses_profile"}),
-        ("video:22", 0, {"is_lossy", "is_host_driven", "uses_profile"}),
+        ("video:22", 0, {"is_lossy", "uses_profile"}),
     ],
 )
 def test_each_codec_has_its_traits(spec, bits, traits):
     codec = parse_codec(spec, -1)
     assert {name for name in TRAITS if getattr(codec, name)} == traits
     assert codec.bits == bits
-
-
-@pytest.mark.parametrize("spec", ["raw", "lossless", "fixed:4", "bounded:0.5"])
-@pytest.mark.parametrize("dtype", ["bool", "int16", "bfloat16", "float64", "complex64"])
-def test_a_codec_takes_the_dtypes_that_it_encodes(spec, dtype):
-    tensor = torch.ones(4, 64, dtype=getattr(torch, dtype))
-    if parse_codec(spec, -1).takes(_native.parse_dtype(dtype)):
-        assert wl.encode(tensor, spec).dtype == dtype
-    else:
-        with pytest.raises(wl.Error, match=dtype):
-            wl.encode(tensor, spec)
 
 
 def test_the_lossy_dtypes_are_the_floats_of_16_and_32_bits():
