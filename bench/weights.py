@@ -1,6 +1,6 @@
 """Whole steps of large models with offloaded weights, each beside its peers in the same run.
 
-    python bench/weights.py qwen-image | flux | llama
+    python bench/weights.py qwen-image | flux | llama | llama-8gib
 
 The models have the real shapes and random weights. It needs a GPU of 80 GB, on which the resident
 model fits, 128 GB of RAM, diffusers and accelerate. `flux` also times EntroPack, if it is there.
@@ -14,6 +14,7 @@ import statistics
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import accelerate
 import torch
@@ -203,20 +204,50 @@ def least_budget(model: torch.nn.Module, codec: str) -> str:
     raise AssertionError("a budget of nothing was accepted")
 
 
+def generation(model: Any) -> Callable[[], torch.Tensor]:
+    prompt = torch.randint(CONFIG.vocab_size, (1, 16), device="cuda")
+    options = {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    options |= {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
+    return lambda: torch.stack(model.generate(prompt, **options).logits)
+
+
+def offload_by_accelerate(parts: list[torch.nn.Module]) -> None:
+    for part in parts:
+        pinned = {name: tensor.cpu().pin_memory() for name, tensor in part.state_dict().items()}
+        accelerate.cpu_offload(part, torch.device("cuda"), state_dict=pinned)
+
+
+def llama_in_a_budget() -> None:
+    """The budget is about what a card of 10 GiB can spare for weights."""
+    model, budget = with_random_weights(lambda: transformers.LlamaForCausalLM(CONFIG)), 8 * GIB
+    generate = generation(model)
+    table = Table("Llama-3.1-8B's shape, a generated token, 8 GiB for weights")
+    table.row("resident", generate, 3, NEW_TOKENS)
+    for codec in ("lossless", "raw"):
+        with offload_weights(model, budget, codec) as handle:
+            name = f"{codec}, {handle.statistics.host_bytes / GIB:.1f} GiB streamed"
+            table.row(name, generate, 5, NEW_TOKENS)
+    # accelerate gets the same budget by hand, and looks the embedding up on the CPU.
+    layers, embedding = model.model.layers, model.model.embed_tokens.cpu()
+    embedding.register_forward_pre_hook(lambda _, inputs: inputs[0].cpu())
+    embedding.register_forward_hook(lambda _, __, output: output.cuda())
+    layer_bytes = sum(p.nbytes for p in layers[0].parameters())
+    room = budget - model.lm_head.weight.nbytes - layers[0].mlp.up_proj.weight.nbytes
+    count = len(layers) - room // layer_bytes
+    offload_by_accelerate(layers[-count:])
+    with mock.patch.object(type(model), "device", torch.device("cuda", 0)):
+        table.row(f"accelerate, {count} layers from pinned memory", generate, 3, NEW_TOKENS)
+
+
 def llama() -> None:
     model = with_random_weights(lambda: transformers.LlamaForCausalLM(CONFIG))
-    prompt = torch.randint(CONFIG.vocab_size, (1, 16), device="cuda")
+    generate = generation(model)
     host, there = (
         torch.empty(GIB, dtype=torch.uint8).pin_memory(),
         noise(GIB // 2).view(torch.uint8),
     )
     link = GIB / min(milliseconds(lambda: there.copy_(host, non_blocking=True), 21)) / 1e6
     host = there = None
-
-    def generate() -> torch.Tensor:
-        options = {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
-        lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-        return torch.stack(model.generate(prompt, do_sample=False, **lengths, **options).logits)
 
     table = Table(f"Llama-3.1-8B's shape, a generated token; a plain copy does {link:.1f} GB/s")
     table.row("resident", generate, 7, NEW_TOKENS)
@@ -227,14 +258,12 @@ def llama() -> None:
             embedding = model.get_input_embeddings().weight.nbytes / handle.statistics.model_bytes
             needed = handle.statistics.host_bytes * (1 - embedding)
             print(f"    {needed / spent / 1e4 / link:.1f}% of the link", flush=True)
-    for part in (*model.model.layers, model.lm_head):
-        pinned = {name: tensor.cpu().pin_memory() for name, tensor in part.state_dict().items()}
-        accelerate.cpu_offload(part, torch.device("cuda"), state_dict=pinned)
+    offload_by_accelerate([*model.model.layers, model.lm_head])
     table.row("accelerate, from pinned memory", generate, 1, NEW_TOKENS)
 
 
 if __name__ == "__main__":
-    jobs = {"qwen-image": qwen_image, "flux": flux, "llama": llama}
+    jobs = {"qwen-image": qwen_image, "flux": flux, "llama": llama, "llama-8gib": llama_in_a_budget}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("job", choices=jobs)
     with torch.no_grad():

@@ -17,6 +17,7 @@ constexpr double kSegmentBytes = 128 * kMebibyte;
 constexpr double kRingBytes = 512 * kMebibyte;
 // An embedding table is read in frames of this size.
 constexpr double kLookupFrameBytes = 4 * kMebibyte;
+constexpr double kLeastHeadGainBytes = 32 * kMebibyte;
 // What `lossless` makes of real weights.
 constexpr double kBFloat16Ratio = 1.495;
 constexpr double kOtherFloatRatio = 1.18;
@@ -60,17 +61,24 @@ class Placement {
     const double table = model.embedding_parameters * model.other_bits / 8;
     plain_ = (model.other_parameters * model.other_bits / 8) - table;
     tables_ = {.raw_bytes = table, .coded_bytes = table / exact_ratio(model.other_bits)};
-    largest_ = table;
     for (const Matrix& matrix : model.matrices) {
       const double bytes = matrix.parameters() * matrix.bits / 8;
       Group& group = matrix.experts > 1 ? experts_ : dense_;
       if (matrix.part != Matrix::Part::kRouter) group.matrices += matrix.layers * matrix.uses;
       group.raw_bytes += bytes;
       group.coded_bytes += bytes / ratio_of(matrix);
-      largest_ = std::max(largest_, bytes / matrix.layers);
+      if (matrix.part == Matrix::Part::kHead) {
+        head_ = {.matrices = 1, .raw_bytes = bytes, .coded_bytes = bytes / ratio_of(matrix)};
+      } else {
+        largest_beside_head_ = std::max(largest_beside_head_, bytes / matrix.layers);
+      }
       if (matrix.experts > 1)
         largest_expert_ = std::max(largest_expert_, bytes / matrix.layers / matrix.experts);
     }
+    // A table in the shape of the head is decoded one segment at a time.
+    const double decoded_table = table == head_.raw_bytes ? std::min(table, kSegmentBytes) : table;
+    largest_beside_head_ = std::max(largest_beside_head_, decoded_table);
+    largest_ = std::max(largest_beside_head_, head_.raw_bytes);
   }
 
   [[nodiscard]] double least_budget() const {
@@ -78,6 +86,7 @@ class Placement {
   }
 
   void fit(double budget) {
+    leave_head_uncoded_if_it_pays(budget);
     const double raw = tables_.raw_bytes + experts_.raw_bytes + dense_.raw_bytes;
     const double coded = tables_.coded_bytes + experts_.coded_bytes + dense_.coded_bytes;
     const double room = budget - plain_ - working();
@@ -132,6 +141,18 @@ class Placement {
   }
 
  private:
+  /// An uncoded output head may cost less than the room to decode it.
+  void leave_head_uncoded_if_it_pays(double budget) {
+    const double gain = largest_ - largest_beside_head_ - (head_.raw_bytes - head_.coded_bytes);
+    const double least = plain_ + head_.raw_bytes + largest_beside_head_ + 4 * segment();
+    if (is_lossy() || gain < kLeastHeadGainBytes || least > budget) return;
+    plain_ += head_.raw_bytes;
+    dense_.matrices -= head_.matrices;
+    dense_.raw_bytes -= head_.raw_bytes;
+    dense_.coded_bytes -= head_.coded_bytes;
+    largest_ = largest_beside_head_;
+  }
+
   [[nodiscard]] bool is_lossy() const { return Codec::parse(codec_.spec).is_lossy(); }
   /// An expert crosses whole, and a frame may be a little larger than its values.
   [[nodiscard]] double segment() const {
@@ -164,9 +185,12 @@ class Placement {
   const Model& model_;
   const CodecCost& codec_;
   Group tables_, experts_, dense_;
+  /// The output head, which is one of `dense_` unless it stays uncoded.
+  Group head_;
   /// Norms, biases and the like, which stay on the card as they are.
   double plain_ = 0;
   double largest_ = 0;
+  double largest_beside_head_ = 0;
   double largest_expert_ = 0;
   double held_ = 0;
   double host_bytes_ = 0;

@@ -15,8 +15,8 @@ import widelane as wl
 from widelane import plan
 from widelane._arguments import parse_codec, parse_size
 from widelane.torch._split import stages_of, weight_bytes
-from widelane.torch._weights.attach import _divide_budget
 from widelane.torch._weights.inventory import choose_forms, components_of, entries_of
+from widelane.torch._weights.working_memory import divide_budget
 
 GIB = 1 << 30
 KV_BYTES_A_TOKEN = 131072
@@ -206,7 +206,7 @@ def test_offload_weights_accepts_the_smallest_budget_that_is_planned(rows, field
     )
     components = components_of(on_meta(fields))
     choose_forms(components, entries := entries_of(components))
-    budget = _divide_budget(asked, entries, parse_codec(codec, -1), torch.device("cuda", 0))
+    budget, _ = divide_budget(asked, entries, parse_codec(codec, -1), torch.device("cuda", 0))
     assert budget.ring_bytes <= budget.room < asked / 2 + budget.ring_bytes
 
 

@@ -27,6 +27,7 @@ import widelane as wl
 import widelane.transformers as wt
 from widelane.torch import offload_weights
 from widelane.torch._weights import frames
+from widelane.torch._weights.residency import Residency
 
 GENERATE = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
 
@@ -49,6 +50,45 @@ def test_logits_and_generation(place, name, monkeypatch):
     assert_same_answers(model, resident)
     assert model.device == resident.device
     assert handle.statistics.decoded_bytes > 0
+
+
+@pytest.fixture
+def small_segments(monkeypatch):
+    monkeypatch.setattr(frames, "_LOOKUP_FRAME_BYTES", 2048)
+    monkeypatch.setattr(frames, "SEGMENT_BYTES", 8192)
+
+
+@everywhere
+@pytest.mark.parametrize("name", ["llama-3.1", "tied"])
+def test_a_table_of_several_segments_gives_the_same_answers(place, name, small_segments):
+    model = language_model(name)
+    resident, _ = twins(model, place)
+    assert_same_answers(model, resident)
+    ids = random_ids(2, 20).to(resident.device)
+    for each in (model, resident):
+        each(ids, labels=ids).loss.backward()
+    assert_same(*(each.get_input_embeddings().weight.grad for each in (model, resident)))
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda-streamed"])
+@pytest.mark.parametrize("width", [64, 75])
+def test_rows_are_looked_up_one_segment_at_a_time(place, width, small_segments, monkeypatch):
+    table = torch.nn.Embedding(1001, width, padding_idx=3, dtype=torch.bfloat16)
+    (resident, _), _ = twins(torch.nn.ModuleList([table, Stack(40)]), place)
+    monkeypatch.delattr(Residency, "read")
+    monkeypatch.delattr(Residency, "read_whole")
+    ways = [torch.tensor(1000), torch.tensor([[7, 900, 7, 0]]).int(), torch.randperm(1001)]
+    for ids in [*ways, torch.randint(1001, (9, 5)).t()]:
+        there = ids.to(resident.weight.device)
+        assert_same(table(there).add_(1), resident(there).add_(1))
+
+
+@pytest.mark.parametrize("wrong", [-1, 1001])
+def test_a_row_outside_the_table_is_refused_as_by_torch(wrong, small_segments):
+    table = torch.nn.Embedding(1001, 64, dtype=torch.bfloat16)
+    offload(table, "cpu")
+    with pytest.raises(IndexError):
+        table(torch.tensor([5, wrong]))
 
 
 @pytest.mark.parametrize("place", ["cpu", "cuda-streamed"])

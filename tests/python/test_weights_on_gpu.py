@@ -67,6 +67,25 @@ def test_detaching_on_the_gpu_needs_and_leaves_no_extra_memory(cuda, room):
     assert_same_state(model, original)
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_large_vocabulary_needs_no_room_for_decoding(cuda, is_tied):
+    table = torch.nn.Embedding(1 << 18, WIDTH, dtype=torch.bfloat16, device=cuda)
+    head = torch.nn.Linear(WIDTH, 1 << 18, False, dtype=torch.bfloat16, device=cuda)
+    head.weight = table.weight if is_tied else head.weight
+    model = torch.nn.Sequential(table, Stack(64, WIDTH).to(cuda), head).requires_grad_(False)
+    ids = torch.randint(1 << 18, (512,), device=cuda)
+    wanted = model[:2](ids), model(ids[:2])
+    model.cpu()
+    before, budget = torch.cuda.memory_allocated(), 1300 << 20
+    handle = offload_weights(model, budget)
+    assert not is_coded(head.weight)
+    assert handle.statistics.buffer_bytes < 700 << 20
+    torch.cuda.reset_peak_memory_stats()
+    assert_same(model[:2](ids), wanted[0])
+    assert_same(model(ids[:2]), wanted[1])
+    assert torch.cuda.max_memory_allocated() - before < budget + (8 << 20)
+
+
 def test_streamed_weights_are_spread_evenly_and_fetched_ahead(model):
     handle = offload_weights(model, MODEL_BYTES // 2)
     streamed = [i for i, layer in enumerate(model.layers) if layer.weight._weight.is_streamed]

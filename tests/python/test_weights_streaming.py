@@ -5,13 +5,17 @@ import random
 
 import pytest
 import torch
+import transformers as tf
 
 import widelane as wl
+from widelane._arguments import parse_codec
 from widelane.torch._weights import calls, frames
 from widelane.torch._weights.budget import Budget
 from widelane.torch._weights.decoder import Decoder
+from widelane.torch._weights.inventory import choose_forms, entries_of
 from widelane.torch._weights.placement import Claim, Place, Placer
 from widelane.torch._weights.prefetch import Prefetcher
+from widelane.torch._weights.working_memory import divide_budget
 
 KIND = (torch.bfloat16, "lossless")
 
@@ -128,6 +132,40 @@ def test_large_weights_are_streamed_before_small_ones():
     claims = [Claim(0, KIND, 60 << 20), Claim(0, KIND, 15 << 20)] * 10
     places = placed(claims, 301 << 20)
     assert (places[::2].count(Place.STREAMED), places[1::2].count(Place.STREAMED)) == (5, 0)
+
+
+@pytest.mark.parametrize(("room", "place"), [(14_000, Place.STREAMED), (17_000, Place.CODED)])
+def test_a_table_that_is_coded_first_takes_no_room_from_the_others(room, place):
+    claims = [Claim(0, KIND, 900)] * 20 + [Claim(3, KIND, 6000, goes_first=True)]
+    placer = Placer(Budget(room, 0, 1000, room), claims)
+    assert placer.order()[0] == 20
+    places = [placer.place(claims[i], claims[i].raw_bytes * 2 // 3) for i in placer.order()]
+    assert places[0] is place
+    assert Place.STREAMED not in places[1:]
+
+
+def uncoded_at_the_8b_shape(gibibytes, codec="lossless", **fields):
+    sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
+    with torch.device("meta"):
+        model = tf.LlamaForCausalLM(tf.LlamaConfig(**sizes | fields)).bfloat16()
+    choose_forms({"": model}, entries := entries_of({"": model}))
+    budget, uncoded = divide_budget(
+        int(gibibytes * 2**30), entries, parse_codec(codec, -1), torch.device("cuda", 0)
+    )
+    return [entry.name for entry in uncoded], budget.working_bytes >> 20
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_an_outsized_head_stays_uncoded_in_place_of_the_room_to_decode_it(is_tied):
+    names, working = uncoded_at_the_8b_shape(9, tie_word_embeddings=is_tied)
+    assert names == ["model.embed_tokens.weight" if is_tied else "lm_head.weight"]
+    assert working < 280
+
+
+def test_a_head_stays_coded_if_it_is_small_or_lossy_or_has_no_room():
+    assert uncoded_at_the_8b_shape(9, vocab_size=16000)[0] == []
+    for names, working in (uncoded_at_the_8b_shape(9, "fixed:8"), uncoded_at_the_8b_shape(1.55)):
+        assert (names, working > 1002) == ([], True)
 
 
 def test_blocks_stay_alike_where_weights_do_not_shrink():

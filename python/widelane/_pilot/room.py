@@ -8,7 +8,7 @@ import torch
 
 from .._memory import pinned_memory
 from .._native import Error
-from ..torch._weights import attach, budget, inventory
+from ..torch._weights import attach, budget, inventory, working_memory
 from ..torch._weights.inventory import Entry
 
 _MIB = 1 << 20
@@ -56,7 +56,7 @@ def _least_budget(entries: list[Entry], device: torch.device, codecs: list[str])
     def is_enough(mebibytes: int) -> bool:
         try:
             for codec in parsed:
-                attach._divide_budget(mebibytes * _MIB, entries, codec, device)
+                working_memory.divide_budget(mebibytes * _MIB, entries, codec, device)
         except Error:
             return False
         return True

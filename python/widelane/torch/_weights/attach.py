@@ -16,7 +16,7 @@ from ..._native import Codec, Error
 from . import calls
 from .budget import Budget, default_budget, usable_bytes
 from .checkpoint import Checkpoint
-from .frames import LOSSLESS, aligned
+from .frames import LOSSLESS
 from .inventory import (
     Entry,
     choose_forms,
@@ -29,6 +29,7 @@ from .loader import Loader
 from .recipes import restore_ties
 from .residency import Residency
 from .tensor import CodedTensor, exchange
+from .working_memory import divide_budget
 
 _HOST = torch.device("cpu")
 
@@ -163,7 +164,7 @@ def offload_weights(
         target = _choose_device(device, entries)
         homes = dict.fromkeys(components, _HOST)
         homes |= {entry.component: target for entry in entries if entry.tensor.is_cuda}
-        budget = _divide_budget(total, entries, chosen, target)
+        budget = _settle_budget(total, entries, chosen, target)
         value_of = _values(checkpoint, components, entries, target)
         frames = sum(entry.form.frames for entry in entries if entry.form is not None)
         residency = Residency(target, chosen, budget, frames)
@@ -203,25 +204,18 @@ def _choose_device(device: "Device | None", entries: list[Entry]) -> torch.devic
     return _torch.torch_device(parse_device(device))
 
 
-def _divide_budget(
+def _settle_budget(
     total: int | None, entries: list[Entry], codec: Codec, device: torch.device
 ) -> Budget:
+    """It also takes the form from each entry that is better left uncoded."""
     if device.type != "cuda":
         return Budget(total=0, working_bytes=0, ring_bytes=0, room=0)
     if total is None:
         total = default_budget(device, sum(e.tensor.nbytes for e in entries if e.tensor.is_cuda))
-    plain = large = working = segment = 0
-    for entry in entries:
-        form, own = entry.form, entry.codec(codec)
-        if form is None:
-            plain += aligned(entry.tensor.nbytes)
-            continue
-        large += aligned(form.nbytes)
-        own_segment = form.most_segment_bytes(own)
-        segment = max(segment, own_segment)
-        staging = own_segment if form.frames > 1 else 0
-        working = max(working, form.nbytes + form.workspace_bytes(own, device.index) + staging)
-    return Budget.divide(total, plain, large, aligned(working), segment)
+    budget, uncoded = divide_budget(total, entries, codec, device)
+    for entry in uncoded:
+        entry.form = None
+    return budget
 
 
 def _values(

@@ -24,11 +24,14 @@ class Budget:
     #: What is left for coded weights and the ring.
     room: int
 
+    @staticmethod
+    def least(plain: int, large: int, working: int, segment: int) -> int:
+        """`plain` and `large` are the raw bytes of the tensors that will not and may be coded."""
+        return plain + min(large, working + _LEAST_RING_SEGMENTS * segment)
+
     @classmethod
     def divide(cls, total: int, plain: int, large: int, working: int, segment: int) -> "Budget":
-        """`plain` and `large` are the raw bytes of the tensors that cannot and can be coded."""
-        least_ring = _LEAST_RING_SEGMENTS * segment
-        least = plain + min(large, working + least_ring)
+        least = cls.least(plain, large, working, segment)
         if total < least:
             size = f"{-(-least >> 20)} MiB" if least >> 24 else f"{-(-least >> 10)} KiB"
             raise Error(
@@ -37,7 +40,7 @@ class Budget:
             )
         room = total - plain - working
         ample = aligned(min(_AMPLE_RING_BYTES, room // 16))
-        return cls(total, working, max(least_ring, ample), room)
+        return cls(total, working, max(_LEAST_RING_SEGMENTS * segment, ample), room)
 
 
 def usable_bytes(device: torch.device) -> int:

@@ -63,6 +63,10 @@ class Form:
         self.frames = -(-self.rows // self.frame_rows)
         self.frames_per_segment = min(self.frames, max(1, SEGMENT_BYTES // self.frame_bytes))
         self.segments = self.batches(range(self.frames))
+        #: Whether look_up() takes rows from it one segment at a time.
+        self.is_read_in_segments = (
+            is_lookup_table and len(self.segments) > 1 and self.stride == (self.shape[-1], 1)
+        )
         starts = range(0, self.nbytes, self.frame_bytes)
         counts = (min(self.frame_bytes, self.nbytes - at) // self.dtype.itemsize for at in starts)
         self._frame_shapes = [(n // columns, columns) if columns > 1 else (n,) for n in counts]

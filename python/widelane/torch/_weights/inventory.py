@@ -46,6 +46,8 @@ class Entry:
     is_matrix: bool = False
     #: Whether it is the weight of an nn.Linear that torch never fuses with its neighbours.
     is_linear: bool = False
+    #: Whether it is a large embedding table that no layer can be expected to read whole.
+    is_only_looked_up: bool = False
 
     @property
     def keys(self) -> list[str]:
@@ -127,6 +129,12 @@ def choose_forms(components: dict[str, torch.nn.Module], entries: list[Entry]) -
         entry.is_linear = fused.isdisjoint(modules) and all(
             type(m) is torch.nn.Linear for m in modules
         )
+    # A model may multiply by its table to get logits, without any module that shows it. One that
+    # has an output head of its own, in the table's shape, has no reason to.
+    heads = {(entry.component, entry.tensor.shape) for entry in candidates if entry.is_linear}
+    for entry in candidates:
+        if entry.rank is Rank.LOOKUP_TABLE and entry.form and entry.form.is_read_in_segments:
+            entry.is_only_looked_up = (entry.component, entry.tensor.shape) in heads
 
 
 def _can_be_coded(entry: Entry, least: int) -> bool:

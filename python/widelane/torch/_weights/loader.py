@@ -30,8 +30,13 @@ class Loader:
         if all_fit_raw and not residency.codec.is_lossy:
             large = []
         claims = [
-            Claim(e.rank, (e.tensor.dtype, e.codec(residency.codec).spec), aligned(e.tensor.nbytes))
-            for e in large
+            Claim(
+                entry.rank,
+                (entry.tensor.dtype, entry.codec(residency.codec).spec),
+                aligned(entry.tensor.nbytes),
+                goes_first=entry.is_only_looked_up,
+            )
+            for entry in large
         ]
         placer = Placer(budget, claims)
         size = sum(entry.tensor.nbytes for entry in entries)

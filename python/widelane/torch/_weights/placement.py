@@ -2,7 +2,7 @@
 
 import enum
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,8 @@ class Claim(NamedTuple):
     #: Its dtype and codec.
     kind: _Kind
     raw_bytes: int
+    #: Whether coding it takes more memory than is kept free, so that the GPU must still be empty.
+    goes_first: bool = False
 
     @property
     def tier(self) -> _Tier:
@@ -59,8 +61,10 @@ class Placer:
     def order(self) -> list[int]:
         """The order in which to place the claims, as their indices."""
         claims = self._claims
-        if sum(claim.raw_bytes * _likely_share(claim.kind) for claim in claims) > self._room:
-            return sorted(range(len(claims)), key=lambda i: claims[i].tier)
+        if sum(claim.raw_bytes * likely_share(claim.kind) for claim in claims) > self._room:
+            return sorted(
+                range(len(claims)), key=lambda i: (not claims[i].goes_first, claims[i].tier)
+            )
         # The last stay raw. Small weights gain most from that, as each use has a fixed cost.
         return sorted(range(len(claims)), key=lambda i: (-claims[i].rank, -claims[i].raw_bytes))
 
@@ -85,23 +89,24 @@ class Placer:
 
     def _stays(self, tier: _Tier, size: int) -> bool:
         self._needs_ring = self._has_streamed or size + self._expected() > self._room
-        room = self._room - self._needs_ring * self._ring
-        share = min(1.0, max(room, 0) / (size + self._expected(tier)))
+        room: float = self._room - self._needs_ring * self._ring
+        room -= self._expected(lambda other: other < tier)
+        share = min(1.0, max(room, 0) / (size + self._expected(lambda other: other == tier)))
         credit = self._credit.get(tier, 0.0) + share * size
         stays = size <= room and 2 * credit >= size
         self._credit[tier] = credit - stays * size
         return stays
 
-    def _expected(self, only_tier: _Tier | None = None) -> float:
+    def _expected(self, counts: Callable[[_Tier], bool] = lambda _: True) -> float:
         return sum(
             size * (self._coded[kind] / self._raw[kind] if self._raw[kind] else 1)
             for (tier, kind), size in self._coming.items()
-            if only_tier in (None, tier)
+            if counts(tier)
         )
 
 
-def _likely_share(kind: _Kind) -> float:
-    """What is left of real weights, or a little more. It decides only the order."""
+def likely_share(kind: _Kind) -> float:
+    """What is left of real weights, or a little more. No weight's room depends on it."""
     dtype, codec = kind
     if codec == "raw" or not dtype.is_floating_point:
         return 1

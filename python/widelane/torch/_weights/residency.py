@@ -141,6 +141,15 @@ class Residency:
             self._decode(weight, out.data_ptr() - first, frames)
             return out, -first
 
+    def read_span(self, weight: Weight, frames: Sequence[int]) -> torch.Tensor:
+        """Decodes these frames into new memory, which spans from the first to the last of them."""
+        form = weight.form
+        first = frames[0] * form.frame_bytes
+        end = min((frames[-1] + 1) * form.frame_bytes, form.nbytes)
+        out = torch.empty(end - first, dtype=torch.uint8, device=self.device)
+        self._decode(weight, out.data_ptr() - first, frames)
+        return out
+
     def read_whole(
         self, weight: Weight, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype
     ) -> torch.Tensor:

@@ -18,12 +18,14 @@ from ..._compiler import only_inlined
 from ..._native import Error
 from . import calls, loans
 from .frames import bytes_of
+from .lookup import look_up
 from .read_weight import read_weight
 from .residency import WEIGHTS, Weight
 from .selection import frames_chosen, frames_under
 
 _aten = torch.ops.aten
 _DETACH, _ALIAS, _TRANSPOSE = _aten.detach.default, _aten.alias.default, _aten.t.default
+_EMBEDDING = _aten.embedding.default
 _LINEAR = torch.nn.functional.linear
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OWN_ATTRIBUTES = ("_key", "_weight", "_facts", "_fills_weight", "_loan", "_is_param")
@@ -350,10 +352,20 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         views = _view(operator, args, kwargs)
         if views is not None:
             return views
+    if operator is _EMBEDDING and (rows := _looked_up(*args)) is not None:
+        return rows
     return operator(
         *[_read(value, operator, args) for value in args],
         **{name: _read(value, operator, args) for name, value in kwargs.items()},
     )
+
+
+def _looked_up(table: Any, ids: Any, *_: Any) -> torch.Tensor | None:
+    weight = table._weight if isinstance(table, CodedTensor) else None
+    # A dispatch mode that is still active here is a tracer, which must see the operator itself.
+    if weight is None or weight.coded is None or torch._C._len_torch_dispatch_stack():
+        return None
+    return look_up(weight, ids) if _is_whole(table) else None
 
 
 def _read(value: Any, operator: Any, args: Sequence[Any]) -> Any:
