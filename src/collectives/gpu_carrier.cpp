@@ -70,9 +70,11 @@ class GpuCarrier final : public Carrier {
       lengths.push_back(bytes_to_copy(call, group_.rank, message.rows));
 
     mark_waits(call, round, true);
-    flush_writes(call.stream);
-    if (!call.is_raw()) encode(call, round);
     const bool writes_in_line = call.has_varying_lengths() && !messages.empty();
+    // The gathered words must be written before this round waits or sends. If it waits for no
+    // vacancy, the kernel of write_excess() is early enough for them.
+    if (!writes_in_line || !is_known_vacant(round)) flush_writes(call.stream);
+    if (!call.is_raw()) encode(call, round);
     if (writes_in_line) {
       if (!is_known_vacant(round)) await(call, flags, 0, call.stream);
       write_excess(call, round, lengths);
@@ -236,7 +238,7 @@ class GpuCarrier final : public Carrier {
     }
   }
 
-  void write_excess(const Call& call, u32 round, std::span<const u64> copied) const {
+  void write_excess(const Call& call, u32 round, std::span<const u64> copied) {
     const Outbox outbox = wiring_.outbox_of(group_.rank);
     Excess excess{.share = &books_->shares[call.history()],
                   .shown_share = &outbox.state->shares[call.history()]};
@@ -246,7 +248,7 @@ class GpuCarrier final : public Carrier {
           &books_->lengths[message.part], copied[excess.count], call.bytes_of(message.rows)};
       ++excess.count;
     }
-    launch_excess(excess, call.stream);
+    launch_excess(excess, std::exchange(writes_, {}), call.stream);
   }
 
   [[nodiscard]] Job decoding_job(const Call& call, u32 round, const Arrival& arrival,

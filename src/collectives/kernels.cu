@@ -24,8 +24,15 @@ __global__ void __launch_bounds__(kThreads)
     combine_at<Element, 1>(all, at);
 }
 
+WL_DEVICE void write_own_word(const Writes& writes) {
+  if (threadIdx.x < writes.count)
+    *static_cast<volatile u32*>(writes.words[threadIdx.x]) = writes.values[threadIdx.x];
+}
+
 // One row of blocks for each frame. Usually there is nothing to copy.
-__global__ void __launch_bounds__(kThreads) write_excess(const __grid_constant__ Excess excess) {
+__global__ void __launch_bounds__(kThreads)
+    write_excess(const __grid_constant__ Excess excess, const __grid_constant__ Writes writes) {
+  if (blockIdx.x == 0 && blockIdx.y == 0) write_own_word(writes);
   const Excess::Frame& frame = excess.frames[blockIdx.y];
   const u64 length = greater<std::int64_t>(*frame.length, 0);
   for (u64 at = frame.copied + thread_in_grid() * sizeof(Quad); at < length;
@@ -42,11 +49,6 @@ __global__ void __launch_bounds__(kThreads) write_excess(const __grid_constant__
   // prediction rises at once and falls slowly.
   share = fmaxf(share, 0.875F * *excess.share + 0.125F * share);
   *excess.share = *excess.shown_share = share;
-}
-
-WL_DEVICE void write_own_word(const Writes& writes) {
-  if (threadIdx.x < writes.count)
-    *static_cast<volatile u32*>(writes.words[threadIdx.x]) = writes.values[threadIdx.x];
 }
 
 __global__ void write_words(const __grid_constant__ Writes writes) { write_own_word(writes); }
@@ -81,8 +83,8 @@ void launch_combination(const Combination& all, Stream stream) {
   gpu::check_launch();
 }
 
-void launch_excess(const Excess& excess, Stream stream) {
-  gpu::launch(write_excess, {{8, excess.count}, kThreads}, stream, excess);
+void launch_excess(const Excess& excess, const Writes& writes, Stream stream) {
+  gpu::launch(write_excess, {{8, excess.count}, kThreads}, stream, excess, writes);
   gpu::check_launch();
 }
 

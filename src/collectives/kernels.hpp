@@ -28,7 +28,6 @@ struct Excess {
   float* share;
   float* shown_share;
 };
-void launch_excess(const Excess& excess, Stream stream);
 
 /// Words of shared memory to write, in no particular order.
 struct Writes {
@@ -46,6 +45,8 @@ struct Writes {
   }
 };
 void launch_writes(const Writes& writes, Stream stream);
+/// It also does `writes`, which saves a launch.
+void launch_excess(const Excess& excess, const Writes& writes, Stream stream);
 
 /// A call's last kernel, which also does its last writes. It fails the communicator if one of this
 /// rank's coders has reported an error, and fills the outputs with NaN if the communicator has
