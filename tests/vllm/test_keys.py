@@ -31,6 +31,7 @@ from widelane.vllm._keys import Keys
 from widelane.vllm._messages import Greeting
 from widelane.vllm._pages import _numbered
 from widelane.vllm._scheduler import Scheduler
+from widelane.vllm._settings import model_name_of
 
 #: B12X keeps keys and values in two slots. With two heads, that has the shape of plain pages.
 TWO_PLANES = dataclasses.replace(plain_spec(1), num_head_slots=2, state_content_bytes=4 * WIDTH)
@@ -293,3 +294,15 @@ def test_released_chunks_that_may_be_wrong_are_only_listed_and_cleared(
         assert model.name in str(store.stats())
         store.clear(model=model.name)
     assert reuse() == 0
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "org/Name--7B",
+        "/models/Name--7B/",
+        "/cache/hub/models--org--Name--7B/snapshots/12fd25f7",
+    ],
+)
+def test_a_model_has_one_name_online_and_offline(model):
+    assert model_name_of(model) == "Name--7B"

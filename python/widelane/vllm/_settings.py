@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from typing import Any
 
 from .. import Error, Store
@@ -43,7 +44,7 @@ class Settings:
         )
         self.is_packed = is_packed_by_config(config, min(self.block_sizes))
         self.is_in_lockstep = is_in_lockstep(config.parallel_config)
-        self.name = str(config.model_config.model).rstrip("/").rpartition("/")[2]
+        self.name = model_name_of(str(config.model_config.model))
 
         self._options.pop("tiers", None)
         self.tiers = tiers_of(transfer)
@@ -56,6 +57,12 @@ class Settings:
     def open_store(self, gpu: int | None = None, mirrors_memory_tiers: bool = False) -> Store:
         tiers = [on_card(tier, gpu or 0) for tier in self.tiers]
         return Store(tiers, **self._options, mirrors_memory_tiers=mirrors_memory_tiers)
+
+
+def model_name_of(model: str) -> str:
+    """The last part of a hub name or a path. Offline, vLLM turns a hub name into a cache path."""
+    cached = re.search(r"/models--(?:[^/]+?--)?([^/]+)/snapshots/[^/]+/?$", model)
+    return cached[1] if cached else model.rstrip("/").rpartition("/")[2]
 
 
 def tiers_of(transfer: Any) -> list[str]:
