@@ -1,4 +1,4 @@
-// The file that `probe` writes. docs/planning.md lists its fields.
+// The file that `probe` writes. docs/hardware.md lists its fields.
 #include "plan/machine.hpp"
 
 namespace widelane::planning {

@@ -92,6 +92,7 @@ def test_the_commands(cli, shell, page):
         # These options only make the commands quicker.
         places |= {"--plot damage": "--windows 1 --facts 4 --plot damage"}
         places |= {"--out smollm2": "--tokens 4000 --out smollm2"}
+        places |= {"widelane bench --report": "widelane bench --report --devices cpu"}
         places |= {"widelane bench": "widelane bench --size 1MiB"}
         for command in commands_of(page):
             assert shell(localised(command, places))

@@ -60,7 +60,7 @@ def offload(model: Any, **options: Any) -> Answer:
 
 @raises_error
 def split(model: Any, **options: Any) -> Answer:
-    """Compares a split by layers with tensor parallelism, under each codec."""
+    """Compares one card, streamed weights, a split by layers and tensor parallelism, by codec."""
     return _ask("split", model=model, **options)
 
 
