@@ -134,11 +134,11 @@ void Chain::add(Hash& hash, TokenRange range) const {
   auto mark = std::ranges::lower_bound(marks_, range.first, {},
                                        [](const auto& each) { return each.first; });
   for (; mark != marks_.end() && mark->first < range.last; ++mark) {
-    hash.add(&tokens_[range.first], sizeof(u32) * (mark->first - range.first));
+    hash.add(tokens_.data() + range.first, sizeof(u32) * (mark->first - range.first));
     hash.add(mark->second.data(), mark->second.size());
     range.first = mark->first;
   }
-  hash.add(&tokens_[range.first], sizeof(u32) * range.size());
+  hash.add(tokens_.data() + range.first, sizeof(u32) * range.size());
 }
 
 ChunkKey Chain::make_key(std::size_t chunks, const Digest& digest, std::int64_t last,
