@@ -35,7 +35,7 @@ def parse_codec(spec: str, channel_axis: int) -> Codec:
     axis = parse_integer("channel_axis", channel_axis, -64, 63)
     if len(_codecs) >= _MOST_CODECS:
         _codecs.clear()
-    codec = _codecs[spec, axis] = Codec.parse(spec, axis)
+    codec = _codecs[spec, axis] = Codec.parse(_in_utf8(spec), axis)
     return codec
 
 
@@ -93,7 +93,7 @@ def parse_size(name: str, value: Any) -> int:
     if not isinstance(value, str):
         return parse_integer(name, value, 0, 1 << 62)
     try:
-        return _native.parse_bytes(value)
+        return _native.parse_bytes(_in_utf8(value))
     except Error as cause:
         raise Error(f"{name}: {cause}") from None
 
@@ -103,9 +103,14 @@ def parse_seconds(name: str, value: Any) -> float:
     if not isinstance(value, (str, int, float)):
         raise wrong_type(name, 'seconds, or a text such as "50ms"', value)
     try:
-        return _native.parse_seconds(value if isinstance(value, str) else f"{value}s")
+        return _native.parse_seconds(_in_utf8(value) if isinstance(value, str) else f"{value}s")
     except Error as cause:
         raise Error(f"{name}: {cause}") from None
+
+
+def _in_utf8(text: str) -> str:
+    """Escapes the bytes of an environment variable that are not UTF-8, so C++ can refuse them."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _read_device(device: object) -> int:

@@ -36,6 +36,8 @@ def test_the_codecs_variable(text, wanted, monkeypatch):
         ("_TABLE", "fastest", "'fastest' is not one of nccl"),
         ("_TABLE", "sum=raw", "'sum' is not one of all_reduce"),
         ("_TABLE", "raw,2MiB", "rising sizes"),
+        ("_TABLE", "raw,2\udcff,coded", "a size"),
+        ("", "fixed\udcff", "unknown codec"),
         ("_TABLE", "raw,2MiB,coded,1MiB,nccl", "rising sizes"),
         ("_TABLE", "raw,big,coded", "a size"),
         ("_TABLE", "raw/coded", "two rows"),
