@@ -1,8 +1,5 @@
 """Restores a KV cache from a dump's bytes."""
 
-import contextlib
-import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,9 +7,10 @@ from transformers import cache_utils
 
 from .._errors import raises_error
 from .._link import decode
-from .._native import Error, FormatError
+from .._native import Error
 from .._profile import Profile, ProfileLike, as_profile
 from ._behaviour import Behaviour, Unmeasurable, behaviour_of
+from ._dump_description import checked_rows, reading_description
 from ._dump_file import read_dump
 from ._identity import Identity, adapters_of
 from ._kv import decode_kv
@@ -20,13 +18,8 @@ from ._layers import Layer, batch_of, put_together
 from ._model import Model, check_model, dtype_name, input_device, layer_devices, name_of
 from ._origin import LOSSY_MARK, Origin
 from ._rope_deltas import write_rope_deltas
-from ._rows import Row
 from ._undisturbed import undisturbed
 from ._witness import Witness, witness_of
-
-# Limits the memory that a hostile description can make us allocate, in values per byte of the dump.
-# The limit is generous because padding takes no bytes at all.
-_MOST_VALUES_A_BYTE = 1 << 16
 
 
 @raises_error
@@ -38,7 +31,7 @@ def load_cache(data: Any, model: Model, *, profile: "ProfileLike | None" = None)
     """
     check_model(model)
     version, description, frames = read_dump(data)
-    with _invalid_description():
+    with reading_description():
         fingerprint, name = description["fingerprint"], description["model"]
         adapters, witness, deltas = None, None, None
         if version > 1:
@@ -50,16 +43,13 @@ def load_cache(data: Any, model: Model, *, profile: "ProfileLike | None" = None)
     if adapters not in (None, adapters_of(model)):
         raise _misfit(name, model, "has other adapters, or another lossy attach(), switched on")
     behaviour = _checked_behaviour(model, identity, witness, name)
-    with _invalid_description():
+    with reading_description():
         restorer = _Restorer(description, frames, model)
-        calibrated = description["calibrated"]
-        if restorer.unfilled != {i for part in calibrated.get("parts", ()) for i in part["layers"]}:
-            raise FormatError("the dump's description is invalid: a layer has no frame, or two")
-        if calibrated:
+        if calibrated := description["calibrated"]:
             restorer.decode_parts(calibrated["parts"], _checked(profile, description))
         if description["model_dtype"] != dtype_name(model.dtype):
             restorer.convert(description["model_dtype"], model.dtype)
-        tokens, lossy = int(description["tokens"]), tuple(description["lossy"])
+        tokens, lossy = description["tokens"], tuple(description["lossy"])
         restorer.compact_indices()
         cache = put_together(restorer.layers, model, tokens)
     setattr(cache, LOSSY_MARK, lossy)
@@ -76,14 +66,6 @@ def load_cache(data: Any, model: Model, *, profile: "ProfileLike | None" = None)
     if deltas and tokens:
         write_rope_deltas(model, deltas)
     return cache
-
-
-@contextlib.contextmanager
-def _invalid_description() -> Iterator[None]:
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError) as cause:
-        raise FormatError(f"the dump's description is invalid: {cause!r}") from cause
 
 
 def _misfit(name: str, model: Model, difference: str) -> Error:
@@ -138,22 +120,12 @@ class _Restorer:
 
     def __init__(self, description: dict[str, Any], frames: list[memoryview], model: Model) -> None:
         self.frames = frames
-        self.rows = [
-            Row(index, [(start, stop) for start, stop in runs], description["tokens"])
-            for index, runs in enumerate(description["rows"])
-        ]
-        self.values_left = _MOST_VALUES_A_BYTE * sum(frame.nbytes for frame in frames)
+        self.rows = checked_rows(description, frames)
         devices, default = layer_devices(model), input_device(model)
         self.layers = []
-        #: The layers that `decode_parts` has yet to fill.
-        self.unfilled = set()
         for index, fields in enumerate(description["layers"]):
             device = devices.get(index, default)
             tensors = {name: self._tensor(how, device) for name, how in fields["tensors"].items()}
-            if any(
-                isinstance(how, dict) and "rows" not in how for how in fields["tensors"].values()
-            ):
-                self.unfilled.add(index)
             self.layers.append(Layer(**fields | {"tensors": tensors}))
 
     def decode_parts(self, parts: list[dict[str, Any]], profile: Profile) -> None:
@@ -162,7 +134,7 @@ class _Restorer:
             device = whole[part["layers"][0]]["keys"].device
             for row, frame in zip(self.rows, part["rows"], strict=True):
                 kv = {
-                    index: (row.take(t["keys"]).to(device), row.take(t["values"]).to(device))
+                    index: (row.room_in(t["keys"], device), row.room_in(t["values"], device))
                     for index, t in whole.items()
                 }
                 decode_kv(profile, self.frames[frame], kv)
@@ -191,14 +163,9 @@ class _Restorer:
         if isinstance(how, int):
             whole: torch.Tensor = decode(self.frames[how], device, "torch")
             return whole
-        shape = how["shape"]
-        self.values_left -= math.prod(shape)
-        fits = min(shape) >= 0 and shape[0] == len(self.rows) and shape[2] <= self.rows[0].columns
-        if self.values_left < 0 or not fits:
-            raise FormatError(f"the dump's description is invalid: it has no room for {shape}")
-        padded = any(row.count(shape[2]) < shape[2] for row in self.rows)
-        dtype = vars(torch)[how["dtype"]]
-        tensor = (torch.zeros if padded else torch.empty)(shape, dtype=dtype, device=device)
+        # The pages of a new tensor take no memory until `put` writes them. A shape that the
+        # calibrated codec then refuses has therefore cost nothing.
+        tensor = torch.empty(how["shape"], dtype=vars(torch)[how["dtype"]], device=device)
         for row, frame in zip(self.rows, how["rows"], strict=True) if "rows" in how else ():
             row.put(tensor, decode(self.frames[frame], device, "torch"))
         return tensor

@@ -27,14 +27,24 @@ class Row:
         parts = [own.narrow(axis - 1, start, stop - start) for start, stop in runs]
         return parts[0] if len(parts) == 1 else torch.cat(parts, axis - 1)
 
+    def room_in(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """Memory on `device` for the row's keys or values. If it can be, it is their own place."""
+        _, heads, held, size = tensor.shape
+        if len(self._within(held)) == 1 and tensor.device == device:
+            return self.take(tensor)
+        return tensor.new_empty((heads, self.count(held), size), device=device)
+
     def put(self, tensor: torch.Tensor, tokens: torch.Tensor) -> None:
-        """The inverse of `take`, for keys or values."""
-        runs = self._within(tensor.shape[2])
-        if len(runs) == 1 and tokens.data_ptr() == self.take(tensor).data_ptr():
-            return
-        parts = tokens.split([stop - start for start, stop in runs], 1)
-        for (start, stop), part in zip(runs, parts, strict=True):
-            tensor[self.index, :, start:stop] = part
+        """The inverse of `take`, for keys or values. It sets the row's padding to zero."""
+        own, runs = tensor[self.index], self._within(tensor.shape[2])
+        if len(runs) != 1 or tokens.data_ptr() != self.take(tensor).data_ptr():
+            parts = tokens.split([stop - start for start, stop in runs], 1)
+            for (start, stop), part in zip(runs, parts, strict=True):
+                own[:, start:stop] = part
+        edges = [0, *(edge for run in runs for edge in run), tensor.shape[2]]
+        for start, stop in zip(edges[::2], edges[1::2], strict=True):
+            if start < stop:
+                own[:, start:stop].zero_()
 
     def _within(self, held: int) -> list[tuple[int, int]]:
         gone = self.columns - held
