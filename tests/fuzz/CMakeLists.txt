@@ -1,4 +1,4 @@
-add_library(widelane_parsers STATIC parsers.cpp repairs.cpp)
+add_library(widelane_parsers STATIC inputs.cpp parsers.cpp planner_parsers.cpp repairs.cpp)
 target_compile_definitions(widelane_parsers PRIVATE WIDELANE_GOLDEN="${PROJECT_SOURCE_DIR}/tests/golden")
 target_link_libraries(widelane_parsers PUBLIC widelane_bench_kit widelane_core)
 

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <random>
+#include <set>
 
 #include "parsers.hpp"
 #include "widelane/widelane.hpp"
@@ -50,7 +51,10 @@ INSTANTIATE_TEST_SUITE_P(Each, Fuzz, testing::Range<std::size_t>(0, parsers().si
 TEST_P(Fuzz, MutantsAreReadOrRefused) {
   const Parser& parser = parsers()[GetParam()];
   std::vector<Bytes> seeds = parser.seeds();
-  std::erase_if(seeds, [&](const Bytes& seed) { return !accepts(parser, seed); });
+  const auto refused = std::erase_if(seeds, [&](auto& seed) { return !accepts(parser, seed); });
+  // Their golden files include damaged ones, and video, whose decoder may not be installed.
+  const std::set<std::string> have_refused_seeds{"frame", "pack", "load", "packet"};
+  EXPECT_TRUE(refused == 0 || have_refused_seeds.contains(parser.name)) << refused << " refused";
   if (seeds.empty() && parser.name == "packet") GTEST_SKIP() << "needs the software video module";
   ASSERT_FALSE(seeds.empty());
   std::mt19937 random(1);

@@ -1,20 +1,17 @@
 #include "parsers.hpp"
 
-#include <unistd.h>
-
 #include <array>
-#include <fstream>
 #include <map>
 #include <numeric>
 
 #include "codec/calibrated/binding.hpp"
 #include "core/dtype.hpp"
 #include "core/inside.hpp"
-#include "files/fields.hpp"
 #include "files/packing.hpp"
 #include "kit/buffer.hpp"
 #include "store/chunk.hpp"
-#include "store/replay.hpp"
+#include "store/clear_log.hpp"
+#include "store/valkey/address.hpp"
 #include "widelane/files.hpp"
 #include "widelane/widelane.hpp"
 
@@ -22,44 +19,6 @@ namespace widelane::fuzzing {
 namespace {
 
 namespace fs = std::filesystem;
-
-// A valid input may be large, which only makes a fuzzer slow.
-constexpr std::size_t kMostRestoredBytes = 4 << 20;
-const fs::path kGolden = WIDELANE_GOLDEN;
-const std::string kConfig = kGolden / "kv/model/config.json";
-
-const fs::path& scratch() {
-  static const struct Folder {
-    fs::path path = fs::temp_directory_path() / ("widelane-fuzz-" + std::to_string(getpid()));
-    Folder() { fs::create_directory(path); }
-    ~Folder() {
-      std::error_code ignored;
-      fs::remove_all(path, ignored);
-    }
-  } folder;
-  return folder.path;
-}
-
-fs::path written(const Bytes& bytes, const fs::path& name = "input") {
-  std::ofstream(scratch() / name, std::ios::binary)
-      .write(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes));
-  return scratch() / name;
-}
-
-/// The files below a golden folder whose paths end so.
-auto golden(const char* folder, const char* ending) {
-  return [=] {
-    std::map<fs::path, Bytes> sorted;
-    for (const auto& entry : fs::recursive_directory_iterator(kGolden / folder)) {
-      if (entry.is_regular_file() && entry.path().native().ends_with(ending))
-        sorted[entry] = contents_of(entry);
-    }
-    std::vector<Bytes> all;
-    all.reserve(sorted.size());
-    for (auto& [path, bytes] : sorted) all.push_back(std::move(bytes));
-    return all;
-  };
-}
 
 Bytes restore(const Frame& frame, Device device) {
   const FrameInfo& info = frame.info();
@@ -105,15 +64,21 @@ class Cache {
   std::vector<bench::Buffer> memory_;
 };
 
-const Profile& golden_profile() {
-  static const Profile profile = Profile::load(kGolden / "kv/v2.profile");
-  return profile;
+const std::array<Profile, 2>& golden_profiles() {
+  static const std::array profiles{Profile::load(golden_path("kv/v1.profile")),
+                                   Profile::load(golden_path("kv/v2.profile"))};
+  return profiles;
 }
 
 // Its values agree between devices only within a tolerance, so it returns none.
 Bytes restore(const KvFrame& frame, Device device) {
-  decode_kv(golden_profile(), frame,
-            Cache(golden_profile(), frame.dtype(), frame.tokens(), device).layers);
+  const auto& [first, second] = golden_profiles();
+  const bool is_version_1 = frame.profile() == first.fingerprint();
+  const Profile& profile = is_version_1 ? first : second;
+  Cache cache(profile, frame.dtype(), frame.tokens(), device);
+  // The seed of version 1 is a dump's first frame, which lacks the last layer.
+  if (is_version_1) cache.layers.pop_back();
+  decode_kv(profile, frame, cache.layers);
   return {};
 }
 
@@ -122,17 +87,24 @@ Bytes decode_as(const Bytes& bytes, Device device) {
   return restore(AnyFrame::view(bytes), device);
 }
 
+/// Frames of this version, and one of version 1 from a golden dump.
 std::vector<Bytes> kv_frames() {
+  const Profile& profile = golden_profiles().back();
   std::vector<Bytes> all;
   for (const char* spec : {"calibrated:0.5", "calibrated:2", "calibrated:7"}) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
       // The longer frame has enough outliers to hold `fixed` frames.
       for (const std::int64_t tokens : {12, 24}) {
-        const KvFrame frame = Cache(golden_profile(), dtype, tokens).coded(golden_profile(), spec);
+        const KvFrame frame = Cache(profile, dtype, tokens).coded(profile, spec);
         all.emplace_back(frame.bytes().begin(), frame.bytes().end());
       }
     }
   }
+  // The dump's first frame follows its description, which starts the list of frames with its size.
+  const std::string dump = to_text(contents_of(golden_path("kv/v1-calibrated-2.dump")));
+  const std::string list = R"("frames":[[)";
+  const std::size_t size = std::stoul(dump.substr(dump.find(list) + list.size()));
+  all.push_back(to_bytes(dump.substr(20 + load<u32>(&dump[8]), size)));
   return all;
 }
 
@@ -163,95 +135,109 @@ void read_tensors(const Bytes& bytes) {
   files::pack(path, "/dev/null");
 }
 
-void ask_everything(PlanOptions options) {
-  options.insert({{"model", kConfig}, {"tokens", "3000"}});
-  for (const char* question : {"batch", "offload", "split"}) plan(question, options);
-  options["link"] = "10Gbps";
-  plan("fetch", options);
-}
-
-/// A model of one layer, with a list in its metadata and a tensor of each role.
-std::vector<Bytes> gguf_files() {
-  Bytes bytes;
-  const auto put = [&](auto number) {
-    for (const std::byte each : std::as_bytes(std::span(&number, 1))) bytes.push_back(each);
+void read_pack(const Bytes& bytes) {
+  const fs::path path = written(bytes);
+  const files::Report report = files::inspect(path, true);
+  // If the reader let such a name through, unpacking it could write outside the scratch folder.
+  const auto may_leave = [](const files::MemberReport& member) {
+    return member.name.starts_with('/') || member.name.find("..") != std::string::npos;
   };
-  const auto put_text = [&](std::string_view text) {
-    put(std::uint64_t{text.size()});
-    for (const char letter : text) put(letter);
-  };
-  const std::map<std::string, std::uint32_t> sizes{{"block_count", 1},
-                                                   {"embedding_length", 32},
-                                                   {"attention.head_count", 2},
-                                                   {"attention.sliding_window", 8},
-                                                   {"expert_used_count", 1}};
-  const std::array tensors{"token_embd.weight", "blk.0.attn_q.weight", "blk.0.ffn_up_exps.weight"};
-  for (const char letter : std::string_view("GGUF")) put(letter);
-  put(std::uint32_t{3});
-  put(std::uint64_t{tensors.size()});
-  put(std::uint64_t{sizes.size() + 1});
-  put_text("general.architecture");
-  put(std::uint32_t{8});  // A string.
-  put_text("gemma3");
-  for (const auto& [key, size] : sizes) {
-    put_text("gemma3." + key);
-    put(std::array<std::uint32_t, 5>{9, 4, 1, 0, size});  // A list of one 32-bit number.
-  }
-  for (const char* name : tensors) {
-    put_text(name);
-    put(std::uint32_t{3});
-    put(std::array<std::uint64_t, 3>{32, 1, 2});
-    put(std::uint32_t{2});  // Q4_0.
-    put(std::uint64_t{0});
-  }
-  bytes.resize(bytes.size() + 64);
-  return {bytes};
+  if (report.original_bytes > kMostRestoredBytes || std::ranges::any_of(report.members, may_leave))
+    return;
+  fs::remove_all(scratch() / "unpacked");
+  files::unpack(path, scratch() / "unpacked");
 }
 
-std::vector<Bytes> quantisations() {
-  const auto text = files::bytes_of(
-      R"({"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "exclude_modules":)"
-      R"( ["lm_head", "model.layers.0*", "re:.*(q|k)_proj$"], "quantized_layers": {"mlp":)"
-      R"( {"quant_algo": "W4A16_AWQ", "group_size": 64}}}})");
-  return {Bytes(text.begin(), text.end())};
+Store open_store(const std::vector<std::string>& tiers, bool mirrors = false) {
+  return Store(tiers, {.log = [](const std::string&) {}, .mirrors_memory_tiers = mirrors});
 }
 
-void read_quantisation(const Bytes& bytes) {
-  fs::create_directory(scratch() / "model");
-  written(contents_of(kConfig), "model/config.json");
-  written(bytes, "model/hf_quant_config.json");
-  plan("fetch", {{"model", scratch() / "model"}, {"tokens", "3000"}, {"link", "10Gbps"}});
-}
+std::string disk_tier() { return "disk:" + scratch().string(); }
 
-std::vector<Bytes> traces() {
-  const auto text = files::bytes_of(
-      R"({"timestamp": 0, "input_length": 700, "output_length": 5, "hash_ids": [0, 1]})"
-      "\n"
-      R"({"timestamp": 90, "input_length": 1200, "output_length": 1, "hash_ids": [0, 2, 3]})"
-      "\n");
-  return {Bytes(text.begin(), text.end())};
-}
-
-void read_trace(const Bytes& bytes) {
-  storage::replay(written(bytes), {"ram:400KiB"},
-                  {{"model", kConfig}, {"gpu", "H100"}, {"nodes", "2"}}, false);
+Prefix save_prefix(Store& store) {
+  std::vector<float> values(512 * 64);
+  const TensorView pool{values.data(), DType::kFloat32, {1, 1, 512, 64}};
+  Prefix prefix{.model = "another", .tokens = std::vector<std::int64_t>(512)};
+  store.save(prefix, {{{0, pool, pool}}});
+  store.flush();
+  return prefix;
 }
 
 void read_journal(const Bytes& bytes) {
   fs::remove_all(scratch() / "widelane-store");
-  fs::copy(kGolden / "store/widelane-store", scratch() / "widelane-store",
+  fs::copy(golden_path("store-2/widelane-store"), scratch() / "widelane-store",
            fs::copy_options::recursive);
   written(bytes, "widelane-store/index");
-  Store store({"disk:" + scratch().string()}, {.log = [](const std::string&) {}});
-  std::vector<float> values(512 * 64);
-  const TensorView pool{values.data(), DType::kFloat32, {1, 1, 512, 64}};
-  store.save({.model = "another", .tokens = std::vector<std::int64_t>(512)}, {{{0, pool, pool}}});
-  store.flush();
+  Store store = open_store({disk_tier()});
+  save_prefix(store);
   store.verify();
 }
 
+/// Starts a disk tier that holds one note, and returns the note's file.
+fs::path write_note(const Prefix& prefix) {
+  fs::remove_all(scratch() / "widelane-store");
+  Store store = open_store({disk_tier()});
+  store.write_note(prefix, "What a caller keeps.");
+  store.flush();
+  for (const auto& entry : fs::recursive_directory_iterator(scratch() / "widelane-store")) {
+    if (entry.is_regular_file() && storage::Chunk::label_of(contents_of(entry))) return entry;
+  }
+  throw std::logic_error("the note has no file");
+}
+
+std::vector<Bytes> notes() { return {contents_of(write_note({.model = "noted"}))}; }
+
+void read_note(const Bytes& bytes) {
+  const Prefix prefix{.model = "noted"};
+  written(bytes, write_note(prefix));
+  if (!open_store({disk_tier()}).read_note(prefix)) throw Error("the store dropped the note");
+}
+
+/// What stores tell each other: a worker's tier updates, and a clear log.
+std::vector<Bytes> store_messages() {
+  Store worker = open_store({"ram:1MiB"});
+  static_cast<void>(worker.take_tier_updates());
+  save_prefix(worker);
+  const std::string updates = worker.take_tier_updates();
+  return {to_bytes(updates), to_bytes(storage::encode_clear_records({1, 2}, 3))};
+}
+
+void read_store_message(const Bytes& bytes) {
+  fs::remove_all(scratch() / "widelane-store");
+  Store scheduler = open_store({"ram:1MiB", disk_tier()}, true);
+  const Prefix prefix{.model = "another", .tokens = std::vector<std::int64_t>(512)};
+  const auto look_up = [&] {
+    static_cast<void>(scheduler.worth_fetching(scheduler.find(prefix, 512), 0, {1e-4, 1e4}));
+  };
+  try {
+    scheduler.apply_tier_updates(to_text(bytes));
+    look_up();
+  } catch (const Error&) {
+    if (bytes.size() % sizeof(storage::ClearRecord) != 0) throw;
+  }
+  written(bytes, "widelane-store/cleared");
+  look_up();
+}
+
+/// A pool's URL, which is only parsed, or a codec.
+void read_spec(const Bytes& bytes) {
+  const std::string text = to_text(bytes);
+  hide_passwords(text);
+  if (text.find("//") != std::string::npos) {
+    storage::valkey::Address::parse(text);
+    return;
+  }
+  const std::string spec = Codec::parse(text).spec();
+  if (Codec::parse(spec).spec() != spec) throw std::logic_error(spec + " parses as another codec");
+}
+
+Seeds specs() {
+  return texts({"lossless", "fixed:4", "calibrated:1.5", "video:20", "bounded:1e-3",
+                "valkeys://user:p%40ss@a.invalid:1,[2001:db8::1]:2/3?ttl=1h&ca=a&cert=b&key=c"});
+}
+
 std::vector<Bytes> chunks() {
-  auto all = golden("store/widelane-store", "")();
+  auto all = both(golden("store/widelane-store", ""), golden("store-2/widelane-store", ""))();
   std::erase_if(all, [](const Bytes& bytes) { return !storage::Chunk::label_of(bytes); });
   return all;
 }
@@ -263,45 +249,37 @@ void read_chunk(Bytes bytes) {
     std::visit([](const auto& own) { restore(own, {}); }, frame);
 }
 
-}  // namespace
-
-Bytes contents_of(const fs::path& path) {
-  Bytes bytes(fs::file_size(path));
-  std::ifstream(path, std::ios::binary)
-      .read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes));
-  return bytes;
-}
-
-const std::vector<Parser>& parsers() {
-  static const std::vector<Parser> all{
+std::vector<Parser> data_parsers() {
+  return {
       {"frame", golden("frames", ".wlf"), [](const Bytes& bytes) { decode_as<Frame>(bytes, {}); },
        repair_frame, decode_as<Frame>},
       {"calibrated", kv_frames, [](const Bytes& bytes) { decode_as<KvFrame>(bytes, {}); },
        repair_kv_frame, decode_as<KvFrame>},
       {"packet", golden("packets", ".wlv"), read_packet, repair_end},
       {"profile", golden("kv", ".profile"), read_profile, repair_end},
-      {"pack", golden("packs", ".wl"),
-       [](const Bytes& bytes) { files::inspect(written(bytes), true); }, repair_pack},
+      {"pack", golden("packs", ".wl"), read_pack, repair_pack},
       {"load", golden("packs", ".wl"), [](const Bytes& bytes) { read_each_tensor(written(bytes)); },
        repair_pack},
       {"safetensors", golden("packs", ".safetensors"), read_tensors},
       {"npy", golden("packs", ".npy"), read_tensors},
       {"npz", golden("packs", ".npz"), read_tensors},
-      {"config", golden("kv", "config.json"),
-       [](const Bytes& bytes) {
-         ask_everything({{"model", written(bytes)}, {"machine", "2x4090"}});
-       }},
-      {"gguf", gguf_files,
-       [](const Bytes& bytes) {
-         ask_everything({{"model", written(bytes)}, {"machine", "2x4090"}});
-       }},
-      {"quantisation", quantisations, read_quantisation},
-      {"machine", golden("", "machine-v1.json"),
-       [](const Bytes& bytes) { ask_everything({{"machine", written(bytes)}}); }},
-      {"trace", traces, read_trace},
-      {"index", golden("store", "index"), read_journal, repair_journal},
+      {"index", both(golden("store", "index"), golden("store-2", "index")), read_journal,
+       repair_journal},
       {"chunk", chunks, read_chunk, repair_chunk},
+      {"note", notes, read_note, repair_chunk},
+      {"store_message", store_messages, read_store_message},
+      {"spec", specs(), read_spec},
   };
+}
+
+}  // namespace
+
+const std::vector<Parser>& parsers() {
+  static const std::vector<Parser> all = [] {
+    std::vector<Parser> joined = data_parsers();
+    for (Parser& parser : planner_parsers()) joined.push_back(std::move(parser));
+    return joined;
+  }();
   return all;
 }
 

@@ -1,21 +1,19 @@
 // Everything of Widelane's that reads bytes which it did not write in this process.
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <string>
 #include <vector>
 
+#include "inputs.hpp"
 #include "repairs.hpp"
 #include "widelane/tensor.hpp"
 
 namespace widelane::fuzzing {
 
-using Bytes = std::vector<std::byte>;
-
 struct Parser {
   std::string name;
-  std::function<std::vector<Bytes>()> seeds;
+  Seeds seeds;
   /// Goes as far as a user's call would. It may throw a widelane::Error, and nothing else.
   std::function<void(const Bytes&)> read;
   std::function<void(Mutant)> repair = [](Mutant) {};
@@ -24,6 +22,7 @@ struct Parser {
 };
 
 const std::vector<Parser>& parsers();
-Bytes contents_of(const std::filesystem::path& path);
+/// The part of parsers() that belongs to the planner.
+std::vector<Parser> planner_parsers();
 
 }  // namespace widelane::fuzzing
