@@ -1,11 +1,12 @@
 cmake_minimum_required(VERSION 3.22)
-project(Widelane VERSION 0.1.0 LANGUAGES CXX)
+project(Widelane VERSION 0.2.0 LANGUAGES CXX)
 
+set(WIDELANE_COMPONENTS all CACHE STRING "The parts of the library to build: all, or a list such as core;files")
 set(WIDELANE_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF, or AUTO if nvcc is found")
 set_property(CACHE WIDELANE_CUDA PROPERTY STRINGS AUTO ON OFF)
 set(WIDELANE_FFMPEG AUTO CACHE STRING "Build the software video module: ON, OFF, or AUTO if libavcodec is found")
 set_property(CACHE WIDELANE_FFMPEG PROPERTY STRINGS AUTO ON OFF)
-option(WIDELANE_CLI "Build the widelane command" ON)
+option(WIDELANE_CLI "Build the widelane command, if the component store is built" ON)
 option(WIDELANE_PYTHON "Build the Python extension, which pip asks for" OFF)
 option(WIDELANE_TESTS "Build the tests and benchmarks" OFF)
 
@@ -22,11 +23,15 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
 
 include(GNUInstallDirs)
+include(cmake/Components.cmake)
 include(cmake/Cuda.cmake)
 
 add_subdirectory(src)
-add_library(Widelane::widelane ALIAS widelane)
-if(WIDELANE_CLI)
+foreach(name IN ITEMS widelane ${widelane_components})
+  add_library(Widelane::${name} ALIAS widelane)
+endforeach()
+# The command calls the store and every component on which that rests.
+if(WIDELANE_CLI AND "store" IN_LIST widelane_components)
   add_subdirectory(cli)
 endif()
 if(WIDELANE_PYTHON)

@@ -4,6 +4,18 @@ PYTHON ?= python3
 CUDA ?= AUTO
 BUILD ?= build/make
 JOBS ?= $(shell nproc)
+PREFIX := .venv
+
+# CUDA=AUTO builds for the cards that are present, and without CUDA if there is none. This is decided
+# on every run, so a build folder follows a driver or a card that comes later.
+ifneq ($(CUDA),OFF)
+GPUS := $(or $(CUDAARCHS),$(shell scripts/gpu-architectures))
+endif
+ifeq ($(CUDA) $(GPUS)$(CUDACXX),AUTO none)
+WITH_CUDA := OFF
+else
+WITH_CUDA := $(CUDA:AUTO=ON)
+endif
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
@@ -23,32 +35,42 @@ VLLM_VERSIONS := 0.35.0 0.36.0
 VLLM_PIP := $(BIN)/uv pip install --quiet --python $(VLLM)
 CACHE := build/demo/kv-cache.safetensors
 
-.PHONY: install wheel demo test install-newest test-newest test-vllm sweep sanitize-gpu bench-nvcomp lint format packages clean
+.PHONY: install wheel dist demo test install-newest test-newest test-vllm sweep sanitize-gpu bench-nvcomp lint format packages test-packages clean
 
 install: wheel
+	$(BIN)/cmake --build $(BUILD) --target widelane
+	$(BIN)/cmake --install $(BUILD) --prefix $(PREFIX) > /dev/null
 	$(PIP) install --force-reinstall --no-deps $(BUILD)/dist/widelane-*.whl
+	@echo "Installed the Python package in .venv, and the C++ library in $(PREFIX)."
+ifeq ($(CUDA) $(WITH_CUDA),AUTO OFF)
+	@echo "No supported GPU was found, so this build is for the CPU only. CUDA=ON builds for all GPUs."
+endif
 
 # The wheel, the C++ tests and clang-tidy share one build folder, so nothing is compiled twice.
-wheel: .venv/build.installed
+wheel: .venv/build.installed $(if $(filter OFF,$(WITH_CUDA)),,.venv/nvcc.installed)
 	rm -rf $(BUILD)/dist
 	$(BIN)/python -m build --wheel --no-isolation --skip-dependency-check --outdir $(BUILD)/dist \
 	  -Cbuild-dir=$(BUILD) \
-	  -Ccmake.define.WIDELANE_CUDA=$(CUDA) \
+	  -Ccmake.define.WIDELANE_CUDA=$(WITH_CUDA) \
+	  -Ccmake.define.CMAKE_CUDA_ARCHITECTURES='$(or $(filter-out none unknown,$(GPUS)),all)' \
 	  -Ccmake.define.WIDELANE_TESTS=ON \
 	  -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	  -Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) \
 	  -Ccmake.define.CMAKE_CUDA_COMPILER_LAUNCHER=$(CCACHE)
 
+dist: .venv/nvcc.installed .venv/dist.installed
+	$(BIN)/python scripts/dist.py
+
 demo: install $(CACHE)
 	$(BIN)/widelane bench $(CACHE)
 
-$(CACHE): examples/save_kv_cache.py | .venv/test.installed
+$(CACHE): examples/save_kv_cache.py | .venv/demo.installed
 	$(BIN)/python examples/save_kv_cache.py LICENSE $@
 
 # It reads the whole card's free memory, which tests beside it would change.
 ALONE = tests/python/test_video.py::test_ten_thousand_calls_leak_no_memory[cuda]
 
-test: install .venv/test.installed
+test: test-packages install .venv/test.installed
 	$(BIN)/cmake --build $(BUILD)
 	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest '$(ALONE)'
@@ -64,7 +86,7 @@ ADAPTERS = tests/sweep tests/format/test_golden_kv.py tests/format/test_golden_s
   $(addprefix tests/python/test_plan_models.py::test_,caches_are_those_of_a_real_model \
     the_readers_defaults_are_those_of_transformers)
 
-test-newest: install-newest
+test-newest: test-packages install-newest
 	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -n $(JOBS) --dist loadfile $(ADAPTERS)
 
 # Every architecture, on the oldest and the newest transformers. It writes docs/models.md.
@@ -87,7 +109,7 @@ $(NEWEST)/installed: pyproject.toml | .venv/build.installed
 
 # The build for CPUs generates. Without a GPU the official packages cannot, but their schedulers run
 # on the same dependencies.
-test-vllm: wheel $(VLLM)/installed
+test-vllm: test-packages wheel $(VLLM)/installed
 	$(VLLM_PIP) --reinstall --no-deps $(BUILD)/dist/widelane-*.whl
 	for version in $(VLLM_VERSIONS); do \
 	  PYTHONPATH=$(VLLM)/$$version OMP_NUM_THREADS=1 $(VLLM)/bin/python -m pytest tests/vllm \
@@ -146,6 +168,9 @@ clean:
 	rm -rf build
 
 packages:
+	@scripts/install-packages build
+
+test-packages:
 	@scripts/install-packages
 
 $(BIN)/python: | packages
@@ -160,7 +185,12 @@ $(BIN)/python: | packages
 	$(PIP) install --group build
 	$(BIN)/python -m scikit_build_core.build requires --mode=wheel \
 	  | $(BIN)/python -c 'import json, sys; print(*json.load(sys.stdin), sep="\n")' > $@.txt
-	$(PIP) install --requirement $@.txt
+	grep -v ^nvidia- $@.txt | $(PIP) install --requirement /dev/stdin
+	@touch $@
+
+# The rest of the build's requirements is the CUDA compiler.
+.venv/nvcc.installed: .venv/build.installed
+	$(PIP) install --requirement $<.txt
 	@touch $@
 
 .venv/%.installed: pyproject.toml | .venv/pip.installed

@@ -22,6 +22,26 @@ function(widelane_find_nvcc result)
   endforeach()
 endfunction()
 
+# Sets `result` to the CUDA architectures to build for. Unless they are named, pip builds for the
+# cards that are present. Plain CMake builds for all that Widelane supports. So does pip where it
+# sees no card, as while a container image is built, because the result may then run anywhere.
+function(widelane_choose_gpus result)
+  set(gpus "${CMAKE_CUDA_ARCHITECTURES}")
+  if(NOT gpus)
+    set(gpus "$ENV{CUDAARCHS}")
+  endif()
+  if(NOT gpus AND SKBUILD)
+    execute_process(COMMAND bash "${PROJECT_SOURCE_DIR}/scripts/gpu-architectures"
+      OUTPUT_VARIABLE gpus OUTPUT_STRIP_TRAILING_WHITESPACE)
+    string(REGEX MATCH "^[0-9;]+$" gpus "${gpus}")
+  endif()
+  if(NOT gpus OR gpus STREQUAL "all")
+    # sm_80 code also runs on sm_86 and sm_89; its PTX covers cards that are not listed.
+    set(gpus 80 90-real 100-real 120-real)
+  endif()
+  set(${result} "${gpus}" PARENT_SCOPE)
+endfunction()
+
 set(WIDELANE_HAS_CUDA OFF)
 if(WIDELANE_CUDA AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   widelane_find_nvcc(widelane_nvcc)
@@ -40,13 +60,16 @@ if(WIDELANE_CUDA AND (CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX}))
       "The GPU back end needs CMake 3.25.2 or later, for C++20 in CUDA, and this is "
       "${CMAKE_VERSION}. Run `pip install cmake`, or pass -DWIDELANE_CUDA=OFF.")
   endif()
-  if(NOT DEFINED ENV{CUDAARCHS})
-    # sm_80 code also runs on sm_86 and sm_89; its PTX covers cards that are not listed.
-    set(CMAKE_CUDA_ARCHITECTURES "80;90-real;100-real;120-real" CACHE STRING "GPUs to build for")
-  endif()
+  # The choice is not cached, so that a build folder follows a change of cards.
+  widelane_choose_gpus(CMAKE_CUDA_ARCHITECTURES)
+  message(STATUS "Widelane CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-  cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH widelane_nvcc_folder)
+  set(widelane_nvcc "${CMAKE_CUDA_COMPILER}")
+  if(NOT widelane_nvcc)
+    set(widelane_nvcc "$ENV{CUDACXX}")
+  endif()
+  cmake_path(GET widelane_nvcc PARENT_PATH widelane_nvcc_folder)
   cmake_path(GET widelane_nvcc_folder PARENT_PATH widelane_toolkit)
   if(widelane_toolkit MATCHES "/nvidia/cu[0-9]+$")
     # The PyPI packages keep the runtime in lib, without a libcudart.so, while their nvcc looks in

@@ -31,10 +31,29 @@ bool succeeded(cudaError_t status) {
   return status == cudaSuccess;
 }
 
+// Explains why this build has no kernels for the current device, and what to do about it.
+std::string advice_on_missing_kernels() {
+  int device = 0;
+  int major = 0;
+  int minor = 0;
+  succeeded(cudaGetDevice(&device));
+  succeeded(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  succeeded(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
+  const std::string card = name_of(Device::cuda(device)) + " has compute capability " +
+                           std::to_string(major) + "." + std::to_string(minor);
+  if (major < 8) return card + ", and Widelane needs 8.0 or later";
+  return card +
+         ", but this Widelane was built for the CUDA architectures " WIDELANE_GPUS
+         ". Build it again on this machine, or with CUDAARCHS=" +
+         std::to_string(10 * major + minor) + " in the environment";
+}
+
 void require(cudaError_t status, std::string_view action) {
   if (succeeded(status)) return;
-  const std::string message =
-      "CUDA could not " + std::string(action) + ": " + cudaGetErrorString(status);
+  std::string message = "CUDA could not " + std::string(action) + ": " + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    message += ". " + advice_on_missing_kernels();
+  }
   if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
   throw Error(message);
 }
@@ -308,12 +327,7 @@ std::shared_ptr<void> trace(const std::function<std::string()>& name) {
   return {kDomain, [range](nvtxDomainHandle_t domain) { nvtxDomainRangeEnd(domain, range); }};
 }
 
-void check_launch() {
-  const cudaError_t status = cudaGetLastError();
-  require(status, status == cudaErrorNoKernelImageForDevice
-                      ? "start a kernel (Widelane needs compute capability 8.0 or later)"
-                      : "start a kernel");
-}
+void check_launch() { require(cudaGetLastError(), "start a kernel"); }
 
 void copy(void* to, const void* from, std::size_t bytes, Stream stream) {
   if (bytes == 0) return;

@@ -13,7 +13,7 @@ namespace gpu {
 
 Scope::Scope(Device device) {
   if (!device.is_cuda()) return;
-  throw Error("cannot use " + name_of(device) + ": this Widelane was built without CUDA");
+  throw Error("cannot use " + name_of(device) + ": " + kBuiltWithoutCuda);
 }
 Scope::~Scope() = default;
 

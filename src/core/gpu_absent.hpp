@@ -6,6 +6,10 @@
 
 namespace widelane::gpu {
 
-[[noreturn]] inline void refuse() { throw Error("this Widelane was built without CUDA"); }
+inline constexpr const char* kBuiltWithoutCuda =
+    "this Widelane was built without CUDA. To use a GPU, build it again with `make install "
+    "CUDA=ON`, or with the CMake option WIDELANE_CUDA=ON";
+
+[[noreturn]] inline void refuse() { throw Error(kBuiltWithoutCuda); }
 
 }  // namespace widelane::gpu

@@ -1,12 +1,11 @@
 #include "store/keys.hpp"
 
-#include <openssl/evp.h>
-
 #include <algorithm>
 #include <memory>
 #include <numeric>
 
 #include "format/kv_frame.hpp"
+#include "store/openssl.hpp"
 
 namespace widelane::storage {
 namespace {
@@ -34,13 +33,14 @@ void require(bool has_worked) {
 }
 
 const EVP_MD* sha256() {
-  static const EVP_MD* const kMethod = EVP_MD_fetch(nullptr, "SHA256", nullptr);
+  static const EVP_MD* const kMethod = openssl().EVP_MD_fetch(nullptr, "SHA256", nullptr);
   return kMethod;
 }
 
 Digest digest_of(std::string_view text) {
   Digest digest{};
-  require(EVP_Digest(text.data(), text.size(), digest.data(), nullptr, sha256(), nullptr) == 1);
+  require(openssl().EVP_Digest(text.data(), text.size(), digest.data(), nullptr, sha256(),
+                               nullptr) == 1);
   return digest;
 }
 
@@ -56,26 +56,27 @@ std::int64_t checked_chunk_tokens(std::int64_t tokens) {
 
 class Chain::Hash {
  public:
-  Hash() { require(own_ && EVP_DigestInit_ex(own_.get(), sha256(), nullptr) == 1); }
+  Hash() { require(own_ && openssl().EVP_DigestInit_ex(own_.get(), sha256(), nullptr) == 1); }
 
   void add(const void* data, std::size_t bytes) {
-    require(EVP_DigestUpdate(own_.get(), data, bytes) == 1);
+    require(openssl().EVP_DigestUpdate(own_.get(), data, bytes) == 1);
   }
 
   /// Returns the digest of the input so far. It finalises a copy, so more input can be added
   /// afterwards.
   [[nodiscard]] Digest so_far(bool has_state) const {
     Digest digest{};
-    require(spare_ && EVP_MD_CTX_copy_ex(spare_.get(), own_.get()) == 1 &&
-            EVP_DigestUpdate(spare_.get(), &kStateMark, has_state ? sizeof kStateMark : 0) == 1 &&
-            EVP_DigestFinal_ex(spare_.get(), digest.data(), nullptr) == 1);
+    require(spare_ && openssl().EVP_MD_CTX_copy_ex(spare_.get(), own_.get()) == 1 &&
+            openssl().EVP_DigestUpdate(spare_.get(), &kStateMark,
+                                       has_state ? sizeof kStateMark : 0) == 1 &&
+            openssl().EVP_DigestFinal_ex(spare_.get(), digest.data(), nullptr) == 1);
     return digest;
   }
 
  private:
   using Context = std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)>;
-  Context own_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
-  Context spare_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
+  Context own_{openssl().EVP_MD_CTX_new(), openssl().EVP_MD_CTX_free};
+  Context spare_{openssl().EVP_MD_CTX_new(), openssl().EVP_MD_CTX_free};
 };
 
 Chain::Chain(const Prefix& prefix, const StoreOptions& options)

@@ -8,6 +8,7 @@
 
 #include "core/interrupt.hpp"
 #include "format/errors.hpp"
+#include "store/openssl.hpp"
 
 namespace widelane {
 namespace storage {
@@ -58,6 +59,7 @@ Store::State::State(std::vector<std::string> specs, StoreOptions given, const Op
       serial(++stores_opened),
       counters(options.log),
       write_budget(options.write_buffer_bytes) {
+  openssl();  // Without it, fail here and not later on a tier's thread.
   if (specs.empty()) specs = {"ram:2GiB", "disk"};
   if (specs.size() > kMostTiers) throw files::UsageError("a store has at most 16 tiers");
   std::vector<std::unique_ptr<Tier>> tiers;

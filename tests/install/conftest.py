@@ -39,7 +39,7 @@ def run(tmp_path):
 @pytest.fixture
 def foreign_libraries(run):
     """The shared libraries that a binary needs beyond those that docs/building.md names."""
-    system = {"c", "m", "dl", "rt", "pthread", "stdc++", "gcc_s", "ssl", "crypto"}
+    system = {"c", "m", "dl", "rt", "pthread", "stdc++", "gcc_s"}
 
     def of(binary):
         lines = [line.split() for line in run("objdump", "-p", binary).splitlines()]

@@ -20,10 +20,26 @@ def test_the_example_builds_against_an_installed_tree(
     shutil.copytree(checkout / "examples/round_trip", tmp_path / "example")
     run(cmake, "-S", "example", "-B", "out", f"-DCMAKE_PREFIX_PATH={prefix}")
     run(cmake, "--build", "out")
+    assert (prefix / "include/widelane/store.hpp").exists()
     assert run(tmp_path / "out/round_trip").endswith(", exact\n")
     assert "pack" in run(prefix / "bin/widelane", "--help")
     video = ("bench", "--codec", "video:22", "--devices", "cpu", "--size", "64KiB")
     assert "encoded by x265" in run(prefix / "bin/widelane", *video)
+
+
+def test_make_install_leaves_a_package_that_a_program_for_0_1_finds(run, cmake, checkout, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.22)\n"
+        "project(App LANGUAGES CXX)\n"
+        "find_package(Widelane 0.1 REQUIRED)\n"
+        "find_package(Widelane 0.2 REQUIRED COMPONENTS store video)\n"
+        f"add_executable(app {checkout}/examples/round_trip/round_trip.cpp)\n"
+        "target_link_libraries(app PRIVATE Widelane::widelane Widelane::store)\n"
+    )
+    run(cmake, "-S", ".", "-B", "out", f"-DCMAKE_PREFIX_PATH={checkout / '.venv'}")
+    assert f"Widelane_DIR:PATH={checkout}/.venv/" in (tmp_path / "out/CMakeCache.txt").read_text()
+    run(cmake, "--build", "out")
+    assert run(tmp_path / "out/app").endswith(", exact\n")
 
 
 def test_the_oldest_cmake_configures_for_the_cpu_and_says_what_cuda_needs(run, checkout, tmp_path):

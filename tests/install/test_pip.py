@@ -95,4 +95,6 @@ def test_a_git_url_without_cuda(run, checkout, tmp_path, environment, assert_wor
     options = [f"--config-settings={setting}" for setting in settings]
     run(*cached, environment / "bin/pip", "install", *options, f"git+{source.as_uri()}")
     assert_works()
-    assert "built without CUDA" in run(environment / "bin/python", "-c", ASK_FOR_A_GPU)
+    refusal = run(environment / "bin/python", "-c", ASK_FOR_A_GPU)
+    assert "built without CUDA" in refusal
+    assert "make install CUDA=ON" in refusal

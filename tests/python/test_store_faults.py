@@ -231,6 +231,32 @@ def test_clear_takes_only_what_is_ours_and_files_are_private(server, tmp_path):
         assert left > set(foreign)
 
 
+def test_without_a_ca_the_systems_trust_store_decides(tmp_path, monkeypatch):
+    with SecureServer(tmp_path) as secure:
+        url = secure.url.replace(f"ca={tmp_path}/pool.crt&", "")
+        with open_store(url, timeout=20) as store, pytest.raises(wl.Error, match="verify failed"):
+            store.stats()
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "pool.crt"))
+        with open_store(url, timeout=20) as store:
+            assert Sequence(40).save(store).load(store) > 0
+
+
+def test_without_openssl_only_the_store_fails(tmp_path, run_python):
+    (tmp_path / "libssl.so.3").write_text("This hides the system's library.")
+    result = run_python(
+        """
+        import numpy, widelane as wl
+        assert wl.decode(wl.encode(numpy.ones(99, "f4"))).sum() == 99
+        try:
+            wl.Store(["ram:1MiB"])
+        except wl.Error as error:
+            print(error)
+        """,
+        LD_LIBRARY_PATH=str(tmp_path),
+    )
+    assert "the store needs OpenSSL 3, which cannot be loaded" in result.stdout
+
+
 def test_passwords_appear_nowhere_and_certificates_are_checked(tmp_path, caplog, capfd, server):
     with SecureServer(tmp_path) as secure:
         stranger, _ = make_certificate(tmp_path, "stranger")

@@ -43,8 +43,9 @@ const ffmpeg::Calls& calls() {
     if (module.find(ffmpeg::kEntry, entry)) return entry();
     throw Unavailable(
         "the software video back end cannot be loaded (" + module.failure() +
-        "). Install FFmpeg's libraries (apt install libavcodec-dev), and then install Widelane "
-        "again");
+        "). It needs FFmpeg and x265, which are under the GPL, so release wheels leave it out. "
+        "Install FFmpeg's libraries (apt install libavcodec-dev), and then build Widelane from "
+        "source, with its component video");
   }();
   return found;
 }

@@ -4,8 +4,6 @@
 #include <linux/sockios.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
-#include <openssl/err.h>
-#include <openssl/ssl.h>
 #include <poll.h>
 #include <sys/ioctl.h>
 
@@ -17,6 +15,7 @@
 
 #include "core/clock.hpp"
 #include "core/units.hpp"
+#include "store/openssl.hpp"
 #include "widelane/interrupt.hpp"
 
 namespace widelane::storage::valkey {
@@ -33,10 +32,10 @@ using Addresses = std::shared_ptr<addrinfo>;
 [[noreturn]] void fail(int error) { throw Error(std::strerror(error)); }
 
 [[noreturn]] void fail_tls(const std::string& what) {
-  const unsigned long code = ERR_get_error();
-  const char* reason =
-      ERR_SYSTEM_ERROR(code) ? std::strerror(ERR_GET_REASON(code)) : ERR_reason_error_string(code);
-  ERR_clear_error();
+  const unsigned long code = openssl().ERR_get_error();
+  const char* reason = ERR_SYSTEM_ERROR(code) ? std::strerror(ERR_GET_REASON(code))
+                                              : openssl().ERR_reason_error_string(code);
+  openssl().ERR_clear_error();
   throw Error(what + ": " + (reason != nullptr ? reason : "the connection was closed"));
 }
 
@@ -77,22 +76,24 @@ std::vector<Descriptor>::iterator first_writable(std::vector<Descriptor>& socket
 /// connection.
 BIO* writer_without_sigpipe(int descriptor) {
   static const BIO_METHOD* const kMethod = [] {
-    BIO_METHOD* method = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "quiet socket");
-    BIO_meth_set_write(method, [](BIO* bio, const char* data, int size) {
-      const auto file = static_cast<int>(reinterpret_cast<std::intptr_t>(BIO_get_data(bio)));
+    BIO_METHOD* method = openssl().BIO_meth_new(
+        openssl().BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "quiet socket");
+    openssl().BIO_meth_set_write(method, [](BIO* bio, const char* data, int size) {
+      const auto file =
+          static_cast<int>(reinterpret_cast<std::intptr_t>(openssl().BIO_get_data(bio)));
       const auto sent = static_cast<int>(::send(file, data, size, MSG_NOSIGNAL));
-      BIO_clear_retry_flags(bio);
-      if (sent < 0 && (errno == EAGAIN || errno == EINTR)) BIO_set_retry_write(bio);
+      openssl().BIO_clear_retry_flags(bio);
+      if (sent < 0 && (errno == EAGAIN || errno == EINTR)) openssl().BIO_set_retry_write(bio);
       return sent;
     });
-    BIO_meth_set_ctrl(
+    openssl().BIO_meth_set_ctrl(
         method, [](BIO*, int command, long, void*) { return command == BIO_CTRL_FLUSH ? 1L : 0L; });
     return method;
   }();
-  BIO* bio = BIO_new(kMethod);
+  BIO* bio = openssl().BIO_new(kMethod);
   if (bio == nullptr) fail_tls("TLS");
-  BIO_set_data(bio, reinterpret_cast<void*>(static_cast<std::intptr_t>(descriptor)));
-  BIO_set_init(bio, 1);
+  openssl().BIO_set_data(bio, reinterpret_cast<void*>(static_cast<std::intptr_t>(descriptor)));
+  openssl().BIO_set_init(bio, 1);
   return bio;
 }
 
@@ -134,21 +135,23 @@ bool is_numeric(const std::string& host) {
 
 std::shared_ptr<SSL_CTX> tls_for(const Address& address) {
   if (!address.uses_tls) return {};
-  std::shared_ptr<SSL_CTX> tls(SSL_CTX_new(TLS_client_method()), SSL_CTX_free);
+  std::shared_ptr<SSL_CTX> tls(openssl().SSL_CTX_new(openssl().TLS_client_method()),
+                               openssl().SSL_CTX_free);
   if (!tls) fail_tls("TLS");
-  SSL_CTX_set_min_proto_version(tls.get(), TLS1_2_VERSION);
-  SSL_CTX_set_verify(tls.get(), SSL_VERIFY_PEER, nullptr);
-  SSL_CTX_set_mode(tls.get(), SSL_MODE_ENABLE_PARTIAL_WRITE);
+  openssl().SSL_CTX_set_min_proto_version(tls.get(), TLS1_2_VERSION);
+  openssl().SSL_CTX_set_verify(tls.get(), SSL_VERIFY_PEER, nullptr);
+  openssl().SSL_CTX_set_mode(tls.get(), SSL_MODE_ENABLE_PARTIAL_WRITE);
   // An encrypted key fails to load, where OpenSSL's default would prompt on the terminal.
-  SSL_CTX_set_default_passwd_cb(tls.get(), [](char*, int, int, void*) { return -1; });
-  const int trusts = address.ca.empty() ? SSL_CTX_set_default_verify_paths(tls.get())
-                                        : SSL_CTX_load_verify_file(tls.get(), address.ca.c_str());
+  openssl().SSL_CTX_set_default_passwd_cb(tls.get(), [](char*, int, int, void*) { return -1; });
+  const int trusts = address.ca.empty()
+                         ? openssl().SSL_CTX_set_default_verify_paths(tls.get())
+                         : openssl().SSL_CTX_load_verify_file(tls.get(), address.ca.c_str());
   if (trusts != 1) fail_tls("cannot read its ca");
   if (address.certificate.empty()) return tls;
   const std::string& key = address.key.empty() ? address.certificate : address.key;
-  if (SSL_CTX_use_certificate_chain_file(tls.get(), address.certificate.c_str()) != 1)
+  if (openssl().SSL_CTX_use_certificate_chain_file(tls.get(), address.certificate.c_str()) != 1)
     fail_tls("cannot read its cert");
-  if (SSL_CTX_use_PrivateKey_file(tls.get(), key.c_str(), SSL_FILETYPE_PEM) != 1)
+  if (openssl().SSL_CTX_use_PrivateKey_file(tls.get(), key.c_str(), SSL_FILETYPE_PEM) != 1)
     fail_tls("cannot read its key");
   return tls;
 }
@@ -190,18 +193,19 @@ Descriptor connect_to_any(const addrinfo* addresses, Deadline& deadline) {
 }
 
 Socket::Socket(const Node& node, SSL_CTX* tls, const std::string& name, Deadline& deadline)
-    : file_(connect_to_any(resolve(node, deadline).get(), deadline)), session_(nullptr, SSL_free) {
+    : file_(connect_to_any(resolve(node, deadline).get(), deadline)),
+      session_(nullptr, openssl().SSL_free) {
   const int on = 1;
   setsockopt(file_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   if (tls == nullptr) return;
-  session_.reset(SSL_new(tls));
+  session_.reset(openssl().SSL_new(tls));
   SSL* session = session_.get();
-  if (session == nullptr || SSL_set_rfd(session, file_.get()) != 1 ||
-      SSL_set1_host(session, name.c_str()) != 1)
+  if (session == nullptr || openssl().SSL_set_rfd(session, file_.get()) != 1 ||
+      openssl().SSL_set1_host(session, name.c_str()) != 1)
     fail_tls("TLS");
-  SSL_set0_wbio(session, writer_without_sigpipe(file_.get()));
-  if (!is_numeric(name)) SSL_set_tlsext_host_name(session, name.c_str());
-  finish([&] { return SSL_connect(session); }, deadline);
+  openssl().SSL_set0_wbio(session, writer_without_sigpipe(file_.get()));
+  if (!is_numeric(name)) openssl().SSL_set_tlsext_host_name(session, name.c_str());
+  finish([&] { return openssl().SSL_connect(session); }, deadline);
 }
 
 void Socket::wait(short events, Deadline& deadline) const {
@@ -218,10 +222,10 @@ void Socket::wait(short events, Deadline& deadline) const {
 
 int Socket::finish(const std::function<int()>& call, Deadline& deadline) {
   for (;;) {
-    ERR_clear_error();
+    openssl().ERR_clear_error();
     const int result = call();
     if (result > 0) return result;
-    const int why = SSL_get_error(session_.get(), result);
+    const int why = openssl().SSL_get_error(session_.get(), result);
     if (why != SSL_ERROR_WANT_READ && why != SSL_ERROR_WANT_WRITE) fail_tls("TLS");
     wait(why == SSL_ERROR_WANT_READ ? POLLIN : POLLOUT, deadline);
     deadline.check();
@@ -232,7 +236,8 @@ void Socket::send(Bytes bytes, Deadline& deadline) {
   while (!bytes.empty()) {
     const auto size = static_cast<int>(std::min(bytes.size(), kMostAtOnce));
     const ssize_t sent =
-        session_ ? finish([&] { return SSL_write(session_.get(), bytes.data(), size); }, deadline)
+        session_ ? finish([&] { return openssl().SSL_write(session_.get(), bytes.data(), size); },
+                          deadline)
                  : ::send(file_.get(), bytes.data(), size, MSG_NOSIGNAL);
     if (sent >= 0) {
       bytes = bytes.subspan(sent);
@@ -250,7 +255,8 @@ std::size_t Socket::receive(std::span<std::byte> into, Deadline& deadline) {
   const auto size = static_cast<int>(std::min(into.size(), kMostAtOnce));
   for (;;) {
     const ssize_t count =
-        session_ ? finish([&] { return SSL_read(session_.get(), into.data(), size); }, deadline)
+        session_ ? finish([&] { return openssl().SSL_read(session_.get(), into.data(), size); },
+                          deadline)
                  : recv(file_.get(), into.data(), size, 0);
     if (count == 0) throw Error("the server closed the connection");
     if (count > 0) {
