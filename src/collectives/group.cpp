@@ -15,6 +15,11 @@
 #include "core/units.hpp"
 #include "widelane/interrupt.hpp"
 
+// Release wheels are built with headers that are older than this system call.
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434  // NOLINT(readability-identifier-naming)
+#endif
+
 namespace widelane::collectives {
 namespace {
 
