@@ -61,7 +61,11 @@ wheel: .venv/build.installed $(if $(filter OFF,$(WITH_CUDA)),,.venv/nvcc.install
 dist: .venv/nvcc.installed .venv/dist.installed
 	$(BIN)/python scripts/dist.py
 
-demo: install $(CACHE)
+# PyTorch downloads while Widelane compiles. Not so with CUDA, since installing PyTorch may replace
+# packages of NVIDIA's that the compiler is reading.
+demo: .venv/build.installed
+	$(MAKE) --no-print-directory $(if $(filter OFF,$(WITH_CUDA)),--jobs=2 SIDE_BY_SIDE=1) wheel $(CACHE)
+	$(MAKE) --no-print-directory --old-file=wheel install
 	$(BIN)/widelane bench $(CACHE)
 
 $(CACHE): examples/save_kv_cache.py | .venv/demo.installed
@@ -198,4 +202,6 @@ $(BIN)/python: | packages
 	@touch $@
 
 # Two pips must not write to one environment at once. JOBS sets the compilers' parallelism.
+ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
+endif
