@@ -282,6 +282,9 @@ if("store" IN_LIST widelane_components)
 endif()
 
 set_source_files_properties(files/zip_reader.cpp files/zip_writer.cpp PROPERTIES COMPILE_DEFINITIONS ZLIB_CONST)
+# GCC 12 sees an overlapping copy in "text" + std::string, where there is none.
+set_source_files_properties(plan/split_layers.cpp plan/split_streaming.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 set_source_files_properties(codec/video/software_module.cpp PROPERTIES
   COMPILE_DEFINITIONS WIDELANE_LIBRARY_FOLDER="${CMAKE_INSTALL_LIBDIR}")
 set_source_files_properties(codec/video/executor.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
