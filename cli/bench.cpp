@@ -59,6 +59,16 @@ std::vector<Device> devices_of(const Arguments& arguments) {
   return gpus_in(text, 1, 2, "--devices takes cpu, one GPU or two, as in 0,1");
 }
 
+/// Tells a user who named no device why there is no GPU, such as a build without CUDA.
+void explain_if_no_gpu() {
+  if (gpu_count() > 0) return;
+  try {
+    const gpu::Scope first(Device::cuda(0));
+  } catch (const Error& absence) {
+    std::cerr << "widelane: only the CPU is used: " << printable(absence.what()) << '\n';
+  }
+}
+
 void refuse_beside(const std::string& mode, const Arguments& arguments,
                    std::initializer_list<const char*> names) {
   for (const char* name : names) {
@@ -109,12 +119,7 @@ void check_report_page(const std::filesystem::path& page) {
   std::vector<Device> gpus;
   if (!arguments.has("--devices")) {
     for (int index = 0; index < gpu_count(); ++index) gpus.push_back(Device::cuda(index));
-    try {
-      // Without a GPU, this throws an Error that says why there is none.
-      if (gpus.empty()) const gpu::Scope first(Device::cuda(0));
-    } catch (const Error& absence) {
-      std::cerr << "widelane: only the CPU is checked: " << printable(absence.what()) << '\n';
-    }
+    explain_if_no_gpu();
   } else if (fold_case(arguments.text("--devices")) != "cpu") {
     gpus = gpus_in(arguments.text("--devices"), 1, kMostGpus,
                    "with --report, --devices takes cpu or a list of GPUs, as in 0,1");
@@ -255,6 +260,7 @@ void run(const Arguments& arguments) {
                 ", which most of the file is");
   });
 
+  if (!arguments.has("--devices")) explain_if_no_gpu();
   if (std::ranges::any_of(report.rows, &BenchRow::is_video)) {
     report.video_encoder = video_encoder_of(report.device);
     report.video_decoder = video_decoder_of(report.device);

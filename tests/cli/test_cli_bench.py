@@ -37,6 +37,12 @@ def test_it_says_where_it_ran_and_on_what(cli):
     assert ("over PCIe" if torch.cuda.is_available() else "the CPU") in text
 
 
+def test_it_says_why_it_uses_no_gpu(cli, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "only the CPU is used: cannot use cuda:0" in cli.run("bench", *SMALL).stderr
+    assert not cli.run("bench", "--devices", "cpu", *SMALL).stderr
+
+
 def test_integers_are_measured_without_the_lossy_codecs(cli):
     assert [row["codec"] for row in cli.json("bench", "ids", *SMALL)["codecs"]] == [
         "copy",
