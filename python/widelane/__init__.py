@@ -3,6 +3,9 @@
 Importing this package loads no framework and makes no CUDA call, so the process can still fork.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from . import plan
 from ._batch import check, decode_into, encode_into, max_frame_bytes, workspace_bytes
 from ._frame import Frame
@@ -48,3 +51,12 @@ __all__ = [
     "synchronize",
     "workspace_bytes",
 ]
+
+# Hidden from type checkers, which would otherwise accept any attribute of this module.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Imports a subpackage that needs a framework, such as widelane.torch, on first use."""
+        if name in ("attention", "distributed", "engine", "torch", "transformers"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

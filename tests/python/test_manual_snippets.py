@@ -30,7 +30,8 @@ GUIDES = {
     "attention": "handle.link_bytes > 0 and out.sequences.shape == (1, 1208)",
     "offloading": "cache.host_bytes > 0 and all(p.grad is not None for p in model.parameters())",
     "splitting": "attached.statistics and len(logits) == 4 and logits.isfinite().all()",
-    "weights": "handle.statistics.model_bytes and large(out).logits.equal(model(out).logits)",
+    "weights": "handle.statistics.model_bytes and large(out).logits.equal(model(out).logits)"
+    " and large.generation_config.pad_token_id == 7",
     "video": "error < 0.1 and (shown.int() - picture.int()).abs().max() < 4",
 }
 
@@ -75,8 +76,10 @@ def test_in_one_process(page, device, tmp_path, monkeypatch):
 @pytest.fixture
 def stand_in(tmp_path):
     """Returns a function that points a guide's example at a tiny model and at a device."""
-    make_model("llama-3.1").save_pretrained(tmp_path)
-    words = {word: i for i, word in enumerate(["<pad>", "?", "one", "two", "three", "four"])}
+    model = make_model("llama-3.1")
+    model.generation_config = tf.GenerationConfig(pad_token_id=7)  # config.json does not say so.
+    model.save_pretrained(tmp_path)
+    words = {word: i for i, word in enumerate(["<pad>", "?", "quick", "fox", "lazy", "dog"])}
     tokenizer = Tokenizer(models.WordLevel(words, unk_token="?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)

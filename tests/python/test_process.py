@@ -152,3 +152,12 @@ def test_host_frames_hold_pinned_memory_until_they_are_dropped(run_python, cuda)
 def test_the_package_has_its_version_and_types():
     assert wl.__version__ == importlib.metadata.version("widelane")
     assert {"py.typed", "_native.pyi"} <= {path.name for path in Path(wl.__file__).parent.iterdir()}
+
+
+def test_subpackages_load_on_first_use(run_python):
+    run_python("""
+        import widelane
+        assert "torch" not in sys.modules and not hasattr(widelane, "missing")
+        assert callable(widelane.torch.offload_weights)
+        assert callable(widelane.transformers.OffloadedCache)
+    """)
