@@ -135,14 +135,15 @@ $(VLLM)/installed: pyproject.toml | .venv/build.installed
 	@touch $@
 
 # Needs a GPU, and compute-sanitizer from a CUDA toolkit. The sanitizer makes launches wait, which
-# two tests forbid, and is too slow for 4 GiB and for the look-back's deadline. For the same reason
-# it can run only those collectives in which the host does the waiting. Without a limit on queued
-# launches, racecheck takes more than 100 GiB of host memory for the tests of `calibrated`.
+# two tests forbid. It is too slow for 4 GiB, for ten thousand calls and for the look-back's
+# deadline. Because launches wait, it can run only those collectives in which the host does the
+# waiting. Without a limit on queued launches, racecheck takes more than 100 GiB of host memory for
+# the tests of `calibrated`.
 sanitize-gpu: wheel
 	$(BIN)/cmake --build $(BUILD) --target widelane_test widelane_collectives_test widelane_fuzz_test
 	for tool in memcheck racecheck synccheck; do \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/bin/widelane_test \
-	    --gtest_filter='*Gpu*-*Huge*:*NeitherWait*:*DoNotWait*:*Lookback*:*Calibrated*' || exit; \
+	    --gtest_filter='*Gpu*-*Huge*:*NeitherWait*:*DoNotWait*:*Lookback*:*TenThousand*:*Calibrated*' || exit; \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 --force-synchronization-limit 1 \
 	    $(BUILD)/bin/widelane_test --gtest_filter='*Calibrated*Gpu*' || exit; \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/bin/widelane_collectives_test \

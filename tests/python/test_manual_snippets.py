@@ -62,8 +62,8 @@ def test_in_one_process(page, device, tmp_path, monkeypatch):
     given |= {"work": steps, "steps": steps, "step": steps.append}
     with Server(tmp_path) as pool:
         places = {"smollm2.profile": tmp_path / "profile", "/var/cache/kv": tmp_path}
-        names = ("HuggingFaceTB/SmolLM2-135M-Instruct", "model.wl")
-        places |= dict.fromkeys(names, tmp_path / "model")
+        names = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")]
+        places |= dict.fromkeys([*names, "model.wl"], tmp_path / "model")
         places |= {"valkey://127.0.0.1:6379": pool.url}
         places |= dict.fromkeys(('"cuda"', '"cuda:0"', '"cuda:1"'), f'"{device}"')
         for snippet in blocks(page, "python"):

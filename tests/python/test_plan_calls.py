@@ -39,7 +39,7 @@ def run(answer, call, device, **places):
     """Runs the answer's set-up and one of its calls, and returns their variables."""
     setup = textwrap.dedent(re.search(r"start with:\n((?:    .*\n)+)", str(answer))[1])
     places = {f'"cuda:{index}"': f'"{device}"' for index in range(8)} | places
-    if device == "cpu":
+    if str(device) == "cpu":
         # Without a device, offload_weights takes a GPU if the machine has one.
         call = re.sub(r'(offload_weights\(model, "\w+", "[\w:]+")\)', r'\1, device="cpu")', call)
     exec(setup, names := {})
