@@ -4,7 +4,9 @@ add_subdirectory(${PROJECT_SOURCE_DIR}/bench/kit kit)
 
 add_executable(widelane_cli
   bench.cpp
-  bench_report.cpp
+  bench_in_python.cpp
+  bench_lists.cpp
+  bench_print.cpp
   command.cpp
   hand_over.cpp
   inspect.cpp

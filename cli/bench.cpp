@@ -1,25 +1,18 @@
 #include "bench.hpp"
 
-#include <charconv>
-#include <filesystem>
 #include <iostream>
-#include <sstream>
 
+#include "bench_in_python.hpp"
+#include "bench_lists.hpp"
 #include "command.hpp"
 #include "core/dtype.hpp"
 #include "core/units.hpp"
-#include "files/input_file.hpp"
-#include "files/output_file.hpp"
-#include "files/overwrite.hpp"
 #include "format/clips.hpp"
 #include "format/header.hpp"
-#include "hand_over.hpp"
 #include "kit/relative_error.hpp"
 #include "kit/rig.hpp"
-#include "outputs.hpp"
 #include "report.hpp"
 #include "terminal.hpp"
-#include "widelane/collectives.hpp"
 
 namespace widelane::cli {
 namespace {
@@ -29,111 +22,16 @@ using bench::Sample;
 constexpr std::size_t kMostRead = std::size_t{1} << 30;
 constexpr std::size_t kMostSample = std::size_t{4} << 30;
 
-std::vector<std::string> split(const std::string& text) {
-  std::vector<std::string> items;
-  std::istringstream stream(text + ',');
-  for (std::string item; std::getline(stream, item, ',');) items.push_back(fold_case(item));
-  return items;
-}
-
-/// Throws a UsageError with `usage` unless the text lists from `least` to `most` usable GPUs.
-std::vector<Device> gpus_in(const std::string& text, std::size_t least, std::size_t most,
-                            const std::string& usage) {
-  const auto refuse = [&] { throw UsageError(usage + "; got '" + text + "'"); };
-  std::vector<Device> devices;
-  for (std::string item : split(text)) {
-    if (item.starts_with("cuda:")) item.erase(0, 5);
-    Device device;
-    const char* end = item.data() + item.size();
-    if (std::from_chars(item.data(), end, device.index).ptr != end || !device.is_cuda()) refuse();
-    devices.push_back(device);
-  }
-  if (devices.size() < least || devices.size() > most) refuse();
-  for (const Device device : devices) as_usage([&] { const gpu::Scope usable(device); });
-  return devices;
-}
-
 std::vector<Device> devices_of(const Arguments& arguments) {
   const std::string text = arguments.text("--devices", gpu_count() > 0 ? "0" : "cpu");
   if (fold_case(text) == "cpu") return {Device::cpu()};
   return gpus_in(text, 1, 2, "--devices takes cpu, one GPU or two, as in 0,1");
 }
 
-/// Tells a user who named no device why there is no GPU, such as a build without CUDA.
-void explain_if_no_gpu() {
-  if (gpu_count() > 0) return;
-  try {
-    const gpu::Scope first(Device::cuda(0));
-  } catch (const Error& absence) {
-    std::cerr << "widelane: only the CPU is used: " << printable(absence.what()) << '\n';
-  }
-}
-
-void refuse_beside(const std::string& mode, const Arguments& arguments,
-                   std::initializer_list<const char*> names) {
-  for (const char* name : names) {
-    if (arguments.has(name)) throw UsageError(mode + " does not take " + name);
-  }
-}
-
-/// Rewrites --devices in the one form that Python reads: "0,1", or "cpu" if there are no GPUs.
-void set_devices(Arguments& arguments, const std::vector<Device>& gpus) {
-  std::string indices;
-  for (const Device device : gpus)
-    indices.append(indices.empty() ? "" : ",").append(std::to_string(device.index));
-  arguments.given.erase("--devices");
-  arguments.given.emplace("--devices", gpus.empty() ? "cpu" : indices);
-}
-
-// NCCL comes with torch, so this comparison runs in Python.
-[[noreturn]] void compare_collectives(Arguments arguments) {
-  refuse_beside("--collectives", arguments, {"FILE", "--size", "--threads"});
-  set_devices(arguments, gpus_in(arguments.text("--devices", "0,1"), 2, kMaxRanks,
-                                 "with --collectives, --devices takes 2 to 8 GPUs, as in 0,1"));
-  hand_over("widelane.distributed._bench", "bench --collectives", arguments);
-}
-
-/// Throws a UsageError if writing the page would destroy anything but an earlier report.
-void check_report_page(const std::filesystem::path& page) {
-  // python/widelane/_report/page.py starts every page with this heading.
-  constexpr std::string_view kHeading = "## Widelane hardware report\n";
-  const auto is_report = [&](const std::filesystem::path& path) {
-    const files::InputFile file(path);
-    return file.size() >= kHeading.size() && file.read(0, kHeading.size()) == kHeading;
-  };
-  std::error_code absent;
-  if (!std::filesystem::is_regular_file(page, absent) || files::open_descriptor_named(page)) return;
-  const files::OverwriteRule rule{.kind = "a hardware report",
-                                  .is_of_kind = is_report,
-                                  .remedy = "remove it, or choose another name"};
-  rule.check(page);
-  refuse_link(page);
-}
-
-// Python runs the checks in child processes, some of which are this program.
-[[noreturn]] void write_hardware_report(Arguments arguments) {
-  constexpr std::size_t kMostGpus = 64;
-  refuse_beside("--report", arguments, {"FILE", "--size", "--codec", "--collectives", "--threads"});
-  if (!arguments.has("--out")) arguments.given.emplace("--out", "widelane-report.md");
-  check_report_page(arguments.text("--out"));
-  std::vector<Device> gpus;
-  if (!arguments.has("--devices")) {
-    for (int index = 0; index < gpu_count(); ++index) gpus.push_back(Device::cuda(index));
-    explain_if_no_gpu();
-  } else if (fold_case(arguments.text("--devices")) != "cpu") {
-    gpus = gpus_in(arguments.text("--devices"), 1, kMostGpus,
-                   "with --report, --devices takes cpu or a list of GPUs, as in 0,1");
-  }
-  set_devices(arguments, gpus);
-  arguments.given.emplace("--program", std::filesystem::read_symlink("/proc/self/exe").string());
-  hand_over("widelane._report.command", "bench --report", arguments,
-            {.names = "Widelane's Python package", .requirement = "widelane"});
-}
-
 std::vector<BenchRow> rows_of(const Arguments& arguments) {
   std::vector<BenchRow> rows(1);
   for (const std::string& spec :
-       split(arguments.text("--codec", "lossless,fixed:8,fixed:6,fixed:4"))) {
+       items_in(arguments.text("--codec", "lossless,fixed:8,fixed:6,fixed:4"))) {
     const Codec codec = as_usage([&] { return for_lone_tensors(Codec::parse(spec)); });
     if (codec.is_auto()) throw UsageError("auto is raw or lossless; name those to measure them");
     rows.push_back({codec});

@@ -1,4 +1,4 @@
-// What `widelane bench` finds, and how it is printed. docs/benchmarks.md lists the JSON fields.
+// What `widelane bench` finds, and how it is printed. docs/cli.md lists the JSON fields.
 #pragma once
 
 #include <iosfwd>

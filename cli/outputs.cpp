@@ -63,6 +63,14 @@ void check_page(const fs::path& path) {
   });
 }
 
+void check_report_page(const fs::path& path) {
+  // python/widelane/_report/page.py starts every page with this heading.
+  check_kind(path, "a hardware report", [](const fs::path& file) {
+    return start_of(file).starts_with("## Widelane hardware report\n");
+  });
+  refuse_link(path);
+}
+
 void check_profile(const fs::path& path, const fs::path& model) {
   // A profile is written under another name and then renamed, so a hard link does no harm.
   if (fs::is_symlink(path)) refuse_link(path);

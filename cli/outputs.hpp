@@ -15,6 +15,9 @@ void check_machine_file(const std::filesystem::path& path);
 /// Throws a UsageError if `path` holds anything but an HTML page.
 void check_page(const std::filesystem::path& path);
 
+/// Throws a UsageError if `path` is a link, or holds anything but a page of `bench --report`.
+void check_report_page(const std::filesystem::path& path);
+
 /// Throws a UsageError if `path` is a symbolic link, or a file of the model in the folder `model`.
 void check_profile(const std::filesystem::path& path, const std::filesystem::path& model);
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from .results import Status
 
-# cli/bench.cpp knows an earlier report by this heading, and overwrites no other file.
+# cli/outputs.cpp knows an earlier report by this heading, and overwrites no other file.
 _HEADING = "## Widelane hardware report"
 _UNKNOWN = "unknown"
 
