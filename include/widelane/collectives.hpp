@@ -48,7 +48,7 @@ struct CommunicatorOptions {
   /// The GPU to prepare now. Otherwise the first call on a GPU does that, and cannot be captured.
   Device device{};
   /// The most bytes of a tensor in one message, from 4 KiB to 16 MiB. All ranks give the same. The
-  /// default, 0, is 8 MiB for two ranks, and else 8 MiB divided by the number of ranks.
+  /// default, 0, is 8 MiB for two ranks, 2 MiB for three or four, and 1 MiB for more.
   std::size_t piece_bytes = 0;
 };
 

@@ -6,9 +6,9 @@
 #include <sys/syscall.h>
 
 #include <algorithm>
-#include <bit>
 #include <thread>
 
+#include "collectives/piece_sizes.hpp"
 #include "collectives/shared_memory.hpp"
 #include "core/clock.hpp"
 #include "core/gpu.hpp"
@@ -48,9 +48,7 @@ double checked_timeout(double seconds) {
 }
 
 u64 checked_piece_bytes(u64 asked, u32 ranks) {
-  // Each round costs the caller's stream several launches, so pieces are as large as a modest
-  // amount of shared memory allows. Among more than two ranks, a round has a piece for each rank.
-  if (asked == 0) return (8 << 20) / (ranks == 2 ? 1 : std::bit_ceil(ranks));
+  if (asked == 0) return default_piece_bytes(ranks);
   if (asked < kLeastPieceBytes || asked > kMostPieceBytes)
     throw Error("piece_bytes must be from 4 KiB to 16 MiB, not " + std::to_string(asked));
   return asked;

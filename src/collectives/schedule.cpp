@@ -3,14 +3,11 @@
 #include <algorithm>
 #include <bit>
 
+#include "collectives/piece_sizes.hpp"
+
 namespace widelane::collectives {
 namespace {
 
-// While the first piece goes up and the last comes down, half of the link idles. So a tensor is cut
-// into this many rounds, as far as the sizes below allow.
-constexpr u64 kWantedRounds = 8;
-// A smaller piece costs more to queue than it takes to cross.
-constexpr u64 kLeastPieceBytes = 1 << 20;
 // With fewer rows, the codecs keep no statistics for each channel.
 constexpr u64 kLeastPieceRows = 128;
 // Longer rows are too few in a piece to be worth keeping whole.
@@ -32,8 +29,8 @@ Cut::Cut(DType dtype, const Shape& shape, u32 shards, u64 piece_bytes) {
   rows = bytes / row_bytes;
   // A step is a multiple of 16 bytes, so that an aligned tensor's pieces are aligned too.
   while (step_ * row_bytes % sizeof(Quad) != 0) step_ *= 2;
-  const u64 wanted = std::max(
-      {ceil_div(rows, kWantedRounds * shards), kLeastPieceBytes / row_bytes, kLeastPieceRows});
+  const u64 wanted = std::max({ceil_div(rows, kWantedRounds * shards),
+                               kLeastWantedPieceBytes / row_bytes, kLeastPieceRows});
   const u64 piece_rows = std::min(std::bit_ceil(wanted), piece_bytes / row_bytes) / step_ * step_;
   // Rounding down, where the limit allows it, keeps every piece at `wanted` or more.
   const u64 limit = piece_bytes / row_bytes / step_ * step_;

@@ -141,7 +141,8 @@ class Placement {
   }
 
  private:
-  /// An uncoded output head may cost less than the room to decode it.
+  /// An uncoded output head may cost less than the room to decode it. This models the rule of
+  /// python/widelane/torch/_weights/working_memory.py.
   void leave_head_uncoded_if_it_pays(double budget) {
     const double gain = largest_ - largest_beside_head_ - (head_.raw_bytes - head_.coded_bytes);
     const double least = plain_ + head_.raw_bytes + largest_beside_head_ + 4 * segment();

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "collectives/piece_sizes.hpp"
 #include "widelane/collectives.hpp"
 
 namespace widelane::planning {
@@ -18,10 +19,6 @@ constexpr double kKernelSeconds = 5e-6;
 constexpr double kKernelShare = 0.45;
 // A large sum goes in pieces, by the copy engines.
 constexpr double kPiecesSeconds = 33e-6;
-constexpr double kLeastPieceBytes = 1 << 20;
-constexpr double kMostPairPieceBytes = 8 << 20;
-constexpr double kMostPieceBytes = 4 << 20;
-constexpr double kUsualRounds = 8;
 // The link idles for so long between two copies.
 constexpr double kCopySeconds = 5e-6;
 // A product with twice as many rows is computed in slices, each sent while the next is computed.
@@ -63,9 +60,11 @@ class Sum {
     // Among more than two ranks, each rank sums one piece of every round.
     const double shards = ranks_ == 2 ? 1 : ranks_;
     const double own = bytes_ / shards;
-    const double most_piece = ranks_ == 2 ? kMostPairPieceBytes : kMostPieceBytes;
-    const double rounds =
-        std::max(std::clamp(own / kLeastPieceBytes, 1.0, kUsualRounds), own / most_piece);
+    const auto most_piece =
+        static_cast<double>(collectives::default_piece_bytes(static_cast<u32>(ranks_)));
+    const double wanted = std::clamp<double>(own / collectives::kLeastWantedPieceBytes, 1,
+                                             collectives::kWantedRounds);
+    const double rounds = std::max(wanted, own / most_piece);
     const double arrivals = rounds * gathered() / own;
     // Both directions are busy, except while the first round goes up and the last comes down.
     const double raw_wire =
