@@ -210,6 +210,23 @@ def test_offload_weights_accepts_the_smallest_budget_that_is_planned(rows, field
     assert budget.ring_bytes <= budget.room < asked / 2 + budget.ring_bytes
 
 
+@pytest.mark.parametrize("vocabulary", [16000, 32000, 128256, 256000])
+@pytest.mark.parametrize("codec", ["raw", "lossless"])
+def test_the_plan_streams_what_offload_weights_has_no_room_for(rows, vocabulary, codec):
+    """The planner has its own model of a budget's parts, and of when a head stays raw."""
+    fields = LLAMA_8B | {"vocab_size": vocabulary}
+    row = rows(fields, memory=8 * GIB, gpus=1, tokens=16, codec=codec)["streamed weights", codec]
+    asked = parse_size("", re.search(r'model, "(\w+)"', row["call"])[1])
+    components = components_of(on_meta(fields))
+    choose_forms(components, entries := entries_of(components))
+    budget, uncoded = divide_budget(asked, entries, parse_codec(codec, -1), torch.device("cuda", 0))
+    coded = sum(entry.tensor.nbytes for entry in entries if entry.form and entry not in uncoded)
+    ratio = 1 if codec == "raw" else 1.495
+    streamed = coded / ratio - budget.room + budget.ring_bytes
+    # It allows for a segment of staging, which only a weight of several frames needs.
+    assert streamed <= row["host_bytes"] < streamed + (140 << 20)
+
+
 def random_question(seed):
     draw = random.Random(seed)
     fields = draw.choice([LLAMA_8B, MIXTRAL, LLAMA_70B, LLAMA_8B | {"num_hidden_layers": 4}])

@@ -75,7 +75,13 @@ def test_a_table_of_several_segments_gives_the_same_answers(place, name, small_s
 def test_rows_are_looked_up_one_segment_at_a_time(place, width, small_segments, monkeypatch):
     table = torch.nn.Embedding(1001, width, padding_idx=3, dtype=torch.bfloat16)
     (resident, _), _ = twins(torch.nn.ModuleList([table, Stack(40)]), place)
-    monkeypatch.delattr(Residency, "read")
+    read = Residency.read
+
+    def read_a_segment(residency, weight, span, only):
+        assert len(span) <= weight.form.frames_per_segment < weight.form.frames
+        return read(residency, weight, span, only)
+
+    monkeypatch.setattr(Residency, "read", read_a_segment)
     monkeypatch.delattr(Residency, "read_whole")
     ways = [torch.tensor(1000), torch.tensor([[7, 900, 7, 0]]).int(), torch.randperm(1001)]
     for ids in [*ways, torch.randint(1001, (9, 5)).t()]:

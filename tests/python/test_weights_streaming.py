@@ -10,12 +10,12 @@ import transformers as tf
 import widelane as wl
 from widelane._arguments import parse_codec
 from widelane.torch._weights import calls, frames
-from widelane.torch._weights.budget import Budget
+from widelane.torch._weights.budget import Budget, Demand
 from widelane.torch._weights.decoder import Decoder
 from widelane.torch._weights.inventory import choose_forms, entries_of
 from widelane.torch._weights.placement import Claim, Place, Placer
 from widelane.torch._weights.prefetch import Prefetcher
-from widelane.torch._weights.working_memory import divide_budget
+from widelane.torch._weights.working_memory import divide_budget, least_budget
 
 KIND = (torch.bfloat16, "lossless")
 
@@ -144,11 +144,16 @@ def test_a_table_that_is_coded_first_takes_no_room_from_the_others(room, place):
     assert Place.STREAMED not in places[1:]
 
 
-def uncoded_at_the_8b_shape(gibibytes, codec="lossless", **fields):
+def entries_at_the_8b_shape(**fields):
     sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
     with torch.device("meta"):
         model = tf.LlamaForCausalLM(tf.LlamaConfig(**sizes | fields)).bfloat16()
     choose_forms({"": model}, entries := entries_of({"": model}))
+    return entries
+
+
+def uncoded_at_the_8b_shape(gibibytes, codec="lossless", **fields):
+    entries = entries_at_the_8b_shape(**fields)
     budget, uncoded = divide_budget(
         int(gibibytes * 2**30), entries, parse_codec(codec, -1), torch.device("cuda", 0)
     )
@@ -168,6 +173,15 @@ def test_a_head_stays_coded_if_it_is_small_or_lossy_or_has_no_room():
         assert (names, working > 1002) == ([], True)
 
 
+@pytest.mark.parametrize("codec", ["raw", "lossless", "fixed:8"])
+def test_the_least_budget_is_enough_and_a_byte_less_is_not(codec):
+    model = entries_at_the_8b_shape(), parse_codec(codec, -1), torch.device("cuda", 0)
+    least = least_budget(*model)
+    assert divide_budget(least, *model)[0].total == least
+    with pytest.raises(wl.Error, match=f"at least {-(-least >> 20)} MiB"):
+        divide_budget(least - 1, *model)
+
+
 def test_blocks_stay_alike_where_weights_do_not_shrink():
     claims = [Claim(0, (torch.uint8, "lossless"), 900)] * 100
     placer = Placer(Budget(50_000, 0, 3000, 50_000), claims)
@@ -175,7 +189,7 @@ def test_blocks_stay_alike_where_weights_do_not_shrink():
 
 
 def test_a_budget_that_is_too_small_says_what_is_enough():
-    sizes = {"plain": 5 << 20, "large": 9 << 30, "working": 100 << 20, "segment": (100 << 20) + 1}
+    demand = Demand(plain=5 << 20, large=9 << 30, working=100 << 20, segment=(100 << 20) + 1)
     with pytest.raises(wl.Error, match=r"of 405 MiB is too small: .* at least 406 MiB"):
-        Budget.divide(405 << 20, **sizes)
-    assert Budget.divide(406 << 20, **sizes).ring_bytes >= 300 << 20
+        Budget.divide(405 << 20, demand)
+    assert Budget.divide(406 << 20, demand).ring_bytes >= 300 << 20

@@ -1,6 +1,5 @@
 """Whether `offload_weights` would take a model, and how much memory there is for it."""
 
-import bisect
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -52,17 +51,8 @@ def takes_codec(codec: str) -> bool:
 
 def _least_budget(entries: list[Entry], device: torch.device, codecs: list[str]) -> int:
     parsed = [attach.parse_weight_codec(codec) for codec in filter(takes_codec, codecs)]
-
-    def is_enough(mebibytes: int) -> bool:
-        try:
-            for codec in parsed:
-                working_memory.divide_budget(mebibytes * _MIB, entries, codec, device)
-        except Error:
-            return False
-        return True
-
-    most = 2 * sum(entry.tensor.nbytes for entry in entries) // _MIB + 16
-    return bisect.bisect_left(range(most), True, key=is_enough) * _MIB
+    least = max((working_memory.least_budget(entries, c, device) for c in parsed), default=0)
+    return -(-least // _MIB) * _MIB
 
 
 def _available_ram() -> int:

@@ -164,7 +164,9 @@ def offload_weights(
         target = _choose_device(device, entries)
         homes = dict.fromkeys(components, _HOST)
         homes |= {entry.component: target for entry in entries if entry.tensor.is_cuda}
-        budget = _settle_budget(total, entries, chosen, target)
+        budget, uncoded = _settle_budget(total, entries, chosen, target)
+        for entry in uncoded:
+            entry.form = None
         value_of = _values(checkpoint, components, entries, target)
         frames = sum(entry.form.frames for entry in entries if entry.form is not None)
         residency = Residency(target, chosen, budget, frames)
@@ -206,16 +208,13 @@ def _choose_device(device: "Device | None", entries: list[Entry]) -> torch.devic
 
 def _settle_budget(
     total: int | None, entries: list[Entry], codec: Codec, device: torch.device
-) -> Budget:
-    """It also takes the form from each entry that is better left uncoded."""
+) -> tuple[Budget, list[Entry]]:
+    """As `divide_budget`, for the default total and for the CPU too."""
     if device.type != "cuda":
-        return Budget(total=0, working_bytes=0, ring_bytes=0, room=0)
+        return Budget(total=0, working_bytes=0, ring_bytes=0, room=0), []
     if total is None:
         total = default_budget(device, sum(e.tensor.nbytes for e in entries if e.tensor.is_cuda))
-    budget, uncoded = divide_budget(total, entries, codec, device)
-    for entry in uncoded:
-        entry.form = None
-    return budget
+    return divide_budget(total, entries, codec, device)
 
 
 def _values(

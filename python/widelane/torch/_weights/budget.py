@@ -16,6 +16,25 @@ _LEAST_FOR_ACTIVATIONS = 2 << 30
 
 
 @dataclass(frozen=True)
+class Demand:
+    """What a model asks of a budget, in bytes."""
+
+    #: The tensors that will not be coded.
+    plain: int
+    #: The raw size of those that may be.
+    large: int
+    #: The most GPU memory that one use of a coded weight takes.
+    working: int
+    #: The most that crosses the link in one copy.
+    segment: int
+
+    @property
+    def least(self) -> int:
+        """The smallest budget that meets it."""
+        return self.plain + min(self.large, self.working + _LEAST_RING_SEGMENTS * self.segment)
+
+
+@dataclass(frozen=True)
 class Budget:
     total: int
     #: For weights that are decoded, and the decoder's own memory.
@@ -24,23 +43,18 @@ class Budget:
     #: What is left for coded weights and the ring.
     room: int
 
-    @staticmethod
-    def least(plain: int, large: int, working: int, segment: int) -> int:
-        """`plain` and `large` are the raw bytes of the tensors that will not and may be coded."""
-        return plain + min(large, working + _LEAST_RING_SEGMENTS * segment)
-
     @classmethod
-    def divide(cls, total: int, plain: int, large: int, working: int, segment: int) -> "Budget":
-        least = cls.least(plain, large, working, segment)
+    def divide(cls, total: int, demand: Demand) -> "Budget":
+        least = demand.least
         if total < least:
             size = f"{-(-least >> 20)} MiB" if least >> 24 else f"{-(-least >> 10)} KiB"
             raise Error(
                 f"a gpu_budget of {_native.format_bytes(total)} is too small: this model needs at "
                 f"least {size} on the GPU, for its small tensors, its largest weight and a buffer"
             )
-        room = total - plain - working
+        room = total - demand.plain - demand.working
         ample = aligned(min(_AMPLE_RING_BYTES, room // 16))
-        return cls(total, working, max(_LEAST_RING_SEGMENTS * segment, ample), room)
+        return cls(total, demand.working, max(_LEAST_RING_SEGMENTS * demand.segment, ample), room)
 
 
 def usable_bytes(device: torch.device) -> int:

@@ -1,11 +1,13 @@
 """Looks up rows of a large embedding table, without ever holding the whole table decoded."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .residency import Weight
+from .selection import is_index_tensor
 
 
 def look_up(weight: Weight, ids: Any) -> torch.Tensor | None:
@@ -14,12 +16,7 @@ def look_up(weight: Weight, ids: Any) -> torch.Tensor | None:
     It returns None for a call that the operator itself must handle, or refuse.
     """
     form, residency = weight.form, weight.residency
-    is_ordinary = (
-        type(ids) is torch.Tensor
-        and ids.dtype in (torch.int32, torch.int64)
-        and ids.device == residency.device
-        and ids.numel() > 0
-    )
+    is_ordinary = is_index_tensor(ids) and ids.device == residency.device and ids.numel() > 0
     if not (is_ordinary and form.is_read_in_segments):
         return None
     rows, order = ids.reshape(-1).cpu().sort()
@@ -32,7 +29,14 @@ def look_up(weight: Weight, ids: Any) -> torch.Tensor | None:
     for _, group in itertools.groupby(pairs, lambda pair: pair[0] // form.frames_per_segment):
         own_frames, own_counts = zip(*group, strict=True)
         own = slice(done, done := done + sum(own_counts))
-        decoded = residency.read_span(weight, own_frames).view(-1, form.row_bytes)
-        found[order[own]] = decoded[rows[own] - own_frames[0] * form.frame_rows]
-        del decoded  # The next segment takes its memory.
+        first_row = own_frames[0] * form.frame_rows
+        found[order[own]] = _rows_of(weight, own_frames)[rows[own] - first_row]
     return found.view(form.dtype).view(*ids.shape, -1)
+
+
+def _rows_of(weight: Weight, frames: Sequence[int]) -> torch.Tensor:
+    """The bytes of each row from the first of these frames to the last. Only they are decoded."""
+    form, span = weight.form, range(frames[0], frames[-1] + 1)
+    data, start = weight.residency.read(weight, span, frames)
+    first, end = span.start * form.frame_bytes, min(span.stop * form.frame_bytes, form.nbytes)
+    return data[start + first : start + end].view(-1, form.row_bytes)

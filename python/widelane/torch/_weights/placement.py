@@ -106,7 +106,11 @@ class Placer:
 
 
 def likely_share(kind: _Kind) -> float:
-    """What is left of real weights, or a little more. No weight's room depends on it."""
+    """The share of real weights that is left after coding, or a little more.
+
+    It guides the choices that come before any weight is coded. A wrong guess costs speed, and never
+    breaks the budget, which is checked against the real sizes.
+    """
     dtype, codec = kind
     if codec == "raw" or not dtype.is_floating_point:
         return 1

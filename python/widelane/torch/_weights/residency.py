@@ -121,11 +121,13 @@ class Residency:
             engine = CopyEngine(self.budget.ring_bytes, self.device)
             self.prefetcher = Prefetcher(engine, _streamed, self.decoder.decode)
 
-    def read(self, weight: Weight, frames: Sequence[int] | None = None) -> tuple[torch.Tensor, int]:
+    def read(
+        self, weight: Weight, span: range | None = None, only: Sequence[int] | None = None
+    ) -> tuple[torch.Tensor, int]:
         """Decodes a weight into new memory. Returns that, and where in it the weight would start.
 
-        With `frames`, which are in order, the rest of the weight is left unwritten. If they are a
-        range, the memory holds only those, so the start is negative.
+        With a `span` of frames, the memory holds just those, so the start is negative. With `only`,
+        which lists frames in order, the rest of the memory is left unwritten.
         """
         with self.lock:
             form, coded = weight.form, weight.coded
@@ -133,22 +135,13 @@ class Residency:
                 assert weight.raw is not None
                 return weight.raw, 0
             first, end = 0, form.nbytes
-            if isinstance(frames, range):
+            if span is not None:
                 # The address keeps its alignment, by which libraries choose their kernels.
-                first = frames.start * form.frame_bytes // ALIGNMENT * ALIGNMENT
-                end = min(aligned(frames.stop * form.frame_bytes), end)
+                first = span.start * form.frame_bytes // ALIGNMENT * ALIGNMENT
+                end = min(aligned(span.stop * form.frame_bytes), end)
             out = torch.empty(end - first, dtype=torch.uint8, device=self.device)
-            self._decode(weight, out.data_ptr() - first, frames)
+            self._decode(weight, out.data_ptr() - first, span if only is None else only)
             return out, -first
-
-    def read_span(self, weight: Weight, frames: Sequence[int]) -> torch.Tensor:
-        """Decodes these frames into new memory, which spans from the first to the last of them."""
-        form = weight.form
-        first = frames[0] * form.frame_bytes
-        end = min((frames[-1] + 1) * form.frame_bytes, form.nbytes)
-        out = torch.empty(end - first, dtype=torch.uint8, device=self.device)
-        self._decode(weight, out.data_ptr() - first, frames)
-        return out
 
     def read_whole(
         self, weight: Weight, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype

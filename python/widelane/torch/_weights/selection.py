@@ -1,13 +1,18 @@
 """Finds the frames that an operator reads: a few experts, or a few rows of an embedding."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 from .frames import Form
 
 _aten = torch.ops.aten
+
+
+def is_index_tensor(value: Any) -> TypeGuard[torch.Tensor]:
+    """Whether it is a plain tensor of row numbers, and not a mask or a tracer's stand-in."""
+    return type(value) is torch.Tensor and value.dtype in (torch.int32, torch.int64)
 
 
 def frames_under(view: torch.Tensor, form: Form) -> range | None:
@@ -41,11 +46,7 @@ def frames_chosen(
         and frames_under(view[:1], form) == range(1)
     )
     rows = find_rows(*args) if has_rows_first else None
-    if (
-        rows is None
-        or type(rows) is not torch.Tensor
-        or rows.dtype not in (torch.int32, torch.int64)
-    ):
+    if not is_index_tensor(rows):
         return None
     # An index that is out of range is left for the operator to refuse.
     frames: list[int] = (rows.cpu() % form.rows // form.frame_rows).unique().tolist()

@@ -88,9 +88,8 @@ class CodedTensor(torch.Tensor):
             return values.as_strided(self.shape, self.stride(), self.storage_offset())
         if frames is None and self._fills_weight and weight.coded is not None:
             return weight.residency.read_whole(weight, self.shape, self.stride(), weight.form.dtype)
-        if frames is None:
-            frames = frames_under(self, weight.form)
-        return self._view_in(*weight.residency.read(weight, frames))
+        span = frames_under(self, weight.form) if frames is None else None
+        return self._view_in(*weight.residency.read(weight, span, frames))
 
     def plain(self, device: torch.device | str | None = None) -> torch.Tensor:
         """A verified copy that is an ordinary tensor."""

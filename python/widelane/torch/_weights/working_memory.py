@@ -3,6 +3,7 @@
 A coded weight is decoded whole for each use, so the budget must reserve room for the largest one.
 A language model's output head is several times larger than any other weight. Leaving it uncoded
 costs less than that reserve, and the difference holds weights that would otherwise be streamed.
+The planner models this rule in src/plan/split_streaming.cpp.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ..._native import Codec
-from .budget import Budget
+from .budget import Budget, Demand
 from .frames import aligned
 from .inventory import Entry, Rank
 from .placement import likely_share
@@ -27,25 +28,49 @@ class _Need(NamedTuple):
     segment: int
 
 
+class _Option(NamedTuple):
+    #: The GPU memory that it frees for resident weights, against coding every weight.
+    gain: float
+    demand: Demand
+    uncoded: list[Entry]
+
+
 def divide_budget(
     total: int, entries: list[Entry], codec: Codec, device: torch.device
 ) -> tuple[Budget, list[Entry]]:
     """Returns the budget's parts, and the entries with a form that should stay plain tensors."""
+    options = _options(entries, codec, device)
+    # If none fits, the error names the least that would.
+    chosen = max(
+        (option for option in options if option.demand.least <= total),
+        key=lambda option: option.gain,
+        default=min(options, key=lambda option: option.demand.least),
+    )
+    return Budget.divide(total, chosen.demand), chosen.uncoded
+
+
+def least_budget(entries: list[Entry], codec: Codec, device: torch.device) -> int:
+    """The smallest total that `divide_budget` accepts."""
+    return min(option.demand.least for option in _options(entries, codec, device))
+
+
+def _options(entries: list[Entry], codec: Codec, device: torch.device) -> list[_Option]:
+    """Coding every weight, and each way to gain by leaving the largest few uncoded."""
     needs = [_need_of(entry, codec, device) for entry in entries if entry.form is not None]
     needs.sort(key=lambda need: -need.working)
     small = sum(aligned(entry.tensor.nbytes) for entry in entries if entry.form is None)
     sizes = [aligned(need.entry.tensor.nbytes) for need in needs]
 
-    def parts(count: int) -> dict[str, int]:
-        """The sizes that Budget needs, if the first `count` weights stay uncoded."""
-        return {
-            "plain": small + sum(sizes[:count]),
-            "large": sum(sizes[count:]),
-            "working": needs[count].working if needs else 0,
-            "segment": max((need.segment for need in needs[count:]), default=0),
-        }
+    def leaving(count: int, gain: float) -> _Option:
+        demand = Demand(
+            plain=small + sum(sizes[:count]),
+            large=sum(sizes[count:]),
+            working=needs[count].working if needs else 0,
+            segment=max((need.segment for need in needs[count:]), default=0),
+        )
+        return _Option(gain, demand, [need.entry for need in needs[:count]])
 
-    chosen, best_gain, cost = 0, _LEAST_GAIN_BYTES - 1.0, 0.0
+    options, cost = [leaving(0, 0)], 0.0
     for count in range(1, len(needs)):
         entry = needs[count - 1].entry
         own = entry.codec(codec)
@@ -54,9 +79,9 @@ def divide_budget(
             break
         cost += sizes[count - 1] * (1 - likely_share((entry.tensor.dtype, own.spec)))
         gain = needs[0].working - needs[count].working - cost
-        if gain > best_gain and Budget.least(**parts(count)) <= total:
-            chosen, best_gain = count, gain
-    return Budget.divide(total, **parts(chosen)), [need.entry for need in needs[:chosen]]
+        if gain >= _LEAST_GAIN_BYTES:
+            options.append(leaving(count, gain))
+    return options
 
 
 def _need_of(entry: Entry, requested: Codec, device: torch.device) -> _Need:
