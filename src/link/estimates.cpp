@@ -26,6 +26,9 @@ using Coding = TransferKind::Coding;
 constexpr u64 kLeastBytes = 256 << 10;
 // A smaller transfer's time says more about the host than about the link or the GPU.
 constexpr u64 kLeastTimedBytes = 8 << 20;
+// Timing a transfer adds up to 30 us to it, so on a calm link only one in this many is timed. It is
+// a prime, so that a caller who repeats a few kinds of transfer in turn has each of them timed.
+constexpr u32 kSamplePeriod = 7;
 // A delay below this is a pipeline's own latency, and no sign of a model that holds the SMs.
 constexpr double kLeastStall = 200e-6;
 constexpr double kLongestStall = 20e-3;
@@ -156,7 +159,7 @@ bool wants_sample(const TransferKind& kind) {
   LinkState& link = Estimates::get().link(kind.source, kind.target);
   // In a queue to the host, a transfer's time counts from the end of the one before it.
   return (kind.is_queued && !kind.target.is_cuda()) || link.has_stalled ||
-         link.stall.get(0) > kLeastStall || link.calls++ % 4 == 0;
+         link.stall.get(0) > kLeastStall || link.calls++ % kSamplePeriod == 0;
 }
 
 void observe_time(const TransferKind& kind, u64 carried_bytes, double busy, double service) {

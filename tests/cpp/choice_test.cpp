@@ -36,6 +36,17 @@ TEST(Choice, AStallCountsOnlyAgainstTheCodecThatMeetsIt) {
   EXPECT_TRUE((Prospect{kBytes, 1.5, 50e9, 1e12, 0.5e-3, 0.5e-3}.favours_lossless()));
 }
 
+TEST(Choice, EachKindOfTransferInAShortCycleIsTimedButSeldom) {
+  // No real transfer uses these devices, so their link has never stalled.
+  const TransferKind kind{Device::cuda(90),  Device::cuda(91), false, TransferKind::Coding::kExact,
+                          Number::kBFloat16, 32 << 20};
+  for (const int kinds : {1, 2, 3, 4, 6, 8}) {
+    std::vector<int> samples(kinds);
+    for (int call = 0; call < 70 * kinds; ++call) samples[call % kinds] += int{wants_sample(kind)};
+    EXPECT_EQ(samples, std::vector(kinds, 10)) << kinds;
+  }
+}
+
 TEST_F(OnGpu, AutoAndTheDepthFollowWhatTransfersTake) {
   const TensorView tensor{nullptr, DType::kFloat32, {1 << 25}, kGpu};
   const TransferKind kind{
