@@ -11,7 +11,6 @@
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -31,10 +30,6 @@ constexpr std::size_t kMostGrowth = 128 << 20;
 constexpr std::size_t kHeadroom = std::size_t{2} << 30;
 
 std::size_t rounded(std::size_t bytes) { return ceil_div(bytes, kAlignment) * kAlignment; }
-
-// Lossless frames of one shape differ in length by a few tenths of a percent. With this margin, the
-// gap that an evicted frame leaves holds the next one, instead of being slightly too small for it.
-std::size_t with_margin(std::size_t bytes) { return rounded(bytes + bytes / 64); }
 
 // The caller waits for gigabytes, so several threads take their page faults.
 std::size_t threads_to_pin(std::size_t bytes) {
@@ -56,8 +51,7 @@ class Pool {
     return pool;
   }
 
-  /// Returns at least `bytes`, and up to `wanted` if the gap that it takes them from has that many.
-  std::span<std::byte> take(std::size_t bytes, std::size_t wanted) {
+  std::byte* take(std::size_t bytes) {
     std::unique_lock lock(mutex_);
     // Another thread's new slab may have room for this block too.
     grown_.wait(lock, [&] { return !is_growing_ || best_gap(bytes) != gaps_.end(); });
@@ -67,12 +61,10 @@ class Pool {
       gap = add_slab(bytes, slab_bytes_for(bytes), bytes > kMostGrowth ? threads_to_pin(bytes) : 1,
                      lock);
     const auto [data, size] = *gap;
-    const std::size_t taken =
-        state_.in_use + wanted > state_.limit ? bytes : std::min(size, wanted);
-    if (size > taken) gaps_.emplace(data + taken, size - taken);
+    if (size > bytes) gaps_.emplace(data + bytes, size - bytes);
     gaps_.erase(gap);
-    state_.in_use += taken;
-    return {data, taken};
+    state_.in_use += bytes;
+    return data;
   }
 
   /// Takes a new slab of exactly this size, which give_slab() unpins.
@@ -242,11 +234,10 @@ struct Reclaimers {
   std::vector<const PinnedReclaimer::Reclaim*> all;
 };
 
-template <class Take>
-auto take_or_reclaim(std::size_t bytes, Take take) {
+std::byte* take_or_reclaim(std::byte* (Pool::*take)(std::size_t), std::size_t bytes) {
   for (;;) {
     try {
-      return take(Pool::get());
+      return (Pool::get().*take)(bytes);
     } catch (const OutOfPinnedMemory&) {
       if (bytes > pinned_memory().limit || !Reclaimers::get().reclaim(bytes)) throw;
     }
@@ -255,16 +246,12 @@ auto take_or_reclaim(std::size_t bytes, Take take) {
 
 }  // namespace
 
-PinnedBlock::PinnedBlock(std::size_t bytes) {
-  if (bytes == 0) return;
-  const std::span<std::byte> taken = take_or_reclaim(
-      rounded(bytes), [&](Pool& pool) { return pool.take(rounded(bytes), with_margin(bytes)); });
-  data_ = taken.data();
-  size_ = taken.size();
+PinnedBlock::PinnedBlock(std::size_t bytes) : size_(rounded(bytes)) {
+  if (size_ > 0) data_ = take_or_reclaim(&Pool::take, size_);
 }
 
 void PinnedBlock::shrink(std::size_t bytes) noexcept {
-  const std::size_t kept = with_margin(bytes);
+  const std::size_t kept = rounded(bytes);
   if (kept >= size_) return;
   Pool::get().give(data_ + kept, size_ - kept);
   size_ = kept;
@@ -272,7 +259,7 @@ void PinnedBlock::shrink(std::size_t bytes) noexcept {
 
 std::shared_ptr<std::byte> pinned_mailbox(std::size_t bytes) {
   const std::size_t size = rounded(greater<std::size_t>(bytes, 1));
-  std::byte* data = Pool::of_mailboxes().take(size, size).data();
+  std::byte* data = Pool::of_mailboxes().take(size);
   std::memset(data, 0, bytes);
   return {data, [size](std::byte* used) { Pool::of_mailboxes().give(used, size); }};
 }
@@ -297,8 +284,7 @@ std::shared_ptr<std::byte> allocate_pinned(std::size_t bytes, Device device) {
   if (bytes > SIZE_MAX / 2) throw OutOfPinnedMemory("cannot pin " + format_bytes(bytes));
   const gpu::Scope scope(device);
   const std::size_t size = rounded(greater<std::size_t>(bytes, 1));
-  return {take_or_reclaim(size, [&](Pool& pool) { return pool.take_slab(size); }),
-          [size, device](std::byte* data) {
+  return {take_or_reclaim(&Pool::take_slab, size), [size, device](std::byte* data) {
             gpu::drain(device);
             Pool::get().give_slab(data, size);
           }};

@@ -30,7 +30,7 @@ class PinnedBlock {
   ~PinnedBlock() { shrink(0); }
 
   [[nodiscard]] std::byte* data() const { return data_; }
-  /// Gives back all but the first `bytes`, and a small margin.
+  /// Gives back all but the first `bytes`.
   void shrink(std::size_t bytes) noexcept;
 
  private:

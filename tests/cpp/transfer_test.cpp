@@ -372,25 +372,6 @@ TEST_F(OnGpu, ALoweredCapAlsoHoldsWithinASlabThatIsInUse) {
   set_pinned_limit(before.limit);
 }
 
-// As in a full tier, whose frames differ a little in length and are evicted in any order.
-TEST_F(OnGpu, AnEvictedFramesGapHoldsTheNextFrame) {
-  const gpu::Scope scope(kGpu);
-  constexpr std::size_t kBytes = 1 << 20;
-  constexpr std::size_t kBlocks = 64;
-  const std::size_t usual = pinned_memory().limit;
-  set_pinned_limit(0);
-  set_pinned_limit(usual);
-  reserve_pinned(kBlocks * kBytes * 33 / 32);
-  const std::size_t reserved = pinned_memory().reserved;
-  std::vector<PinnedBlock> blocks(kBlocks);
-  for (std::size_t i = 0; i < kBlocks; ++i) blocks[i] = PinnedBlock(kBytes);
-  for (std::size_t i = 0; i < kBlocks; i += 2) {
-    blocks[i] = PinnedBlock();
-    blocks[i] = PinnedBlock(kBytes + kBytes / 200);
-  }
-  EXPECT_EQ(pinned_memory().reserved, reserved);
-}
-
 TEST_F(OnGpu, ReservedPinnedMemoryServesWithoutGrowing) {
   const Sample sample = make_sample(DType::kBFloat16, {64, 512, 64});
   const Buffer source(kGpu, sample.bytes);
