@@ -138,12 +138,18 @@ $(VLLM)/installed: pyproject.toml | .venv/build.installed
 # two tests forbid. It is too slow for 4 GiB, for ten thousand calls and for the look-back's
 # deadline. Because launches wait, it can run only those collectives in which the host does the
 # waiting. Without a limit on queued launches, racecheck takes more than 100 GiB of host memory for
-# the tests of `calibrated`.
+# the tests of `calibrated`. It also stops with an internal error, "failure to track a kernel
+# launch", on two tests that launch from many threads. Other tests cover their kernels.
+NOT_SANITIZED := *Huge*:*NeitherWait*:*DoNotWait*:*Lookback*:*TenThousand*:*Calibrated*
+NOT_RACECHECKED := Soak.*:*GpuTransfers.FromSeveralThreads*
+
 sanitize-gpu: wheel
 	$(BIN)/cmake --build $(BUILD) --target widelane_test widelane_collectives_test widelane_fuzz_test
 	for tool in memcheck racecheck synccheck; do \
+	  filter='*Gpu*-$(NOT_SANITIZED)'; \
+	  if [ $$tool = racecheck ]; then filter="$$filter:$(NOT_RACECHECKED)"; fi; \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/bin/widelane_test \
-	    --gtest_filter='*Gpu*-*Huge*:*NeitherWait*:*DoNotWait*:*Lookback*:*TenThousand*:*Calibrated*' || exit; \
+	    --gtest_filter="$$filter" || exit; \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 --force-synchronization-limit 1 \
 	    $(BUILD)/bin/widelane_test --gtest_filter='*Calibrated*Gpu*' || exit; \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BUILD)/bin/widelane_collectives_test \
