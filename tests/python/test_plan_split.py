@@ -192,6 +192,15 @@ def test_attach_places_the_layers_as_planned(rows, cards):
     assert row["card_memory_bytes"] == pytest.approx(needs, rel=0.001)
 
 
+def division_of(row, fields):
+    """How offload_weights divides the budget in a row's call, and the raw bytes that it codes."""
+    asked = parse_size("", re.search(r'model, "(\w+)"', row["call"])[1])
+    components, codec = components_of(on_meta(fields)), parse_codec(row["codec"], -1)
+    choose_forms(components, entries := entries_of(components))
+    budget, uncoded = divide_budget(asked, entries, codec, torch.device("cuda", 0))
+    return budget, sum(e.tensor.nbytes for e in entries if e.form and e not in uncoded)
+
+
 @pytest.mark.parametrize("fields", [LLAMA_8B, MIXTRAL, LLAMA_8B | {"vocab_size": 1000}])
 @pytest.mark.parametrize("codec", ["raw", "lossless", "fixed:8"])
 def test_offload_weights_accepts_the_smallest_budget_that_is_planned(rows, fields, codec):
@@ -201,13 +210,8 @@ def test_offload_weights_accepts_the_smallest_budget_that_is_planned(rows, field
         except wl.Error:
             continue
         break
-    asked = parse_size(
-        "", re.search(r'model, "(\w+)"', found["streamed weights", codec]["call"])[1]
-    )
-    components = components_of(on_meta(fields))
-    choose_forms(components, entries := entries_of(components))
-    budget, _ = divide_budget(asked, entries, parse_codec(codec, -1), torch.device("cuda", 0))
-    assert budget.ring_bytes <= budget.room < asked / 2 + budget.ring_bytes
+    budget, _ = division_of(found["streamed weights", codec], fields)
+    assert budget.ring_bytes <= budget.room < budget.total / 2 + budget.ring_bytes
 
 
 @pytest.mark.parametrize("vocabulary", [16000, 32000, 128256, 256000])
@@ -216,11 +220,7 @@ def test_the_plan_streams_what_offload_weights_has_no_room_for(rows, vocabulary,
     """The planner has its own model of a budget's parts, and of when a head stays raw."""
     fields = LLAMA_8B | {"vocab_size": vocabulary}
     row = rows(fields, memory=8 * GIB, gpus=1, tokens=16, codec=codec)["streamed weights", codec]
-    asked = parse_size("", re.search(r'model, "(\w+)"', row["call"])[1])
-    components = components_of(on_meta(fields))
-    choose_forms(components, entries := entries_of(components))
-    budget, uncoded = divide_budget(asked, entries, parse_codec(codec, -1), torch.device("cuda", 0))
-    coded = sum(entry.tensor.nbytes for entry in entries if entry.form and entry not in uncoded)
+    budget, coded = division_of(row, fields)
     ratio = 1 if codec == "raw" else 1.495
     streamed = coded / ratio - budget.room + budget.ring_bytes
     # It allows for a segment of staging, which only a weight of several frames needs.
